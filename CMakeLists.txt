@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18)
+project(pdkv LANGUAGES CXX)
+
+option(PDKV_TESTS "Build the C++ tests, with warnings as errors, instead of the extension" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "pdkv needs Linux: its data plane uses memfd, epoll and process_vm_readv")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(dataplane STATIC
+  csrc/cma.cpp
+  csrc/copy.cpp
+  csrc/gather.cpp
+  csrc/plan.cpp
+  csrc/second_thread.cpp
+  csrc/server.cpp
+  csrc/shared_memory.cpp
+  csrc/shm.cpp
+  csrc/tcp.cpp
+  csrc/transport.cpp
+  csrc/wire.cpp)
+target_include_directories(dataplane PUBLIC csrc)
+target_link_libraries(dataplane PUBLIC Threads::Threads)
+target_compile_options(dataplane PRIVATE -Wall -Wextra)
+set_target_properties(dataplane PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+if(PDKV_TESTS)
+  target_compile_options(dataplane PUBLIC -Wall -Wextra -Wshadow -Wconversion -Werror)
+  enable_testing()
+  add_subdirectory(tests/native)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE dataplane)
+  install(TARGETS _native LIBRARY DESTINATION pdkv)
+endif()

@@ -1,0 +1,46 @@
+// The copy kernels. They write around the CPU's caches, and prefetch into the following piece,
+// which the hardware cannot guess when blocks are scattered.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+namespace pdkv {
+
+struct Kernel {
+  const char* name;
+  // `next` is the source of the following piece. It is only prefetched, so it may be anything.
+  void (*copy)(std::byte* to, const std::byte* from, size_t size, const std::byte* next);
+};
+
+// The kernels that this CPU can run, fastest first.
+std::span<const Kernel> kernels();
+
+// Copies a sequence of pieces, merging those that are contiguous on both sides. It runs one piece
+// behind, so as to know the next source; all bytes are in place once it is destroyed.
+class Copier {
+ public:
+  explicit Copier(const Kernel& kernel = kernels().front()) : kernel_(kernel) {}
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
+  ~Copier();
+
+  void add(std::byte* to, const std::byte* from, size_t size) {
+    if (to == to_ + size_ && from == from_ + size_) {
+      size_ += size;
+      return;
+    }
+    if (size_ > 0) kernel_.copy(to_, from_, size_, from);
+    to_ = to;
+    from_ = from;
+    size_ = size;
+  }
+
+ private:
+  const Kernel& kernel_;
+  std::byte* to_ = nullptr;
+  const std::byte* from_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace pdkv

@@ -1,0 +1,126 @@
+#include "second_thread.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+namespace pdkv {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The second thread must not slow an engine that is busy on the other core. A low priority would
+// see to that, but then a loaded host could starve it while the caller waits for its chunk. So it
+// has normal priority and offers its core between chunks, when it holds no work. If another thread
+// takes the core and keeps it, the second thread ends, and none is started for a while.
+constexpr Clock::duration kKeptTheCore = 1ms;
+constexpr Clock::duration kShortestRest = 2ms;
+constexpr Clock::duration kLongestRest = 128ms;
+constexpr Clock::duration kUndisturbed = 4ms;
+
+// A process has one second thread at most. Only whoever set `taken` uses `rest`.
+struct {
+  std::atomic<bool> taken = false;
+  std::atomic<Clock::time_point> rest_until{};
+  Clock::duration rest = kShortestRest;
+} second;
+
+class Job {
+ public:
+  Job(Range range, const Sharing& sharing, Deadline deadline, const ChunkReader& read)
+      : left_(range), sharing_(sharing), deadline_(deadline), read_(read) {}
+
+  const Sharing& sharing() const { return sharing_; }
+
+  uint64_t bytes_left() {
+    std::lock_guard lock(mutex_);
+    return left_.size();
+  }
+
+  // Reads one chunk. Returns false if there was none to take.
+  bool step(size_t lane) {
+    std::unique_lock lock(mutex_);
+    if (left_.size() == 0 || failure_) return false;
+    const Range chunk{left_.begin, left_.begin + std::min(left_.size(), sharing_.chunk)};
+    left_.begin = chunk.end;
+    ++reading_;
+    lock.unlock();
+    Failure failure = Clock::now() < deadline_ ? read_(lane, chunk) : timed_out();
+    lock.lock();
+    if (!failure_) failure_ = std::move(failure);
+    if (--reading_ == 0) idle_.notify_one();
+    return true;
+  }
+
+  Failure finish() {
+    std::unique_lock lock(mutex_);
+    idle_.wait(lock, [&] { return reading_ == 0; });
+    return failure_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  Range left_;
+  int reading_ = 0;
+  Failure failure_;
+  const Sharing sharing_;
+  const Deadline deadline_;
+  const ChunkReader& read_;  // the caller's: used only while a chunk is held
+};
+
+void assist(Job& job, Clock::time_point asked) {
+  Clock::time_point offered = asked;
+  do {
+    if (!job.sharing().give_way) continue;
+    sched_yield();
+    const auto now = Clock::now();
+    if (now - offered > kKeptTheCore) {
+      second.rest_until = now + second.rest;
+      second.rest = std::min(2 * second.rest, kLongestRest);
+      return;
+    }
+    if (now - asked > kUndisturbed) second.rest = kShortestRest;
+  } while (job.step(1) && (offered = Clock::now(), true));
+}
+
+bool has_second_core() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 1;
+}
+
+void try_second_thread(const std::shared_ptr<Job>& job) {
+  if (second.taken || job->bytes_left() < job->sharing().worth_it) return;
+  const auto now = Clock::now();
+  if (now < second.rest_until.load() || second.taken.exchange(true)) return;
+  try {
+    // Detached, so that the caller never waits for a thread that has not been given a core yet.
+    std::thread([job, now] {
+      pthread_setname_np(pthread_self(), "pdkv-copy");
+      assist(*job, now);
+      second.taken = false;
+    }).detach();
+  } catch (const std::system_error&) {
+    second.rest_until = now + kLongestRest;  // out of threads: the caller does it all
+    second.taken = false;
+  }
+}
+
+}  // namespace
+
+Failure read_chunks(Range range, const Sharing& sharing, Deadline deadline,
+                    const ChunkReader& read) {
+  const auto job = std::make_shared<Job>(range, sharing, deadline, read);
+  const bool share = range.size() >= sharing.worth_it && has_second_core();
+  do {
+    if (share) try_second_thread(job);
+  } while (job->step(0));
+  return job->finish();
+}
+
+}  // namespace pdkv

@@ -1,0 +1,25 @@
+// Shares a large read between the calling thread and a second one.
+#pragma once
+
+#include <functional>
+
+#include "plan.h"
+
+namespace pdkv {
+
+struct Sharing {
+  uint64_t chunk;     // the bytes that a thread takes at a time
+  uint64_t worth_it;  // the least work left for which a second thread is started
+  // Leave a core that another thread wants. Not for work that waits for other threads itself.
+  bool give_way;
+};
+
+// `lane` is 0 on the calling thread and 1 on the second.
+using ChunkReader = std::function<Failure(size_t lane, Range chunk)>;
+
+// Reads every chunk of `range`, stopping at the first failure or at the deadline. When it returns,
+// `read` is not running and will not be called again.
+Failure read_chunks(Range range, const Sharing& sharing, Deadline deadline,
+                    const ChunkReader& read);
+
+}  // namespace pdkv

@@ -1,0 +1,48 @@
+// Memory that other processes on this host can map: a sealed memfd, found again by its address.
+#pragma once
+
+#include <memory>
+
+#include "system.h"
+
+namespace pdkv {
+
+// A file mapped at a 2 MiB boundary.
+class Mapping {
+ public:
+  static Result<Mapping> of(int fd, uint64_t size, int protection);
+  Mapping(Mapping&& other) noexcept
+      : address_(other.address_), size_(std::exchange(other.size_, 0)) {}
+  ~Mapping();
+
+  uint64_t address() const { return address_; }
+  uint64_t size() const { return size_; }
+
+ private:
+  Mapping(uint64_t address, uint64_t size) : address_(address), size_(size) {}
+  uint64_t address_, size_;
+};
+
+class SharedMemory {
+ public:
+  // Zeroed. With `populate` it is faulted in now, in huge pages where the kernel has them.
+  static Result<std::shared_ptr<SharedMemory>> allocate(uint64_t size, bool populate);
+  // The live allocation that holds all of [address, address + size), or null.
+  static std::shared_ptr<SharedMemory> find(uint64_t address, uint64_t size);
+
+  SharedMemory(Fd file, Mapping mapping) : file_(std::move(file)), mapping_(std::move(mapping)) {}
+  ~SharedMemory();
+
+  int fd() const { return file_.get(); }
+  uint64_t address() const { return mapping_.address(); }
+  uint64_t size() const { return mapping_.size(); }
+
+ private:
+  Fd file_;
+  Mapping mapping_;
+};
+
+// Whether this process has memory at all of [address, address + size).
+bool is_mapped(uint64_t address, uint64_t size);
+
+}  // namespace pdkv

@@ -1,0 +1,104 @@
+"""What the simulator is doing in this process, and what this host allows it."""
+
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from pdkv import _native
+from pdkv.sim import handshake
+from pdkv.sim.instance import Instance, live
+
+
+@dataclass(frozen=True)
+class LinkInfo:
+    peer: int
+    inbound: bool
+    transport: str  # the slowest that any of the peer's caches needs
+
+
+@dataclass(frozen=True)
+class InstanceInfo:
+    cluster_id: int
+    port: int | None
+    profile: str | None
+    links: tuple[LinkInfo, ...]
+    link_calls: tuple[int, ...]  # the number of clusters in each recent link_clusters
+    # Totals over the pulls and probes that succeeded:
+    calls: int
+    reads: int
+    nbytes: int
+    modelled_seconds: float
+
+
+def instances() -> list[InstanceInfo]:
+    """This process's live instances, oldest first. It never waits for a running call."""
+    return [_describe(instance) for instance in live.copy()]
+
+
+def _describe(instance: Instance) -> InstanceInfo:
+    listen, profile = instance.settings.listen, instance.settings.profile
+    links = [LinkInfo(peer, False, x.transport) for peer, x in instance.outbound.copy().items()]
+    links += [
+        LinkInfo(peer, True, transport) for peer, transport in instance.inbound.copy().items()
+    ]
+    return InstanceInfo(
+        instance.cluster_id,
+        listen[1] if listen else None,
+        profile.name if profile else None,
+        tuple(links),
+        tuple(instance.link_calls.copy()),
+        *instance.counters.totals,
+    )
+
+
+def transports() -> dict[str, str]:
+    """For each transport, why this host forbids it, or an empty string if it is allowed."""
+    reasons = {}
+    for name, attempt in (("shm", _try_shm), ("cma", _try_cma), ("tcp", _try_tcp)):
+        try:
+            attempt()
+            reasons[name] = ""
+        except (OSError, MemoryError, subprocess.TimeoutExpired) as error:
+            reasons[name] = str(error)
+    return reasons
+
+
+def _try_unix() -> None:
+    with socket.socket(socket.AF_UNIX) as door:
+        door.bind(handshake.unix_address(os.urandom(16)))
+
+
+def _try_shm() -> None:
+    _try_unix()
+    _native.allocate_shared(1, False)
+
+
+# A child reads its parent, since Yama lets a process read its own descendants but no other peer.
+_READ_PARENT = """
+import ctypes, os, sys
+byte = ctypes.c_char()
+here = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+there = (ctypes.c_size_t * 2)(int(sys.argv[2]), 1)
+one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
+libc = ctypes.CDLL(None, use_errno=True)
+if libc.process_vm_readv(int(sys.argv[1]), here, one, there, one, none) != 1:
+    sys.exit(os.strerror(ctypes.get_errno()))
+"""
+
+
+def _try_cma() -> None:
+    _try_unix()
+    command = [sys.executable, "-I", "-S", "-c", _READ_PARENT, str(os.getpid()), str(id(None))]
+    child = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    if child.returncode:
+        raise OSError(
+            f"process_vm_readv: {child.stderr.strip() or 'the process was killed'}; it needs "
+            "kernel.yama.ptrace_scope=0 or CAP_SYS_PTRACE, and no seccomp rule against it"
+        )
+
+
+def _try_tcp() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        socket.create_connection(door.getsockname(), timeout=5).close()

@@ -1,0 +1,59 @@
+"""llm_datadist's status codes and exception, and the ways in which it refuses an argument."""
+
+from enum import IntEnum
+from typing import Any, NoReturn
+
+from pdkv.status import Status
+
+_SPELLINGS = {
+    Status.WAIT_PROC_TIMEOUT: "WAIT_PROCESS_TIMEOUT",
+    Status.SEQ_LEN_OVER_LIMIT: "SEQ_LENOVERLIMIT",
+}
+
+# The library's enum omits four codes. Here every code exists, so that any can be injected.
+LLMStatusCode: Any = IntEnum(  # type: ignore[misc]
+    "LLMStatusCode",
+    {f"LLM_{_SPELLINGS.get(status, status.name)}": status.value for status in Status},
+    module=__name__,
+)
+
+UINT16 = range(2**16)
+UINT32 = range(2**32)
+UINT64 = range(2**64)
+INT32 = range(-(2**31), 2**31)
+INT64 = range(-(2**63), 2**63)
+
+
+class LLMException(RuntimeError):
+    """A failed call. As in the library, one made without a code carries LLM_SUCCESS."""
+
+    def __init__(self, *args: object, status_code: int = Status.SUCCESS) -> None:
+        super().__init__(*args)
+        self._status_code: IntEnum = LLMStatusCode(status_code)
+
+    @property
+    def status_code(self) -> IntEnum:
+        return self._status_code
+
+
+def invalid(message: str) -> LLMException:
+    return LLMException(message, status_code=Status.PARAM_INVALID)
+
+
+def check_type(name: str, value: object, *kinds: type) -> None:
+    if not isinstance(value, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def check_int(name: str, value: int, allowed: range) -> None:
+    check_type(name, value, int)
+    if not allowed.start <= value < allowed.stop:
+        raise ValueError(f"{name} is {value}, outside {allowed.start} to {allowed.stop - 1}")
+
+
+def not_simulated(owner: str, name: str) -> NoReturn:
+    raise AttributeError(
+        f"pdkv.sim has no {owner}.{name}: it simulates only the calls of llm_datadist that pdkv "
+        "makes, which docs/simulator.md lists"
+    )

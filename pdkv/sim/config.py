@@ -1,0 +1,185 @@
+"""llm_datadist's configuration classes, and what an instance makes of its options."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from pdkv.errors import InvalidArgumentError
+from pdkv.sim.codes import INT32, UINT16, UINT32, UINT64, check_int, check_type, invalid
+from pdkv.sim.profiles import Profile, find_profile
+
+TRANSPORTS = ("shm", "cma", "tcp")  # fastest first
+_LINK_KEYS = "pdkv.LinkKeys"
+_KEY_BYTES = 32
+
+
+class LLMRole(IntEnum):
+    PROMPT = 1
+    DECODER = 2
+    MIX = 3
+
+
+def _ip_number(ip: str | int) -> int:
+    check_type("ip", ip, str, int)
+    if isinstance(ip, int):
+        check_int("ip", ip, UINT32)
+        return ip
+    try:
+        return int.from_bytes(ipaddress.IPv4Address(ip).packed, "little")
+    except ValueError:
+        raise RuntimeError(f"{ip!r} is not an IPv4 address") from None
+
+
+def ip_text(number: int) -> str:
+    return str(ipaddress.IPv4Address(number.to_bytes(4, "little")))
+
+
+class LLMClusterInfo:
+    """One peer in a call to link or unlink."""
+
+    def __init__(self) -> None:
+        self._remote_cluster_id: int | None = None
+        self.remote_role_type: int | None = None
+        self.local_ip_info_list: list[tuple[int, int]] = []
+        self.remote_ip_info_list: list[tuple[int, int]] = []
+
+    @property
+    def remote_cluster_id(self) -> int | None:
+        return self._remote_cluster_id
+
+    @remote_cluster_id.setter
+    def remote_cluster_id(self, value: int) -> None:
+        check_int("remote_cluster_id", value, UINT64)
+        self._remote_cluster_id = value
+
+    def append_local_ip_info(self, ip: str | int, port: int) -> None:
+        check_int("port", port, UINT16)
+        self.local_ip_info_list.append((_ip_number(ip), port))
+
+    def append_remote_ip_info(self, ip: str | int, port: int) -> None:
+        check_int("port", port, UINT16)
+        self.remote_ip_info_list.append((_ip_number(ip), port))
+
+
+class _Option(property):
+    """An attribute of LLMConfig that is checked when set, and becomes the option `key`."""
+
+    def __init__(self, key: str, kind: type, allowed: range | None = None, least: int = 0) -> None:
+        super().__init__(self._get, self._set)
+        self.key, self._kind, self._allowed, self._least = key, kind, allowed, least
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def _get(self, config: "LLMConfig") -> Any:
+        return config._values.get(self.key)
+
+    def _set(self, config: "LLMConfig", value: Any) -> None:
+        if self._name == "sync_kv_timeout" and isinstance(value, str):
+            value = int(value)
+        check_type(self._name, value, self._kind)
+        if self._allowed is not None:
+            check_int(self._name, value, self._allowed)
+            if value < self._least:
+                raise invalid(f"{self._name} is {value}, but must be at least {self._least}")
+        config._values[self.key] = value
+
+
+class LLMConfig:
+    """Set attributes, then pass generate_options() to init. A misspelt one is silently ignored."""
+
+    device_id = _Option("ge.exec.deviceId", int, INT32)
+    local_comm_res = _Option("llm.LocalCommRes", str)
+    listen_ip_info = _Option("llm.listenIpInfo", str)
+    sync_kv_timeout = _Option("llm.SyncKvCacheWaitTime", int, INT32, least=1)
+    enable_cache_manager = _Option("llm.EnableCacheManager", bool)
+    enable_remote_cache_accessible = _Option("llm.EnableRemoteCacheAccessible", bool)
+    transfer_backend = _Option("llm.TransferBackend", str)
+    global_resource_config = _Option("llm.GlobalResourceConfig", str)
+    rdma_traffic_class = _Option("llm.RdmaTrafficClass", int, UINT32)
+    rdma_service_level = _Option("llm.RdmaServiceLevel", int, UINT32)
+    mem_pool_cfg = _Option("llm.MemPoolConfig", str)
+    host_mem_pool_cfg = _Option("llm.HostMemPoolConfig", str)
+    link_total_time = _Option("llm.LinkTotalTime", int, UINT32)
+    link_retry_count = _Option("llm.LinkRetryCount", int, UINT32)
+
+    def __init__(self) -> None:
+        self._values: dict[str, str | int] = {}
+        # The simulator's own: the data port admits only peers that prove one of these.
+        self.link_keys: list[bytes] = []
+
+    def generate_options(self) -> dict[str, str]:
+        options = {
+            key: value if isinstance(value, str) else str(int(value))
+            for key, value in self._values.items()
+        }
+        if any(not isinstance(key, bytes) or len(key) != _KEY_BYTES for key in self.link_keys):
+            raise invalid(f"each of link_keys must be {_KEY_BYTES} bytes")
+        if self.link_keys:
+            options[_LINK_KEYS] = " ".join(key.hex() for key in self.link_keys)
+        return options
+
+
+@dataclass(frozen=True)
+class Settings:
+    """An instance's options, and the environment as it was at init."""
+
+    listen: tuple[str, int] | None
+    timeout: float
+    keys: tuple[bytes, ...]
+    transport: str | None
+    profile: Profile | None
+    needs_local_ip: bool
+    can_link: bool
+
+    @classmethod
+    def read(cls, options: Mapping[str, str]) -> "Settings":
+        check_type("options", options, dict)
+        for key, value in options.items():
+            check_type("an option's name", key, str)
+            check_type(f"option {key}", value, str)
+        resources = options.get(LLMConfig.local_comm_res.key)
+        if resources is None or options.get(LLMConfig.enable_cache_manager.key) == "0":
+            raise invalid(
+                'pdkv.sim has only the one-sided mode: set local_comm_res (to "" if in doubt) and '
+                "leave enable_cache_manager on"
+            )
+        if LLMConfig.device_id.key not in options:
+            raise invalid("device_id is not set")
+        listen = options.get(LLMConfig.listen_ip_info.key)
+        backend = options.get(LLMConfig.transfer_backend.key)
+        if backend not in (None, "hixl"):
+            raise invalid(f'transfer_backend is {backend!r}, but the only one is "hixl"')
+        if backend and not listen:
+            raise invalid('transfer_backend "hixl" needs listen_ip_info on both ends')
+        transport = os.environ.get("PDKV_SIM_TRANSPORT") or "auto"
+        if transport not in (*TRANSPORTS, "auto"):
+            raise InvalidArgumentError(
+                f"PDKV_SIM_TRANSPORT is {transport!r}: use shm, cma, tcp or auto"
+            )
+        profile = os.environ.get("PDKV_SIM_PROFILE")
+        return cls(
+            listen=_listen_address(listen) if listen else None,
+            timeout=int(options.get(LLMConfig.sync_kv_timeout.key, "1000")) / 1000,
+            keys=tuple(bytes.fromhex(key) for key in options.get(_LINK_KEYS, "").split()),
+            transport=None if transport == "auto" else transport,
+            profile=find_profile(profile, "PDKV_SIM_PROFILE") if profile else None,
+            needs_local_ip=not resources,
+            # Version 1.3 of the resources selects hixl_cs, which only the hixl backend has.
+            can_link=bool(backend) or '"1.3"' not in resources,
+        )
+
+
+def _listen_address(text: str) -> tuple[str, int]:
+    if text.count(":") != 1:
+        raise invalid(f"listen_ip_info is {text!r}, but must be ipv4:port")
+    host, port = text.split(":")
+    if int(port) not in UINT16[1:]:
+        raise invalid(f"the port of listen_ip_info is {port}, outside 1 to 65535")
+    try:
+        return ip_text(_ip_number(host)), int(port)
+    except RuntimeError as error:
+        raise invalid(f"listen_ip_info: {error}") from None

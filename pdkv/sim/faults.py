@@ -1,0 +1,188 @@
+"""Fault injection: which calls are struck, and how."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from pdkv.errors import InvalidArgumentError
+from pdkv.sim.codes import LLMException
+from pdkv.status import Status
+
+CALLS = ("init", "register", "link", "unlink", "pull", "probe")
+_READS = ("pull", "probe")
+_LONGEST_DELAY = 86400
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One rule. docs/simulator.md explains each field."""
+
+    call: str
+    status: Status | None = None
+    _: KW_ONLY
+    # Which calls are struck. For link and unlink, each entry of the list counts as a call.
+    local: int | None = None
+    peer: int | None = None
+    port: int | None = None
+    skip: int = 0
+    times: int | None = None
+    chance: float = 1.0
+    seed: int = 0
+    # What happens, in this order, before `status` is raised or the call goes on.
+    landed: float = 0.0
+    delay: float = 0.0
+    pause: bool = False
+    hang: bool = False
+    late: bool = False
+    reused: bool = False
+
+    def __post_init__(self) -> None:
+        if problem := next(self._problems(), None):
+            raise InvalidArgumentError(problem)
+
+    def _problems(self) -> Iterator[str]:
+        if self.call not in CALLS:
+            yield f"{self.call!r} is not a call: use one of {', '.join(CALLS)}"
+        if self.status is not None and (not isinstance(self.status, Status) or not self.status):
+            yield f"a fault's status must be a pdkv.Status other than SUCCESS, not {self.status!r}"
+        for name in ("local", "peer", "port", "times", "skip", "seed"):
+            value = getattr(self, name)
+            unset = value is None and name not in ("skip", "seed")
+            if not unset and (not isinstance(value, int) or value < 0):
+                yield f"{name}={value!r} must be a whole number, 0 or more"
+        for name, most in (("chance", 1), ("landed", 1), ("delay", _LONGEST_DELAY)):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not 0 <= value <= most:
+                yield f"{name}={value!r} must be a number from 0 to {most}"
+        if self.call not in _READS and (self.landed or self.late or self.reused):
+            yield f"landed, late and reused apply to pull and probe, not to {self.call}"
+        if self.call in ("init", "register") and (self.peer, self.port) != (None, None):
+            yield f"{self.call} has no peer: select it with local="
+        if self.late and self.status is not Status.TIMEOUT:
+            yield "late needs the status TIMEOUT: only a call that timed out can still write"
+        if not (self.status or self.delay or self.pause or self.hang or self.reused):
+            yield "the fault does nothing: give it a status, delay, pause, hang or reused"
+
+
+class Injection:
+    """Some faults in force. `fired` counts the calls that each has struck."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        for fault in faults:
+            if not isinstance(fault, Fault):
+                raise InvalidArgumentError(f"inject() takes Fault objects, not {fault!r}")
+        self.faults = tuple(faults)
+        self.fired = [0] * len(faults)
+        self._seen = [0] * len(faults)
+        self._dice = [random.Random(fault.seed) for fault in faults]
+        self._changed = threading.Condition()
+        self._paused = self._hung = self._resumes = 0
+        self._ended = False
+        self._on_resume: list[Callable[[], None]] = []
+
+    def wait_paused(self, timeout: float = 10.0, *, calls: int = 1) -> None:
+        """Waits until that many calls are paused or hung, or raises TimeoutError."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._paused + self._hung >= calls, timeout):
+                waiting = self._paused + self._hung
+                raise TimeoutError(f"{waiting} of {calls} calls had paused after {timeout} s")
+
+    def resume(self) -> None:
+        """Lets the calls that are paused now go on, and lands any late bytes."""
+        with self._changed:
+            self._resumes += 1
+            self._paused = 0
+            actions, self._on_resume = self._on_resume, []
+            self._changed.notify_all()
+        for action in actions:
+            action()
+
+    def _end(self) -> None:
+        with self._changed:
+            self._ended = True
+        self.resume()
+
+    def _match(self, call: str, local: int, peer: int | None, port: int | None) -> Fault | None:
+        """Every matching fault counts the call, and the first that is due strikes it."""
+        struck = None
+        with self._changed:
+            for i, fault in enumerate(self.faults):
+                selectors = (fault.local, local), (fault.peer, peer), (fault.port, port)
+                if fault.call != call or any(want not in (None, got) for want, got in selectors):
+                    continue
+                self._seen[i] += 1
+                due = self._seen[i] > fault.skip and self.fired[i] != fault.times
+                if due and self._dice[i].random() < fault.chance and struck is None:
+                    self.fired[i] += 1
+                    struck = fault
+        return struck
+
+    def _hold(self, resumable: bool) -> None:
+        with self._changed:
+            resumes = self._resumes
+            if resumable:
+                self._paused += 1
+            else:
+                self._hung += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._ended or (resumable and self._resumes > resumes))
+
+
+class Strike(NamedTuple):
+    """A fault that is striking one call."""
+
+    fault: Fault
+    injection: Injection
+
+    def wait(self) -> None:
+        if self.fault.delay:
+            time.sleep(self.fault.delay)
+        if self.fault.pause or self.fault.hang:
+            self.injection._hold(resumable=not self.fault.hang)
+
+    def on_resume(self, action: Callable[[], None]) -> None:
+        with self.injection._changed:
+            self.injection._on_resume.append(action)
+
+    def fail(self) -> None:
+        if (status := self.fault.status) is not None:
+            raise LLMException(f"injected {status} on {self.fault.call}", status_code=status)
+
+
+_injections: list[Injection] = []
+
+
+@contextmanager
+def inject(*faults: Fault) -> Iterator[Injection]:
+    """Puts faults in force for every instance in this process. Leaving releases held calls."""
+    injection = Injection(faults)
+    _injections.append(injection)
+    try:
+        yield injection
+    finally:
+        _injections.remove(injection)
+        injection._end()
+
+
+class Exposure:
+    """The faults that can strike one instance: those injected, and then its own."""
+
+    def __init__(self, cluster_id: int, own: Sequence[Fault]) -> None:
+        self._cluster_id = cluster_id
+        self._own = [Injection(own)] if own else []
+
+    def strike(self, call: str, peer: int | None = None, port: int | None = None) -> Strike | None:
+        for injection in _injections + self._own:
+            if fault := injection._match(call, self._cluster_id, peer, port):
+                return Strike(fault, injection)
+        return None
+
+    def suffer(self, call: str) -> None:
+        """The whole effect of a fault on a call that has no peer."""
+        if strike := self.strike(call):
+            strike.wait()
+            strike.fail()

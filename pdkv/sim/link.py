@@ -1,0 +1,126 @@
+"""The reader's half of a link: the peer's caches as they were at linking, and a call on them."""
+
+import errno
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from pdkv import _native
+from pdkv.sim.codes import LLMException
+from pdkv.sim.config import TRANSPORTS
+from pdkv.sim.faults import Strike
+from pdkv.sim.table import Entry
+from pdkv.status import Status
+
+_CODES = {errno.ETIMEDOUT: Status.TIMEOUT, errno.EFAULT: Status.SUSPECT_REMOTE_ERROR}
+_JUNK = 0xFF  # a NaN in the usual floating-point types
+
+
+class Remote(NamedTuple):
+    entry: Entry
+    tensors: _native.Tensors
+    route: _native.Route | None  # None if the peer did not make it remote_accessible
+
+
+class Link:
+    """`busy` is held for the whole of a call, and to close the link."""
+
+    def __init__(
+        self,
+        peer: int,
+        port: int,
+        caches: Sequence[Remote],
+        routes: Mapping[str, _native.Route],
+        bound: int,
+    ) -> None:
+        self.peer, self.port = peer, port
+        self.bound = bound  # the last local cache that was registered before linking
+        self.by_id = {c.entry.cache_id: c for c in caches if not c.entry.is_blocks}
+        self.by_model = {c.entry.model_id: c for c in caches if c.entry.is_blocks}
+        self.transport = max(routes, key=TRANSPORTS.index, default="none")  # the slowest in use
+        self.busy = threading.Lock()
+        self.refusal: tuple[Status, str] | None = None  # the answer to every further call
+        self._routes = list(routes.values())
+        self._late: tuple[_native.Route, _native.Plan, int, float] | None = None
+
+    def close(self) -> None:
+        with self.busy:
+            self._land_late_bytes()
+            self.refusal = Status.NOT_YET_LINK, "the link was closed"
+            for route in self._routes:
+                route.close()
+
+    def read(
+        self,
+        route: _native.Route,
+        plan: _native.Plan,
+        timeout: float,
+        modelled: float,
+        strike: Strike | None,
+    ) -> None:
+        """Runs one call, which takes at least `modelled` seconds."""
+        try:
+            if strike is not None:
+                self._read_with_fault(route, plan, timeout, modelled, strike)
+            else:
+                _read(route, plan, 0, plan.nbytes, timeout, modelled)
+        except LLMException as error:
+            if error.status_code == Status.TIMEOUT:
+                self.refusal = Status.TIMEOUT, "a call has timed out on this link: link again"
+            raise
+
+    def _read_with_fault(
+        self,
+        route: _native.Route,
+        plan: _native.Plan,
+        timeout: float,
+        modelled: float,
+        strike: Strike,
+    ) -> None:
+        fault = strike.fault
+        cut = int(plan.nbytes * fault.landed)
+
+        def part(begin: int, end: int) -> None:
+            try:
+                if begin < end:
+                    _read(route, plan, begin, end, timeout, modelled * (end - begin) / plan.nbytes)
+            except LLMException:
+                if not fault.reused:
+                    raise
+                plan.fill(_JUNK)
+
+        part(0, cut)
+        strike.wait()
+        if fault.late:
+            self._late = route, plan, cut, timeout
+            strike.on_resume(self._land_when_free)
+        strike.fail()
+        part(cut, plan.nbytes)
+
+    def _land_when_free(self) -> None:
+        with self.busy:
+            self._land_late_bytes()
+
+    def _land_late_bytes(self) -> None:
+        if self._late is not None:
+            (route, plan, cut, timeout), self._late = self._late, None
+            with suppress(OSError):
+                route.read(plan, cut, plan.nbytes, timeout, 0.0)
+
+
+def _read(
+    route: _native.Route, plan: _native.Plan, begin: int, end: int, timeout: float, modelled: float
+) -> None:
+    try:
+        if modelled <= timeout:
+            route.read(plan, begin, end, timeout, modelled)
+            return
+        route.read(plan, begin, begin + int((end - begin) * timeout / modelled), timeout, timeout)
+    except OSError as error:
+        status = _CODES.get(error.errno or 0, Status.FAILED)
+        raise LLMException(error.strerror, status_code=status) from None
+    raise LLMException(
+        f"the modelled link needs {modelled:.3f} s, but sync_kv_timeout allows {timeout:.3f} s",
+        status_code=Status.TIMEOUT,
+    )

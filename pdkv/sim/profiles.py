@@ -1,0 +1,53 @@
+"""Models of Ascend links: the time of one read, by its size.
+
+The rates are those that Huawei publishes for reads from a remote device, in
+benchmarks/performance_en.md of hicann/hixl at commit 9ed283b.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from pdkv.errors import InvalidArgumentError
+
+_SIZES = tuple(16 * 1024 << doubling for doubling in range(8))  # 16 KiB to 2 MiB
+
+# Decimal GB/s at each size. HCCS is within one host, and RoCE between two.
+_RATES = {
+    "a2-hccs": (1.39, 2.74, 5.50, 11.0, 22.0, 26.4, 27.0, 27.3),
+    "a2-hccs-hixl_cs": (10.3, 15.5, 19.7, 22.8, 24.8, 25.8, 26.3, 26.8),
+    "a2-roce": (0.70, 1.30, 2.71, 5.61, 11.1, 16.3, 24.0, 24.1),
+    "a2-roce-hixl_cs": (18.1, 22.6, 23.3, 23.5, 23.6, 23.5, 23.5, 23.7),
+    "a3-hccs": (15.0, 30.1, 52.6, 80.2, 110.3, 132.3, 143.6, 158.2),
+    "a3-hccs-hixl_cs": (17.2, 34.8, 60.4, 88.5, 116.6, 136.3, 150.5, 165.3),
+    "a3-roce": (10.7, 6.52, 10.6, 16.3, 22.9, 23.4, 23.4, 23.5),
+    "a3-roce-hixl_cs": (17.8, 23.0, 23.5, 23.7, 23.7, 23.7, 23.7, 23.8),
+}
+
+PROFILES = tuple(_RATES)
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    times: tuple[float, ...]  # seconds for one read of each of _SIZES
+
+    def seconds(self, nbytes: int) -> float:
+        if nbytes <= _SIZES[0]:
+            return self.times[0]
+        if nbytes >= _SIZES[-1]:
+            return self.times[-1] * nbytes / _SIZES[-1]
+        above = bisect_left(_SIZES, nbytes)
+        share = nbytes / _SIZES[above - 1] - 1
+        return self.times[above - 1] * (1 - share) + self.times[above] * share
+
+
+def find_profile(name: str, source: str) -> Profile:
+    if name not in _RATES:
+        raise InvalidArgumentError(f"{source} is {name!r}: use one of {', '.join(PROFILES)}")
+    rates = zip(_SIZES, _RATES[name], strict=True)
+    return Profile(name, tuple(size / (rate * 1e9) for size, rate in rates))
+
+
+def modelled_seconds(profile: str, nbytes: int) -> float:
+    """The time that the named profile charges for one read of `nbytes`."""
+    return find_profile(profile, "profile").seconds(nbytes)

@@ -1,0 +1,119 @@
+"""The caches that an instance has registered, within the library's documented limits."""
+
+import threading
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+
+from pdkv import _native
+from pdkv.sim.caches import Cache, CacheDesc, Placement
+from pdkv.sim.codes import UINT64, LLMException, check_int, check_type, invalid
+from pdkv.status import Status
+
+MAX_ADDRESSES = 240
+MAX_BYTES = 50 * 2**30
+_MAX_DIMENSIONS = 31
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """One cache, as a peer learns of it."""
+
+    cache_id: int
+    model_id: int | None
+    is_blocks: bool
+    accessible: bool
+    addresses: tuple[int, ...]
+    size: int  # of one tensor
+    stride: int  # of one block or batch entry
+
+
+class Local(NamedTuple):
+    entry: Entry
+    tensors: _native.Tensors
+    # The id of the first registration of this memory. Links made before that do not know it.
+    since: int
+
+
+def _regions(entries: Iterable[Entry]) -> list[tuple[int, int]]:
+    return sorted({(address, entry.size) for entry in entries for address in entry.addresses})
+
+
+class Table:
+    """Thread-safe: `caches` is replaced, never changed."""
+
+    def __init__(self, server: _native.Server) -> None:
+        self.caches: dict[int, Local] = {}
+        self.last_id = 0
+        self._server = server
+        self._lock = threading.Lock()
+
+    def entries(self) -> list[Entry]:
+        return [local.entry for local in self.caches.values()]
+
+    def add(
+        self,
+        desc: CacheDesc,
+        addrs: list[int],
+        *,
+        is_blocks: bool,
+        model_id: int | None,
+        accessible: bool | None,
+    ) -> Cache:
+        _check_registration(desc, addrs, accessible)
+        if accessible is None:
+            accessible = desc.placement is Placement.DEVICE
+        with self._lock:
+            cache_id = self.last_id + 1
+            size, stride = desc.size, desc.size // desc.shape[0]
+            entry = Entry(cache_id, model_id, is_blocks, accessible, tuple(addrs), size, stride)
+            _check_limits(_regions([*self.entries(), entry]))
+            mine = set(_regions([entry]))
+            views = (c.since for c in self.caches.values() if mine <= set(_regions([c.entry])))
+            local = Local(entry, _native.Tensors(addrs, size), min(views, default=cache_id))
+            self._replace({**self.caches, cache_id: local})
+            self.last_id = cache_id
+        return Cache(cache_id, desc, list(addrs), is_blocks)
+
+    def remove(self, cache_id: int) -> None:
+        """Removing the first registration of some memory also ends the later views of it."""
+        with self._lock:
+            kept = {i: c for i, c in self.caches.items() if cache_id not in (i, c.since)}
+            self._replace(kept)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._replace({})
+
+    def _replace(self, caches: dict[int, Local]) -> None:
+        self._server.expose(_regions(c.entry for c in caches.values() if c.entry.accessible))
+        self.caches = caches
+
+
+def _check_registration(desc: CacheDesc, addrs: list[int], accessible: bool | None) -> None:
+    check_type("cache_desc", desc, CacheDesc)
+    check_type("addrs", addrs, list)
+    check_type("remote_accessible", accessible, bool, type(None))
+    for address in addrs:
+        check_int("an entry of addrs", address, UINT64)
+    if not addrs or len(addrs) != desc.num_tensors:
+        raise invalid(f"addrs has {len(addrs)} entries for {desc.num_tensors} tensors")
+    if min(desc.shape) < 1 or len(desc.shape) > _MAX_DIMENSIONS:
+        raise invalid(f"shape {desc.shape} needs 1 to {_MAX_DIMENSIONS} positive dimensions")
+    for address in addrs:
+        if desc.size not in UINT64 or not _native.is_mapped(address, desc.size):
+            raise invalid(f"there are not {desc.size} bytes of memory at address {address:#x}")
+
+
+def _check_limits(regions: list[tuple[int, int]]) -> None:
+    for (first, size), (second, _) in pairwise(regions):
+        if first + size > second:
+            raise invalid(f"the registered tensors at {first:#x} and {second:#x} overlap")
+    total = sum(size for _, size in regions)
+    if len(regions) > MAX_ADDRESSES or total > MAX_BYTES:
+        raise LLMException(
+            f"that would register {len(regions)} addresses and {total} bytes, but the limits are "
+            f"{MAX_ADDRESSES} addresses and {MAX_BYTES} bytes",
+            status_code=Status.FAILED,
+        )
