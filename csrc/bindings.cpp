@@ -186,11 +186,8 @@ void bind_transports(nb::module_& m) {
   m.def("open_cma", [](pid_t pid, u64 probe, int lifeline) {
     return Route{unwrap(open_cma(pid, probe, duplicate(lifeline)))};
   });
-  m.def("open_tcp", [](const std::vector<int>& sockets) {
-    require(!sockets.empty(), "a TCP route needs a socket");
-    std::vector<Fd> streams;
-    for (const int fd : sockets) streams.push_back(duplicate(fd));
-    return Route{open_tcp(std::move(streams))};
+  m.def("open_tcp", [](std::pair<int, int> sockets) {
+    return Route{open_tcp(duplicate(sockets.first), duplicate(sockets.second))};
   });
   nb::class_<Server>(m, "Server")
       .def(nb::init<>())

@@ -5,7 +5,7 @@
 namespace pdkv {
 namespace {
 
-constexpr Sharing kSharing{.chunk = kMiB, .worth_it = 2 * kMiB, .give_way = true};
+constexpr Sharing kSharing{.chunk = kMiB, .worth_it = 2 * kMiB};
 
 class Cma final : public Transport {
  public:

@@ -75,9 +75,7 @@ class Job {
 };
 
 void assist(Job& job, Clock::time_point asked) {
-  Clock::time_point offered = asked;
-  do {
-    if (!job.sharing().give_way) continue;
+  for (Clock::time_point offered = asked;; offered = Clock::now()) {
     sched_yield();
     const auto now = Clock::now();
     if (now - offered > kKeptTheCore) {
@@ -85,8 +83,9 @@ void assist(Job& job, Clock::time_point asked) {
       second.rest = std::min(2 * second.rest, kLongestRest);
       return;
     }
-    if (now - asked > kUndisturbed) second.rest = kShortestRest;
-  } while (job.step(1) && (offered = Clock::now(), true));
+    if (offered - asked > kUndisturbed) second.rest = kShortestRest;
+    if (!job.step(1)) return;
+  }
 }
 
 bool has_second_core() {
@@ -115,6 +114,7 @@ void try_second_thread(const std::shared_ptr<Job>& job) {
 
 Failure read_chunks(Range range, const Sharing& sharing, Deadline deadline,
                     const ChunkReader& read) {
+  if (range.size() <= sharing.chunk) return range.size() > 0 ? read(0, range) : Failure{};
   const auto job = std::make_shared<Job>(range, sharing, deadline, read);
   const bool share = range.size() >= sharing.worth_it && has_second_core();
   do {

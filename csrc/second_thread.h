@@ -10,8 +10,6 @@ namespace pdkv {
 struct Sharing {
   uint64_t chunk;     // the bytes that a thread takes at a time
   uint64_t worth_it;  // the least work left for which a second thread is started
-  // Leave a core that another thread wants. Not for work that waits for other threads itself.
-  bool give_way;
 };
 
 // `lane` is 0 on the calling thread and 1 on the second.

@@ -14,7 +14,22 @@ namespace {
 
 constexpr size_t kWorkers = 2;
 constexpr uint64_t kBytesPerSend = kMiB;
+constexpr uint64_t kWorthLending = 256 * kKiB;
 constexpr int kSendsPerTurn = 4;
+
+struct Pipe {
+  Fd out, in;
+  size_t held = 0;
+
+  // Nothing if the process is out of descriptors or the user is out of pipe buffers.
+  static std::optional<Pipe> open() {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0) return {};
+    Pipe pipe{Fd(ends[0]), Fd(ends[1])};
+    if (fcntl(ends[1], F_SETPIPE_SZ, static_cast<int>(kBytesPerSend)) < 0) return {};
+    return pipe;
+  }
+};
 
 // What a stream needs before it can go on.
 enum class Need : uint32_t { kInput = EPOLLIN, kRoom = EPOLLOUT, kClosing = 0 };
@@ -66,7 +81,9 @@ class Stream {
     input_ = std::vector<std::byte>(sizeof(wire::Header));
     received_ = 0;
     granted_ = false;
-    return request_ ? Need::kRoom : Need::kClosing;
+    if (!request_) return Need::kClosing;
+    if (request_->range.size() >= kWorthLending) pipe_ = Pipe::open();
+    return Need::kRoom;
   }
 
   Need answer(std::span<const Region> regions) {
@@ -76,25 +93,57 @@ class Stream {
       if (!granted_) send(socket_.get(), &refusal, sizeof refusal, MSG_NOSIGNAL);
       return Need::kClosing;
     }
-    Range& left = request_->range;
     for (int sends = 0; sends < kSendsPerTurn; ++sends) {
-      auto grant = wire::Verdict::kGranted;
-      const auto prefix = std::as_writable_bytes(std::span(&grant, granted_ ? 0 : 1));
-      IoVector pieces(request_->source,
-                      {left.begin, std::min(left.end, left.begin + kBytesPerSend)}, prefix);
-      msghdr message{};
-      message.msg_iov = pieces.data();
-      message.msg_iovlen = pieces.count();
-      const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+      const ssize_t sent = granted_ && pipe_ ? lend() : copy();
       if (sent <= 0) return after_stall(sent, Need::kRoom);
-      granted_ = true;
-      left.begin += static_cast<uint64_t>(sent) - prefix.size();
-      if (left.size() == 0) {
+      if (request_->range.size() == 0) {
         request_.reset();
+        pipe_.reset();
         return Need::kInput;
       }
     }
     return Need::kRoom;
+  }
+
+  Range next_bytes() const {
+    const Range& left = request_->range;
+    return {left.begin, std::min(left.end, left.begin + kBytesPerSend)};
+  }
+
+  // Sends the verdict if it is still due, and bytes that the kernel copies, unless they will be
+  // lent.
+  ssize_t copy() {
+    auto grant = wire::Verdict::kGranted;
+    const auto prefix = std::as_writable_bytes(std::span(&grant, granted_ ? 0 : 1));
+    IoVector pieces(request_->source, pipe_ ? Range{} : next_bytes(), prefix);
+    msghdr message{};
+    message.msg_iov = pieces.data();
+    message.msg_iovlen = pieces.count();
+    const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL | (pipe_ ? MSG_MORE : 0));
+    if (sent <= 0) return sent;
+    granted_ = true;
+    request_->range.begin += static_cast<uint64_t>(sent) - prefix.size();
+    return sent;
+  }
+
+  // Lends the pages to the socket through a pipe, which saves this side's copy. They are read at
+  // some time before the reader's call returns, as with any one-sided read.
+  ssize_t lend() {
+    if (pipe_->held == 0) {
+      IoVector pieces(request_->source, next_bytes());
+      const ssize_t lent = vmsplice(pipe_->in.get(), pieces.data(), pieces.count(), 0);
+      if (lent <= 0) {  // some sandboxes forbid it
+        pipe_.reset();
+        return copy();
+      }
+      pipe_->held = static_cast<size_t>(lent);
+    }
+    const ssize_t sent =
+        splice(pipe_->out.get(), nullptr, socket_.get(), nullptr, pipe_->held, SPLICE_F_NONBLOCK);
+    if (sent <= 0) return sent;
+    pipe_->held -= static_cast<size_t>(sent);
+    request_->range.begin += static_cast<uint64_t>(sent);
+    return sent;
   }
 
   std::mutex mutex_;  // hands the stream from one worker to the next
@@ -103,6 +152,7 @@ class Stream {
   size_t received_ = 0;
   std::optional<wire::Request> request_;
   bool granted_ = false;
+  std::optional<Pipe> pipe_;  // only during a large answer
 };
 
 void Server::expose(std::vector<Region> regions) {
@@ -139,7 +189,7 @@ Failure Server::start() {
 
 void Server::work() {
   pthread_setname_np(pthread_self(), "pdkv-serve");
-  sigset_t all;
+  sigset_t all;  // above all SIGPIPE, which splice cannot be told to hold back
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
   for (epoll_event event;;) {

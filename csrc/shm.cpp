@@ -11,7 +11,7 @@
 namespace pdkv {
 namespace {
 
-constexpr Sharing kSharing{.chunk = kMiB, .worth_it = 4 * kMiB, .give_way = true};
+constexpr Sharing kSharing{.chunk = kMiB, .worth_it = 4 * kMiB};
 
 struct View {
   Region at_peer;

@@ -2,6 +2,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <climits>
 
 #include "second_thread.h"
@@ -11,7 +12,7 @@
 namespace pdkv {
 namespace {
 
-constexpr Sharing kSharing{.chunk = 8 * kMiB, .worth_it = 9 * kMiB, .give_way = false};
+constexpr Sharing kSharing{.chunk = 8 * kMiB, .worth_it = 9 * kMiB};
 constexpr uint64_t kBytesPerReceive = kMiB;
 
 // Follows a socket call that moved nothing: waits until it is worth repeating, or says why not.
@@ -63,13 +64,11 @@ Failure receive_answer(int fd, const Extents& destination, Range range, Deadline
 
 class Tcp final : public Transport {
  public:
-  explicit Tcp(std::vector<Fd> streams) : streams_(std::move(streams)) {}
+  Tcp(Fd first, Fd second) : streams_{std::move(first), std::move(second)} {}
 
   Failure read(const Plan& plan, Range range, Deadline deadline) override {
     if (broken_) return broken_;
-    Sharing sharing = kSharing;
-    if (streams_.size() < 2) sharing = {UINT64_MAX, UINT64_MAX, false};
-    broken_ = read_chunks(range, sharing, deadline, [&](size_t lane, Range chunk) {
+    broken_ = read_chunks(range, kSharing, deadline, [&](size_t lane, Range chunk) {
       const int fd = streams_[lane].get();
       if (auto failure = send_request(fd, wire::encode(plan.source, chunk), deadline)) {
         return failure;
@@ -77,19 +76,19 @@ class Tcp final : public Transport {
       return receive_answer(fd, plan.destination, chunk, deadline);
     });
     // The rest of an abandoned answer would be taken for the start of the next one.
-    if (broken_) streams_.clear();
+    if (broken_) streams_ = {};
     return broken_;
   }
 
  private:
-  std::vector<Fd> streams_;
+  std::array<Fd, 2> streams_;
   Failure broken_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> open_tcp(std::vector<Fd> streams) {
-  return std::make_unique<Tcp>(std::move(streams));
+std::unique_ptr<Transport> open_tcp(Fd first, Fd second) {
+  return std::make_unique<Tcp>(std::move(first), std::move(second));
 }
 
 }  // namespace pdkv

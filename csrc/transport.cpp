@@ -21,6 +21,7 @@ Failure paced_read(Transport& transport, const Plan& plan, Range range, Clock::d
   }
   const auto start = Clock::now();
   if (auto failure = transport.read(plan, range, start + timeout)) return failure;
+  if (at_least == Clock::duration::zero()) return {};
   // A sleep overshoots by about this much, which is several reads' worth on every profile.
   constexpr auto kOvershoot = std::chrono::microseconds(80);
   std::this_thread::sleep_until(start + at_least - kOvershoot);

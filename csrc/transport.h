@@ -29,8 +29,8 @@ Result<std::unique_ptr<Transport>> open_shm(std::span<const SharedFile> files, F
 // Fails unless the kernel lets this process read the byte at `probe`.
 Result<std::unique_ptr<Transport>> open_cma(pid_t pid, uint64_t probe, Fd lifeline);
 
-// One or two connected sockets, whose other ends a Server has.
-std::unique_ptr<Transport> open_tcp(std::vector<Fd> streams);
+// A connected socket for each thread, whose other ends a Server has.
+std::unique_ptr<Transport> open_tcp(Fd first, Fd second);
 
 // Fails if the peer has let go of its lifeline.
 Failure check_alive(const Fd& lifeline);

@@ -94,7 +94,8 @@ def open_shm(files: Sequence[tuple[int, int, int]], lifeline: int, /) -> Route:
 def open_cma(pid: int, probe: int, lifeline: int, /) -> Route:
     """Raises OSError unless the kernel lets this process read the peer's byte at `probe`."""
 
-def open_tcp(sockets: Sequence[int], /) -> Route: ...
+def open_tcp(sockets: Sequence[int], /) -> Route:
+    """Takes two sockets, one for each thread of a large read."""
 
 class Server:
     """Answers the reads of TCP routes, inside the exposed (address, size) regions."""

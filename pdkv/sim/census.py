@@ -49,7 +49,10 @@ def _describe(instance: Instance) -> InstanceInfo:
         profile.name if profile else None,
         tuple(links),
         tuple(instance.link_calls.copy()),
-        *instance.counters.totals,
+        instance.calls,
+        instance.reads,
+        instance.nbytes,
+        instance.modelled_seconds,
     )
 
 

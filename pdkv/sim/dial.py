@@ -19,7 +19,6 @@ from pdkv.sim.link import Link, Remote
 from pdkv.sim.table import Entry
 from pdkv.status import Status
 
-_STREAMS = 2
 # The library's timeout covers only connecting: a frozen peer holds its handshake for ever.
 # Here that wait is as awkward, but it does end.
 _HANDSHAKE_SECONDS = 60.0
@@ -160,7 +159,7 @@ class Dialler:
 
     def _open_streams(self, listener: bytes) -> _native.Route:
         with ExitStack() as stack:
-            calls = [stack.enter_context(closing(self._connect())) for _ in range(_STREAMS)]
+            calls = [stack.enter_context(closing(self._connect())) for _ in range(2)]
             for call in calls:
                 if call.greeting.listener != listener:
                     raise ConnectionError("it restarted during the handshake")

@@ -20,19 +20,6 @@ from pdkv.status import Status
 live: dict["Instance", None] = {}  # in order of init
 
 
-class Counters:
-    """Of the pulls and probes that succeeded."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.totals = (0, 0, 0, 0.0)
-
-    def add(self, plan: _native.Plan, modelled: float) -> None:
-        with self._lock:
-            calls, reads, nbytes, seconds = self.totals
-            self.totals = calls + 1, reads + plan.reads, nbytes + plan.nbytes, seconds + modelled
-
-
 class Instance:
     def __init__(self, cluster_id: int, settings: Settings) -> None:
         self.cluster_id, self.settings = cluster_id, settings
@@ -44,7 +31,8 @@ class Instance:
         # while it waits for a running call, and so stalls every other link.
         self.gate = threading.Lock()
         self.link_calls: deque[int] = deque(maxlen=1024)
-        self.counters = Counters()
+        self.calls = self.reads = self.nbytes = 0
+        self.modelled_seconds = 0.0
         self.closed = False
         self._running = 0
         self._idle = threading.Condition()

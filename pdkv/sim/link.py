@@ -23,6 +23,16 @@ class Remote(NamedTuple):
     route: _native.Route | None  # None if the peer did not make it remote_accessible
 
 
+class Ends(NamedTuple):
+    """The two caches of a call, checked against each other."""
+
+    route: _native.Route
+    # The source's tensors and which of them (first, count); then the same of the destination.
+    tensors: tuple[_native.Tensors, tuple[int, int], _native.Tensors, tuple[int, int]]
+    src_stride: int
+    dst_stride: int
+
+
 class Link:
     """`busy` is held for the whole of a call, and to close the link."""
 
@@ -39,6 +49,7 @@ class Link:
         self.by_id = {c.entry.cache_id: c for c in caches if not c.entry.is_blocks}
         self.by_model = {c.entry.model_id: c for c in caches if c.entry.is_blocks}
         self.transport = max(routes, key=TRANSPORTS.index, default="none")  # the slowest in use
+        self.ends: dict[object, Ends] = {}  # of earlier calls, so that a repeat is quick
         self.busy = threading.Lock()
         self.refusal: tuple[Status, str] | None = None  # the answer to every further call
         self._routes = list(routes.values())

@@ -121,7 +121,7 @@ class Listener:
                 return bool(data)
             (length,) = LENGTH.unpack_from(caller.received)
             if len(caller.received) < LENGTH.size + length:
-                return length <= handshake.MAX_REQUEST_BYTES
+                return int(length) <= handshake.MAX_REQUEST_BYTES
             body, caller.received = caller.received[LENGTH.size :], b""
             return self._answer(caller, msgspec.msgpack.decode(body, type=Request))
         except (OSError, MemoryError, RecursionError, ValueError, msgspec.DecodeError):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from pdkv import _native
 from pdkv.sim.caches import BlocksCacheKey, Cache, CacheDesc, CacheKeyByIdAndIndex
@@ -16,9 +16,12 @@ from pdkv.sim.codes import (
     not_simulated,
 )
 from pdkv.sim.instance import Instance
-from pdkv.sim.link import Link, Remote
+from pdkv.sim.link import Ends, Link
 from pdkv.sim.table import Entry, Local
 from pdkv.status import Status
+
+_LISTS = (list, tuple)
+_Layers = tuple[range | None, range | None, int]
 
 
 class CacheManager:
@@ -68,30 +71,29 @@ class CacheManager:
         dst_cache: Cache,
         src_blocks: Sequence[int] = (),
         dst_blocks: Sequence[int] = (),
-        **keywords: Any,
+        *,
+        src_layer_range: range | None = None,
+        dst_layer_range: range | None = None,
+        tensor_num_per_layer: int = 2,
+        label: str = "",
+        **ignored: object,
     ) -> None:
         """As in the library, a block is the destination's size and shapes are not compared."""
-        check_type("src_cache_key", src_cache_key, BlocksCacheKey)
-        check_type("src_blocks", src_blocks, list, tuple)
-        check_type("dst_blocks", dst_blocks, list, tuple)
-        link, local = self._ends(src_cache_key.cluster_id, dst_cache, blocks=True)
-        remote = _reachable(link, link.by_model.get(src_cache_key.model_id), local)
-        source, destination = _selections(remote.entry, local.entry, keywords)
+        if not isinstance(src_cache_key, BlocksCacheKey):
+            raise TypeError(f"src_cache_key must be a BlocksCacheKey, not {src_cache_key!r}")
+        if type(src_blocks) not in _LISTS or type(dst_blocks) not in _LISTS:
+            raise TypeError("src_blocks and dst_blocks must be lists or tuples")
+        layers = src_layer_range, dst_layer_range, tensor_num_per_layer
+        link, (route, tensors, _, block_bytes) = self._find(
+            src_cache_key.cluster_id, src_cache_key.model_id, dst_cache, True, layers
+        )
         try:
-            plan = _native.plan_blocks(
-                remote.tensors,
-                source,
-                local.tensors,
-                destination,
-                src_blocks,
-                dst_blocks,
-                local.entry.stride,
-            )
+            plan = _native.plan_blocks(*tensors, src_blocks, dst_blocks, block_bytes)
         except TypeError:
             raise TypeError("src_blocks and dst_blocks must hold plain ints, 0 or more") from None
         except ValueError as error:
             raise invalid(str(error)) from None
-        self._run(link, remote, plan, keywords)
+        self._run(link, route, plan, label)
 
     def pull_cache(
         self,
@@ -99,36 +101,43 @@ class CacheManager:
         cache: Cache,
         batch_index: int = 0,
         size: int = -1,
-        **keywords: Any,
+        *,
+        src_layer_range: range | None = None,
+        dst_layer_range: range | None = None,
+        tensor_num_per_layer: int = 2,
+        label: str = "",
+        **ignored: object,
     ) -> None:
         """Reads the first `size` bytes of one batch entry of each tensor."""
         check_type("cache_key", cache_key, CacheKeyByIdAndIndex)
         check_int("batch_index", batch_index, UINT32)
         check_int("size", size, INT64)
-        link, local = self._ends(cache_key.cluster_id, cache, blocks=False)
-        remote = _reachable(link, link.by_id.get(cache_key.cache_id), local)
-        source, destination = _selections(remote.entry, local.entry, keywords)
-        there, here = remote.entry.stride, local.entry.stride
+        layers = src_layer_range, dst_layer_range, tensor_num_per_layer
+        link, (route, tensors, there, here) = self._find(
+            cache_key.cluster_id, cache_key.cache_id, cache, False, layers
+        )
         size = here if size == -1 else size
         if not 0 < size <= min(there, here):
             raise invalid(f"size is {size}, but an entry has {there} bytes there and {here} here")
-        offsets = cache_key.batch_index * there, batch_index * here
         try:
-            plan = _native.plan_bytes(
-                remote.tensors, source, local.tensors, destination, *offsets, size
-            )
+            offsets = cache_key.batch_index * there, batch_index * here
+            plan = _native.plan_bytes(*tensors, *offsets, size)
         except (TypeError, ValueError) as error:
-            raise invalid(f"batch_index: {error}") from None
-        self._run(link, remote, plan, keywords)
+            raise invalid(str(error)) from None
+        self._run(link, route, plan, label)
 
     def _before_registering(self) -> None:
         if self._instance.closed:
             raise LLMException("this LLMDataDist has been finalized", status_code=Status.FAILED)
         self._instance.faults.suffer("register")
 
-    def _ends(self, peer: int, cache: Cache, *, blocks: bool) -> tuple[Link, Local]:
+    def _find(
+        self, peer: int, name: int, cache: Cache, blocks: bool, layers: _Layers
+    ) -> tuple[Link, Ends]:
+        """`name` is the model id of the peer's blocks cache, or the id of its contiguous one."""
         instance = self._instance
-        check_type("the destination cache", cache, Cache)
+        if not isinstance(cache, Cache):
+            raise TypeError(f"the destination must be a Cache, not {cache!r}")
         if cache.is_blocks_cache != blocks:
             raise invalid("pull_blocks is for blocks caches, and pull_cache for the others")
         if instance.closed:
@@ -142,38 +151,44 @@ class CacheManager:
             )
         with instance.gate:
             link = instance.outbound.get(peer)
-        if link is not None:
-            return link, local
-        if peer in instance.inbound:
+        if link is None and peer in instance.inbound:
             raise LLMException(
                 "in pdkv.sim only the side that called link_clusters can pull",
                 status_code=Status.FEATURE_NOT_ENABLED,
             )
-        raise LLMException(f"cluster {peer} is not linked", status_code=Status.NOT_YET_LINK)
+        if link is None:
+            raise LLMException(f"cluster {peer} is not linked", status_code=Status.NOT_YET_LINK)
+        key = name, cache.cache_id, layers
+        ends = link.ends.get(key)
+        if ends is None:
+            ends = link.ends[key] = _match(link, name, local, layers)
+        return link, ends
 
-    def _run(
-        self, link: Link, remote: Remote, plan: _native.Plan, keywords: dict[str, Any]
-    ) -> None:
+    def _run(self, link: Link, route: _native.Route, plan: _native.Plan, label: str) -> None:
         instance = self._instance
-        assert remote.route is not None
-        modelled = 0.0
+        reads, nbytes, modelled = plan.reads, plan.nbytes, 0.0
         if profile := instance.settings.profile:
             sizes = plan.run_sizes()
             one_tensor = sum(profile.seconds(size) * n for size, n in Counter(sizes).items())
-            modelled = one_tensor * (plan.reads // len(sizes))
-        call = "probe" if keywords.get("label") == "probe" else "pull"
+            modelled = one_tensor * (reads // len(sizes))
+        call = "probe" if label == "probe" else "pull"
         with link.busy:
             if link.refusal:
                 raise LLMException(link.refusal[1], status_code=link.refusal[0])
             strike = instance.faults.strike(call, link.peer, link.port)
-            link.read(remote.route, plan, instance.settings.timeout, modelled, strike)
-        instance.counters.add(plan, modelled)
+            link.read(route, plan, instance.settings.timeout, modelled, strike)
+        # These need no lock: Python switches threads only at calls and loops.
+        instance.calls += 1
+        instance.reads += reads
+        instance.nbytes += nbytes
+        instance.modelled_seconds += modelled
 
 
-def _reachable(link: Link, remote: Remote | None, local: Local) -> Remote:
+def _match(link: Link, name: int, local: Local, layers: _Layers) -> Ends:
+    remote = (link.by_model if local.entry.is_blocks else link.by_id).get(name)
     if remote is None:
         raise LLMException(
-            f"cluster {link.peer} had no such cache when it was linked",
+            f"cluster {link.peer} had no cache {name} when it was linked",
             status_code=Status.KV_CACHE_NOT_EXIST,
         )
     if remote.route is None or not local.entry.accessible:
@@ -183,31 +198,21 @@ def _reachable(link: Link, remote: Remote | None, local: Local) -> Remote:
             f"cache {local.entry.cache_id} was registered after linking: link again",
             status_code=Status.FAILED,
         )
-    return remote
-
-
-def _selections(
-    source: Entry, destination: Entry, keywords: dict[str, Any]
-) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The first tensor and the number of tensors, on each side."""
-    per_layer = keywords.get("tensor_num_per_layer", 2)
+    src_layers, dst_layers, per_layer = layers
     check_int("tensor_num_per_layer", per_layer, UINT32)
     if per_layer == 0:
         raise invalid("tensor_num_per_layer must be positive")
-    return (
-        _selection("src_layer_range", keywords, len(source.addresses), per_layer),
-        _selection("dst_layer_range", keywords, len(destination.addresses), per_layer),
-    )
+    source = _select("src_layer_range", src_layers, remote.entry, per_layer)
+    destination = _select("dst_layer_range", dst_layers, local.entry, per_layer)
+    tensors = remote.tensors, source, local.tensors, destination
+    return Ends(remote.route, tensors, remote.entry.stride, local.entry.stride)
 
 
-def _selection(
-    name: str, keywords: dict[str, Any], tensors: int, per_layer: int
-) -> tuple[int, int]:
-    layers = keywords.get(name)
-    if layers is None:
-        return 0, tensors
-    check_type(name, layers, range)
-    if layers.step != 1 or layers.start < 0:
+def _select(name: str, layers: range | None, entry: Entry, per_layer: int) -> tuple[int, int]:
+    """The first tensor and the number of tensors."""
+    check_type(name, layers, range, type(None))
+    tensors = len(entry.addresses)
+    if layers is not None and (layers.step != 1 or layers.start < 0):
         raise invalid(f"{name} is {layers}, but needs a step of 1 and a start of 0 or more")
     if not layers:
         return 0, tensors  # as in the library, an empty range means every layer
