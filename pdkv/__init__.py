@@ -1,0 +1,53 @@
+"""Moves a request's paged KV cache from the engine that ran the prompt to the one that decodes."""
+
+from pdkv.agents.decode import DecodeAgent
+from pdkv.agents.holder import TicketHolder
+from pdkv.agents.prompt import PromptAgent, PromptRank
+from pdkv.agents.pull import Pull
+from pdkv.agents.settings import Settings
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import Shard
+from pdkv.cache.pool import BlockPool
+from pdkv.core.attempts import Attempt
+from pdkv.core.offer import Released
+from pdkv.core.policy import Action, Policy
+from pdkv.core.result import PullResult
+from pdkv.errors import (
+    AgentDeadError,
+    AgentSleepingError,
+    AgentUnhealthyError,
+    InvalidArgumentError,
+    LinkError,
+    PdkvError,
+    PullError,
+)
+from pdkv.status import Status
+from pdkv.ticket import Ticket
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Action",
+    "AgentDeadError",
+    "AgentSleepingError",
+    "AgentUnhealthyError",
+    "Attempt",
+    "BlockPool",
+    "DecodeAgent",
+    "InvalidArgumentError",
+    "KVCache",
+    "LinkError",
+    "PdkvError",
+    "Policy",
+    "PromptAgent",
+    "PromptRank",
+    "Pull",
+    "PullError",
+    "PullResult",
+    "Released",
+    "Settings",
+    "Shard",
+    "Status",
+    "Ticket",
+    "TicketHolder",
+]

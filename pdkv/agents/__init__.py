@@ -1,0 +1,1 @@
+"""The agents: the threads that drive the core with real sockets, a real clock and the library."""

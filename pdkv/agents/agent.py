@@ -1,0 +1,164 @@
+"""What every agent has: its settings, its life and its health."""
+
+import atexit
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from pdkv.agents.device import Device
+from pdkv.agents.loop import Loop
+from pdkv.agents.settings import Settings
+from pdkv.cache.kv_cache import KVCache
+from pdkv.config import invalid, parse_address, parse_seconds
+from pdkv.control.keys import derive
+from pdkv.control.messages import MAX_NAME
+from pdkv.core.node import Node, State
+from pdkv.errors import (
+    AgentDeadError,
+    AgentSleepingError,
+    AgentUnhealthyError,
+    InvalidArgumentError,
+    LinkError,
+)
+from pdkv.status import Status
+
+A = TypeVar("A", bound="Agent")
+
+
+class Agent:
+    """Thread-safe. Close it, or use it in a `with` block."""
+
+    _role: str
+
+    def _start(self, settings: dict[str, Any], then: Callable[[], object]) -> None:
+        self._settings = Settings.load(**settings)
+        self._ticket_keys = [derive(secret).ticket for secret in self._settings.secret]
+        self._cache: KVCache | None = None
+        self._life = threading.RLock()
+        self._loop = Loop(self._settings, self._role)
+        self._node = self._loop.node
+        atexit.register(self.close)
+        try:
+            then()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open_device(self, cache: KVCache) -> None:
+        device = Device(cache, self._settings, serves=self._role != "decode")
+        self._cache, self._loop.device = cache, device
+        with self._loop as node:
+            self._install(node, device)
+
+    def _install(self, node: Node, device: Device) -> None:
+        node.start_rank(device.rank_info(node.address))
+
+    def _watch_ranks(self, addresses: Iterable[str]) -> None:
+        given = self._addresses(addresses)
+        if not given:
+            raise invalid("addresses", addresses, "the address of each rank")
+        ranks = [address for _, address in given]
+        status, message = self._loop.call(lambda: self._node.watch_ranks(ranks))
+        if status is Status.LINK_FAILED:
+            raise LinkError(f"{message}; start every rank first")
+        if status is not Status.SUCCESS:
+            raise InvalidArgumentError(message, status=status)
+
+    def _addresses(self, addresses: Iterable[str]) -> list[tuple[str, str]]:
+        """Each address as given, and as dialled."""
+        if isinstance(addresses, str):
+            addresses = [addresses]
+        if not isinstance(addresses, Iterable):
+            raise invalid("addresses", addresses, "a list of 'host:port' strings")
+        pairs = [(given, str(parse_address("an address", given))) for given in addresses]
+        for _, address in pairs:
+            self._settings.check_reach(address)
+        return pairs
+
+    @property
+    def address(self) -> str:
+        """The `host:port` of the control port."""
+        return self._node.address
+
+    def check_health(self) -> None:
+        """Raise AgentUnhealthyError, AgentSleepingError or AgentDeadError unless KV can flow."""
+        with self._loop as node:
+            health = node.health()
+        if health.reason == "dead":
+            raise self._loop.death()
+        if health.reason:
+            kind = AgentSleepingError if health.reason == "sleeping" else AgentUnhealthyError
+            raise kind(health.message, reason=health.reason, details=health.details)
+
+    def _check_ready(self) -> None:
+        if self._node.state is not State.READY:
+            self.check_health()
+
+    def _check_alive(self) -> None:
+        if self._node.state is State.DEAD:
+            raise self._loop.death()
+
+    def stats(self) -> dict[str, Any]:
+        """Counters and gauges, as JSON values. docs/operations.md describes them."""
+        with self._loop as node:
+            return node.stats()
+
+    def drain(self, timeout: float = 30.0) -> bool:
+        """Refuse new work until `wake()`, and wait for the old. True if it ended in time."""
+        seconds = parse_seconds("timeout", timeout, zero=True)
+        self._check_alive()
+        return self._loop.call(lambda: self._node.drain(seconds))
+
+    def sleep(self) -> None:
+        """End all work and let go of the cache, so that its memory may be released."""
+        with self._life:
+            self._check_alive()
+            self._loop.call(self._node.sleep)
+            self._check_alive()
+            if self._loop.device:
+                self._loop.device.close()
+
+    def wake(self) -> None:
+        """Take work again. After a sleep, the tensors must be where they were."""
+        with self._life:
+            self._check_alive()
+            if self._cache and self._node.state is State.SLEEPING:
+                self._open_device(self._cache)
+            self._loop.call(self._node.wake)
+
+    def close(self) -> None:
+        """End every pull once its writes have stopped, release every offer, and unlink."""
+        with self._life:
+            atexit.unregister(self.close)
+            try:
+                self._loop.call(self._node.close)
+            except AgentDeadError:
+                pass  # closed before
+            finally:
+                self._loop.stop()
+                if device := self._loop.device:
+                    self._loop.device = self._cache = None
+                    device.close()
+
+    def __enter__(self: A) -> A:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} at {self.address}, {self._node.state.value}>"
+
+
+def parse_request_id(request_id: object) -> str:
+    if not (isinstance(request_id, str) and 0 < len(request_id) <= MAX_NAME):
+        raise invalid("request_id", request_id, f"a string of 1 to {MAX_NAME} characters")
+    if not request_id.isascii() and request_id.encode(errors="replace").decode() != request_id:
+        raise invalid("request_id", request_id, "valid Unicode")
+    return request_id
+
+
+def parse_event(name: str, event: object) -> object:
+    if event is not None and not callable(getattr(event, "query", None)):
+        raise invalid(name, event, "a recorded device event, or anything else with query()")
+    return event

@@ -1,0 +1,184 @@
+"""The decode side: it links to prompt engines and pulls their KV."""
+
+import itertools
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from pdkv.agents.agent import parse_event, parse_request_id
+from pdkv.agents.device import Device
+from pdkv.agents.holder import Holding
+from pdkv.agents.pull import Pull
+from pdkv.agents.workers import Workers
+from pdkv.cache.kv_cache import KVCache, parse_blocks
+from pdkv.cache.pool import BlockPool
+from pdkv.config import parse_flag, parse_int, parse_seconds
+from pdkv.control.messages import Reader
+from pdkv.core.node import Node
+from pdkv.core.puller import Puller
+from pdkv.core.result import PullResult
+from pdkv.core.transfer import Order
+from pdkv.errors import InvalidArgumentError, LinkError
+from pdkv.status import Outcome, Status
+from pdkv.ticket import Prompt, Ticket
+
+_LOST = "; a write may still land, so the blocks of this pull must never be reused"
+_OTHER_PROMPT = Outcome(
+    Status.KV_CACHE_NOT_EXIST, "the offer is for other tokens or another context than this pull's"
+)
+
+
+class DecodeAgent(Holding):
+    """One device of a decode engine."""
+
+    _role = "decode"
+
+    def __init__(self, cache: KVCache, **settings: Any) -> None:
+        self._callbacks = Workers("pdkv-callbacks", limit=1)
+        self._attempts = itertools.count()
+        self._busy: set[int] = set()
+        self._busy_lock = threading.Lock()
+        self._start(settings, lambda: self._open_device(cache))
+        self._layout = cache._layout
+
+    def _install(self, node: Node, device: Device) -> None:
+        node.start_puller(device.puller_config())
+
+    @property
+    def _puller(self) -> Puller:
+        assert self._node.puller
+        return self._node.puller
+
+    @property
+    def links(self) -> list[str]:
+        """The addresses of the prompt engines that are linked now."""
+        with self._loop:
+            return self._puller.peers.linked()
+
+    def link(self, addresses: Iterable[str], *, atomic: bool = True) -> dict[str, Status]:
+        """Link to any number of prompt engines, and give a status for each.
+
+        If one fails, the links that this call made are undone on both sides, and LinkError is
+        raised. With `atomic=False`, the good ones stay and nothing is raised.
+        """
+        pairs, atomic = self._addresses(addresses), parse_flag("atomic", atomic)
+        self._check_ready()
+        wanted = list(dict.fromkeys(address for _, address in pairs))
+        outcomes = self._loop.call(lambda: self._puller.peers.link(wanted, atomic))
+        results = {given: outcomes[address].status for given, address in pairs}
+        failed = [(address, outcome) for address, outcome in outcomes.items() if not outcome.ok]
+        if atomic and failed:
+            causes = [
+                pair for pair in failed if pair[1].status is not Status.NOT_YET_LINK
+            ] or failed
+            address, (status, message) = causes[0]
+            raise LinkError(
+                f"{len(causes)} of {len(wanted)} links failed, so none was added; the first was "
+                f"{address}: {status}: {message}",
+                status=status,
+                results=results,
+            )
+        return results
+
+    def unlink(self, addresses: Iterable[str]) -> dict[str, Status]:
+        """Drop links at both ends, each after its running call. A pull links again on demand."""
+        pairs = self._addresses(addresses)
+        self._check_alive()
+        wanted = list(dict.fromkeys(address for _, address in pairs))
+        outcomes = self._loop.call(lambda: self._puller.peers.unlink(wanted))
+        return {given: outcomes[address].status for given, address in pairs}
+
+    def pull(
+        self,
+        ticket: object,
+        *,
+        into: Sequence[int] | BlockPool,
+        request_id: str | None = None,
+        skip_tokens: int = 0,
+        tokens: Sequence[int] | None = None,
+        context: bytes | None = None,
+        after: object = None,
+        timeout: float | None = None,
+    ) -> Pull:
+        """Start loading a ticket's KV, and return at once. The pull spends the ticket.
+
+        `into[i]` receives the prompt's i-th block; or blocks come from a BlockPool. `request_id`
+        names the reader: the same on every rank of an engine, and new for each attempt.
+        `skip_tokens` are there already. If `tokens` or `context` is given, both must be the
+        offer's. `after` is a device event to wait for before writing.
+        """
+        layout, pool = self._layout, into if isinstance(into, BlockPool) else None
+        blocks = [] if pool else parse_blocks("into", into, layout.num_blocks)
+        if pool and pool.num_blocks > layout.num_blocks:
+            raise InvalidArgumentError(
+                f"the pool has {pool.num_blocks} blocks, but the cache has {layout.num_blocks}"
+            )
+        if request_id is None and layout.world_size > 1:
+            raise InvalidArgumentError(
+                f"this device is one of {layout.world_size}, so pull() needs a request_id that is "
+                "the same on every rank"
+            )
+        attempt = f"{self._node.holds.name}-{next(self._attempts)}"
+        name = attempt if request_id is None else parse_request_id(request_id)
+        skip = parse_int("skip_tokens", skip_tokens)
+        seconds = self._settings.policy.pull_timeout
+        seconds = seconds if timeout is None else parse_seconds("timeout", timeout)
+        prompt = Prompt(tokens, context)
+        parse_event("after", after)
+        self._check_ready()
+
+        future: Future[PullResult] = Future()
+        try:
+            admitted = self._admit(ticket)
+        except InvalidArgumentError as error:
+            # The ticket's own length cannot be believed, so all that the caller has is named.
+            room = (pool.num_blocks if pool else len(blocks)) * layout.block_size
+            total = room if prompt.tokens is None else len(prompt.tokens)
+            refuse = partial(self._refuse, future, name, str(error), blocks, skip, total)
+            self._loop.post(refuse, future)
+            return Pull(future, lambda: None, self._callbacks)
+
+        written = self._reserve(admitted, blocks, skip)
+        reader = Reader(name, layout.rank, layout.world_size, attempt)
+        refusal = None if prompt.matches(admitted) else _OTHER_PROMPT
+        order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal)
+        end = partial(self._end, future, written)
+        self._loop.post(lambda: self._puller.pull(order, end), future)
+        cancel = partial(self._loop.post, lambda: self._puller.cancel(attempt))
+        return Pull(future, cancel, self._callbacks)
+
+    def _reserve(self, ticket: Ticket, blocks: list[int], skip: int) -> list[int]:
+        layout = self._layout
+        written = blocks[skip // layout.block_size : layout.blocks_for(ticket.num_tokens)]
+        with self._busy_lock:
+            if not self._busy.isdisjoint(written):
+                raise InvalidArgumentError(
+                    f"into= has block {min(self._busy.intersection(written))}, which another pull "
+                    "is still writing to; wait for its result"
+                )
+            self._busy.update(written)
+        return written
+
+    def _end(
+        self, future: "Future[PullResult]", written: list[int], result: PullResult | None
+    ) -> None:
+        with self._busy_lock:
+            self._busy.difference_update(written)
+        self._loop.resolve(future, result or self._loop.death(_LOST))
+
+    def _refuse(
+        self,
+        future: "Future[PullResult]",
+        name: str,
+        cause: str,
+        blocks: list[int],
+        skip: int,
+        total: int,
+    ) -> None:
+        self._loop.resolve(future, self._puller.refuse(name, cause, blocks, skip, total))
+
+    def close(self) -> None:
+        super().close()
+        self._callbacks.close(self._settings.policy.call_timeout)

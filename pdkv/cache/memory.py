@@ -1,0 +1,129 @@
+"""NumPy arrays and torch tensors as raw memory, and aligned allocation on either."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pdkv import _native
+from pdkv.config import invalid, parse_choice, quoted
+from pdkv.errors import InvalidArgumentError
+from pdkv.status import Status
+
+ALIGNMENT = 2 << 20  # HCCS links may fail on registered memory that is not aligned to this
+
+_DTYPES: dict[str, Any] = {
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float8_e4m3fn": ml_dtypes.float8_e4m3fn,
+    "float8_e5m2": ml_dtypes.float8_e5m2,
+    "int8": np.int8,
+    "uint8": np.uint8,
+}
+_NICKNAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where a tensor's bytes are. Strides are in bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    dtype: str
+    device: str
+
+
+def memory_of(name: str, tensor: Any) -> Memory:
+    if isinstance(tensor, np.ndarray):
+        if tensor.dtype.hasobject or not tensor.flags.writeable:
+            raise InvalidArgumentError(f"{name} must be a writeable array of numbers")
+        address = tensor.__array_interface__["data"][0]
+        return Memory(
+            address, tensor.shape, tensor.strides, tensor.itemsize, str(tensor.dtype), "cpu"
+        )
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        raise invalid(name, type(tensor), "a NumPy array or a torch tensor")
+    size = tensor.element_size()
+    return Memory(
+        tensor.data_ptr(),
+        tuple(tensor.shape),
+        tuple(stride * size for stride in tensor.stride()),
+        size,
+        str(tensor.dtype).removeprefix("torch."),
+        _supported(name, str(tensor.device)),
+    )
+
+
+def _supported(name: str, device: str) -> str:
+    if device.partition(":")[0] not in ("cpu", "npu"):
+        raise InvalidArgumentError(
+            f"{name} is on {quoted(device)}; pdkv moves memory on 'npu' and 'cpu' only"
+        )
+    return device
+
+
+def bytes_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """A uint8 view of raw memory. For device memory it may be compared, but never read."""
+    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+
+
+def require(module: str, remedy: str) -> ModuleType:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise InvalidArgumentError(
+            f"{module} cannot be imported ({error}); {remedy}", status=Status.FEATURE_NOT_ENABLED
+        ) from error
+
+
+def torch_for(device: str) -> ModuleType:
+    """torch, able to use `device`."""
+    torch = require("torch", "install pdkv's 'torch' extra")
+    if _supported("the cache", device).startswith("npu"):
+        require("torch_npu", "install pdkv's 'ascend' extra, in the release that matches CANN")
+    return torch
+
+
+def parse_dtype(dtype: Any) -> np.dtype[Any]:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    name = parse_choice("dtype", name, [*_DTYPES, *_NICKNAMES])
+    parsed: np.dtype[Any] = np.dtype(_DTYPES[_NICKNAMES.get(name, name)])
+    return parsed
+
+
+def allocate_bytes(nbytes: int, device: str | None, *, populate: bool = True) -> Any:
+    """Aligned, zeroed bytes: NumPy with no device, else torch. Peers on the host can map them."""
+    if device is None:
+        return _native.allocate_shared(nbytes, populate)
+    torch = torch_for(device)
+    if device.startswith("cpu"):
+        return torch.from_numpy(_native.allocate_shared(nbytes, populate))
+    padded = torch.zeros(nbytes + ALIGNMENT, dtype=torch.uint8, device=device)
+    torch.npu.synchronize(padded.device)  # the library does not wait for the stream that zeroes
+    start = -padded.data_ptr() % ALIGNMENT
+    return padded[start : start + nbytes]
+
+
+def allocate_tensors(
+    shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any], device: str | None
+) -> list[Any]:
+    sizes = [int(np.prod(shape)) * dtype.itemsize for shape in shapes]
+    if device is not None and device.startswith("npu"):
+        buffers = [allocate_bytes(size, device) for size in sizes]
+    else:  # one mapping, so that a peer needs one descriptor for the whole cache
+        starts = np.cumsum([0] + [size + -size % 4096 for size in sizes]).tolist()
+        pool = allocate_bytes(starts.pop(), device)
+        buffers = [pool[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    kind = dtype if device is None else getattr(torch_for(device), dtype.name)
+    return [raw.view(kind).reshape(shape) for raw, shape in zip(buffers, shapes, strict=True)]

@@ -1,0 +1,170 @@
+"""Parsers for values as people type them, shared by arguments, variables and the command line.
+
+Each takes the name to blame and the value, accepts its own output, and raises
+InvalidArgumentError for anything that it cannot read.
+"""
+
+import difflib
+import ipaddress
+import json
+import math
+import operator
+import re
+import reprlib
+import socket
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from pdkv.errors import InvalidArgumentError
+
+MAX_PORT = 65535
+
+_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ]*)")
+_SECONDS = {"": 1, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1}
+_SECONDS |= {"m": 60, "min": 60, "h": 3600}
+_BYTES: dict[str, float] = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgt", start=1):
+    _BYTES |= dict.fromkeys((_prefix, _prefix + "b"), 1000**_power)
+    _BYTES |= dict.fromkeys((_prefix + "i", _prefix + "ib"), 1024**_power)
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True)
+_FLAGS |= dict.fromkeys(("0", "false", "no", "off"), False)
+_HOST_NAME = re.compile(r"(?![\d.]+$)[\w.-]+", re.ASCII)
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 100
+
+
+def quoted(value: object) -> str:
+    """Show someone else's value on one short line."""
+    return _short.repr(value)
+
+
+def invalid(name: str, value: object, wanted: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} must be {wanted}, not {quoted(value)}")
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> InvalidArgumentError:
+    """The error for a misspelt name, with the nearest right one."""
+    by_lower = {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.5)
+    if nearest:
+        hint = f"did you mean {by_lower[nearest[0]]!r}?"
+    else:
+        hint = f"the choices are {', '.join(by_lower.values())}"
+    return InvalidArgumentError(f"unknown {kind} {quoted(name)}; {hint}")
+
+
+def parse_int(name: str, value: Any, least: int = 0) -> int:
+    try:
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        number = None
+    if number is None or isinstance(value, bool) or number < least:
+        raise invalid(name, value, f"a whole number, at least {least}")
+    return number
+
+
+def _quantity(value: object, units: Mapping[str, float]) -> float | None:
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if not match or match[2] not in units:
+        return None
+    amount = float(match[1]) * units[match[2]]
+    return amount if math.isfinite(amount) else None
+
+
+def parse_seconds(name: str, value: object, *, zero: bool = False) -> float:
+    seconds = _quantity(value, _SECONDS)
+    if seconds is None or not (seconds or zero):
+        bound = "" if zero else " above zero"
+        raise invalid(name, value, f"a duration{bound}, such as 2.5, '30s' or '500ms'")
+    return seconds
+
+
+def parse_bytes(name: str, value: object) -> int:
+    amount = _quantity(value, _BYTES)
+    if amount is None:
+        raise invalid(name, value, "a size, such as 1048576, '256MiB' or '1GB'")
+    return int(amount)
+
+
+def parse_flag(name: str, value: object) -> bool:
+    flag = _FLAGS.get(str(value).strip().lower())
+    if flag is None:
+        raise invalid(name, value, "true or false")
+    return flag
+
+
+def parse_choice(name: str, value: object, choices: Iterable[str]) -> str:
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise unknown_name(name, value, choices)
+    return word
+
+
+def parse_mapping(name: str, value: object) -> dict[Any, Any]:
+    """A mapping, given as one or as a JSON object."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise invalid(name, value, f"a JSON object ({error})") from None
+    if not isinstance(value, Mapping):
+        raise invalid(name, value, "a mapping or a JSON object")
+    return dict(value)
+
+
+def parse_host(name: str, value: object) -> str:
+    """An IPv4 address; a host name is resolved, since LLM-DataDist takes nothing else."""
+    host = value.strip() if isinstance(value, str) else ""
+    try:
+        return str(ipaddress.IPv4Address("0.0.0.0" if host == "*" else host))
+    except ValueError:
+        if not _HOST_NAME.fullmatch(host):
+            raise invalid(name, value, "an IPv4 address or a host name") from None
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError) as error:
+        raise InvalidArgumentError(f"{name}: cannot resolve {quoted(host)}: {error}") from None
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+    def for_engine(self, index: int) -> "Address":
+        """Where engine `index` of a pool listens: `index` ports up, unless any port will do."""
+        index = parse_int("the engine index", index)
+        if self.port and self.port + index > MAX_PORT:
+            raise InvalidArgumentError(
+                f"engine {index} would listen on port {self.port} + {index} = "
+                f"{self.port + index}, past {MAX_PORT}; lower the base port"
+            )
+        return Address(self.host, self.port and self.port + index)
+
+
+def parse_address(name: str, value: object, *, any_port: bool = False) -> Address:
+    """`host:port`. With `any_port`, port 0 leaves the choice to the system."""
+    text = str(value).strip() if isinstance(value, str | Address) else ""
+    match = re.fullmatch(r"([^:/\s]+):(\d{1,5})", text, re.ASCII)
+    least = 0 if any_port else 1
+    if not match or not least <= int(match[2]) <= MAX_PORT:
+        raise invalid(name, value, f"'host:port' (IPv4), with a port from {least} to {MAX_PORT}")
+    return Address(parse_host(name, match[1]), int(match[2]))
+
+
+def parse_ports(name: str, value: object) -> range:
+    """`first-last`, both included; or a range."""
+    ports = value if isinstance(value, range) else None
+    if match := re.fullmatch(r"(\d{1,5})(?:\s*[-:]\s*(\d{1,5}))?", str(value).strip()):
+        ports = range(int(match[1]), int(match[2] or match[1]) + 1)
+    if not ports or min(ports[0], ports[-1]) < 1 or max(ports[0], ports[-1]) > MAX_PORT:
+        raise invalid(name, value, f"a range of ports within 1-{MAX_PORT}, such as '26000-26099'")
+    return ports
+
+
+def is_loopback(address: str) -> bool:
+    """Whether a parsed host or address stays on this machine."""
+    return address.startswith("127.")

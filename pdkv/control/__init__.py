@@ -1,0 +1,1 @@
+"""The control plane: its messages, its ZeroMQ endpoint and its keys."""

@@ -1,0 +1,232 @@
+"""An agent's ZeroMQ sockets: one that it serves on, and one that dials every peer."""
+
+import errno
+import itertools
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import zmq
+from zmq.utils import z85
+
+from pdkv.config import Address
+from pdkv.control import messages
+from pdkv.control.keys import Keys
+from pdkv.control.messages import MalformedFrameError, Reply, Request, VersionError
+from pdkv.control.ports import free_ports
+from pdkv.errors import InvalidArgumentError
+from pdkv.status import Outcome, Status
+
+# Plain ints: pyzmq's flag enums cost more than the calls that they are passed to.
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_POLLIN, _EVENTS = int(zmq.POLLIN), int(zmq.EVENTS)
+_GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+_REFUSED = int(zmq.EVENT_CLOSED)
+_DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
+_FRAMES_PER_TURN = 256  # so that a flood cannot starve the timers
+_MESSAGES_PER_FRAME = 64
+
+
+class Receiver(Protocol):
+    def on_request(self, route: bytes, number: int, request: Request) -> None: ...
+    def on_reply(self, address: str, number: int, reply: Reply) -> None: ...
+    def on_unreachable(self, address: str, outcome: Outcome) -> None: ...
+
+
+@dataclass
+class _Dialled:
+    route: bytes
+    key: int
+    unanswered: list[bytes] | None  # kept until the handshake, to send again under the next key
+
+
+class Endpoint:
+    """Not thread-safe: one thread sends, polls and closes."""
+
+    def __init__(self, keys: Sequence[Keys], wakeup: int) -> None:
+        self.malformed = 0
+        self._keys = keys
+        self._context = zmq.Context()
+        self._dialled: dict[str, _Dialled] = {}
+        self._addresses: dict[bytes, str] = {}
+        self._routes = itertools.count()
+        self._requests: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        self._replies: dict[bytes, list[tuple[int, Any]]] = defaultdict(list)
+        self._server, self._client = self._socket(zmq.ROUTER), self._socket(zmq.ROUTER)
+        # The core decides when to dial again, but a first failure must still be reported.
+        self._client.setsockopt(zmq.RECONNECT_IVL, 60_000)
+        self._monitor = self._client.get_monitor_socket(_GREETED | _REFUSED | _DISCONNECTED)
+        self._polled: list[tuple[Any, int]] = [
+            (each, _POLLIN) for each in (wakeup, self._server, self._client, self._monitor)
+        ]
+        if keys:
+            self._gate = self._socket(zmq.REP)
+            self._gate.bind("inproc://zeromq.zap.01")
+            self._polled.append((self._gate, _POLLIN))
+            self._server.curve_server = True
+            self._server.curve_secretkey = keys[0].server_secret
+
+    def _socket(self, kind: int) -> "zmq.Socket[bytes]":
+        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.MAXMSGSIZE, messages.MAX_MESSAGE_BYTES)
+        socket.setsockopt(zmq.BACKLOG, 1024)
+        socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # or a vanished host keeps its socket for ever
+        socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
+        socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 5)
+        return socket
+
+    def listen(self, address: Address, ports: range | None) -> int:
+        """Serve on `address`, or with port 0 on a free one of `ports`, and return the port."""
+        for port in [address.port] if address.port else free_ports(address.host, ports):
+            try:
+                self._server.bind(f"tcp://{address.host}:{port}")
+                return port
+            except zmq.ZMQError as error:
+                cause = zmq.strerror(error.errno or 0)
+        raise InvalidArgumentError(
+            f"cannot listen on port {address.port} of {address.host}: {cause}; "
+            "choose another in listen=, or port 0 for any"
+        )
+
+    def send(self, address: str, number: int, request: Request) -> None:
+        self._requests[address].append((number, request))
+
+    def reply(self, route: bytes, number: int, reply: Reply) -> None:
+        self._replies[route].append((number, reply))
+
+    def flush(self) -> None:
+        """Send what has gathered, in one frame for each peer. A full queue drops it."""
+        for address, batch in self._requests.items():
+            peer = self._dialled.get(address) or self._dial(address, 0)
+            for frame in _frames(batch):
+                if peer.unanswered is not None:
+                    peer.unanswered.append(frame)
+                _send(self._client, peer.route, frame)
+        self._requests.clear()
+        for route, batch in self._replies.items():
+            for frame in _frames(batch):
+                _send(self._server, route, frame)
+        self._replies.clear()
+
+    def _dial(self, address: str, key: int) -> _Dialled:
+        route = b"%d" % next(self._routes)
+        if self._keys:
+            self._client.curve_serverkey = self._keys[key].server_public
+            self._client.curve_publickey = self._keys[key].client_public
+            self._client.curve_secretkey = self._keys[key].client_secret
+        self._client.setsockopt(zmq.CONNECT_ROUTING_ID, route)
+        self._client.connect(f"tcp://{address}")
+        self._addresses[route] = address
+        peer = self._dialled[address] = _Dialled(route, key, [])
+        return peer
+
+    def hang_up(self, address: str) -> None:
+        if peer := self._dialled.pop(address, None):
+            del self._addresses[peer.route]
+            try:
+                self._client.disconnect(f"tcp://{address}")
+            except zmq.ZMQError as error:
+                if error.errno != errno.ENOENT:  # a failed handshake ends the connection by itself
+                    raise
+
+    def wait(self, seconds: float | None) -> list[Any]:
+        """Block until something can be read, and return what."""
+        milliseconds = -1 if seconds is None else int(min(seconds, 3600) * 1000 + 0.999)
+        return [ready for ready, _ in zmq.zmq_poll(self._polled, max(milliseconds, -1))]
+
+    def receive(self, ready: list[Any], receiver: Receiver) -> None:
+        # Replies come before connection events: a peer may answer and then close.
+        if self._client in ready or self._monitor in ready:
+            for route, frame in _read(self._client):
+                if address := self._addresses.get(route):
+                    self._on_replies(address, frame, receiver)
+        if self._server in ready:
+            for route, frame in _read(self._server):
+                self._on_requests(route, frame, receiver)
+        if self._monitor in ready:
+            # All are read first, since those that follow a failure are about the old connection.
+            failed: set[str] = set()
+            for event, endpoint in list(_read(self._monitor)):
+                address = endpoint.decode().removeprefix("tcp://")
+                if address not in failed and address in self._dialled:
+                    code = struct.unpack_from("=H", event)[0]
+                    if code == _GREETED:
+                        self._dialled[address].unanswered = None
+                    else:
+                        failed.add(address)
+                        self._on_failure(address, code, receiver)
+        if self._keys and self._gate in ready:
+            self._admit()
+
+    def _on_replies(self, address: str, frame: bytes, receiver: Receiver) -> None:
+        try:
+            replies = messages.decode_replies(frame)
+        except VersionError as error:
+            receiver.on_unreachable(address, Outcome(Status.CACHE_INCOMPATIBLE, str(error)))
+        except MalformedFrameError:
+            self.malformed += 1
+        else:
+            for number, reply in replies:
+                receiver.on_reply(address, number, reply)
+
+    def _on_requests(self, route: bytes, frame: bytes, receiver: Receiver) -> None:
+        try:
+            requests = messages.decode_requests(frame)
+        except VersionError:
+            _send(self._server, route, messages.encode([]))  # our header tells them why
+        except MalformedFrameError:
+            self.malformed += 1
+        else:
+            for number, request in requests:
+                receiver.on_request(route, number, request)
+
+    def _on_failure(self, address: str, code: int, receiver: Receiver) -> None:
+        peer = self._dialled[address]
+        self.hang_up(address)
+        if peer.unanswered is None:
+            cause = "the control connection was lost"
+        elif code != _DISCONNECTED:
+            cause = "nothing accepts connections on its control port"
+        elif peer.key + 1 < len(self._keys):  # during a rotation it may serve under another secret
+            again = self._dial(address, peer.key + 1)
+            again.unanswered = peer.unanswered
+            for frame in peer.unanswered:
+                _send(self._client, again.route, frame)
+            return
+        else:
+            cause = "it refused the handshake; check that both sides have the same secret"
+        receiver.on_unreachable(address, Outcome(Status.LINK_FAILED, cause))
+
+    def _admit(self) -> None:
+        """Answer ZeroMQ's question whether a client's key may pass."""
+        version, number, *_, key = self._gate.recv_multipart()
+        known = any(key == z85.decode(keys.client_public) for keys in self._keys)
+        self._gate.send_multipart([version, number, b"200" if known else b"400", b"", b"", b""])
+
+    def close(self) -> None:
+        self._server.setsockopt(zmq.LINGER, 100)  # the last replies
+        self._client.disable_monitor()
+        self._context.destroy()
+
+
+def _frames(batch: list[tuple[int, Any]]) -> Iterator[bytes]:
+    for at in range(0, len(batch), _MESSAGES_PER_FRAME):
+        yield messages.encode(batch[at : at + _MESSAGES_PER_FRAME])
+
+
+def _send(socket: "zmq.Socket[bytes]", route: bytes, frame: bytes) -> None:
+    socket.send(route, _MORE)
+    socket.send(frame, _NOBLOCK)
+
+
+def _read(socket: "zmq.Socket[bytes]") -> Iterator[tuple[bytes, bytes]]:
+    """The waiting messages of two parts."""
+    for _ in range(_FRAMES_PER_TURN):
+        if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            return
+        parts = socket.recv_multipart(_NOBLOCK)
+        if len(parts) == 2:
+            yield parts[0], parts[1]

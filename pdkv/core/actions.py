@@ -1,0 +1,135 @@
+"""What the core asks of the world: messages to send, and jobs to run off its thread."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from pdkv.cache.layout import Selection
+from pdkv.control.messages import RankInfo, Reply, Request
+from pdkv.status import Outcome
+
+
+class Call(NamedTuple):
+    """One `pull_blocks`: these pages of a group there, into those pages of a group here."""
+
+    src_group: int
+    src_pages: range
+    dst_group: int
+    dst_pages: range
+
+
+class LinkClusters(Struct):
+    """Gives an Outcome for each rank."""
+
+    ranks: Sequence[RankInfo]
+
+
+class UnlinkClusters(Struct):
+    """By force. Gives an Outcome for each cluster."""
+
+    clusters: Sequence[int]
+
+
+class Measure(Struct):
+    """Gives (bytes per read, seconds lost on each such read), by rising size."""
+
+    cluster: int
+
+
+class ReadBlocks(Struct):
+    cluster: int
+    calls: tuple[Call, ...]
+    pairs: list[tuple[int, int]]  # (source block, destination block), sorted
+
+
+class ReadSlot(Struct):
+    cluster: int
+    staging_id: int
+    src_slot: int
+    dst_slot: int
+    nbytes: int
+
+
+class Copy(Struct):
+    """A gather into a slot of this device's staging area, or a scatter out of one."""
+
+    selection: Selection
+    slot: int
+    gather: bool
+
+
+class Zero(Struct):
+    blocks: list[int]
+
+
+class TakeBlocks(Struct):
+    """Gives up to `count` blocks."""
+
+    pool: Any
+    count: int
+    reclaim: bool
+
+
+class FreeBlocks(Struct):
+    pool: Any
+    blocks: list[int]
+
+
+class QueryEvent(Struct):
+    """Gives whether a device event has passed."""
+
+    event: Any
+
+
+Job = (
+    LinkClusters
+    | UnlinkClusters
+    | Measure
+    | ReadBlocks
+    | ReadSlot
+    | Copy
+    | Zero
+    | TakeBlocks
+    | FreeBlocks
+    | QueryEvent
+)
+
+
+class JobResult(Struct):
+    outcome: Outcome
+    value: Any = None
+    seconds: float = 0.0
+
+
+class Run(Struct):
+    """Run the job, and hand its JobResult to `on_result` under this number."""
+
+    number: int
+    job: Job
+
+
+class Send(Struct):
+    address: str
+    number: int
+    request: Request
+
+
+class Answer(Struct):
+    route: bytes
+    number: int
+    reply: Reply
+
+
+class HangUp(Struct):
+    address: str
+
+
+class Note(Struct):
+    """A log line: `level` is "info", "warning" or "error"."""
+
+    level: str
+    text: str
+
+
+Output = Run | Send | Answer | HangUp | Note

@@ -1,0 +1,66 @@
+"""The library's link and unlink calls, which take several clusters and give a status for each."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from pdkv.core import limits
+from pdkv.core.actions import Job, JobResult, UnlinkClusters
+from pdkv.core.attempts import Attempts
+from pdkv.core.context import Context
+from pdkv.core.kernel import Signal
+from pdkv.core.policy import Action
+from pdkv.status import OK, Outcome, Status
+
+T = TypeVar("T")
+
+
+class Batcher(Generic[T]):
+    """Puts what is submitted at the same moment into as few calls as the limit allows."""
+
+    def __init__(self, context: Context, job: Callable[[list[T]], Job]) -> None:
+        self._context = context
+        self._job = job
+        self._size = limits.CLUSTERS_PER_CALL
+        self._waiting: list[tuple[T, Signal[Outcome]]] = []
+
+    def submit(self, item: T) -> Signal[Outcome]:
+        if not self._waiting:
+            self._context.last(self._flush)
+        outcome: Signal[Outcome] = Signal(self._context)
+        self._waiting.append((item, outcome))
+        return outcome
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for at in range(0, len(waiting), self._size):
+            self._context.spawn(self._call(waiting[at : at + self._size]))
+
+    async def _call(self, batch: list[tuple[T, Signal[Outcome]]]) -> None:
+        result: JobResult = await self._context.start(self._job([item for item, _ in batch]))
+        outcomes = result.value if result.outcome.ok else [result.outcome] * len(batch)
+        for (_, signal), outcome in zip(batch, outcomes, strict=True):
+            if self._context.policy.action(outcome.status) is Action.SPLIT and len(batch) > 1:
+                self._size = min(self._size, len(batch) // 2)
+            signal.set(outcome)
+
+
+class Unlinker:
+    """Removes this side's half of links, always by force: a plain unlink can hang on the peer."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._batcher = Batcher[int](context, UnlinkClusters)
+
+    async def unlink(self, cluster: int, peer: str) -> Outcome:
+        context = self._context
+        attempts = Attempts(context, f"unlink from {peer}")
+        while True:
+            call = self._batcher.submit(cluster)
+            if not await context.finishes(call, f"unlinking {peer}"):
+                return Outcome(Status.UNLINK_FAILED, "the library call never returned")
+            if call.value.status in (Status.SUCCESS, Status.NOT_YET_LINK):
+                return OK
+            delay = attempts.decide(call.value).delay
+            if delay is None:
+                return call.value
+            await context.wait(seconds=delay)

@@ -1,0 +1,84 @@
+"""What an agent counts, and how the counts of an engine's ranks add up."""
+
+import bisect
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdkv.core import limits
+from pdkv.status import Status
+
+LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+
+
+@dataclass
+class Counters:
+    """These only grow. docs/operations.md describes each."""
+
+    offers: int = 0
+    released: Counter[str] = field(default_factory=Counter)
+    late_messages: int = 0
+    reaped_peers: int = 0
+    pulls: Counter[str] = field(default_factory=Counter)
+    decisions: Counter[str] = field(default_factory=Counter)
+    waves: Counter[str] = field(default_factory=Counter)
+    loaded_tokens: int = 0
+    skipped_tokens: int = 0
+    recomputed_tokens: int = 0
+    bytes: int = 0
+    reads: int = 0
+    pull_seconds: float = 0.0
+    pull_latency: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+    fault_reports: deque[dict[str, Any]] = field(
+        default_factory=lambda: deque(maxlen=limits.FAULT_REPORTS)
+    )
+
+    def count_pull(
+        self, status: Status, skipped: int, loaded: int, recomputed: int, seconds: float
+    ) -> None:
+        self.pulls[status.name] += 1
+        self.skipped_tokens += skipped
+        self.loaded_tokens += loaded
+        self.recomputed_tokens += recomputed
+        self.pull_seconds += seconds
+        self.pull_latency[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+
+    def snapshot(self) -> dict[str, Any]:
+        """As JSON. The histogram maps each bucket's upper bound to the pulls in that bucket."""
+        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
+        return {
+            name: dict(value) if isinstance(value, Counter) else value
+            for name, value in vars(self).items()
+        } | {
+            "pull_latency": dict(zip(bounds, self.pull_latency, strict=True)),
+            "fault_reports": list(self.fault_reports),
+        }
+
+
+_PER_DEVICE = (
+    "bytes", "reads", "links", "reaped_peers", "staging_bytes", "staging_bytes_used",
+    "open_breakers", "decisions", "waves",
+)  # fmt: skip
+_PER_REQUEST = (
+    "pulls", "pulls_running", "pulls_waiting", "pulling_tokens", "loaded_tokens", "skipped_tokens",
+    "recomputed_tokens", "pull_seconds", "pull_latency",
+)  # fmt: skip
+
+
+def with_ranks(own: dict[str, Any], ranks: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """An engine's stats. Every rank sees every request, so the first rank speaks for those."""
+    merged: dict[str, Any] = own | {"ranks": len(ranks)}
+    for rank in ranks:
+        for name in _PER_DEVICE:
+            value = rank.get(name)
+            if isinstance(value, dict):
+                merged[name] = dict(Counter(merged.get(name)) + Counter(value))
+            elif value is not None:
+                merged[name] = merged.get(name, 0) + value
+        reports = merged["fault_reports"] + rank.get("fault_reports", [])
+        merged["fault_reports"] = reports[-limits.FAULT_REPORTS :]
+    for name in (*_PER_REQUEST, "num_blocks", "block_size") if ranks else ():
+        if name in ranks[0]:
+            merged[name] = ranks[0][name]
+    return merged

@@ -1,0 +1,172 @@
+"""One link to one prompt rank: its life, and its queue of reads."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from pdkv.control.messages import Detach, Done, Heartbeat, RankInfo, outcome_of
+from pdkv.core import limits
+from pdkv.core.actions import ReadBlocks, ReadSlot
+from pdkv.core.clusters import Unlinker
+from pdkv.core.context import Context
+from pdkv.core.cost import LinkModel, Pace
+from pdkv.core.kernel import Signal, Tokens
+from pdkv.core.policy import EFFECTS, UNSETTLED
+from pdkv.status import OK, Outcome, Status
+
+MISSED_HEARTBEATS = 3
+_STAGED_AT_ONCE = 3  # one being gathered, one being read and one being scattered
+_SMALL_READ = 8 << 20
+
+GONE = Outcome(Status.NOT_YET_LINK, "the link was taken down")
+
+
+class Read:
+    """A place in a link's queue. `lost` means that it may still write, at any time."""
+
+    __slots__ = ("done", "job", "lost", "nbytes", "started")
+
+    def __init__(self, context: Context, job: ReadBlocks | ReadSlot, nbytes: int) -> None:
+        self.job = job
+        self.nbytes = nbytes
+        self.done: Signal[Outcome] = Signal(context)
+        self.started = self.lost = False
+
+
+class Link:
+    def __init__(
+        self,
+        context: Context,
+        unlinker: Unlinker,
+        rank: RankInfo,
+        identity: tuple[int, int],
+        owner: object,
+    ) -> None:
+        self.rank = rank
+        self.reader, self.generation = identity
+        self.owner = owner  # the link() call that may still roll it back
+        self.up = False
+        self.model = LinkModel((), Pace(), Pace())
+        self.window = Tokens(context, _STAGED_AT_ONCE)
+        self.call: Signal[Any] = context.resolved(None)  # the library call that is using it
+        self.opened: Signal[Outcome] = Signal(context)
+        self.closing: Signal[None] = Signal(context)
+        self.closed: Signal[Outcome] = Signal(context)  # our half is gone
+        self.detached: Signal[Outcome] = Signal(context)  # and the peer has been told
+        self._context = context
+        self._unlinker = unlinker
+        self._queue: deque[Read] = deque()
+        self._pumping = False
+
+    def close(self) -> None:
+        if not self.closing.done:
+            self.closing.set(None)
+            self.up = False
+            while self._queue:
+                self._queue.popleft().done.set(GONE)
+            self._context.spawn(self._tear_down())
+
+    async def _tear_down(self) -> None:
+        await self.call  # an unlink under a running call would stall every other link
+        outcome = await self._unlinker.unlink(self.rank.cluster, self.rank.address)
+        self.closed.set(outcome)
+        request = Detach(self.rank.cluster, self.reader, self.generation)
+        told = outcome_of(await self._context.request(self.rank.address, request))
+        if outcome.ok and not told.ok:
+            outcome = Outcome(Status.NOTIFY_PROMPT_UNLINK_FAILED, told.message)
+        self.detached.set(outcome)
+
+    async def watch(self, on_loss: Callable[[Outcome], object]) -> None:
+        """The library has no way to ask whether a link is alive, so we ask the peer."""
+        context, missed = self._context, 0
+        while True:
+            await context.wait(self.closing, seconds=context.policy.heartbeat)
+            if self.closing.done:
+                return
+            request = Heartbeat(self.rank.cluster, self.reader)
+            outcome = outcome_of(await context.request(self.rank.address, request), Done)
+            missed = missed + 1 if outcome.status is Status.WAIT_PROC_TIMEOUT else 0
+            if not outcome.ok and missed in (0, MISSED_HEARTBEATS) and self.up:
+                on_loss(outcome)
+
+    async def read(self, read: Read, halt: Signal[Any]) -> Outcome | None:
+        """Returns once the read can write no more, unless it is `lost`. None: halted unstarted."""
+        if halt.done:
+            return None
+        if not self.up:
+            return GONE
+        self._queue.append(read)
+        if not self._pumping:
+            self._pumping = True
+            self._context.spawn(self._pump())
+        await self._context.wait(read.done, halt)
+        if not read.started and not read.done.done:
+            self._queue.remove(read)
+            return None
+        return await read.done
+
+    async def _pump(self) -> None:
+        context, small = self._context, False
+        while self._queue:
+            batch, small = self._next_batch(small_first=not small)
+            nbytes = sum(read.nbytes for read in batch)
+            job = batch[0].job
+            if isinstance(job, ReadBlocks) and len(batch) > 1:
+                pairs = [pair for read in batch for pair in _pairs(read)]
+                job = ReadBlocks(job.cluster, job.calls, sorted(pairs))
+            self.call = call = context.start(job)
+            if not await context.finishes(call, f"a read from {self.rank.address}"):
+                outcome, lost = context.dead.value, True
+                self.close()
+            elif call.value.outcome.ok:
+                outcome, lost = OK, False
+                pace = self.model.direct if isinstance(job, ReadBlocks) else self.model.staged
+                pace.observe(nbytes, call.value.seconds, context.policy.wave_seconds)
+            else:
+                outcome = call.value.outcome
+                lost = not await self._settles(outcome)
+            for read in batch:
+                read.lost = lost
+                read.done.set(outcome)
+        self._pumping = False
+
+    def _next_batch(self, *, small_first: bool) -> tuple[list[Read], bool]:
+        """Small reads go ahead of large ones, but never twice in a row while one waits."""
+        candidates = [read for read in self._queue if read.nbytes <= _SMALL_READ]
+        small = bool(candidates) and (small_first or len(candidates) == len(self._queue))
+        if not small:
+            candidates = [read for read in self._queue if read.nbytes > _SMALL_READ]
+        first = candidates[0]
+        batch, nbytes, blocks = [first], first.nbytes, len(_pairs(first))
+        if isinstance(first.job, ReadBlocks):
+            for read in candidates[1:]:
+                if isinstance(read.job, ReadBlocks) and read.job.calls is first.job.calls:
+                    nbytes, blocks = nbytes + read.nbytes, blocks + len(read.job.pairs)
+                    if nbytes > self.model.direct.nbytes or blocks > limits.BLOCKS_PER_CALL:
+                        break
+                    batch.append(read)
+        for read in batch:
+            read.started = True
+        self._queue = deque(read for read in self._queue if not read.started)
+        return batch, small
+
+    async def _settles(self, failure: Outcome) -> bool:
+        """After a failed read: drop the link if need be, and say whether its writes are over."""
+        unsettled = failure.status in UNSETTLED
+        if unsettled or EFFECTS[self._context.policy.action(failure.status)].drops_link:
+            self.close()
+            teardown = await self.closed
+            if unsettled and not teardown.ok:
+                self._context.die(
+                    Outcome(
+                        teardown.status,
+                        f"a read from {self.rank.address} failed ({failure.status}), and its link "
+                        f"could not be torn down: {teardown.message}",
+                    )
+                )
+                return False
+        return True
+
+
+def _pairs(read: Read) -> list[tuple[int, int]]:
+    return read.job.pairs if isinstance(read.job, ReadBlocks) else []

@@ -1,0 +1,114 @@
+"""The ticket: what travels from the prompt side to the decode side, through anyone's hands."""
+
+import hashlib
+import hmac
+from array import array
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from pdkv.config import MAX_PORT, invalid, is_loopback, quoted
+from pdkv.errors import InvalidArgumentError
+
+TICKET_VERSION = 1
+
+_OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_Address = Annotated[str, Meta(pattern=rf"\A(?:{_OCTET}\.){{3}}{_OCTET}:[1-9][0-9]{{0,4}}\Z")]
+_Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
+_OptionalId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """Names one offer. It holds no memory address and no block id, so it opens nothing else."""
+
+    version: int
+    address: _Address
+    incarnation: _Id
+    offer: _Id
+    num_tokens: Annotated[int, Meta(ge=1, lt=2**31)]
+    lease: Annotated[float, Meta(gt=0, lt=1e9)]
+    shared: bool = False
+    digest: _OptionalId = ""
+    signature: _OptionalId = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The ticket as plain JSON values."""
+        return msgspec.structs.asdict(self)
+
+    @staticmethod
+    def from_dict(fields: object) -> "Ticket":
+        """Read what `to_dict` gave. Unknown keys are ignored."""
+        try:
+            ticket = msgspec.convert(fields, Ticket, strict=False)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise InvalidArgumentError(f"malformed ticket {quoted(fields)}: {error}") from None
+        if ticket.version != TICKET_VERSION:
+            raise InvalidArgumentError(
+                f"the ticket has format version {quoted(ticket.version)}, but this release reads "
+                f"{TICKET_VERSION}; upgrade the decode side first"
+            )
+        if int(ticket.address.partition(":")[2]) > MAX_PORT:
+            raise InvalidArgumentError(f"malformed ticket: no such port in {ticket.address}")
+        return ticket
+
+
+def signed(ticket: Ticket, key: bytes) -> Ticket:
+    return msgspec.structs.replace(ticket, signature=_signature(ticket, key))
+
+
+def _signature(ticket: Ticket, key: bytes) -> str:
+    fields = "|".join(map(str, msgspec.structs.astuple(ticket)[:-1]))
+    return hashlib.blake2b(fields.encode(), key=key, digest_size=16).hexdigest()
+
+
+def admit(given: object, keys: Sequence[bytes], insecure: bool) -> Ticket:
+    """Read a ticket from outside, and refuse one whose address must not be dialled."""
+    ticket = Ticket.from_dict(given.to_dict() if isinstance(given, Ticket) else given)
+    if keys:
+        if not any(hmac.compare_digest(_signature(ticket, key), ticket.signature) for key in keys):
+            raise InvalidArgumentError(
+                "the ticket is not signed with this agent's secret; it was altered, or the two "
+                "sides have different secrets"
+            )
+    elif not insecure and not is_loopback(ticket.address):
+        raise InvalidArgumentError(
+            f"the ticket names {ticket.address}, which is not loopback; give both sides a "
+            "secret, or set insecure=True"
+        )
+    return ticket
+
+
+class Prompt:
+    """The tokens and context that one side says a KV cache stands for."""
+
+    def __init__(self, tokens: Any, context: Any) -> None:
+        self.given = tokens is not None or context is not None
+        self.tokens = None if tokens is None else whole_numbers("tokens", tokens)
+        if not isinstance(context, bytes | bytearray | memoryview | None):
+            raise invalid("context", context, "bytes")
+        self.context = bytes(context or b"")
+
+    def digest(self, offer: str, num_tokens: int) -> str:
+        """Salted with the offer's id, so that equal prompts cannot be told from their tickets."""
+        if self.tokens is None and not self.context:
+            return ""
+        digest = hashlib.sha256(f"{offer}:{len(self.context)}:".encode() + self.context)
+        if self.tokens is not None:
+            digest.update(b":" + self.tokens[:num_tokens].tobytes())
+        return digest.hexdigest()[:32]
+
+    def matches(self, ticket: Ticket) -> bool:
+        """A reader that says nothing about its prompt takes the ticket's word."""
+        return not self.given or self.digest(ticket.offer, ticket.num_tokens) == ticket.digest
+
+
+def whole_numbers(name: str, values: Any) -> "array[int]":
+    """A list, range, array or tensor of integers."""
+    try:
+        if isinstance(values, str | bytes | bytearray | set | frozenset | dict):
+            raise TypeError
+        return array("q", values.tolist() if hasattr(values, "tolist") else values)
+    except (TypeError, OverflowError):
+        raise invalid(name, values, "a sequence of integers") from None
