@@ -12,6 +12,7 @@ import operator
 import re
 import reprlib
 import socket
+from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +63,16 @@ def parse_int(name: str, value: Any, least: int = 0) -> int:
     if number is None or isinstance(value, bool) or number < least:
         raise invalid(name, value, f"a whole number, at least {least}")
     return number
+
+
+def parse_ints(name: str, values: Any) -> "array[int]":
+    """A list, range, array or tensor of integers."""
+    try:
+        if isinstance(values, str | bytes | bytearray | set | frozenset | dict):
+            raise TypeError
+        return array("q", values.tolist() if hasattr(values, "tolist") else values)
+    except (TypeError, OverflowError):
+        raise invalid(name, values, "a sequence of integers") from None
 
 
 def _quantity(value: object, units: Mapping[str, float]) -> float | None:

@@ -2,14 +2,13 @@
 
 import hashlib
 import hmac
-from array import array
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from pdkv.config import MAX_PORT, invalid, is_loopback, quoted
+from pdkv.config import MAX_PORT, invalid, is_loopback, parse_ints, quoted
 from pdkv.errors import InvalidArgumentError
 
 TICKET_VERSION = 1
@@ -85,7 +84,7 @@ class Prompt:
 
     def __init__(self, tokens: Any, context: Any) -> None:
         self.given = tokens is not None or context is not None
-        self.tokens = None if tokens is None else whole_numbers("tokens", tokens)
+        self.tokens = None if tokens is None else parse_ints("tokens", tokens)
         if not isinstance(context, bytes | bytearray | memoryview | None):
             raise invalid("context", context, "bytes")
         self.context = bytes(context or b"")
@@ -102,13 +101,3 @@ class Prompt:
     def matches(self, ticket: Ticket) -> bool:
         """A reader that says nothing about its prompt takes the ticket's word."""
         return not self.given or self.digest(ticket.offer, ticket.num_tokens) == ticket.digest
-
-
-def whole_numbers(name: str, values: Any) -> "array[int]":
-    """A list, range, array or tensor of integers."""
-    try:
-        if isinstance(values, str | bytes | bytearray | set | frozenset | dict):
-            raise TypeError
-        return array("q", values.tolist() if hasattr(values, "tolist") else values)
-    except (TypeError, OverflowError):
-        raise invalid(name, values, "a sequence of integers") from None

@@ -7,10 +7,9 @@ from typing import Any
 from pdkv.cache.layout import TOKEN_ORDERS, Shard
 from pdkv.cache.memory import allocate_tensors, memory_of, parse_dtype
 from pdkv.cache.survey import Placed, survey
-from pdkv.config import invalid, parse_int
+from pdkv.config import invalid, parse_int, parse_ints
 from pdkv.errors import InvalidArgumentError
 from pdkv.status import Status
-from pdkv.ticket import whole_numbers
 
 
 class KVCache:
@@ -137,7 +136,7 @@ def _place(tensors: object) -> list[Placed]:
 
 def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
     """Distinct block ids of a cache of `num_blocks`, as plain ints."""
-    ids = whole_numbers(name, blocks).tolist()
+    ids = parse_ints(name, blocks).tolist()
     if ids and not (min(ids) >= 0 and max(ids) < num_blocks):
         wrong = next(block for block in ids if not 0 <= block < num_blocks)
         raise InvalidArgumentError(

@@ -23,10 +23,10 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except pdkv.InvalidArgumentError as error:
+            raise click.UsageError(str(error)) from error
         except pdkv.PdkvError as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = 2 if isinstance(error, pdkv.InvalidArgumentError) else 1
-            raise failure from error
+            raise click.ClickException(str(error)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
