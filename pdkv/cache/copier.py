@@ -7,7 +7,7 @@ from typing import Any
 from pdkv import _native
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
-from pdkv.cache.memory import bytes_at, memory_of, torch_for
+from pdkv.cache.memory import bytes_at, torch_for
 
 
 def _geometry(cache: KVCache) -> Iterator[tuple[Any, tuple[int, ...], tuple[int, ...]]]:
@@ -32,9 +32,8 @@ class NativeCopier:
         for tensor, head, heads in selection.cuts:
             address, shape, (block, row, per_head, _) = self._tensors[tensor]
             items.append((address + head * per_head, block, row, per_head, heads, shape[3]))
-        staging = memory_of("staging", slot).address
         blocks, first, count = selection.blocks, selection.first, selection.count
-        _native.copy_tokens(gather, staging, items, blocks, self._rows, first, count)
+        _native.copy_tokens(gather, slot.ctypes.data, items, blocks, self._rows, first, count)
 
     def zero(self, blocks: list[int]) -> None:
         for tensor in self._tensors:

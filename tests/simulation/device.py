@@ -1,0 +1,220 @@
+"""A device and its transfer library, as unkind as the real one may be."""
+
+import numpy as np
+
+import pdkv
+from pdkv.cache.copier import NativeCopier
+from pdkv.control.messages import RankInfo
+from pdkv.core import actions
+from pdkv.core.actions import JobResult
+from pdkv.core.policy import UNSETTLED
+from pdkv.core.puller import PullerConfig
+from pdkv.core.staging import SLOTS
+from pdkv.status import OK, Outcome, Status
+from tests.simulation.world import require
+
+BLOCKS = 48
+GARBAGE, UNTOUCHED = -1, -2
+_FATAL = (Status.ENGINE_FINALIZED, Status.DEVICE_MEM_ERROR)
+_CODES = [status for status in Status if status and status not in _FATAL] + [Status.TIMEOUT] * 8
+
+
+class Device:
+    """`memory[layer, block, token, head]` is one number. `owners` says who may write to a block."""
+
+    def __init__(self, process, layers, block_size, shard, slot_bytes, path="auto"):
+        self.process, self.world = process, process.world
+        self.layers, self.block_size, self.heads = layers, block_size, shard.heads
+        self.memory = np.full((len(layers), BLOCKS, block_size, len(shard.heads)), UNTOUCHED, "i8")
+        tensors = {
+            str(layer): (each[..., None],) for layer, each in zip(layers, self.memory, strict=True)
+        }
+        cache = pdkv.KVCache(tensors, block_size=block_size, shard=shard)
+        self.layout, self._copier = cache._layout, NativeCopier(cache)
+        self.staging = np.zeros((SLOTS, slot_bytes), np.uint8)
+        self.path = path
+        self.owners = {}
+        self.hung = False
+        self.boot()
+
+    def boot(self):
+        """The library starts, under a new cluster id."""
+        self.cluster = self.world.random.getrandbits(62)
+        self.links = {}  # cluster -> [device]: a new list for each link
+        self.inbound = set()
+        self._calls = set()
+        self.world.devices[self.cluster] = self
+        self.process.device = self
+
+    def rank_info(self):
+        address = self.process.address
+        return RankInfo(address, address, self.cluster, self.layout, self.staging.shape[1], 1)
+
+    def puller_config(self):
+        return PullerConfig(self.cluster, self.layout, self.staging.shape[1], self.path)
+
+    def scribble(self):
+        self.memory[:] = GARBAGE
+        self.staging[:] = 0xEE
+
+    def start(self, job, finish):
+        getattr(self, type(job).__name__)(job, finish)
+
+    def _later(self, seconds, action, *arguments):
+        def act():
+            if self.process.alive:
+                action(*arguments)
+
+        self.world.after(seconds, act)
+
+    def _fault(self, call, probability):
+        world = self.world
+        if not world.chance(probability):
+            return OK
+        status = world.random.choice(_FATAL if world.chance(0.004) else _CODES)
+        world.seen[call, status.name] += 1
+        return Outcome(status, "injected")
+
+    def _writes(self, blocks):
+        for block in blocks:
+            require(block in self.owners, "no late write", f"block {block} is not a running pull's")
+
+    def _begin_call(self, cluster):
+        require(cluster not in self._calls, "one call at a time on a link", cluster)
+        self._calls.add(cluster)
+
+    def LinkClusters(self, job, finish):
+        require(len(job.ranks) <= 16, "at most 16 clusters in a call")
+        peers = [self.world.devices[rank.cluster] for rank in job.ranks]
+        for rank in job.ranks:
+            self._begin_call(rank.cluster)
+
+        def link(cluster, peer):
+            self._calls.discard(cluster)
+            if cluster in self.links:
+                return Outcome(Status.ALREADY_LINK, "a record exists")
+            if not peer.process.alive or peer.cluster != cluster:
+                return Outcome(Status.LINK_FAILED, "refused")
+            outcome = self._fault("link", 0.1)
+            if outcome.ok or self.world.chance(0.5):  # a failed link can leave both records
+                self.links[cluster] = [peer]
+                peer.inbound.add(self.cluster)
+            return outcome
+
+        def end():
+            pairs = zip(job.ranks, peers, strict=True)
+            finish(JobResult(OK, [link(rank.cluster, peer) for rank, peer in pairs]))
+
+        frozen = max(peer.process.paused_until for peer in peers) - self.world.now
+        self._later(max(frozen, 0.002) + 3 * self.world.chance(0.01), end)
+
+    def UnlinkClusters(self, job, finish):
+        require(len(job.clusters) <= 16, "at most 16 clusters in a call")
+        require(self._calls.isdisjoint(job.clusters), "no unlink under a running call")
+
+        def unlink(cluster):
+            outcome = self._fault("unlink", 0.05)
+            if outcome.ok or outcome.status is Status.NOT_YET_LINK:
+                self.links.pop(cluster, None)
+                self.inbound.discard(cluster)
+            elif cluster in self.inbound or cluster in self.links:
+                self.world.unlink_refused.add(cluster)
+            return outcome
+
+        self._later(0.003, lambda: finish(JobResult(OK, [unlink(c) for c in job.clusters])))
+
+    def Measure(self, job, finish):
+        lost = self.world.random.choice((0.0, 1e-3))
+        self._later(0.001, finish, JobResult(self._fault("probe", 0.05), ((8, lost), (1024, 0.0))))
+
+    def ReadBlocks(self, job, finish):
+        def land(peer, pairs):
+            if pairs:
+                src, dst = map(list, zip(*pairs, strict=True))
+                require(0 <= min(src) <= max(src) < BLOCKS, "no wrong byte", "source bounds")
+                self._writes(dst)
+                for _, theirs, _, mine in job.calls:
+                    arrived = peer.memory[theirs.start : theirs.stop, src]
+                    self.memory[mine.start : mine.stop, dst] = arrived
+
+        half = len(job.pairs) // 2
+        self._read(job.cluster, land, job.pairs[:half], job.pairs[half:], finish)
+
+    def ReadSlot(self, job, finish):
+        def land(peer, part):
+            self.staging[job.dst_slot, part] = peer.staging[job.src_slot, part]
+
+        half = job.nbytes // 2
+        self._read(job.cluster, land, slice(half), slice(half, job.nbytes), finish)
+
+    def _read(self, cluster, land, first, second, finish):
+        """Reads are one-sided: they succeed whatever has become of the peer and its memory."""
+        world, link, calls = self.world, self.links.get(cluster), self._calls
+        if link is None:
+            self._later(0.0001, finish, JobResult(Outcome(Status.NOT_YET_LINK, "no link")))
+            return
+        self._begin_call(cluster)
+        outcome = self._fault("read", 0.08)
+        seconds = 0.0002 + world.random.random() * 0.003
+        if world.chance(0.04):
+            seconds = world.random.random() * self.process.context.policy.call_timeout
+
+        def land_late():
+            if self.links.get(cluster) is link:
+                land(link[0], second)
+
+        def end():
+            calls.discard(cluster)
+            if outcome.ok:
+                land(link[0], second)
+            elif outcome.status in UNSETTLED:
+                self._later(world.random.random() * 0.004, land_late)
+            finish(JobResult(outcome, None, seconds))
+
+        self._later(seconds / 2, land, link[0], first)
+        if world.chance(0.0002):
+            world.seen["hang"] += 1
+            self.hung = True
+            self._later(30, land_late)
+        else:
+            self._later(seconds, end)
+
+    def Copy(self, job, finish):
+        def copy():
+            require(job.selection.fits(self.layout), "no wrong byte", "a copy out of bounds")
+            if not job.gather:
+                self._writes(job.selection.blocks)
+            self._copier.copy(job.selection, self.staging[job.slot], gather=job.gather)
+            failed = self.world.chance(0.01)
+            finish(JobResult(Outcome(Status.COPY_CACHE_FAILED, "injected") if failed else OK))
+
+        self._later(self.world.random.random() * 0.001, copy)
+
+    def Zero(self, job, finish):
+        def zero():
+            self._writes(job.blocks)
+            self.memory[:, job.blocks] = 0
+            finish(JobResult(OK))
+
+        self._later(0.0005, zero)
+
+    def TakeBlocks(self, job, finish):
+        def take():
+            blocks = job.pool._take(job.count, job.reclaim)
+            self.memory[:, blocks] = UNTOUCHED
+            self.owners.update(dict.fromkeys(blocks, job.pool))
+            finish(JobResult(OK, blocks))
+
+        self._later(0.0002, take)
+
+    def FreeBlocks(self, job, finish):
+        self.hand_back(job.blocks)
+        job.pool.free(job.blocks)
+        self._later(0.0001, finish, JobResult(OK))
+
+    def QueryEvent(self, job, finish):
+        self._later(0.0001, lambda: finish(JobResult(OK, job.event.passed)))
+
+    def hand_back(self, blocks):
+        for block in blocks:
+            del self.owners[block]

@@ -1,0 +1,311 @@
+"""Prompt and decode engines that use the core as a serving engine would, and check its promises."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+
+import pdkv
+from pdkv.control.messages import Reader
+from pdkv.core.node import State
+from pdkv.core.transfer import Order
+from pdkv.ticket import Prompt
+from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
+from tests.simulation.world import Process, require
+
+LAYERS, HEADS = 2, 2
+_NO_PROMPT = Prompt(None, None)
+# Each is the (layers, heads) of an engine's ranks.
+SHAPES = {
+    "one device": [(range(2), range(2))],
+    "tensor parallel": [(range(2), range(1)), (range(2), range(1, 2))],
+    "pipeline parallel": [(range(1), range(2)), (range(1, 2), range(2))],
+    "replicas": [(range(2), range(2))] * 2,
+}
+_PLACES = np.arange(LAYERS * 64 * HEADS).reshape(LAYERS, 64, HEADS)
+
+
+def right_values(device, request, start, stop):
+    layers, heads = device.layers, device.heads
+    return (
+        _PLACES[layers.start : layers.stop, start:stop, heads.start : heads.stop] + request * 1000
+    )
+
+
+def in_token_order(device, blocks):
+    return device.memory[:, blocks].reshape(len(device.layers), -1, len(device.heads))
+
+
+class Engine:
+    def __init__(self, world, name, shape, block_size, policy):
+        self.world, self.name, self.policy = world, name, policy
+        self.shape, self.block_size = SHAPES[shape], block_size
+        self.slot_bytes = world.random.choice((128, 512, 4096, 4096, 4096))
+
+    def boot_device(self, rank, role, address, path="auto"):
+        process = Process(self.world, address, role, self.policy)
+        layers, heads = self.shape[rank]
+        shard = pdkv.Shard(rank=rank, world_size=len(self.shape), heads=heads)
+        return Device(process, layers, self.block_size, shard, self.slot_bytes, path)
+
+    def nap(self, process, start_again):
+        """Sleep, lose the cache's contents, and wake."""
+
+        def asleep(_):
+            if process.node.state is State.SLEEPING and not process.context.jobs:
+                process.device.scribble()
+                process.device.boot()
+                self.world.after(self.world.random.random(), process.spawn, wake)
+            else:
+                self.world.after(0, self.restart, process)
+
+        async def wake():
+            if process.node.state is State.SLEEPING:
+                start_again()
+                await process.node.wake()
+
+        if process.node.state is State.READY and process.paused_until < self.world.now:
+            process.spawn(process.node.sleep, asleep)
+
+
+class PromptEngine(Engine):
+    def __init__(self, world, name, shape, block_size, policy, lease):
+        super().__init__(world, name, shape, block_size, policy)
+        self.lease = lease
+        self.single = len(self.shape) == 1
+        self.ranks = [None if self.single else self._boot_rank(n) for n in range(len(self.shape))]
+        self._boot_desk()
+
+    @property
+    def processes(self):
+        return self.ranks if self.single else [self.desk, *self.ranks]
+
+    def _boot_rank(self, rank):
+        device = self.boot_device(rank, "rank", f"{self.name}/{rank}")
+        device.process.node.start_rank(device.rank_info())
+        return device.process
+
+    def _boot_desk(self):
+        self.free, self.offers = list(range(BLOCKS)), {}
+        if self.single:
+            self.desk = self.ranks[0] = self.boot_device(0, "prompt", self.name).process
+            self.desk.node.keep_desk(self.lease, self._released)
+            self.desk.node.start_rank(self.desk.device.rank_info())
+            return
+        desk = self.desk = Process(self.world, self.name, "prompt", self.policy)
+        desk.node.keep_desk(self.lease, self._released)
+        for rank in self.ranks:
+            rank.device.memory[:] = GARBAGE
+
+        def started(outcome):
+            if not outcome.ok:
+                self.world.after(0.1, self.restart, desk)
+
+        desk.spawn(lambda: desk.node.watch_ranks([rank.address for rank in self.ranks]), started)
+
+    def restart(self, process):
+        if process.alive:
+            process.kill()
+            self.world.after(self.world.random.random() * 0.5, self._replace, process)
+
+    def _replace(self, process):
+        if process is self.desk:
+            self._boot_desk()
+        else:
+            rank = self.ranks.index(process)
+            self.ranks[rank] = self._boot_rank(rank)
+
+    def sleep(self, process):
+        if process.device:
+            self.nap(process, lambda: process.node.start_rank(process.device.rank_info()))
+
+    def offer(self, request, num_tokens, readers, deliver):
+        self.desk.step(self._offer, request, num_tokens, readers, deliver)
+
+    def _offer(self, request, num_tokens, readers, deliver):
+        world, process, node = self.world, self.desk, self.desk.node
+        count = -(-num_tokens // self.block_size)
+        if node.state is not State.READY or not node.desk or node.desk.retired:
+            return
+        if count > len(self.free):
+            return
+        if world.random.random() < 0.5:
+            world.random.shuffle(self.free)
+        blocks, self.free = self.free[:count], self.free[count:]
+        offers = self.offers
+        offers[str(request)] = blocks
+
+        def prefill():
+            event.passed = True
+            if offers.get(str(request)) is blocks and process.alive:
+                for device in [rank.device for rank in self.ranks if rank.alive]:
+                    values = right_values(device, request, 0, count * self.block_size)
+                    device.memory[:, blocks] = values.reshape(
+                        len(values), count, self.block_size, -1
+                    )
+
+        event = SimpleNamespace(passed=False)
+        ready = event if self.single and world.random.random() < 0.1 else None
+        if ready:
+            world.after(world.random.random() * 0.02, prefill)
+        else:
+            prefill()
+        ticket = node.desk.offer(str(request), blocks, num_tokens, _NO_PROMPT, readers, ready)
+        if readers is None or world.chance(0.04):
+            world.after(world.random.expovariate(20), process.step, self._revoke, node, request)
+        world.after(0, deliver, ticket)
+
+    def _revoke(self, node, request):
+        node.desk.revoke(str(request))
+
+    def _released(self, released):
+        """The blocks are reused at once."""
+        blocks = self.offers.pop(released.request_id, None)
+        require(blocks == released.blocks, "no leak", f"{released} came back twice")
+        self.world.seen["released", released.reason] += 1
+        for rank in self.ranks:
+            rank.device.memory[:, blocks] = GARBAGE
+        self.free += blocks
+
+    def check_idle(self):
+        require(not self.offers, "no leak", f"{self.name} still offers {list(self.offers)}")
+        for process in self.ranks:
+            require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a slot")
+            for cluster in process.device.inbound - self.world.unlink_refused:
+                reader = self.world.devices[cluster]
+                linked = reader.cluster == cluster and process.device.cluster in reader.links
+                require(reader.process.alive and linked, "no leak", f"a link to {process.address}")
+
+
+class DecodeEngine(Engine):
+    def __init__(self, world, name, shape, block_size, policy):
+        super().__init__(world, name, shape, block_size, policy)
+        self.path = world.random.choice(("auto",) * 7 + ("staged",))
+        self.processes = [self._boot(rank) for rank in range(len(self.shape))]
+        self._attempts = itertools.count()
+
+    def _boot(self, rank):
+        device = self.boot_device(rank, "decode", f"{self.name}/{rank}", self.path)
+        process = device.process
+        process.node.start_puller(device.puller_config())
+        process.pool = pdkv.BlockPool(BLOCKS // 4)
+        process.free = list(range(BLOCKS // 4, BLOCKS))
+        process.running = {}
+        return process
+
+    def restart(self, process):
+        if process.alive:
+            process.kill()
+            self.world.after(self.world.random.random() * 0.5, self._replace, process)
+
+    def _replace(self, process):
+        rank = self.processes.index(process)
+        self.processes[rank] = self._boot(rank)
+
+    def sleep(self, process):
+        self.nap(process, lambda: process.node.start_puller(process.device.puller_config()))
+
+    def pull(self, request, ticket, on_result=None):
+        name = f"{request}@{self.name}#{next(self._attempts)}"
+        for rank, process in enumerate(self.processes):
+            process.step(self._pull, process, rank, name, request, ticket, on_result)
+
+    def _pull(self, process, rank, name, request, ticket, on_result):
+        world, device, size = self.world, process.device, self.block_size
+        if process.node.state is not State.READY:
+            return
+        attempt = f"{process.node.holds.name}-{next(self._attempts)}"
+        skip = world.random.randrange(ticket.num_tokens + size) if world.chance(0.2) else 0
+        order = Order(ticket, Reader(name, rank, len(self.shape), attempt), [], 3.0, skip)
+        first, total = skip // size, -(-ticket.num_tokens // size)
+        if world.chance(0.2):
+            order.pool = process.pool
+        else:
+            count = total + (world.random.choice((-1, 1)) if world.chance(0.1) else 0)
+            order.blocks, process.free = process.free[:count], process.free[count:]
+            device.memory[:, order.blocks] = UNTOUCHED
+        mine = order.blocks[first:total]
+
+        def hand_over():
+            event.passed = True
+            if attempt in process.running:
+                device.owners.update(dict.fromkeys(mine, attempt))
+
+        event = SimpleNamespace(passed=False)
+        process.running[attempt] = world.now, process.paused_for
+        if world.chance(0.1):
+            order.after = event
+            world.after(world.random.random() * 0.02, hand_over)
+        else:
+            hand_over()
+        if world.chance(0.1):
+            order.timeout = world.random.random() * 0.05 + 0.001
+        puller = process.node.puller
+        if world.chance(0.05):
+            world.after(world.random.expovariate(100), process.step, puller.cancel, attempt)
+
+        def ended(result):
+            require(process.running.get(attempt), "no leak", f"{attempt} ended twice")
+            del process.running[attempt]
+            world.pulls += 1
+            if result is None:
+                require(process.context.dead.done, "no late write", "lost blocks on a live agent")
+                world.seen["blocks lost"] += 1
+                return
+            world.log(f"{process.address} {name}: {result.status} {result.loaded_tokens}")
+            world.seen["ended", result.status.name] += 1
+            world.seen["partial"] += first * size < result.loaded_tokens < ticket.num_tokens
+            self._check(device, request, order, result)
+            device.hand_back([block for block in mine if block in device.owners])
+            if order.pool:
+                device.hand_back(result.blocks)
+                world.after(world.random.expovariate(20), order.pool.free, result.blocks)
+            process.free += order.blocks
+            if on_result:
+                on_result(result)
+
+        puller.pull(order, ended)
+        world.after(0, self._watch, process, attempt, order.timeout)
+
+    def _watch(self, process, attempt, timeout):
+        """Past its deadline a pull may wait for one library call and its teardown, and no more."""
+        if process.alive and attempt in process.running:
+            started, paused_before = process.running[attempt]
+            calls = 7 if process.device.hung else 1.25
+            allowed = (timeout + calls * self.policy.call_timeout) / min(process.rate, 1) + 0.5
+            left = started + allowed + process.paused_for - paused_before - self.world.now
+            require(left > -1e-9, "no hang", f"{attempt} is past its deadline")
+            self.world.after(max(left, 1e-6), self._watch, process, attempt, timeout)
+
+    def _check(self, device, request, order, result):
+        size, num_tokens, loaded = self.block_size, order.ticket.num_tokens, result.loaded_tokens
+        start = min(order.skip_tokens // size * size, num_tokens)
+        require(
+            (loaded == num_tokens or loaded % size == 0)
+            and loaded >= start
+            and result.recompute == range(loaded, num_tokens)
+            and result.ok == (loaded == num_tokens),
+            "token order",
+            result,
+        )
+        first, kept = -(-start // size), -(-loaded // size)
+        blocks = result.blocks if order.pool else order.blocks[first:kept]
+        require(len(blocks) == kept - first, "token order", result)
+        if blocks:
+            arrived = in_token_order(device, blocks)[:, : loaded - start]
+            right = right_values(device, request, start, loaded)
+            require((arrived == right).all(), "no wrong byte", f"request {request}: {result}")
+        if rest := order.blocks[kept:]:
+            left = device.memory[:, rest]
+            require(((left == 0) | (left == UNTOUCHED)).all(), "no wrong byte", "not zeroed")
+
+    def check_idle(self):
+        for process in self.processes:
+            device, puller = process.device, process.node.puller
+            require(not process.running, "no hang", process.running)
+            require(not device.owners and not puller.slots.used, "no leak", "a block or a slot")
+            require(process.pool.available == process.pool.num_blocks, "no leak", "the pool")
+            require(not len(process.node.holds), "no leak", "a hold")
+            for cluster in device.links.keys() - self.world.unlink_refused:
+                peer = self.world.devices[cluster]
+                require(peer.process.alive and peer.cluster == cluster, "no leak", "a dead link")

@@ -1,0 +1,133 @@
+"""One seeded run: a storm, a calm in which everything must heal, and a check for leaks."""
+
+import itertools
+
+import pdkv
+from pdkv.core.node import State
+from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
+from tests.simulation.world import World, require
+
+_ARRIVALS = 0.02  # mean seconds between requests
+_TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
+
+
+class Fleet:
+    def __init__(self, seed, trace=None):
+        self.world = world = World(seed, trace)
+        world.devices, world.unlink_refused, world.pulls = {}, set(), 0
+        choose = world.random.choice
+        policy = pdkv.Policy(
+            call_timeout=choose((0.2, 0.5)), heartbeat=1, wave_blocks=choose((1, 3, None, None))
+        )
+        shapes = ["one device"] * 3 + list(SHAPES)
+        self.prompts = [
+            PromptEngine(
+                world, f"p{n}", choose(shapes), choose((4, 4, 4, 4, 6)), policy, choose((0.1, 1))
+            )
+            for n in range(3)
+        ]
+        self.decodes = [
+            DecodeEngine(world, f"d{n}", choose(shapes), choose((4, 4, 4, 4, 8)), policy)
+            for n in range(3)
+        ]
+        self._requests = itertools.count(1)
+        self._stormy = False
+
+    def _members(self):
+        return [(e, process) for e in self.prompts + self.decodes for process in e.processes]
+
+    def _arrive(self):
+        if self._stormy:
+            random = self.world.random
+            self.world.after(random.expovariate(1 / _ARRIVALS), self._arrive)
+            request, readers = next(self._requests), random.choice((1,) * 8 + (2, None))
+            deliver = lambda ticket: self._route(request, ticket, readers)  # noqa: E731
+            random.choice(self.prompts).offer(request, random.randint(1, 24), readers, deliver)
+
+    def _route(self, request, ticket, readers):
+        world, random = self.world, self.world.random
+        for _ in range((readers or 3) + world.chance(0.1)):  # a retrying proxy adds a competitor
+            decode, wait = random.choice(self.decodes), random.random() * 0.005
+            holder = decode.processes[0]
+            if world.chance(0.05):
+                holder.step(holder.node.hold, ticket)
+                wait = random.random()
+            if world.chance(0.05):
+                world.after(wait * 2, holder.step, holder.node.discard, ticket)
+            if not world.chance(0.02):
+                world.after(wait, decode.pull, request, ticket)
+            else:
+                world.after(wait, holder.step, holder.node.holds.drop, ticket)
+
+    def _trouble(self):
+        if not self._stormy:
+            return
+        world, random = self.world, self.world.random
+        world.after(random.expovariate(world.hostility / _TROUBLES), self._trouble)
+        engine, process = random.choice(self._members())
+        kind = random.choice(("crash", "close", "pause", "pause", "partition", "sleep", "link"))
+        world.log(f"{kind} {process.address}")
+        world.seen[kind] += 1
+        if kind == "crash":
+            engine.restart(process)
+        elif kind == "close":
+            process.spawn(process.node.close)
+        elif kind == "pause":
+            process.pause(random.expovariate(1.0))
+        elif kind == "sleep":
+            engine.sleep(process)
+        elif kind == "partition":
+            cut = frozenset((process.address, random.choice(self._members())[1].address))
+            world.cuts.add(cut)
+            world.after(random.expovariate(1.0), world.cuts.discard, cut)
+        else:
+            process = random.choice(random.choice(self.decodes).processes)
+            peers, names = process.node.puller.peers, [prompt.name for prompt in self.prompts]
+            calls = lambda: peers.link(names, True), lambda: peers.unlink(names)
+            process.spawn(random.choice(calls))
+
+    def _supervise(self):
+        """Restart agents that are dead, once they have had time to end their pulls."""
+        self.world.after(0.25, self._supervise)
+        for engine, process in self._members():
+            if process.node.state is State.DEAD and not getattr(process, "running", None):
+                self.world.after(0.3, engine.restart, process)
+
+    def storm(self, seconds):
+        world = self.world
+        world.hostility = world.random.choice((0.2, 1.0, 1.0, 2.0))
+        self._stormy = True
+        for start in (self._arrive, self._trouble, self._supervise):
+            start()
+        world.run(seconds)
+        self._stormy, world.hostility = False, 0.0
+
+    def calm(self):
+        """All heals unaided, and then a frozen engine delays only its own pulls."""
+        world = self.world
+        world.run(max(0.0, max(p.paused_until for _, p in self._members()) - world.now) + 40)
+        for engine in self.prompts + self.decodes:
+            engine.check_idle()
+        frozen, *healthy = self.prompts
+        results = []
+        for decode in self.decodes:
+            self._request(frozen, decode, None)
+        for process in frozen.processes:
+            process.pause(5)
+        for prompt, decode in itertools.product(healthy, self.decodes):
+            self._request(prompt, decode, results.append)
+        world.run(0.09)
+        wanted = len(healthy) * sum(len(decode.processes) for decode in self.decodes)
+        require([r.ok for r in results] == [True] * wanted, "no hang", f"after healing: {results}")
+
+    def _request(self, prompt, decode, on_result):
+        request = next(self._requests)
+        prompt.offer(request, 7, 1, lambda ticket: decode.pull(request, ticket, on_result))
+
+
+def simulate(seed, seconds=12.0, trace=None):
+    """Raises a Violation, or returns the world for its counts."""
+    fleet = Fleet(seed, trace)
+    fleet.storm(seconds)
+    fleet.calm()
+    return fleet.world

@@ -1,0 +1,82 @@
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+
+import pytest
+
+from pdkv.core.desk import Desk
+from pdkv.core.link import Link
+from pdkv.core.rank import Rank
+from pdkv.core.staging import Staging
+from pdkv.core.transfer import Transfer
+from tests.simulation.fleet import simulate
+from tests.simulation.world import Violation
+
+
+def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
+    seen = sum((simulate(seed).seen for seed in range(16)), Counter())
+    kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
+    kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
+    assert [kind for kind in kinds if not seen[kind]] == []
+    assert len({key[1] for key in seen if key[0] == "read"}) >= 30
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    def fingerprint(seed, hash_seed):
+        code = f"from tests.simulation.fleet import *; print(simulate({seed}, 3).fingerprint)"
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return int(subprocess.check_output([sys.executable, "-c", code], env=environment))
+
+    assert fingerprint(7, "1") == fingerprint(7, "2") == simulate(7, 3).fingerprint
+    assert simulate(8, 3).fingerprint != simulate(7, 3).fingerprint
+
+
+BUGS = {
+    "a wave counts before it is confirmed": (
+        Transfer._waves, "at = wave.stop", "at = self._verified = wave.stop", "no wrong byte",
+    ),
+    "a timed-out read ends before its link is torn down": (
+        Link._settles, "teardown = await self.closed", "teardown = OK", "no late write",
+    ),
+    "a cancelled pull does not wait for its running read": (
+        Link.read, "return await read.done", "return read.done.value if read.done.done else None",
+        "no late write",
+    ),
+    "blocks that do not count are not zeroed": (
+        Transfer._clean_up, "self._touched > self._verified", "False", "not zeroed",
+    ),
+    "a rank that has died is not asked to confirm": (
+        Transfer._confirm, "isinstance(read, plan.Direct)", "False", "no wrong byte",
+    ),
+    "a staging slot is confirmed without its generation": (
+        Staging.unstage, " or grant.generation != request.generation", "", "no wrong byte",
+    ),
+    "an offer that nobody comes for never expires": (
+        Desk._expire, "if offer.expiry > context.now:", "if offer.expiry > context.now:"
+        + "\n        pass\n    elif False:", "no leak",
+    ),
+    "a silent reader is never reaped": (
+        Rank._host, "heard + visitor.silence", "heard + 1e5", "no leak",
+    ),
+    "a pull has no deadline": (
+        Transfer.run, "self.order.timeout, self._time_out", "1e5, self._time_out", "no hang",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
+    method, right, wrong, invariant = BUGS[bug]
+    source = textwrap.dedent(inspect.getsource(method))
+    assert source.count(right) == 1
+    planted = {}
+    exec(source.replace(right, wrong), method.__globals__, planted)
+    owner = method.__globals__[method.__qualname__.partition(".")[0]]
+    monkeypatch.setattr(owner, method.__name__, planted[method.__name__])
+    with pytest.raises(Violation, match=invariant):
+        for seed in range(40):
+            simulate(seed)
