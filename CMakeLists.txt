@@ -32,7 +32,6 @@ set_target_properties(dataplane PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 if(PDKV_TESTS)
   target_compile_options(dataplane PUBLIC -Wall -Wextra -Wshadow -Wconversion -Werror)
-  enable_testing()
   add_subdirectory(tests/native)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

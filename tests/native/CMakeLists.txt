@@ -1,0 +1,5 @@
+foreach(name copy_test transport_test wire_test)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE dataplane)
+endforeach()
+target_sources(wire_test PRIVATE wire_fuzz.cpp)

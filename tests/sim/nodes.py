@@ -1,0 +1,146 @@
+"""Simulator instances with one cache each, in this process or in a child."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pdkv import Status, _native, sim
+
+SMALL = (4, 8, 1024)  # tensors, blocks, bytes in a block
+LARGE = (6, 100, 40_008)  # enough for a second thread on every transport, at odd alignments
+_cluster_ids = itertools.count(2**63 + os.getpid() * 10_000)
+
+
+def noise(shape, seed=0):
+    return np.random.default_rng(seed).integers(1, 255, shape, np.uint8)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def options(**attributes):
+    config = sim.LLMConfig()
+    defaults = {"device_id": 0, "local_comm_res": "", "sync_kv_timeout": 60_000}
+    for name, value in (defaults | attributes).items():
+        setattr(config, name, value)
+    return config.generate_options()
+
+
+def describe(tensors, shape):
+    return sim.CacheDesc(tensors, list(shape), sim.DataType.DT_UINT8, sim.Placement.HOST)
+
+
+def cluster_info(cluster, port=None):
+    info = sim.LLMClusterInfo()
+    info.remote_cluster_id = cluster
+    if port is not None:
+        info.append_local_ip_info("127.0.0.1", 0)
+        info.append_remote_ip_info("127.0.0.1", port)
+    return info
+
+
+@contextmanager
+def fails_with(status, match=None):
+    with pytest.raises(sim.LLMException, match=match) as caught:
+        yield
+    assert Status(caught.value.status_code) is status
+
+
+def eventually(condition):
+    """For what the kernel or a native thread finishes in its own time."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Node:
+    """A source listens and holds noise. A reader holds zeros."""
+
+    def __init__(self, source=False, shape=SMALL, shared=True, seed=0, **attributes):
+        self.cluster = next(_cluster_ids)
+        self.port = free_port() if source else None
+        if source:
+            attributes["listen_ip_info"] = f"127.0.0.1:{self.port}"
+        self.datadist = sim.LLMDataDist(sim.LLMRole.MIX, self.cluster)
+        self.datadist.init(options(**attributes))
+        self.manager = self.datadist.cache_manager
+        self._kept = []
+        self.bytes, self.cache = self.register(shape, shared=shared)
+        if source:
+            self.bytes[:] = noise(shape, seed)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.datadist.finalize()
+
+    def register(self, shape, model=0, shared=True, accessible=True):
+        """A blocks cache, or with model=None a contiguous one."""
+        size = int(np.prod(shape))
+        array = _native.allocate_shared(size, False) if shared else np.zeros(size, np.uint8)
+        self._kept.append(array := array.reshape(shape))
+        what = describe(shape[0], shape[1:]), [tensor.ctypes.data for tensor in array]
+        if model is None:
+            return array, self.manager.register_cache(*what, remote_accessible=accessible)
+        key = sim.BlocksCacheKey(self.cluster, model)
+        return array, self.manager.register_blocks_cache(*what, key, accessible)
+
+    def link(self, *peers):
+        infos = [cluster_info(peer.cluster, peer.port) for peer in peers]
+        return [Status(code) for code in self.datadist.link_clusters(infos, 60_000)[1]]
+
+    def unlink(self, peer, force=True):
+        info = cluster_info(peer.cluster, None if force else peer.port)
+        return Status(self.datadist.unlink_clusters([info], 60_000, force=force)[0])
+
+    def pull(self, peer, src=range(8), dst=range(8), model=0, **keywords):
+        key = sim.BlocksCacheKey(peer.cluster, model)
+        self.manager.pull_blocks(key, self.cache, list(src), list(dst), **keywords)
+
+    @property
+    def info(self):
+        return next(each for each in sim.instances() if each.cluster_id == self.cluster)
+
+
+class Child:
+    """A source in a process of its own."""
+
+    def __init__(self, shape=SMALL, shared=True):
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", __name__, json.dumps([shape, shared])],
+            cwd=Path(__file__).parents[2],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self.bytes = noise(shape)
+        self.cluster, self.port = json.loads(self.process.stdout.readline())
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            self.kill()
+
+
+if __name__ == "__main__":
+    with Node(True, *json.loads(sys.argv[1])) as node:
+        print(json.dumps([node.cluster, node.port]), flush=True)
+        sys.stdin.read()
