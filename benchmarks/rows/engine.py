@@ -1,0 +1,136 @@
+"""What pdkv takes from the engine that it lives in."""
+
+import contextlib
+import os
+import time
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+
+from msgspec.structs import replace
+
+from figures import Figure
+from pdkv.cli.bench.tables import GIB, duration, size
+from pdkv.cli.rig.child import Child
+from pdkv.cli.rig.decode import Job, Reader, Way
+from pdkv.cli.rig.pair import Pair
+from pdkv.cli.rig.prompt import Host, Offering
+from pdkv.cli.rig.workloads import WORKLOADS, Side
+from rows.waiting import decode_here, finish, one_gibibyte
+
+
+def _timed(times, call, *args, **kwargs):
+    started = time.perf_counter()
+    value = call(*args, **kwargs)
+    times.append(time.perf_counter() - started)
+    return value
+
+
+def caller(scaled):
+    """Each call on the caller's thread, for 128 blocks, with the peer in another process."""
+    side = Side(replace(WORKLOADS["tiny"], layers=1, pull_blocks=128))
+    ids, count = zip(side.walk(1), side.walk(2), strict=True), scaled(500)
+    tokens = side.workload.tokens
+    times = {"offer": [], "pull": [], "released": []}
+    with ExitStack() as stack:
+        prompt = stack.enter_context(contextlib.closing(Offering(side, Host()))).agent
+        child = stack.enter_context(Child("decode", partial(Reader, side, side, Host())))
+        child.call(Reader.connect, [prompt.address], Way())
+        for number in range(count):
+            src, dst = next(ids)
+            ticket = _timed(times["offer"], prompt.offer, f"req-{number}", src, tokens)
+            child.call(Reader.pull, [Job(ticket.to_dict(), src, dst)])
+            if len(_timed(times["released"], prompt.released)) != 1:
+                raise RuntimeError("an offer had not been released when its pull ended")
+        child.call(Reader.check)
+    with ExitStack() as stack:
+        prompt, reader = decode_here(stack, side)
+        agent = reader.agent
+        for _ in range(count):
+            src, dst = next(ids)
+            finish(_timed(times["pull"], agent.pull, prompt.offer([src])[0], into=dst))
+        reader.pool.check(side, src, dst, tokens)
+    for name, each in times.items():
+        detail = f"fastest {duration(min(each))} of {count}"
+        yield Figure(f"{name}(), 128 blocks, median", median(each) * 1e6, 30, "µs", detail=detail)
+
+
+def _step():
+    """Some microseconds of pure Python."""
+    total = 0
+    for number in range(1000):
+        total += number * number
+
+
+def _step_until(done):
+    """The steps taken, and the seconds."""
+    steps, started = 0, time.perf_counter()
+    while not done():
+        _step()
+        steps += 1
+    return steps, time.perf_counter() - started
+
+
+def _set_cores(cores):
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+
+
+def busy(scaled):
+    """A thread that starts a 1 GiB pull, and runs Python until the pull is done."""
+    side, cores = one_gibibyte(scaled), os.sched_getaffinity(0)
+    ids = zip(side.walk(1), side.walk(2), strict=True)
+    one_core, beside, kept = [], [], []
+    with ExitStack() as stack:
+        prompt, reader = decode_here(stack, side)
+
+        def start():
+            src, dst = next(ids)
+            (ticket,) = prompt.offer([src])
+            return time.perf_counter(), reader.agent.pull(ticket, into=dst), src, dst
+
+        for _ in range(3):
+            finish(start()[1])
+        for _ in range(scaled(10, least=2)):
+            _set_cores({min(cores)})
+            started, pull, _, _ = start()
+            finish(pull)
+            one_core.append(time.perf_counter() - started)
+            _set_cores(cores)
+
+            started, pull, src, dst = start()
+            steps, seconds = _step_until(pull.done)
+            beside.append(time.perf_counter() - started)
+            finish(pull)
+            end = time.perf_counter() + max(seconds, 0.01)
+            free_steps, free_seconds = _step_until(lambda end=end: time.perf_counter() > end)
+            kept.append(steps / seconds / (free_steps / free_seconds))
+        reader.pool.check(side, src, dst, side.workload.tokens)
+    nbytes = side.workload.pull_bytes
+    detail = "its steps a second during a pull, over those just after it"
+    yield Figure("a busy Python thread keeps", 100 * median(kept), 90, "%", True, detail)
+    rates = [f"{nbytes / median(each) / GIB:.1f} GiB/s" for each in (beside, one_core)]
+    detail = f"{size(nbytes)} at {rates[0]}; {rates[1]} when alone and held to one core"
+    share = 100 * median(one_core) / median(beside)
+    yield Figure("a large pull beside it keeps", share, 50, "%", True, detail)
+
+
+def _cpu_seconds(_):
+    return time.process_time()
+
+
+def idle(scaled):
+    """The CPU time of both processes of a linked pair, heartbeats and all."""
+    seconds = scaled(10)
+    with ExitStack() as stack:
+        pair = Pair(stack, Side(replace(WORKLOADS["tiny"], layers=1)))
+        pair.connect(Way())
+        pair.pull(1)
+        time.sleep(0.2)
+        children = [*pair.prompt.ranks, pair.reader]
+        before = sum(child.call(_cpu_seconds) for child in children)
+        time.sleep(seconds)
+        used = sum(child.call(_cpu_seconds) for child in children) - before
+    detail = f"{duration(used)} of CPU in {seconds} s"
+    yield Figure("idle linked pair, of a core", 100 * used / seconds, 0.1, "%", detail=detail)

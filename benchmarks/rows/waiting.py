@@ -1,0 +1,102 @@
+"""How long a small pull takes: alone, and behind a large one."""
+
+import random
+import time
+from contextlib import ExitStack
+from statistics import median, quantiles
+
+from msgspec.structs import replace
+
+import pdkv
+from figures import Figure
+from pdkv.cli.bench.tables import duration, size
+from pdkv.cli.rig.child import Child
+from pdkv.cli.rig.decode import Reader, Way
+from pdkv.cli.rig.pair import Pair
+from pdkv.cli.rig.prompt import Host, LocalPrompt, Offering
+from pdkv.cli.rig.workloads import WORKLOADS, Side
+from peers import nixl, zeromq
+
+
+def one_gibibyte(scaled):
+    """Pulls of 1 GiB, from a pool with room for small ones beside them."""
+    llama = WORKLOADS["llama8b"]
+    return Side(replace(llama, layers=scaled(llama.layers), pool_blocks=528, pull_blocks=512))
+
+
+def decode_here(stack, side):
+    """A prompt engine in a child, and a reader in this process that is linked to it."""
+    prompt = LocalPrompt(stack, side, Host())
+    reader = Reader(side, side, Host())
+    stack.callback(reader.close)
+    reader.connect([prompt.address], Way())
+    return prompt, reader
+
+
+def finish(pull):
+    pull.result().raise_for_status()
+    return pull.result()
+
+
+def latency(scaled):
+    """One block, against two bare ZeroMQ round trips and NIXL's bare read."""
+    tiny, count = WORKLOADS["tiny"], scaled(300)
+    pulls, trips, reads = [], [], []
+    with ExitStack() as stack:
+        echo = stack.enter_context(Child("echo", zeromq.echo))
+        pair = Pair(stack, Side(tiny))
+        transport = pair.connect(Way())
+        pair.warm_up()
+        address = echo.call(str)
+        peer = nixl.same_host(stack, tiny) if nixl.installed() else None
+        for _ in range(5):
+            pulls += pair.pull(count).seconds
+            trips += zeromq.round_trips(address, count)
+            reads += peer.sample(0.05) if peer else []
+    target = 2 * median(trips) + (median(reads) if reads else 0)
+    read = f"NIXL's read of {duration(median(reads))}" if reads else "no NIXL (use .venv-peers)"
+    detail = (
+        f"2 round trips of {duration(median(trips))} + {read}; over {transport}, "
+        f"p99 {duration(quantiles(pulls, n=100, method='inclusive')[-1])}"
+    )
+    yield Figure("one-block pull, median", median(pulls) * 1e6, target * 1e6, "µs", detail=detail)
+
+
+def behind(scaled):
+    """One block, started at a random moment of a 1 GiB pull over the same link."""
+    side, dice = one_gibibyte(scaled), random.Random(1)
+    large_ids = zip(side.walk(1), side.walk(2), strict=True)
+    alone, beside, large_seconds = [], [], []
+    with ExitStack() as stack:
+        prompt, reader = decode_here(stack, side)
+        agent = reader.agent
+
+        def time_small(ticket, into):
+            started = time.perf_counter()
+            finish(agent.pull(ticket, into=into))
+            return time.perf_counter() - started
+
+        for turn in range(3 + scaled(40, least=4)):
+            src, dst = next(large_ids)
+            spare = [min(set(range(side.num_blocks)) - set(dst))]
+            (ticket,) = prompt.offer([src])
+            first, second = prompt.ranks[0].call(Offering.offer, [[0], [1]], side.block_size)
+            lone = time_small(first, spare)
+            large = agent.pull(ticket, into=dst)
+            time.sleep(dice.random() * min(large_seconds, default=0) / 2)
+            waited = time_small(second, spare)
+            large_seconds.append(finish(large).seconds)
+            if turn >= 3:  # by now the size of a wave has settled
+                alone.append(lone)
+                beside.append(waited)
+        reader.pool.check(side, src, dst, side.workload.tokens)
+        reader.pool.check(side, [1], spare, side.block_size)
+        waves = sum(agent.stats()["waves"].values()) / len(large_seconds) - 2
+    wait = max(0.0, quantiles(beside, n=20, method="inclusive")[-1] - median(alone))
+    detail = (
+        f"median {duration(median(beside))}, worst {duration(max(beside))}, alone "
+        f"{duration(median(alone))}; {size(side.workload.pull_bytes)} took "
+        f"{duration(median(large_seconds))} in {waves:.1f} waves; the target is wave_seconds"
+    )
+    wave = pdkv.Settings.load().policy.wave_seconds
+    yield Figure("wait behind a large pull, p95", wait * 1e3, wave * 1e3, "ms", detail=detail)

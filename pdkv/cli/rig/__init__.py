@@ -1,0 +1,1 @@
+"""The processes and the self-identifying caches that the demo and the benchmarks run on."""
