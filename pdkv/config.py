@@ -40,6 +40,11 @@ def quoted(value: object) -> str:
     return _short.repr(value)
 
 
+def printable(text: str) -> str:
+    """Someone else's words, unable to start a new line in a log or to steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def invalid(name: str, value: object, wanted: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} must be {wanted}, not {quoted(value)}")
 

@@ -13,6 +13,7 @@ use_venv() {
         "$python" -m venv .venv
     fi
     export PATH="$PWD/.venv/bin:$PATH"
+    unset PYTHONDONTWRITEBYTECODE  # the demo and the tests start many short processes
     stamp=".venv/installed-${extras:-core}"
     fingerprint=$(find pyproject.toml CMakeLists.txt csrc -type f | sort | xargs cat | cksum)
     if [ "$(cat "$stamp" 2>/dev/null)" != "$fingerprint" ]; then

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from pdkv.agents.device import Device
 from pdkv.agents.settings import Settings
 from pdkv.agents.workers import Workers
+from pdkv.config import printable
 from pdkv.control.endpoint import Endpoint
 from pdkv.control.keys import derive
 from pdkv.core.actions import Answer, HangUp, Output, Run, Send
@@ -148,7 +149,7 @@ class Loop:
         elif isinstance(output, HangUp):
             self._endpoint.hang_up(output.address)
         elif log.isEnabledFor(level := _LEVELS[output.level]):
-            log.log(level, "%s", "".join(map(_printable, output.text)))
+            log.log(level, "%s", printable(output.text))
 
     def _work(self, device: Device, run: Run) -> None:
         self.post(partial(self._context.on_result, run.number, device.run(run.job)))
@@ -162,8 +163,3 @@ class Loop:
 
 def _nothing() -> None:
     pass
-
-
-def _printable(character: str) -> str:
-    """A peer's words must not start a new line in the log, or steer a terminal."""
-    return character if character.isprintable() else ascii(character)[1:-1]

@@ -218,7 +218,10 @@ class Node:
         if self.roster.missing or (self.desk and self.desk.retired):
             missing = dict(self.roster.missing)
             names = ", ".join(missing) or "a rank that has restarted"
-            return Health("rank_missing", f"the engine is waiting for {names}", {"ranks": missing})
+            reports = self.roster.reports.items()
+            dead = [address for address, report in reports if report.health.reason == "dead"]
+            details = {"ranks": missing, "dead": dead}
+            return Health("rank_missing", f"the engine is waiting for {names}", details)
         for address, report in self.roster.reports.items():
             if (health := report.health).reason:
                 message = f"rank at {address}: {health.message}"

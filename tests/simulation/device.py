@@ -5,7 +5,6 @@ import numpy as np
 import pdkv
 from pdkv.cache.copier import NativeCopier
 from pdkv.control.messages import RankInfo
-from pdkv.core import actions
 from pdkv.core.actions import JobResult
 from pdkv.core.policy import UNSETTLED
 from pdkv.core.puller import PullerConfig

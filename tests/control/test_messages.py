@@ -1,0 +1,129 @@
+import struct
+import typing
+
+import msgspec
+import pytest
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pdkv
+from pdkv.cache.layout import Cut, Selection
+from pdkv.control import messages
+from pdkv.control.messages import MalformedFrameError, VersionError
+from pdkv.core.actions import Answer, Copy, JobResult, Run, UnlinkClusters
+from pdkv.core.context import Context
+from pdkv.core.node import Node
+from pdkv.status import OK
+from pdkv.ticket import Prompt
+from tests.engines import make_cache
+
+seeded = settings(max_examples=200, deadline=None, derandomize=True)
+numbers, names = st.integers(0, 3), st.sampled_from(["a", "b", "ü"])
+edges = st.integers(-1, 5) | st.sampled_from([32, 2**62])
+FIELDS = {
+    "incarnation": names,
+    "offer": names,
+    "holder": names,
+    "digest": st.just(""),
+    "release": st.booleans(),
+    "selection": st.builds(
+        Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
+    ),
+    **dict.fromkeys(["silence", "patience", "lease"], st.floats(0.001, 5)),
+}
+
+
+def field_of(kind, name):
+    if name == "reader" and kind in typing.get_args(messages.DeskRequest):
+        return st.builds(messages.Reader, names, numbers, st.integers(1, 2), names)
+    return FIELDS.get(name, numbers)
+
+
+requests = st.one_of(
+    st.builds(kind, **{name: field_of(kind, name) for name in kind.__struct_fields__})
+    for kind in typing.get_args(messages.Request)
+)
+batches = st.lists(st.tuples(numbers, requests), min_size=1, max_size=20)
+
+
+@seeded
+@given(batches)
+def test_requests_arrive_as_they_were_sent(batch):
+    assert messages.decode_requests(messages.encode(batch)) == batch
+
+
+@seeded
+@given(batches, st.data())
+def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
+    frame = bytearray(messages.encode(batch))
+    at = data.draw(st.integers(0, len(frame) - 1))
+    frame[at : at + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
+    try:
+        decoded = messages.decode_requests(bytes(frame))
+    except MalformedFrameError:
+        return
+    assert all(isinstance(request, messages.Request) for _, request in decoded)
+
+
+@seeded
+@given(batches)
+def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
+    context = Context(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
+    node, released, layout = Node(context, "prompt", "here"), [], make_cache()._layout
+    node.keep_desk(1.0, released.append)
+    node.start_rank(messages.RankInfo("here", "here", 1, layout, 4096, 1))
+    node.desk.offer("r", [1], 3, Prompt(None, None), readers=2)
+    for number, (_, request) in enumerate(batch):
+        node.on_request(b"route", number, request)
+    answered = []
+    while context.outputs or context.next_due() is not None:
+        context.now = context.now if context.outputs else context.next_due()
+        context.run()
+        while context.outputs:
+            output = context.outputs.pop()
+            if isinstance(output, Answer):
+                answered.append(output.number)
+            elif isinstance(output, Run):
+                assert not isinstance(output.job, Copy) or output.job.selection.fits(layout)
+                each = output.job.clusters if isinstance(output.job, UnlinkClusters) else ()
+                context.on_result(output.number, JobResult(OK, [OK] * len(each)))
+    assert sorted(answered) == list(range(len(batch)))
+    assert [done.request_id for done in released] == ["r"]
+
+
+def frame_of(version, oldest, body):
+    return struct.pack("!4sHH", b"pdkv", version, oldest) + msgspec.msgpack.encode(body)
+
+
+def test_the_next_release_may_add_fields():
+    frame = frame_of(2, 1, [[5, {"type": "Hold", "incarnation": "a", "offer": "b", "new": 1}]])
+    assert messages.decode_requests(frame) == [(5, messages.Hold("a", "b"))]
+
+
+def test_the_version_is_checked_before_the_rest_is_decoded():
+    with pytest.raises(VersionError, match="9 there, 1 here"):
+        messages.decode_requests(frame_of(9, 8, "nothing that we could read"))
+
+
+def test_a_peer_of_another_version_is_refused_by_name(keep):
+    peer = keep(keep(zmq.Context()).socket(zmq.ROUTER))
+    peer.linger, peer.rcvtimeo = 0, 20_000
+    port = peer.bind_to_random_port("tcp://127.0.0.1")
+    decode = keep(pdkv.DecodeAgent(make_cache(), policy={"call_timeout": 20}))
+    pull = decode.pull(pdkv.Ticket(1, f"127.0.0.1:{port}", "a", "b", 4, 30.0), into=[0])
+    peer.send_multipart([peer.recv_multipart()[0], frame_of(9, 8, [])])
+    assert pull.result().status is pdkv.Status.CACHE_INCOMPATIBLE
+    assert "protocol version" in pull.result().message
+
+
+def test_an_agent_outlives_garbage_on_its_control_port(keep):
+    prompt = keep(pdkv.PromptAgent(make_cache()))
+    stranger = keep(keep(zmq.Context()).socket(zmq.DEALER))
+    stranger.linger, stranger.rcvtimeo = 0, 20_000
+    stranger.connect(f"tcp://{prompt.address}")
+    for parts in ([b""], [b"pdkv"], [b"a", b"b"], [frame_of(1, 1, {"x": 1})], [frame_of(9, 8, [])]):
+        stranger.send_multipart(parts)
+    assert stranger.recv() == messages.encode([])
+    stranger.send(messages.encode([(1, messages.Hello())]))
+    assert isinstance(messages.decode_replies(stranger.recv())[0][1], messages.Welcome)
