@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from pdkv import _native
@@ -17,15 +16,8 @@ from pdkv.status import Status
 
 ALIGNMENT = 2 << 20  # HCCS links may fail on registered memory that is not aligned to this
 
-_DTYPES: dict[str, Any] = {
-    "float32": np.float32,
-    "float16": np.float16,
-    "bfloat16": ml_dtypes.bfloat16,
-    "float8_e4m3fn": ml_dtypes.float8_e4m3fn,
-    "float8_e5m2": ml_dtypes.float8_e5m2,
-    "int8": np.int8,
-    "uint8": np.uint8,
-}
+_NUMPY_DTYPES = ("float32", "float16", "int8", "uint8")
+_OTHER_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _NICKNAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 
 
@@ -97,9 +89,11 @@ def torch_for(device: str) -> ModuleType:
 
 def parse_dtype(dtype: Any) -> np.dtype[Any]:
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    name = parse_choice("dtype", name, [*_DTYPES, *_NICKNAMES])
-    parsed: np.dtype[Any] = np.dtype(_DTYPES[_NICKNAMES.get(name, name)])
-    return parsed
+    name = parse_choice("dtype", name, [*_NUMPY_DTYPES, *_OTHER_DTYPES, *_NICKNAMES])
+    name = _NICKNAMES.get(name, name)
+    if name in _OTHER_DTYPES:  # this teaches NumPy their names, and is slow to import
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 def allocate_bytes(nbytes: int, device: str | None, *, populate: bool = True) -> Any:

@@ -178,6 +178,10 @@ class Claimed(_Message, frozen=True):
     blocks: list[int]
 
 
+class NotReady(_Message, frozen=True):
+    """The claim stands, but the KV is still being written. Ask again."""
+
+
 class Staged(_Message, frozen=True):
     slot: int
     generation: int
@@ -186,7 +190,7 @@ class Staged(_Message, frozen=True):
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Heartbeat | Detach | Stage | Unstage
 Request = Hello | Inspect | DeskRequest | RankRequest
-Reply = Done | Refusal | Welcome | Report | Claimed | Staged
+Reply = Done | Refusal | Welcome | Report | Claimed | NotReady | Staged
 
 DONE = Done()
 

@@ -11,6 +11,7 @@ from pdkv.control.messages import (
     Confirm,
     DeskRequest,
     Hold,
+    NotReady,
     RankInfo,
     Release,
     Reply,
@@ -24,6 +25,8 @@ from pdkv.core.policy import Action
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
 from pdkv.status import Status
 from pdkv.ticket import TICKET_VERSION, Prompt, Ticket
+
+_READY_PATIENCE = 0.02  # far below any call timeout, so that a slow event is not a silent desk
 
 
 class Desk:
@@ -180,8 +183,10 @@ class Desk:
             return claimed
 
         async def when_readable(readable: Signal[None]) -> Reply:
-            await readable
-            return claimed if ticket.offer in self._offers else self._too_late(claim)
+            await self._context.wait(readable, seconds=_READY_PATIENCE)
+            if ticket.offer not in self._offers:
+                return self._too_late(claim)
+            return claimed if readable.done else NotReady()
 
         return self._context.spawn(when_readable(offer.readable))
 

@@ -11,6 +11,7 @@ from pdkv.control.messages import (
     Confirm,
     Done,
     Heartbeat,
+    NotReady,
     Reader,
     Release,
     Reply,
@@ -89,7 +90,8 @@ class Transfer:
 
     @property
     def moving(self) -> bool:
-        return self._mover is not None
+        """Whether any of its reads has reached the library."""
+        return self._touched > self._first or bool(self._mover and self._mover.started)
 
     def stop(self, cause: Outcome, action: Action | None = Action.RECOMPUTE) -> None:
         """Start no more work. The pull still ends only when its writes have."""
@@ -132,7 +134,7 @@ class Transfer:
 
     def _time_out(self) -> None:
         log = self._attempts.log
-        status = Status.TIMEOUT if self._mover else Status.WAIT_PROC_TIMEOUT
+        status = Status.TIMEOUT if self.moving else Status.WAIT_PROC_TIMEOUT
         message = f"the deadline of {self.order.timeout:g} s has passed"
         if log:
             status, message = log[-1].status, f"{message}; before that, {log[-1].message}"
@@ -193,7 +195,9 @@ class Transfer:
         claim = Claim(
             ticket.incarnation, ticket.offer, order.reader, ticket.num_tokens, ticket.digest
         )
-        reply = await self._unless_stopped(self.context.request(ticket.address, claim))
+        reply: Reply | None = NotReady()
+        while isinstance(reply, NotReady):
+            reply = await self._unless_stopped(self.context.request(ticket.address, claim))
         if reply is None:
             return self.stopped.value
         if not isinstance(reply, Claimed):
@@ -256,9 +260,10 @@ class Transfer:
 
     async def _move(self, wave: plan.Wave, start: int, links: list[Link]) -> Outcome:
         self._last_wave = wave.stop - start
-        self._touched = max(self._touched, wave.stop)
         self._mover = mover = Mover(self.context, self._device.slots, links)
         outcome = await mover.move(wave)
+        if mover.started:
+            self._touched = max(self._touched, wave.stop)
         self._nbytes += mover.nbytes
         self._reads += mover.reads
         if mover.lost:

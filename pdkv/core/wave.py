@@ -25,6 +25,11 @@ class Mover:
         self._slots = slots
         self._links = {link.rank.cluster: link for link in links}
         self._failure: Outcome | None = None
+        self._queued: list[Read] = []
+
+    @property
+    def started(self) -> bool:
+        return any(read.started for read in self._queued)
 
     async def move(self, wave: plan.Wave) -> Outcome:
         if len(wave.reads) == 1:
@@ -55,6 +60,7 @@ class Mover:
             self.halt.set(outcome)
 
     async def _read(self, link: Link, read: Read, pieces: int) -> Outcome | None:
+        self._queued.append(read)
         outcome = await link.read(read, self.halt)
         self.lost |= read.lost
         if outcome and outcome.ok:

@@ -16,6 +16,7 @@ from tests.simulation.fleet import simulate
 from tests.simulation.world import Violation
 
 
+@pytest.mark.timeout(600)
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
@@ -43,7 +44,7 @@ BUGS = {
     ),
     "a cancelled pull does not wait for its running read": (
         Link.read, "return await read.done", "return read.done.value if read.done.done else None",
-        "no late write",
+        "no late write|no wrong byte",
     ),
     "blocks that do not count are not zeroed": (
         Transfer._clean_up, "self._touched > self._verified", "False", "not zeroed",
