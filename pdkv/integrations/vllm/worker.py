@@ -1,0 +1,75 @@
+"""The connector in a worker: one device's agent. Nothing here waits for a peer."""
+
+import logging
+from typing import Any
+
+import torch
+
+import pdkv
+from pdkv.integrations.vllm.messages import Load, Loaded, Step
+
+log = logging.getLogger("pdkv")
+
+
+class Worker:
+    def __init__(self, cache: pdkv.KVCache, settings: pdkv.Settings, *, prompt_side: bool) -> None:
+        kind = pdkv.PromptRank if prompt_side else pdkv.DecodeAgent
+        self.agent = kind(cache, **settings.for_rank())
+        self._cache = cache
+        self._pulls: dict[str, tuple[Load, pdkv.Pull]] = {}
+        self._released: set[str] = set()
+        self._loaded: list[Loaded] = []
+        self._bad_blocks: set[int] = set()
+
+    def event(self) -> Any:
+        """An event that passes with the work queued on the device so far. A CPU queues none."""
+        if self._cache.device == "cpu":
+            return None
+        event = torch.get_device_module(self._cache.device).Event()
+        event.record()
+        return event
+
+    def start(self, step: Step) -> None:
+        self._released.update(step.released)
+        # A step that is still on the device may write to these blocks for their last owner.
+        after = self.event() if step.loads else None
+        for load in step.loads:
+            assert isinstance(self.agent, pdkv.DecodeAgent)
+            try:
+                pull = self.agent.pull(
+                    load.ticket,
+                    into=load.blocks,
+                    request_id=load.reader,
+                    skip_tokens=load.tokens.start,
+                    after=after,
+                )
+            except pdkv.PdkvError as error:  # nothing was written
+                log.error("request %r is computed here: %s", load.reader, error)
+                self._end(load, Loaded(load.request_id, error.status.name, load.tokens.start))
+            else:
+                self._pulls[load.request_id] = load, pull
+
+    def poll(self, finished_requests: set[str]) -> tuple[set[str], list[Loaded]]:
+        """The offers and the loads that have ended, each once. An aborted load is among them."""
+        for request_id, (load, pull) in list(self._pulls.items()):
+            if pull.done():
+                del self._pulls[request_id]
+                # AgentDeadError is left to stop the engine. It means that a write may still land,
+                # and vLLM can neither end the request nor recompute it without reusing the blocks.
+                result = pull.result()
+                ending = result.status.name, result.loaded_tokens, result.nbytes, result.seconds
+                self._end(load, Loaded(request_id, *ending))
+            elif request_id in finished_requests:
+                pull.cancel()
+        ended = self._released, self._loaded
+        self._released, self._loaded = set(), []
+        return ended
+
+    def take_bad_blocks(self) -> set[int]:
+        blocks, self._bad_blocks = self._bad_blocks, set()
+        return blocks
+
+    def _end(self, load: Load, loaded: Loaded) -> None:
+        self._loaded.append(loaded)
+        if loaded.tokens < load.tokens.stop:
+            self._bad_blocks.update(load.blocks[loaded.tokens // self._cache.block_size :])
