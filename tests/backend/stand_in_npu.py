@@ -1,4 +1,4 @@
-"""Makes torch's CPU tensors pass for NPU tensors, so that the NPU-only lines run. No NPU is used."""
+"""Makes CPU tensors pass for NPU tensors, so that the NPU-only lines run. No NPU is used."""
 
 import contextlib
 import dataclasses
