@@ -14,12 +14,19 @@ import reprlib
 import socket
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from pdkv.errors import InvalidArgumentError
 
 MAX_PORT = 65535
 
+_OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+# An address in a ticket or a message: dialling it never needs a name server.
+WireAddress = Annotated[str, Meta(pattern=rf"\A(?:{_OCTET}\.){{3}}{_OCTET}:[1-9][0-9]{{0,4}}\Z")]
+
+_LONGEST = 366 * 86400
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ]*)")
 _SECONDS = {"": 1, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1}
 _SECONDS |= {"m": 60, "min": 60, "h": 3600}
@@ -90,9 +97,9 @@ def _quantity(value: object, units: Mapping[str, float]) -> float | None:
 
 def parse_seconds(name: str, value: object, *, zero: bool = False) -> float:
     seconds = _quantity(value, _SECONDS)
-    if seconds is None or not (seconds or zero):
+    if seconds is None or not (seconds or zero) or seconds > _LONGEST:
         bound = "" if zero else " above zero"
-        raise invalid(name, value, f"a duration{bound}, such as 2.5, '30s' or '500ms'")
+        raise invalid(name, value, f"a duration{bound}, up to a year, such as 2.5 or '500ms'")
     return seconds
 
 

@@ -8,13 +8,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from pdkv.config import MAX_PORT, invalid, is_loopback, parse_ints, quoted
+from pdkv.config import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints, quoted
 from pdkv.errors import InvalidArgumentError
 
 TICKET_VERSION = 1
 
-_OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-_Address = Annotated[str, Meta(pattern=rf"\A(?:{_OCTET}\.){{3}}{_OCTET}:[1-9][0-9]{{0,4}}\Z")]
 _Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
 _OptionalId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
 
@@ -23,7 +21,7 @@ class Ticket(msgspec.Struct, frozen=True):
     """Names one offer. It holds no memory address and no block id, so it opens nothing else."""
 
     version: int
-    address: _Address
+    address: WireAddress
     incarnation: _Id
     offer: _Id
     num_tokens: Annotated[int, Meta(ge=1, lt=2**31)]

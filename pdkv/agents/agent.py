@@ -1,6 +1,7 @@
 """What every agent has: its settings, its life and its health."""
 
 import atexit
+import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -37,6 +38,7 @@ class Agent:
         self._life = threading.RLock()
         self._loop = Loop(self._settings, self._role)
         self._node = self._loop.node
+        self._pid = os.getpid()
         atexit.register(self.close)
         try:
             then()
@@ -128,6 +130,8 @@ class Agent:
 
     def close(self) -> None:
         """End every pull once its writes have stopped, release every offer, and unlink."""
+        if os.getpid() != self._pid:  # a forked child has the agent, but not its threads
+            return
         with self._life:
             atexit.unregister(self.close)
             try:

@@ -106,7 +106,7 @@ class PromptAgent(Agent):
 
         It works on a closed or dead agent too.
         """
-        seconds = timeout and parse_seconds("timeout", timeout, zero=True)
+        seconds = 0 if timeout == 0 else parse_seconds("timeout", timeout, zero=True)
         ended = []
         try:
             if seconds and self._node.state is not State.DEAD:

@@ -1,9 +1,9 @@
 """What a cache looks like, with no address in it. Peers exchange this before they link."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from pdkv.config import invalid, parse_int
 from pdkv.errors import InvalidArgumentError
@@ -67,7 +67,7 @@ class Group(Struct, frozen=True):
 
 class Layout(Struct, frozen=True):
     order: str
-    block_size: int
+    block_size: Annotated[int, Meta(ge=1)]
     num_blocks: int
     model: str | None
     rank: int

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdkv.cache.layout import Layout, Selection
+from pdkv.config import WireAddress
 from pdkv.status import OK, Outcome, Status
 
 VERSION = 1
@@ -26,11 +27,11 @@ _ClusterId = Annotated[int, Meta(ge=0)]
 class RankInfo(Struct, frozen=True):
     """What a reader needs in order to link to one device. `cluster` is new at every start."""
 
-    address: str
-    data_address: str
-    cluster: int
+    address: WireAddress
+    data_address: WireAddress
+    cluster: _ClusterId
     layout: Layout
-    slot_bytes: int  # 0: no staging
+    slot_bytes: Annotated[int, Meta(ge=0)]  # 0: no staging
     staging_id: int
 
 
