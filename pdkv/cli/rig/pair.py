@@ -53,8 +53,11 @@ class Pair:
         sample = self.reader.call(Reader.pull, jobs, faults)
         self._pace = min(sample.seconds)
         if check:
-            self.checked_bytes += self.reader.call(Reader.check)
+            self.check()
         return sample
+
+    def check(self) -> None:
+        self.checked_bytes += self.reader.call(Reader.check)
 
     def sample(self, seconds: float) -> Sample:
         """As many pulls as take about that long."""
@@ -68,7 +71,7 @@ class Pair:
         for _ in range(2):  # the first shows what pulls keep, and the second what they borrow
             self.pull(lap, check=False)
         here, there = gauge.read(), self.prompt.memory_growth()
-        self.checked_bytes += self.reader.call(Reader.check)
+        self.check()
         if here is None or there is None:
             return None
         return Growth(here.private + there.private, here.resident + there.resident)

@@ -1,0 +1,185 @@
+"""pdkv, NIXL, Mooncake, plain pyzmq and this host's limits, taking turns in one run.
+
+It installs the peers into .venv-peers, and runs in a network namespace of its own. It needs about
+13 GiB of memory. These are CPU figures: the peers' home ground is RDMA.
+"""
+
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+
+import click
+from msgspec.structs import replace
+
+import pdkv.sim
+from figures import Figure, number, print_figures, print_table, write_json
+from pdkv.cli.bench.measure import rate
+from pdkv.cli.bench.tables import GIB
+from pdkv.cli.rig import machine
+from pdkv.cli.rig.decode import Way
+from pdkv.cli.rig.pair import Pair
+from pdkv.cli.rig.workloads import WORKLOADS, Side
+from peers import environment, limits, mooncake, nixl, zeromq
+from peers.base import PeerPair
+
+TIMES_NIXL = {
+    "llama8b": {"shm": 3, "cma": 1.7, "tcp": 2.8},
+    "tp8-small": {"shm": 10, "cma": 3.5, "tcp": 15},
+    "mla": {"shm": 2.3, "cma": 1.5, "tcp": 2},
+}
+SHARE_OF_LIMIT = {"shm": 90, "cma": 90, "tcp": 85}
+CONTENDERS = ("pdkv", "NIXL", "Mooncake", "pyzmq", "limit, 1 thread", "limit, 2 threads")
+
+
+def start(stack, workload, transports, program, left_out):
+    """Maps (transports, contender, variant) to a function that takes a sample of some seconds."""
+    entrants = {}
+    for transport in transports:
+        pair = Pair(stack, Side(workload, shared=transport == "shm"))
+        pair.connect(Way(transport))
+        pair.warm_up()
+        entrants[(transport,), "pdkv", ""] = lambda seconds, pair=pair: pair.sample(seconds).seconds
+        limit = limits.Limit(stack, program, transport, workload)
+        for threads, contender in enumerate(CONTENDERS[-2:], start=1):
+            for index, variant in enumerate(limits.VARIANTS[transport]):
+                entrants[(transport,), contender, variant] = partial(limit.sample, threads, index)
+    if transports == ("tcp",):
+        peers = {
+            ("NIXL", "256 KiB segments"): partial(nixl.tcp, segment="256k"),
+            ("NIXL", "1 MiB segments"): partial(nixl.tcp, segment="1m"),
+            ("Mooncake", ""): mooncake.tcp,
+            ("pyzmq", ""): lambda stack, workload: PeerPair(stack, zeromq.Gathered, workload),
+        }
+    else:  # NIXL has one way on a host, wherever the memory came from
+        peers = {
+            ("NIXL", "one thread"): nixl.same_host,
+            ("NIXL", "num_threads=2"): partial(nixl.same_host, threads=2),
+        }
+    for (contender, variant), make in peers.items():
+        if contender not in left_out:
+            entrants[transports, contender, variant] = make(stack, workload).sample
+    return entrants
+
+
+def heat(workload, transports, program, left_out, rounds, seconds):
+    """All who can run over `transports` take a sample in each round."""
+    rates = defaultdict(list)
+    with ExitStack() as stack:
+        entrants = start(stack, workload, transports, program, left_out)
+        for _ in range(rounds):
+            for key, sample in entrants.items():
+                rates[key].append(rate(workload.pull_bytes, sample(seconds)))
+    return [
+        {
+            "workload": workload.name,
+            "transport": transport,
+            "contender": contender,
+            "variant": variant,
+            "bytes_per_second": median(samples),
+            "sample_bytes_per_second": samples,
+        }
+        for (over, contender, variant), samples in rates.items()
+        for transport in over
+    ]
+
+
+def best_of(results):
+    """For each workload and transport, each contender's rate in its best variant."""
+    best = defaultdict(dict)
+    for each in sorted(results, key=lambda each: each["bytes_per_second"]):
+        best[each["workload"], each["transport"]][each["contender"]] = each["bytes_per_second"]
+    return {
+        (workload, transport): best[workload, transport]
+        for transport in SHARE_OF_LIMIT
+        for workload in TIMES_NIXL
+        if (workload, transport) in best
+    }
+
+
+def judge(best):
+    for (workload, transport), rates in best.items():
+        name, ours = f"{transport}, {workload}", rates["pdkv"]
+        if "NIXL" in rates:
+            target = TIMES_NIXL[workload][transport]
+            detail = f"the two-thread limit is {rates[CONTENDERS[-1]] / rates['NIXL']:.1f} x"
+            yield Figure(f"{name}: times NIXL", ours / rates["NIXL"], target, "x", True, detail)
+        share = 100 * ours / rates[CONTENDERS[-1]]
+        yield Figure(
+            f"{name}: of the two-thread limit", share, SHARE_OF_LIMIT[transport], "%", True
+        )
+
+
+def _version(package):
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("-w", "--workload", multiple=True, type=click.Choice(list(TIMES_NIXL)))
+@click.option("--rounds", type=click.IntRange(1), default=5)
+@click.option("--seconds", type=click.FloatRange(0, min_open=True), default=0.3, help="A sample.")
+@click.option("--layers", type=click.IntRange(1), help="Fewer layers, to try the script.")
+@click.option("--installed", is_flag=True, help="Install nothing: run the peers that are here.")
+@click.option("--json", "json_to", type=_FILE, default="build/compare.json")
+@click.option("--chart", "chart_to", type=_FILE, default="build/compare.svg", help="SVG or PNG.")
+def main(workload, rounds, seconds, layers, installed, json_to, chart_to):
+    if chart_to.suffix not in (".svg", ".png"):
+        raise click.UsageError("--chart must name an .svg or a .png file")
+    if not environment.has_restarted():
+        environment.restart(sys.executable if installed else environment.install())
+    if environment.is_isolated():
+        environment.prepare_namespace()
+    import chart  # matplotlib may be only in the peers' environment
+
+    obstacles = {"NIXL": not nixl.installed() and "it is not installed"}
+    obstacles |= {"Mooncake": mooncake.obstacle()} | pdkv.sim.transports()
+    left_out = {name: why for name, why in obstacles.items() if why}
+    heats = [tuple(t for t in group if t not in left_out) for group in (("shm", "cma"), ("tcp",))]
+    heading, results = machine.heading(), []
+    with tempfile.TemporaryDirectory() as folder:
+        program = limits.build(folder)
+        for name in dict.fromkeys(workload or TIMES_NIXL):
+            sized = replace(WORKLOADS[name], layers=layers or WORKLOADS[name].layers)
+            for transports in filter(None, heats):
+                click.echo(f"{name} over {' and '.join(transports)} ...", err=True)
+                results += heat(sized, transports, program, left_out, rounds, seconds)
+
+    best = best_of(results)
+    figures = list(judge(best))
+    rows = [
+        [*case[::-1], *(number(rates[c] / GIB) if c in rates else "-" for c in CONTENDERS)]
+        for case, rates in best.items()
+    ]
+    print_table(["GiB/s over", "workload"], CONTENDERS, rows)
+    print_figures(figures)
+    for name, why in left_out.items():
+        click.echo(f"{name} was left out: {why}")
+    packages = [*(peer.partition("==")[0] for peer in environment.PEERS), "pyzmq"]
+    write_json(
+        json_to,
+        heading,
+        figures,
+        versions={package: _version(package) for package in packages},
+        congestion_control=Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip(),
+        rounds=rounds,
+        sample_seconds=seconds,
+        layers=layers,
+        left_out=left_out,
+        results=results,
+    )
+    chart.draw(best, heading["machine"], chart_to)
+    click.echo(f"Wrote {json_to} and {chart_to}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""`pdkv demo`: this process decodes, a child prompts, and some pulls are made to go wrong."""
+
+import logging
+import os
+import random
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+import pdkv
+import pdkv.sim
+from pdkv.cli.bench.tables import duration, size
+from pdkv.cli.rig import model as models
+from pdkv.cli.rig.child import Child
+from pdkv.cli.rig.pool import Pool
+from pdkv.cli.rig.prompt import Host, LocalPrompt, Offering
+from pdkv.cli.rig.workloads import Side, Workload
+from pdkv.config import quoted
+from pdkv.sim import Fault
+from pdkv.status import Status
+
+_SIDE = Side(Workload("demo", 32, 8, (128, 128), 16, 48, 16))
+_WAVES = 4
+_NEW_TOKENS = 32
+_MODEL_BLOCK = 4  # tokens; small, so that a short prompt makes several waves
+_PROMPT = (
+    "Our team serves a language model. Some machines read each prompt, and others write the "
+    "answer one token at a time. In one sentence, why is a cache useful?"
+)
+
+
+class _Scene(NamedTuple):
+    title: str
+    status: Status | None = None
+    times: int | None = 1
+    halfway: bool = False
+
+
+_SCENES = (
+    _Scene("A clean pull"),
+    _Scene("A retry: the link is busy, twice", Status.LINK_BUSY, times=2),
+    _Scene("An incremental pull: a wave finds no room", Status.DEVICE_OUT_OF_MEMORY),
+    _Scene("A partial recompute: halfway, reads fail for good", Status.TIMEOUT, None, halfway=True),
+)
+
+
+class _Story(logging.Handler):
+    """Tells what happens. The agent's decisions come through its log, as it makes them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(highlight=False)
+
+    def say(self, text: str, style: str = "", indent: int = 3) -> None:
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        for line in textwrap.wrap(shown, max(20, self._console.width - indent)):
+            self._console.print(Text(" " * indent + line, style), soft_wrap=True)
+
+    def heading(self, text: str) -> None:
+        self._console.print()
+        self.say(text, "bold", 0)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if decision := re.search(r": ([A-Z_]+ -> \w+): ", record.getMessage()):
+            self.say(decision[1], "yellow")
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        log = logging.getLogger("pdkv")
+        level = log.level
+        log.setLevel(logging.INFO)
+        log.addHandler(self)
+        try:
+            yield
+        finally:
+            log.removeHandler(self)
+            log.setLevel(level)
+
+
+class _Cast(NamedTuple):
+    """What differs between the demo with a model and the one without."""
+
+    cache: pdkv.KVCache
+    prompt_pid: int
+    blocks: int  # of one request
+    offer: Callable[[str], tuple[dict[str, Any], list[int]]]  # gives a ticket and its blocks
+    released: Callable[[float], list[pdkv.Released]]
+    verify: Callable[[pdkv.PullResult, list[int], list[int]], None]
+
+
+@click.command()
+@click.option("--model", metavar="NAME", help="Such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+@click.option("--prompt", metavar="TEXT", help="What to ask the model.")
+def demo(model: str | None, prompt: str | None) -> None:
+    """Pull KV between two processes, through injected faults, and check it.
+
+    It needs no NPU and no network. With --model, a real model prefills in one process and
+    decodes in the other.
+    """
+    if prompt is not None and model is None:
+        raise click.UsageError("--prompt needs --model NAME")
+    story = _Story()
+    story.say("pdkv on its CPU simulator: real processes and real bytes, but no NPU.", indent=0)
+    with ExitStack() as stack:
+        if model is None:
+            cast = _patterns(stack, story)
+        else:
+            cast = _real_model(stack, story, model, _PROMPT if prompt is None else prompt)
+        stack.enter_context(story.listening())
+        wave = max(2, -(-cast.blocks // _WAVES))  # a wave of one block could not shrink
+        policy = pdkv.Policy(wave_blocks=wave, max_attempts=3)
+        decode = stack.enter_context(pdkv.DecodeAgent(cast.cache, policy=policy, path="direct"))
+        for number, scene in enumerate(_SCENES, start=1):
+            skip = -(-cast.blocks // wave) // 2 if scene.halfway else 0
+            fault = partial(Fault, "pull", skip=skip, times=scene.times, landed=0.5 * scene.halfway)
+            faults = [fault(scene.status)] if scene.status else []
+            _play(story, cast, decode, number, scene.title, faults)
+    story.heading("Every pull ended with a verified prefix, and every offer was released.")
+
+
+def _play(
+    story: _Story,
+    cast: _Cast,
+    decode: pdkv.DecodeAgent,
+    number: int,
+    title: str,
+    faults: Sequence[Fault],
+) -> None:
+    ticket, src = cast.offer(f"req-{number}")
+    if number == 1:
+        (address,) = decode.link([pdkv.Ticket.from_dict(ticket).address])
+        transport = pdkv.sim.instances()[-1].links[0].transport
+        story.say(
+            f"The decode process (pid {os.getpid()}) has linked over {transport} to the prompt "
+            f"process (pid {cast.prompt_pid}) at {address}.",
+            indent=0,
+        )
+    story.heading(f"{number}. {title}")
+    for layer in cast.cache.tensors:
+        for tensor in layer:
+            tensor[...] = 0  # so that no scene passes on the bytes of the one before
+    dst = random.Random(number).sample(range(cast.cache.num_blocks), cast.blocks)
+    story.say(f"pulling blocks {_some(src)} into {_some(dst)}")
+    waves = sum(decode.stats()["waves"].values())
+    with pdkv.sim.inject(*faults):
+        result = decode.pull(ticket, into=dst).result()
+    if result.status not in [fault.status for fault in faults if fault.times is None]:
+        result.raise_for_status()
+    waves = sum(decode.stats()["waves"].values()) - waves
+    loaded, total = result.loaded_tokens, result.recompute.stop
+    bar = ("#" * (_WAVES * 4 * loaded // total)).ljust(_WAVES * 4, ".")
+    rest = f"recompute {result.recompute}" if result.recompute else "nothing to recompute"
+    story.say(f"[{bar}] {loaded} of {total} tokens loaded; {rest}")
+    story.say(f"{size(result.nbytes)} in {waves} wave(s), {duration(result.seconds)}")
+    ended = cast.released(10.0)
+    if [each.blocks for each in ended] != [src]:
+        raise pdkv.PdkvError(f"the prompt side should have blocks {src} back, but has {ended}")
+    story.say(f"the prompt side has its {len(src)} block(s) back")
+    cast.verify(result, src, dst)
+
+
+def _some(blocks: list[int]) -> str:
+    return str(blocks) if len(blocks) <= 5 else f"{str(blocks[:4])[:-1]}, ...]"
+
+
+def _patterns(stack: ExitStack, story: _Story) -> _Cast:
+    prompt, pool, walk = LocalPrompt(stack, _SIDE, Host()), Pool(_SIDE), _SIDE.walk(0)
+    (child,) = prompt.ranks
+
+    def offer(_: str) -> tuple[dict[str, Any], list[int]]:
+        src = next(walk)
+        return prompt.offer([src])[0], src
+
+    def verify(result: pdkv.PullResult, src: list[int], dst: list[int]) -> None:
+        checked = pool.check(_SIDE, src, dst, result.loaded_tokens)
+        rest = sorted(set(range(_SIDE.num_blocks)) - set(result.blocks))
+        if any(tensor[rest].any() for tensor in pool.raw):
+            raise pdkv.PdkvError("bytes were left in blocks that hold no loaded token")
+        story.say(f"all {checked:,} loaded bytes are right, and other blocks are clean", "green")
+
+    released = partial(child.call, Offering.released)
+    return _Cast(pool.cache, child.pid, _SIDE.workload.pull_blocks, offer, released, verify)
+
+
+def _real_model(stack: ExitStack, story: _Story, name: str, text: str) -> _Cast:
+    if text.encode(errors="replace").decode() != text:
+        raise pdkv.InvalidArgumentError(f"--prompt is not valid UTF-8: {quoted(text)}")
+    story.say(f"Loading {name} in both processes.", indent=0)
+    tokenizer, model = models.load(name)  # first, so that it is downloaded only once
+    tokens = models.encode(tokenizer, text)
+    most = getattr(model.config, "max_position_embeddings", len(tokens) + _NEW_TOKENS) - _NEW_TOKENS
+    if not 2 <= len(tokens) <= most:
+        raise pdkv.InvalidArgumentError(
+            f"the prompt has {len(tokens)} token(s), but with this model it needs 2 to {most}"
+        )
+    child = stack.enter_context(Child("prompt", partial(models.ModelPrompt, name)))
+    num_blocks = 2 * (len(tokens) // _MODEL_BLOCK + 1)
+    paged = models.PagedModel(model, num_blocks=num_blocks, block_size=_MODEL_BLOCK)
+    expected = models.generate_alone(model, tokens, _NEW_TOKENS)
+    src = child.call(models.ModelPrompt.prefill, tokens, _MODEL_BLOCK)
+
+    def offer(request_id: str) -> tuple[dict[str, Any], list[int]]:
+        return child.call(models.ModelPrompt.offer, request_id), src
+
+    def verify(result: pdkv.PullResult, _: list[int], dst: list[int]) -> None:
+        paged.prefill(tokens, dst, result.recompute)
+        made = paged.generate(tokens, dst, _NEW_TOKENS)
+        if made != expected:
+            raise pdkv.PdkvError(f"the tokens are {made}, but one process alone gives {expected}")
+        end = made.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in made else None
+        story.say(f'"{tokenizer.decode(made[:end])}"', "cyan")
+        story.say(f"all {_NEW_TOKENS} greedy tokens equal those of one process alone", "green")
+
+    released = partial(child.call, models.ModelPrompt.released)
+    return _Cast(paged.cache, child.pid, len(src), offer, released, verify)

@@ -1,0 +1,63 @@
+"""SmolLM2 prefills in one process and decodes in another."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+import pdkv
+from pdkv.cli.rig.child import Child
+from pdkv.cli.rig.model import ModelPrompt, PagedModel, encode, generate_alone, load
+from tests.cli.commands import SMOLLM
+
+pytestmark = pytest.mark.timeout(600)
+
+PROMPT = "Ada has a red boat and Bo has a green one. Tell a short story about their race."
+INTO = [9, 2, 11, 5]
+
+
+@pytest.fixture(scope="module")
+def engines():
+    tokenizer, model = load(SMOLLM)
+    tokens = encode(tokenizer, PROMPT)
+    with Child("prompt", partial(ModelPrompt, SMOLLM)) as prompt:
+        src = prompt.call(ModelPrompt.prefill, tokens)
+        yield SimpleNamespace(model=model, tokens=tokens, prompt=prompt, src=src)
+
+
+@pytest.fixture
+def pulled(engines, request):
+    """A decode engine that has computed nothing, and has the prompt's KV in INTO."""
+    paged = PagedModel(engines.model, num_blocks=12)
+    ticket = engines.prompt.call(ModelPrompt.offer, request.node.name)
+    with pdkv.DecodeAgent(paged.cache) as decode:
+        result = decode.pull(ticket, into=INTO, tokens=engines.tokens).result()
+    assert result.ok and result.blocks == INTO
+    assert result.loaded_tokens == len(engines.tokens) - 1
+    assert result.loaded_tokens % 16, "the prompt must end inside a block"
+    assert result.reads == len(INTO) * 2 * len(paged.cache.tensors), "no two blocks are neighbours"
+    return paged
+
+
+def test_32_greedy_tokens_equal_those_of_one_process(engines, pulled):
+    expected = generate_alone(engines.model, engines.tokens, 32)
+    assert len(expected) == 32 and len(set(expected)) > 16
+    assert pulled.generate(engines.tokens, INTO, 32) == expected
+    assert pulled.computed == 0
+
+
+def test_one_corrupt_block_gives_other_logits(engines, pulled):
+    import torch
+
+    with torch.no_grad():
+        alone = engines.model(torch.tensor([engines.tokens])).logits[0, -1]
+    assert (pulled.logits(engines.tokens, INTO) - alone).abs().max() < 1e-3
+    for layer in pulled.cache.tensors:
+        for tensor in layer:
+            tensor[INTO[2]] = tensor[INTO[1]]
+    assert (pulled.logits(engines.tokens, INTO) - alone).abs().max() > 0.5
+
+
+def test_a_folder_with_no_model_is_named(tmp_path):
+    with pytest.raises(pdkv.InvalidArgumentError, match="cannot load the model"):
+        load(str(tmp_path))

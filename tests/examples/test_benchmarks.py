@@ -1,0 +1,57 @@
+"""The scripts in benchmarks/ run on their own, at small sizes. No speed is asserted."""
+
+import json
+import math
+import sys
+
+import pytest
+
+from tests.cli.commands import ROOT, run
+
+pytestmark = pytest.mark.timeout(300)
+
+
+@pytest.fixture
+def benchmark(tmp_path):
+    def report_of(script, options):
+        command = [ROOT / "benchmarks" / script, *options.split(), "--json", "results.json"]
+        table = run(sys.executable, *command, cwd=tmp_path)
+        report = json.loads((tmp_path / "results.json").read_text())
+        assert report["format"] == 1
+        for figure in report["figures"]:
+            assert figure["name"] in table and math.isfinite(figure["value"])
+        return report
+
+    return report_of
+
+
+def test_overheads_gives_every_row_beside_its_target(benchmark):
+    figures = benchmark("overheads.py", "--scale 0.02")["figures"]
+    targets = [5000, 40, 30, 30, 30, 90, 50, 0.1, *[11] * 6, 10]
+    assert [figure["target"] for figure in figures[1:]] == targets
+    assert "2 round trips" in figures[0]["detail"]
+    assert figures[-1]["name"] == "peers linked" and figures[-1]["met"]
+
+
+def test_staging_runs_both_forced_ways_and_the_planners_choice(benchmark):
+    report = benchmark("staging.py", "--layers 2 --pulls 1 -w llama8b --profile a2-roce")
+    direct, staged, auto = report["runs"]
+    assert (direct["taken"], staged["taken"], auto["path"]) == ("direct", "staged", "auto")
+    assert direct["read_bytes"] == pytest.approx(32 << 10, rel=0.05)
+    assert staged["read_bytes"] >= 1 << 20
+    assert direct["modelled_seconds"] == direct["link_seconds"]
+    assert direct["link_seconds"] > staged["modelled_seconds"] > staged["link_seconds"]
+    assert len(report["figures"]) == 6
+
+
+def test_compare_runs_pdkv_pyzmq_and_the_limits_and_draws_them(benchmark, tmp_path):
+    options = "--installed -w mla --layers 2 --rounds 2 --seconds 0.01 --chart chart.svg"
+    report = benchmark("compare.py", options)
+    ran = {(each["transport"], each["contender"]) for each in report["results"]}
+    for transport in {"shm", "cma", "tcp"} - report["left_out"].keys():
+        assert {(transport, who) for who in ("pdkv", "limit, 1 thread", "limit, 2 threads")} <= ran
+    assert ("tcp", "pyzmq") in ran
+    for peer in ("NIXL", "Mooncake"):
+        assert (("tcp", peer) in ran) != (peer in report["left_out"])
+    assert all(len(each["sample_bytes_per_second"]) == 2 for each in report["results"])
+    assert "TCP over loopback" in (tmp_path / "chart.svg").read_text()
