@@ -28,7 +28,9 @@ add_library(dataplane STATIC
 target_include_directories(dataplane PUBLIC csrc)
 target_link_libraries(dataplane PUBLIC Threads::Threads)
 target_compile_options(dataplane PRIVATE -Wall -Wextra)
-set_target_properties(dataplane PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# As one unit it builds several times faster: most of the time goes on the standard headers.
+set_target_properties(dataplane PROPERTIES
+  CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 if(PDKV_TESTS)
   target_compile_options(dataplane PUBLIC -Wall -Wextra -Wshadow -Wconversion -Werror)

@@ -5,7 +5,7 @@
 namespace pdkv {
 namespace {
 
-constexpr Sharing kSharing{.chunk = kMiB, .worth_it = 2 * kMiB};
+constexpr Sharing kCmaSharing{.chunk = kMiB, .worth_it = 2 * kMiB};
 
 class Cma final : public Transport {
  public:
@@ -14,7 +14,7 @@ class Cma final : public Transport {
   Failure read(const Plan& plan, Range range, Deadline deadline) override {
     // Checked before and after, because a dead peer's pid can be given to another process.
     if (auto gone = check_alive(lifeline_)) return gone;
-    Failure failure = read_chunks(range, kSharing, deadline,
+    Failure failure = read_chunks(range, kCmaSharing, deadline,
                                   [&](size_t, Range chunk) { return copy(plan, chunk); });
     if (auto gone = check_alive(lifeline_)) return gone;
     return failure;

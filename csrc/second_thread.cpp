@@ -24,11 +24,11 @@ constexpr Clock::duration kLongestRest = 128ms;
 constexpr Clock::duration kUndisturbed = 4ms;
 
 // A process has one second thread at most. Only whoever set `taken` uses `rest`.
-struct {
+struct SecondThread {
   std::atomic<bool> taken = false;
   std::atomic<Clock::time_point> rest_until{};
   Clock::duration rest = kShortestRest;
-} second;
+} second_thread;
 
 class Job {
  public:
@@ -79,11 +79,11 @@ void assist(Job& job, Clock::time_point asked) {
     sched_yield();
     const auto now = Clock::now();
     if (now - offered > kKeptTheCore) {
-      second.rest_until = now + second.rest;
-      second.rest = std::min(2 * second.rest, kLongestRest);
+      second_thread.rest_until = now + second_thread.rest;
+      second_thread.rest = std::min(2 * second_thread.rest, kLongestRest);
       return;
     }
-    if (offered - asked > kUndisturbed) second.rest = kShortestRest;
+    if (offered - asked > kUndisturbed) second_thread.rest = kShortestRest;
     if (!job.step(1)) return;
   }
 }
@@ -94,19 +94,19 @@ bool has_second_core() {
 }
 
 void try_second_thread(const std::shared_ptr<Job>& job) {
-  if (second.taken || job->bytes_left() < job->sharing().worth_it) return;
+  if (second_thread.taken || job->bytes_left() < job->sharing().worth_it) return;
   const auto now = Clock::now();
-  if (now < second.rest_until.load() || second.taken.exchange(true)) return;
+  if (now < second_thread.rest_until.load() || second_thread.taken.exchange(true)) return;
   try {
     // Detached, so that the caller never waits for a thread that has not been given a core yet.
     std::thread([job, now] {
       pthread_setname_np(pthread_self(), "pdkv-copy");
       assist(*job, now);
-      second.taken = false;
+      second_thread.taken = false;
     }).detach();
   } catch (const std::system_error&) {
-    second.rest_until = now + kLongestRest;  // out of threads: the caller does it all
-    second.taken = false;
+    second_thread.rest_until = now + kLongestRest;  // out of threads: the caller does it all
+    second_thread.taken = false;
   }
 }
 

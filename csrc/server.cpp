@@ -17,20 +17,6 @@ constexpr uint64_t kBytesPerSend = kMiB;
 constexpr uint64_t kWorthLending = 256 * kKiB;
 constexpr int kSendsPerTurn = 4;
 
-struct Pipe {
-  Fd out, in;
-  size_t held = 0;
-
-  // Nothing if the process is out of descriptors or the user is out of pipe buffers.
-  static std::optional<Pipe> open() {
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0) return {};
-    Pipe pipe{Fd(ends[0]), Fd(ends[1])};
-    if (fcntl(ends[1], F_SETPIPE_SZ, static_cast<int>(kBytesPerSend)) < 0) return {};
-    return pipe;
-  }
-};
-
 // What a stream needs before it can go on.
 enum class Need : uint32_t { kInput = EPOLLIN, kRoom = EPOLLOUT, kClosing = 0 };
 
@@ -66,6 +52,20 @@ class Stream {
   }
 
  private:
+  struct Pipe {
+    Fd out, in;
+    size_t held = 0;
+
+    // Nothing if the process is out of descriptors or the user is out of pipe buffers.
+    static std::optional<Pipe> open() {
+      int ends[2];
+      if (pipe2(ends, O_CLOEXEC) != 0) return {};
+      Pipe pipe{Fd(ends[0]), Fd(ends[1])};
+      if (fcntl(ends[1], F_SETPIPE_SZ, static_cast<int>(kBytesPerSend)) < 0) return {};
+      return pipe;
+    }
+  };
+
   Need receive() {
     while (received_ < input_.size()) {
       const ssize_t got = recv(socket_.get(), &input_[received_], input_.size() - received_, 0);

@@ -11,7 +11,7 @@
 namespace pdkv {
 namespace {
 
-constexpr Sharing kSharing{.chunk = kMiB, .worth_it = 4 * kMiB};
+constexpr Sharing kShmSharing{.chunk = kMiB, .worth_it = 4 * kMiB};
 
 struct View {
   Region at_peer;
@@ -42,7 +42,7 @@ class Shm final : public Transport {
       }
       return Failure{};
     };
-    if (auto failure = read_chunks(range, kSharing, deadline, std::cref(copy))) return failure;
+    if (auto failure = read_chunks(range, kShmSharing, deadline, std::cref(copy))) return failure;
     // The mapping outlives the peer, so the copy itself never notices a death.
     return check_alive(lifeline_);
   }

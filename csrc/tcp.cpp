@@ -12,7 +12,7 @@
 namespace pdkv {
 namespace {
 
-constexpr Sharing kSharing{.chunk = 8 * kMiB, .worth_it = 9 * kMiB};
+constexpr Sharing kTcpSharing{.chunk = 8 * kMiB, .worth_it = 9 * kMiB};
 constexpr uint64_t kBytesPerReceive = kMiB;
 
 // Follows a socket call that moved nothing: waits until it is worth repeating, or says why not.
@@ -68,7 +68,7 @@ class Tcp final : public Transport {
 
   Failure read(const Plan& plan, Range range, Deadline deadline) override {
     if (broken_) return broken_;
-    broken_ = read_chunks(range, kSharing, deadline, [&](size_t lane, Range chunk) {
+    broken_ = read_chunks(range, kTcpSharing, deadline, [&](size_t lane, Range chunk) {
       const int fd = streams_[lane].get();
       if (auto failure = send_request(fd, wire::encode(plan.source, chunk), deadline)) {
         return failure;

@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from pdkv.sim.table import MAX_ADDRESSES, Entry
+from pdkv.sim.table import MAX_ADDRESSES, Entry, Positive
 
 VERSION = 1
 LENGTH = struct.Struct("<I")
@@ -47,7 +47,7 @@ class Reply(msgspec.Struct, frozen=True):
     refusal: str = ""
     cluster_id: int = 0
     caches: list[Entry] = []
-    files: list[tuple[int, int]] = []  # the address and size of each shared allocation
+    files: list[tuple[Positive, Positive]] = []  # each shared allocation's address and size
 
 
 def frame(message: msgspec.Struct) -> bytes:

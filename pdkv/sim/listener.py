@@ -19,7 +19,7 @@ from pdkv.sim.table import Table
 
 MAX_LINKS = 512
 _MAX_CALLERS = 1024
-_PATIENCE = 10.0  # seconds for a caller to finish its handshake
+_PATIENCE = 30.0  # seconds for a caller to finish its handshake
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -16,6 +16,8 @@ MAX_ADDRESSES = 240
 MAX_BYTES = 50 * 2**30
 _MAX_DIMENSIONS = 31
 
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
 
 class Entry(msgspec.Struct, frozen=True):
     """One cache, as a peer learns of it."""
@@ -24,9 +26,9 @@ class Entry(msgspec.Struct, frozen=True):
     model_id: int | None
     is_blocks: bool
     accessible: bool
-    addresses: tuple[int, ...]
-    size: int  # of one tensor
-    stride: int  # of one block or batch entry
+    addresses: Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1)]
+    size: Positive  # of one tensor
+    stride: Positive  # of one block or batch entry
 
 
 class Local(NamedTuple):
