@@ -26,7 +26,7 @@ _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # An address in a ticket or a message: dialling it never needs a name server.
 WireAddress = Annotated[str, Meta(pattern=rf"\A(?:{_OCTET}\.){{3}}{_OCTET}:[1-9][0-9]{{0,4}}\Z")]
 
-_LONGEST = 366 * 86400
+_LONGEST = 366 * 86400  # as good as for ever, and no timer overflows on it
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ]*)")
 _SECONDS = {"": 1, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1}
 _SECONDS |= {"m": 60, "min": 60, "h": 3600}
@@ -44,7 +44,10 @@ _short.maxstring = _short.maxother = 100
 
 def quoted(value: object) -> str:
     """Show someone else's value on one short line."""
-    return _short.repr(value)
+    try:
+        return _short.repr(value)
+    except ValueError:  # it holds an integer with too many digits to print
+        return f"<a huge {type(value).__name__}>"
 
 
 def printable(text: str) -> str:
@@ -82,7 +85,10 @@ def parse_ints(name: str, values: Any) -> "array[int]":
     try:
         if isinstance(values, str | bytes | bytearray | set | frozenset | dict):
             raise TypeError
-        return array("q", values.tolist() if hasattr(values, "tolist") else values)
+        numbers = values.tolist() if hasattr(values, "tolist") else list(values)
+        if numbers and isinstance(numbers[0], bool):  # a mask, not ids
+            raise TypeError
+        return array("q", numbers)
     except (TypeError, OverflowError):
         raise invalid(name, values, "a sequence of integers") from None
 
@@ -97,10 +103,10 @@ def _quantity(value: object, units: Mapping[str, float]) -> float | None:
 
 def parse_seconds(name: str, value: object, *, zero: bool = False) -> float:
     seconds = _quantity(value, _SECONDS)
-    if seconds is None or not (seconds or zero) or seconds > _LONGEST:
+    if seconds is None or not (seconds or zero):
         bound = "" if zero else " above zero"
-        raise invalid(name, value, f"a duration{bound}, up to a year, such as 2.5 or '500ms'")
-    return seconds
+        raise invalid(name, value, f"a duration{bound}, such as 2.5, '30s' or '500ms'")
+    return min(seconds, _LONGEST)
 
 
 def parse_bytes(name: str, value: object) -> int:

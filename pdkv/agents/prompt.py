@@ -1,6 +1,6 @@
 """The prompt side: it offers finished KV, and gets the blocks back."""
 
-import queue
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -53,9 +53,21 @@ class PromptAgent(Agent):
         return agent
 
     def _keep_desk(self) -> None:
-        self._released: queue.SimpleQueue[Released] = queue.SimpleQueue()
+        self._released: list[Released] = []
+        self._ended = False
+        self._news = threading.Condition(threading.Lock())
         with self._loop as node:
-            node.keep_desk(self._settings.lease, self._released.put)
+            node.keep_desk(self._settings.lease, self._on_release)
+            node.ended.then(self._on_release)
+
+    def _on_release(self, released: Released | None) -> None:
+        """None: there will be no more."""
+        with self._news:
+            if released:
+                self._released.append(released)
+            else:
+                self._ended = True
+            self._news.notify_all()
 
     def offer(
         self,
@@ -107,14 +119,10 @@ class PromptAgent(Agent):
         It works on a closed or dead agent too.
         """
         seconds = 0 if timeout == 0 else parse_seconds("timeout", timeout, zero=True)
-        ended = []
-        try:
-            if seconds and self._node.state is not State.DEAD:
-                ended.append(self._released.get(timeout=seconds))
-            while not self._released.empty():
-                ended.append(self._released.get_nowait())
-        except queue.Empty:
-            pass
+        with self._news:
+            if seconds:
+                self._news.wait_for(lambda: self._released or self._ended, seconds)
+            ended, self._released = self._released, []
         return ended
 
     def revoke(self, request_id: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pdkv.agents.loop import log
 from pdkv.agents.workers import Workers
+from pdkv.config import invalid
 from pdkv.core.result import PullResult
 
 
@@ -39,6 +40,8 @@ class Pull:
 
     def add_done_callback(self, callback: Callable[["Pull"], object]) -> None:
         """Call `callback(pull)` at the end, on a thread that callbacks share; or now, if done."""
+        if not callable(callback):
+            raise invalid("callback", callback, "callable")
 
         def call() -> None:
             try:

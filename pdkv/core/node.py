@@ -54,6 +54,7 @@ class Node:
         self.role = role
         self.address = address
         self.state = State.READY
+        self.ended: Signal[None] = Signal(context)  # it is dead, and has wound everything up
         self.holds = Holds(context)
         self.rank: Rank | None = None
         self.desk: Desk | None = None
@@ -179,15 +180,14 @@ class Node:
 
     async def close(self) -> None:
         self.context.dead.set(CLOSED)
-        self._on_death(self.context.dead.value)
-        await self._retiring
+        await self.ended
 
     def _on_death(self, cause: Outcome) -> None:
-        if self.state is not State.DEAD:
-            self.state = State.DEAD
-            if self.desk and cause is not CLOSED:
-                self.desk.abandon()
-            self._retiring = self.context.spawn(self._retire(cause, self._retiring))
+        self.state = State.DEAD
+        if self.desk and cause is not CLOSED:
+            self.desk.abandon()
+        self._retiring = self.context.spawn(self._retire(cause, self._retiring))
+        self._retiring.then(self.ended.set)
 
     async def _retire(self, cause: Outcome, earlier: Awaitable[None]) -> None:
         context = self.context
