@@ -7,7 +7,7 @@ in a process. They talk over loopback.
 import importlib
 import multiprocessing
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from multiprocessing.connection import Connection
@@ -28,6 +28,7 @@ _PATIENCE = 120.0  # seconds for one step, which may include importing torch-npu
 _SHAPE = (4, 8, 4096)  # tensors, blocks, bytes in a block
 
 Bytes = NDArray[np.uint8]
+Options = Mapping[str, Any] | None  # as in the setting backend_options
 
 
 class Verdict(NamedTuple):
@@ -36,26 +37,31 @@ class Verdict(NamedTuple):
     detail: str  # why it failed
 
 
-class _Breach(Exception):
+class Breach(Exception):
     """The library did something other than what the check expects."""
 
 
-class _Engine:
+class Engine:
     """One instance of the library, in a process of its own. Caches are known by model id."""
 
-    def start(self, module: str, device: str, cluster: int, port: int | None) -> Status:
+    def start(
+        self, module: str, device: str, cluster: int, port: int | None, given: Options, wait_ms: int
+    ) -> Status:
         self._library = library = importlib.import_module(module)
         self._device, self._cluster = device, cluster
         self._caches: dict[int, tuple[Any, list[Any]]] = {}
+        role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
+        given = given or {}
+        if not port and given.keys() & {"transfer_backend", "llm.TransferBackend"}:
+            port = next(free_ports(_HOST, None))  # that backend listens at both ends
         options = options_for(
             library,
-            {},
+            given,
             device_id=select_device(device),
             listen=f"{_HOST}:{port}" if port else None,
-            timeout_ms=_TIMEOUT_MS,
+            timeout_ms=wait_ms,
             link_keys=(),
         )
-        role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
         self._datadist = library.LLMDataDist(role, cluster)
         return self._status(self._datadist.init, options)
 
@@ -128,8 +134,8 @@ class _Engine:
         return Status.SUCCESS
 
 
-def _obey(pipe: Connection) -> None:
-    engine = _Engine()
+def _obey(pipe: Connection, kind: type) -> None:
+    engine = kind()
     while True:
         try:
             name, args, keywords = pipe.recv()
@@ -141,15 +147,13 @@ def _obey(pipe: Connection) -> None:
             pipe.send((False, f"{name} raised {type(error).__name__}: {error}"))
 
 
-class _Side:
-    """A process with an _Engine, whose methods are called as if it were here."""
+class Child:
+    """A process with an object of some class, whose methods are called as if it were here."""
 
-    def __init__(self, module: str, device: str) -> None:
-        self.module, self.device = module, device
-        self.cluster = secrets.randbits(63) | 1 << 63  # pdkv's ids use all 64 bits
+    def __init__(self, kind: type) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_obey, args=(theirs,), daemon=True)
+        self._process = context.Process(target=_obey, args=(theirs, kind), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -161,16 +165,13 @@ class _Side:
             self._pipe.send((name, args, keywords))
             if not self._pipe.poll(_PATIENCE):
                 self.kill()
-                raise _Breach(f"{name} did not return within {_PATIENCE:.0f} s")
+                raise Breach(f"{name} did not return within {_PATIENCE:.0f} s")
             ok, value = self._pipe.recv()
         except (EOFError, OSError):
-            raise _Breach(f"the process died in {name}") from None
+            raise Breach(f"the process died in {name}") from None
         if not ok:
-            raise _Breach(value)
+            raise Breach(value)
         return value
-
-    def begin(self, port: int | None) -> Status:
-        return Status(self.start(self.module, self.device, self.cluster, port))
 
     def kill(self) -> None:
         self._process.kill()
@@ -182,10 +183,23 @@ class _Side:
         self.kill()
 
 
+class Side(Child):
+    """An Engine in a process, and what it is started with."""
+
+    def __init__(self, module: str, device: str, options: Options, kind: type = Engine) -> None:
+        super().__init__(kind)
+        self.cluster = secrets.randbits(63) | 1 << 63  # pdkv's ids use all 64 bits
+        self._module, self._device, self._options = module, device, options
+
+    def begin(self, port: int | None, wait_ms: int = _TIMEOUT_MS) -> Status:
+        terms = self._module, self._device, self.cluster, port, self._options, wait_ms
+        return Status(self.start(*terms))
+
+
 class _Pair:
     """The two sides, with a random source cache and an empty destination, not yet linked."""
 
-    def __init__(self, prompt: _Side, decode: _Side) -> None:
+    def __init__(self, prompt: Side, decode: Side) -> None:
         self.prompt, self.decode = prompt, decode
         self.port = next(free_ports(_HOST, None))
         self.source, self.expected = _noise(_SHAPE), np.zeros(_SHAPE, np.uint8)
@@ -215,7 +229,7 @@ def _noise(shape: tuple[int, ...]) -> Bytes:
 
 def _expect(what: str, got: object, want: object) -> None:
     if got != want:
-        raise _Breach(f"{what} gave {got}, not {want}")
+        raise Breach(f"{what} gave {got}, not {want}")
 
 
 def scattered_blocks_arrive_and_nothing_else_changes(pair: _Pair) -> None:
@@ -323,12 +337,17 @@ CHECKS = {
 }
 
 
-def run_check(name: str, module: str, devices: Sequence[str] = ("cpu", "cpu")) -> Verdict:
+def run_check(
+    name: str, module: str, devices: Sequence[str] = ("cpu", "cpu"), options: Options = None
+) -> Verdict:
     """Runs one check on a module ("pdkv.sim" or "llm_datadist") and the two sides' devices."""
-    with closing(_Side(module, devices[0])) as prompt, closing(_Side(module, devices[1])) as decode:
+    with (
+        closing(Side(module, devices[0], options)) as prompt,
+        closing(Side(module, devices[1], options)) as decode,
+    ):
         try:
             CHECKS[name](_Pair(prompt, decode))
-        except _Breach as breach:
+        except Breach as breach:
             return Verdict(name, False, str(breach))
     return Verdict(name, True, "")
 

@@ -1,0 +1,106 @@
+"""`pdkv doctor`: this host, the way to a peer, and the acceptance run."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pdkv.agents.settings import Settings
+from pdkv.cli.doctor.ascend import Ascend
+from pdkv.cli.doctor.findings import Finding, show
+from pdkv.cli.doctor.hardware import acceptance_run
+from pdkv.cli.doctor.host import check_host
+from pdkv.cli.doctor.peer import check_peer
+from pdkv.cli.visiting import settings_from, visiting_options
+from pdkv.config import invalid, parse_address
+from pdkv.errors import InvalidArgumentError
+
+_REPORT = Path("pdkv-hardware-report.json")
+
+
+@click.command()
+@click.argument("address", required=False)
+@click.option("--hardware", is_flag=True, help="The acceptance run, on two devices of this host.")
+@click.option(
+    "--devices",
+    metavar="LIST",
+    help="Free NPUs to use, such as npu:2,npu:3; or cpu, for the simulator.  [default: npu:0,npu:1 "
+    "on an Ascend host, else cpu]",
+)
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help=f"Where --hardware writes its report.  [default: {_REPORT}]",
+)
+@visiting_options
+def doctor(
+    address: str | None, hardware: bool, devices: str | None, report: Path | None, **visiting: Any
+) -> None:
+    """Check this host, and say how to fix each fault.
+
+    With the ADDRESS of a peer's control port, go on to check that port, the secret, the version,
+    each rank's data port and the link. Exits with 1 if a check fails.
+    """
+    if hardware and address:
+        raise click.UsageError("--hardware runs on this host alone, so it takes no ADDRESS")
+    if report and not hardware:
+        raise click.UsageError("--report is for --hardware")
+    peer = None if address is None else parse_address("ADDRESS", address)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        settings = settings_from(**visiting)
+    warnings.filterwarnings("ignore", "ignoring unknown variable")  # once is enough
+    if peer:
+        settings.check_reach(str(peer))
+    ascend = Ascend()
+    chosen = _devices(devices, settings, ascend, 2 if hardware else 1)
+
+    host = _section("This host", check_host(settings, [str(each.message) for each in caught]))
+    if chosen[0] == "cpu":
+        why = "the simulator was chosen" if ascend.present or devices else "no driver or device"
+        found = f"{why}; --devices npu:0 checks the driver, CANN, torch-npu and device IPs"
+        host += _section("Ascend", [Finding("skip", "NPU", found)])
+    else:
+        host += _section("Ascend", ascend.check())
+    findings = list(host)
+    if peer:
+        findings += _section(f"Peer {peer}", check_peer(peer, settings, chosen[0]))
+    if hardware:
+        title = f"Acceptance run on {' and '.join(chosen)}"
+        if chosen[0] == "cpu":
+            title = "Acceptance run, SIMULATED on the CPU: it says nothing about any NPU"
+        findings += _section(title, acceptance_run(settings, chosen, host, report or _REPORT))
+    verdicts = [finding.verdict for finding in findings]
+    click.echo(f"Faults: {verdicts.count('FAIL')}. Warnings: {verdicts.count('warn')}.")
+    raise SystemExit(1 if "FAIL" in verdicts else 0)
+
+
+def _section(title: str, findings: Iterable[Finding]) -> list[Finding]:
+    click.secho(title, bold=True)
+    shown = []
+    for finding in findings:
+        show(finding)
+        shown.append(finding)
+    return shown
+
+
+def _devices(given: str | None, settings: Settings, ascend: Ascend, needed: int) -> list[str]:
+    if given is None:
+        on_npu = settings.backend == "ascend" or (settings.backend == "auto" and ascend.present)
+        given = "npu:0,npu:1" if on_npu else "cpu"
+    devices = [device.strip().lower() for device in given.split(",")]
+    simulated = set(devices) == {"cpu"}
+    if not simulated and not all(re.fullmatch(r"npu:(0|[1-9][0-9]*)", each) for each in devices):
+        raise invalid("--devices", given, "cpu, or NPUs such as npu:0,npu:1")
+    if settings.backend == ("ascend" if simulated else "sim"):
+        raise InvalidArgumentError(
+            f"--devices {given} cannot be used with PDKV_BACKEND={settings.backend}; drop one"
+        )
+    if simulated:
+        return ["cpu"] * needed
+    if len(set(devices[:needed])) < needed:
+        raise invalid("--devices", given, "two different NPUs for --hardware, such as npu:0,npu:1")
+    return devices[:needed]

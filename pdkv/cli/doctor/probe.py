@@ -1,0 +1,108 @@
+"""The library in a child process, with the experiments that need to be next to its memory."""
+
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from pdkv.backend.contract import Bytes, Engine
+from pdkv.backend.datadist import outcome_of
+from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
+from pdkv.status import Status
+
+PAGE = 16 << 10
+_CHUNK = 1 << 20
+
+
+def noise(seed: int, nbytes: int) -> Bytes:
+    """The same bytes in every process, none of them zero."""
+    noisy: Bytes = np.random.PCG64(seed).random_raw(nbytes // 8).view(np.uint8)
+    noisy |= 1
+    return noisy
+
+
+def write(tensor: Any, content: Bytes | int) -> None:
+    """It has finished on return, since the library waits for no stream."""
+    if isinstance(tensor, np.ndarray):
+        tensor[:] = content
+    else:
+        torch = torch_for(str(tensor.device))
+        tensor[:] = content if isinstance(content, int) else torch.from_numpy(content)
+        torch.npu.synchronize(tensor.device)
+
+
+def read(tensor: Any) -> Bytes:
+    array: Bytes = tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy()
+    return array
+
+
+class Probe(Engine):
+    """One buffer, of which any part may be registered. The prompt side's holds noise(0)."""
+
+    def allocate(self, nbytes: int, *, filled: bool) -> None:
+        self._buffer = allocate_bytes(nbytes, None if self._device == "cpu" else self._device)
+        self._views: dict[int, Any] = {}
+        if filled:
+            write(self._buffer, noise(0, nbytes))
+
+    @functools.cached_property
+    def _source(self) -> Bytes:
+        return noise(0, len(self._buffer))
+
+    def view(self, model: int, offsets: list[int], blocks: int, page: int = PAGE) -> Status:
+        """Register a tensor at each offset of the buffer."""
+        library = self._library
+        placement = library.Placement.HOST if self._device == "cpu" else library.Placement.DEVICE
+        desc = library.CacheDesc(len(offsets), [blocks, page], library.DataType.DT_UINT8, placement)
+        base = memory_of("the buffer", self._buffer).address
+        try:
+            self._views[model] = self._datadist.cache_manager.register_blocks_cache(
+                desc,
+                [base + offset for offset in offsets],
+                library.BlocksCacheKey(self._cluster, model),
+                remote_accessible=True,
+            )
+        except library.LLMException as error:
+            return outcome_of(error).status
+        return Status.SUCCESS
+
+    def fetch(self, cluster: int, src: list[int], dst: list[int], model: int = 0) -> Status:
+        """From the peer's first view into one of ours."""
+        pull, key = self._datadist.cache_manager.pull_blocks, self._library.BlocksCacheKey(cluster)
+        return self._status(pull, key, self._views[model], src, dst, tensor_num_per_layer=1)
+
+    def fetch_twice_at_once(self, cluster: int, blocks: list[int]) -> list[Status]:
+        with ThreadPoolExecutor(2) as threads:
+            halves = blocks[::2], blocks[1::2]
+            return list(threads.map(lambda half: self.fetch(cluster, half, half), halves))
+
+    def fetch_all(self, cluster: int, read_bytes: int) -> tuple[Status, float]:
+        """The whole buffer, in reads of one size; and the seconds that it took."""
+        pages = np.arange(len(self._buffer) // PAGE).reshape(-1, read_bytes // PAGE)
+        blocks = pages[::-1].reshape(-1).tolist()  # in falling order, which is never merged
+        started = time.perf_counter()
+        return self.fetch(cluster, blocks, blocks), time.perf_counter() - started
+
+    def wipe(self) -> None:
+        write(self._buffer, 0)
+
+    def written_within(self, seconds: float) -> int:
+        """The bytes that arrive from now on, with no call running."""
+        self.wipe()
+        time.sleep(seconds)
+        return int(np.count_nonzero(read(self._buffer)))
+
+    def wrong_bytes(self, start: int = 0, size: int | None = None) -> int:
+        """Just this range should have the peer's bytes, and the rest should be zero."""
+        stop, held = start + (size or len(self._buffer)), read(self._buffer)
+        wrong = np.count_nonzero(held[:start]) + np.count_nonzero(held[stop:])
+        for at in range(start, stop, _CHUNK):
+            part = slice(at, min(at + _CHUNK, stop))
+            wrong += np.count_nonzero(held[part] != self._source[part])
+        return int(wrong)
+
+    def status_codes(self) -> dict[str, int]:
+        codes = self._library.LLMStatusCode
+        return {name: int(getattr(codes, name)) for name in dir(codes) if name.startswith("LLM_")}
