@@ -1,0 +1,165 @@
+"""vLLM engines and vllm-router as child processes, on this machine's CPU and on loopback.
+
+scripts/serve, tests/vllm and benchmarks/vllm_nixl.py all start theirs here.
+"""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from prometheus_client.parser import text_string_to_metric_families
+
+HOST = "127.0.0.1"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE = 900  # seconds, for a start or a request on a busy machine
+
+_MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors", "merges.txt"]
+_MODEL_FILES += ["special_tokens_map.json", "tokenizer*.json", "vocab.json"]
+_ENGINE_ENVIRONMENT = {
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_ENGINE_READY_TIMEOUT_S": str(PATIENCE),
+    # An engine of one device keeps its worker in the scheduler's process, as it does on an NPU.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Left to itself, each engine would take every core.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def is_free(port):
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError:
+            return False
+        return True
+
+
+_ports = iter(random.sample(range(20000, 30000, 2), 5000))
+
+
+def free_port():
+    """Below the system's own range, so it stays free while an engine starts, as does the next."""
+    return next(port for port in _ports if is_free(port) and is_free(port + 1))
+
+
+class Server:
+    """Starts at once. Use it in a `with` block, which ends it and all of its children."""
+
+    def __init__(self, command, port, log, environment=None):
+        self.port, self.url, self.log = port, f"http://{HOST}:{port}", Path(log)
+        self._killed = False
+        with self.log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", *map(str, command)],
+                env=os.environ | (environment or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def failure(self, what):
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-60:])
+        return RuntimeError(f"{tail}\n\nThe server at {self.url} {what}; its log is {self.log}")
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + PATIENCE
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), self.open("/health"):
+                return self
+            time.sleep(0.25)
+        raise self.failure("did not start")
+
+    def open(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
+        return _http.open(request, timeout=PATIENCE)
+
+    def post(self, path, body):
+        with self.open(path, body) as response:
+            return json.loads(response.read() or "null")
+
+    def metrics(self):
+        """Each series summed over its labels. One with a reason is there as "name:reason" too."""
+        with self.open("/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        totals = {}
+        for name, labels, value, *_ in (each for family in families for each in family.samples):
+            for key in [name, *([f"{name}:{labels['reason']}"] if "reason" in labels else [])]:
+                totals[key] = totals.get(key, 0) + value
+        return totals
+
+    def kill(self):
+        if not self._killed:
+            self._killed = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(20)
+        finally:
+            self.kill()
+
+
+def engine(role, port, log, *, model=SMOLLM2, arguments=(), environment=None, **transfer):
+    """`role` is "producer" or "consumer", and `transfer` goes into --kv-transfer-config."""
+    transfer = {
+        "kv_connector": "PdkvConnector",
+        "kv_role": f"kv_{role}",
+        "kv_load_failure_policy": "recompute",
+    } | transfer
+    command = [
+        *("vllm.entrypoints.openai.api_server", "--host", HOST, "--port", port),
+        *("--model", model_directory(model), "--served-model-name", model),
+        *("--dtype", "float32", "--enforce-eager", "--max-model-len", 1024, "--max-num-seqs", 8),
+        *("--block-size", 32, "--kv-cache-memory-bytes", 256 << 20),
+        *("--kv-transfer-config", json.dumps(transfer), *arguments),
+    ]
+    return Server(command, port, log, _ENGINE_ENVIRONMENT | (environment or {}))
+
+
+def model_directory(model):
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=_MODEL_FILES)
+
+
+def router(prompt, decode, port, log):
+    command = [
+        *("vllm_router.launch_router", "--host", HOST, "--port", port, "--vllm-pd-disaggregation"),
+        *("--prefill", prompt.url, "--decode", decode.url, "--worker-startup-check-interval", 1),
+        *("--prometheus-host", HOST, "--prometheus-port", free_port()),
+        *("--health-check-timeout-secs", 60),
+    ]
+    return Server(command, port, log)
+
+
+def ask_prompt_engine(server, body, path="/v1/completions"):
+    """The first half of a proxy's work, as vllm-router, vllm-ascend's proxy and llm-d all do it."""
+    nulls = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
+    parameters = {"do_remote_decode": True, "do_remote_prefill": False} | nulls
+    short = {"stream": False, "max_tokens": 1, "min_tokens": 1, "kv_transfer_params": parameters}
+    return body | {"kv_transfer_params": server.post(path, body | short)["kv_transfer_params"]}

@@ -1,0 +1,221 @@
+"""vLLM's real scheduler and the real connectors, around a stand-in for the model.
+
+The stand-in writes a number for each layer, head and token that depends on the whole prefix. At
+every step it checks each number that the scheduler believes to be computed.
+"""
+
+import functools
+import itertools
+import time
+import zlib
+
+import torch
+from vllm import SamplingParams
+from vllm.config import (
+    CacheConfig,
+    DeviceConfig,
+    KVTransferConfig,
+    ModelConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.plugins import load_general_plugins
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from pdkv.integrations.vllm.metrics import Stats
+from scripts import vllm_servers as servers
+from tests.vllm.pair import BLOCK, SETTINGS
+
+LAYERS = ["model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn"]
+HEADS = 3
+_ids = itertools.count()
+
+load_general_plugins()
+init_none_hash(sha256)
+
+
+@functools.cache
+def model_config():
+    directory = servers.model_directory(servers.SMOLLM2)
+    return ModelConfig(directory, dtype="float32", max_model_len=512, skip_tokenizer_init=True)
+
+
+def cache_group(layers, kind="FullAttention", **fields):
+    page = {"block_size": BLOCK, "num_kv_heads": HEADS, "head_size": 64, "dtype": torch.float32}
+    if kind == "Mamba":
+        page = {"block_size": BLOCK, "shapes": ((4, 4),), "dtypes": (torch.float32,)}
+    if hasattr(specs, "KVCacheGroupSpec"):
+        return specs.KVCacheGroupSpec(layers, getattr(specs, f"{kind}Spec")(**page, **fields))
+    spec = (specs.MambaSpec if kind == "Mamba" else specs.AttentionSpec)(**page)
+    manager = getattr(managers, f"{kind}Manager").config(**fields)
+    return specs.KVCacheGroup(dict.fromkeys(layers, spec), manager, BLOCK)
+
+
+def request(tokens, parameters=None, *, max_tokens=3, sampling=None, **more):
+    extra = {"kv_transfer_params": parameters}
+    params = SamplingParams(max_tokens=max_tokens, extra_args=extra, **(sampling or {}))
+    hasher = get_request_block_hasher(BLOCK, sha256)
+    name = more.pop("request_id", f"request-{next(_ids)}")
+    return Request(name, list(tokens), params, None, block_hasher=hasher, **more)
+
+
+class Engine:
+    def __init__(
+        self,
+        role,
+        *,
+        tp=1,
+        pp=1,
+        index=0,
+        num_blocks=40,
+        max_num_seqs=8,
+        on_failure="recompute",
+        groups=None,
+        **settings,
+    ):
+        self.config = config = VllmConfig(
+            model_config=model_config(),
+            device_config=DeviceConfig("cpu"),
+            cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
+            parallel_config=ParallelConfig(),
+            scheduler_config=SchedulerConfig(
+                max_num_seqs=max_num_seqs,
+                max_model_len=512,
+                is_encoder_decoder=False,
+                async_scheduling=False,
+            ),
+            kv_transfer_config=KVTransferConfig(
+                kv_connector="PdkvConnector",
+                kv_role=f"kv_{role}",
+                kv_load_failure_policy=on_failure,
+                kv_connector_extra_config=SETTINGS | {"staging_bytes": "8MiB"} | settings,
+            ),
+        )
+        config.cache_config.num_gpu_blocks = num_blocks
+        caches = specs.KVCacheConfig(num_blocks, [], groups or [cache_group(LAYERS)])
+        self.scheduler = Scheduler(
+            config, caches, StructuredOutputManager(config), block_size=BLOCK
+        )
+        parallel = config.parallel_config
+        parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
+        parallel.data_parallel_index = index
+        self.workers, self._heads, handshakes = [], [], {}
+        for stage, rank in itertools.product(range(pp), range(tp)):
+            parallel.rank = stage * tp + rank
+            worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, caches)
+            heads = range(HEADS) if tp == 1 else [rank // (tp // HEADS)]
+            shape = num_blocks, len(heads), BLOCK, 128
+            layers = {name: torch.full(shape, -1.0) for name in LAYERS[stage::pp]}
+            worker.register_kv_caches(layers)
+            self.workers.append(worker)
+            handshakes[stage, rank] = worker.get_handshake_metadata()
+            for (name, tensor), (at, head) in itertools.product(layers.items(), enumerate(heads)):
+                self._heads.append((tensor[:, at], LAYERS.index(name) * HEADS + head))
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
+        self._aggregator = KVOutputAggregator(len(self.workers))
+        self._stats = Stats()
+        self.computed = 0  # prompt tokens that the model has run
+        self.loads_ended = []
+        self.parameters = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for connector in (self.scheduler.connector, *self.workers):
+            connector.shutdown()
+
+    def add(self, *requests):
+        for each in requests:
+            self.scheduler.add_request(each)
+        return requests[0]
+
+    def abort(self, aborted):
+        self.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        ids = list(plan.num_scheduled_tokens)
+        sampled = [self._run(name, count) for name, count in plan.num_scheduled_tokens.items()]
+        outputs = [
+            ModelRunnerOutput(
+                req_ids=ids,
+                req_id_to_index={name: at for at, name in enumerate(ids)},
+                sampled_token_ids=sampled,
+                kv_connector_output=self._hooks(worker, plan),
+            )
+            for worker in self.workers
+        ]
+        output = self._aggregator.aggregate(outputs)
+        self.loads_ended += output.kv_connector_output.finished_recving or ()
+        self.scheduler.connector.get_kv_connector_stats = self._keep_stats
+        for batch in self.scheduler.update_from_output(plan, output).values():
+            self.parameters |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
+
+    def _keep_stats(self):
+        connector = self.scheduler.connector
+        self._stats.aggregate(type(connector).get_kv_connector_stats(connector))
+
+    @staticmethod
+    def _hooks(worker, plan):
+        worker.bind_connector_metadata(plan.kv_connector_metadata)
+        worker.start_load_kv(None)
+        worker.wait_for_save()
+        sent, received = worker.get_finished(plan.finished_req_ids)
+        return KVConnectorOutput(
+            finished_sending=sent,
+            finished_recving=received,
+            invalid_block_ids=worker.get_block_ids_with_load_errors(),
+            kv_connector_stats=worker.get_kv_connector_stats(),
+            kv_connector_worker_meta=worker.build_connector_worker_meta(),
+        )
+
+    def _run(self, name, count):
+        running = self.scheduler.requests[name]
+        stop, tokens = running.num_computed_tokens, list(running.all_token_ids)
+        start = stop - count
+        self.computed += max(0, min(stop, running.num_prompt_tokens) - start)
+        seed = zlib.crc32(repr(running.cache_salt).encode())
+        sums = itertools.accumulate(
+            tokens[:stop], lambda so_far, token: zlib.crc32(b"%d" % token, so_far), initial=seed
+        )
+        values = (torch.tensor(list(sums)[1:]) % 2**20 * 8).float()[:, None]
+        positions = torch.arange(stop)
+        (table,) = self.scheduler.kv_cache_manager.get_block_ids(name)
+        blocks, rows = torch.tensor(table)[positions // BLOCK], positions % BLOCK
+        for head, number in self._heads:
+            head[blocks[start:], rows[start:]] = values[start:] + number
+            right = (head[blocks, rows] == values + number).all(1) | (blocks == 0)
+            assert right.all(), f"{name} has wrong KV from token {right.int().argmin()}"
+        return [7] if stop == len(tokens) else []
+
+    def run_until(self, condition):
+        deadline = time.monotonic() + 90
+        while not condition():
+            assert time.monotonic() < deadline
+            self.step()
+            time.sleep(0.001)
+
+    def drain(self):
+        """Run until nothing is left, and check that every block has come back."""
+        self.run_until(lambda: not self.scheduler.has_requests())
+        assert self.scheduler.kv_cache_manager.usage == 0
+
+    def ticket(self, tokens, **more):
+        asked = self.add(request(tokens, {"do_remote_decode": True}, max_tokens=1, **more))
+        self.run_until(asked.is_finished)
+        return self.parameters[asked.request_id]
+
+    def count(self, name):
+        return self._stats.reduce().get(name, 0)
