@@ -42,7 +42,7 @@ def _native_module() -> Finding:
     kernel = f"the {_native.copy_kernel()} kernel"
     if np.array_equal(copied, blocks[[3, 1]]):
         return Finding("ok", "native module", f"{kernel} gathers the right bytes")
-    fix = "build pdkv again on this host: pip install --force-reinstall --no-binary pdkv pdkv"
+    fix = "build pdkv again on this host, with `pip install --force-reinstall .` in its source"
     return Finding("FAIL", "native module", f"{kernel} gathers wrong bytes", fix)
 
 
