@@ -1,7 +1,6 @@
 """Many pulls, peers, blocks and offers."""
 
 import itertools
-import queue
 import resource
 import time
 import tracemalloc
@@ -57,21 +56,18 @@ def _crowds(stack, side, processes, each):
 
 
 def _pull_all(reader, source, offers):
-    """Pulls of one block, with IN_FLIGHT running at a time. Gives the seconds."""
-    agent, ended, held = reader.agent, queue.SimpleQueue(), {}
-    free, started = list(range(IN_FLIGHT)), time.perf_counter()
-    for ticket, src in offers:
-        block = free.pop() if free else ended.get()
-        if block in held:
-            finish(held[block][0])
-        pull = agent.pull(ticket, into=[block])
-        pull.add_done_callback(lambda _, block=block: ended.put(block))
-        held[block] = pull, src
-    for pull, _ in held.values():
+    """Pulls of one block. Each starts when the one IN_FLIGHT before it has ended."""
+    agent, window = reader.agent, {}
+    started = time.perf_counter()
+    for (ticket, src), block in zip(offers, itertools.cycle(range(IN_FLIGHT))):
+        if block in window:
+            finish(window[block][0])
+        window[block] = agent.pull(ticket, into=[block]), src
+    for pull, _ in window.values():
         finish(pull)
     seconds = time.perf_counter() - started
-    sources = [src[0] for _, src in held.values()]
-    reader.pool.check(source, sources, list(held), len(held) * source.block_size)
+    sources = [src[0] for _, src in window.values()]
+    reader.pool.check(source, sources, list(window), len(window) * source.block_size)
     return seconds
 
 

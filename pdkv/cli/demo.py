@@ -20,7 +20,7 @@ from pdkv.cli.bench.tables import duration, size
 from pdkv.cli.rig import model as models
 from pdkv.cli.rig.child import Child
 from pdkv.cli.rig.pool import Pool
-from pdkv.cli.rig.prompt import Host, LocalPrompt, Offering
+from pdkv.cli.rig.prompt import LOOPBACK, Host, LocalPrompt, Offering
 from pdkv.cli.rig.workloads import Side, Workload
 from pdkv.config import quoted
 from pdkv.sim import Fault
@@ -116,7 +116,8 @@ def demo(model: str | None, prompt: str | None) -> None:
         stack.enter_context(story.listening())
         wave = max(2, -(-cast.blocks // _WAVES))  # a wave of one block could not shrink
         policy = pdkv.Policy(wave_blocks=wave, max_attempts=3)
-        decode = stack.enter_context(pdkv.DecodeAgent(cast.cache, policy=policy, path="direct"))
+        decode = pdkv.DecodeAgent(cast.cache, policy=policy, path="direct", **LOOPBACK)
+        stack.enter_context(decode)
         for number, scene in enumerate(_SCENES, start=1):
             skip = -(-cast.blocks // wave) // 2 if scene.halfway else 0
             fault = partial(Fault, "pull", skip=skip, times=scene.times, landed=0.5 * scene.halfway)

@@ -14,6 +14,7 @@ from tests.engines import eventually
 ROOT = Path(__file__).parents[2]
 PDKV = [sys.executable, "-m", "pdkv"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ESTABLISHED = "01"
 
 
 @contextlib.contextmanager
@@ -69,4 +70,10 @@ def is_running(child):
 
 
 def has_links(child):
-    return any(each.status == psutil.CONN_ESTABLISHED for each in child.net_connections("tcp"))
+    """psutil would look for its connections in our network namespace, and not in its own."""
+    folder, held = Path(f"/proc/{child.pid}"), set()
+    for descriptor in (folder / "fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            held.add(os.readlink(descriptor))
+    rows = map(str.split, (folder / "net/tcp").read_text().splitlines())
+    return any(row[3] == _ESTABLISHED and f"socket:[{row[9]}]" in held for row in rows)

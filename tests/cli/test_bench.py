@@ -85,6 +85,7 @@ def test_unequal_layouts_are_staged_and_only_the_wanted_heads_move():
     "options, words",
     [
         ("--prompt-layout tp=0", "tp in --prompt-layout must be a whole number, at least 1"),
+        ("--prompt-layout tp=800", "tp in --prompt-layout must be at most 64"),
         ("--decode-layout DHN", "--decode-layout must be some of NHD or HND"),
         ("--seconds soon", "--seconds must be a duration"),
         ("--role decode", "--role decode and --peer HOST:PORT go together"),

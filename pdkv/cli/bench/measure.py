@@ -37,7 +37,7 @@ class Speed(Struct):
     sample_bytes_per_second: list[float]
     median_seconds: float
     p99_seconds: float
-    modelled_link_seconds: float | None  # for one pull
+    modelled_link_seconds: float | None  # for one pull, summed over its links
     memcpy_bytes_per_second: float | None
     memory_bytes: int | None  # peak private memory that the pulls took, on both sides
     checked_bytes: int

@@ -8,6 +8,7 @@ from typing import Any
 
 import pdkv
 from pdkv.cache.memory import require
+from pdkv.cli.rig.prompt import LOOPBACK
 from pdkv.config import quoted
 
 _REMEDY = "install pdkv's 'model' extra: pip install 'pdkv[model]'"
@@ -141,7 +142,7 @@ class ModelPrompt:
         self._blocks = list(range(2 * needed - 1, 0, -2))
         paged = PagedModel(self._model, num_blocks=2 * needed, block_size=block_size)
         paged.prefill(tokens, self._blocks, range(len(self._tokens)))
-        self._agent = pdkv.PromptAgent(paged.cache)
+        self._agent = pdkv.PromptAgent(paged.cache, **LOOPBACK)
         return self._blocks
 
     def offer(self, request_id: str) -> dict[str, Any]:

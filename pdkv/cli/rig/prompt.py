@@ -13,12 +13,15 @@ from pdkv.cli.rig.gauge import Gauge, Growth
 from pdkv.cli.rig.pool import Pool
 from pdkv.cli.rig.workloads import Side
 
+# Whatever a shell's PDKV_* variables say of the real deployment.
+LOOPBACK = {"listen": "127.0.0.1:0", "advertise": "127.0.0.1", "backend": "sim"}
+
 
 @dataclass(frozen=True)
 class Host:
     """What a machine brings to a run: its agents' settings, and its first device if it has any."""
 
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=LOOPBACK.copy)
     device: str | None = None
 
     def after(self, devices: int) -> "Host":

@@ -2,25 +2,29 @@
 
 import random
 from collections.abc import Iterator
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from pdkv.cache.layout import TOKEN_ORDERS
 from pdkv.config import invalid, parse_int
 
 ITEM_BYTES = 2  # every workload is float16
+MOST_RANKS = 64  # each is a process
+
+Count = Annotated[int, Meta(ge=1)]  # checked where it comes from another host
 
 
 class Workload(Struct, frozen=True):
     """A layer has a tensor for each of `head_dims`. One pull takes `pull_blocks` of the pool."""
 
     name: str
-    layers: int
-    kv_heads: int
-    head_dims: tuple[int, ...]
-    block_size: int
-    pool_blocks: int
-    pull_blocks: int
+    layers: Count
+    kv_heads: Count
+    head_dims: tuple[Count, ...]
+    block_size: Count
+    pool_blocks: Count
+    pull_blocks: Count
 
     @property
     def tokens(self) -> int:
@@ -52,8 +56,8 @@ class Arrangement(Struct, frozen=True):
     """How one side holds a workload. With no `block_size`, it has the workload's own."""
 
     order: str = "NHD"
-    block_size: int | None = None
-    tp: int = 1
+    block_size: Count | None = None
+    tp: Annotated[int, Meta(ge=1, le=MOST_RANKS)] = 1
 
     @classmethod
     def parse(cls, name: str, text: str) -> "Arrangement":
@@ -67,6 +71,8 @@ class Arrangement(Struct, frozen=True):
                 numbers[key.lower()] = parse_int(f"{key} in {name}", value, 1)
             else:
                 raise invalid(name, text, "some of NHD or HND, block=N and tp=N, with commas")
+        if numbers.get("tp", 1) > MOST_RANKS:
+            raise invalid(f"tp in {name}", numbers["tp"], f"at most {MOST_RANKS}")
         return cls(order, numbers.get("block"), numbers.get("tp", 1))
 
     def __str__(self) -> str:
