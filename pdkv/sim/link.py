@@ -96,8 +96,8 @@ class Link:
             try:
                 if begin < end:
                     _read(route, plan, begin, end, timeout, modelled * (end - begin) / plan.nbytes)
-            except LLMException:
-                if not fault.reused:
+            except LLMException as error:
+                if not fault.reused or error.status_code == Status.TIMEOUT:  # silent is not dead
                     raise
                 plan.fill(_JUNK)
 
