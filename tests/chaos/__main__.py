@@ -1,0 +1,39 @@
+import time
+
+import click
+
+from tests.chaos.havoc import KINDS
+from tests.chaos.run import Options, run
+
+
+def option(name, kind, text, **more):
+    default = getattr(Options, name.replace("-", "_"))
+    return click.option(
+        f"--{name}", type=kind, default=default, show_default=True, help=text, **more
+    )
+
+
+@click.command()
+@option("pulls", click.IntRange(1), "Go on for so many, and until each fault has struck once.")
+@option(
+    "network", click.Choice(["namespaces", "loopback"]), "Namespaces need root or `unshare -r`."
+)
+@option("faults", click.Choice(KINDS), "Only this kind; may be repeated.", multiple=True)
+@option("seed", int, "For the faults and the requests. Timing is not repeatable.")
+@option("call-timeout", click.FloatRange(0, min_open=True), "The transport timeout, in seconds.")
+@option("slack", click.FloatRange(0), "Further seconds that a pull may be late, on a busy machine.")
+@option("patience", click.FloatRange(0), "Seconds to wait for the fleet to come to rest.")
+@option("plant", bool, "Plant bugs, to see the checks fail.", is_flag=True)
+@option("log", click.Choice(["INFO", "WARNING", "ERROR", "CRITICAL"]), "The agents' log level.")
+def main(faults, **given):
+    """Pull between 4 prompt and 4 decode engines that are being killed, frozen and cut off."""
+    options, started = Options(faults=list(faults) or None, **given), time.monotonic()
+    if options.network == "loopback" and any("partition" in kind for kind in faults):
+        raise click.UsageError("a partition needs --network namespaces")
+    record = run(options, lambda line: click.echo(line, err=True))
+    click.echo(f"{options.network}, seed {options.seed}, {time.monotonic() - started:.0f} s\n")
+    click.echo(record.report())
+    raise SystemExit(bool(record.violations))
+
+
+main()

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.chaos.record import CHECKS
+from tests.chaos.run import Options, run
+
+
+@pytest.mark.timeout(400)
+def test_no_fault_gives_a_wrong_byte_a_leak_or_a_hang():
+    faults = ["kill prompt", "kill rank", "kill decode", "freeze prompt", "freeze decode", "storm"]
+    record = run(Options(pulls=2000, network="loopback", faults=faults, call_timeout=1, slack=10))
+    assert not record.violations, record.report()
+    assert record.waves["direct"] and record.waves["staged"] and record.contests
+    assert record.partial and record.releases["expired"] and record.after_kills()
+
+
+@pytest.mark.timeout(400)
+def test_the_checks_find_planted_bugs():
+    record = run(Options(pulls=800, network="loopback", faults=[], patience=0, plant=True))
+    assert record.violations.keys() >= CHECKS.keys() - {"crash", "recovery"}, record.report()
