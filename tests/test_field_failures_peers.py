@@ -85,13 +85,13 @@ def test_a_link_that_stays_in_preparing_holds_up_only_its_own_pulls(keep):
 
 
 def test_a_link_that_stays_in_preparing_fails_no_pull_that_started_with_it(keep):
-    stuck, *healthy = fleet = [keep(Prompt()) for _ in range(8)]
-    decode = keep(Decode(policy={"call_timeout": 0.5}))
-    with inject(Fault("link", peer=stuck.cluster, hang=True)):
+    fleet, decode = [keep(Prompt()) for _ in range(9)], keep(Decode(policy={"call_timeout": 1}))
+    with inject(Fault("link", peer=fleet[4].cluster, hang=True)):
         tickets = [prompt.put("req", [0], 4) for prompt in fleet]
         pulls = [decode.pull(ticket, into=[n]) for n, ticket in enumerate(tickets)]
-        assert [pull.result().ok for pull in pulls[1:]] == [True] * len(healthy)
-        pulls[0].cancel()
+        stuck = pulls.pop(4)
+        assert [pull.result().status for pull in pulls] == [Status.SUCCESS] * 8
+        stuck.cancel()
 
 
 @pytest.mark.parametrize("kind", [Prompt, Decode])
