@@ -15,25 +15,26 @@ T = TypeVar("T")
 
 
 class Batcher(Generic[T]):
-    """Puts what is submitted at the same moment into as few calls as the limit allows."""
+    """Puts what one party submits at one moment into as few calls as the limit allows."""
 
     def __init__(self, context: Context, job: Callable[[list[T]], Job]) -> None:
         self._context = context
         self._job = job
         self._size = limits.CLUSTERS_PER_CALL
-        self._waiting: list[tuple[T, Signal[Outcome]]] = []
+        self._waiting: dict[object, list[tuple[T, Signal[Outcome]]]] = {}
 
-    def submit(self, item: T) -> Signal[Outcome]:
+    def submit(self, item: T, party: object = None) -> Signal[Outcome]:
         if not self._waiting:
             self._context.last(self._flush)
         outcome: Signal[Outcome] = Signal(self._context)
-        self._waiting.append((item, outcome))
+        self._waiting.setdefault(party, []).append((item, outcome))
         return outcome
 
     def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for at in range(0, len(waiting), self._size):
-            self._context.spawn(self._call(waiting[at : at + self._size]))
+        for waiting in self._waiting.values():
+            for at in range(0, len(waiting), self._size):
+                self._context.spawn(self._call(waiting[at : at + self._size]))
+        self._waiting.clear()
 
     async def _call(self, batch: list[tuple[T, Signal[Outcome]]]) -> None:
         result: JobResult = await self._context.start(self._job([item for item, _ in batch]))

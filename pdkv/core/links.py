@@ -85,8 +85,9 @@ class Links:
             )
             for link, _ in fresh
         )
+        party = object()  # a call that hangs must not take another pull's link with it
         for (link, source), reply in zip(fresh, replies, strict=True):
-            context.spawn(self._establish(link, source, unreached(outcome_of(reply))))
+            context.spawn(self._establish(link, source, unreached(outcome_of(reply)), party))
         return await context.all_of(opened)
 
     def _add(self, rank: RankInfo, owner: object) -> Link:
@@ -96,10 +97,10 @@ class Links:
         link.closed.then(lambda _: self.by_cluster.pop(rank.cluster))
         return link
 
-    async def _establish(self, link: Link, source: Source, outcome: Outcome) -> None:
+    async def _establish(self, link: Link, source: Source, outcome: Outcome, party: object) -> None:
         context = self._context
         if outcome.ok and not link.closing.done:
-            link.call = self._linker.submit(link.rank)
+            link.call = self._linker.submit(link.rank, party)
             outcome = await self._overrun(link) or link.call.value
         if outcome.ok and not link.closing.done and source.calls and source.slot_bytes:
             outcome = await self._price(link)
