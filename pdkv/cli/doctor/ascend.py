@@ -17,7 +17,7 @@ _IMPORT_SECONDS, _TOOL_SECONDS = 120, 10
 
 _IMPORT_LIBRARY = "from llm_datadist import LLMDataDist, LLMConfig; LLMConfig.local_comm_res"
 _IMPORT_TORCH = """
-import torch, torch_npu
+import torch_npu, torch
 count = torch.npu.device_count()
 if not count:
     raise SystemExit("it imports, but sees no NPU")
