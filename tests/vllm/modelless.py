@@ -4,6 +4,7 @@ The stand-in writes a number for each layer, head and token that depends on the 
 every step it checks each number that the scheduler believes to be computed.
 """
 
+import copy
 import functools
 import itertools
 import time
@@ -29,7 +30,7 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -43,6 +44,7 @@ _ids = itertools.count()
 
 load_general_plugins()
 init_none_hash(sha256)
+torch.set_num_threads(1)  # on a busy machine, its threads spend their time waiting for each other
 
 
 @functools.cache
@@ -125,6 +127,7 @@ class Engine:
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._stats = Stats()
+        self.scheduler.connector.get_kv_connector_stats = self._keep_stats
         self.computed = 0  # prompt tokens that the model has run
         self.loads_ended = []
         self.parameters = {}
@@ -148,18 +151,14 @@ class Engine:
         plan = self.scheduler.schedule()
         ids = list(plan.num_scheduled_tokens)
         sampled = [self._run(name, count) for name, count in plan.num_scheduled_tokens.items()]
-        outputs = [
-            ModelRunnerOutput(
-                req_ids=ids,
-                req_id_to_index={name: at for at, name in enumerate(ids)},
-                sampled_token_ids=sampled,
-                kv_connector_output=self._hooks(worker, plan),
-            )
-            for worker in self.workers
-        ]
+        outputs = [copy.copy(EMPTY_MODEL_RUNNER_OUTPUT) for _ in self.workers]
+        for output, worker in zip(outputs, self.workers, strict=True):
+            output.req_ids, output.sampled_token_ids = ids, sampled
+            if hasattr(output, "req_id_to_index"):  # gone in 0.35
+                output.req_id_to_index = {name: at for at, name in enumerate(ids)}
+            output.kv_connector_output = self._hooks(worker, plan)
         output = self._aggregator.aggregate(outputs)
         self.loads_ended += output.kv_connector_output.finished_recving or ()
-        self.scheduler.connector.get_kv_connector_stats = self._keep_stats
         for batch in self.scheduler.update_from_output(plan, output).values():
             self.parameters |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
 

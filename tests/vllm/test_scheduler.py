@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 import pdkv
+from pdkv.integrations.vllm.worker import Worker
 from pdkv.sim import Fault, inject
 from scripts import vllm_servers as servers
 from tests.vllm.modelless import LAYERS, Engine, cache_group, request
-from tests.vllm.pair import BLOCK, SETTINGS
+from tests.vllm.pair import BLOCK, SETTINGS, eventually
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -113,7 +115,8 @@ def test_a_load_ends_once_and_only_after_its_slowest_rank(engine, on_failure):
     fast, slow = Fault("pull", FAILED, times=1), Fault("pull", FAILED, times=1, pause=True)
     with inject(fast, slow) as faults:
         loading = decode.add(request(TOKENS, prompt.ticket(TOKENS)))
-        decode.run_until(lambda: faults.fired == [1, 1])
+        decode.step()
+        eventually(lambda: faults.fired == [1, 1])
         decode.run_until(lambda: loading.is_finished() or loading.num_computed_tokens == 0)
         for _ in range(20):
             decode.step()
@@ -141,10 +144,32 @@ def test_an_abort_keeps_the_blocks_until_the_write_has_stopped(prompt, decode):
     assert decode.count("loaded_tokens") < 199
 
 
+def test_a_load_waits_for_the_work_that_is_queued_on_the_device(prompt, decode, monkeypatch):
+    event = mock.Mock(**{"query.return_value": False})
+    monkeypatch.setattr(Worker, "event", lambda _: event)
+    with inject(Fault("pull", delay=0.001)) as reads:
+        decode.add(request(TOKENS, prompt.ticket(TOKENS)))
+        decode.run_until(lambda: event.query.call_count > 5)
+        assert reads.fired == [0]
+    event.query.return_value = True
+    decode.drain()
+    assert decode.computed == 1
+
+
+def test_a_prompt_rank_waits_for_its_device_only_if_it_runs_a_draft_model(prompt, monkeypatch):
+    event = mock.Mock()
+    monkeypatch.setattr(Worker, "event", lambda _: event)
+    prompt.workers[0].wait_for_save()
+    event.synchronize.assert_not_called()
+    monkeypatch.setattr(prompt.config, "speculative_config", object())
+    prompt.workers[0].wait_for_save()
+    event.synchronize.assert_called_once()
+
+
 def test_a_preempted_request_does_not_load_again(engine, prompt):
     decode = engine("consumer", num_blocks=15)
     prompts = TOKENS, range(5000, 5200)
-    requests = [request(each, prompt.ticket(each), max_tokens=100) for each in prompts]
+    requests = [request(each, prompt.ticket(each), max_tokens=40) for each in prompts]
     with inject(Fault("pull", pause=True)) as faults:
         decode.add(*requests)
         decode.run_until(paused(faults))

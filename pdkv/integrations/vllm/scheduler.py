@@ -118,7 +118,7 @@ class Loads:
         if not _parameter(request, "do_remote_prefill") or request.abort_immediately:
             return
         ticket, context = None, self._prompts.context(request)
-        if context is not None and not request.skip_reading_prefix_cache:
+        if context is not None and not request.sampling_params.skip_reading_prefix_cache:
             given = _parameter(request, "pdkv")
             ticket = self.agent.check(given, tokens=request.prompt_token_ids, context=context)
         if ticket and ticket.num_tokens < request.num_prompt_tokens:
