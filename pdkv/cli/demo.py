@@ -28,6 +28,7 @@ from pdkv.status import Status
 
 _SIDE = Side(Workload("demo", 32, 8, (128, 128), 16, 48, 16))
 _WAVES = 4
+_RELEASE_SECONDS = 10.0
 _NEW_TOKENS = 32
 _MODEL_BLOCK = 4  # tokens; small, so that a short prompt makes several waves
 _PROMPT = (
@@ -91,7 +92,7 @@ class _Cast(NamedTuple):
     prompt_pid: int
     blocks: int  # of one request
     offer: Callable[[str], tuple[dict[str, Any], list[int]]]  # gives a ticket and its blocks
-    released: Callable[[float], list[pdkv.Released]]
+    released: Callable[[], list[pdkv.Released]]
     verify: Callable[[pdkv.PullResult, list[int], list[int]], None]
 
 
@@ -160,7 +161,7 @@ def _play(
     rest = f"recompute {result.recompute}" if result.recompute else "nothing to recompute"
     story.say(f"[{bar}] {loaded} of {total} tokens loaded; {rest}")
     story.say(f"{size(result.nbytes)} in {waves} wave(s), {duration(result.seconds)}")
-    ended = cast.released(10.0)
+    ended = cast.released()
     if [each.blocks for each in ended] != [src]:
         raise pdkv.PdkvError(f"the prompt side should have blocks {src} back, but has {ended}")
     story.say(f"the prompt side has its {len(src)} block(s) back")
@@ -186,7 +187,9 @@ def _patterns(stack: ExitStack, story: _Story) -> _Cast:
             raise pdkv.PdkvError("bytes were left in blocks that hold no loaded token")
         story.say(f"all {checked:,} loaded bytes are right, and other blocks are clean", "green")
 
-    released = partial(child.call, Offering.released)
+    def released() -> list[pdkv.Released]:
+        return child.call(Offering.released, _RELEASE_SECONDS)
+
     return _Cast(pool.cache, child.pid, _SIDE.workload.pull_blocks, offer, released, verify)
 
 
@@ -194,14 +197,14 @@ def _real_model(stack: ExitStack, story: _Story, name: str, text: str) -> _Cast:
     if text.encode(errors="replace").decode() != text:
         raise pdkv.InvalidArgumentError(f"--prompt is not valid UTF-8: {quoted(text)}")
     story.say(f"Loading {name} in both processes.", indent=0)
-    tokenizer, model = models.load(name)  # first, so that it is downloaded only once
+    child = stack.enter_context(Child("prompt", partial(models.ModelPrompt, name)))
+    tokenizer, model = models.load(name)
     tokens = models.encode(tokenizer, text)
     most = getattr(model.config, "max_position_embeddings", len(tokens) + _NEW_TOKENS) - _NEW_TOKENS
     if not 2 <= len(tokens) <= most:
         raise pdkv.InvalidArgumentError(
             f"the prompt has {len(tokens)} token(s), but with this model it needs 2 to {most}"
         )
-    child = stack.enter_context(Child("prompt", partial(models.ModelPrompt, name)))
     num_blocks = 2 * (len(tokens) // _MODEL_BLOCK + 1)
     paged = models.PagedModel(model, num_blocks=num_blocks, block_size=_MODEL_BLOCK)
     expected = models.generate_alone(model, tokens, _NEW_TOKENS)
@@ -219,5 +222,7 @@ def _real_model(stack: ExitStack, story: _Story, name: str, text: str) -> _Cast:
         story.say(f'"{tokenizer.decode(made[:end])}"', "cyan")
         story.say(f"all {_NEW_TOKENS} greedy tokens equal those of one process alone", "green")
 
-    released = partial(child.call, models.ModelPrompt.released)
+    def released() -> list[pdkv.Released]:
+        return child.call(models.ModelPrompt.released, _RELEASE_SECONDS)
+
     return _Cast(paged.cache, child.pid, len(src), offer, released, verify)

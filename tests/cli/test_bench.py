@@ -39,7 +39,7 @@ def test_each_transport_is_timed_checked_and_compared_with_memcpy(tmp_path):
 
 
 def test_format_1_keeps_its_fields():
-    report = measure("-w", "tiny", "-t", "shm")
+    report = measure("-w", "tiny", "-t", "shm", "--device", "cpu")  # torch tensors, as on an NPU
     assert report["format"] == 1
     top = """pdkv started machine backend device two_hosts profile path sim_faults prompt_layout
         decode_layout samples sample_seconds workloads skipped speeds faults"""

@@ -18,9 +18,9 @@ INTO = [9, 2, 11, 5]
 
 @pytest.fixture(scope="module")
 def engines():
-    tokenizer, model = load(SMOLLM)
-    tokens = encode(tokenizer, PROMPT)
     with Child("prompt", partial(ModelPrompt, SMOLLM)) as prompt:
+        tokenizer, model = load(SMOLLM)
+        tokens = encode(tokenizer, PROMPT)
         src = prompt.call(ModelPrompt.prefill, tokens)
         yield SimpleNamespace(model=model, tokens=tokens, prompt=prompt, src=src)
 

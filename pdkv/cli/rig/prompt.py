@@ -87,8 +87,8 @@ class LocalPrompt:
         self._tokens = side.workload.tokens
         self.ranks = ranks = [
             stack.enter_context(Child("prompt", partial(Offering, side, host, rank)))
-            for rank in range(side.arrangement.tp)
-        ]
+            for rank in reversed(range(side.arrangement.tp))  # so that the desk leaves first
+        ][::-1]
         addresses = [rank.call(Offering.rank_address) for rank in ranks if len(ranks) > 1]
         self.address = ranks[0].call(Offering.open_desk, addresses)
         self._gauge: Gauge | None = None
