@@ -15,7 +15,8 @@ def plant(worker):
     def careless_offer(agent, request, blocks, num_tokens, *, readers, **terms):
         if worker.memory and int(request) % 10 == 0:
             worker.memory.views[-1][blocks[0], 0, 0, -1] ^= 1
-        return offer(agent, request, blocks, num_tokens, readers=readers + 1, **terms)
+        readers += int(request) % 2
+        return offer(agent, request, blocks, num_tokens, readers=readers, **terms)
 
     def forgetful_released(agent, timeout):
         times = {5: 0, 6: 2}

@@ -28,10 +28,8 @@ _SHOWN = 5  # violations of each check
 
 class Pull(NamedTuple):
     prompt: object
-    device: object
     started: float
     ended: float
-    ok: bool
 
 
 class Record:
@@ -56,7 +54,7 @@ class Record:
 
     def pull(self, prompt, device, request, answer):
         started, ended, status = answer["started"], answer["ended"], answer["status"]
-        self.pulls.append(Pull(prompt, device, started, ended, status == "SUCCESS"))
+        self.pulls.append(Pull(prompt, started, ended))
         self.statuses[status] += 1
         self.partial += status != "SUCCESS" and answer["tokens"] > 0
         subject = f"request {request} from {prompt.name} to {device.name} ({status})"

@@ -44,15 +44,17 @@ async def _run(fleet, options):
         await asyncio.gather(*(engine.start() for engine in fleet.engines))
         record.note("warming up")
         traffic.start()
-        await _until(lambda: len(record.pulls) >= options.pulls // 10 or _crashed(fleet))
+        while len(record.pulls) < options.pulls // 10 and not _crashed(fleet):
+            await asyncio.sleep(0.1)
         await traffic.stop(PATIENCE)
         before = await _settle(fleet, options.patience, {})
 
         traffic.start()
         havoc = Havoc(fleet, dice, options.faults)
         await havoc.wreak(lambda: len(record.pulls) >= options.pulls or _crashed(fleet))
-        await _see_every_pair_load(fleet)
         await traffic.stop(PATIENCE)
+        pairs = itertools.product(fleet.prompts, fleet.decodes)
+        await asyncio.gather(*(_see_pair_load(traffic, fleet, *pair) for pair in pairs))
         _judge(fleet, before, await _settle(fleet, options.patience, before))
     except GoneError:
         record.violation("crash", "the run could not go on")
@@ -65,23 +67,13 @@ def _crashed(fleet):
     return "crash" in fleet.record.violations
 
 
-async def _until(condition, seconds=float("inf")):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(0.1)
-
-
-async def _see_every_pair_load(fleet):
-    record, since = fleet.record, len(fleet.record.pulls)
-    devices = [device for engine in fleet.decodes for device in engine.devices]
-    pairs = set(itertools.product(fleet.prompts, devices))
-
-    def missing():
-        return pairs - {(pull.prompt, pull.device) for pull in record.pulls[since:] if pull.ok}
-
-    await _until(lambda: not missing() or _crashed(fleet), PATIENCE)
-    for prompt, device in missing():
-        record.violation("recovery", f"{device.name} loads nothing from {prompt.name}")
+async def _see_pair_load(traffic, fleet, prompt, decode):
+    deadline = time.monotonic() + 2 * PATIENCE  # a handshake that a partition caught may last 60 s
+    while (failure := await traffic.try_once(prompt, decode)) and not _crashed(fleet):
+        if time.monotonic() > deadline:
+            fleet.record.violation("recovery", f"{decode.name} from {prompt.name}: {failure}")
+            return
+        await asyncio.sleep(0.2)
 
 
 async def _settle(fleet, seconds, before):

@@ -39,6 +39,15 @@ class Traffic:
         for lane in ended:
             lane.result()
 
+    async def try_once(self, prompt, decode):
+        """Why a fresh request was not loaded, or an empty string."""
+        if not (offer := await self._offer(prompt)):
+            return "the prompt engine makes no offer"
+        answers = await self._pull(prompt, decode, offer)
+        return "; ".join(answer["message"] for answer in answers if answer["message"]) or (
+            "" if any(answer["tokens"] for answer in answers) else "nothing had to be read"
+        )
+
     async def _lane(self, prompt, decode):
         """One ticket is always waiting, so that a peer is pulled from after it has been struck."""
         offer = await self._offer(prompt)
@@ -93,14 +102,14 @@ class Traffic:
             if dice.random() < 0.01:
                 prompt.head.tell("revoke", request=offer.request)
             await asyncio.wait(pulls, timeout=_STUCK)
-        winners = sum(await asyncio.gather(*pulls))
+        winners = sum(any(rank["tokens"] for rank in each) for each in await asyncio.gather(*pulls))
         self._record.contests += len(engines) > 1
         if winners > offer.readers:
             too_many = f"{winners} engines loaded request {offer.request}, not {offer.readers}"
             self._record.violation("too many readers", too_many)
 
     async def _pull(self, prompt, decode, offer):
-        """Whether any rank loaded anything."""
+        """The answers of the ranks that lived to give one."""
         dice = self._dice
         terms = {
             "request": offer.request,
@@ -114,7 +123,7 @@ class Traffic:
         for device, answer in zip(decode.devices, answers, strict=True):
             if answer:
                 self._record.pull(prompt, device, offer.request, answer)
-        return any(answer and answer["tokens"] for answer in answers)
+        return [answer for answer in answers if answer]
 
 
 async def _answers(futures):

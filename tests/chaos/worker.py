@@ -160,15 +160,15 @@ class Worker:
         if found.shape != right.shape or result.recompute != range(loaded, ticket["num_tokens"]):
             wrong.append(f"the result does not add up: {result}")
         elif (misplaced := np.argwhere(found != right)).size:
-            place = tuple(misplaced[0][:3])
-            wrong.append(
-                f"(request, position, tensor, head) {right[place][:4]} holds {found[place][:4]}"
-            )
+            *head, word = misplaced[0]
+            place = (*head, slice(word - word % 4, word - word % 4 + 4))
+            wrong.append(f"(request, position, tensor, head) {right[place]} holds {found[place]}")
         if memory.read(own[:skipped] + own[kept:]).any():
             wrong.append("a block that does not count was left written")
         memory.fill(own or result.blocks, 0)
         self.pool.free(own or result.blocks)
-        return {"status": result.status.name, "tokens": loaded - first, "wrong": wrong}
+        ending = {"status": result.status.name, "message": result.message}
+        return ending | {"tokens": loaded - first, "wrong": wrong}
 
     def census(self, _):
         me, stats = psutil.Process(), self.agent.stats()
