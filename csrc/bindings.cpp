@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "blocks.h"
 #include "copy.h"
 #include "gather.h"
 #include "server.h"
@@ -106,6 +107,12 @@ void bind_memory(nb::module_& m) {
     return std::tuple(duplicate(memory->fd()).release(), memory->address(), memory->size());
   });
   m.def("is_mapped", is_mapped);
+  m.def(
+      "mark_blocks",
+      [](nb::bytearray marks, const std::vector<int64_t>& blocks, bool value) {
+        return mark_blocks({static_cast<uint8_t*>(marks.data()), marks.size()}, blocks, value);
+      },
+      "marks"_a, "blocks"_a.noconvert(), "value"_a);
   m.def("copy_kernel", [] { return kernels().front().name; });
   m.def(
       "copy_tokens",

@@ -15,6 +15,11 @@ def find_shared(address: int, size: int, /) -> tuple[int, int, int] | None:
     """The shared allocation that holds a range: a new descriptor, its address and its size."""
 
 def is_mapped(address: int, size: int, /) -> bool: ...
+def mark_blocks(marks: bytearray, blocks: Sequence[int], value: bool) -> int:
+    """Sets each block's byte, all or none, and gives -1; or the position of the first block that
+    is out of range or already so marked. TypeError unless all are plain ints. It keeps the GIL.
+    """
+
 def copy_kernel() -> str:
     """The kernel chosen for this CPU: avx2, neon or portable."""
 

@@ -83,7 +83,7 @@ class Prompt:
     def __init__(self, tokens: Any, context: Any) -> None:
         self.given = tokens is not None or context is not None
         self.tokens = None if tokens is None else parse_ints("tokens", tokens)
-        if not isinstance(context, bytes | bytearray | memoryview | None):
+        if context is not None and not isinstance(context, bytes | bytearray | memoryview):
             raise invalid("context", context, "bytes")
         self.context = bytes(context or b"")
 

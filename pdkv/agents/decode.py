@@ -1,12 +1,12 @@
 """The decode side: it links to prompt engines and pulls their KV."""
 
 import itertools
-import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from pdkv import _native
 from pdkv.agents.agent import parse_event, parse_request_id
 from pdkv.agents.device import Device
 from pdkv.agents.holder import Holding
@@ -38,10 +38,9 @@ class DecodeAgent(Holding):
     def __init__(self, cache: KVCache, **settings: Any) -> None:
         self._callbacks = Workers("pdkv-callbacks", limit=1)
         self._attempts = itertools.count()
-        self._busy: set[int] = set()
-        self._busy_lock = threading.Lock()
         self._start(settings, lambda: self._open_device(cache))
         self._layout = cache._layout
+        self._busy = bytearray(cache.num_blocks)  # those that a running pull may write to
 
     def _install(self, node: Node, device: Device) -> None:
         node.start_puller(device.puller_config())
@@ -152,20 +151,17 @@ class DecodeAgent(Holding):
     def _reserve(self, ticket: Ticket, blocks: list[int], skip: int) -> list[int]:
         layout = self._layout
         written = blocks[skip // layout.block_size : layout.blocks_for(ticket.num_tokens)]
-        with self._busy_lock:
-            if not self._busy.isdisjoint(written):
-                raise InvalidArgumentError(
-                    f"into= has block {min(self._busy.intersection(written))}, which another pull "
-                    "is still writing to; wait for its result"
-                )
-            self._busy.update(written)
+        if (clash := _native.mark_blocks(self._busy, written, True)) >= 0:
+            raise InvalidArgumentError(
+                f"into= has block {written[clash]}, which another pull is still writing to; wait "
+                "for its result"
+            )
         return written
 
     def _end(
         self, future: "Future[PullResult]", written: list[int], result: PullResult | None
     ) -> None:
-        with self._busy_lock:
-            self._busy.difference_update(written)
+        _native.mark_blocks(self._busy, written, False)
         self._loop.resolve(future, result or self._loop.death(_LOST))
 
     def _refuse(

@@ -1,9 +1,9 @@
 """KVCache: one device's paged KV tensors."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pdkv import _native
 from pdkv.cache.layout import TOKEN_ORDERS, Shard
 from pdkv.cache.memory import allocate_tensors, memory_of, parse_dtype
 from pdkv.cache.survey import Placed, survey
@@ -136,13 +136,16 @@ def _place(tensors: object) -> list[Placed]:
 
 def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
     """Distinct block ids of a cache of `num_blocks`, as plain ints."""
-    ids = parse_ints(name, blocks).tolist()
-    if ids and not (min(ids) >= 0 and max(ids) < num_blocks):
-        wrong = next(block for block in ids if not 0 <= block < num_blocks)
-        raise InvalidArgumentError(
-            f"{name}= has block {wrong}, but the cache has blocks 0 to {num_blocks - 1}"
-        )
-    if len(set(ids)) != len(ids):
-        ((block, times),) = Counter(ids).most_common(1)
-        raise InvalidArgumentError(f"{name}= has block {block} {times} times")
-    return ids
+    ids = blocks.copy() if type(blocks) is list else parse_ints(name, blocks).tolist()
+    try:
+        wrong = _native.mark_blocks(bytearray(num_blocks), ids, True)
+    except TypeError:  # a list of something else, such as NumPy's integers
+        return parse_blocks(name, parse_ints(name, ids), num_blocks)
+    if wrong < 0:
+        return ids
+    block = ids[wrong]
+    if 0 <= block < num_blocks:
+        raise InvalidArgumentError(f"{name}= has block {block} {ids.count(block)} times")
+    raise InvalidArgumentError(
+        f"{name}= has block {block}, but the cache has blocks 0 to {num_blocks - 1}"
+    )

@@ -29,7 +29,7 @@ class Read:
     def __init__(self, context: Context, job: ReadBlocks | ReadSlot, nbytes: int) -> None:
         self.job = job
         self.nbytes = nbytes
-        self.done: Signal[Outcome] = Signal(context)
+        self.done: Signal[Outcome | None] = Signal(context)  # None: halted before it started
         self.started = self.lost = False
 
 
@@ -89,21 +89,21 @@ class Link:
             if not outcome.ok and missed in (0, MISSED_HEARTBEATS) and self.up:
                 on_loss(outcome)
 
-    async def read(self, read: Read, halt: Signal[Any]) -> Outcome | None:
-        """Returns once the read can write no more, unless it is `lost`. None: halted unstarted."""
-        if halt.done:
-            return None
-        if not self.up:
-            return GONE
+    def submit(self, read: Read, halt: Signal[Outcome]) -> None:
+        """`read.done` is set once it can write no more, unless it is `lost`."""
+        if halt.done or not self.up:
+            read.done.set(None if halt.done else GONE)
+            return
         self._queue.append(read)
+        halt.then(lambda _: self._withdraw(read))
         if not self._pumping:
             self._pumping = True
             self._context.spawn(self._pump())
-        await self._context.wait(read.done, halt)
+
+    def _withdraw(self, read: Read) -> None:
         if not read.started and not read.done.done:
             self._queue.remove(read)
-            return None
-        return await read.done
+            read.done.set(None)
 
     async def _pump(self) -> None:
         context, small = self._context, False

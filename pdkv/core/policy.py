@@ -105,6 +105,9 @@ EFFECTS: Mapping[Action, Effect] = {
     ),
 }
 
+# These are acted on even when the work that met them had already been stopped.
+GRAVE = (Action.QUARANTINE, Action.DEAD)
+
 
 class Row(NamedTuple):
     action: Action

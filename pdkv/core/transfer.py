@@ -2,20 +2,21 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from pdkv.cache.layout import Layout
 from pdkv.control.messages import (
     Claim,
     Claimed,
     Confirm,
-    Done,
     Heartbeat,
     NotReady,
     Reader,
     Release,
     Reply,
+    Request,
     outcome_of,
+    refuse,
 )
 from pdkv.core import plan
 from pdkv.core.actions import FreeBlocks, Zero
@@ -27,13 +28,11 @@ from pdkv.core.holds import RENEWALS, Holds
 from pdkv.core.kernel import Signal, Tokens
 from pdkv.core.link import GONE, Link
 from pdkv.core.peers import Peer, Peers
-from pdkv.core.policy import EFFECTS, Action
+from pdkv.core.policy import EFFECTS, GRAVE, Action
 from pdkv.core.result import PullResult
 from pdkv.core.wave import Mover
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
-
-T = TypeVar("T")
 
 _LAST_WORD = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
 
@@ -121,7 +120,6 @@ class Transfer:
             await self._insist(self._advance)
         if self._verified < self._total:
             self.stop(self._into.shortfall(device.layout.block_size, ticket.num_tokens))
-        self.stop(OK, None)
 
         for timer in timers:
             timer.cancel()
@@ -129,7 +127,8 @@ class Transfer:
         if not self._released:
             release = Release(ticket.incarnation, ticket.offer, self.order.reader)
             context.request(ticket.address, release)
-        await self._clean_up()
+        if self._verified < self._total or self._distrust:
+            await self._clean_up()
         return None if self._lost else self._result()
 
     def _time_out(self) -> None:
@@ -149,8 +148,12 @@ class Transfer:
         """Repeat `step` as the policy says, until it succeeds or the pull is stopped."""
         while not self.stopped.done:
             outcome = await step()
-            grave = self.context.policy.action(outcome.status) in (Action.QUARANTINE, Action.DEAD)
-            if outcome.ok or (self.stopped.done and (not grave or outcome is self.stopped.value)):
+            if outcome.ok:
+                return
+            if self.stopped.done and (
+                outcome.status is self.stopped.value.status
+                or self.context.policy.action(outcome.status) not in GRAVE
+            ):
                 return
             action, delay = self._attempts.decide(outcome, can_shrink=self._last_wave > 1)
             if delay is None:
@@ -161,12 +164,20 @@ class Transfer:
                 self._last_wave = self._wave_limit = max(1, self._last_wave // 2)
             await self.context.wait(self.stopped, seconds=delay)
 
-    async def _unless_stopped(self, signal: Signal[T]) -> T | None:
-        await self.context.wait(signal, self.stopped)
-        return None if self.stopped.done else signal.value
+    def _ask(self, address: str, request: Request, grace: float = 0.0) -> Signal[Reply]:
+        """A request that is given up `grace` seconds after the pull has been stopped."""
+        context = self.context
+        reply = context.request(address, request)
+        self.stopped.then(
+            lambda cause: reply.done or context.after(grace, lambda: reply.set(refuse(*cause)))
+        )
+        return reply
 
     def _at(self, stage: str, outcome: Outcome) -> Outcome:
-        return Outcome(outcome.status, f"{stage} {self.order.ticket.address}: {outcome.message}")
+        ticket, (status, message) = self.order.ticket, outcome
+        if status is Status.KV_CACHE_NOT_EXIST and ticket.shared:
+            status = Status.PREFIX_NOT_EXIST
+        return Outcome(status, f"{stage} {ticket.address}: {message}")
 
     async def _advance(self) -> Outcome:
         """Go on from the last verified block until the end, or until something fails."""
@@ -174,11 +185,8 @@ class Transfer:
         ready = peers.ready(ticket.address, ticket.incarnation)
         if ready is None:
             connecting = self.context.spawn(peers.connect(ticket.address, ticket.incarnation))
-            outcome = await self._unless_stopped(connecting)
-            if outcome is None:
-                return self.stopped.value
-            if outcome.status is Status.KV_CACHE_NOT_EXIST and ticket.shared:
-                outcome = Outcome(Status.PREFIX_NOT_EXIST, outcome.message)
+            self.stopped.then(connecting.set)
+            outcome = await connecting
             ready = peers.ready(ticket.address, ticket.incarnation)
             if not outcome.ok or ready is None:
                 return self._at("link to", GONE if outcome.ok else outcome)
@@ -195,13 +203,11 @@ class Transfer:
         claim = Claim(
             ticket.incarnation, ticket.offer, order.reader, ticket.num_tokens, ticket.digest
         )
-        reply: Reply | None = NotReady()
+        reply = await self._ask(ticket.address, claim)
         while isinstance(reply, NotReady):
-            reply = await self._unless_stopped(self.context.request(ticket.address, claim))
-        if reply is None:
-            return self.stopped.value
+            reply = await self._ask(ticket.address, claim)
         if not isinstance(reply, Claimed):
-            return self._at("claim at", self._refused(reply, Claimed))
+            return self._at("claim at", outcome_of(reply, Claimed))
         for source in peer.sources:  # the library does not check source bounds
             layout, blocks = source.rank.layout, reply.blocks
             if len(blocks) < layout.blocks_for(ticket.num_tokens) or not (
@@ -215,12 +221,6 @@ class Transfer:
             turns = self._device.turns_at(order.pool)
             self.context.spawn(self._into.fill(turns, self._attempts, self.stopped))
         return OK
-
-    def _refused(self, reply: Reply, expected: type[Reply]) -> Outcome:
-        outcome = outcome_of(reply, expected)
-        if outcome.status is Status.KV_CACHE_NOT_EXIST and self.order.ticket.shared:
-            return Outcome(Status.PREFIX_NOT_EXIST, outcome.message)
-        return outcome
 
     async def _waves(self, peer: Peer, links: list[Link]) -> Outcome:
         """Each wave is confirmed while the next one moves."""
@@ -252,8 +252,11 @@ class Transfer:
             if confirming:
                 await confirming
             if outcome.ok and self._verified == at:
-                confirming = context.spawn(self._confirm(wave, release=wave.stop == into.goal))
                 at = wave.stop
+                if at == into.goal:
+                    await self._confirm(wave, release=True)
+                else:
+                    confirming = context.spawn(self._confirm(wave, release=False))
         if confirming:
             await confirming
         return outcome
@@ -277,7 +280,7 @@ class Transfer:
 
     async def _confirm(self, wave: plan.Wave, release: bool) -> None:
         """Count a wave once the prompt side says that it held the blocks throughout."""
-        context, ticket = self.context, self.order.ticket
+        ticket = self.order.ticket
         # A staged read has had its rank's word already, and a desk speaks for its own device.
         ranks = [
             read.source.rank
@@ -285,19 +288,14 @@ class Transfer:
             if isinstance(read, plan.Direct) and read.source.rank.address != ticket.address
         ]
 
-        async def answer(reply: Signal[Reply]) -> Outcome:
-            await context.wait(reply, self.stopped)
-            await context.wait(reply, seconds=_LAST_WORD)
-            return self._refused(reply.value, Done) if reply.done else self.stopped.value
-
         async def ask() -> Outcome:
-            for reply in [context.request(r.address, Heartbeat(r.cluster, 0)) for r in ranks]:
-                outcome = await answer(reply)
+            for reply in [self._ask(r.address, Heartbeat(r.cluster, 0), _LAST_WORD) for r in ranks]:
+                outcome = outcome_of(await reply)
                 # NOT_YET_LINK is from the same cluster, whose memory is all that matters here.
                 if outcome.status not in (Status.SUCCESS, Status.NOT_YET_LINK):
                     return self._at("confirm with a rank of", outcome)
             request = Confirm(ticket.incarnation, ticket.offer, self.order.reader, release)
-            outcome = await answer(context.request(ticket.address, request))
+            outcome = outcome_of(await self._ask(ticket.address, request, _LAST_WORD))
             if not outcome.ok:
                 return self._at("confirm at", outcome)
             self._verified, self._released = wave.stop, release

@@ -8,7 +8,7 @@ from pdkv.core.actions import Copy, ReadBlocks, ReadSlot
 from pdkv.core.context import Context
 from pdkv.core.kernel import Signal, Tokens
 from pdkv.core.link import Link, Read
-from pdkv.core.policy import Action
+from pdkv.core.policy import GRAVE
 from pdkv.status import OK, Outcome, Status
 
 _SLOT_LEASE_CALLS = 3  # a slot may wait for the call ahead of it, and then be read
@@ -53,7 +53,7 @@ class Mover:
             self._failure = self._failure or self.halt.value
         elif not outcome.ok:
             outcome = Outcome(outcome.status, f"read from {link.rank.address}: {outcome.message}")
-            grave = self._context.policy.action(outcome.status) in (Action.QUARANTINE, Action.DEAD)
+            grave = self._context.policy.action(outcome.status) in GRAVE
             # A read that found its link gone is only the echo of the failure that took it down.
             if grave or not self._failure or self._failure.status is Status.NOT_YET_LINK:
                 self._failure = outcome
@@ -61,7 +61,8 @@ class Mover:
 
     async def _read(self, link: Link, read: Read, pieces: int) -> Outcome | None:
         self._queued.append(read)
-        outcome = await link.read(read, self.halt)
+        link.submit(read, self.halt)
+        outcome = await read.done
         self.lost |= read.lost
         if outcome and outcome.ok:
             self.nbytes += read.nbytes

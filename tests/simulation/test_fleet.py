@@ -43,7 +43,8 @@ BUGS = {
         Link._settles, "teardown = await self.closed", "teardown = OK", "no late write",
     ),
     "a cancelled pull does not wait for its running read": (
-        Link.read, "return await read.done", "return read.done.value if read.done.done else None",
+        Link._withdraw, "if not read.started and", "if read.started:\n        read.done.set(None)"
+        + "\n    elif",
         "no late write|no wrong byte",
     ),
     "blocks that do not count are not zeroed": (
