@@ -32,8 +32,8 @@ def describe(name, thing):
     elif issubclass(thing, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in thing)
     else:
-        made_by_us = inspect.isfunction(thing.__init__) and not dataclasses.is_dataclass(thing)
-        yield name + (call_of(thing.__init__) if made_by_us else "")
+        plain = inspect.isfunction(thing.__init__) and not dataclasses.is_dataclass(thing)
+        yield name + (call_of(thing.__init__) if plain and thing is not pdkv.Pull else "")
         ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("pdkv")]
         members = {each for kind in ours for each in [*vars(kind), *inspect.get_annotations(kind)]}
         for member in sorted(each for each in members if not each.startswith("_")):

@@ -74,7 +74,7 @@ class Agent:
             raise invalid("addresses", addresses, "a list of 'host:port' strings")
         pairs = [(given, str(parse_address("an address", given))) for given in addresses]
         for _, address in pairs:
-            self._settings.check_reach(address)
+            self._settings._check_reach(address)
         return pairs
 
     @property

@@ -129,15 +129,15 @@ class Settings:
                 f"listen={self.listen} names no host that peers can dial; set advertise= to this "
                 "host's address"
             )
-        self.check_reach(self.listen.host)
-        self.check_reach(self.host)
+        self._check_reach(self.listen.host)
+        self._check_reach(self.host)
 
     @property
     def host(self) -> str:
         """The host that peers dial, and that links start from."""
         return self.advertise or self.listen.host
 
-    def check_reach(self, address: str) -> None:
+    def _check_reach(self, address: str) -> None:
         """Refuse to listen on, or to dial, anything but loopback without a secret."""
         if not (is_loopback(address) or self.secret or self.insecure):
             raise InvalidArgumentError(

@@ -18,7 +18,7 @@ class Visitor:
         """Ask every `ip:port` at once. One that fails or is silent gives a Refusal in its place."""
         context = self._loop.node.context
         for address in addresses:
-            self._settings.check_reach(address)
+            self._settings._check_reach(address)
 
         async def ask() -> list[Reply]:
             return await context.all_of(context.request(at, request) for at in addresses)

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import logging
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,9 +20,11 @@ from pdkv.control.ports import free_ports
 from pdkv.errors import InvalidArgumentError
 from pdkv.status import Outcome, Status
 
+log = logging.getLogger("pdkv")
+
 # Plain ints: pyzmq's flag enums cost more than the calls that they are passed to.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_POLLIN, _EVENTS = int(zmq.POLLIN), int(zmq.EVENTS)
+_POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
 _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
 _REFUSED = int(zmq.EVENT_CLOSED)
 _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
@@ -46,7 +49,6 @@ class Endpoint:
     """Not thread-safe: one thread sends, polls and closes."""
 
     def __init__(self, keys: Sequence[Keys], wakeup: int) -> None:
-        self.malformed = 0
         self._keys = keys
         self._context = zmq.Context()
         self._dialled: dict[str, _Dialled] = {}
@@ -166,8 +168,8 @@ class Endpoint:
             replies = messages.decode_replies(frame)
         except VersionError as error:
             receiver.on_unreachable(address, Outcome(Status.CACHE_INCOMPATIBLE, str(error)))
-        except MalformedFrameError:
-            self.malformed += 1
+        except MalformedFrameError as error:
+            log.debug("dropped a control frame: %r", error)
         else:
             for number, reply in replies:
                 receiver.on_reply(address, number, reply)
@@ -177,8 +179,8 @@ class Endpoint:
             requests = messages.decode_requests(frame)
         except VersionError:
             _send(self._server, route, messages.encode([]))  # our header tells them why
-        except MalformedFrameError:
-            self.malformed += 1
+        except MalformedFrameError as error:
+            log.debug("dropped a control frame: %r", error)
         else:
             for number, request in requests:
                 receiver.on_request(route, number, request)
@@ -223,10 +225,12 @@ def _send(socket: "zmq.Socket[bytes]", route: bytes, frame: bytes) -> None:
 
 
 def _read(socket: "zmq.Socket[bytes]") -> Iterator[tuple[bytes, bytes]]:
-    """The waiting messages of two parts."""
+    """The waiting messages of two parts. Every message here has at least two."""
     for _ in range(_FRAMES_PER_TURN):
         if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             return
-        parts = socket.recv_multipart(_NOBLOCK)
-        if len(parts) == 2:
-            yield parts[0], parts[1]
+        parts = socket.recv(_NOBLOCK), socket.recv(_NOBLOCK)
+        if socket.get(_RCVMORE):
+            socket.recv_multipart(_NOBLOCK)
+        else:
+            yield parts

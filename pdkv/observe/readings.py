@@ -106,7 +106,7 @@ class Observer:
 
     def __init__(self, settings: Settings, engines: Mapping[int, Address]) -> None:
         for address in engines.values():
-            settings.check_reach(str(address))
+            settings._check_reach(str(address))
         self.engines = engines
         self._timeout = settings.policy.call_timeout
         self._visitor = Visitor(settings)

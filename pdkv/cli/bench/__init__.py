@@ -112,7 +112,7 @@ def bench(**options: Any) -> None:
     given = {name: options[name] for name in _SETTINGS}
     settings = pdkv.Settings.load(**given)
     if peer and is_loopback(settings.host) and not is_loopback(peer.host):
-        settings.check_reach(str(peer))
+        settings._check_reach(str(peer))
         settings = pdkv.Settings.load(**given | {"listen": f"{remote.address_towards(peer)}:0"})
     device = options["device"] or ("npu:0" if settings.backend == "ascend" else None)
     if device and not re.fullmatch(r"cpu|npu(:[0-9]+)?", device):

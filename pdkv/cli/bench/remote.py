@@ -109,7 +109,7 @@ class RemotePrompt:
     def __init__(
         self, stack: ExitStack, peer: Address, settings: pdkv.Settings, wait: float
     ) -> None:
-        settings.check_reach(str(peer))
+        settings._check_reach(str(peer))
         self.address = ""
         self._peer = peer
         self._socket = stack.enter_context(_socket(zmq.DEALER))

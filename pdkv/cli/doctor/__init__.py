@@ -54,7 +54,7 @@ def doctor(
         settings = settings_from(**visiting)
     warnings.filterwarnings("ignore", "ignoring unknown variable")  # once is enough
     if peer:
-        settings.check_reach(str(peer))
+        settings._check_reach(str(peer))
     ascend = Ascend()
     chosen = _devices(devices, settings, ascend, 2 if hardware else 1)
 

@@ -124,7 +124,7 @@ class _Peer:
             check = f"rank {rank.layout.rank} {name} port"
             try:
                 address = parse_address("its address", text)
-                self._settings.check_reach(str(address))
+                self._settings._check_reach(str(address))
                 # Closed at once: a few idle connections to the library's port stop all linking.
                 socket.create_connection(address, self._timeout).close()
             except PdkvError as error:
