@@ -86,15 +86,13 @@ class Server:
             time.sleep(0.25)
         raise self.failure("did not start")
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, headers=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
-        return _http.open(request, timeout=PATIENCE)
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        return _http.open(urllib.request.Request(self.url + path, data, headers), timeout=PATIENCE)
 
-    def post(self, path, body):
-        with self.open(path, body) as response:
+    def post(self, path, body, headers=None):
+        with self.open(path, body, headers) as response:
             return json.loads(response.read() or "null")
 
     def metrics(self):

@@ -152,15 +152,18 @@ def test_a_rejected_request_gives_the_offer_back(pair):
 
 def test_a_client_that_leaves_during_a_load_frees_blocks_only_after_the_load(pair):
     ticketed = pair.ticketed(pair.body(text("left", 100)))
-    with pair.counting() as grown, pair.faults("pull:hang"):
-        client = http.client.HTTPConnection(servers.HOST, pair.decode.port)
-        headers = {"Content-Type": "application/json"}
-        client.request("POST", "/v1/completions", json.dumps(ticketed), headers)
-        eventually(pair.faults_fired)
-        eventually(lambda: pair.decode.metrics()["vllm:num_requests_waiting"])
-        client.close()
-        eventually(lambda: not pair.decode.metrics()["vllm:num_requests_waiting"])
-        assert pair.decode.metrics()["vllm:kv_cache_usage_perc"] > 0
+    with pair.counting() as grown:
+        with pair.faults("pull:hang"):
+            client = http.client.HTTPConnection(servers.HOST, pair.decode.port)
+            headers = {"Content-Type": "application/json"}
+            client.request("POST", "/v1/completions", json.dumps(ticketed), headers)
+            eventually(pair.faults_fired)
+            eventually(lambda: pair.decode.metrics()["vllm:num_requests_waiting"])
+            client.close()
+            eventually(lambda: not pair.decode.metrics()["vllm:num_requests_waiting"])
+            assert pair.decode.metrics()["vllm:kv_cache_usage_perc"] > 0
+        pair.wait_until_idle()
+        pair.decoded(pair.body("Hello"))  # 0.23 collects a load's counts in the step after it
     assert grown["pulls"] == grown["offers_released"] == 1
 
 

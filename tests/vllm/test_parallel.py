@@ -45,6 +45,8 @@ def test_engines_of_any_shape_give_a_single_engines_output(pair, prompts, prompt
     pair.forget(pair.decode)
     old_ticket, old_engine = pair.ticketed(bodies[3]), pair.prompt
     pair.start(prompt=prompt, decode=decode)
+    if prompt == PP2:  # vLLM's eager CPU worker skips the warm-up that makes a stage's buffers
+        pair.prompt.post("/collective_rpc", {"method": "execute_dummy_batch"})
     with pair.counting() as grown:
         assert pair.decoded(old_ticket) == expected[3]
     restarted = pair.prompt is not old_engine
@@ -57,7 +59,10 @@ def test_engines_of_any_shape_give_a_single_engines_output(pair, prompts, prompt
 
     pair.forget(pair.decode)
     with pair.counting() as grown, pair.faults("pull:FAILED,skip=2,landed=0.5"):
-        assert pair.routed(bodies[-1]) == expected[-1]
+        # Of a pool's engines, only the first says whether a fault has struck.
+        first = {"X-data-parallel-rank": "0"}
+        answer = pair.decode.post("/v1/completions", pair.ticketed(bodies[-1]), first)
+    assert texts(answer) == expected[-1]
     assert 0 < grown["recomputed_tokens"] < wanted[-1]
 
     addresses = [pair.control_address("decode", engine) for engine in range(1 + (decode == DP2))]

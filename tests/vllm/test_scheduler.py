@@ -123,6 +123,7 @@ def test_a_load_ends_once_and_only_after_its_slowest_rank(engine, on_failure):
         assert not decode.loads_ended and decode.scheduler.kv_cache_manager.usage > 0
     decode.drain()
     prompt.drain()
+    decode.step()  # 0.23 collects a load's counts in the step after it
     assert decode.loads_ended == [loading.request_id]
     assert decode.count("pulls[FAILED]") == 1 and decode.count("recomputed_tokens") == 199
     if on_failure == "fail":
