@@ -69,7 +69,7 @@ def test_faults_in_a_third_of_the_pulls_change_no_output(pair, mixed):
 
 @pytest.mark.parametrize("waves", [1, 3])
 def test_a_pull_that_breaks_off_costs_only_the_tail(pair, mixed, waves):
-    body, expected, wanted = (column[-3] for column in mixed)
+    body, expected, wanted = (column[-2] for column in mixed)
     with pair.counting() as grown, pair.faults(f"pull:FAILED,skip={waves},landed=0.5"):
         assert pair.routed(body) == expected
     assert waves * BLOCK <= grown["loaded_tokens"] < wanted
