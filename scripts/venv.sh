@@ -18,8 +18,11 @@ use_venv() {
     fingerprint=$(find pyproject.toml CMakeLists.txt csrc -type f | sort | xargs cat | cksum)
     if [ "$(cat "$stamp" 2>/dev/null)" != "$fingerprint" ]; then
         echo "Installing pdkv${extras:+[$extras]} into .venv ..." >&2
+        # With the build tools kept here, a later install compiles only what has changed.
+        pip install --quiet scikit-build-core nanobind cmake ninja
         # The constraint names the torch release that the tests are run with.
-        pip install --quiet --constraint scripts/constraints.txt --editable ".${extras:+[$extras]}"
+        pip install --quiet --no-build-isolation --constraint scripts/constraints.txt \
+            --editable ".${extras:+[$extras]}"
         echo "$fingerprint" > "$stamp"
     fi
 }

@@ -61,7 +61,7 @@ def monitor(
         if address.port == port and serve_on.host in (address.host, "0.0.0.0"):
             raise InvalidArgumentError(f"--port {port} is where engine {rank} listens; use another")
     for module in ("aiohttp", "prometheus_client"):
-        require(module, "the monitor needs it: pip install 'pdkv[monitor]'")
+        require(module, "the monitor needs it: in pdkv's checkout, pip install '.[monitor]'")
     from aiohttp import web
 
     from pdkv.observe.routes import application

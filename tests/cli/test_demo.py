@@ -61,7 +61,7 @@ def test_a_real_model_answers_the_users_prompt_through_every_fault():
 def test_a_missing_library_is_named_with_its_extra():
     without = "import sys; sys.modules['torch'] = None; from pdkv.cli import main; main()"
     errors = run(sys.executable, "-c", without, "demo", "--model", SMOLLM, code=2)
-    assert "torch cannot be imported" in errors and "pdkv[model]" in errors
+    assert "torch cannot be imported" in errors and ".[model]" in errors
 
 
 def test_a_prompt_needs_a_model():

@@ -157,5 +157,5 @@ def test_a_missing_extra_is_named(keep, tmp_path, module):
     (tmp_path / f"{module}.py").write_text("raise ImportError('it is not installed')")
     agent, env = keep(Prompt()).address, {"PYTHONPATH": str(tmp_path)}
     code, output = run("monitor", "--agent", agent, "--port", 0, env=env)
-    assert code == 2 and module in output and "pip install 'pdkv[monitor]'" in output
+    assert code == 2 and module in output and "pip install '.[monitor]'" in output
     assert run("status", agent, env=env)[0] == 0

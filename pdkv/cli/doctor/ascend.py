@@ -53,7 +53,7 @@ class Ascend:
         yield _imports(
             "torch-npu",
             _IMPORT_TORCH,
-            "pip install 'pdkv[ascend]', with the torch-npu release that matches torch and CANN; "
+            "install pdkv's 'ascend' extra, with the torch-npu that matches torch and CANN; "
             "and check ASCEND_RT_VISIBLE_DEVICES",
         )
         yield from self._network()

@@ -11,7 +11,7 @@ from pdkv.cache.memory import require
 from pdkv.cli.rig.prompt import LOOPBACK
 from pdkv.config import quoted
 
-_REMEDY = "install pdkv's 'model' extra: pip install 'pdkv[model]'"
+_REMEDY = "install pdkv's 'model' extra: in its checkout, pip install '.[model]'"
 
 
 def load(name: str) -> tuple[Any, Any]:
