@@ -19,10 +19,10 @@ use_venv() {
     if [ "$(cat "$stamp" 2>/dev/null)" != "$fingerprint" ]; then
         echo "Installing pdkv${extras:+[$extras]} into .venv ..." >&2
         # With the build tools kept here, a later install compiles only what has changed.
-        pip install --quiet scikit-build-core nanobind cmake ninja
+        pip install --quiet --no-compile scikit-build-core nanobind cmake ninja
         # The constraint names the torch release that the tests are run with.
-        pip install --quiet --no-build-isolation --constraint scripts/constraints.txt \
-            --editable ".${extras:+[$extras]}"
+        pip install --quiet --no-compile --no-build-isolation \
+            --constraint scripts/constraints.txt --editable ".${extras:+[$extras]}"
         echo "$fingerprint" > "$stamp"
     fi
 }
