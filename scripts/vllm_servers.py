@@ -136,6 +136,7 @@ def engine(role, port, log, *, model=SMOLLM2, arguments=(), environment=None, **
         *("--model", model_directory(model), "--served-model-name", model),
         *("--dtype", "float32", "--enforce-eager", "--max-model-len", 1024, "--max-num-seqs", 8),
         *("--block-size", 32, "--kv-cache-memory-bytes", 256 << 20),
+        *("--max-num-batched-tokens", 1024),  # vLLM 0.23 warms up with this many
         *("--kv-transfer-config", json.dumps(transfer), *arguments),
     ]
     return Server(command, port, log, _ENGINE_ENVIRONMENT | (environment or {}))
