@@ -1,7 +1,11 @@
 import contextlib
 import os
+import signal
 
 import pytest
+
+# A shell ignores Ctrl-C in its background jobs, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
