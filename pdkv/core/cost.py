@@ -24,7 +24,7 @@ class CopyCost(NamedTuple):
         return _ROUND_TRIPS + 2 * (nbytes / self.bytes_per_second + tensors * each)
 
 
-HOST_COPY = CopyCost(12e9, 0.4e-6, 1e-6)
+HOST_COPY = CopyCost(8e9, 0.6e-6, 1e-6)
 DEVICE_COPY = CopyCost(400e9, 0.0, 20e-6)  # an estimate: not measured on an NPU
 
 
