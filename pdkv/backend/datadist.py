@@ -69,7 +69,7 @@ class DataDist:
 
         device_id = loading.select_device(cache.device)
         role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
-        listens = serves or "transfer_backend" in options or "llm.TransferBackend" in options
+        listens = serves or loading.listens_at_both_ends(options)
         for tries, self.port in enumerate(free_ports(bind, ports) if listens else [0]):
             generated = loading.options_for(
                 library,

@@ -54,6 +54,11 @@ def select_device(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
+def listens_at_both_ends(given: Mapping[str, Any]) -> bool:
+    """As the hixl backend does. With the default one, only the prompt side listens."""
+    return "transfer_backend" in given or "llm.TransferBackend" in given
+
+
 def options_for(
     library: Any,
     given: Mapping[str, Any],

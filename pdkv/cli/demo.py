@@ -22,7 +22,7 @@ from pdkv.cli.rig.child import Child
 from pdkv.cli.rig.pool import Pool
 from pdkv.cli.rig.prompt import LOOPBACK, Host, LocalPrompt, Offering
 from pdkv.cli.rig.workloads import Side, Workload
-from pdkv.config import quoted
+from pdkv.config import printable, quoted
 from pdkv.sim import Fault
 from pdkv.status import Status
 
@@ -60,8 +60,7 @@ class _Story(logging.Handler):
         self._console = Console(highlight=False)
 
     def say(self, text: str, style: str = "", indent: int = 3) -> None:
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-        for line in textwrap.wrap(shown, max(20, self._console.width - indent)):
+        for line in textwrap.wrap(printable(text), max(20, self._console.width - indent)):
             self._console.print(Text(" " * indent + line, style), soft_wrap=True)
 
     def heading(self, text: str) -> None:

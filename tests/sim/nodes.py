@@ -1,19 +1,16 @@
 """Simulator instances with one cache each, in this process or in a child."""
 
 import itertools
-import json
 import os
 import socket
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pdkv import Status, _native, sim
+from tests.remote import Remote
 
 SMALL = (4, 8, 1024)  # tensors, blocks, bytes in a block
 LARGE = (6, 100, 40_008)  # enough for a second thread on every transport, at odd alignments
@@ -71,6 +68,7 @@ class Node:
     def __init__(self, source=False, shape=SMALL, shared=True, seed=0, **attributes):
         self.cluster = next(_cluster_ids)
         self.port = free_port() if source else None
+        self.address = self.cluster, self.port
         if source:
             attributes["listen_ip_info"] = f"127.0.0.1:{self.port}"
         self.datadist = sim.LLMDataDist(sim.LLMRole.MIX, self.cluster)
@@ -115,32 +113,10 @@ class Node:
         return next(each for each in sim.instances() if each.cluster_id == self.cluster)
 
 
-class Child:
+class Child(Remote):
     """A source in a process of its own."""
 
     def __init__(self, shape=SMALL, shared=True):
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__, json.dumps([shape, shared])],
-            cwd=Path(__file__).parents[2],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
+        super().__init__(Node, True, shape, shared)
         self.bytes = noise(shape)
-        self.cluster, self.port = json.loads(self.process.stdout.readline())
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        with self.process:
-            self.kill()
-
-
-if __name__ == "__main__":
-    with Node(True, *json.loads(sys.argv[1])) as node:
-        print(json.dumps([node.cluster, node.port]), flush=True)
-        sys.stdin.read()
+        self.cluster, self.port = self.address

@@ -5,7 +5,6 @@ import errno
 import gc
 import os
 import platform
-import signal
 import socket
 import struct
 import subprocess
@@ -88,15 +87,14 @@ def test_a_finalized_source_is_an_error(transport, pair):
 def test_a_frozen_source_is_read_or_times_out_and_never_writes_late(transport, keep, node):
     source, reader = keep(Child()), node(sync_kv_timeout=200)
     assert reader.link(source) == OK
-    source.process.send_signal(signal.SIGSTOP)
-    os.waitpid(source.process.pid, os.WUNTRACED)
+    source.freeze()
     if transport != "tcp":
         reader.pull(source)
         assert np.array_equal(reader.bytes, source.bytes)
         return
     with fails_with(Status.TIMEOUT):
         reader.pull(source)
-    source.process.send_signal(signal.SIGCONT)
+    source.thaw()
     witness = node()
     assert witness.link(source) == OK
     witness.pull(source)

@@ -11,12 +11,12 @@ from typing import Any
 
 import pdkv
 from pdkv.agents.settings import Settings
-from pdkv.backend import contract
-from pdkv.cli.doctor import questions
+from pdkv.cli.doctor import contract, questions
 from pdkv.cli.doctor.findings import Finding
+from pdkv.cli.doctor.library import Subject
 from pdkv.cli.doctor.pulls import verified_pull
 from pdkv.cli.doctor.questions import Answer
-from pdkv.errors import InvalidArgumentError
+from pdkv.errors import InvalidArgumentError, PdkvError
 
 REPORT_VERSION = 1
 
@@ -56,7 +56,7 @@ def acceptance_run(
     for section, name, step in _steps(settings, devices):
         try:
             answer = step()
-        except contract.Breach as breach:
+        except PdkvError as breach:
             # A question may well crash the library, and that answers it.
             answer = Answer("warn" if section == "questions" else "FAIL", str(breach), {})
         passed &= answer.verdict != "FAIL"
@@ -73,19 +73,19 @@ def _steps(
     settings: Settings, devices: Sequence[str]
 ) -> Iterator[tuple[str, str, Callable[[], Answer]]]:
     module = "pdkv.sim" if devices[0] == "cpu" else "llm_datadist"
-    library = module, devices, settings.backend_options
+    subject = Subject(module, devices, settings.backend_options)
     for name in contract.CHECKS:
-        yield "contract", name, partial(_contract, name, *library)
+        yield "contract", name, partial(_contract, name, subject)
     for path in ("direct", "staged"):
         yield "pulls", f"{path}_pull", partial(verified_pull, path, settings, devices)
-    yield "link", "bandwidth", partial(questions.ask, questions.bandwidth, *library)
+    yield "link", "bandwidth", partial(questions.ask, questions.bandwidth, subject)
     for question in questions.QUESTIONS:
-        yield "questions", question.__name__, partial(questions.ask, question, *library)
+        yield "questions", question.__name__, partial(questions.ask, question, subject)
 
 
-def _contract(name: str, module: str, devices: Sequence[str], options: contract.Options) -> Answer:
-    _, passed, detail = contract.run_check(name, module, devices, options)
-    return Answer("ok", "holds", {}) if passed else Answer("FAIL", detail, {})
+def _contract(name: str, subject: Subject) -> Answer:
+    contract.run_check(name, subject)
+    return Answer("ok", "holds", {})
 
 
 def _save(report: dict[str, Any], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The library in a child process, with the experiments that need to be next to its memory."""
+"""The experiments that need to be in the library's process, next to its memory."""
 
 import functools
 import time
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pdkv.backend.contract import Bytes, Engine
 from pdkv.backend.datadist import outcome_of
-from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
+from pdkv.cache.memory import allocate_bytes, memory_of
+from pdkv.cli.doctor.library import Bytes, Engine, read, write
 from pdkv.status import Status
 
 PAGE = 16 << 10
@@ -21,21 +21,6 @@ def noise(seed: int, nbytes: int) -> Bytes:
     noisy: Bytes = np.random.PCG64(seed).random_raw(nbytes // 8).view(np.uint8)
     noisy |= 1
     return noisy
-
-
-def write(tensor: Any, content: Bytes | int) -> None:
-    """It has finished on return, since the library waits for no stream."""
-    if isinstance(tensor, np.ndarray):
-        tensor[:] = content
-    else:
-        torch = torch_for(str(tensor.device))
-        tensor[:] = content if isinstance(content, int) else torch.from_numpy(content)
-        torch.npu.synchronize(tensor.device)
-
-
-def read(tensor: Any) -> Bytes:
-    array: Bytes = tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy()
-    return array
 
 
 class Probe(Engine):

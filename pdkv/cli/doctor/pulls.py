@@ -2,29 +2,30 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import pdkv
 from pdkv.agents.settings import Settings
-from pdkv.backend.contract import Child
 from pdkv.cache.memory import torch_for
-from pdkv.cli.doctor.probe import noise, read, write
+from pdkv.cli.doctor.library import PATIENCE, read, write
+from pdkv.cli.doctor.probe import noise
 from pdkv.cli.doctor.questions import Answer
+from pdkv.cli.rig.child import Child
 
 # One block of one tensor is 32 KiB, as in a 70B model over eight devices.
 _BLOCKS, _BLOCK_SIZE, _PAGE = 128, 128, 32 << 10
 _SHAPE: dict[str, Any] = {"layers": 8, "block_size": _BLOCK_SIZE, "kv_heads": 1, "head_dim": 128}
 _PULLS, _PULLED_BLOCKS = 3, 96
-_PATIENCE = 60.0
+_PULL_SECONDS = 60.0
 
 
 class _Agent:
     """In a child process. Tensor i of the prompt side holds noise(i)."""
 
-    def start(self, role: str, device: str, settings: dict[str, Any]) -> None:
+    def __init__(self, role: str, device: str, settings: dict[str, Any]) -> None:
         on_npu = device != "cpu"
         cache = pdkv.KVCache.allocate(
             **_SHAPE, num_blocks=_BLOCKS, device=device if on_npu else None
@@ -46,12 +47,12 @@ class _Agent:
         return self._prompt.offer("doctor", blocks, len(blocks) * _BLOCK_SIZE).to_dict()
 
     def released(self) -> list[str]:
-        return [each.reason for each in self._prompt.released(_PATIENCE)]
+        return [each.reason for each in self._prompt.released(_PULL_SECONDS)]
 
     def pull(self, ticket: dict[str, Any], src: list[int], dst: list[int]) -> dict[str, Any]:
         for tensor in self._tensors:
             write(tensor, 0)
-        result = self._decode.pull(ticket, into=dst, timeout=_PATIENCE).result()
+        result = self._decode.pull(ticket, into=dst, timeout=_PULL_SECONDS).result()
         wrong = 0
         for tensor, source in self._contents():
             expected = np.zeros_like(source)
@@ -80,19 +81,21 @@ def verified_pull(path: str, settings: Settings, devices: Sequence[str]) -> Answ
     }
     pulls: list[dict[str, Any]] = []
     facts, shuffle = {"pulls": pulls}, np.random.default_rng().permutation
-    with closing(Child(_Agent)) as prompt, closing(Child(_Agent)) as decode:
-        prompt.start("prompt", devices[0], given)
-        decode.start("decode", devices[1], given)
+    prompt, decode = (
+        Child(role, partial(_Agent, role, device, given), patience=PATIENCE)
+        for role, device in zip(("prompt", "decode"), devices, strict=True)
+    )
+    with prompt, decode:
         for _ in range(_PULLS):
             src, dst = (shuffle(_BLOCKS)[:_PULLED_BLOCKS].tolist() for _ in range(2))
-            pulls.append(pull := decode.pull(prompt.offer(src), src, dst))
+            pulls.append(pull := decode.call(_Agent.pull, prompt.call(_Agent.offer, src), src, dst))
             if pull["status"] != "SUCCESS":
                 return Answer("FAIL", f"{pull['status']}: {pull['message']}", facts)
             if pull["wrong_bytes"]:
                 return Answer("FAIL", f"{pull['wrong_bytes']:,} bytes are wrong", facts)
             if pull["paths"] != [path]:
                 return Answer("FAIL", f"it went by {' and '.join(pull['paths'])}", facts)
-            if (released := prompt.released()) != ["pulled"]:
+            if (released := prompt.call(_Agent.released)) != ["pulled"]:
                 return Answer("FAIL", f"the offer ended as {released}, not as pulled", facts)
     rate = max(pull["bytes"] / pull["seconds"] for pull in pulls) / 1e9
     found = f"every byte is right in {_PULLS} pulls, the best at {rate:.1f} GB/s"

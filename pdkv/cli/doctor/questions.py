@@ -2,19 +2,18 @@
 
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pdkv.backend.contract import Breach, Options, Side
 from pdkv.cache.memory import ALIGNMENT
 from pdkv.cli.doctor.findings import Verdict
+from pdkv.cli.doctor.library import HOST, Side, Subject, expect, sides
 from pdkv.cli.doctor.probe import PAGE, Probe
 from pdkv.control.ports import free_ports
 from pdkv.core.limits import CLUSTERS_PER_CALL
+from pdkv.errors import PdkvError
 from pdkv.status import Status
 
-_HOST = "127.0.0.1"
 _SMALL, _LARGE = 8 << 20, 128 << 20  # the second is the total in Huawei's published curves
 _READ_SIZES = [PAGE << doubling for doubling in range(8)]
 _REPEATS = 3
@@ -33,14 +32,14 @@ class _Bench:
 
     def __init__(self, prompt: Side, decode: Side) -> None:
         self.prompt, self.decode, self.peer = prompt, decode, prompt.cluster
-        self.port = next(free_ports(_HOST, None))
+        self.port = next(free_ports(HOST, None))
 
     def start(self, nbytes: int, *, registered: bool = True, **terms: int) -> None:
         for side, port in ((self.prompt, self.port), (self.decode, None)):
-            _must("init", side.begin(port, **terms))
+            expect("init", side.begin(port, **terms))
             side.allocate(nbytes, filled=side is self.prompt)
             if registered:
-                _must("registering", side.view(0, [0], nbytes // PAGE))
+                expect("registering", side.view(0, [0], nbytes // PAGE))
 
     def link(self) -> Status:
         return Status(self.decode.link((self.peer, self.port))[0])
@@ -64,34 +63,24 @@ class _Bench:
         return Answer("note", "it registers, links and pulls the right bytes", facts)
 
 
-def _must(doing: str, status: Status) -> None:
-    if status is not Status.SUCCESS:
-        raise Breach(f"{doing} gave {status}")
-
-
-def ask(
-    question: Callable[[_Bench], Answer], module: str, devices: Sequence[str], options: Options
-) -> Answer:
-    with (
-        closing(Side(module, devices[0], options, Probe)) as prompt,
-        closing(Side(module, devices[1], options, Probe)) as decode,
-    ):
-        return question(_Bench(prompt, decode))
+def ask(question: Callable[[_Bench], Answer], subject: Subject) -> Answer:
+    with sides(subject, Probe) as pair:
+        return question(_Bench(*pair))
 
 
 def bandwidth(bench: _Bench) -> Answer:
     """By the size of one read: the best of a few, each size checked byte by byte."""
     bench.start(_LARGE)
     started = time.perf_counter()
-    _must("linking", bench.link())
+    expect("linking", bench.link())
     link_seconds, rates = time.perf_counter() - started, {}
     for size in _READ_SIZES:
         bench.decode.wipe()
         tries = [bench.decode.fetch_all(bench.peer, size) for _ in range(_REPEATS)]
         for status, _ in tries:
-            _must(f"a pull in reads of {size} bytes", status)
+            expect(f"a pull in reads of {size} bytes", status)
         if wrong := bench.decode.wrong_bytes():
-            raise Breach(f"reads of {size} bytes left {wrong:,} wrong bytes")
+            raise PdkvError(f"reads of {size} bytes left {wrong:,} wrong bytes")
         rates[size] = round(_LARGE / min(seconds for _, seconds in tries) / 1e9, 3)
     curve = ", ".join(f"{size >> 10}K {rate:.1f}" for size, rate in rates.items())
     facts = {"total_bytes": _LARGE, "gb_s_by_read_bytes": rates, "link_seconds": link_seconds}
@@ -103,12 +92,12 @@ def writes_after_a_timeout(bench: _Bench) -> Answer:
     bench.start(_LARGE, wait_ms=1)
     decode, facts = bench.decode, dict[str, Any]()
     for moment in ("after_teardown", "before_teardown"):
-        _must("linking", bench.link())
+        expect("linking", bench.link())
         pulls = (decode.fetch_all(bench.peer, size)[0] for size in reversed(_READ_SIZES))
         if Status.TIMEOUT not in pulls:
             return Answer("warn", "unanswered: no pull timed out, even in 1 ms", facts)
         if moment == "after_teardown":
-            _must("a forced unlink", decode.unlink(bench.peer))
+            expect("a forced unlink", decode.unlink(bench.peer))
         late = facts[f"bytes_{moment}"] = decode.written_within(_WATCH_SECONDS)
         if late and moment == "after_teardown":
             found = f"{late:,} bytes landed after the link was torn down; pdkv is not safe here"
@@ -120,8 +109,8 @@ def writes_after_a_timeout(bench: _Bench) -> Answer:
 
 def a_pull_from_a_dead_peer(bench: _Bench) -> Answer:
     bench.start(_SMALL)
-    _must("linking", bench.link())
-    _must("a pull", bench.decode.fetch(bench.peer, [0], [0]))
+    expect("linking", bench.link())
+    expect("a pull", bench.decode.fetch(bench.peer, [0], [0]))
     bench.prompt.kill()
     bench.decode.wipe()
     status, seconds = bench.decode.fetch_all(bench.peer, PAGE)
@@ -152,7 +141,7 @@ def memory_that_is_not_aligned(bench: _Bench) -> Answer:
 def one_address_over_the_limit(bench: _Bench) -> Answer:
     bench.start(_SMALL, registered=False)
     for side in (bench.prompt, bench.decode):
-        _must("registering", side.view(0, [0], 1))
+        expect("registering", side.view(0, [0], 1))
     more = [(1 + number) * PAGE for number in range(_DOCUMENTED_ADDRESSES)]
     return bench.then_pull(bench.prompt.view(1, more, 1), 0, PAGE)
 
@@ -160,10 +149,10 @@ def one_address_over_the_limit(bench: _Bench) -> Answer:
 def codes_that_the_source_never_returns(bench: _Bench) -> Answer:
     """Other releases may. This provokes the two that have a documented cause."""
     bench.start(_SMALL)
-    _must("linking", bench.link())
+    expect("linking", bench.link())
     at_once = bench.decode.fetch_twice_at_once(bench.peer, list(range(_SMALL // PAGE)))
     with socket.socket() as closed:
-        closed.bind((_HOST, 0))
+        closed.bind((HOST, 0))
         peers = [(1 + number, closed.getsockname()[1]) for number in range(CLUSTERS_PER_CALL + 1)]
         crowd = bench.decode.link(*peers)
     codes = bench.decode.status_codes()

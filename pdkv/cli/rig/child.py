@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -28,8 +29,17 @@ class Child(Generic[T]):
     If the parent is killed, the child sees the end of their socket and closes its object.
     """
 
-    def __init__(self, name: str, make: Callable[[], T], env: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self,
+        name: str,
+        make: Callable[[], T],
+        env: Mapping[str, str] = {},
+        *,
+        patience: float = _ANSWER_SECONDS,
+    ) -> None:
         self._name = name
+        self._patience = patience
+        self._killed = False
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -51,7 +61,7 @@ class Child(Generic[T]):
             self._ready = True
 
     def call(self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """`method(the_object, ...)`, run in the child. A PdkvError there is raised here."""
+        """`method(the_object, ...)`, run in the child. Any failure there is a PdkvError here."""
         self.wait_ready()
         with contextlib.suppress(OSError):  # the answer will tell of its death
             self._pipe.send((method, args, kwargs))
@@ -60,8 +70,11 @@ class Child(Generic[T]):
 
     def _answer(self) -> Any:
         try:
-            if not self._pipe.poll(_ANSWER_SECONDS):
-                raise PdkvError(f"the {self._name} process (pid {self.pid}) has stopped answering")
+            if not self._pipe.poll(self._patience):
+                raise PdkvError(
+                    f"the {self._name} process (pid {self.pid}) has not answered in "
+                    f"{self._patience:g} s"
+                )
             answer = self._pipe.recv()
         except (EOFError, OSError):
             raise self._death() from None
@@ -75,18 +88,22 @@ class Child(Generic[T]):
         hint = "; the host may be out of memory" if code == -signal.SIGKILL else ""
         return PdkvError(f"the {self._name} process (pid {self.pid}) {how}{hint}")
 
+    def kill(self) -> None:
+        self._killed = True
+        self._process.kill()
+        self._process.wait()
+
     def __enter__(self) -> "Child[T]":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        failed_first = isinstance(error, PdkvError) and self._process.poll()
+        failed_first = isinstance(error, PdkvError) and not self._killed and self._process.poll()
         try:
             self._pipe.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0 if error else _GRACE_SECONDS)
         finally:
-            self._process.kill()
-            self._process.wait()
+            self.kill()
         if failed_first:  # a failed pull is only the symptom of that
             raise self._death() from error
 
@@ -116,3 +133,6 @@ def _attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return error
     except MemoryError as error:
         return PdkvError(f"out of memory: {error}")
+    except Exception as error:
+        traceback.print_exc()
+        return PdkvError(f"{type(error).__name__} in a child process: {error}")

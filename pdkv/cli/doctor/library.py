@@ -1,0 +1,168 @@
+"""The bare library in a child process, which allows only one instance. It stays on loopback."""
+
+import importlib
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdkv.backend.datadist import outcome_of
+from pdkv.backend.library import listens_at_both_ends, options_for, select_device
+from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
+from pdkv.cli.rig.child import Child
+from pdkv.control.ports import free_ports
+from pdkv.errors import PdkvError
+from pdkv.status import Status
+
+HOST = "127.0.0.1"
+PATIENCE = 120.0  # seconds for one step, which may include importing torch-npu
+_TIMEOUT_MS = 5000
+
+Bytes = NDArray[np.uint8]
+
+
+class Subject(NamedTuple):
+    """What is examined: "pdkv.sim" or "llm_datadist", two devices, and backend_options."""
+
+    module: str
+    devices: Sequence[str] = ("cpu", "cpu")
+    options: Mapping[str, Any] = {}
+
+
+def expect(what: str, got: object, want: object = Status.SUCCESS) -> None:
+    if got != want:
+        raise PdkvError(f"{what} gave {got}, not {want}")
+
+
+def write(tensor: Any, content: Bytes | int) -> None:
+    """It has finished on return, since the library waits for no stream."""
+    if isinstance(tensor, np.ndarray):
+        tensor[:] = content
+    else:
+        torch = torch_for(str(tensor.device))
+        tensor[:] = content if isinstance(content, int) else torch.from_numpy(content)
+        torch.npu.synchronize(tensor.device)
+
+
+def read(tensor: Any) -> Bytes:
+    array: Bytes = tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy()
+    return array
+
+
+class Engine:
+    """One instance of the library, in a process of its own. Caches are known by model id."""
+
+    def start(
+        self, subject: Subject, device: str, cluster: int, port: int | None, wait_ms: int
+    ) -> Status:
+        self._library = library = importlib.import_module(subject.module)
+        self._device, self._cluster = device, cluster
+        self._caches: dict[int, tuple[Any, list[Any]]] = {}
+        role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
+        if not port and listens_at_both_ends(subject.options):
+            port = next(free_ports(HOST, None))
+        options = options_for(
+            library,
+            subject.options,
+            device_id=select_device(device),
+            listen=f"{HOST}:{port}" if port else None,
+            timeout_ms=wait_ms,
+            link_keys=(),
+        )
+        self._datadist = library.LLMDataDist(role, cluster)
+        return self._status(self._datadist.init, options)
+
+    def finalize(self) -> None:
+        self._datadist.finalize()
+
+    def register(self, model: int, contents: Bytes, blocks: bool = True) -> int:
+        library, on_npu = self._library, self._device != "cpu"
+        tensors = []
+        for content in contents.reshape(len(contents), -1):
+            tensors.append(allocate_bytes(content.size, self._device if on_npu else None))
+            write(tensors[-1], content)
+        placement = library.Placement.DEVICE if on_npu else library.Placement.HOST
+        shape = list(contents.shape[1:])
+        desc = library.CacheDesc(len(tensors), shape, library.DataType.DT_UINT8, placement)
+        addresses = [memory_of("a tensor", tensor).address for tensor in tensors]
+        manager = self._datadist.cache_manager
+        if blocks:
+            key = library.BlocksCacheKey(self._cluster, model)
+            cache = manager.register_blocks_cache(desc, addresses, key, remote_accessible=True)
+        else:
+            cache = manager.register_cache(desc, addresses, remote_accessible=True)
+        self._caches[model] = cache, tensors
+        return int(cache.cache_id)
+
+    def contents(self, model: int) -> Bytes:
+        cache, tensors = self._caches[model]
+        return np.stack(list(map(read, tensors))).reshape(-1, *cache.cache_desc.shape)
+
+    def link(self, *peers: tuple[int, int]) -> list[Status]:
+        clusters = []
+        for cluster, port in peers:
+            clusters.append(self._info(cluster))
+            clusters[-1].append_local_ip_info(HOST, 0)
+            clusters[-1].append_remote_ip_info(HOST, port)
+        _, codes = self._datadist.link_clusters(clusters, _TIMEOUT_MS)
+        return [Status(int(code)) for code in codes]
+
+    def unlink(self, cluster: int) -> Status:
+        code, _ = self._datadist.unlink_clusters([self._info(cluster)], _TIMEOUT_MS, force=True)
+        return Status(int(code))
+
+    def pull(
+        self, cluster: int, src: list[int], dst: list[int], model: int = 0, **keywords: Any
+    ) -> Status:
+        key = self._library.BlocksCacheKey(cluster, model)
+        pull = self._datadist.cache_manager.pull_blocks
+        return self._status(pull, key, self._caches[0][0], src, dst, **keywords)
+
+    def pull_slot(
+        self, cluster: int, cache_id: int, src: int, model: int, dst: int, size: int
+    ) -> Status:
+        key = self._library.CacheKeyByIdAndIndex(cluster, cache_id, src)
+        pull = self._datadist.cache_manager.pull_cache
+        return self._status(pull, key, self._caches[model][0], dst, size, tensor_num_per_layer=1)
+
+    def _info(self, cluster: int) -> Any:
+        info = self._library.LLMClusterInfo()
+        info.remote_cluster_id = cluster
+        return info
+
+    def _status(self, call: Callable[..., None], *args: Any, **keywords: Any) -> Status:
+        try:
+            call(*args, **keywords)
+        except self._library.LLMException as error:
+            return outcome_of(error).status
+        return Status.SUCCESS
+
+
+class Side(Child[Engine]):
+    """An Engine in a process, whose methods are called as if it were here."""
+
+    def __init__(self, name: str, kind: type[Engine], subject: Subject, device: str) -> None:
+        super().__init__(name, kind, patience=PATIENCE)
+        self.cluster = secrets.randbits(63) | 1 << 63
+        self._kind, self._terms = kind, (subject, device, self.cluster)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self.call, getattr(self._kind, name))
+
+    def begin(self, port: int | None, wait_ms: int = _TIMEOUT_MS) -> Status:
+        return self.call(Engine.start, *self._terms, port, wait_ms)
+
+
+@contextmanager
+def sides(subject: Subject, kind: type[Engine] = Engine) -> Iterator[tuple[Side, Side]]:
+    """A fresh prompt process and decode process."""
+    prompt, decode = (
+        Side(name, kind, subject, device)
+        for name, device in zip(("prompt", "decode"), subject.devices, strict=True)
+    )
+    with prompt, decode:
+        yield prompt, decode
