@@ -27,7 +27,9 @@ ROWS = {
 
 
 @click.command(
-    help=__doc__, epilog="\b\n" + "\n".join(f"{name:8} {row.__doc__}" for name, row in ROWS.items())
+    help=__doc__,
+    epilog="\b\n"
+    + "\n".join(f"{name:8} {row.__doc__.splitlines()[0]}" for name, row in ROWS.items()),
 )
 @click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)))
 @click.option(

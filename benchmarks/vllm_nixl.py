@@ -1,7 +1,8 @@
-"""PdkvConnector against vLLM's NixlConnector, in one pair of real engines on this CPU.
+"""PdkvConnector against vLLM's NixlConnector, in real engines on this CPU.
 
-Run it with scripts/vllm-benchmark. Each connector gets a fresh pair of engines with the same
-options and the same prompts, one request at a time; no two prompts share a block.
+Run it with scripts/vllm-benchmark. Each connector gets a pair of engines with the same options, and
+the pairs take turns with the same requests, one at a time. A few prompts go round, so that the
+prompt engine computes each only once; the decode engine has no prefix cache, and pulls each whole.
 
 - Transfer time is each connector's own histogram on the decode engine's /metrics. pdkv's runs from
   `pull()` to the result, with the claim and the confirmation. NIXL's runs from posting the read
@@ -9,12 +10,15 @@ options and the same prompts, one request at a time; no two prompts share a bloc
 - First token is the time that the decode engine takes to answer with `max_tokens=1`.
 """
 
+import itertools
 import json
 import os
 import random
+import signal
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,13 +28,13 @@ from rich.table import Table
 
 from scripts import vllm_servers as servers
 
-WARM_UP = 3
+PROMPTS = 5  # of each length; they fit the prompt engine's cache
 TRANSFER_SECONDS = {"pdkv": "pdkv_pull_duration_seconds", "nixl": "vllm:nixl_xfer_time_seconds"}
 MOVED_BYTES = {"pdkv": "pdkv_pulled_bytes_total", "nixl": "vllm:nixl_bytes_transferred_sum"}
 
 
 def engine(connector, role, logs):
-    options = {}
+    options = {"arguments": ["--no-enable-prefix-caching"] if role == "consumer" else []}
     if connector == "nixl":
         environment = {
             "VLLM_NIXL_SIDE_CHANNEL_HOST": servers.HOST,
@@ -38,7 +42,7 @@ def engine(connector, role, logs):
             "UCX_NET_DEVICES": "lo",
             "UCX_TLS": "tcp,self,sm",
         }
-        options = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+        options |= {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
         options["environment"] = environment
     log = logs / f"{connector}-{role}.log"
     # With "fail", a transfer that goes wrong ends the benchmark instead of being timed.
@@ -67,17 +71,33 @@ def sample(connector, prompt, decode, tokens):
     }
 
 
-def measure(connector, lengths, samples, logs):
-    tokens, found = random.Random(0), {}
-    with (
-        engine(connector, "producer", logs) as prompt,
-        engine(connector, "consumer", logs) as decode,
-    ):
-        pair = prompt.wait_until_ready(), decode.wait_until_ready()
-        for length in lengths:
-            prompts = [tokens.sample(range(100, 40000), length) for _ in range(WARM_UP + samples)]
-            found[length] = [sample(connector, *pair, each) for each in prompts][WARM_UP:]
-    return found
+@contextmanager
+def frozen(engines):
+    """NIXL's progress threads spin while they have nothing to do, and would take both cores."""
+    for each in engines:
+        os.killpg(each.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for each in engines:
+            os.killpg(each.process.pid, signal.SIGCONT)
+
+
+def measure(pairs, lengths, samples):
+    """By connector and length. The first lap of the prompts is a warm-up."""
+    dice, runs = random.Random(0), {connector: {} for connector in pairs}
+    for length in lengths:
+        click.echo(f"Prompts of {length} tokens ...", err=True)
+        prompts = [dice.sample(range(100, 40000), length) for _ in range(PROMPTS)]
+        for number, tokens in zip(range(-PROMPTS, samples), itertools.cycle(prompts)):
+            taken = {"nixl": sample("nixl", *pairs["nixl"], tokens)}
+            with frozen(pairs["nixl"]):
+                taken["pdkv"] = sample("pdkv", *pairs["pdkv"], tokens)
+            if taken["pdkv"]["text"] != taken["nixl"]["text"]:
+                raise click.ClickException(f"the outputs differ: {taken}")
+            for name, each in taken.items() if number >= 0 else ():
+                runs[name].setdefault(length, []).append(each)
+    return runs
 
 
 def summary(length, runs):
@@ -95,18 +115,22 @@ def summary(length, runs):
 @click.option(
     "--tokens", "lengths", default=[128, 900], multiple=True, type=click.IntRange(2, 1000)
 )
-@click.option("--samples", default=15, type=click.IntRange(1), help="For each prompt length.")
+@click.option("--samples", default=50, type=click.IntRange(1), help="For each prompt length.")
 @click.option("--json", "path", default="build/vllm_nixl.json", type=click.Path(path_type=Path))
 def main(lengths, samples, path):
     """Compare PdkvConnector with NixlConnector: transfer time, and time to first token."""
     logs = Path(tempfile.mkdtemp(prefix="pdkv-benchmark-"))
     click.echo(f"The engines' logs are in {logs}.", err=True)
-    runs = {connector: measure(connector, lengths, samples, logs) for connector in ("nixl", "pdkv")}
-    ours, theirs = (
-        [s["text"] for n in lengths for s in runs[name][n]] for name in ("pdkv", "nixl")
-    )
-    if ours != theirs:
-        raise click.ClickException(f"the outputs differ: {ours} with pdkv, {theirs} with NIXL")
+    with ExitStack() as stack:
+        pairs = {
+            name: [
+                stack.enter_context(engine(name, role, logs)) for role in ("producer", "consumer")
+            ]
+            for name in ("nixl", "pdkv")
+        }
+        for server in itertools.chain(*pairs.values()):
+            server.wait_until_ready()
+        runs = measure(pairs, lengths, samples)
 
     rows = [summary(length, runs) for length in lengths]
     table = Table("tokens", "MiB", "median ms of", "pdkv", "NIXL", "pdkv / NIXL")

@@ -1,6 +1,7 @@
 """What pdkv takes from the engine that it lives in."""
 
 import contextlib
+import itertools
 import os
 import time
 from contextlib import ExitStack
@@ -16,7 +17,9 @@ from pdkv.cli.rig.decode import Job, Reader, Way
 from pdkv.cli.rig.pair import Pair
 from pdkv.cli.rig.prompt import Host, Offering
 from pdkv.cli.rig.workloads import WORKLOADS, Side
-from rows.waiting import decode_here, finish, one_gibibyte
+from rows.waiting import cpu_seconds, decode_here, finish, one_gibibyte
+
+_BURST = 16
 
 
 def _timed(times, call, *args, **kwargs):
@@ -27,31 +30,46 @@ def _timed(times, call, *args, **kwargs):
 
 
 def caller(scaled):
-    """Each call on the caller's thread, for 128 blocks, with the peer in another process."""
-    side = Side(replace(WORKLOADS["tiny"], layers=1, pull_blocks=128))
-    ids, count = zip(side.walk(1), side.walk(2), strict=True), scaled(500)
-    tokens = side.workload.tokens
-    times = {"offer": [], "pull": [], "released": []}
+    """Each call on the caller's thread, for 128 blocks, with the peer in another process.
+
+    A call that follows a wait, as an engine's does, finds the CPU's caches cold. A burst does not.
+    """
+    side = Side(replace(WORKLOADS["tiny"], layers=1, pool_blocks=_BURST * 128, pull_blocks=128))
+    ids, count = zip(side.walk(1), side.walk(2), strict=True), scaled(20)
+    tokens, names = side.workload.tokens, map(str, itertools.count())
+    alone, burst = ({"offer": [], "pull": [], "released": []} for _ in range(2))
+    # Each lap of the pool is either one burst or as many lone calls.
+    batches = [
+        (times, list(itertools.islice(ids, size)))
+        for times, size in ([(alone, 1)] * _BURST + [(burst, _BURST)]) * count
+    ]
     with ExitStack() as stack:
         prompt = stack.enter_context(contextlib.closing(Offering(side, Host()))).agent
         child = stack.enter_context(Child("decode", partial(Reader, side, side, Host())))
         child.call(Reader.connect, [prompt.address], Way())
-        for number in range(count):
-            src, dst = next(ids)
-            ticket = _timed(times["offer"], prompt.offer, f"req-{number}", src, tokens)
-            child.call(Reader.pull, [Job(ticket.to_dict(), src, dst)])
-            if len(_timed(times["released"], prompt.released)) != 1:
+        for times, batch in batches:
+            jobs = []
+            for src, dst in batch:
+                ticket = _timed(times["offer"], prompt.offer, next(names), src, tokens)
+                jobs.append(Job(ticket.to_dict(), src, dst))
+            child.call(Reader.pull, jobs)
+            if len(_timed(times["released"], prompt.released)) != len(batch):
                 raise RuntimeError("an offer had not been released when its pull ended")
+            times["released"][-1] /= len(batch)
         child.call(Reader.check)
     with ExitStack() as stack:
         prompt, reader = decode_here(stack, side)
-        agent = reader.agent
-        for _ in range(count):
-            src, dst = next(ids)
-            finish(_timed(times["pull"], agent.pull, prompt.offer([src])[0], into=dst))
-        reader.pool.check(side, src, dst, tokens)
-    for name, each in times.items():
-        detail = f"fastest {duration(min(each))} of {count}"
+        for times, batch in batches:
+            tickets = prompt.offer([src for src, _ in batch])
+            pulls = [
+                _timed(times["pull"], reader.agent.pull, ticket, into=dst)
+                for ticket, (_, dst) in zip(tickets, batch, strict=True)
+            ]
+            for pull in pulls:
+                finish(pull)
+        reader.pool.check(side, *batch[-1], tokens)
+    for name, each in alone.items():
+        detail = f"after a wait; {duration(median(burst[name]))} each in a burst of {_BURST}"
         yield Figure(f"{name}(), 128 blocks, median", median(each) * 1e6, 30, "µs", detail=detail)
 
 
@@ -81,7 +99,7 @@ def busy(scaled):
     """A thread that starts a 1 GiB pull, and runs Python until the pull is done."""
     side, cores = one_gibibyte(scaled), os.sched_getaffinity(0)
     ids = zip(side.walk(1), side.walk(2), strict=True)
-    one_core, beside, kept = [], [], []
+    one_core, beside, kept, on_core = [], [], [], []
     with ExitStack() as stack:
         prompt, reader = decode_here(stack, side)
 
@@ -92,7 +110,7 @@ def busy(scaled):
 
         for _ in range(3):
             finish(start()[1])
-        for _ in range(scaled(10, least=2)):
+        for _ in range(scaled(40, least=2)):
             _set_cores({min(cores)})
             started, pull, _, _ = start()
             finish(pull)
@@ -100,7 +118,9 @@ def busy(scaled):
             _set_cores(cores)
 
             started, pull, src, dst = start()
+            used = time.thread_time()
             steps, seconds = _step_until(pull.done)
+            on_core.append((time.thread_time() - used) / seconds)
             beside.append(time.perf_counter() - started)
             finish(pull)
             end = time.perf_counter() + max(seconds, 0.01)
@@ -109,15 +129,12 @@ def busy(scaled):
         reader.pool.check(side, src, dst, side.workload.tokens)
     nbytes = side.workload.pull_bytes
     detail = "its steps a second during a pull, over those just after it"
+    detail += f"; it had a core and the GIL for {median(on_core):.0%} of the time"
     yield Figure("a busy Python thread keeps", 100 * median(kept), 90, "%", True, detail)
     rates = [f"{nbytes / median(each) / GIB:.1f} GiB/s" for each in (beside, one_core)]
     detail = f"{size(nbytes)} at {rates[0]}; {rates[1]} when alone and held to one core"
     share = 100 * median(one_core) / median(beside)
     yield Figure("a large pull beside it keeps", share, 50, "%", True, detail)
-
-
-def _cpu_seconds(_):
-    return time.process_time()
 
 
 def idle(scaled):
@@ -129,8 +146,8 @@ def idle(scaled):
         pair.pull(1)
         time.sleep(0.2)
         children = [*pair.prompt.ranks, pair.reader]
-        before = sum(child.call(_cpu_seconds) for child in children)
+        before = sum(child.call(cpu_seconds) for child in children)
         time.sleep(seconds)
-        used = sum(child.call(_cpu_seconds) for child in children) - before
+        used = sum(child.call(cpu_seconds) for child in children) - before
     detail = f"{duration(used)} of CPU in {seconds} s"
     yield Figure("idle linked pair, of a core", 100 * used / seconds, 0.1, "%", detail=detail)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from statistics import median
 
+import numpy as np
 from msgspec.structs import replace
 
 import pdkv
@@ -18,7 +19,7 @@ from pdkv.cli.rig.decode import Reader, Way
 from pdkv.cli.rig.pool import Pool
 from pdkv.cli.rig.prompt import Host, Offering
 from pdkv.cli.rig.workloads import WORKLOADS, Side, Workload
-from rows.waiting import decode_here, finish
+from rows.waiting import cpu_seconds, decode_here, finish
 
 IN_FLIGHT = 256
 _SPECK = Side(replace(WORKLOADS["tiny"], layers=1))
@@ -71,6 +72,10 @@ def _pull_all(reader, source, offers):
     return seconds
 
 
+def _cpu_seconds(crowds):
+    return np.array([cpu_seconds(), sum(crowd.call(cpu_seconds) for crowd in crowds)])
+
+
 def rate(scaled):
     """One-block pulls from 16 prompt processes, whose offers are made beforehand."""
     source, rates = Side(replace(WORKLOADS["tiny"], pool_blocks=64)), []
@@ -82,8 +87,11 @@ def rate(scaled):
         for _ in range(1 + 3):
             by_peer = [crowd.call(Crowd.offer, scaled(300)) for crowd in crowds]
             offers = list(itertools.chain(*zip(*by_peer, strict=True)))
+            before = _cpu_seconds(crowds)
             rates.append(len(offers) / _pull_all(reader, source, offers))
+            here, there = (_cpu_seconds(crowds) - before) / len(offers)
     detail = f"median of 3 runs of {len(offers)} pulls of {size(source.workload.pull_bytes)}"
+    detail += f"; CPU for each: {duration(here)} on the decode side, {duration(there)} on the other"
     name = f"small pulls, {peers} peers, {IN_FLIGHT} in flight"
     yield Figure(name, median(rates[1:]), 5000, "/s", True, detail)
 

@@ -38,6 +38,11 @@ def finish(pull):
     return pull.result()
 
 
+def cpu_seconds(_=None):
+    """Of this process; or, through `Child.call`, of a child."""
+    return time.process_time()
+
+
 def latency(scaled):
     """One block, against two bare ZeroMQ round trips and NIXL's bare read."""
     tiny, count = WORKLOADS["tiny"], scaled(300)
