@@ -7,6 +7,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/eventfd.h>
 
 #include "blocks.h"
 #include "copy.h"
@@ -212,6 +213,7 @@ void bind_transports(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a daemon thread may rightly hold a link at exit
+  m.def("ring", [](int eventfd) { eventfd_write(eventfd, 1); });
   bind_memory(m);
   bind_plans(m);
   bind_transports(m);

@@ -20,6 +20,9 @@ def mark_blocks(marks: bytearray, blocks: Sequence[int], value: bool) -> int:
     is out of range or already so marked. TypeError unless all are plain ints. It keeps the GIL.
     """
 
+def ring(eventfd: int, /) -> None:
+    """Adds one. Unlike os.eventfd_write it keeps the GIL, which could take 5 ms to get back."""
+
 def copy_kernel() -> str:
     """The kernel chosen for this CPU: avx2, neon or portable."""
 

@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return self.status is Status.SUCCESS
+        return self.status == 0  # SUCCESS, which is slow to look up by name
 
 
 OK = Outcome(Status.SUCCESS)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from pdkv import _native
 from pdkv.agents.agent import parse_event, parse_request_id
 from pdkv.agents.device import Device
 from pdkv.agents.holder import Holding
+from pdkv.agents.promise import Promise
 from pdkv.agents.pull import Pull
 from pdkv.agents.workers import Workers
 from pdkv.cache.kv_cache import KVCache, parse_blocks
@@ -128,25 +128,25 @@ class DecodeAgent(Holding):
         parse_event("after", after)
         self._check_ready()
 
-        future: Future[PullResult] = Future()
+        promise: Promise[PullResult] = Promise()
         try:
             admitted = self._admit(ticket)
         except InvalidArgumentError as error:
             # The ticket's own length cannot be believed, so all that the caller has is named.
             room = (pool.num_blocks if pool else len(blocks)) * layout.block_size
             total = room if prompt.tokens is None else len(prompt.tokens)
-            refuse = partial(self._refuse, future, name, str(error), blocks, skip, total)
-            self._loop.post(refuse, future)
-            return Pull(future, lambda: None, self._callbacks)
+            refuse = partial(self._refuse, promise, name, str(error), blocks, skip, total)
+            self._loop.post(refuse, promise)
+            return Pull(promise, lambda: None, self._callbacks)
 
         written = self._reserve(admitted, blocks, skip)
         reader = Reader(name, layout.rank, layout.world_size, attempt)
         refusal = None if prompt.matches(admitted) else _OTHER_PROMPT
         order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal)
-        end = partial(self._end, future, written)
-        self._loop.post(lambda: self._puller.pull(order, end), future)
+        end = partial(self._end, promise, written)
+        self._loop.post(lambda: self._puller.pull(order, end), promise)
         cancel = partial(self._loop.post, lambda: self._puller.cancel(attempt))
-        return Pull(future, cancel, self._callbacks)
+        return Pull(promise, cancel, self._callbacks)
 
     def _reserve(self, ticket: Ticket, blocks: list[int], skip: int) -> list[int]:
         layout = self._layout
@@ -159,21 +159,21 @@ class DecodeAgent(Holding):
         return written
 
     def _end(
-        self, future: "Future[PullResult]", written: list[int], result: PullResult | None
+        self, promise: Promise[PullResult], written: list[int], result: PullResult | None
     ) -> None:
         _native.mark_blocks(self._busy, written, False)
-        self._loop.resolve(future, result or self._loop.death(_LOST))
+        self._loop.resolve(promise, result or self._loop.death(_LOST))
 
     def _refuse(
         self,
-        future: "Future[PullResult]",
+        promise: Promise[PullResult],
         name: str,
         cause: str,
         blocks: list[int],
         skip: int,
         total: int,
     ) -> None:
-        self._loop.resolve(future, self._puller.refuse(name, cause, blocks, skip, total))
+        self._loop.resolve(promise, self._puller.refuse(name, cause, blocks, skip, total))
 
     def close(self) -> None:
         super().close()

@@ -1,24 +1,23 @@
-"""The thread that drives one Node: it owns the sockets, and hands the jobs to workers."""
+"""Drives one Node with real sockets and a real clock, and hands its jobs to workers."""
 
 import logging
-import os
 import random
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 from pdkv.agents.device import Device
+from pdkv.agents.promise import Promise
 from pdkv.agents.settings import Settings
 from pdkv.agents.workers import Workers
 from pdkv.config import printable
 from pdkv.control.endpoint import Endpoint
 from pdkv.control.keys import derive
-from pdkv.core.actions import Answer, HangUp, Output, Run, Send
+from pdkv.core.actions import Answer, HangUp, Note, Run, Send
 from pdkv.core.context import Context
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.errors import AgentDeadError
@@ -29,30 +28,36 @@ T = TypeVar("T")
 log = logging.getLogger("pdkv")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
+_Task = tuple[Device, Run]
+
 
 class Loop:
-    """Other threads `post` work to it, or enter it with `with` for a quick look at the node."""
+    """Other threads `post` work to it, or enter it with `with` for a quick look at the node.
+
+    A turn delivers the news, runs the node and carries out what it asks for. The loop's own thread
+    takes most turns. A worker takes the one after its job, and goes on with the next job itself:
+    beside a busy Python thread, each change of thread waits 5 ms for the GIL.
+    """
 
     def __init__(self, settings: Settings, role: str, *, listen: bool = True) -> None:
         self.device: Device | None = None
-        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._endpoint = Endpoint([derive(secret) for secret in settings.secret], self._wakeup)
+        self._endpoint = Endpoint([derive(secret) for secret in settings.secret])
         try:
             port = self._endpoint.listen(settings.listen, settings.ports) if listen else 0
         except BaseException:
             self._endpoint.close()
-            os.close(self._wakeup)
             raise
-        fresh_id = partial(secrets.token_hex, 16)
-        self._context = Context(time.monotonic(), settings.policy, random.Random().random, fresh_id)
+        jitter, fresh_id = random.Random().random, _fresh_ids().__next__
+        self._context = Context(time.monotonic(), settings.policy, jitter, fresh_id)
         self.node = Node(self._context, role, f"{settings.host}:{port}")
         self._workers = Workers("pdkv-worker")
+        self._turn_lock = threading.Lock()  # and with it, the sockets
         self._core_lock = threading.RLock()
         self._post_lock = threading.Lock()
         self._inbox: deque[Callable[[], object]] = deque()
-        self._awaited: set[Future[Any]] = set()
+        self._awaited: set[Promise[Any]] = set()
         self._woken = self._stopping = self._stopped = False
-        self._due: float | None = None
+        self._alarm = 0.0  # when the loop's thread takes a turn at the latest
         self._thread = threading.Thread(target=self._run, name=f"pdkv-{role}", daemon=True)
         self._thread.start()
 
@@ -62,36 +67,32 @@ class Loop:
         return self.node
 
     def __exit__(self, *_: object) -> None:
-        due = self._context.next_due()
-        sooner = due is not None and (self._due is None or due < self._due)
+        urgent = self._context.outputs or self._context.next_due() < self._alarm
         self._core_lock.release()
-        if sooner or self._context.outputs:
+        if urgent:
             self.post(_nothing)
 
-    def post(self, work: Callable[[], object], awaited: "Future[Any] | None" = None) -> None:
-        """Run `work` on the loop's thread. If the loop ends first, `awaited` gets the cause."""
+    def post(self, work: Callable[[], object], awaited: Promise[Any] | None = None) -> None:
+        """Run `work` in the next turn. If the loop ends first, `awaited` gets the cause."""
         with self._post_lock:
             if not self._stopped:
-                self._inbox.append(work)
                 if awaited:
                     self._awaited.add(awaited)
+                self._inbox.append(work)
                 if not self._woken:
                     self._woken = True
-                    os.eventfd_write(self._wakeup, 1)
+                    self._endpoint.wake()
                 return
         if awaited:
-            awaited.set_exception(self.death())
+            awaited.set(self.death())
 
-    def resolve(self, awaited: "Future[T]", value: T | BaseException) -> None:
+    def resolve(self, awaited: Promise[T], value: T | BaseException) -> None:
         self._awaited.discard(awaited)
-        if isinstance(value, BaseException):
-            awaited.set_exception(value)
-        else:
-            awaited.set_result(value)
+        awaited.set(value)
 
     def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run one of the core's coroutines, and wait for it."""
-        result: Future[T] = Future()
+        result: Promise[T] = Promise()
         self.post(lambda: self._context.spawn(start()).then(partial(self.resolve, result)), result)
         return result.result()
 
@@ -101,64 +102,97 @@ class Loop:
         return AgentDeadError(f"{message} ({status}){consequence}", status=status)
 
     def _run(self) -> None:
+        while not self._stopping:
+            news = self._endpoint.wait(self._alarm - time.monotonic())
+            with self._turn_lock:
+                self._woken = False
+                self._turn(news, by_worker=False)
+        with self._turn_lock, self._post_lock:
+            self._stopped = True
+        self._endpoint.close()
+        for awaited in list(self._awaited):
+            self.resolve(awaited, self.death())
+
+    def _work(self, task: _Task | None) -> None:
+        while task:
+            device, run = task
+            report = partial(self._context.on_result, run.number, device.run(run.job))
+            if not self._turn_lock.acquire(blocking=False):
+                self.post(report)
+                return
+            try:
+                self._inbox.append(report)
+                task = self._turn((), by_worker=True)
+            finally:
+                self._turn_lock.release()
+
+    def _turn(self, news: Iterable[tuple[int, int]], *, by_worker: bool) -> _Task | None:
+        """Gives a worker its next job, if there is one."""
+        context, endpoint, kept = self._context, self._endpoint, None
+        if self._stopping:
+            return None
         try:
-            while not self._stopping:
-                self._turn()
-        except BaseException as error:
-            log.exception("the agent's thread has failed")
             with self._core_lock:
-                self._context.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
-                self.node.state = State.DEAD
-                if self.node.desk:
-                    self.node.desk.abandon()
-        finally:
-            with self._post_lock:
-                self._stopped = True
-            self._endpoint.close()
-            os.close(self._wakeup)
-            for awaited in list(self._awaited):
-                self.resolve(awaited, self.death())
+                context.now = time.monotonic()
+                for _ in range(len(self._inbox)):
+                    self._inbox.popleft()()
+                endpoint.receive(news, self.node)
+                context.run()
+                outputs = context.outputs[:]
+                context.outputs.clear()
+                due = context.next_due()
+                if not by_worker:
+                    self._alarm = due
+            for output in outputs:
+                if not isinstance(output, Run):
+                    self._carry_out(output)
+                    continue
+                assert self.device
+                if by_worker and not kept:
+                    kept = self.device, output
+                else:
+                    self._workers.submit(partial(self._work, (self.device, output)))
+            if not kept:  # a send lets go of the GIL, and the next job should not wait for that
+                endpoint.flush()
+            if endpoint.busy() or due < self._alarm:
+                self.post(_nothing)
+        except BaseException as error:
+            self._fail(error)
+            return None
+        return kept
 
-    def _turn(self) -> None:
-        context, due = self._context, self._due
-        ready = self._endpoint.wait(None if due is None else max(0.0, due - time.monotonic()))
-        if self._wakeup in ready:
-            os.eventfd_read(self._wakeup)
-            self._woken = False
-        with self._core_lock:
-            context.now = time.monotonic()
-            for _ in range(len(self._inbox)):
-                self._inbox.popleft()()
-            self._endpoint.receive(ready, self.node)
-            context.run()
-            outputs = context.outputs[:]
-            context.outputs.clear()
-            self._due = context.next_due()
-        for output in outputs:
-            self._carry_out(output)
-        self._endpoint.flush()
-
-    def _carry_out(self, output: Output) -> None:
+    def _carry_out(self, output: Send | Answer | HangUp | Note) -> None:
         if isinstance(output, Send):
             self._endpoint.send(output.address, output.number, output.request)
         elif isinstance(output, Answer):
             self._endpoint.reply(output.route, output.number, output.reply)
-        elif isinstance(output, Run):
-            assert self.device
-            self._workers.submit(partial(self._work, self.device, output))
         elif isinstance(output, HangUp):
             self._endpoint.hang_up(output.address)
         elif log.isEnabledFor(level := _LEVELS[output.level]):
             log.log(level, "%s", printable(output.text))
 
-    def _work(self, device: Device, run: Run) -> None:
-        self.post(partial(self._context.on_result, run.number, device.run(run.job)))
+    def _fail(self, error: BaseException) -> None:
+        self._stopping = True
+        self.post(_nothing)
+        with self._core_lock:
+            self._context.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
+            self.node.state = State.DEAD
+            if self.node.desk:
+                self.node.desk.abandon()
+        log.error("the agent's thread has failed", exc_info=error)
 
     def stop(self) -> None:
         self._stopping = True
         self.post(_nothing)
         self._thread.join()
         self._workers.close(0.0 if self._context.jobs else 1.0)
+
+
+def _fresh_ids() -> Iterator[str]:
+    """Drawn many at a time, since each draw is a system call that lets go of the GIL."""
+    while True:
+        digits = secrets.token_hex(16 * 256)
+        yield from (digits[at : at + 32] for at in range(0, len(digits), 32))
 
 
 def _nothing() -> None:

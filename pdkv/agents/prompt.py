@@ -1,6 +1,6 @@
 """The prompt side: it offers finished KV, and gets the blocks back."""
 
-import threading
+import queue
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -53,21 +53,10 @@ class PromptAgent(Agent):
         return agent
 
     def _keep_desk(self) -> None:
-        self._released: list[Released] = []
-        self._ended = False
-        self._news = threading.Condition(threading.Lock())
+        self._released: queue.SimpleQueue[Released | None] = queue.SimpleQueue()  # None: no more
         with self._loop as node:
-            node.keep_desk(self._settings.lease, self._on_release)
-            node.ended.then(self._on_release)
-
-    def _on_release(self, released: Released | None) -> None:
-        """None: there will be no more."""
-        with self._news:
-            if released:
-                self._released.append(released)
-            else:
-                self._ended = True
-            self._news.notify_all()
+            node.keep_desk(self._settings.lease, self._released.put)
+            node.ended.then(self._released.put)
 
     def offer(
         self,
@@ -119,10 +108,16 @@ class PromptAgent(Agent):
         It works on a closed or dead agent too.
         """
         seconds = 0 if timeout == 0 else parse_seconds("timeout", timeout, zero=True)
-        with self._news:
-            if seconds:
-                self._news.wait_for(lambda: self._released or self._ended, seconds)
-            ended, self._released = self._released, []
+        ended: list[Released] = []
+        try:
+            while seconds or not self._released.empty():
+                if (each := self._released.get(timeout=seconds)) is None:
+                    self._released.put(None)  # for the next caller
+                    break
+                ended.append(each)
+                seconds = 0
+        except queue.Empty:
+            pass
         return ended
 
     def revoke(self, request_id: str) -> None:

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from typing import Any
 
 from pdkv.agents.loop import log
+from pdkv.agents.promise import Promise
 from pdkv.agents.workers import Workers
 from pdkv.config import invalid
 from pdkv.core.result import PullResult
@@ -15,12 +15,12 @@ from pdkv.core.result import PullResult
 class Pull:
     """Its blocks are pdkv's until it is done, so nothing here gives up waiting before that."""
 
-    __slots__ = ("_callbacks", "_cancel", "_future")
+    __slots__ = ("_callbacks", "_cancel", "_promise")
 
     def __init__(
-        self, future: "Future[PullResult]", cancel: Callable[[], object], callbacks: Workers
+        self, promise: Promise[PullResult], cancel: Callable[[], object], callbacks: Workers
     ) -> None:
-        self._future = future
+        self._promise = promise
         self._cancel = cancel
         self._callbacks = callbacks
 
@@ -29,10 +29,10 @@ class Pull:
 
         AgentDeadError means that a write could not be stopped: never reuse those blocks.
         """
-        return self._future.result()
+        return self._promise.result()
 
     def done(self) -> bool:
-        return self._future.done()
+        return self._promise.done
 
     def cancel(self) -> None:
         """Ask it to stop after the wave in flight. What is verified by then is kept."""
@@ -52,7 +52,7 @@ class Pull:
         if self.done():
             call()
         else:
-            self._future.add_done_callback(lambda _: self._callbacks.submit(call))
+            self._promise.then(lambda: self._callbacks.submit(call))
 
     def __await__(self) -> Generator[Any, None, PullResult]:
         return self._wait().__await__()
@@ -60,11 +60,11 @@ class Pull:
     async def _wait(self) -> PullResult:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
-        def wake(_: object) -> None:
+        def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the event loop has closed
                 loop.call_soon_threadsafe(ended.set)
 
-        self._future.add_done_callback(wake)
+        self._promise.then(wake)
         cancelled = None
         while not self.done():
             try:

@@ -1,12 +1,12 @@
 """One instance of LLM-DataDist, in its one-sided mode, over one registered cache."""
 
-import contextlib
+import functools
 import math
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from pdkv.backend import library as loading
 from pdkv.cache.kv_cache import KVCache
@@ -15,6 +15,8 @@ from pdkv.control.messages import RankInfo
 from pdkv.control.ports import free_ports
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.status import OK, Outcome, Status
+
+T = TypeVar("T")
 
 _LEAST_LINK_MS = 200
 _PROBE_ID, _PROBE_PAGE, _PROBE_PAGES = 1 << 20, 4096, 512
@@ -56,6 +58,7 @@ class DataDist:
                 "the other agent first, or give each agent a process"
             )
         self._cluster = cluster
+        self._blocks_key = functools.lru_cache(1024)(library.BlocksCacheKey)
         self._local_ip = advertise
         self._timeout_ms = min(math.ceil(timeout * 1000), 2**31 - 1)
         self._lock = threading.Lock()
@@ -141,14 +144,13 @@ class DataDist:
             self.staging_id = self._slots.cache_id
             self._probe = register_blocks(_PROBE_ID, [probe], _PROBE_PAGES, _PROBE_PAGE)
 
-    @contextlib.contextmanager
-    def _call(self) -> Iterator[None]:
+    def _call(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the library has been finalized")
             self._running += 1
         try:
-            yield
+            return function(*args, **keywords)
         finally:
             with self._lock:
                 self._running -= 1
@@ -164,16 +166,14 @@ class DataDist:
             cluster.append_local_ip_info(self._local_ip, 0)
             cluster.append_remote_ip_info(host, int(port))
             clusters.append(cluster)
-        with self._call():
-            returned = self._engine.link_clusters(clusters, self._link_ms)
+        returned = self._call(self._engine.link_clusters, clusters, self._link_ms)
         return _each(returned, [f"link_clusters to data port {r.data_address}" for r in ranks])
 
     def unlink(self, clusters: Sequence[int]) -> list[Outcome]:
         if self._closed:  # finalizing removes every link
             return [OK] * len(clusters)
         infos = [self._cluster_info(cluster) for cluster in clusters]
-        with self._call():
-            returned = self._engine.unlink_clusters(infos, self._link_ms, force=True)
+        returned = self._call(self._engine.unlink_clusters, infos, self._link_ms, force=True)
         return _each(returned, ["unlink_clusters"] * len(clusters))
 
     @property
@@ -192,37 +192,34 @@ class DataDist:
         pairs: Sequence[tuple[int, int]],
     ) -> None:
         src, dst = zip(*pairs, strict=True)
-        with self._call():
-            for src_group, src_pages, dst_group, dst_pages in calls:
-                self._manager.pull_blocks(
-                    self._library.BlocksCacheKey(cluster, src_group),
-                    self._groups[dst_group],
-                    src,
-                    dst,
-                    src_layer_range=src_pages,
-                    dst_layer_range=dst_pages,
-                    tensor_num_per_layer=1,
-                )
+        for src_group, src_pages, dst_group, dst_pages in calls:
+            self._call(
+                self._manager.pull_blocks,
+                self._blocks_key(cluster, src_group),
+                self._groups[dst_group],
+                src,
+                dst,
+                src_layer_range=src_pages,
+                dst_layer_range=dst_pages,
+                tensor_num_per_layer=1,
+            )
 
     def read_slot(self, cluster: int, staging_id: int, src: int, dst: int, nbytes: int) -> None:
         key = self._library.CacheKeyByIdAndIndex(cluster, staging_id, src)
-        with self._call():
-            self._manager.pull_cache(key, self._slots, dst, nbytes, tensor_num_per_layer=1)
+        self._call(self._manager.pull_cache, key, self._slots, dst, nbytes, tensor_num_per_layer=1)
 
     def measure(self, cluster: int) -> tuple[tuple[int, float], ...]:
         """Time the same 2 MiB in reads of several sizes, against one read of all of it."""
-        key = self._library.BlocksCacheKey(cluster, _PROBE_ID)
+        key, pull = self._blocks_key(cluster, _PROBE_ID), self._manager.pull_blocks
         pages = list(range(_PROBE_PAGES))
         best = dict.fromkeys(_PROBE_RUNS, math.inf)
-        with self._call():
-            for run in _PROBE_RUNS * _PROBE_REPEATS:
-                # Runs in falling order, which the library cannot merge.
-                src = [page for at in pages[::run][::-1] for page in pages[at : at + run]]
-                started = time.perf_counter()
-                self._manager.pull_blocks(  # the library ignores `label`
-                    key, self._probe, src, pages, tensor_num_per_layer=1, label="probe"
-                )
-                best[run] = min(best[run], time.perf_counter() - started)
+        for run in _PROBE_RUNS * _PROBE_REPEATS:
+            # Runs in falling order, which the library cannot merge.
+            src = [page for at in pages[::run][::-1] for page in pages[at : at + run]]
+            started = time.perf_counter()
+            # The library ignores `label`.
+            self._call(pull, key, self._probe, src, pages, tensor_num_per_layer=1, label="probe")
+            best[run] = min(best[run], time.perf_counter() - started)
         return tuple(
             (run * _PROBE_PAGE, max(0.0, seconds - best[_PROBE_PAGES]) * run / _PROBE_PAGES)
             for run, seconds in best.items()

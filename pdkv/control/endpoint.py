@@ -3,15 +3,18 @@
 import errno
 import itertools
 import logging
+import os
+import select
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import zmq
 from zmq.utils import z85
 
+from pdkv import _native
 from pdkv.config import Address
 from pdkv.control import messages
 from pdkv.control.keys import Keys
@@ -31,6 +34,8 @@ _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
 _FRAMES_PER_TURN = 256  # so that a flood cannot starve the timers
 _MESSAGES_PER_FRAME = 64
 
+_Socket = zmq.Socket[bytes]
+
 
 class Receiver(Protocol):
     def on_request(self, route: bytes, number: int, request: Request) -> None: ...
@@ -46,9 +51,13 @@ class _Dialled:
 
 
 class Endpoint:
-    """Not thread-safe: one thread sends, polls and closes."""
+    """For one thread at a time, but another may `wait`, and any may `wake` it.
 
-    def __init__(self, keys: Sequence[Keys], wakeup: int) -> None:
+    ZeroMQ's descriptor only says that a socket may have news, and any call on the socket can
+    swallow that sign. So a socket stays `stirred` from either until it has been found empty.
+    """
+
+    def __init__(self, keys: Sequence[Keys]) -> None:
         self._keys = keys
         self._context = zmq.Context()
         self._dialled: dict[str, _Dialled] = {}
@@ -60,18 +69,22 @@ class Endpoint:
         # The core decides when to dial again, but a first failure must still be reported.
         self._client.setsockopt(zmq.RECONNECT_IVL, 60_000)
         self._monitor = self._client.get_monitor_socket(_GREETED | _REFUSED | _DISCONNECTED)
-        self._polled: list[tuple[Any, int]] = [
-            (each, _POLLIN) for each in (wakeup, self._server, self._client, self._monitor)
-        ]
+        self._stirred = {self._server, self._client, self._monitor}
         if keys:
             self._gate = self._socket(zmq.REP)
             self._gate.bind("inproc://zeromq.zap.01")
-            self._polled.append((self._gate, _POLLIN))
+            self._stirred.add(self._gate)
             self._server.curve_server = True
             self._server.curve_secretkey = keys[0].server_secret
+        self._sockets = {socket.fileno(): socket for socket in self._stirred}
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._epoll = select.epoll()
+        self._epoll.register(self._bell, select.EPOLLIN | select.EPOLLET)  # so it is never read
+        for descriptor in self._sockets:
+            self._epoll.register(descriptor, select.EPOLLIN)
 
-    def _socket(self, kind: int) -> "zmq.Socket[bytes]":
-        socket: zmq.Socket[bytes] = self._context.socket(kind)
+    def _socket(self, kind: int) -> _Socket:
+        socket: _Socket = self._context.socket(kind)
         socket.setsockopt(zmq.LINGER, 0)
         socket.setsockopt(zmq.MAXMSGSIZE, messages.MAX_MESSAGE_BYTES)
         socket.setsockopt(zmq.BACKLOG, 1024)
@@ -106,12 +119,17 @@ class Endpoint:
             for frame in _frames(batch):
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
-                _send(self._client, peer.route, frame)
+                self._send(self._client, peer.route, frame)
         self._requests.clear()
         for route, batch in self._replies.items():
             for frame in _frames(batch):
-                _send(self._server, route, frame)
+                self._send(self._server, route, frame)
         self._replies.clear()
+
+    def _send(self, socket: _Socket, route: bytes, frame: bytes) -> None:
+        self._stirred.add(socket)
+        socket.send(route, _MORE)
+        socket.send(frame, _NOBLOCK)
 
     def _dial(self, address: str, key: int) -> _Dialled:
         route = b"%d" % next(self._routes)
@@ -128,40 +146,78 @@ class Endpoint:
     def hang_up(self, address: str) -> None:
         if peer := self._dialled.pop(address, None):
             del self._addresses[peer.route]
+            self._stirred.add(self._client)
             try:
                 self._client.disconnect(f"tcp://{address}")
             except zmq.ZMQError as error:
                 if error.errno != errno.ENOENT:  # a failed handshake ends the connection by itself
                     raise
 
-    def wait(self, seconds: float | None) -> list[Any]:
-        """Block until something can be read, and return what."""
-        milliseconds = -1 if seconds is None else int(min(seconds, 3600) * 1000 + 0.999)
-        return [ready for ready, _ in zmq.zmq_poll(self._polled, max(milliseconds, -1))]
+    def wake(self) -> None:
+        _native.ring(self._bell)
 
-    def receive(self, ready: list[Any], receiver: Receiver) -> None:
-        # Replies come before connection events: a peer may answer and then close.
-        if self._client in ready or self._monitor in ready:
-            for route, frame in _read(self._client):
+    def wait(self, seconds: float) -> list[tuple[int, int]]:
+        """Block until there may be news, and give it for `receive`."""
+        return self._epoll.poll(0 if seconds < 0 else 3600 if seconds > 3600 else seconds, 8)
+
+    def busy(self) -> bool:
+        """Whether anything is left to flush or to receive. `wait` would not notice either."""
+        if self._requests or self._replies:
+            return True
+        for socket in tuple(self._stirred):
+            self._has_input(socket)
+        return bool(self._stirred)
+
+    def _has_input(self, socket: _Socket) -> bool:
+        if socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            self._stirred.add(socket)
+            return True
+        self._stirred.discard(socket)
+        return False
+
+    def _read(self, socket: _Socket) -> list[tuple[bytes, bytes]]:
+        """The waiting messages of two parts. Every message here has at least two."""
+        found = []
+        for _ in range(_FRAMES_PER_TURN):
+            if not self._has_input(socket):
+                break
+            parts = socket.recv(_NOBLOCK), socket.recv(_NOBLOCK)
+            if socket.get(_RCVMORE):
+                socket.recv_multipart(_NOBLOCK)
+            else:
+                found.append(parts)
+        return found
+
+    def receive(self, news: Iterable[tuple[int, int]], receiver: Receiver) -> None:
+        stirred = self._stirred
+        for descriptor, _ in news:
+            if descriptor != self._bell:
+                stirred.add(self._sockets[descriptor])
+        # Connection events are read before replies and handled after: a peer may answer and close.
+        events = self._read(self._monitor) if self._monitor in stirred else ()
+        if events or self._client in stirred:
+            for route, frame in self._read(self._client):
                 if address := self._addresses.get(route):
                     self._on_replies(address, frame, receiver)
-        if self._server in ready:
-            for route, frame in _read(self._server):
+        if self._server in stirred:
+            for route, frame in self._read(self._server):
                 self._on_requests(route, frame, receiver)
-        if self._monitor in ready:
-            # All are read first, since those that follow a failure are about the old connection.
-            failed: set[str] = set()
-            for event, endpoint in list(_read(self._monitor)):
-                address = endpoint.decode().removeprefix("tcp://")
-                if address not in failed and address in self._dialled:
-                    code = struct.unpack_from("=H", event)[0]
-                    if code == _GREETED:
-                        self._dialled[address].unanswered = None
-                    else:
-                        failed.add(address)
-                        self._on_failure(address, code, receiver)
-        if self._keys and self._gate in ready:
+        if events:
+            self._on_events(events, receiver)
+        if self._keys and self._gate in stirred and self._has_input(self._gate):
             self._admit()
+
+    def _on_events(self, events: Iterable[tuple[bytes, bytes]], receiver: Receiver) -> None:
+        failed: set[str] = set()  # the events that follow a failure are about the old connection
+        for event, endpoint in events:
+            address = endpoint.decode().removeprefix("tcp://")
+            if address not in failed and address in self._dialled:
+                code = struct.unpack_from("=H", event)[0]
+                if code == _GREETED:
+                    self._dialled[address].unanswered = None
+                else:
+                    failed.add(address)
+                    self._on_failure(address, code, receiver)
 
     def _on_replies(self, address: str, frame: bytes, receiver: Receiver) -> None:
         try:
@@ -178,7 +234,7 @@ class Endpoint:
         try:
             requests = messages.decode_requests(frame)
         except VersionError:
-            _send(self._server, route, messages.encode([]))  # our header tells them why
+            self._send(self._server, route, messages.encode([]))  # our header tells them why
         except MalformedFrameError as error:
             log.debug("dropped a control frame: %r", error)
         else:
@@ -196,7 +252,7 @@ class Endpoint:
             again = self._dial(address, peer.key + 1)
             again.unanswered = peer.unanswered
             for frame in peer.unanswered:
-                _send(self._client, again.route, frame)
+                self._send(self._client, again.route, frame)
             return
         else:
             cause = "it refused the handshake; check that both sides have the same secret"
@@ -211,26 +267,11 @@ class Endpoint:
     def close(self) -> None:
         self._server.setsockopt(zmq.LINGER, 100)  # the last replies
         self._client.disable_monitor()
+        self._epoll.close()
+        os.close(self._bell)
         self._context.destroy()
 
 
 def _frames(batch: list[tuple[int, Any]]) -> Iterator[bytes]:
     for at in range(0, len(batch), _MESSAGES_PER_FRAME):
         yield messages.encode(batch[at : at + _MESSAGES_PER_FRAME])
-
-
-def _send(socket: "zmq.Socket[bytes]", route: bytes, frame: bytes) -> None:
-    socket.send(route, _MORE)
-    socket.send(frame, _NOBLOCK)
-
-
-def _read(socket: "zmq.Socket[bytes]") -> Iterator[tuple[bytes, bytes]]:
-    """The waiting messages of two parts. Every message here has at least two."""
-    for _ in range(_FRAMES_PER_TURN):
-        if not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            return
-        parts = socket.recv(_NOBLOCK), socket.recv(_NOBLOCK)
-        if socket.get(_RCVMORE):
-            socket.recv_multipart(_NOBLOCK)
-        else:
-            yield parts

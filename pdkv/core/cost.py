@@ -8,6 +8,7 @@ Curve = tuple[tuple[int, float], ...]  # (bytes per read, seconds lost on each s
 
 _ROCE_PEAK = 24e9  # bytes a second; turns a configured cost per read into a curve
 _FIRST_WAVE, _LEAST_WAVE, _TELLING_CALL = 64 << 20, 1 << 20, 1 << 20
+_HEADROOM = 0.75  # so that a wave that is slower than the last still ends in time
 _ROUND_TRIPS = 300e-6  # the two more that a staged wave waits for
 
 
@@ -44,13 +45,13 @@ def loss(curve: Curve, nbytes: int) -> float:
 
 @dataclass
 class Pace:
-    """The bytes in a wave, kept to what the link moves in `Policy.wave_seconds`."""
+    """The bytes in a wave, kept to what the link moves within `Policy.wave_seconds`."""
 
     nbytes: int = _FIRST_WAVE
 
     def observe(self, nbytes: int, seconds: float, target: float) -> None:
         if seconds > 0 and (nbytes >= _TELLING_CALL or seconds > target):
-            wanted = int(nbytes / seconds * target)
+            wanted = int(nbytes / seconds * target * _HEADROOM)
             self.nbytes = max(_LEAST_WAVE, self.nbytes // 2, min(wanted, 4 * self.nbytes))
 
 

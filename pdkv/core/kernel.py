@@ -7,6 +7,7 @@ pull is sure to outlive its writes. Given the same events, a kernel always runs 
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Generic, TypeVar
@@ -44,14 +45,13 @@ class Signal(Generic[T]):
         return self.value
 
 
-class Timer:
-    __slots__ = ("callback",)
+class Timer(list[Any]):
+    """[due, order, callback]: a list, so that it is its own entry in the heap."""
 
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self.callback: Callable[[], object] | None = callback
+    __slots__ = ()
 
     def cancel(self) -> None:
-        self.callback = None
+        self[2] = None
 
 
 class _Task(Signal[T]):
@@ -70,7 +70,7 @@ class Kernel:
         self.now = now
         self._ready: deque[tuple[Callable[[Any], object], Any]] = deque()
         self._last: deque[Callable[[], object]] = deque()
-        self._timers: list[tuple[float, int, Timer]] = []
+        self._timers: list[Timer] = []
         self._sweep_at = 1024
         self._order = itertools.count()
 
@@ -87,11 +87,11 @@ class Kernel:
 
     def after(self, seconds: float, callback: Callable[[], object]) -> Timer:
         if len(self._timers) >= self._sweep_at:  # most timers are cancelled long before their time
-            self._timers = [entry for entry in self._timers if entry[2].callback]
+            self._timers = [timer for timer in self._timers if timer[2]]
             heapq.heapify(self._timers)
             self._sweep_at = 1024 + 2 * len(self._timers)
-        timer = Timer(callback)
-        heapq.heappush(self._timers, (self.now + seconds, next(self._order), timer))
+        timer = Timer((self.now + seconds, next(self._order), callback))
+        heapq.heappush(self._timers, timer)
         return timer
 
     def last(self, callback: Callable[[], object]) -> None:
@@ -130,18 +130,18 @@ class Kernel:
             if self._last:
                 self._last.popleft()()
             elif self._timers and self._timers[0][0] <= self.now:
-                if callback := heapq.heappop(self._timers)[2].callback:
+                if callback := heapq.heappop(self._timers)[2]:
                     callback()
             else:
                 return
 
-    def next_due(self) -> float | None:
-        """When `run` next has something to do, if no event comes first."""
+    def next_due(self) -> float:
+        """When `run` next has something to do, if no event comes first. It may be infinite."""
         if self._ready or self._last:
             return self.now
-        while self._timers and not self._timers[0][2].callback:
+        while self._timers and not self._timers[0][2]:
             heapq.heappop(self._timers)
-        return self._timers[0][0] if self._timers else None
+        return self._timers[0][0] if self._timers else math.inf
 
 
 class Tokens:

@@ -1,6 +1,8 @@
 """One offer, and who may read it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct
 
 from pdkv.control.messages import Reader, Refusal, refuse
 from pdkv.core.kernel import Signal, Timer
@@ -20,17 +22,15 @@ class Released:
     reason: str
 
 
-@dataclass(slots=True)
-class _Seat:
+class _Seat(Struct):
     """One reader: an engine, each of whose ranks must report."""
 
     world_size: int
-    attempts: dict[int, str] = field(default_factory=dict)
-    reported: set[int] = field(default_factory=set)
+    attempts: dict[int, str] = {}
+    reported: set[int] = set()
 
 
-@dataclass(slots=True)
-class Offer:
+class Offer(Struct):
     request_id: str
     blocks: list[int]
     readers: int | None
@@ -41,9 +41,9 @@ class Offer:
     readable: Signal[None] | None = None  # None: at once
     revoked: bool = False
     claimed: bool = False
-    claims: dict[str, float] = field(default_factory=dict)  # attempts reading now, and until when
-    confirmed: list[str] = field(default_factory=list)  # attempts that released it while held
-    seats: dict[str, _Seat] = field(default_factory=dict)
+    claims: dict[str, float] = {}  # attempts reading now, and until when
+    confirmed: list[str] = []  # attempts that released it while held
+    seats: dict[str, _Seat] = {}
 
     def admit(self, reader: Reader) -> Refusal | None:
         """Seat the reader, unless that would harm those who came first."""

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from pdkv.cache.layout import Layout, Selection
 from pdkv.core import limits
@@ -11,14 +11,14 @@ from pdkv.core.cost import CopyCost, LinkModel, loss
 from pdkv.core.route import Source, Strand
 
 
-class Direct(NamedTuple):
+class Direct(Struct):
     source: Source
     pairs: list[tuple[int, int]]
     nbytes: int
     reads: int
 
 
-class Staged(NamedTuple):
+class Staged(Struct):
     """One slot's worth: gathered there, read in one piece, scattered here."""
 
     source: Source
@@ -27,7 +27,7 @@ class Staged(NamedTuple):
     nbytes: int
 
 
-class Wave(NamedTuple):
+class Wave(Struct):
     stop: int  # the decode block after its last
     reads: list[Direct | Staged]
 
@@ -36,8 +36,7 @@ class SlotTooSmallError(Exception):
     pass
 
 
-@dataclass
-class Planner:
+class Planner(Struct):
     """`src` is the prompt's blocks, and `dst[i]` receives the i-th decode block of its tokens."""
 
     layout: Layout

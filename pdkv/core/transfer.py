@@ -1,8 +1,9 @@
 """One pull, from the claim to the release."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from pdkv.cache.layout import Layout
 from pdkv.control.messages import (
@@ -37,8 +38,7 @@ from pdkv.ticket import Ticket
 _LAST_WORD = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
 
 
-@dataclass(slots=True)
-class Order:
+class Order(Struct):
     """A pull as the caller asked for it. It goes into `blocks`, or into blocks from `pool`."""
 
     ticket: Ticket
@@ -289,13 +289,16 @@ class Transfer:
         ]
 
         async def ask() -> Outcome:
-            for reply in [self._ask(r.address, Heartbeat(r.cluster, 0), _LAST_WORD) for r in ranks]:
+            # All are asked at once: each has only to answer at some time after the reads.
+            beats = [self._ask(r.address, Heartbeat(r.cluster, 0), _LAST_WORD) for r in ranks]
+            request = Confirm(ticket.incarnation, ticket.offer, self.order.reader, release)
+            held = self._ask(ticket.address, request, _LAST_WORD)
+            for reply in beats:
                 outcome = outcome_of(await reply)
                 # NOT_YET_LINK is from the same cluster, whose memory is all that matters here.
                 if outcome.status not in (Status.SUCCESS, Status.NOT_YET_LINK):
                     return self._at("confirm with a rank of", outcome)
-            request = Confirm(ticket.incarnation, ticket.offer, self.order.reader, release)
-            outcome = outcome_of(await self._ask(ticket.address, request, _LAST_WORD))
+            outcome = outcome_of(await held)
             if not outcome.ok:
                 return self._at("confirm at", outcome)
             self._verified, self._released = wave.stop, release

@@ -12,6 +12,7 @@ import pytest
 
 import pdkv
 from pdkv import Status
+from pdkv.core.cost import Pace
 from pdkv.core.desk import Desk
 from pdkv.sim import Fault, inject, instances
 from tests.engines import eventually, make_cache
@@ -257,6 +258,14 @@ def test_an_internal_error_is_the_root_cause_and_loses_no_block(prompt, decode, 
     for new_work in prompt.put, prompt.check_health:
         with pytest.raises(pdkv.AgentDeadError, match="root cause"):
             new_work()
+
+
+def test_a_bug_that_follows_a_read_kills_the_agent_and_ends_every_wait(prompt, decode, monkeypatch):
+    decode.stall(prompt.put())
+    monkeypatch.setattr(Pace, "observe", lambda *_: {}["root cause"])
+    for waiting in decode.resume, decode.check_health:
+        with pytest.raises(pdkv.AgentDeadError, match="root cause"):
+            waiting()
 
 
 @pytest.mark.parametrize("fate", ["kill", "freeze"])

@@ -1,3 +1,4 @@
+import math
 import struct
 import typing
 
@@ -77,7 +78,7 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     for number, (_, request) in enumerate(batch):
         node.on_request(b"route", number, request)
     answered = []
-    while context.outputs or context.next_due() is not None:
+    while context.outputs or context.next_due() < math.inf:
         context.now = context.now if context.outputs else context.next_due()
         context.run()
         while context.outputs:

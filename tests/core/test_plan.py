@@ -103,6 +103,6 @@ def test_a_wave_follows_the_links_speed_without_overreacting():
     pace = Pace()
     for _ in range(8):
         pace.observe(pace.nbytes, pace.nbytes / 1e9, target=0.04)
-    assert pace.nbytes == pytest.approx(40e6, rel=0.01)
+    assert pace.nbytes == pytest.approx(30e6, rel=0.01)  # with a quarter of the time to spare
     pace.observe(1000, 1.0, target=0.04)
-    assert pace.nbytes == pytest.approx(20e6, rel=0.01)
+    assert pace.nbytes == pytest.approx(15e6, rel=0.01)

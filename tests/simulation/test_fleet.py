@@ -1,5 +1,6 @@
 import inspect
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -16,7 +17,6 @@ from tests.simulation.fleet import simulate
 from tests.simulation.world import Violation
 
 
-@pytest.mark.timeout(600)
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
@@ -69,7 +69,14 @@ BUGS = {
 }  # fmt: skip
 
 
-@pytest.mark.timeout(600)
+def violation_in(seed):
+    try:
+        simulate(seed)
+    except Violation as violation:
+        return str(violation)
+    return ""
+
+
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
     method, right, wrong, invariant = BUGS[bug]
@@ -79,6 +86,5 @@ def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
     exec(source.replace(right, wrong), method.__globals__, planted)
     owner = method.__globals__[method.__qualname__.partition(".")[0]]
     monkeypatch.setattr(owner, method.__name__, planted[method.__name__])
-    with pytest.raises(Violation, match=invariant):
-        for seed in range(40):
-            simulate(seed)
+    # A bug may break another invariant first, as when a late write lands in the next pull's block.
+    assert any(re.search(invariant, violation_in(seed)) for seed in range(40))

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import random
 import zlib
 from collections import Counter
@@ -85,7 +86,7 @@ class Process:
         self.paused_until = self.paused_for = 0.0
         self.rate = world.random.choice((1.0, 1.0, 0.7, 1.4))
         self._offset = CLOCK_OFFSET + world.random.uniform(0, 1e5)
-        self._alarm = None
+        self._alarm = math.inf
         self._dialled = {}
         self._callers = {}
         fresh_id = lambda: f"{world.random.getrandbits(64):016x}"  # noqa: E731
@@ -112,13 +113,13 @@ class Process:
         for output in outputs:
             self._carry_out(output)
         due = context.next_due()
-        if due is not None and (self._alarm is None or due < self._alarm):
+        if due < self._alarm:
             self._alarm = due
             world.after((due - context.now) / self.rate + 1e-6, self.step, self._ring, due)
 
     def _ring(self, due):
         if self._alarm == due:
-            self._alarm = None
+            self._alarm = math.inf
 
     def spawn(self, coroutine, then=lambda _: None):
         self.step(lambda: self.context.spawn(coroutine()).then(then))

@@ -1,0 +1,56 @@
+"""ZeroMQ gives one sign for any amount of news, and a send can swallow it."""
+
+import contextlib
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from pdkv.config import Address
+from pdkv.control.endpoint import Endpoint
+from pdkv.control.messages import DONE, Hello
+
+
+def take_turns(endpoint, receiver, until):
+    """As the loop does: it blocks unless the endpoint says that it is busy."""
+    while not until():
+        news = () if endpoint.busy() else endpoint.wait(30)
+        assert news or endpoint.busy(), "news was missed"
+        endpoint.receive(news, receiver)
+
+
+@pytest.fixture
+def ends(keep):
+    server, client = (keep(contextlib.closing(Endpoint([]))) for _ in range(2))
+    return server, client, f"127.0.0.1:{server.listen(Address('127.0.0.1', 0), None)}"
+
+
+def test_more_frames_than_one_turn_reads_all_arrive(ends):
+    server, client, address = ends
+    for number in range(900):
+        client.send(address, number, Hello())
+        client.flush()
+    numbers = []
+    receiver = SimpleNamespace(on_request=lambda _, number, __: numbers.append(number))
+    take_turns(server, receiver, lambda: len(numbers) == 900)
+    assert numbers == list(range(900))
+
+
+def test_a_reply_whose_sign_a_send_has_swallowed_is_still_read(ends):
+    server, client, address = ends
+    routes, replies = [], []
+    serving = SimpleNamespace(on_request=lambda route, *_: routes.append(route))
+    asking = SimpleNamespace(on_reply=lambda _, number, __: replies.append(number))
+    for number in range(20):
+        client.send(address, number, Hello())
+        client.flush()
+        take_turns(server, serving, lambda number=number: len(routes) > 2 * number)
+        client.busy()
+        server.reply(routes[0], number, DONE)
+        server.flush()
+        assert client.wait(30)
+        time.sleep(0.005)  # a send looks at the signs only if the last look was a while ago
+        client.send(address, 0, Hello())
+        client.flush()
+        take_turns(client, asking, lambda number=number: number in replies)
+    assert replies == list(range(20))
