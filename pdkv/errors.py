@@ -27,6 +27,7 @@ class LinkError(PdkvError):
     """Linking failed and was rolled back. `results` has a status for each address."""
 
     status = Status.LINK_FAILED
+    results: dict[str, Status]
 
     def __init__(
         self,
@@ -47,6 +48,8 @@ class AgentUnhealthyError(PdkvError):
     """The agent is alive but not ready. `reason` is one word, and `details` is JSON."""
 
     status = Status.LINK_BUSY
+    reason: str
+    details: dict[str, Any]
 
     def __init__(
         self, message: str, *, reason: str = "", details: Mapping[str, Any] | None = None

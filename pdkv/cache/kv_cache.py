@@ -21,6 +21,9 @@ class KVCache:
     fingerprint: two sides that both give one must agree.
     """
 
+    tensors: Any
+    shard: Shard
+
     def __init__(
         self,
         tensors: Sequence[Any] | Mapping[str, Any],
@@ -34,7 +37,7 @@ class KVCache:
             raise invalid("shard", shard, "a pdkv.Shard")
         if not isinstance(model, str | None):
             raise invalid("model", model, "a string")
-        self.tensors: Any = tensors
+        self.tensors = tensors
         self.shard = shard or Shard()
         self._placed = _place(tensors)
         self._layout, self._page_addresses = survey(

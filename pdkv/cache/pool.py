@@ -17,6 +17,8 @@ class BlockPool:
     blocks at once, later or never.
     """
 
+    num_blocks: int
+
     def __init__(self, num_blocks: int, *, reclaim: Callable[[int], object] | None = None) -> None:
         if reclaim is not None and not callable(reclaim):
             raise invalid("reclaim", reclaim, "callable")

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from pdkv.cache.layout import Layout, Selection
 from pdkv.core import limits
-from pdkv.core.cost import CopyCost, LinkModel, loss
+from pdkv.core.cost import PER_SLOT, CopyCost, LinkModel, loss
 from pdkv.core.route import Source, Strand
 
 
@@ -101,7 +101,7 @@ class Planner(Struct):
 
         if lost({1: blocks}) <= price or not self._blocks_per_slot(source):
             return False
-        price += nbytes / source.slot_bytes * (loss(model.curve, source.slot_bytes) + _PER_SLOT)
+        price += nbytes / source.slot_bytes * (loss(model.curve, source.slot_bytes) + PER_SLOT)
         return lost(Counter(_runs(self._pairs(start, stop)))) > price
 
     def _staged(self, source: Source, start: int, stop: int) -> Iterator[Staged]:
@@ -118,9 +118,6 @@ class Planner(Struct):
                 Selection(ours, dst, 0, end - first),
                 sum(sizes) * (end - first),
             )
-
-
-_PER_SLOT = 100e-6  # pdkv's own work between two reads of a staged wave
 
 
 def _runs(pairs: list[tuple[int, int]]) -> list[int]:

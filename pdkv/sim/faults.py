@@ -71,11 +71,13 @@ class Fault:
 class Injection:
     """Some faults in force. `fired` counts the calls that each has struck."""
 
+    fired: list[int]
+
     def __init__(self, faults: Sequence[Fault]) -> None:
         for fault in faults:
             if not isinstance(fault, Fault):
                 raise InvalidArgumentError(f"inject() takes Fault objects, not {fault!r}")
-        self.faults = tuple(faults)
+        self._faults = tuple(faults)
         self.fired = [0] * len(faults)
         self._seen = [0] * len(faults)
         self._dice = [random.Random(fault.seed) for fault in faults]
@@ -110,7 +112,7 @@ class Injection:
         """Every matching fault counts the call, and the first that is due strikes it."""
         struck = None
         with self._changed:
-            for i, fault in enumerate(self.faults):
+            for i, fault in enumerate(self._faults):
                 selectors = (fault.local, local), (fault.peer, peer), (fault.port, port)
                 if fault.call != call or any(want not in (None, got) for want, got in selectors):
                     continue
