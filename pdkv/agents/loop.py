@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ class Loop:
         except BaseException:
             self._endpoint.close()
             raise
-        jitter, fresh_id = random.Random().random, _fresh_ids().__next__
+        jitter, fresh_id = random.Random().random, partial(_fresh_id, [])
         self._context = Context(time.monotonic(), settings.policy, jitter, fresh_id)
         self.node = Node(self._context, role, f"{settings.host}:{port}")
         self._workers = Workers("pdkv-worker")
@@ -102,22 +102,25 @@ class Loop:
         return AgentDeadError(f"{message} ({status}){consequence}", status=status)
 
     def _run(self) -> None:
-        while not self._stopping:
-            news = self._endpoint.wait(self._alarm - time.monotonic())
-            with self._turn_lock:
-                self._woken = False
-                self._turn(news, by_worker=False)
-        with self._turn_lock, self._post_lock:
-            self._stopped = True
-        self._endpoint.close()
-        for awaited in list(self._awaited):
-            self.resolve(awaited, self.death())
+        try:
+            while not self._stopping:
+                news = self._endpoint.wait(self._alarm - time.monotonic())
+                with self._turn_lock:
+                    self._woken = False
+                    self._turn(news, by_worker=False)
+        finally:
+            with self._turn_lock, self._post_lock:
+                self._stopping = self._stopped = True
+            for awaited in list(self._awaited):
+                self.resolve(awaited, self.death())
+            self._endpoint.close()
 
     def _work(self, task: _Task | None) -> None:
         while task:
             device, run = task
             report = partial(self._context.on_result, run.number, device.run(run.job))
-            if not self._turn_lock.acquire(blocking=False):
+            # Timers are left to the loop's thread, which first looks for their replies.
+            if time.monotonic() >= self._alarm or not self._turn_lock.acquire(blocking=False):
                 self.post(report)
                 return
             try:
@@ -177,9 +180,9 @@ class Loop:
         with self._core_lock:
             self._context.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
             self.node.state = State.DEAD
+            log.error("the agent's thread has failed", exc_info=error)
             if self.node.desk:
                 self.node.desk.abandon()
-        log.error("the agent's thread has failed", exc_info=error)
 
     def stop(self) -> None:
         self._stopping = True
@@ -188,11 +191,11 @@ class Loop:
         self._workers.close(0.0 if self._context.jobs else 1.0)
 
 
-def _fresh_ids() -> Iterator[str]:
-    """Drawn many at a time, since each draw is a system call that lets go of the GIL."""
-    while True:
-        digits = secrets.token_hex(16 * 256)
-        yield from (digits[at : at + 32] for at in range(0, len(digits), 32))
+def _fresh_id(spare: list[str]) -> str:
+    """Many are drawn at a time, since each draw is a system call that lets go of the GIL."""
+    if not spare:
+        spare += secrets.token_bytes(16 * 256).hex(" ", 16).split()
+    return spare.pop()
 
 
 def _nothing() -> None:

@@ -1,5 +1,6 @@
 """A value that one thread hands to others."""
 
+import logging
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -45,4 +46,7 @@ class Promise(Generic[T]):
                 callback = self._callbacks.pop(0)  # atomic, so two threads never get the same
             except IndexError:
                 return
-            callback()
+            try:
+                callback()
+            except Exception:
+                logging.getLogger("pdkv").exception("a callback could not be started")

@@ -1,6 +1,6 @@
 """The prompt side: it offers finished KV, and gets the blocks back."""
 
-import queue
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -53,10 +53,21 @@ class PromptAgent(Agent):
         return agent
 
     def _keep_desk(self) -> None:
-        self._released: queue.SimpleQueue[Released | None] = queue.SimpleQueue()  # None: no more
+        self._released: list[Released] = []
+        self._ended = False
+        self._news = threading.Condition(threading.Lock())
         with self._loop as node:
-            node.keep_desk(self._settings.lease, self._released.put)
-            node.ended.then(self._released.put)
+            node.keep_desk(self._settings.lease, self._on_release)
+            node.ended.then(self._on_release)
+
+    def _on_release(self, released: Released | None) -> None:
+        """None: there will be no more."""
+        with self._news:
+            if released:
+                self._released.append(released)
+            else:
+                self._ended = True
+            self._news.notify_all()
 
     def offer(
         self,
@@ -108,16 +119,10 @@ class PromptAgent(Agent):
         It works on a closed or dead agent too.
         """
         seconds = 0 if timeout == 0 else parse_seconds("timeout", timeout, zero=True)
-        ended: list[Released] = []
-        try:
-            while seconds or not self._released.empty():
-                if (each := self._released.get(timeout=seconds)) is None:
-                    self._released.put(None)  # for the next caller
-                    break
-                ended.append(each)
-                seconds = 0
-        except queue.Empty:
-            pass
+        with self._news:
+            if seconds:
+                self._news.wait_for(lambda: self._released or self._ended, seconds)
+            ended, self._released = self._released, []
         return ended
 
     def revoke(self, request_id: str) -> None:

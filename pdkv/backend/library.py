@@ -5,9 +5,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdkv.cache.memory import require, torch_for
+from pdkv.cache.memory import torch_for
 from pdkv.config import invalid, parse_int, unknown_name
 from pdkv.errors import InvalidArgumentError
+from pdkv.optional import require
 
 _OURS = {
     "device_id": "it follows the cache's tensors",

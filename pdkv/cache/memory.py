@@ -12,7 +12,7 @@ import numpy as np
 from pdkv import _native
 from pdkv.config import invalid, parse_choice, quoted
 from pdkv.errors import InvalidArgumentError
-from pdkv.status import Status
+from pdkv.optional import require
 
 ALIGNMENT = 2 << 20  # HCCS links may fail on registered memory that is not aligned to this
 
@@ -67,16 +67,6 @@ def bytes_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> 
     """A uint8 view of raw memory. For device memory it may be compared, but never read."""
     interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
-
-
-def require(module: str, remedy: str) -> ModuleType:
-    """Import an optional dependency, or say how to get it."""
-    try:
-        return importlib.import_module(module)
-    except (ImportError, OSError) as error:
-        raise InvalidArgumentError(
-            f"{module} cannot be imported ({error}); {remedy}", status=Status.FEATURE_NOT_ENABLED
-        ) from error
 
 
 def torch_for(device: str) -> ModuleType:

@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from pdkv.cache.memory import require
 from pdkv.cli.visiting import settings_from, visiting_options
 from pdkv.config import MAX_PORT, Address, parse_host
 from pdkv.errors import InvalidArgumentError
 from pdkv.observe.pool import slice_of
 from pdkv.observe.readings import Observer
+from pdkv.optional import require
 
 
 @click.command()

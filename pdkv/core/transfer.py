@@ -254,9 +254,9 @@ class Transfer:
             if outcome.ok and self._verified == at:
                 at = wave.stop
                 if at == into.goal:
-                    await self._confirm(wave, release=True)
+                    await self._confirm(wave, last=True)
                 else:
-                    confirming = context.spawn(self._confirm(wave, release=False))
+                    confirming = context.spawn(self._confirm(wave, last=False))
         if confirming:
             await confirming
         return outcome
@@ -278,7 +278,7 @@ class Transfer:
             self.context.counters.waves["direct" if direct else "staged"] += 1
         return outcome
 
-    async def _confirm(self, wave: plan.Wave, release: bool) -> None:
+    async def _confirm(self, wave: plan.Wave, last: bool) -> None:
         """Count a wave once the prompt side says that it held the blocks throughout."""
         ticket = self.order.ticket
         # A staged read has had its rank's word already, and a desk speaks for its own device.
@@ -287,9 +287,10 @@ class Transfer:
             for read in wave.reads
             if isinstance(read, plan.Direct) and read.source.rank.address != ticket.address
         ]
+        # All are asked at once. The release waits for the ranks' word, or a drain could end first.
+        release = last and not ranks
 
         async def ask() -> Outcome:
-            # All are asked at once: each has only to answer at some time after the reads.
             beats = [self._ask(r.address, Heartbeat(r.cluster, 0), _LAST_WORD) for r in ranks]
             request = Confirm(ticket.incarnation, ticket.offer, self.order.reader, release)
             held = self._ask(ticket.address, request, _LAST_WORD)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import pdkv
-from pdkv.cache.memory import require
 from pdkv.cli.rig.prompt import LOOPBACK
 from pdkv.config import quoted
+from pdkv.optional import require
 
 _REMEDY = "install pdkv's 'model' extra: in its checkout, pip install '.[model]'"
 
