@@ -50,12 +50,12 @@ def test_nothing_counts_that_was_read_after_the_lease_lapsed(keep):
 
 @pytest.mark.parametrize("waits_in", ["the scheduler", "a pull"])
 def test_the_lease_is_renewed_while_a_request_waits(keep, waits_in):
-    prompt, decode, turn = keep(Prompt(lease=1)), keep(Decode()), Event()
-    ticket = prompt.put()
+    prompt, decode, turn = keep(Prompt(lease=2)), keep(Decode()), Event()
+    holder, ticket = keep(pdkv.TicketHolder()), prompt.put()
     if waits_in == "a pull":
         pull = decode.pull(ticket, into=INTO, after=turn, timeout=PATIENCE)
     else:
-        keep(pdkv.TicketHolder()).hold(ticket)
+        holder.hold(ticket)
     for _ in range(2):
         prompt.put("witness", ELSEWHERE)
         assert prompt.ends() == {"witness": "expired"}

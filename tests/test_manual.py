@@ -2,13 +2,12 @@ import dataclasses
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import pdkv
+from tests import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     f"{page.name}-{number}": code
@@ -32,6 +31,6 @@ def test_every_link_leads_to_a_file(page):
 
 def test_every_public_name_and_setting_is_described():
     api, settings = ((ROOT / "docs" / name).read_text() for name in ("api.md", "configuration.md"))
-    assert [name for name in pdkv.__all__ if name not in api] == []
+    assert [name for name in pdkv.__all__ if not re.search(rf"\b{name}\b", api)] == []
     fields = dataclasses.fields(pdkv.Settings) + dataclasses.fields(pdkv.Policy)
     assert [field.name for field in fields if f"`{field.name}`" not in settings] == []

@@ -15,8 +15,9 @@ from pdkv import Status
 from pdkv.core.cost import Pace
 from pdkv.core.desk import Desk
 from pdkv.sim import Fault, inject, instances
+from tests import ROOT
 from tests.engines import eventually, make_cache
-from tests.remote import ROOT, Remote
+from tests.remote import Remote
 from tests.sides import ELSEWHERE, INTO, PATIENCE, TOKENS, WAVE, Decode, Prompt, Rank, health
 
 
@@ -126,7 +127,7 @@ def test_a_closed_agent_refuses_work_and_still_answers(prompt, decode):
 def test_close_wakes_a_thread_that_waits_for_releases(prompt):
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(prompt.released, 2 * PATIENCE)
-        eventually(waiting.running)
+        eventually(lambda: prompt._news._waiters)
         prompt.close()
         assert waiting.result(PATIENCE) == []
 
@@ -156,7 +157,8 @@ def test_pulls_that_race_with_close_all_end(prompt):
                 pull = decode.pull(ticket, into=[block])
             except pdkv.AgentDeadError:
                 return pulls
-            pulls += pull.result().loaded_tokens in (0, 4)  # a raise would mean a lost block
+            assert pull.result().loaded_tokens in (0, 4)  # a raise would mean a lost block
+            pulls += 1
 
     for _ in range(10):
         with ThreadPoolExecutor(4) as threads, Decode() as decode:
@@ -258,6 +260,16 @@ def test_an_internal_error_is_the_root_cause_and_loses_no_block(prompt, decode, 
     for new_work in prompt.put, prompt.check_health:
         with pytest.raises(pdkv.AgentDeadError, match="root cause"):
             new_work()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_close_returns_after_a_bug_that_strikes_again_in_the_clean_up(monkeypatch):
+    monkeypatch.setattr(Desk, "_release", lambda *_: {}["root cause"])
+    with pdkv.PromptAgent(make_cache(), lease=0.01) as prompt:
+        prompt.offer("req", [0], 1)
+        eventually(lambda: prompt.stats()["state"] == "dead")
+    with pytest.raises(pdkv.AgentDeadError, match="root cause"):
+        prompt.check_health()
 
 
 def test_a_bug_that_follows_a_read_kills_the_agent_and_ends_every_wait(prompt, decode, monkeypatch):

@@ -9,8 +9,8 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
-from tests.engines import Event, eventually, holds
-from tests.sides import BLOCKS, ELSEWHERE, INTO, TOKENS, Decode, Prompt
+from tests.engines import Event, eventually, holds, make_cache
+from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, Prompt
 
 IDS = list(range(100, 100 + TOKENS))
 
@@ -130,16 +130,23 @@ def test_check_asks_nobody(holder, prompt):
     assert holder.check(ticket, tokens=IDS[:-1], context=b"lora-1") is None
 
 
+def outlives_a_lease(prompt):
+    prompt.put("witness", ELSEWHERE)
+    return prompt.ends() == {"witness": "expired"}
+
+
 def test_a_hold_ends_at_a_long_maximum(keep, holder):
-    prompt = keep(Prompt(lease=0.3, policy={"max_hold": 0.5}))
+    prompt = keep(Prompt(lease=1.5, policy={"max_hold": 2}))
     holder.hold(prompt.put())
+    assert outlives_a_lease(prompt)
     assert prompt.ends() == {"req": "expired"}
     eventually(lambda: not holder.stats()["holds"])
 
 
 def test_a_hold_ends_with_its_holder(keep, holder):
-    prompt = keep(Prompt(lease=0.3))
+    prompt = keep(Prompt(lease=1.5))
     holder.hold(prompt.put())
+    assert outlives_a_lease(prompt)
     holder.close()
     assert prompt.ends() == {"req": "expired"}
 
@@ -189,10 +196,10 @@ def test_an_offer_that_is_never_ready_can_be_revoked_under_its_reader(decode, pr
 
 
 def test_an_offer_that_is_slow_to_be_ready_is_waited_for_and_blames_nobody(keep, prompt):
-    decode, ready = keep(Decode(policy={"call_timeout": 0.3, "max_attempts": 2})), Event()
+    decode, ready = keep(Decode(policy={"call_timeout": 1, "max_attempts": 2})), Event()
     decode.link([prompt.address])
     pull = decode.pull(prompt.put(ready=ready), into=INTO, timeout=60)
-    assert prompt.released(1.2) == []
+    assert prompt.released(3) == []
     ready.set()
     assert decode.sound(pull).ok
 
@@ -221,3 +228,23 @@ def test_many_threads_offer_and_pull_at_once(decode, prompt):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(client, range(8)))
     assert len(prompt.ends(200)) == 200 and decode.stats()["loaded_tokens"] == 200 * 15
+
+
+def test_threads_that_wait_for_releases_get_each_once_and_keep_their_timeouts(keep):
+    prompt = keep(pdkv.PromptAgent(make_cache()))
+
+    def collect():
+        found = []
+        while not finished.is_set():
+            found += prompt.released(0.001)
+        return found
+
+    finished, names = Event(), [f"req-{number}" for number in range(300)]
+    with ThreadPoolExecutor() as threads:
+        waiting = [threads.submit(collect) for _ in range(3)]
+        for name in names:
+            prompt.offer(name, BLOCKS, TOKENS)
+            prompt.revoke(name)
+        finished.set()
+        ended = [each for thread in waiting for each in thread.result(PATIENCE)]
+    assert sorted(each.request_id for each in ended + prompt.released()) == sorted(names)

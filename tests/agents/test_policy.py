@@ -63,9 +63,9 @@ def test_at_the_deadline_the_status_is_the_last_attempt_s(keep, prompt):
     decode = keep(Decode(policy={"max_attempts": 10**6}))
     decode.link([prompt.address])
     with inject(Fault("pull", Status.LINK_BUSY, skip=2)):
-        result = decode.load(prompt.put(), timeout=1)
+        result = decode.load(prompt.put(), timeout=2)
     assert result.status is Status.LINK_BUSY and "deadline" in result.message
-    assert result.recompute == range(2 * WAVE, TOKENS) and result.seconds >= 1
+    assert result.recompute == range(2 * WAVE, TOKENS) and result.seconds >= 2
 
 
 def test_a_deadline_that_passes_during_a_read_is_a_timeout(decode, prompt):

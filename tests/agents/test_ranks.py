@@ -7,7 +7,19 @@ from pdkv import Status
 from pdkv.sim import Fault, inject
 from tests.engines import Event, eventually
 from tests.remote import Remote
-from tests.sides import BLOCKS, INTO, TOKENS, WAVE, Decode, Desk, Prompt, Rank, health, shard
+from tests.sides import (
+    BLOCKS,
+    INTO,
+    PATIENCE,
+    TOKENS,
+    WAVE,
+    Decode,
+    Desk,
+    Prompt,
+    Rank,
+    health,
+    shard,
+)
 
 WATCHFUL = {"heartbeat": 0.1}
 UNAWARE = {"heartbeat": 1000}
@@ -37,16 +49,30 @@ def test_an_offer_is_released_when_every_rank_has_reported(desk, ranks, engine):
     assert [rank.linked_clusters() for rank in ranks] == [{first.cluster}, {second.cluster}]
 
 
+def test_an_offer_is_not_released_while_a_rank_has_yet_to_confirm(keep):
+    """Or an engine that has drained could close its ranks, and cost a reader its last wave."""
+    rank = keep(Remote(Rank))
+    desk, decode = keep(Desk.over([rank])), keep(Decode(policy={"wave_blocks": 8}))
+    decode.link([desk.address])
+    with inject(Fault("pull", landed=1.0, pause=True)) as faults:
+        pull = decode.pull(desk.put(), into=INTO)
+        faults.wait_paused(PATIENCE)
+        rank.freeze()
+    assert desk.released(0.5) == []
+    rank.thaw()
+    assert decode.sound(pull).ok and desk.ends() == {"req": "pulled"}
+
+
 def test_a_rank_that_fails_does_not_take_the_offer_from_its_sibling(desk, engine):
     first, second = engine()
     ticket = desk.put()
     assert not first.load(ticket, request_id="reader", tokens=range(TOKENS)).ok
-    eventually(lambda: not first.stats()["pulls_waiting"])
+    first.link([desk.address])  # its greeting follows its release on the same connection
     assert second.load(ticket, request_id="reader").ok and desk.ends() == {"req": "pulled"}
 
 
 def test_an_offer_expires_if_one_rank_never_comes(keep, ranks, engine):
-    desk, (first, _) = keep(Desk.over(ranks, lease=1)), engine()
+    desk, (first, _) = keep(Desk.over(ranks, lease=2)), engine()
     first.link([desk.address])
     assert first.load(desk.put(), request_id="reader").ok
     assert desk.ends() == {"req": "expired"}

@@ -11,7 +11,6 @@ import psutil
 
 from tests.engines import eventually
 
-ROOT = Path(__file__).parents[2]
 PDKV = [sys.executable, "-m", "pdkv"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ESTABLISHED = "01"

@@ -9,8 +9,8 @@ from pdkv.cli.doctor.contract import CHECKS
 from pdkv.cli.doctor.hardware import acceptance_run
 from pdkv.cli.doctor.library import Subject
 from pdkv.cli.doctor.pulls import verified_pull
+from tests import ROOT
 from tests.observe.tools import run
-from tests.remote import ROOT
 
 CPUS = ["cpu", "cpu"]
 

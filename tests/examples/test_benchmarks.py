@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.cli.commands import ROOT, run
+from tests import ROOT
+from tests.cli.commands import run
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from tests.cli.commands import ROOT, run
+from tests import ROOT
+from tests.cli.commands import run
 
 
 def test_two_processes(tmp_path):

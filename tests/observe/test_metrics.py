@@ -7,8 +7,8 @@ import pytest
 import pdkv
 from pdkv.control.messages import Health
 from pdkv.sim import Fault, inject
+from tests import ROOT
 from tests.observe.tools import NASTY, Impostor, Monitor
-from tests.remote import ROOT
 from tests.sides import ELSEWHERE, INTO, TOKENS, Decode, Desk, Prompt, Rank, shard
 
 RULES = ROOT / "examples/alerts.yml"

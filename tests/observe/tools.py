@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import pdkv
 from pdkv.control import messages
-from tests.remote import ROOT
+from tests import ROOT
 from tests.sides import PATIENCE
 
 NASTY = "[bold]x[/nope] :smile: \x1b[2J\x9b2J\nforged"

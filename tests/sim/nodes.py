@@ -3,7 +3,6 @@
 import itertools
 import os
 import socket
-import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -52,14 +51,6 @@ def fails_with(status, match=None):
     with pytest.raises(sim.LLMException, match=match) as caught:
         yield
     assert Status(caught.value.status_code) is status
-
-
-def eventually(condition):
-    """For what the kernel or a native thread finishes in its own time."""
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 class Node:
@@ -113,7 +104,7 @@ class Node:
         return next(each for each in sim.instances() if each.cluster_id == self.cluster)
 
 
-class Child(Remote):
+class RemoteNode(Remote):
     """A source in a process of its own."""
 
     def __init__(self, shape=SMALL, shared=True):

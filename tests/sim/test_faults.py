@@ -5,7 +5,7 @@ import pytest
 
 from pdkv import InvalidArgumentError, Status, sim
 from pdkv.sim import Fault, inject
-from tests.sim.nodes import Child, fails_with
+from tests.sim.nodes import RemoteNode, fails_with
 
 OK = [Status.SUCCESS]
 BUSY, TIMEOUT = Status.LINK_BUSY, Status.TIMEOUT
@@ -136,7 +136,7 @@ def test_late_bytes_land_until_the_link_is_torn_down(transport, pair, trigger):
 
 
 def test_a_dead_peers_reused_memory_is_read_without_an_error(transport, keep, node):
-    source, reader = keep(Child()), node()
+    source, reader = keep(RemoteNode()), node()
     assert reader.link(source) == OK
     with inject(Fault("pull", reused=True)):
         reader.pull(source, [0], [0])

@@ -12,7 +12,8 @@ import pytest
 
 from pdkv import Status, sim
 from pdkv.sim import handshake
-from tests.sim.nodes import cluster_info, eventually, fails_with, free_port
+from tests.engines import eventually
+from tests.sim.nodes import cluster_info, fails_with, free_port
 
 OK = [Status.SUCCESS]
 OLD, NEW, OTHER = (bytes([n]) * 32 for n in range(3))

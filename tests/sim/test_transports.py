@@ -19,8 +19,9 @@ import psutil
 import pytest
 
 from pdkv import Status, _native, sim
+from tests.engines import eventually
 from tests.sim.conftest import forbidden
-from tests.sim.nodes import LARGE, SMALL, Child, Node, eventually, fails_with, noise
+from tests.sim.nodes import LARGE, SMALL, Node, RemoteNode, fails_with, noise
 
 OK = [Status.SUCCESS]
 MANY_PIECES = (3, 3000, 24)  # more than one vectored call takes
@@ -28,7 +29,7 @@ MANY_PIECES = (3, 3000, 24)  # more than one vectored call takes
 
 @pytest.mark.parametrize("shape", [SMALL, LARGE, MANY_PIECES])
 def test_scattered_blocks_arrive_from_another_process(transport, keep, node, shape):
-    source, reader = keep(Child(shape)), node(shape=shape)
+    source, reader = keep(RemoteNode(shape)), node(shape=shape)
     assert reader.link(source) == OK
     src, dst = (np.random.default_rng(seed).permutation(shape[1])[2:].tolist() for seed in (1, 2))
     reader.pull(source, src, dst)
@@ -66,7 +67,7 @@ def test_several_readers_pull_at_once(transport, node):
 
 
 def test_a_source_killed_among_pulls_is_an_error(transport, keep, node):
-    source, reader = keep(Child(LARGE)), node(shape=LARGE)
+    source, reader = keep(RemoteNode(LARGE)), node(shape=LARGE)
     assert reader.link(source) == OK
     threading.Timer(0.02, source.process.kill).start()
     with fails_with(Status.FAILED):
@@ -85,7 +86,7 @@ def test_a_finalized_source_is_an_error(transport, pair):
 
 
 def test_a_frozen_source_is_read_or_times_out_and_never_writes_late(transport, keep, node):
-    source, reader = keep(Child()), node(sync_kv_timeout=200)
+    source, reader = keep(RemoteNode()), node(sync_kv_timeout=200)
     assert reader.link(source) == OK
     source.freeze()
     if transport != "tcp":
@@ -136,7 +137,7 @@ def test_links_and_instances_leave_nothing_behind(transport):
 
 
 def test_an_idle_link_wakes_no_thread(transport, keep, node):
-    source, reader = keep(Child()), node()
+    source, reader = keep(RemoteNode()), node()
     assert reader.link(source) == OK
     reader.pull(source)
     threads = [psutil.Process(thread.id) for thread in psutil.Process(source.process.pid).threads()]
@@ -264,7 +265,7 @@ def sandboxed(rules, work):
 def test_the_fastest_transport_that_is_allowed_is_chosen(keep, node, shared, rules, chosen):
     if reason := forbidden()[chosen]:
         pytest.skip(reason)
-    source, reader = keep(Child(shared=shared)), node()
+    source, reader = keep(RemoteNode(shared=shared)), node()
     sandboxed(rules, lambda: (reader.link(source), reader.pull(source)))
     assert [link.transport for link in reader.info.links] == [chosen]
     assert np.array_equal(reader.bytes, source.bytes)

@@ -13,6 +13,7 @@ from pdkv.core.link import Link
 from pdkv.core.rank import Rank
 from pdkv.core.staging import Staging
 from pdkv.core.transfer import Transfer
+from tests import ROOT
 from tests.simulation.fleet import simulate
 from tests.simulation.world import Violation
 
@@ -29,7 +30,7 @@ def test_a_seed_replays_exactly_in_another_process():
     def fingerprint(seed, hash_seed):
         code = f"from tests.simulation.fleet import *; print(simulate({seed}, 3).fingerprint)"
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
-        return int(subprocess.check_output([sys.executable, "-c", code], env=environment))
+        return int(subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=ROOT))
 
     assert fingerprint(7, "1") == fingerprint(7, "2") == simulate(7, 3).fingerprint
     assert simulate(8, 3).fingerprint != simulate(7, 3).fingerprint

@@ -5,11 +5,10 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from scripts import vllm_servers as servers
+from tests import ROOT
 
-ROOT = Path(__file__).parents[2]
 BLOCK = 32
 # No deadline may pass merely because the machine is busy. Small waves give a pull several calls.
 SETTINGS = {

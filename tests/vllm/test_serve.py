@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from scripts import vllm_servers as servers
-from tests.vllm.pair import ROOT
+from tests import ROOT
 
 pytestmark = pytest.mark.timeout(1800)
 
