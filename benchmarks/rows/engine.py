@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from statistics import median
@@ -89,6 +90,16 @@ def _step_until(done):
     return steps, time.perf_counter() - started
 
 
+def _share_kept(done):
+    """Its steps a second until `done()`, over those just after; its share of a core; the time."""
+    used = time.thread_time()
+    steps, seconds = _step_until(done)
+    on_core = (time.thread_time() - used) / seconds
+    end = time.perf_counter() + max(seconds, 0.01)
+    free_steps, free_seconds = _step_until(lambda: time.perf_counter() > end)
+    return steps / seconds / (free_steps / free_seconds), on_core, seconds
+
+
 def _set_cores(cores):
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
@@ -99,9 +110,11 @@ def busy(scaled):
     """A thread that starts a 1 GiB pull, and runs Python until the pull is done."""
     side, cores = one_gibibyte(scaled), os.sched_getaffinity(0)
     ids = zip(side.walk(1), side.walk(2), strict=True)
-    one_core, beside, kept, on_core = [], [], [], []
+    one_core, beside, bare = [], [], []
     with ExitStack() as stack:
         prompt, reader = decode_here(stack, side)
+        copier = stack.enter_context(ThreadPoolExecutor(1))
+        reader.memcpy(1)
 
         def start():
             src, dst = next(ids)
@@ -117,23 +130,24 @@ def busy(scaled):
             one_core.append(time.perf_counter() - started)
             _set_cores(cores)
 
-            started, pull, src, dst = start()
-            used = time.thread_time()
-            steps, seconds = _step_until(pull.done)
-            on_core.append((time.thread_time() - used) / seconds)
-            beside.append(time.perf_counter() - started)
+            copying = copier.submit(reader.memcpy, 1)
+            bare.append(_share_kept(copying.done)[0])
+            copying.result()
+
+            _, pull, src, dst = start()
+            beside.append(_share_kept(pull.done))
             finish(pull)
-            end = time.perf_counter() + max(seconds, 0.01)
-            free_steps, free_seconds = _step_until(lambda end=end: time.perf_counter() > end)
-            kept.append(steps / seconds / (free_steps / free_seconds))
         reader.pool.check(side, src, dst, side.workload.tokens)
-    nbytes = side.workload.pull_bytes
-    detail = "its steps a second during a pull, over those just after it"
-    detail += f"; it had a core and the GIL for {median(on_core):.0%} of the time"
-    yield Figure("a busy Python thread keeps", 100 * median(kept), 90, "%", True, detail)
-    rates = [f"{nbytes / median(each) / GIB:.1f} GiB/s" for each in (beside, one_core)]
+    nbytes, (kept, on_core, seconds) = (
+        side.workload.pull_bytes,
+        map(median, zip(*beside, strict=True)),
+    )
+    detail = f"it had a core and the GIL for {on_core:.0%} of the time; beside one bare memcpy of "
+    detail += f"the same size it keeps {median(bare):.0%}"
+    yield Figure("a busy Python thread keeps", 100 * kept, 90, "%", True, detail)
+    rates = [f"{nbytes / each / GIB:.1f} GiB/s" for each in (seconds, median(one_core))]
     detail = f"{size(nbytes)} at {rates[0]}; {rates[1]} when alone and held to one core"
-    share = 100 * median(one_core) / median(beside)
+    share = 100 * median(one_core) / seconds
     yield Figure("a large pull beside it keeps", share, 50, "%", True, detail)
 
 
