@@ -50,6 +50,12 @@ class Pace:
 
     nbytes: int = _FIRST_WAVE
 
+    def blocks(self, left: int, block_bytes: int) -> int:
+        """How many of those left go in the next wave. The headroom is spent to save a last one."""
+        if left * block_bytes * _HEADROOM <= self.nbytes:
+            return left
+        return max(1, self.nbytes // block_bytes)
+
     def observe(self, nbytes: int, seconds: float, target: float) -> None:
         if seconds > 0 and (nbytes >= _TELLING_CALL or seconds > target):
             wanted = int(nbytes / seconds * target * _HEADROOM)

@@ -51,7 +51,7 @@ class Planner(Struct):
         stop = min(stop, start + limits.BLOCKS_PER_CALL)
         staged = []
         for source, model in zip(self.sources, models, strict=True):
-            direct = min(stop, start + max(1, model.direct.nbytes // source.block_bytes))
+            direct = start + model.direct.blocks(stop - start, source.block_bytes)
             staged.append(not source.calls or self._staging_pays(source, model, start, direct))
             if not staged[-1]:
                 stop = direct
@@ -61,7 +61,7 @@ class Planner(Struct):
                     f"one block of one tensor is {self._widest(source)} bytes, but a staging slot "
                     f"is {source.slot_bytes}; raise staging_bytes on both sides"
                 )
-            stop = min(stop, start + min(room, max(1, model.staged.nbytes // source.block_bytes)))
+            stop = start + min(room, model.staged.blocks(stop - start, source.block_bytes))
         reads: list[Direct | Staged] = []
         for source, through_staging in zip(self.sources, staged, strict=True):
             if through_staging:

@@ -106,3 +106,9 @@ def test_a_wave_follows_the_links_speed_without_overreacting():
     assert pace.nbytes == pytest.approx(30e6, rel=0.01)  # with a quarter of the time to spare
     pace.observe(1000, 1.0, target=0.04)
     assert pace.nbytes == pytest.approx(15e6, rel=0.01)
+
+
+def test_a_few_last_blocks_get_no_wave_of_their_own():
+    pace = Pace(nbytes=3000)
+    assert [pace.blocks(left, 100) for left in (1, 30, 40, 41)] == [1, 30, 40, 30]
+    assert [pace.blocks(left, 9000) for left in (1, 2)] == [1, 1]
