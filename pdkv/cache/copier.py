@@ -1,6 +1,7 @@
 """Copies between a cache's blocks and its staging area: native on a CPU, torch on an NPU."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,13 +50,18 @@ class TorchCopier:
         self._rows = cache._layout.rows
         self._streams = torch.get_device_module(cache.device)
         self._stream = self._streams.Stream(cache.device) if cache.device != "cpu" else None
+        # Indexing costs the same for each element, so the elements are as wide as the cache allows.
+        tensors = list(_geometry(cache))
+        sizes = [(at.memory.address, shape[3], *strides[:3]) for at, shape, strides in tensors]
+        word = math.gcd(4, *(size for each in sizes for size in each))
+        self._word = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[word]
         self._views = []
-        for placed, shape, strides in _geometry(cache):
+        for placed, shape, strides in tensors:
             size = placed.memory.itemsize
             values = placed.tensor.detach().as_strided(
                 (*shape[:3], shape[3] // size), (*(stride // size for stride in strides[:3]), 1)
             )
-            self._views.append(values.view(torch.uint8))
+            self._views.append(values.view(torch.uint8).view(self._word))
 
     def copy(self, selection: Selection, slot: Any, *, gather: bool) -> None:
         torch = self._torch
@@ -63,11 +69,11 @@ class TorchCopier:
             rows = torch.arange(selection.first, selection.first + selection.count)
             blocks = torch.tensor(selection.blocks)[rows // self._rows]
             index = blocks.to(self._device), (rows % self._rows).to(self._device)
-            at = 0
+            at, words = 0, slot.view(self._word)
             for tensor, head, heads in selection.cuts:
                 view = self._views[tensor][:, :, head : head + heads]
                 size = selection.count * heads * view.shape[3]
-                packed = slot[at : at + size].view(selection.count, heads, -1)
+                packed = words[at : at + size].view(selection.count, heads, -1)
                 if gather:
                     packed.copy_(view[index])
                 else:
