@@ -139,7 +139,9 @@ def test_every_message_and_reply_may_come_twice(keep):
 
 
 def test_a_pull_whose_last_answer_is_lost_still_counts_after_the_blocks_are_reused(keep):
-    prompt, decode = keep(Prompt()), keep(Decode(policy={"call_timeout": 0.5}))
+    # Staged, because behind the relay the device looks like a rank apart from its desk, and after
+    # a direct read from such a rank the last confirmation does not release.
+    prompt, decode = keep(Prompt()), keep(Decode(path="staged", policy={"call_timeout": 0.5}))
     relay, lost = keep(Relay(prompt.address)), threading.Event()
 
     def lose_it_once(request):
