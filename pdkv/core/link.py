@@ -132,10 +132,6 @@ class Link:
 
     def _next_batch(self, *, small_first: bool) -> tuple[list[Read], bool]:
         """Small reads go ahead of large ones, but never twice in a row while one waits."""
-        if len(self._queue) == 1:
-            (only,) = batch = [self._queue.pop()]
-            only.started = True
-            return batch, only.nbytes <= _SMALL_READ
         candidates = [read for read in self._queue if read.nbytes <= _SMALL_READ]
         small = bool(candidates) and (small_first or len(candidates) == len(self._queue))
         if not small:
