@@ -89,7 +89,7 @@ class Device:
         library = self._library
         match job:
             case actions.ReadBlocks():
-                library.read_blocks(job.cluster, job.calls, job.pairs)
+                library.blocks.read(job.cluster, job.calls, job.pairs)
             case actions.ReadSlot():
                 library.read_slot(
                     job.cluster, job.staging_id, job.src_slot, job.dst_slot, job.nbytes

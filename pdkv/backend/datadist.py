@@ -4,13 +4,13 @@ import functools
 import math
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pdkv.backend import library as loading
+from pdkv.backend.blocks import RegisteredBlocks
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cache.memory import ALIGNMENT, allocate_bytes, memory_of
+from pdkv.cache.memory import allocate_bytes, memory_of
 from pdkv.control.messages import RankInfo
 from pdkv.control.ports import free_ports
 from pdkv.errors import InvalidArgumentError, PdkvError
@@ -100,7 +100,7 @@ class DataDist:
 
     def _register(self, cache: KVCache, slots: tuple[int, int]) -> None:
         """Everything, before any link: a peer copies our table once and never again."""
-        library, layout = self._library, cache._layout
+        library = self._library
         self._manager = self._engine.cache_manager
         on_npu = cache.device != "cpu"
         placement = library.Placement.DEVICE if on_npu else library.Placement.HOST
@@ -117,19 +117,12 @@ class DataDist:
             )
             return self._registered[-1]
 
-        self._groups = [
-            register_blocks(number, addresses, layout.num_blocks, group.page_bytes)
-            for number, (group, addresses) in enumerate(
-                zip(layout.groups, cache._page_addresses, strict=True)
-            )
-        ]
-        stray = [at for addresses in cache._page_addresses for at in addresses if at % ALIGNMENT]
-        if on_npu and stray:
-            warnings.warn(
-                f"{len(stray)} of the cache's addresses are not aligned to 2 MiB (the first is "
-                f"{stray[0]:#x}), so links over HCCS may fail; KVCache.allocate aligns them",
-                stacklevel=2,
-            )
+        self.blocks = RegisteredBlocks(
+            cache,
+            functools.partial(self._call, register_blocks),
+            functools.partial(self._call, self._manager.pull_blocks),
+            self._blocks_key,
+        )
         if slots[1]:
             device = cache.device if on_npu else None
             self.staging = allocate_bytes(slots[0] * slots[1], device, populate=False)
@@ -184,25 +177,6 @@ class DataDist:
         info = self._library.LLMClusterInfo()
         info.remote_cluster_id = cluster
         return info
-
-    def read_blocks(
-        self,
-        cluster: int,
-        calls: Iterable[tuple[int, range, int, range]],
-        pairs: Sequence[tuple[int, int]],
-    ) -> None:
-        src, dst = zip(*pairs, strict=True)
-        for src_group, src_pages, dst_group, dst_pages in calls:
-            self._call(
-                self._manager.pull_blocks,
-                self._blocks_key(cluster, src_group),
-                self._groups[dst_group],
-                src,
-                dst,
-                src_layer_range=src_pages,
-                dst_layer_range=dst_pages,
-                tensor_num_per_layer=1,
-            )
 
     def read_slot(self, cluster: int, staging_id: int, src: int, dst: int, nbytes: int) -> None:
         key = self._library.CacheKeyByIdAndIndex(cluster, staging_id, src)
