@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import operator
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -12,6 +13,10 @@ from pdkv.config import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints,
 from pdkv.errors import InvalidArgumentError
 
 TICKET_VERSION = 1
+# Every release signs exactly these. An older reader drops other keys, so they can be only hints.
+_signed_fields = operator.attrgetter(
+    "version", "address", "incarnation", "offer", "num_tokens", "lease", "shared", "digest"
+)
 
 _Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
 _OptionalId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
@@ -56,7 +61,7 @@ def signed(ticket: Ticket, key: bytes) -> Ticket:
 
 
 def _signature(ticket: Ticket, key: bytes) -> str:
-    fields = "|".join(map(str, msgspec.structs.astuple(ticket)[:-1]))
+    fields = "|".join(map(str, _signed_fields(ticket)))
     return hashlib.blake2b(fields.encode(), key=key, digest_size=16).hexdigest()
 
 

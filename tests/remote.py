@@ -16,15 +16,22 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Child:
-    """`python -m module`, after the words of `prefix`, with a pipe to it."""
+    """`python -m module`, after the words of `prefix`, with a pipe to it.
 
-    def __init__(self, module, prefix=(), env=None):
+    With `installed`, it imports the pdkv in that directory, and not this checkout's.
+    """
+
+    def __init__(self, module, prefix=(), env=None, installed=None):
         self.pipe, theirs = multiprocessing.Pipe()
+        python = [sys.executable]
+        if installed:  # an editable install is found through `site`, ahead of any path
+            python.append("-S")
+            env = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])} | (env or {})
         with theirs:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", module, str(theirs.fileno())],
+                [*prefix, *python, "-m", module, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                cwd=ROOT,
+                cwd=installed or ROOT,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"} | (env or {}),
             )
 
@@ -56,8 +63,8 @@ def pipe_to_parent():
 class Remote(Child):
     """`make(*args, **kwargs)` in another process. Calling a method here calls it there."""
 
-    def __init__(self, make, *args, clock_offset=0, prefix=(), env=None, **kwargs):
-        super().__init__("tests.remote", prefix, env)
+    def __init__(self, make, *args, clock_offset=0, prefix=(), env=None, installed=None, **kwargs):
+        super().__init__("tests.remote", prefix, env, installed)
         self.pipe.send((clock_offset, make, args, kwargs))
 
     @functools.cached_property

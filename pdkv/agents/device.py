@@ -10,7 +10,7 @@ from pdkv.cache.copier import copier_for
 from pdkv.cache.kv_cache import KVCache
 from pdkv.config import invalid
 from pdkv.control.keys import derive
-from pdkv.control.messages import RankInfo
+from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core import actions
 from pdkv.core.actions import Job, JobResult
 from pdkv.core.cost import DEVICE_COPY, HOST_COPY
@@ -60,6 +60,7 @@ class Device:
             self._cache._layout,
             self._slot_bytes,
             self._library.staging_id,
+            FEATURES,
         )
 
     def puller_config(self) -> PullerConfig:

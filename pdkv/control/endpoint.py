@@ -7,7 +7,7 @@ import os
 import select
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from pdkv import _native
 from pdkv.config import Address
 from pdkv.control import messages
 from pdkv.control.keys import Keys
-from pdkv.control.messages import MalformedFrameError, Reply, Request, VersionError
+from pdkv.control.messages import MalformedFrameError, Refusal, Reply, Request, VersionError
 from pdkv.control.ports import free_ports
 from pdkv.errors import InvalidArgumentError
 from pdkv.status import Outcome, Status
@@ -32,7 +32,6 @@ _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
 _REFUSED = int(zmq.EVENT_CLOSED)
 _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
 _FRAMES_PER_TURN = 256  # so that a flood cannot starve the timers
-_MESSAGES_PER_FRAME = 64
 
 _Socket = zmq.Socket[bytes]
 
@@ -116,13 +115,13 @@ class Endpoint:
         """Send what has gathered, in one frame for each peer. A full queue drops it."""
         for address, batch in self._requests.items():
             peer = self._dialled.get(address) or self._dial(address, 0)
-            for frame in _frames(batch):
+            for frame in messages.frames(batch):
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
                 self._send(self._client, peer.route, frame)
         self._requests.clear()
         for route, batch in self._replies.items():
-            for frame in _frames(batch):
+            for frame in messages.frames(batch):
                 self._send(self._server, route, frame)
         self._replies.clear()
 
@@ -239,7 +238,10 @@ class Endpoint:
             log.debug("dropped a control frame: %r", error)
         else:
             for number, request in requests:
-                receiver.on_request(route, number, request)
+                if isinstance(request, Refusal):
+                    self.reply(route, number, request)
+                else:
+                    receiver.on_request(route, number, request)
 
     def _on_failure(self, address: str, code: int, receiver: Receiver) -> None:
         peer = self._dialled[address]
@@ -270,8 +272,3 @@ class Endpoint:
         self._epoll.close()
         os.close(self._bell)
         self._context.destroy()
-
-
-def _frames(batch: list[tuple[int, Any]]) -> Iterator[bytes]:
-    for at in range(0, len(batch), _MESSAGES_PER_FRAME):
-        yield messages.encode(batch[at : at + _MESSAGES_PER_FRAME])

@@ -1,23 +1,33 @@
 """Every control message. Only durations cross the wire, and every request may be repeated.
 
 A frame is a version header and a MessagePack list of (number, message); a reply carries the number
-of its request. Unknown fields are ignored, so a release may add fields that have defaults.
+of its request.
+
+Older releases read these messages, so tags and field names never change, whatever a class or an
+attribute is renamed to. A reader ignores fields that it does not know, which is safe only for a
+hint. Anything that changes a message's meaning, and any new message, goes only to a peer that has
+listed the feature.
 """
 
 import struct
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from pdkv.cache.layout import Layout, Selection
-from pdkv.config import WireAddress
+from pdkv.config import WireAddress, quoted
 from pdkv.status import OK, Outcome, Status
 
 VERSION = 1
 OLDEST_VERSION = 1  # that this release still works with
 MAX_MESSAGE_BYTES = 16 << 20
+_FRAME_BYTES = 1 << 20  # a frame of several messages is cut at this size
 MAX_NAME = 1024
+
+# What this release can do and 0.1.0 cannot. Each side lists these to its peers.
+FEATURES: tuple[str, ...] = ()
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -33,6 +43,7 @@ class RankInfo(Struct, frozen=True):
     layout: Layout
     slot_bytes: Annotated[int, Meta(ge=0)]  # 0: no staging
     staging_id: int
+    features: tuple[str, ...] = ()
 
 
 class Health(Struct, frozen=True):
@@ -43,15 +54,15 @@ class Health(Struct, frozen=True):
     details: dict[str, Any] = {}
 
 
-class _Message(Struct, frozen=True, tag=True, omit_defaults=True):
+class _Message(Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class Hello(_Message, frozen=True):
+class Hello(_Message, frozen=True, tag="Hello"):
     """Who is there? Answered with a Welcome."""
 
 
-class Inspect(_Message, frozen=True):
+class Inspect(_Message, frozen=True, tag="Inspect"):
     """How are you? Answered with a Report."""
 
 
@@ -64,7 +75,7 @@ class Reader(Struct, frozen=True, array_like=True):
     attempt: _Name
 
 
-class Claim(_Message, frozen=True):
+class Claim(_Message, frozen=True, tag="Claim"):
     """To the desk: pin this offer for me. Answered with Claimed."""
 
     incarnation: str
@@ -72,9 +83,10 @@ class Claim(_Message, frozen=True):
     reader: Reader
     num_tokens: int
     digest: str
+    features: tuple[str, ...] = ()
 
 
-class Confirm(_Message, frozen=True):
+class Confirm(_Message, frozen=True, tag="Confirm"):
     """To the desk: has the offer been held without a break? With `release`, I have finished."""
 
     incarnation: str
@@ -83,7 +95,7 @@ class Confirm(_Message, frozen=True):
     release: bool = False
 
 
-class Release(_Message, frozen=True):
+class Release(_Message, frozen=True, tag="Release"):
     """To the desk: I will read no more of this offer."""
 
     incarnation: str
@@ -91,14 +103,14 @@ class Release(_Message, frozen=True):
     reader: Reader
 
 
-class Hold(_Message, frozen=True):
+class Hold(_Message, frozen=True, tag="Hold"):
     """To the desk: this offer's request is still wanted."""
 
     incarnation: str
     offer: str
 
 
-class Discard(_Message, frozen=True):
+class Discard(_Message, frozen=True, tag="Discard"):
     """To the desk: one reader will not come."""
 
     incarnation: str
@@ -106,7 +118,7 @@ class Discard(_Message, frozen=True):
     holder: _Name
 
 
-class Attach(_Message, frozen=True):
+class Attach(_Message, frozen=True, tag="Attach"):
     """To a rank: I am about to link; drop your half if I fall silent for `silence` seconds."""
 
     cluster: int
@@ -115,14 +127,14 @@ class Attach(_Message, frozen=True):
     silence: _Seconds
 
 
-class Heartbeat(_Message, frozen=True):
+class Heartbeat(_Message, frozen=True, tag="Heartbeat"):
     """To a rank: are you still this cluster, and still linked to me?"""
 
     cluster: int
     reader: _ClusterId
 
 
-class Detach(_Message, frozen=True):
+class Detach(_Message, frozen=True, tag="Detach"):
     """To a rank: drop your half of this link."""
 
     cluster: int
@@ -130,7 +142,7 @@ class Detach(_Message, frozen=True):
     generation: int
 
 
-class Stage(_Message, frozen=True):
+class Stage(_Message, frozen=True, tag="Stage"):
     """To a rank: gather this into a slot, leased for `lease` seconds. Answered with Staged."""
 
     cluster: int
@@ -140,7 +152,7 @@ class Stage(_Message, frozen=True):
     lease: _Seconds
 
 
-class Unstage(_Message, frozen=True):
+class Unstage(_Message, frozen=True, tag="Unstage"):
     """To a rank: was this slot mine without a break? It is free from now on."""
 
     cluster: int
@@ -148,11 +160,11 @@ class Unstage(_Message, frozen=True):
     generation: int
 
 
-class Done(_Message, frozen=True):
+class Done(_Message, frozen=True, tag="Done"):
     """Yes."""
 
 
-class Refusal(_Message, frozen=True):
+class Refusal(_Message, frozen=True, tag="Refusal"):
     code: int
     message: str
 
@@ -162,28 +174,29 @@ class Refusal(_Message, frozen=True):
         return Outcome(Status.UNKNOWN_ERROR if status is Status.SUCCESS else status, self.message)
 
 
-class Welcome(_Message, frozen=True):
+class Welcome(_Message, frozen=True, tag="Welcome"):
     """`incarnation` is empty from a rank that has no desk."""
 
     incarnation: str
     ranks: tuple[RankInfo, ...]
+    features: tuple[str, ...] = ()
 
 
-class Report(_Message, frozen=True):
+class Report(_Message, frozen=True, tag="Report"):
     incarnation: str
     health: Health
     stats: dict[str, Any]
 
 
-class Claimed(_Message, frozen=True):
+class Claimed(_Message, frozen=True, tag="Claimed"):
     blocks: list[int]
 
 
-class NotReady(_Message, frozen=True):
+class NotReady(_Message, frozen=True, tag="NotReady"):
     """The claim stands, but the KV is still being written. Ask again."""
 
 
-class Staged(_Message, frozen=True):
+class Staged(_Message, frozen=True, tag="Staged"):
     slot: int
     generation: int
 
@@ -219,34 +232,67 @@ class VersionError(MalformedFrameError):
 _HEADER = struct.Struct("!4sHH")
 _OURS = _HEADER.pack(b"pdkv", VERSION, OLDEST_VERSION)
 _encode = msgspec.msgpack.Encoder().encode
-_requests = msgspec.msgpack.Decoder(list[tuple[int, Request]])
-_replies = msgspec.msgpack.Decoder(list[tuple[int, Reply]])
+_numbered = msgspec.msgpack.Decoder(list[tuple[int, msgspec.Raw]])
 
 
 def encode(messages: list[tuple[int, Any]]) -> bytes:
     return _OURS + _encode(messages)
 
 
-def decode_requests(frame: bytes) -> list[tuple[int, Request]]:
-    return _decode(_requests, frame)
+def frames(messages: list[tuple[int, Any]]) -> Iterator[bytes]:
+    """The messages in order, in frames that a peer will accept."""
+    frame, half = encode(messages), len(messages) // 2
+    if len(frame) <= _FRAME_BYTES or not half:
+        yield frame
+    else:
+        yield from frames(messages[:half])
+        yield from frames(messages[half:])
 
 
-def decode_replies(frame: bytes) -> list[tuple[int, Reply]]:
-    return _decode(_replies, frame)
+class _Tagged(Struct):
+    type: str
 
 
-def _decode(decoder: Any, frame: bytes) -> list[Any]:
-    if not frame.startswith(_OURS):
-        if len(frame) < _HEADER.size or not frame.startswith(b"pdkv"):
-            raise MalformedFrameError("not a pdkv frame")
-        _, version, oldest = _HEADER.unpack_from(frame)
-        if version < OLDEST_VERSION or oldest > VERSION:
-            raise VersionError(
-                f"protocol version differs: {version} there, {VERSION} here; "
-                "upgrade one release at a time"
-            )
-    try:
-        messages: list[Any] = decoder.decode(frame[_HEADER.size :])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise MalformedFrameError(str(error)) from None
-    return messages
+class _Decoder:
+    """A message that cannot be read becomes a Refusal, and the rest of its frame is kept."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._all = msgspec.msgpack.Decoder(list[tuple[int, kinds]])
+        self._one = msgspec.msgpack.Decoder(kinds)
+        self._tags = {kind.__struct_config__.tag for kind in get_args(kinds)}
+
+    def decode(self, frame: bytes) -> list[Any]:
+        if not frame.startswith(_OURS):
+            _check_header(frame)
+        body = frame[_HEADER.size :]
+        try:
+            try:
+                return self._all.decode(body)
+            except msgspec.ValidationError:
+                return [(number, self._message(raw)) for number, raw in _numbered.decode(body)]
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise MalformedFrameError(str(error)) from None
+
+    def _message(self, raw: msgspec.Raw) -> Any:
+        try:
+            tag = msgspec.msgpack.decode(raw, type=_Tagged).type
+            if tag in self._tags:
+                return self._one.decode(raw)
+        except msgspec.ValidationError as error:
+            return refuse(Status.PARAM_INVALID, f"malformed message: {str(error)[:200]}")
+        return refuse(Status.FEATURE_NOT_ENABLED, f"this release has no message {quoted(tag)}")
+
+
+def _check_header(frame: bytes) -> None:
+    if len(frame) < _HEADER.size or not frame.startswith(b"pdkv"):
+        raise MalformedFrameError("not a pdkv frame")
+    _, version, oldest = _HEADER.unpack_from(frame)
+    if version < OLDEST_VERSION or oldest > VERSION:
+        raise VersionError(
+            f"protocol version differs: {version} there, {VERSION} here; "
+            "upgrade one release at a time"
+        )
+
+
+decode_requests: Callable[[bytes], list[tuple[int, Request | Refusal]]] = _Decoder(Request).decode
+decode_replies: Callable[[bytes], list[tuple[int, Reply]]] = _Decoder(Reply).decode

@@ -62,6 +62,7 @@ class Desk:
         prompt: Prompt,
         readers: int | None = 1,
         ready: object = None,
+        needs: tuple[str, ...] = (),
     ) -> Ticket:
         context = self._context
         if first := self._by_request.get(request_id):
@@ -83,7 +84,8 @@ class Desk:
             readers is None,
             prompt.digest(name, num_tokens),
         )
-        offer = Offer(request_id, blocks, readers, ticket, context.now, context.now + self._lease)
+        expiry = context.now + self._lease
+        offer = Offer(request_id, blocks, readers, ticket, context.now, expiry, needs)
         self._offers[name] = self._by_request[request_id] = offer
         offer.timer = context.after(self._lease, lambda: self._expire(offer))
         context.counters.offers += 1
@@ -170,6 +172,10 @@ class Desk:
         ticket, attempt = offer.ticket, claim.reader.attempt
         if (claim.num_tokens, claim.digest) != (ticket.num_tokens, ticket.digest):
             return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is for other tokens")
+        for feature in offer.needs:
+            if feature not in claim.features:
+                cause = f"the offer needs the feature {feature!r}; upgrade the decode side"
+                return refuse(Status.FEATURE_NOT_ENABLED, cause)
         if attempt not in offer.claims:
             if offer.revoked:
                 return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")

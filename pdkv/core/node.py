@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any
 
 from pdkv.control.messages import (
+    FEATURES,
     DeskRequest,
     Health,
     Hello,
@@ -128,8 +129,8 @@ class Node:
             if self.state in (State.SLEEPING, State.DEAD) or (self.desk and self.desk.retired):
                 return refuse(Status.LINK_FAILED, self.health().message)
             if self.desk:
-                return Welcome(self.desk.incarnation, self.desk.ranks)
-            return Welcome("", (self.rank.info,) if self.rank else ())
+                return Welcome(self.desk.incarnation, self.desk.ranks, FEATURES)
+            return Welcome("", (self.rank.info,) if self.rank else (), FEATURES)
         elif self.rank:
             return self.rank.serve(request)
         return refuse(Status.KV_CACHE_NOT_EXIST, f"what listens there is a {self.role} agent")

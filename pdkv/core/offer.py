@@ -37,6 +37,7 @@ class Offer(Struct):
     ticket: Ticket
     made: float
     expiry: float
+    needs: tuple[str, ...] = ()  # features without which a reader would misread it
     timer: Timer | None = None
     readable: Signal[None] | None = None  # None: at once
     revoked: bool = False

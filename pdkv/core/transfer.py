@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from pdkv.cache.layout import Layout
 from pdkv.control.messages import (
+    FEATURES,
     Claim,
     Claimed,
     Confirm,
@@ -200,9 +201,8 @@ class Transfer:
 
     async def _claim(self, peer: Peer) -> Outcome:
         order, ticket = self.order, self.order.ticket
-        claim = Claim(
-            ticket.incarnation, ticket.offer, order.reader, ticket.num_tokens, ticket.digest
-        )
+        terms = ticket.num_tokens, ticket.digest, FEATURES
+        claim = Claim(ticket.incarnation, ticket.offer, order.reader, *terms)
         reply = await self._ask(ticket.address, claim)
         while isinstance(reply, NotReady):
             reply = await self._ask(ticket.address, claim)

@@ -28,6 +28,7 @@ FIELDS = {
     "holder": names,
     "digest": st.just(""),
     "release": st.booleans(),
+    "features": st.just(messages.FEATURES) | st.just(()),
     "selection": st.builds(
         Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
     ),
@@ -64,7 +65,7 @@ def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
         decoded = messages.decode_requests(bytes(frame))
     except MalformedFrameError:
         return
-    assert all(isinstance(request, messages.Request) for _, request in decoded)
+    assert all(isinstance(request, messages.Request | messages.Refusal) for _, request in decoded)
 
 
 @seeded
@@ -100,6 +101,32 @@ def frame_of(version, oldest, body):
 def test_the_next_release_may_add_fields():
     frame = frame_of(2, 1, [[5, {"type": "Hold", "incarnation": "a", "offer": "b", "new": 1}]])
     assert messages.decode_requests(frame) == [(5, messages.Hold("a", "b"))]
+
+
+def test_a_message_that_cannot_be_read_is_refused_and_its_neighbours_are_served(keep):
+    prompt = keep(pdkv.PromptAgent(make_cache()))
+    peer = keep(keep(zmq.Context()).socket(zmq.DEALER))
+    peer.linger, peer.rcvtimeo = 0, 20_000
+    peer.connect(f"tcp://{prompt.address}")
+    peer.send(frame_of(1, 1, list(enumerate({"type": tag} for tag in ("New", "Hold", "Hello")))))
+    unknown, malformed, welcome = (reply for _, reply in messages.decode_replies(peer.recv()))
+    assert unknown.outcome.status is pdkv.Status.FEATURE_NOT_ENABLED and "'New'" in unknown.message
+    assert malformed.outcome.status is pdkv.Status.PARAM_INVALID
+    assert welcome.features == welcome.ranks[0].features == messages.FEATURES
+
+
+def test_a_reply_of_an_unknown_type_fails_only_its_own_request():
+    replies = messages.decode_replies(frame_of(1, 1, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
+    statuses = [(number, messages.outcome_of(reply).status) for number, reply in replies]
+    assert statuses == [(1, pdkv.Status.FEATURE_NOT_ENABLED), (2, pdkv.Status.SUCCESS)]
+
+
+def test_frames_are_cut_by_their_bytes():
+    large = [(number, messages.Claimed(list(range(100_000)))) for number in range(64)]
+    frames = list(messages.frames(large))
+    assert sum(map(len, frames)) > messages.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
+    assert [each for frame in frames for each in messages.decode_replies(frame)] == large
+    assert len(list(messages.frames([(number, messages.DONE) for number in range(1000)]))) == 1
 
 
 def test_the_version_is_checked_before_the_rest_is_decoded():
