@@ -37,6 +37,7 @@ class Device:
         self._cache = cache
         self._settings = settings
         self._cluster = 1 + secrets.randbits(62)
+        self._copier = copier_for(cache)  # first, so that its failure leaves no library open
         self._library = DataDist(
             cache,
             backend=settings.backend,
@@ -50,7 +51,6 @@ class Device:
             link_keys=[derive(secret).link for secret in settings.secret],
             slots=(SLOTS, self._slot_bytes),
         )
-        self._copier = copier_for(cache)
 
     def rank_info(self, address: str) -> RankInfo:
         return RankInfo(

@@ -27,7 +27,12 @@ from pdkv.core.policy import Policy, parse_policy
 from pdkv.errors import InvalidArgumentError
 
 _WILDCARD = "0.0.0.0"
-_SIMULATOR_VARIABLES = ("PDKV_SIM_FAULTS", "PDKV_SIM_PROFILE", "PDKV_SIM_TRANSPORT")
+_SIMULATOR_VARIABLES = (
+    "PDKV_SIM_COPIER",
+    "PDKV_SIM_FAULTS",
+    "PDKV_SIM_PROFILE",
+    "PDKV_SIM_TRANSPORT",
+)
 
 
 def _parse_secrets(name: str, value: object) -> tuple[bytes, ...]:

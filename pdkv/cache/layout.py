@@ -1,5 +1,7 @@
 """What a cache looks like, with no address in it. Peers exchange this before they link."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -13,6 +15,9 @@ TOKEN_ORDERS = ("NHD", "HND")
 # LLM-DataDist's documented limits, less what staging and the link probe take.
 MAX_ADDRESSES = 240 - 2
 MAX_REGISTERED_BYTES = 50 * 10**9
+
+# A link's selections repeat a few tuples of cuts, so what follows from one is worked out once.
+REMEMBERED_CUTS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +70,7 @@ class Group(Struct, frozen=True):
     pages: tuple[tuple[tuple[int, int], ...], ...]
 
 
-class Layout(Struct, frozen=True):
+class Layout(Struct, frozen=True, dict=True):
     order: str
     block_size: Annotated[int, Meta(ge=1)]
     num_blocks: int
@@ -100,6 +105,21 @@ class Layout(Struct, frozen=True):
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
+    @functools.cached_property
+    def row_bytes(self) -> Callable[[tuple["Cut", ...]], int]:
+        """Gives the bytes in one row of some cuts, or 0 if any is outside the cache."""
+        tensors = self.tensors
+
+        @functools.lru_cache(REMEMBERED_CUTS)
+        def row_bytes(cuts: tuple[Cut, ...]) -> int:
+            inside = all(
+                0 <= tensor < len(tensors) and 0 <= head < head + heads <= tensors[tensor].heads
+                for tensor, head, heads in cuts
+            )
+            return sum(cut.heads * tensors[cut.tensor].width for cut in cuts) if inside else 0
+
+        return row_bytes
+
 
 class Cut(NamedTuple):
     """Some heads of one tensor, counted from the first head that the device holds."""
@@ -118,17 +138,14 @@ class Selection(Struct, frozen=True, array_like=True):
     count: int
 
     def nbytes(self, layout: Layout) -> int:
-        return self.count * sum(cut.heads * layout.tensors[cut.tensor].width for cut in self.cuts)
+        return self.count * layout.row_bytes(self.cuts)
 
     def fits(self, layout: Layout) -> bool:
         """Whether every byte of it lies inside the cache."""
-        tensors = layout.tensors
         return (
             0 <= self.first < self.first + self.count <= len(self.blocks) * layout.rows
             and min(self.blocks) >= 0
             and max(self.blocks) < layout.num_blocks
-            and all(
-                0 <= tensor < len(tensors) and 0 <= head < head + heads <= tensors[tensor].heads
-                for tensor, head, heads in self.cuts
-            )
+            and len(self.cuts) <= len(layout.tensors) * layout.num_heads  # bounds what is kept
+            and layout.row_bytes(self.cuts) > 0
         )

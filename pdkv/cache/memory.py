@@ -31,20 +31,26 @@ class Memory:
     itemsize: int
     dtype: str
     device: str
+    allocation: range  # the addresses of all the memory that the tensor is a view of
 
 
 def memory_of(name: str, tensor: Any) -> Memory:
     if isinstance(tensor, np.ndarray):
         if tensor.dtype.hasobject or not tensor.flags.writeable:
             raise InvalidArgumentError(f"{name} must be a writeable array of numbers")
-        address = tensor.__array_interface__["data"][0]
         return Memory(
-            address, tensor.shape, tensor.strides, tensor.itemsize, str(tensor.dtype), "cpu"
+            tensor.__array_interface__["data"][0],
+            tensor.shape,
+            tensor.strides,
+            tensor.itemsize,
+            str(tensor.dtype),
+            "cpu",
+            _allocation_of(tensor),
         )
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         raise invalid(name, type(tensor), "a NumPy array or a torch tensor")
-    size = tensor.element_size()
+    size, storage = tensor.element_size(), tensor.untyped_storage()
     return Memory(
         tensor.data_ptr(),
         tuple(tensor.shape),
@@ -52,7 +58,15 @@ def memory_of(name: str, tensor: Any) -> Memory:
         size,
         str(tensor.dtype).removeprefix("torch."),
         _supported(name, str(tensor.device)),
+        range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()),
     )
+
+
+def _allocation_of(array: Any) -> range:
+    while isinstance(array.base, np.ndarray) and array.base.flags.forc:
+        array = array.base
+    start, axes = array.ctypes.data, zip(array.shape, array.strides, strict=True)
+    return range(start, start + array.itemsize + sum((size - 1) * stride for size, stride in axes))
 
 
 def _supported(name: str, device: str) -> str:
@@ -67,6 +81,16 @@ def bytes_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> 
     """A uint8 view of raw memory. For device memory it may be compared, but never read."""
     interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+
+
+def flat_bytes(tensor: Any, allocation: range) -> Any:
+    """A tensor's whole allocation as a torch tensor of int8, as far as its own dtype reaches."""
+    torch = torch_for("cpu")
+    if isinstance(tensor, np.ndarray):
+        flat = torch.from_numpy(bytes_at(allocation.start, (len(allocation),), (1,)))
+    else:
+        flat = tensor.detach().as_strided((len(allocation) // tensor.element_size(),), (1,), 0)
+    return flat.view(torch.int8)
 
 
 def torch_for(device: str) -> ModuleType:

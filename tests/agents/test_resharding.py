@@ -90,10 +90,12 @@ FAULTS = [Status.TIMEOUT, Status.DEVICE_OUT_OF_MEMORY, Status.FAILED, Status.KV_
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("faulty", [False, True])
+@pytest.mark.parametrize(
+    ("faulty", "copier"), [(False, "native"), (True, "native"), (False, "torch"), (True, "torch")]
+)
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(data=st.data())
-def test_random_pairs_of_layouts_equal_the_reference(faulty, data):
+def test_random_pairs_of_layouts_equal_the_reference(faulty, copier, data):
     model = [data.draw(st.sampled_from(of)) for of in ([1, 3], [1, 2, 6], [8, (24, 8)])]
     sources, targets = data.draw(engines(*model)), data.draw(engines(*model))
     num_tokens = data.draw(st.integers(1, BLOCKS))
@@ -103,6 +105,7 @@ def test_random_pairs_of_layouts_equal_the_reference(faulty, data):
         for n, code in enumerate(FAULTS * faulty)
     ]
     with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv("PDKV_SIM_COPIER", copier)
         results = transfer(
             stack.enter_context,
             *(sources, targets, num_tokens, skip, seed),
