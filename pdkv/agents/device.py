@@ -29,7 +29,7 @@ class Device:
         if not isinstance(cache, KVCache):
             raise invalid("cache", type(cache), "a pdkv.KVCache")
         self._slot_bytes = settings.staging_bytes // SLOTS // _SLOT_ALIGNMENT * _SLOT_ALIGNMENT
-        if cache._layout.unregistrable and not self._slot_bytes:
+        if not cache._layout.registered and not self._slot_bytes:
             raise InvalidArgumentError(
                 f"the library cannot register this cache ({cache._layout.unregistrable}), so it "
                 f"must be staged, but staging_bytes is {settings.staging_bytes}"

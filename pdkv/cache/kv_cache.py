@@ -40,7 +40,7 @@ class KVCache:
         self.tensors = tensors
         self.shard = shard or Shard()
         self._placed = _place(tensors)
-        self._layout, self._page_addresses = survey(
+        self._layout, self._regions = survey(
             self._placed,
             block_size=parse_int("block_size", block_size, 1),
             order=_parse_order(layout),

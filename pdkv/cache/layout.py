@@ -70,6 +70,25 @@ class Group(Struct, frozen=True):
     pages: tuple[tuple[tuple[int, int], ...], ...]
 
 
+class Plane(Struct, frozen=True):
+    """One page of every block, one after another, inside a registered region."""
+
+    group: Annotated[int, Meta(ge=0)]  # the registered cache, whose regions are of one size
+    region: Annotated[int, Meta(ge=0)]  # which of them
+    region_bytes: Annotated[int, Meta(ge=1)]
+    start: Annotated[int, Meta(ge=0)]  # bytes into the region
+    page_bytes: int
+    tensors: tuple[tuple[int, int], ...]  # (tensor, byte offset) in a page
+
+
+class Units(NamedTuple):
+    """How one `pull_blocks` counts: the library knows a region only as equal units."""
+
+    nbytes: int
+    per_page: int
+    starts: tuple[tuple[int, int], ...]  # the first unit of each plane, there and here
+
+
 class Layout(Struct, frozen=True, dict=True):
     order: str
     block_size: Annotated[int, Meta(ge=1)]
@@ -82,8 +101,18 @@ class Layout(Struct, frozen=True, dict=True):
     all_heads: bool
     all_layers: bool
     tensors: tuple[TensorLayout, ...]
-    groups: tuple[Group, ...]  # empty where the library cannot register the cache
+    groups: tuple[Group, ...]  # empty unless every plane is registered as a region of its own
     unregistrable: str = ""  # and then, why
+    planes: tuple[Plane, ...] = ()  # in place of `groups`, where an allocation is one region
+
+    @property
+    def registered(self) -> tuple[Plane, ...]:
+        """Every plane that can be read in place: all of the cache, or none."""
+        return self.planes or tuple(
+            Plane(number, region, self.num_blocks * group.page_bytes, 0, group.page_bytes, page)
+            for number, group in enumerate(self.groups)
+            for region, page in enumerate(group.pages)
+        )
 
     @property
     def heads(self) -> range:

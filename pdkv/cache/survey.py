@@ -1,22 +1,15 @@
 """Works out a cache's layout from the shapes, strides and addresses of its tensors."""
 
 import math
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pdkv.cache.layout import (
-    MAX_ADDRESSES,
-    MAX_REGISTERED_BYTES,
-    TOKEN_ORDERS,
-    Group,
-    Layout,
-    Shard,
-    TensorLayout,
-)
+from pdkv.cache.layout import TOKEN_ORDERS, Layout, Shard, TensorLayout
 from pdkv.cache.memory import Memory, bytes_at
+from pdkv.cache.registration import Pages, Regions, Registration, register
 from pdkv.errors import InvalidArgumentError
 
 
@@ -52,8 +45,8 @@ def survey(
     shard: Shard,
     model: str | None,
     named: bool,
-) -> tuple[Layout, list[list[int]]]:
-    """The layout, and the address of each page of each of its groups."""
+) -> tuple[Layout, Sequence[Regions]]:
+    """The layout, and the memory to register for each of its groups."""
     _check_agreement(placed)
     _check_disjoint(placed)
     axes = [_axes(each, order, block_size) for each in placed]
@@ -63,7 +56,7 @@ def survey(
         raise InvalidArgumentError(
             f"the shard has {len(heads)} heads ({heads}), but the tensors hold {counts[0]}"
         )
-    groups, addresses, unregistrable = _pages(placed)
+    registration = _pages(placed)
     layout = Layout(
         order=order,
         block_size=block_size,
@@ -78,10 +71,11 @@ def survey(
         tensors=tuple(
             _tensor_layout(each, *pair, len(heads)) for each, pair in zip(placed, axes, strict=True)
         ),
-        groups=groups,
-        unregistrable=unregistrable,
+        groups=registration.groups,
+        unregistrable=registration.unregistrable,
+        planes=registration.planes,
     )
-    return layout, addresses
+    return layout, registration.regions
 
 
 def _check_agreement(placed: list[Placed]) -> None:
@@ -165,7 +159,7 @@ def _tensor_layout(each: Placed, token: int, head: int, num_heads: int) -> Tenso
     )
 
 
-def _pages(placed: list[Placed]) -> tuple[tuple[Group, ...], list[list[int]], str]:
+def _pages(placed: list[Placed]) -> Registration:
     """Find the pages: runs of memory that one block of one or more tensors fills exactly.
 
     `pull_blocks` knows no strides, so pages are what is registered, and not tensors.
@@ -178,20 +172,15 @@ def _pages(placed: list[Placed]) -> tuple[tuple[Group, ...], list[list[int]], st
         else:
             pages.append((address, each.block_stride, [number]))
 
-    by_size = defaultdict(list)
+    found = []
     for base, size, numbers in sorted(pages, key=lambda page: min(page[2])):
         members = [placed[number] for number in numbers]
         filled = sum(math.prod(each.memory.shape[1:]) * each.memory.itemsize for each in members)
         end = max(each.memory.address + each.span(1) for each in members)
         if filled != size or end != base + size:
-            return (), [], f"the blocks of {members[0]} are padded or not contiguous"
+            why = f"the blocks of {members[0]} are padded or not contiguous"
+            return Registration(unregistrable=why)
         offsets = tuple((number, placed[number].memory.address - base) for number in numbers)
-        by_size[size].append((base, offsets))
-
-    nbytes = sum(size for _, size, _ in pages) * placed[0].memory.shape[0]
-    if len(pages) > MAX_ADDRESSES:
-        return (), [], f"it has {len(pages)} addresses, and the library takes {MAX_ADDRESSES}"
-    if nbytes > MAX_REGISTERED_BYTES:
-        return (), [], f"it has {nbytes} bytes, and the library takes {MAX_REGISTERED_BYTES}"
-    groups = tuple(Group(size, tuple(page for _, page in same)) for size, same in by_size.items())
-    return groups, [[base for base, _ in same] for same in by_size.values()], ""
+        found.append(Pages(base, size, offsets, members[0].memory.allocation))
+    memory = placed[0].memory
+    return register(found, memory.shape[0], align=memory.device != "cpu")

@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from pdkv.cache.layout import Selection
+from pdkv.cache.layout import Selection, Units
 from pdkv.control.messages import RankInfo, Reply, Request
 from pdkv.status import Outcome
 
 
 class Call(NamedTuple):
-    """One `pull_blocks`: these pages of a group there, into those pages of a group here."""
+    """One `pull_blocks`: these regions of a group there, into those regions of a group here."""
 
     src_group: int
     src_pages: range
     dst_group: int
     dst_pages: range
+    units: Units
 
 
 class LinkClusters(Struct):

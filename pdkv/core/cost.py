@@ -10,6 +10,7 @@ _ROCE_PEAK = 24e9  # bytes a second; turns a configured cost per read into a cur
 _FIRST_WAVE, _LEAST_WAVE, _TELLING_CALL = 64 << 20, 1 << 20, 1 << 20
 _HEADROOM = 0.75  # so that a wave that is slower than the last still ends in time
 PER_SLOT = 100e-6  # pdkv's own work between two reads of a staged wave
+PER_ID = 0.4e-6  # the library's work on the host for each block id that a call lists
 _ROUND_TRIPS = 300e-6  # the two more that a staged wave waits for
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from pdkv.cache.layout import Layout, Selection
 from pdkv.core import limits
-from pdkv.core.cost import PER_SLOT, CopyCost, LinkModel, loss
+from pdkv.core.cost import PER_ID, PER_SLOT, CopyCost, LinkModel, loss
 from pdkv.core.route import Source, Strand
 
 
@@ -93,7 +93,7 @@ class Planner(Struct):
         price = self.copy_cost.staging(nbytes, blocks, len(source.strands))
 
         def lost(runs: dict[int, int]) -> float:
-            return sum(
+            return blocks * source.extra_ids * PER_ID + sum(
                 times * count * loss(model.curve, length * size)
                 for length, times in runs.items()
                 for size, count in source.pages

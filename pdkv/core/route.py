@@ -1,11 +1,13 @@
 """Which prompt ranks hold what a decode device needs, and whether it can be read in place."""
 
+import functools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pdkv.cache.layout import Cut, Layout, TensorLayout
+from pdkv.cache.layout import Cut, Layout, TensorLayout, Units
 from pdkv.control.messages import RankInfo
 from pdkv.core.actions import Call
 
@@ -32,6 +34,11 @@ class Source:
     calls: tuple[Call, ...]  # empty if it may not be read directly
     pages: tuple[tuple[int, int], ...]  # (bytes, how many) of the pages in those calls
     slot_bytes: int  # 0 if it may not be staged
+
+    @functools.cached_property
+    def extra_ids(self) -> int:
+        """The ids that those calls list for each block, beyond one for each call."""
+        return sum(call.units.per_page * len(call.units.starts) - 1 for call in self.calls)
 
 
 def route(
@@ -173,7 +180,8 @@ def _source(
         calls = ()
     pages: Counter[int] = Counter()
     for call in calls:
-        pages[mine.groups[call.dst_group].page_bytes] += len(call.dst_pages)
+        units = call.units
+        pages[units.nbytes * units.per_page] += len(call.dst_pages) * len(units.starts)
     block_bytes = mine.rows * sum(strand.row_bytes for strand in strands)
     slot_bytes = 0 if path == "direct" else slot_bytes
     return Source(rank, strands, block_bytes, calls, tuple(pages.items()), slot_bytes)
@@ -182,7 +190,7 @@ def _source(
 def _direct_calls(mine: Layout, theirs: Layout, strands: tuple[Strand, ...]) -> tuple[Call, ...]:
     """The library compares nothing, so each page is shown to be the same, byte for byte."""
     for side, layout in (("prompt", theirs), ("decode", mine)):
-        if layout.unregistrable:
+        if not layout.registered:
             raise IncompatibleError(f"the {side} cache is not registered: {layout.unregistrable}")
     _same("block_size", theirs.block_size, mine.block_size)
     twins = {}
@@ -195,30 +203,31 @@ def _direct_calls(mine: Layout, theirs: Layout, strands: tuple[Strand, ...]) -> 
         _same("layout (token and head strides)", strides[0], strides[1], where)
         twins[strand.mine.tensor] = strand.theirs.tensor
 
-    their_pages = {
-        (group.page_bytes, page): (group_number, page_number)
-        for group_number, group in enumerate(theirs.groups)
-        for page_number, page in enumerate(group.pages)
-    }
-    calls: list[Call] = []
-    for dst_group, group in enumerate(mine.groups):
-        for dst, page in enumerate(group.pages):
-            if not any(tensor in twins for tensor, _ in page):
-                continue
-            wanted = tuple((twins.get(tensor, -1), offset) for tensor, offset in page)
-            if (group.page_bytes, wanted) not in their_pages:
-                where = _name(mine.tensors[page[0][0]])
-                raise IncompatibleError(f"the two sides pack {where} into different pages")
-            src_group, src = their_pages[group.page_bytes, wanted]
-            first_src, first_dst = src, dst
-            if calls and _ends(calls[-1]) == (src_group, src, dst_group, dst):
-                before = calls.pop()
-                first_src, first_dst = before.src_pages.start, before.dst_pages.start
-            calls.append(
-                Call(src_group, range(first_src, src + 1), dst_group, range(first_dst, dst + 1))
-            )
-    return tuple(calls)
+    their_planes = {(plane.page_bytes, plane.tensors): plane for plane in theirs.registered}
+    starts = defaultdict(list)
+    for dst in mine.registered:
+        if not any(tensor in twins for tensor, _ in dst.tensors):
+            continue
+        wanted = tuple((twins.get(tensor, -1), offset) for tensor, offset in dst.tensors)
+        if (src := their_planes.get((dst.page_bytes, wanted))) is None:
+            where = _name(mine.tensors[dst.tensors[0][0]])
+            raise IncompatibleError(f"the two sides pack {where} into different pages")
+        # If the unit did not divide the source's region, the library would cut the last run short.
+        unit = math.gcd(dst.page_bytes, src.start, dst.start, src.region_bytes, dst.region_bytes)
+        ends = src.group, src.region, dst.group, dst.region
+        starts[ends, unit, dst.page_bytes // unit].append((src.start // unit, dst.start // unit))
+    return _merged(
+        (ends, Units(unit, count, tuple(each))) for (ends, unit, count), each in starts.items()
+    )
 
 
-def _ends(call: Call) -> tuple[int, int, int, int]:
-    return call.src_group, call.src_pages.stop, call.dst_group, call.dst_pages.stop
+def _merged(reads: Iterable[tuple[tuple[int, int, int, int], Units]]) -> tuple[Call, ...]:
+    """One call serves regions that follow each other on both sides, and are read alike."""
+    calls: dict[tuple[int, int, int, int, Units], Call] = {}  # by the read that would extend it
+    for (src_group, src, dst_group, dst), units in reads:
+        before = calls.pop((src_group, src, dst_group, dst, units), None)
+        first = (before.src_pages.start, before.dst_pages.start) if before else (src, dst)
+        calls[src_group, src + 1, dst_group, dst + 1, units] = Call(
+            src_group, range(first[0], src + 1), dst_group, range(first[1], dst + 1), units
+        )
+    return tuple(calls.values())

@@ -9,6 +9,7 @@ import types
 import torch
 
 from pdkv.cache import kv_cache
+from pdkv.cache.memory import ALIGNMENT
 
 
 class Npu:
@@ -33,6 +34,15 @@ class Npu:
         assert self.current.device == "npu:1"
         self.calls.append("stream entered")
         yield
+
+
+def aligned(nbytes, spare=0):
+    """Random bytes as vllm-ascend allocates them: from a 2 MiB boundary inside an allocation."""
+    padded = torch.empty(nbytes + spare + ALIGNMENT, dtype=torch.int8)
+    start = -padded.data_ptr() % ALIGNMENT
+    # The allocation ends `spare` bytes after them, wherever the boundary fell.
+    allocation = torch.from_numpy(padded.numpy()[: start + nbytes + spare])
+    return allocation[start : start + nbytes].random_(-128, 128)
 
 
 def install(monkeypatch):

@@ -34,6 +34,7 @@ def test_an_aligned_device_cache_moves_and_each_copy_waits_for_its_stream(keep, 
 
 
 def test_device_memory_that_is_not_aligned_is_warned_about(npu):
-    cache = pdkv.KVCache([(torch.zeros(9, 4, 2, 8)[1:],)], block_size=4)
+    unaligned = stand_in_npu.aligned(576)[64:]  # made an allocation of its own below
+    cache = pdkv.KVCache([(torch.from_numpy(unaligned.numpy()).view(8, 4, 2, 8),)], block_size=4)
     with pytest.warns(UserWarning, match="not aligned to 2 MiB"):
         pdkv.PromptAgent(cache, staging_bytes=0).close()

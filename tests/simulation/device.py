@@ -132,7 +132,7 @@ class Device:
                 src, dst = map(list, zip(*pairs, strict=True))
                 require(0 <= min(src) <= max(src) < BLOCKS, "no wrong byte", "source bounds")
                 self._writes(dst)
-                for _, theirs, _, mine in job.calls:
+                for _, theirs, _, mine, _ in job.calls:
                     arrived = peer.memory[theirs.start : theirs.stop, src]
                     self.memory[mine.start : mine.stop, dst] = arrived
 
