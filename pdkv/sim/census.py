@@ -40,9 +40,7 @@ def instances() -> list[InstanceInfo]:
 def _describe(instance: Instance) -> InstanceInfo:
     listen, profile = instance.settings.listen, instance.settings.profile
     links = [LinkInfo(peer, False, x.transport) for peer, x in instance.outbound.copy().items()]
-    links += [
-        LinkInfo(peer, True, transport) for peer, transport in instance.inbound.copy().items()
-    ]
+    links += [LinkInfo(peer, True, x.transport) for peer, x in instance.inbound.copy().items()]
     return InstanceInfo(
         instance.cluster_id,
         listen[1] if listen else None,

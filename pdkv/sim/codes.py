@@ -1,8 +1,9 @@
 """llm_datadist's status codes and exception, and the ways in which it refuses an argument."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import Any, NoReturn
 
+from pdkv.sim.releases import current_release
 from pdkv.status import Status
 
 _SPELLINGS = {
@@ -11,10 +12,10 @@ _SPELLINGS = {
 }
 
 # The library's enum omits four codes. Here every code exists, so that any can be injected.
-LLMStatusCode: Any = IntEnum(  # type: ignore[misc]
-    "LLMStatusCode",
-    {f"LLM_{_SPELLINGS.get(status, status.name)}": status.value for status in Status},
-    module=__name__,
+_CODES = {f"LLM_{_SPELLINGS.get(status, status.name)}": status.value for status in Status}
+LLMStatusCode: Any = IntEnum("LLMStatusCode", _CODES, module=__name__)  # type: ignore[misc]
+_PlainCode: Any = Enum(  # type: ignore[misc]
+    "LLMStatusCode", _CODES, module=__name__, qualname="_PlainCode"
 )
 
 UINT16 = range(2**16)
@@ -24,16 +25,25 @@ INT32 = range(-(2**31), 2**31)
 INT64 = range(-(2**63), 2**63)
 
 
+def status_codes() -> Any:
+    """The release's LLMStatusCode."""
+    return LLMStatusCode if current_release().int_codes else _PlainCode
+
+
 class LLMException(RuntimeError):
     """A failed call. As in the library, one made without a code carries LLM_SUCCESS."""
 
     def __init__(self, *args: object, status_code: int = Status.SUCCESS) -> None:
         super().__init__(*args)
-        self._status_code: IntEnum = LLMStatusCode(status_code)
+        self._status_code = status_codes()(getattr(status_code, "value", status_code))
 
     @property
-    def status_code(self) -> IntEnum:
+    def status_code(self) -> Any:
         return self._status_code
+
+
+def status_of(error: LLMException) -> Status:
+    return Status(error.status_code.value)
 
 
 def invalid(message: str) -> LLMException:

@@ -1,5 +1,6 @@
 """llm_datadist's configuration classes, and what an instance makes of its options."""
 
+import functools
 import ipaddress
 import os
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 from pdkv.errors import InvalidArgumentError
 from pdkv.sim.codes import INT32, UINT16, UINT32, UINT64, check_int, check_type, invalid
 from pdkv.sim.profiles import Profile, find_profile
+from pdkv.sim.releases import Release, current_release
 
 TRANSPORTS = ("shm", "cma", "tcp")  # fastest first
 _LINK_KEYS = "pdkv.LinkKeys"
@@ -123,10 +125,21 @@ class LLMConfig:
         return options
 
 
+@functools.cache
+def config_class(release: Release) -> type:
+    """The release's LLMConfig."""
+    if not release.missing_options:
+        return LLMConfig
+    missing = (*release.missing_options, "__dict__", "__weakref__")
+    return type("LLMConfig", (), {k: v for k, v in vars(LLMConfig).items() if k not in missing})
+
+
 @dataclass(frozen=True)
 class Settings:
     """An instance's options, and the environment as it was at init."""
 
+    release: Release
+    hixl: bool
     listen: tuple[str, int] | None
     timeout: float
     keys: tuple[bytes, ...]
@@ -150,7 +163,10 @@ class Settings:
         if LLMConfig.device_id.key not in options:
             raise invalid("device_id is not set")
         listen = options.get(LLMConfig.listen_ip_info.key)
+        release = current_release()
         backend = options.get(LLMConfig.transfer_backend.key)
+        if "transfer_backend" in release.missing_options:
+            backend = None
         if backend not in (None, "hixl"):
             raise invalid(f'transfer_backend is {backend!r}, but the only one is "hixl"')
         if backend and not listen:
@@ -162,6 +178,8 @@ class Settings:
             )
         profile = os.environ.get("PDKV_SIM_PROFILE")
         return cls(
+            release=release,
+            hixl=bool(backend),
             listen=_listen_address(listen) if listen else None,
             timeout=int(options.get(LLMConfig.sync_kv_timeout.key, "1000")) / 1000,
             keys=tuple(bytes.fromhex(key) for key in options.get(_LINK_KEYS, "").split()),
@@ -169,7 +187,7 @@ class Settings:
             profile=find_profile(profile, "PDKV_SIM_PROFILE") if profile else None,
             needs_local_ip=not resources,
             # Version 1.3 of the resources selects hixl_cs, which only the hixl backend has.
-            can_link=bool(backend) or '"1.3"' not in resources,
+            can_link=(bool(backend) and release.has_hixl_cs) or '"1.3"' not in resources,
         )
 
 

@@ -1,21 +1,24 @@
 """LLMDataDist: an instance's life, and linking."""
 
+import atexit
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from pdkv.sim.backends import DefaultBackend, HixlBackend
 from pdkv.sim.codes import (
     INT32,
     UINT64,
     LLMException,
-    LLMStatusCode,
     check_int,
     check_type,
     invalid,
     not_simulated,
+    status_codes,
+    status_of,
 )
 from pdkv.sim.config import LLMClusterInfo, LLMRole, Settings
 from pdkv.sim.faults import Strike
@@ -27,7 +30,7 @@ MAX_CLUSTERS_PER_CALL = 16
 
 log = logging.getLogger("pdkv.sim")
 
-_Statuses = tuple[IntEnum, list[IntEnum]]
+_Statuses = tuple[Any, list[Any]]  # members of the release's LLMStatusCode
 _Step = Callable[[int, LLMClusterInfo, float, Strike | None], None]
 
 
@@ -38,7 +41,7 @@ class LLMDataDist:
         check_type("role", role, LLMRole)
         check_int("cluster_id", cluster_id, UINT64)
         self._cluster_id = cluster_id
-        self._instance: Instance | None = None
+        self._instance: DefaultBackend | HixlBackend | None = None
 
     if not TYPE_CHECKING:
 
@@ -55,11 +58,15 @@ class LLMDataDist:
 
     def init(self, options: dict[str, str]) -> None:
         if self._instance is None:
-            self._instance = Instance(self._cluster_id, Settings.read(options))
+            settings = Settings.read(options)
+            backend = HixlBackend if settings.hixl else DefaultBackend
+            self._instance = backend(self._cluster_id, settings)
+            _to_finalize.add(self)
 
     def finalize(self) -> None:
         instance, self._instance = self._instance, None
         if instance is not None:
+            _to_finalize.discard(self)
             instance.close()
 
     def link_clusters(self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000) -> _Statuses:
@@ -74,17 +81,28 @@ class LLMDataDist:
     def unlink_clusters(
         self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000, force: bool = False
     ) -> _Statuses:
-        """By force it needs no address and no network, and the peer keeps its half."""
+        """By force, on the default backend, it needs no network and the peer keeps its half."""
         instance = self._live()
         _check_clusters(clusters, timeout)
         check_type("force", force, bool)
         step = partial(instance.unlink, force=force)
         return _for_each(instance, "unlink", step, clusters, timeout)
 
-    def _live(self) -> Instance:
+    def _live(self) -> DefaultBackend | HixlBackend:
         if self._instance is None:
             raise RuntimeError("this LLMDataDist is not initialised: call init first")
         return self._instance
+
+
+_to_finalize: set[LLMDataDist] = set()
+os.register_at_fork(after_in_child=_to_finalize.clear)
+
+
+@atexit.register
+def _finalize_at_exit() -> None:
+    """As in the library, it is registered on import and waits for running calls."""
+    for datadist in _to_finalize.copy():
+        datadist.finalize()
 
 
 def _check_clusters(clusters: Sequence[LLMClusterInfo], timeout: int) -> None:
@@ -101,10 +119,11 @@ def _for_each(
     instance: Instance, call: str, step: _Step, clusters: Sequence[LLMClusterInfo], timeout: int
 ) -> _Statuses:
     """Takes a step for all the clusters at once."""
+    code = status_codes()
     if not clusters:
-        return LLMStatusCode(Status.PARAM_INVALID), []
+        return code(Status.PARAM_INVALID), []
     if len(clusters) > MAX_CLUSTERS_PER_CALL:
-        return LLMStatusCode(Status.CLUSTER_NUM_EXCEED_LIMIT), []
+        return code(Status.CLUSTER_NUM_EXCEED_LIMIT), []
     statuses: list[int] = [Status.FAILED] * len(clusters)
 
     def take(index: int, peer: int, strike: Strike | None) -> None:
@@ -112,10 +131,10 @@ def _for_each(
             step(peer, clusters[index], timeout / 1000, strike)
             statuses[index] = Status.SUCCESS
         except LLMException as error:
-            statuses[index] = error.status_code
+            statuses[index] = status_of(error)
             # A status has no room for the reason, which matters when the set-up is at fault.
             refused = isinstance(error.__cause__, PermissionError)
-            loud = refused or (strike is None and error.status_code == Status.FEATURE_NOT_ENABLED)
+            loud = refused or (strike is None and statuses[index] == Status.FEATURE_NOT_ENABLED)
             log.log(logging.WARNING if loud else logging.DEBUG, "%s failed: %s", call, error)
 
     # Faults are matched in the order of the list, so that skip= can pick an entry.
@@ -133,4 +152,4 @@ def _for_each(
         for thread in others:
             thread.join()
     overall = next((status for status in reversed(statuses) if status), Status.SUCCESS)
-    return LLMStatusCode(overall), [LLMStatusCode(status) for status in statuses]
+    return code(overall), [code(status) for status in statuses]

@@ -1,9 +1,11 @@
 """The reader's side of a handshake, which also chooses the transport for each of the caches."""
 
 import array
+import math
 import os
 import socket
 import struct
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeVar
@@ -13,9 +15,11 @@ import msgspec
 from pdkv import _native
 from pdkv.sim import handshake
 from pdkv.sim.codes import LLMException
+from pdkv.sim.communicators import Communicators
 from pdkv.sim.config import TRANSPORTS, Settings
-from pdkv.sim.handshake import LENGTH, Greeting, Reply, Request
+from pdkv.sim.handshake import LENGTH, Greeting, Reply, Request, Timing
 from pdkv.sim.link import Link, Remote
+from pdkv.sim.profiles import between_servers
 from pdkv.sim.table import Entry
 from pdkv.status import Status
 
@@ -54,6 +58,8 @@ class _Call:
     def ask(self, request: Request) -> Reply:
         self.socket.sendall(handshake.frame(request))
         reply = self._receive(Reply)
+        if reply.timed_out:
+            raise TimeoutError(reply.refusal)
         if reply.refusal:
             raise PermissionError(f"refused: {reply.refusal!r}")
         return reply
@@ -85,6 +91,18 @@ class _Call:
         return data
 
 
+class MisdialledError(LLMException):
+    """The hixl backend files a channel under the peer's own address, and then cannot find it."""
+
+    def __init__(self, dialled: tuple[str, int], listen: tuple[str, int]) -> None:
+        super().__init__(
+            f"{dialled[0]}:{dialled[1]} listens as {listen[0]}, and on the hixl backend a peer "
+            "must be dialled exactly as it listens",
+            status_code=Status.FAILED,
+        )
+        self.listen = listen
+
+
 class Dialler:
     """Links to, or unlinks from, the listener at one address. Failures are LLMExceptions."""
 
@@ -98,20 +116,41 @@ class Dialler:
         with self._failing_as(Status.UNLINK_FAILED), closing(self._connect()) as call:
             self._ask(call, "unlink")
 
-    def link(self, bound: int) -> Link:
-        with self._failing_as(Status.LINK_FAILED), ExitStack() as calls, ExitStack() as undo:
+    def knows_us(self) -> bool:
+        """Whether the peer has its half of a link with this instance."""
+        with self._failing_as(Status.LINK_FAILED), closing(self._connect()) as call:
+            return self._ask(call, "describe").knows_caller
+
+    def link(self, bound: int, identity: str, queue: Communicators, seconds: float) -> Link:
+        """`seconds` is the time to make the communicator, which each end spends in its queue."""
+        unreachable = Status.FAILED if self._settings.hixl else Status.LINK_FAILED
+        with self._failing_as(unreachable), ExitStack() as calls, ExitStack() as undo:
             call = calls.enter_context(closing(self._connect()))
             with suppress(OSError):  # another host
                 local = _Call(handshake.unix_address(call.greeting.listener), self._timeout)
                 call = calls.enter_context(closing(local))
             peer = self._ask(call, "describe")
+            if peer.hixl not in (None, self._settings.hixl):
+                with self._failing_as(Status.FAILED):
+                    raise PermissionError('only one end has transfer_backend="hixl"')
+            if peer.hixl and peer.listen and peer.listen != self._address:
+                raise MisdialledError(self._address, peer.listen) from PermissionError()
             routes: dict[str, _native.Route] = {}
             caches = []
             for entry in peer.caches:
                 route = self._route(entry, call, peer, routes, undo) if entry.accessible else None
                 caches.append(Remote(entry, _native.Tensors(entry.addresses, entry.size), route))
-            link = Link(peer.cluster_id, self._address[1], caches, routes, bound)
-            self._ask(call, "link", link.transport)
+            profile = self._settings.profile
+            if profile and peer.listen and identity and peer.listen[0] != identity:
+                profile = between_servers(profile)
+            link = Link(peer.cluster_id, self._address, caches, routes, bound, profile)
+            timing = Timing(seconds, queue.join(seconds), math.ceil(self._timeout))
+            ready = time.monotonic() + timing.ready_in
+            call.socket.settimeout(_HANDSHAKE_SECONDS + timing.ready_in + timing.patience)
+            try:
+                self._ask(call, "link", link.transport, timing)
+            finally:
+                time.sleep(max(0.0, ready - time.monotonic()))
             undo.pop_all()
             return link
 
@@ -169,9 +208,11 @@ class Dialler:
     def _connect(self) -> _Call:
         return _Call(self._address, self._timeout)
 
-    def _ask(self, call: _Call, verb: Any, transport: str = "") -> Reply:
+    def _ask(
+        self, call: _Call, verb: Any, transport: str = "", timing: Timing | None = None
+    ) -> Reply:
         proofs = handshake.prove(self._settings.keys, call.greeting)
-        return call.ask(Request(verb, self._cluster_id, proofs, transport))
+        return call.ask(Request(verb, self._cluster_id, proofs, transport, timing))
 
     @contextmanager
     def _failing_as(self, status: Status) -> Iterator[None]:

@@ -12,9 +12,9 @@ from pdkv.errors import InvalidArgumentError
 from pdkv.sim.codes import LLMException
 from pdkv.status import Status
 
-CALLS = ("init", "register", "link", "unlink", "pull", "probe")
+CALLS = ("init", "register", "link", "unlink", "pull", "probe", "table")
 _READS = ("pull", "probe")
-_LONGEST_DELAY = 86400
+LONGEST_DELAY = 86400
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,14 @@ class Fault:
             unset = value is None and name not in ("skip", "seed")
             if not unset and (not isinstance(value, int) or value < 0):
                 yield f"{name}={value!r} must be a whole number, 0 or more"
-        for name, most in (("chance", 1), ("landed", 1), ("delay", _LONGEST_DELAY)):
+        for name, most in (("chance", 1), ("landed", 1), ("delay", LONGEST_DELAY)):
             value = getattr(self, name)
             if not isinstance(value, int | float) or not 0 <= value <= most:
                 yield f"{name}={value!r} must be a number from 0 to {most}"
-        if self.call not in _READS and (self.landed or self.late or self.reused):
-            yield f"landed, late and reused apply to pull and probe, not to {self.call}"
+        if self.call not in _READS and (self.late or self.reused):
+            yield f"late and reused apply to pull and probe, not to {self.call}"
+        if self.call not in (*_READS, "link") and self.landed:
+            yield f"landed applies to pull, probe and link, not to {self.call}"
         if self.call in ("init", "register") and (self.peer, self.port) != (None, None):
             yield f"{self.call} has no peer: select it with local="
         if self.late and self.status is not Status.TIMEOUT:
@@ -143,6 +145,9 @@ class Strike(NamedTuple):
     def wait(self) -> None:
         if self.fault.delay:
             time.sleep(self.fault.delay)
+        self.hold()
+
+    def hold(self) -> None:
         if self.fault.pause or self.fault.hang:
             self.injection._hold(resumable=not self.fault.hang)
 
@@ -183,8 +188,8 @@ class Exposure:
                 return Strike(fault, injection)
         return None
 
-    def suffer(self, call: str) -> None:
-        """The whole effect of a fault on a call that has no peer."""
-        if strike := self.strike(call):
+    def suffer(self, call: str, peer: int | None = None, port: int | None = None) -> None:
+        """The whole effect of a fault on a call that moves no bytes."""
+        if strike := self.strike(call, peer, port):
             strike.wait()
             strike.fail()

@@ -3,6 +3,8 @@
 The listener greets each connection with a challenge. Every request then proves a link key, if the
 listener has any. The same exchange runs over TCP and, on one host, over a Unix socket, which also
 carries descriptors and tells the reader the listener's pid.
+
+Either end may be pdkv 0.1.0, which ignores the fields that it does not know and sends none of them.
 """
 
 import hmac
@@ -15,6 +17,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from pdkv.sim.faults import LONGEST_DELAY
 from pdkv.sim.table import MAX_ADDRESSES, Entry, Positive
 
 VERSION = 1
@@ -24,12 +27,21 @@ MAX_REPLY_BYTES = 2**20
 MAX_DESCRIPTORS = MAX_ADDRESSES + 1
 
 Token = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=LONGEST_DELAY)]
 
 
 class Greeting(msgspec.Struct, frozen=True):
     version: int
     listener: Token  # random for each listener, and the name of its Unix socket
     challenge: Token
+
+
+class Timing(msgspec.Struct, frozen=True):
+    """The reader's side of making a link's communicator, in seconds."""
+
+    takes: Seconds  # at each end
+    ready_in: float  # the reader's own, with its queue
+    patience: float  # of the end that is ready first
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -39,6 +51,7 @@ class Request(msgspec.Struct, frozen=True):
     cluster_id: int
     proofs: list[bytes]
     transport: str = ""
+    timing: Timing | None = None
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -48,6 +61,10 @@ class Reply(msgspec.Struct, frozen=True):
     cluster_id: int = 0
     caches: list[Entry] = []
     files: list[tuple[Positive, Positive]] = []  # each shared allocation's address and size
+    listen: tuple[str, int] | None = None  # as the listener was given it
+    hixl: bool | None = None
+    knows_caller: bool = True
+    timed_out: bool = False  # the kind of refusal
 
 
 def frame(message: msgspec.Struct) -> bytes:

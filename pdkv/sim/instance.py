@@ -1,23 +1,33 @@
-"""What one LLMDataDist holds between init and finalize, and how its links come and go."""
+"""What one LLMDataDist holds between init and finalize, on either backend."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from pdkv import _native
-from pdkv.sim.codes import LLMException, invalid
-from pdkv.sim.config import LLMClusterInfo, Settings, ip_text
-from pdkv.sim.dial import Dialler
+from pdkv.sim.codes import LLMException
+from pdkv.sim.communicators import Communicators
+from pdkv.sim.config import Settings
 from pdkv.sim.fault_text import parse_faults
-from pdkv.sim.faults import Exposure, Strike
+from pdkv.sim.faults import Exposure
 from pdkv.sim.link import Link
-from pdkv.sim.listener import MAX_LINKS, Listener
+from pdkv.sim.listener import Listener
 from pdkv.sim.table import Table
 from pdkv.status import Status
 
+MAX_LINKS = 512
+
 live: dict["Instance", None] = {}  # in order of init
+
+
+class Inbound(NamedTuple):
+    """The serving half of a link."""
+
+    transport: str
+    bound: int  # the last local cache that was registered before linking
 
 
 class Instance:
@@ -26,7 +36,13 @@ class Instance:
         self.faults = Exposure(cluster_id, parse_faults(os.environ.get("PDKV_SIM_FAULTS", "")))
         self.faults.suffer("init")
         self.outbound: dict[int, Link] = {}
-        self.inbound: dict[int, str] = {}  # each reader's transport
+        self.inbound: dict[int, Inbound] = {}
+        self._unlinked: list[Link] = []  # those that may still write
+        # The library takes this IP for the name of the server. The first link sets it if unset.
+        self.identity = settings.listen[0] if settings.listen else ""
+        self.communicators = Communicators()
+        # The library has one buffer for reading peers' tables, on linking and on a first pull.
+        self.table_buffer = threading.Lock()
         # Held to look up a link and to change `outbound`. As in the library, an unlink keeps it
         # while it waits for a running call, and so stalls every other link.
         self.gate = threading.Lock()
@@ -36,8 +52,8 @@ class Instance:
         self.closed = False
         self._running = 0
         self._idle = threading.Condition()
-        self._server = _native.Server()
-        self.table = Table(self._server)
+        self.server = _native.Server()
+        self.table = Table(self.server)
         self._listener = self._listen(settings.listen) if settings.listen else None
         live[self] = None
 
@@ -46,12 +62,13 @@ class Instance:
         with self._idle:
             self.closed = True
             self._idle.wait_for(lambda: not self._running)
+        if self._listener:
+            self._listener.close()
         with self.gate:
             while self.outbound:
                 self.outbound.popitem()[1].close()
-        if self._listener:
-            self._listener.close()
-        self._server.stop()
+        self._close_unlinked()
+        self.server.stop()
         self.table.clear()
         del live[self]
 
@@ -68,42 +85,34 @@ class Instance:
                 self._running -= 1
                 self._idle.notify_all()
 
-    def link(self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None) -> None:
-        dialler = self._dialler(info, timeout)
-        if peer == self.cluster_id or not self.settings.can_link:
-            raise invalid("a link needs another cluster, and hixl_cs needs the hixl backend")
-        if peer in self.outbound or peer in self.inbound:
-            raise LLMException(f"{peer} is already linked", status_code=Status.ALREADY_LINK)
-        if strike:
-            strike.wait()
-        try:
-            link = dialler.link(self.table.last_id)
-            self._record(link)
-        except LLMException:
-            if strike:
-                strike.fail()
-            raise
-        if strike and strike.fault.status:
-            # The library's worst case: both ends keep a record of a link that does not work.
-            link.refusal = Status.NOT_YET_LINK, "linking failed: unlink by force and link again"
-            strike.fail()
+    def unregister(self, cache_id: int) -> None:
+        halves: list[Link | Inbound] = [
+            *self.outbound.copy().values(),
+            *self.inbound.copy().values(),
+        ]
+        if self.table.owns_memory(cache_id) and any(half.bound >= cache_id for half in halves):
+            raise LLMException(
+                f"a link still uses the memory of cache {cache_id}: unlink first, or just finalize",
+                status_code=Status.FAILED,
+            )
+        self._close_unlinked()  # the caller may now free the memory
+        self.table.remove(cache_id)
 
-    def unlink(
-        self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None, force: bool
-    ) -> None:
-        if strike:
-            strike.wait()
-            strike.fail()
-        if not force:
-            self._dialler(info, timeout).unlink()
-        with self.gate:
-            if peer in self.outbound:
-                self.outbound[peer].close()
-                del self.outbound[peer]
-            self.inbound.pop(peer, None)
+    def knows(self, peer: int) -> bool:
+        return peer in self.inbound
 
-    def _record(self, link: Link) -> None:
-        """Stores the link under the id that the peer reported, whatever the caller expected."""
+    def admit(self, reader: int, transport: str) -> str:
+        """Records the serving half of a link, or returns why not."""
+        if self._link_count() >= MAX_LINKS:
+            return f"it already has {MAX_LINKS} links"
+        self.inbound[reader] = Inbound(transport, self.table.last_id)
+        return ""
+
+    def dismiss(self, reader: int) -> None:
+        """The reader has unlinked, or is linking anew."""
+        self.inbound.pop(reader, None)
+
+    def record(self, link: Link) -> None:
         with self.gate:
             if link.peer in self.outbound:
                 refusal = Status.ALREADY_LINK, f"{link.peer} is already linked"
@@ -115,26 +124,28 @@ class Instance:
         link.close()
         raise LLMException(refusal[1], status_code=refusal[0])
 
+    def remove(self, peer: int) -> Link | None:
+        """Waits for the link's running call, and takes its record away. The caller holds `gate`."""
+        link = self.outbound.get(peer)
+        if link is not None:
+            link.refuse_calls()
+            del self.outbound[peer]
+        return link
+
+    def keep_until_closed(self, link: Link) -> None:
+        """The caller holds `gate`."""
+        self._unlinked = [*(each for each in self._unlinked if not each.closed), link]
+
+    def _close_unlinked(self) -> None:
+        for link in self._unlinked:
+            link.close()
+
     def _link_count(self) -> int:
         return len(self.outbound) + len(self.inbound)
 
-    def _dialler(self, info: LLMClusterInfo, timeout: float) -> Dialler:
-        if len(info.remote_ip_info_list) != 1:
-            raise invalid(f"a cluster needs 1 remote address, not {len(info.remote_ip_info_list)}")
-        ip, port = info.remote_ip_info_list[0]
-        return Dialler((ip_text(ip), port), timeout, self.cluster_id, self.settings)
-
     def _listen(self, address: tuple[str, int]) -> Listener:
         try:
-            return Listener(
-                address,
-                self.cluster_id,
-                self.settings.keys,
-                self.table,
-                self._server,
-                self.inbound,
-                self._link_count,
-            )
+            return Listener(address, self)
         except OSError as error:
             raise LLMException(
                 f"cannot listen on {address[0]}:{address[1]}: {os.strerror(error.errno or 0)}",

@@ -1,20 +1,26 @@
 """The reader's half of a link: the peer's caches as they were at linking, and a call on them."""
 
 import errno
+import math
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from pdkv import _native
-from pdkv.sim.codes import LLMException
+from pdkv.sim.codes import LLMException, status_of
 from pdkv.sim.config import TRANSPORTS
 from pdkv.sim.faults import Strike
+from pdkv.sim.profiles import Profile
 from pdkv.sim.table import Entry
 from pdkv.status import Status
 
 _CODES = {errno.ETIMEDOUT: Status.TIMEOUT, errno.EFAULT: Status.SUSPECT_REMOTE_ERROR}
 _JUNK = 0xFF  # a NaN in the usual floating-point types
+# Late bytes land this long after an abort. The library's hixl backend allows them 100 ms, so if a
+# busy machine keeps them much longer they are dropped.
+_LANDS_AFTER, _DROPPED_AFTER = 0.02, 0.05
 
 
 class Remote(NamedTuple):
@@ -29,8 +35,9 @@ class Ends(NamedTuple):
     route: _native.Route
     # The source's tensors and which of them (first, count); then the same of the destination.
     tensors: tuple[_native.Tensors, tuple[int, int], _native.Tensors, tuple[int, int]]
-    src_stride: int
+    source: Entry
     dst_stride: int
+    most_reads: int  # that fit the release's request
 
 
 class Link:
@@ -39,12 +46,15 @@ class Link:
     def __init__(
         self,
         peer: int,
-        port: int,
+        address: tuple[str, int],
         caches: Sequence[Remote],
         routes: Mapping[str, _native.Route],
         bound: int,
+        profile: Profile | None,
     ) -> None:
-        self.peer, self.port = peer, port
+        self.peer, self.address, self.port = peer, address, address[1]
+        self.profile = profile
+        self.has_table = self.timed_out = self.closed = False
         self.bound = bound  # the last local cache that was registered before linking
         self.by_id = {c.entry.cache_id: c for c in caches if not c.entry.is_blocks}
         self.by_model = {c.entry.model_id: c for c in caches if c.entry.is_blocks}
@@ -55,12 +65,28 @@ class Link:
         self._routes = list(routes.values())
         self._late: tuple[_native.Route, _native.Plan, int, float] | None = None
 
-    def close(self) -> None:
+    def refuse_calls(self) -> None:
         with self.busy:
-            self._land_late_bytes()
             self.refusal = Status.NOT_YET_LINK, "the link was closed"
-            for route in self._routes:
-                route.close()
+
+    def abort(self, *, succeeds: bool) -> None:
+        """Late bytes land just after an abort that succeeds, and any time after one that fails."""
+        if self._late is None:
+            self.close()
+        elif succeeds:
+            timer = threading.Timer(_LANDS_AFTER, self.close, [time.monotonic() + _DROPPED_AFTER])
+            timer.daemon = True
+            timer.start()
+
+    def close(self, land_before: float = math.inf) -> None:
+        """Nothing is written after it returns."""
+        self.refuse_calls()
+        with self.busy:
+            if time.monotonic() < land_before:
+                self._land_late_bytes()
+            self._late, self.closed = None, True
+            while self._routes:
+                self._routes.pop().close()
 
     def read(
         self,
@@ -77,7 +103,8 @@ class Link:
             else:
                 _read(route, plan, 0, plan.nbytes, timeout, modelled)
         except LLMException as error:
-            if error.status_code == Status.TIMEOUT:
+            if status_of(error) is Status.TIMEOUT:
+                self.timed_out = True
                 self.refusal = Status.TIMEOUT, "a call has timed out on this link: link again"
             raise
 
@@ -97,7 +124,7 @@ class Link:
                 if begin < end:
                     _read(route, plan, begin, end, timeout, modelled * (end - begin) / plan.nbytes)
             except LLMException as error:
-                if not fault.reused or error.status_code == Status.TIMEOUT:  # silent is not dead
+                if not fault.reused or status_of(error) is Status.TIMEOUT:  # silent is not dead
                     raise
                 plan.fill(_JUNK)
 

@@ -6,18 +6,19 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from pdkv import _native
 from pdkv.sim import handshake
 from pdkv.sim.handshake import LENGTH, Greeting, Reply, Request
-from pdkv.sim.table import Table
 
-MAX_LINKS = 512
+if TYPE_CHECKING:
+    from pdkv.sim.instance import Instance
+
 _MAX_CALLERS = 1024
 _PATIENCE = 30.0  # seconds for a caller to finish its handshake
 
@@ -28,21 +29,12 @@ class _Caller:
     greeting: Greeting
     deadline: float
     received: bytes = b""
+    reply: Reply | None = None  # to a link, which is sent at the deadline
 
 
 class Listener:
-    def __init__(
-        self,
-        address: tuple[str, int],
-        cluster_id: int,
-        keys: Sequence[bytes],
-        table: Table,
-        server: _native.Server,
-        inbound: dict[int, str],
-        link_count: Callable[[], int],
-    ) -> None:
-        self._cluster_id, self._keys, self._table = cluster_id, keys, table
-        self._server, self._inbound, self._link_count = server, inbound, link_count
+    def __init__(self, address: tuple[str, int], instance: "Instance") -> None:
+        self._instance = instance
         self._name = secrets.token_bytes(16)
         self._callers: dict[int, _Caller] = {}  # oldest first
         self._poll = select.poll()
@@ -74,7 +66,9 @@ class Listener:
             self._poll.register(door, select.POLLIN)
         self._poll.register(self._lifeline, select.POLLIN)
         while True:
-            ready = [fd for fd, _ in self._poll.poll(1000 if self._callers else None)]
+            due = min((caller.deadline for caller in self._callers.values()), default=None)
+            wait_ms = None if due is None else 1000 * min(max(0.0, due - time.monotonic()), 60)
+            ready = [fd for fd, _ in self._poll.poll(wait_ms)]
             if self._lifeline in ready:
                 break
             for fd in ready:
@@ -85,6 +79,9 @@ class Listener:
             now = time.monotonic()
             for fd, caller in list(self._callers.items()):
                 if caller.deadline < now or len(self._callers) > _MAX_CALLERS:
+                    if caller.reply:
+                        with suppress(OSError):
+                            caller.connection.sendall(handshake.frame(caller.reply))
                     self._dismiss(fd)
         for fd in list(self._callers):
             self._dismiss(fd)
@@ -114,6 +111,8 @@ class Listener:
 
     def _hear(self, caller: _Caller) -> bool:
         """Takes what the caller has sent. Returns whether more is expected."""
+        if caller.reply:
+            return False
         try:
             data = caller.connection.recv(handshake.MAX_REQUEST_BYTES)
             caller.received += data
@@ -128,27 +127,46 @@ class Listener:
             return False
 
     def _answer(self, caller: _Caller, request: Request) -> bool:
-        refusal = ""
-        if not handshake.is_proved(self._keys, caller.greeting, request.proofs):
-            refusal = "the two sides share no secret"
+        instance, reply = self._instance, Reply()
+        if not handshake.is_proved(instance.settings.keys, caller.greeting, request.proofs):
+            reply = Reply("the two sides share no secret")
         elif request.verb == "describe":
-            self._describe(caller.connection)
+            self._describe(caller.connection, request.cluster_id)
             return True
         elif request.verb == "stream":
-            self._server.serve(caller.connection.fileno())
+            instance.server.serve(caller.connection.fileno())
         elif request.verb == "unlink":
-            self._inbound.pop(request.cluster_id, None)
-        elif request.cluster_id in self._inbound or self._link_count() < MAX_LINKS:
-            self._inbound[request.cluster_id] = request.transport
+            instance.dismiss(request.cluster_id)
         else:
-            refusal = f"it already has {MAX_LINKS} links"
-        caller.connection.sendall(handshake.frame(Reply(refusal)))
+            reply, wait = self._link(request)
+            if wait:
+                caller.reply, caller.deadline = reply, time.monotonic() + wait
+                return True
+        caller.connection.sendall(handshake.frame(reply))
         return False
 
-    def _describe(self, connection: socket.socket) -> None:
-        caches = self._table.entries()
+    def _link(self, request: Request) -> tuple[Reply, float]:
+        """The reply, and the seconds until this end's communicator is made."""
+        instance, timing = self._instance, request.timing
+        instance.dismiss(request.cluster_id)
+        wait = instance.communicators.join(timing.takes if timing else 0.0)
+        if timing and abs(wait - timing.ready_in) > timing.patience:
+            refusal = f"one end waited over {timing.patience:g} s for the other's communicator"
+            return Reply(refusal, timed_out=True), wait
+        return Reply(instance.admit(request.cluster_id, request.transport)), wait
+
+    def _describe(self, connection: socket.socket, reader: int) -> None:
+        instance = self._instance
+        caches = instance.table.entries()
+        description = Reply(
+            cluster_id=instance.cluster_id,
+            caches=caches,
+            listen=instance.settings.listen,
+            hixl=instance.settings.hixl,
+            knows_caller=instance.knows(reader),
+        )
         if connection.family != socket.AF_UNIX:
-            connection.sendall(handshake.frame(Reply("", self._cluster_id, caches)))
+            connection.sendall(handshake.frame(description))
             return
         with ExitStack() as stack:
             files: dict[tuple[int, int], int] = {}
@@ -159,7 +177,7 @@ class Listener:
                     if found := _native.find_shared(address, entry.size):
                         stack.callback(os.close, found[0])
                         files[found[1:]] = found[0]
-            reply = handshake.frame(Reply("", self._cluster_id, caches, list(files)))
+            reply = handshake.frame(msgspec.structs.replace(description, files=list(files)))
             sent = socket.send_fds(connection, [reply], [self._lifeline, *files.values()])
             if sent < len(reply):
                 connection.sendall(reply[sent:])

@@ -48,6 +48,11 @@ def find_profile(name: str, source: str) -> Profile:
     return Profile(name, tuple(size / (rate * 1e9) for size, rate in rates))
 
 
+def between_servers(profile: Profile) -> Profile:
+    """A2 has HCCS only inside a server, and A3 between servers too."""
+    return find_profile(profile.name.replace("a2-hccs", "a2-roce"), "profile")
+
+
 def modelled_seconds(profile: str, nbytes: int) -> float:
     """The time that the named profile charges for one read of `nbytes`."""
     return find_profile(profile, "profile").seconds(nbytes)

@@ -34,8 +34,9 @@ class Entry(msgspec.Struct, frozen=True):
 class Local(NamedTuple):
     entry: Entry
     tensors: _native.Tensors
-    # The id of the first registration of this memory. Links made before that do not know it.
-    since: int
+    # For each tensor, the id of the first registration of its memory. If that is another cache,
+    # this one is a view. A link knows only the memory that was registered before it.
+    owners: frozenset[int]
 
 
 def _regions(entries: Iterable[Entry]) -> list[tuple[int, int]]:
@@ -71,17 +72,27 @@ class Table:
             size, stride = desc.size, desc.size // desc.shape[0]
             entry = Entry(cache_id, model_id, is_blocks, accessible, tuple(addrs), size, stride)
             _check_limits(_regions([*self.entries(), entry]))
-            mine = set(_regions([entry]))
-            views = (c.since for c in self.caches.values() if mine <= set(_regions([c.entry])))
-            local = Local(entry, _native.Tensors(addrs, size), min(views, default=cache_id))
+            first = {
+                region: other.entry.cache_id
+                for other in reversed(self.caches.values())
+                if other.entry.accessible and accessible
+                for region in _regions([other.entry])
+            }
+            owners = frozenset(first.get(region, cache_id) for region in _regions([entry]))
+            local = Local(entry, _native.Tensors(addrs, size), owners)
             self._replace({**self.caches, cache_id: local})
             self.last_id = cache_id
         return Cache(cache_id, desc, list(addrs), is_blocks)
 
+    def owns_memory(self, cache_id: int) -> bool:
+        """Whether the cache registered memory for links to use, as a view does not."""
+        local = self.caches.get(cache_id)
+        return local is not None and local.entry.accessible and cache_id in local.owners
+
     def remove(self, cache_id: int) -> None:
         """Removing the first registration of some memory also ends the later views of it."""
         with self._lock:
-            kept = {i: c for i, c in self.caches.items() if cache_id not in (i, c.since)}
+            kept = {i: c for i, c in self.caches.items() if cache_id not in (i, *c.owners)}
             self._replace(kept)
 
     def clear(self) -> None:

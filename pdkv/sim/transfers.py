@@ -1,5 +1,6 @@
 """CacheManager: registering caches and pulling from a peer's."""
 
+import ctypes
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
@@ -17,9 +18,11 @@ from pdkv.sim.codes import (
 )
 from pdkv.sim.instance import Instance
 from pdkv.sim.link import Ends, Link
+from pdkv.sim.releases import Release
 from pdkv.sim.table import Entry, Local
 from pdkv.status import Status
 
+_FIRST_TENSOR = 0, 1
 _LISTS = (list, tuple)
 _Layers = tuple[range | None, range | None, int]
 
@@ -63,7 +66,8 @@ class CacheManager:
 
     def unregister_cache(self, cache_id: int) -> None:
         check_int("cache_id", cache_id, INT64)
-        self._instance.table.remove(cache_id)
+        self._check_live()
+        self._instance.unregister(cache_id)
 
     def pull_blocks(
         self,
@@ -84,16 +88,20 @@ class CacheManager:
         if type(src_blocks) not in _LISTS or type(dst_blocks) not in _LISTS:
             raise TypeError("src_blocks and dst_blocks must be lists or tuples")
         layers = src_layer_range, dst_layer_range, tensor_num_per_layer
-        link, (route, tensors, _, block_bytes) = self._find(
+        link, ends = self._find(
             src_cache_key.cluster_id, src_cache_key.model_id, dst_cache, True, layers
         )
         try:
-            plan = _native.plan_blocks(*tensors, src_blocks, dst_blocks, block_bytes)
+            plan = _native.plan_blocks(*ends.tensors, src_blocks, dst_blocks, ends.dst_stride)
         except TypeError:
             raise TypeError("src_blocks and dst_blocks must hold plain ints, 0 or more") from None
         except ValueError as error:
-            raise invalid(str(error)) from None
-        self._run(link, route, plan, label)
+            if ends.source.size % ends.dst_stride == 0:
+                raise invalid(str(error)) from None
+            *others, plan = _plan_ragged(ends, src_blocks, dst_blocks)
+            for other in others:
+                self._run(link, ends, other, label)
+        self._run(link, ends, plan, label)
 
     def pull_cache(
         self,
@@ -108,27 +116,32 @@ class CacheManager:
         label: str = "",
         **ignored: object,
     ) -> None:
-        """Reads the first `size` bytes of one batch entry of each tensor."""
+        """Reads the first `size` bytes of one batch entry of each tensor.
+
+        As in the library, the source's entry is found by the size of the destination's.
+        """
         check_type("cache_key", cache_key, CacheKeyByIdAndIndex)
         check_int("batch_index", batch_index, UINT32)
         check_int("size", size, INT64)
         layers = src_layer_range, dst_layer_range, tensor_num_per_layer
-        link, (route, tensors, there, here) = self._find(
-            cache_key.cluster_id, cache_key.cache_id, cache, False, layers
-        )
+        link, ends = self._find(cache_key.cluster_id, cache_key.cache_id, cache, False, layers)
+        there, here = ends.source.stride, ends.dst_stride
         size = here if size == -1 else size
         if not 0 < size <= min(there, here):
             raise invalid(f"size is {size}, but an entry has {there} bytes there and {here} here")
         try:
-            offsets = cache_key.batch_index * there, batch_index * here
-            plan = _native.plan_bytes(*tensors, *offsets, size)
+            offsets = cache_key.batch_index * here, batch_index * here
+            plan = _native.plan_bytes(*ends.tensors, *offsets, size)
         except (TypeError, ValueError) as error:
             raise invalid(str(error)) from None
-        self._run(link, route, plan, label)
+        self._run(link, ends, plan, label)
 
-    def _before_registering(self) -> None:
+    def _check_live(self) -> None:
         if self._instance.closed:
             raise LLMException("this LLMDataDist has been finalized", status_code=Status.FAILED)
+
+    def _before_registering(self) -> None:
+        self._check_live()
         self._instance.faults.suffer("register")
 
     def _find(
@@ -151,7 +164,7 @@ class CacheManager:
             )
         with instance.gate:
             link = instance.outbound.get(peer)
-        if link is None and peer in instance.inbound:
+        if link is None and peer in instance.inbound and not instance.settings.hixl:
             raise LLMException(
                 "in pdkv.sim only the side that called link_clusters can pull",
                 status_code=Status.FEATURE_NOT_ENABLED,
@@ -161,13 +174,33 @@ class CacheManager:
         key = name, cache.cache_id, layers
         ends = link.ends.get(key)
         if ends is None:
-            ends = link.ends[key] = _match(link, name, local, layers)
+            ends = _match(link, name, local, layers, instance.settings.release)
+            self._read_table(link, ends)
+            link.ends[key] = ends
         return link, ends
 
-    def _run(self, link: Link, route: _native.Route, plan: _native.Plan, label: str) -> None:
+    def _read_table(self, link: Link, ends: Ends) -> None:
+        """The library's first pull on a link reads the peer's table. One byte stands in for it."""
+        instance, byte = self._instance, ctypes.c_char()
+        with link.busy:
+            if link.has_table or link.refusal:
+                return
+            here = _native.Tensors([ctypes.addressof(byte)], 1)
+            plan = _native.plan_bytes(ends.tensors[0], _FIRST_TENSOR, here, _FIRST_TENSOR, 0, 0, 1)
+            with instance.table_buffer:
+                strike = instance.faults.strike("table", link.peer, link.port)
+                link.read(ends.route, plan, instance.settings.timeout, 0.0, strike)
+            link.has_table = True
+
+    def _run(self, link: Link, ends: Ends, plan: _native.Plan, label: str) -> None:
         instance = self._instance
         reads, nbytes, modelled = plan.reads, plan.nbytes, 0.0
-        if profile := instance.settings.profile:
+        if reads > ends.most_reads:
+            raise invalid(
+                f"{len(plan.run_sizes())} runs do not fit one call: in this release, tensors + "
+                f"2 * runs may be {instance.settings.release.most_entries} at most"
+            )
+        if profile := link.profile:
             sizes = plan.run_sizes()
             one_tensor = sum(profile.seconds(size) * n for size, n in Counter(sizes).items())
             modelled = one_tensor * (reads // len(sizes))
@@ -176,7 +209,7 @@ class CacheManager:
             if link.refusal:
                 raise LLMException(link.refusal[1], status_code=link.refusal[0])
             strike = instance.faults.strike(call, link.peer, link.port)
-            link.read(route, plan, instance.settings.timeout, modelled, strike)
+            link.read(ends.route, plan, instance.settings.timeout, modelled, strike)
         # These need no lock: Python switches threads only at calls and loops.
         instance.calls += 1
         instance.reads += reads
@@ -184,7 +217,7 @@ class CacheManager:
         instance.modelled_seconds += modelled
 
 
-def _match(link: Link, name: int, local: Local, layers: _Layers) -> Ends:
+def _match(link: Link, name: int, local: Local, layers: _Layers, release: Release) -> Ends:
     remote = (link.by_model if local.entry.is_blocks else link.by_id).get(name)
     if remote is None:
         raise LLMException(
@@ -193,7 +226,7 @@ def _match(link: Link, name: int, local: Local, layers: _Layers) -> Ends:
         )
     if remote.route is None or not local.entry.accessible:
         raise invalid("both caches must be registered with remote_accessible=True")
-    if local.since > link.bound:
+    if max(local.owners) > link.bound:
         raise LLMException(
             f"cache {local.entry.cache_id} was registered after linking: link again",
             status_code=Status.FAILED,
@@ -205,7 +238,28 @@ def _match(link: Link, name: int, local: Local, layers: _Layers) -> Ends:
     source = _select("src_layer_range", src_layers, remote.entry, per_layer)
     destination = _select("dst_layer_range", dst_layers, local.entry, per_layer)
     tensors = remote.tensors, source, local.tensors, destination
-    return Ends(remote.route, tensors, remote.entry.stride, local.entry.stride)
+    counted = len(local.entry.addresses) if release.counts_every_tensor else destination[1]
+    most_reads = (release.most_entries - counted) // 2 * destination[1]
+    return Ends(remote.route, tensors, remote.entry, local.entry.stride, most_reads)
+
+
+def _plan_ragged(ends: Ends, src: Sequence[int], dst: Sequence[int]) -> list[_native.Plan]:
+    """If the source is no whole number of blocks, the library reads the last run only in part.
+
+    It reads as many bytes as the source has left over.
+    """
+    block, rest = ends.dst_stride, ends.tensors[1:]
+    left_over = ends.source.size % block
+    padded = _native.Tensors(list(ends.source.addresses), ends.source.size - left_over + block)
+    whole = _native.Tensors(list(ends.source.addresses), ends.source.size - left_over)
+    try:
+        runs = _native.plan_blocks(padded, *rest, src, dst, block).run_sizes()
+        last = len(src) - runs[-1] // block
+        plans = [_native.plan_blocks(whole, *rest, src[:last], dst[:last], block)] if last else []
+        offsets = src[last] * block, dst[last] * block
+        return [*plans, _native.plan_bytes(*ends.tensors, *offsets, left_over)]
+    except ValueError as error:
+        raise invalid(str(error)) from None
 
 
 def _select(name: str, layers: range | None, entry: Entry, per_layer: int) -> tuple[int, int]:

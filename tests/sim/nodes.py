@@ -37,12 +37,12 @@ def describe(tensors, shape):
     return sim.CacheDesc(tensors, list(shape), sim.DataType.DT_UINT8, sim.Placement.HOST)
 
 
-def cluster_info(cluster, port=None):
+def cluster_info(cluster, port=None, host="127.0.0.1"):
     info = sim.LLMClusterInfo()
     info.remote_cluster_id = cluster
     if port is not None:
         info.append_local_ip_info("127.0.0.1", 0)
-        info.append_remote_ip_info("127.0.0.1", port)
+        info.append_remote_ip_info(host, port)
     return info
 
 
@@ -50,18 +50,18 @@ def cluster_info(cluster, port=None):
 def fails_with(status, match=None):
     with pytest.raises(sim.LLMException, match=match) as caught:
         yield
-    assert Status(caught.value.status_code) is status
+    assert Status(caught.value.status_code.value) is status
 
 
 class Node:
     """A source listens and holds noise. A reader holds zeros."""
 
-    def __init__(self, source=False, shape=SMALL, shared=True, seed=0, **attributes):
-        self.cluster = next(_cluster_ids)
-        self.port = free_port() if source else None
+    def __init__(self, source=False, shape=SMALL, shared=True, seed=0, at=None, **attributes):
+        listens = source or "transfer_backend" in attributes
+        self.cluster, self.port = at or (next(_cluster_ids), free_port() if listens else None)
         self.address = self.cluster, self.port
-        if source:
-            attributes["listen_ip_info"] = f"127.0.0.1:{self.port}"
+        if listens:
+            attributes.setdefault("listen_ip_info", f"127.0.0.1:{self.port}")
         self.datadist = sim.LLMDataDist(sim.LLMRole.MIX, self.cluster)
         self.datadist.init(options(**attributes))
         self.manager = self.datadist.cache_manager
@@ -87,13 +87,13 @@ class Node:
         key = sim.BlocksCacheKey(self.cluster, model)
         return array, self.manager.register_blocks_cache(*what, key, accessible)
 
-    def link(self, *peers):
-        infos = [cluster_info(peer.cluster, peer.port) for peer in peers]
-        return [Status(code) for code in self.datadist.link_clusters(infos, 60_000)[1]]
+    def link(self, *peers, timeout=60_000, host="127.0.0.1"):
+        infos = [cluster_info(peer.cluster, peer.port, host) for peer in peers]
+        return [Status(code.value) for code in self.datadist.link_clusters(infos, timeout)[1]]
 
     def unlink(self, peer, force=True):
         info = cluster_info(peer.cluster, None if force else peer.port)
-        return Status(self.datadist.unlink_clusters([info], 60_000, force=force)[0])
+        return Status(self.datadist.unlink_clusters([info], 60_000, force=force)[0].value)
 
     def pull(self, peer, src=range(8), dst=range(8), model=0, **keywords):
         key = sim.BlocksCacheKey(peer.cluster, model)
@@ -107,7 +107,7 @@ class Node:
 class RemoteNode(Remote):
     """A source in a process of its own."""
 
-    def __init__(self, shape=SMALL, shared=True):
-        super().__init__(Node, True, shape, shared)
+    def __init__(self, shape=SMALL, shared=True, **attributes):
+        super().__init__(Node, True, shape, shared, **attributes)
         self.bytes = noise(shape)
         self.cluster, self.port = self.address

@@ -1,10 +1,14 @@
 """The simulator refuses what the library refuses, and more, and keeps its awkward habits."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from pdkv import InvalidArgumentError, Status, _native, sim
-from tests.sim.nodes import describe, fails_with, options
+from tests import ROOT
+from tests.sim.nodes import describe, fails_with, noise, options
 
 OK = [Status.SUCCESS]
 
@@ -58,7 +62,9 @@ def test_bad_options_are_refused(attributes, error):
     assert len(sim.instances()) == len(before)
 
 
-@pytest.mark.parametrize("name", ["PDKV_SIM_TRANSPORT", "PDKV_SIM_PROFILE", "PDKV_SIM_FAULTS"])
+@pytest.mark.parametrize(
+    "name", ["PDKV_SIM_TRANSPORT", "PDKV_SIM_PROFILE", "PDKV_SIM_FAULTS", "PDKV_SIM_RELEASE"]
+)
 def test_a_bad_variable_is_named_with_its_choices(monkeypatch, node, name):
     monkeypatch.setenv(name, "rdma")
     with pytest.raises(InvalidArgumentError, match=f"{name}.*'rdma'.*use"):
@@ -79,6 +85,8 @@ def test_nothing_works_after_finalize(pair):
         reader.pull(source)
     with fails_with(Status.FAILED, "finalized"):
         reader.register((1, 1, 1))
+    with fails_with(Status.FAILED, "finalized"):
+        reader.manager.unregister_cache(reader.cache.cache_id)
 
 
 def test_bad_registrations_are_refused(node):
@@ -150,12 +158,72 @@ def test_neighbours_merge_only_in_the_given_order(pair):
 
 
 def test_unlike_shapes_give_the_wrong_bytes_and_succeed(node):
-    source, reader, ragged = node(source=True), node(shape=(4, 2, 512)), node(shape=(4, 2, 1000))
-    assert reader.link(source) == ragged.link(source) == OK
+    source, reader = node(source=True), node(shape=(4, 2, 512))
+    assert reader.link(source) == OK
     reader.pull(source, [3], [0])
     assert np.array_equal(reader.bytes[:, 0], source.bytes[:, 1, 512:])
-    with fails_with(Status.PARAM_INVALID, "whole number"):
-        ragged.pull(source, [0], [0])
+
+
+def test_the_last_run_from_a_ragged_source_is_cut_to_the_bytes_left_over(node):
+    source, reader = node(source=True), node(shape=(4, 4, 1000))  # 8192 bytes leave 192
+    assert reader.link(source) == OK
+    reader.pull(source, [5, 1, 2], [0, 2, 3])
+    want, flat = np.zeros_like(reader.bytes), source.bytes.reshape(4, -1)
+    want[:, 0], want[:, 2, :192] = flat[:, 5000:6000], flat[:, 1000:1192]
+    assert np.array_equal(reader.bytes, want)
+    with fails_with(Status.PARAM_INVALID, "out of range"):
+        reader.pull(source, [9], [0])
+
+
+def test_pull_cache_finds_the_source_entry_by_the_size_of_the_destinations(node):
+    source, reader = node(source=True), node()
+    there, slots = source.register((1, 2, 800), model=None)
+    here, cache = reader.register((1, 2, 400), model=None)
+    there[:] = noise(there.shape)
+    assert reader.link(source) == OK
+    for index in range(4):  # the source has only two entries
+        key = sim.CacheKeyByIdAndIndex(source.cluster, slots.cache_id, index)
+        reader.manager.pull_cache(key, cache, 1)
+        assert np.array_equal(here[0, 1], there.reshape(4, 400)[index])
+
+
+def test_views_of_registered_memory_add_no_address(node):
+    some = node()
+    _, cache = some.register((236, 1, 64), model=1)
+    addresses = [*cache.tensor_addrs[::-1]]
+    views = [
+        some.manager.register_blocks_cache(describe(236, [4, 16]), addresses, None, True),
+        some.manager.register_cache(describe(236, [2, 32]), addresses, remote_accessible=True),
+    ]
+    assert [view.cache_id for view in views] == [3, 4]
+
+
+def test_memory_that_a_link_uses_cannot_be_unregistered(pair):
+    source, reader = pair
+    for side, other in (pair, (reader, source)):
+        manager, addresses = side.manager, side.cache.tensor_addrs
+        view = manager.register_blocks_cache(describe(4, [16, 512]), addresses, None, True)
+        for unused in (view, side.register((1, 1, 64), model=1)[1]):
+            manager.unregister_cache(unused.cache_id)
+        with fails_with(Status.FAILED, "a link still uses"):
+            manager.unregister_cache(side.cache.cache_id)
+        assert side.unlink(other) is Status.SUCCESS
+        manager.unregister_cache(side.cache.cache_id)
+
+
+AT_EXIT = """
+import atexit
+atexit.register(lambda: print("registered earlier:", len(sim.instances())))
+from pdkv import sim
+from tests.sim.nodes import Node
+atexit.register(lambda: print("registered later:", len(sim.instances())))
+Node()
+"""
+
+
+def test_importing_registers_an_exit_handler_that_finalizes():
+    printed = subprocess.check_output([sys.executable, "-c", AT_EXIT], cwd=ROOT, timeout=90)
+    assert printed == b"registered later: 1\nregistered earlier: 0\n"
 
 
 def test_a_link_knows_only_the_memory_registered_before_it(pair):
@@ -179,7 +247,9 @@ def test_a_link_knows_only_the_memory_registered_before_it(pair):
 def test_an_unregistered_destination_is_never_written(pair):
     source, reader = pair
     reader.pull(source, [0], [0])
+    reader.unlink(source)
     reader.manager.unregister_cache(reader.cache.cache_id)
+    assert reader.link(source) == OK
     with fails_with(Status.KV_CACHE_NOT_EXIST):
         reader.pull(source)
     assert not reader.bytes[:, 1:].any()

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 from pdkv import InvalidArgumentError, Status, sim
 from pdkv.sim import Fault, inject
+from tests.engines import eventually
 from tests.sim.nodes import RemoteNode, fails_with
 
 OK = [Status.SUCCESS]
@@ -36,7 +38,7 @@ def test_any_code_can_strike_any_call(pair, node, status):
             reader.register((1, 1, 1))
         assert outcomes(reader, source, 1) == reader.link(other) == [status]
         assert reader.unlink(source) is status
-    assert len(reader.info.links) == 2
+    assert [link.peer for link in reader.info.links] == [other.cluster]
 
 
 def test_faults_strike_by_count_and_in_order(pair):
@@ -123,16 +125,48 @@ def test_waiting_for_a_pause_that_never_comes_says_so():
         faults.wait_paused(0.01)
 
 
-@pytest.mark.parametrize("trigger", ["resume", "unlink"])
-def test_late_bytes_land_until_the_link_is_torn_down(transport, pair, trigger):
+LATE = Fault("pull", TIMEOUT, landed=0.5, late=True)
+
+
+def test_late_bytes_land_on_resuming(transport, pair):
     source, reader = pair
-    with inject(Fault("pull", TIMEOUT, landed=0.5, late=True)) as faults:
+    with inject(LATE) as faults:
         assert (outcomes(reader, source, 1), landed(reader)) == ([TIMEOUT], 0.5)
-        faults.resume() if trigger == "resume" else reader.unlink(source)
+        faults.resume()
         assert np.array_equal(reader.bytes, source.bytes)
         reader.unlink(source)
         reader.bytes[:] = 0
     assert landed(reader) == 0
+
+
+def test_late_bytes_land_just_after_an_unlink_and_never_later(transport, pair):
+    source, reader = pair
+
+    def lands_after_unlinking():  # not every time, on a busy machine
+        with inject(LATE):
+            assert outcomes(reader, source, 1) == [TIMEOUT]
+            assert reader.unlink(source) is Status.SUCCESS
+            reader.bytes[:] = 0
+            for thread in threading.enumerate():
+                if isinstance(thread, threading.Timer):
+                    thread.join()
+            share, reader.bytes[:] = landed(reader), 0
+        assert (landed(reader), reader.link(source)) == (0, OK)
+        return share == 0.5
+
+    eventually(lands_after_unlinking)
+
+
+@pytest.mark.parametrize("backend", [{}, {"transfer_backend": "hixl"}], ids=["default", "hixl"])
+def test_a_second_unlink_succeeds_and_stops_nothing(node, backend):
+    source, reader = node(source=True, **backend), node(**backend)
+    assert reader.link(source) == OK
+    with inject(LATE, Fault("unlink", Status.UNLINK_FAILED, times=1)) as faults:
+        assert outcomes(reader, source, 1) == [TIMEOUT]
+        assert (reader.unlink(source), reader.info.links) == (Status.UNLINK_FAILED, ())
+        assert (reader.unlink(source), landed(reader)) == (Status.SUCCESS, 0.5)
+        faults.resume()
+        assert landed(reader) == 1
 
 
 def test_a_dead_peers_reused_memory_is_read_without_an_error(transport, keep, node):
@@ -175,7 +209,8 @@ def test_typed_faults_mean_the_same_as_pythons():
         ("pull:TIMEOUT,chance=10", "from 0 to 1"),
         ("pull:delay=nan", "delay=nan must be"),
         ("pull:FAILED,late", "late needs the status TIMEOUT"),
-        ("link:FAILED,landed=0.5", "apply to pull and probe"),
+        ("unlink:FAILED,landed=0.5", "applies to pull, probe and link"),
+        ("link:reused", "apply to pull and probe"),
         ("init:FAILED,port=1", "init has no peer"),
         ("pull:pause", "nothing could resume"),
         ("pull", "does nothing"),

@@ -45,9 +45,9 @@ def test_part_of_a_slot_arrives_in_one_read(transport, node):
     here, cache = reader.register((1, 2, 900_000), model=None)
     there[:] = noise(there.shape)
     assert reader.link(source) == OK
-    key = sim.CacheKeyByIdAndIndex(source.cluster, slots.cache_id, 2)
+    key = sim.CacheKeyByIdAndIndex(source.cluster, slots.cache_id, 1)
     reader.manager.pull_cache(key, cache, 1, 600_001)
-    assert np.array_equal(here[0, 1, :600_001], there[0, 2, :600_001])
+    assert np.array_equal(here[0, 1, :600_001], there.reshape(-1)[900_000:1_500_001])
     assert (np.count_nonzero(here), reader.info.reads) == (600_001, 1)
     for index, size in ((0, 700_001), (0, 0), (0, -1), (2, 1)):
         with fails_with(Status.PARAM_INVALID):
@@ -191,10 +191,12 @@ import threading
 from tests.sim.nodes import LARGE, Node
 source, reader, started = Node(True, LARGE), Node(False, LARGE), threading.Event()
 reader.link(source)
+import contextlib
 def pull(source, reader):
-    while True:
-        reader.pull(source, range(100), range(100))
-        started.set()
+    with contextlib.suppress(RuntimeError):  # the exit handler finalizes both
+        while True:
+            reader.pull(source, range(100), range(100))
+            started.set()
 threading.Thread(target=pull, args=(source, reader), daemon=True).start()
 started.wait()
 """
@@ -207,6 +209,7 @@ def test_tcp_serves_nothing_that_was_unregistered(monkeypatch, node):
     monkeypatch.setenv("PDKV_SIM_TRANSPORT", "tcp")
     source, reader = node(source=True), node()
     assert reader.link(source) == OK
+    source.unlink(reader)
     source.manager.unregister_cache(source.cache.cache_id)
     with fails_with(Status.SUSPECT_REMOTE_ERROR, "outside its registered memory"):
         reader.pull(source)

@@ -1,0 +1,173 @@
+"""How links come and go, on the library's default backend and on its hixl backend."""
+
+import math
+import time
+
+from pdkv.sim.codes import LLMException, invalid, status_of
+from pdkv.sim.config import LLMClusterInfo, Settings, ip_text
+from pdkv.sim.dial import Dialler, MisdialledError
+from pdkv.sim.faults import Strike
+from pdkv.sim.instance import MAX_LINKS, Instance
+from pdkv.sim.link import Link
+from pdkv.status import Status
+
+_HIXL_UNLINK_SECONDS = 30.0  # to connect, whatever the caller's timeout is
+_HIXL_PAUSE_SECONDS = 0.1
+
+
+class _Backend(Instance):
+    def _dialler(self, address: tuple[str, int], timeout: float) -> Dialler:
+        return Dialler(address, timeout, self.cluster_id, self.settings)
+
+    def _before_linking(self, peer: int, strike: Strike | None) -> None:
+        if peer == self.cluster_id or not self.settings.can_link:
+            raise invalid(
+                "a link needs another cluster, and hixl_cs needs the hixl backend of CANN 9.1"
+            )
+        if strike:
+            strike.hold()  # like a frozen peer, this keeps no other link waiting
+
+    def _connect(self, dialler: Dialler, info: LLMClusterInfo, strike: Strike | None) -> Link:
+        if not self.identity and info.local_ip_info_list:
+            self.identity = ip_text(info.local_ip_info_list[0][0])
+        seconds = strike.fault.delay if strike else 0.0
+        try:
+            link = dialler.link(self.table.last_id, self.identity, self.communicators, seconds)
+        except LLMException:
+            if strike:
+                strike.fail()
+            raise
+        try:
+            with self.table_buffer:
+                self.faults.suffer("table", link.peer, link.port)
+        except LLMException:
+            link.close()
+            raise
+        return link
+
+
+class DefaultBackend(_Backend):
+    """One record for each peer, under the id that the peer reports, whichever end dialled."""
+
+    def link(self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None) -> None:
+        dialler = self._dialler(_address(info), timeout)
+        self._before_linking(peer, strike)
+        if self.knows(peer):
+            if dialler.knows_us():
+                raise LLMException(f"{peer} is already linked", status_code=Status.ALREADY_LINK)
+            # The peer makes its half, and waits in vain for ours.
+            time.sleep(math.ceil(timeout))
+            raise LLMException(
+                f"{peer} is linked at this end only: unlink by force", status_code=Status.TIMEOUT
+            )
+        link = self._connect(dialler, info, strike)
+        self.record(link)
+        if strike and strike.fault.status:
+            # The library's worst case: both ends keep a record of a link that does not work.
+            link.refusal = Status.NOT_YET_LINK, "linking failed: unlink by force and link again"
+            strike.fail()
+
+    def unlink(
+        self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None, force: bool
+    ) -> None:
+        if strike:
+            strike.wait()
+        if not force:
+            self._dialler(_address(info), timeout).unlink()
+        self._forget(peer, aborted=not (strike and strike.fault.status))
+        if strike:
+            strike.fail()
+
+    def knows(self, peer: int) -> bool:
+        return peer in self.outbound or peer in self.inbound
+
+    def dismiss(self, reader: int) -> None:
+        if reader in self.outbound:
+            self._forget(reader, aborted=True)
+        super().dismiss(reader)
+
+    def _forget(self, peer: int, *, aborted: bool) -> None:
+        with self.gate:
+            if link := self.remove(peer):
+                self.keep_until_closed(link)
+                link.abort(succeeds=aborted)
+            self.inbound.pop(peer, None)
+
+
+class HixlBackend(_Backend):
+    """A link goes one way. It is a record under the caller's id, over a channel to an address.
+
+    Only unlinking a record closes a channel, so a channel without one stays until finalize.
+    """
+
+    def __init__(self, cluster_id: int, settings: Settings) -> None:
+        self._channels: set[tuple[str, int]] = set()
+        super().__init__(cluster_id, settings)
+
+    def link(self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None) -> None:
+        address = _address(info)
+        self._check_no_channel(address)
+        self._before_linking(peer, strike)
+        if strike and strike.fault.status and not strike.fault.landed:
+            time.sleep(self.communicators.join(strike.fault.delay))
+            strike.fail()
+        try:
+            link = self._connect(self._dialler(address, timeout), info, strike)
+        except MisdialledError as error:
+            self._check_no_channel(error.listen)
+            self._channels.add(error.listen)
+            raise
+        if strike and strike.fault.status:
+            self._channels.add(address)
+            link.close()
+            strike.fail()
+        link.peer = peer
+        with self.gate:
+            if displaced := self.remove(peer):
+                displaced.close()
+        self.record(link)
+        self._channels.add(address)
+
+    def unlink(
+        self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None, force: bool
+    ) -> None:
+        """It ignores `force`, and waits for the peer's answer while no pull can start."""
+        with self.gate:
+            link = self.remove(peer)
+            if link is None:
+                return
+            self.keep_until_closed(link)
+            if strike:
+                strike.wait()
+            try:
+                self._dialler(link.address, _HIXL_UNLINK_SECONDS).unlink()
+            except LLMException as error:
+                if status_of(error) is Status.TIMEOUT:
+                    raise  # and the channel stays. A peer that is gone is no failure.
+            self._channels.discard(link.address)
+            if strike and strike.fault.status:
+                link.abort(succeeds=False)
+                strike.fail()
+            if link.timed_out:
+                time.sleep(_HIXL_PAUSE_SECONDS)
+            link.close()
+
+    def admit(self, reader: int, transport: str) -> str:
+        # Nobody can unlink a dead reader's half. The library drops it after 120 s of silence;
+        # here the oldest half makes room, which its reader would not notice.
+        if len(self.inbound) >= MAX_LINKS:
+            self.dismiss(next(iter(self.inbound)))
+        return super().admit(reader, transport)
+
+    def _check_no_channel(self, address: tuple[str, int]) -> None:
+        if address in self._channels:
+            raise LLMException(
+                f"{address[0]}:{address[1]} already has a channel", status_code=Status.ALREADY_LINK
+            )
+
+
+def _address(info: LLMClusterInfo) -> tuple[str, int]:
+    if len(info.remote_ip_info_list) != 1:
+        raise invalid(f"a cluster needs 1 remote address, not {len(info.remote_ip_info_list)}")
+    ip, port = info.remote_ip_info_list[0]
+    return ip_text(ip), port
