@@ -2,25 +2,79 @@ import importlib.util
 
 import pytest
 
-from pdkv import PdkvError
-from pdkv.cli.doctor.contract import CHECKS, run_check
-from pdkv.cli.doctor.library import Subject
+from pdkv import PdkvError, Status
+from pdkv.cli.doctor.contract import CHECKS, check_on, run_check
+from pdkv.cli.doctor.library import Subject, sides
+from pdkv.sim.releases import RELEASES
 
-FIRST = next(iter(CHECKS))
+FIRST, *_, LAST = CHECKS
+BACKENDS = {"default": {}, "hixl": {"transfer_backend": "hixl"}}
+
+OK, INVALID, FAILED = Status.SUCCESS, Status.PARAM_INVALID, Status.FAILED
+UNLINKED, ALREADY = Status.NOT_YET_LINK, Status.ALREADY_LINK
+RIGHT = 0  # wrong bytes
 
 
+def answers(backend):
+    """What the library's own code gives at each step after the two inits, run on a CPU."""
+    refused, stale = (
+        (FAILED, ALREADY) if backend == "hixl" else (Status.LINK_FAILED, Status.TIMEOUT)
+    )
+    pulled = [OK, RIGHT]
+    return {
+        "scattered_blocks_arrive_and_nothing_else_changes": [OK, *pulled, *pulled],
+        "layer_ranges_select_single_tensors": [OK, *pulled],
+        "the_model_id_names_the_source_cache": [OK, *pulled, Status.KV_CACHE_NOT_EXIST],
+        "the_destination_alone_sets_the_size_of_a_block": [OK, *pulled],
+        "the_last_run_from_a_ragged_source_is_cut_short": [OK, *pulled],
+        "pull_cache_finds_the_source_by_the_readers_slot_size": (
+            [OK, OK, OK, INVALID, INVALID, RIGHT, RIGHT]
+        ),
+        "registered_memory_takes_other_shapes_even_after_linking": [OK, *pulled, OK, *pulled],
+        "another_shape_adds_no_address": [OK, *pulled],
+        "a_codes_value_is_its_status": [OK, FAILED, INVALID, UNLINKED, ALREADY, Status.TIMEOUT],
+        "a_refused_pull_writes_nothing_and_spares_the_link": (
+            [UNLINKED, OK, INVALID, INVALID, INVALID, *pulled]
+        ),
+        "a_link_is_made_again_only_after_a_forced_unlink": (
+            [OK, ALREADY, OK, OK, UNLINKED, OK, *pulled, OK]
+        ),
+        "a_failed_link_leaves_the_rest_of_its_batch": [[refused, OK], *pulled],
+        "a_restarted_side_can_be_linked_again": [OK, *pulled, OK, stale, OK, OK, *pulled],
+        "a_listen_port_in_use_fails_init": [FAILED],
+        "a_killed_peer_does_not_hang_the_reader": [OK, *pulled, OK, refused],
+    }
+
+
+@pytest.mark.parametrize(
+    ("release", "backend"),
+    [(r, b) for r in RELEASES for b in BACKENDS if (r, b) != ("8.5", "hixl")],
+)
+def test_the_simulator_answers_the_contract_as_the_library_does(monkeypatch, release, backend):
+    monkeypatch.setenv("PDKV_SIM_RELEASE", release)
+    seen = {}
+    with sides(Subject("pdkv.sim", options=BACKENDS[backend])) as pair:
+        for name in CHECKS:
+            seen[name] = [step.got for step in check_on(name, *pair)[2:]]
+            for side in pair if name != LAST else ():  # which kills one
+                side.finalize()
+    assert seen == answers(backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CHECKS)
-def test_the_simulator_keeps_the_contract(name):
-    run_check(name, Subject("pdkv.sim"))
-
-
-@pytest.mark.parametrize("name", CHECKS)
-def test_the_real_library_keeps_the_contract(name):
+def test_the_real_library_keeps_the_contract(name, backend):
     if not all(map(importlib.util.find_spec, ["llm_datadist", "torch_npu"])):
         pytest.skip("needs CANN and torch-npu")
     if importlib.import_module("torch_npu").npu.device_count() < 2:
         pytest.skip("needs two NPUs")
-    run_check(name, Subject("llm_datadist", ["npu:0", "npu:1"]))
+    if backend == "hixl" and not hasattr(
+        importlib.import_module("llm_datadist").LLMConfig, "transfer_backend"
+    ):
+        pytest.skip("needs CANN 9.0")
+    steps = run_check(name, Subject("llm_datadist", ["npu:0", "npu:1"], BACKENDS[backend]))
+    # Hardware may give another of the allowed answers, but it must reach every step.
+    assert len(steps[2:]) == len(answers(backend)[name])
 
 
 def test_a_library_that_loses_a_block_fails():

@@ -1,14 +1,23 @@
 """What pdkv relies on in `llm_datadist`, as checks for that library or the simulator."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdkv.cli.doctor.library import HOST, Bytes, Side, Subject, expect, sides
+from pdkv.cli.doctor.library import HOST, Bytes, Side, Subject, sides
 from pdkv.control.ports import free_ports
+from pdkv.errors import PdkvError
 from pdkv.status import Status
 
 _SHAPE = (4, 8, 4096)  # tensors, blocks, bytes in a block
+
+
+class Step(NamedTuple):
+    """What the library did at one point of a check, and what pdkv can work with there."""
+
+    what: str
+    got: object
+    allowed: tuple[object, ...]
 
 
 class _Pair:
@@ -16,26 +25,41 @@ class _Pair:
 
     def __init__(self, prompt: Side, decode: Side) -> None:
         self.prompt, self.decode = prompt, decode
+        self.steps: list[Step] = []
         self.port = next(free_ports(HOST, None))
+        self.refused = Status.FAILED if decode.hixl else Status.LINK_FAILED  # by a closed port
         self.source, self.expected = _noise(_SHAPE), np.zeros(_SHAPE, np.uint8)
-        expect("init with a listen port", prompt.begin(self.port))
-        expect("init without one", decode.begin(None))
+        self.expect("init with a listen port", prompt.begin(self.port))
+        self.expect("init of the reader", decode.begin(None))
         prompt.register(0, self.source)
         decode.register(0, self.expected)
 
-    def link(self, want: Status = Status.SUCCESS) -> None:
-        expect("link_clusters", self.decode.link((self.prompt.cluster, self.port)), [want])
+    def expect(self, what: str, got: object, *allowed: object) -> None:
+        allowed = allowed or (Status.SUCCESS,)
+        self.steps.append(Step(what, got, allowed))
+        if got not in allowed:
+            raise PdkvError(f"{what} gave {got}, not {' or '.join(map(str, allowed))}")
+
+    def link(self, *allowed: Status, **terms: int) -> None:
+        [status] = self.decode.link((self.prompt.cluster, self.port), **terms)
+        self.expect("link_clusters", status, *allowed)
+
+    def unlink(self) -> None:
+        self.expect("a forced unlink", self.decode.unlink(self.prompt.cluster))
 
     def try_pull(self, src: list[int], dst: list[int], **keywords: Any) -> Status:
         return Status(self.decode.pull(self.prompt.cluster, src, dst, **keywords))
 
+    def try_slot(self, cache_id: int, src: int, model: int, dst: int, size: int) -> Status:
+        return Status(self.decode.pull_slot(self.prompt.cluster, cache_id, src, model, dst, size))
+
     def pull(self, src: list[int], dst: list[int], **keywords: Any) -> None:
-        expect("pull_blocks", self.try_pull(src, dst, **keywords))
+        self.expect("pull_blocks", self.try_pull(src, dst, **keywords))
         self.expected[:, dst] = self.source[:, src]
         self.compare(0, self.expected)
 
     def compare(self, model: int, expected: Bytes) -> None:
-        expect("counting wrong bytes", int((self.decode.contents(model) != expected).sum()), 0)
+        self.expect("counting wrong bytes", int((self.decode.contents(model) != expected).sum()), 0)
 
 
 def _noise(shape: tuple[int, ...]) -> Bytes:
@@ -52,7 +76,7 @@ def layer_ranges_select_single_tensors(pair: _Pair) -> None:
     pair.link()
     layers = {"src_layer_range": range(1, 4), "dst_layer_range": range(3)}
     status = pair.try_pull([5], [2], tensor_num_per_layer=1, **layers)
-    expect("pull_blocks", status)
+    pair.expect("pull_blocks", status)
     pair.expected[:3, 2] = pair.source[1:, 5]
     pair.compare(0, pair.expected)
 
@@ -62,25 +86,78 @@ def the_model_id_names_the_source_cache(pair: _Pair) -> None:
     pair.prompt.register(1 << 20, pair.source)
     pair.link()
     pair.pull([19], [1], model=1 << 20)
-    expect("an unknown model id", pair.try_pull([0], [0], model=2), Status.KV_CACHE_NOT_EXIST)
+    pair.expect("an unknown model id", pair.try_pull([0], [0], model=2), Status.KV_CACHE_NOT_EXIST)
 
 
-def pull_cache_reads_part_of_a_slot_of_another_size(pair: _Pair) -> None:
-    there, here = _noise((1, 4, 8192)), np.zeros((1, 3, 12288), np.uint8)
-    cache_id = pair.prompt.register(1, there, blocks=False)
-    pair.decode.register(1, here, blocks=False)
+def the_destination_alone_sets_the_size_of_a_block(pair: _Pair) -> None:
+    there = _noise((4, 2, 5 * 4096))
+    pair.prompt.register(1, there)
+    pair.source = there.reshape(4, 10, 4096)
     pair.link()
-    status = pair.decode.pull_slot(pair.prompt.cluster, cache_id, 3, 1, 1, 5000)
-    expect("pull_cache", status)
-    here[0, 1, :5000] = there[0, 3, :5000]
-    pair.compare(1, here)
+    pair.pull([9, 3, 4, 5], [0, 2, 3, 4], model=1)
+
+
+def the_last_run_from_a_ragged_source_is_cut_short(pair: _Pair) -> None:
+    """pdkv avoids this, by making each source a whole number of the reader's blocks."""
+    there = _noise((4, 1, 3 * 4096 + 1024))
+    pair.prompt.register(1, there)
+    pair.link()
+    pair.expect("pull_blocks", pair.try_pull([2, 0], [5, 1], model=1))
+    pair.expected[:, 5], pair.expected[:, 1, :1024] = there[:, 0, 8192:12288], there[:, 0, :1024]
+    pair.compare(0, pair.expected)
+
+
+def pull_cache_finds_the_source_by_the_readers_slot_size(pair: _Pair) -> None:
+    there = _noise((1, 2, 8192))
+    small, large = np.zeros((1, 2, 2048), np.uint8), np.zeros((1, 2, 12288), np.uint8)
+    cache_id = pair.prompt.register(1, there, blocks=False)
+    pair.decode.register(1, small, blocks=False)
+    pair.decode.register(2, large, blocks=False)
+    pair.link()
+    pair.expect("pull_cache past the source's slots", pair.try_slot(cache_id, 5, 1, 1, 2000))
+    small[0, 1, :2000] = there.reshape(8, 2048)[5, :2000]
+    pair.expect("pull_cache from slot 0", pair.try_slot(cache_id, 0, 2, 1, 5000))
+    large[0, 1, :5000] = there[0, 0, :5000]
+    for model, size, whose in ((1, 2049, "the reader's"), (2, 8193, "the source's")):
+        status = pair.try_slot(cache_id, 0, model, 0, size)
+        pair.expect(f"pull_cache of more than {whose} slot", status, Status.PARAM_INVALID)
+    pair.compare(1, small)
+    pair.compare(2, large)
+
+
+def registered_memory_takes_other_shapes_even_after_linking(pair: _Pair) -> None:
+    slots = pair.prompt.alias(1, 0, (2, 16384), blocks=False)
+    pair.link()
+    pair.pull([1], [1])
+    pair.decode.alias(1, 0, (32, 1024))
+    pair.expect("pull_blocks into smaller blocks", pair.try_pull([21], [2], into=1))
+    pair.expected[:, 0, 2048:3072] = pair.source[:, 5, 1024:2048]
+    pair.decode.alias(2, 0, (4, 8192), blocks=False)
+    pair.expect("pull_cache between two views", pair.try_slot(slots, 3, 2, 2, 100))
+    pair.expected[:, 4, :100] = pair.source[:, 6, :100]
+    pair.compare(0, pair.expected)
+
+
+def another_shape_adds_no_address(pair: _Pair) -> None:
+    for model in range(1, 81):  # 320 addresses, if they counted
+        pair.decode.alias(model, 0, (16, 2048), blocks=model % 2 == 0)
+    pair.link()
+    pair.expect("pull_blocks into the last view", pair.try_pull([3], [0], into=80))
+    pair.expected[:, 0, :2048] = pair.source[:, 1, 2048:]
+    pair.compare(0, pair.expected)
+
+
+def a_codes_value_is_its_status(pair: _Pair) -> None:
+    codes = pair.decode.status_codes()
+    for name in ("SUCCESS", "FAILED", "PARAM_INVALID", "NOT_YET_LINK", "ALREADY_LINK", "TIMEOUT"):
+        pair.expect(f"LLM_{name}.value", codes.get(f"LLM_{name}"), Status[name])
 
 
 def a_refused_pull_writes_nothing_and_spares_the_link(pair: _Pair) -> None:
-    expect("a pull before linking", pair.try_pull([0], [0]), Status.NOT_YET_LINK)
+    pair.expect("a pull before linking", pair.try_pull([0], [0]), Status.NOT_YET_LINK)
     pair.link()
     for src, dst in (([], []), ([0, 1], [0]), ([0], [8])):
-        expect(f"a pull of {src} into {dst}", pair.try_pull(src, dst), Status.PARAM_INVALID)
+        pair.expect(f"a pull of {src} into {dst}", pair.try_pull(src, dst), Status.PARAM_INVALID)
     pair.pull([3], [3])
 
 
@@ -88,17 +165,17 @@ def a_link_is_made_again_only_after_a_forced_unlink(pair: _Pair) -> None:
     pair.link()
     pair.link(Status.ALREADY_LINK)
     for _ in range(2):
-        expect("a forced unlink", pair.decode.unlink(pair.prompt.cluster))
-    expect("a pull after it", pair.try_pull([0], [0]), Status.NOT_YET_LINK)
+        pair.unlink()
+    pair.expect("a pull after it", pair.try_pull([0], [0]), Status.NOT_YET_LINK)
     pair.link()  # over the half that the prompt side still has
     pair.pull([1], [2])
-    expect("unlinking by id alone", pair.prompt.unlink(pair.decode.cluster))
+    pair.expect("unlinking by id alone", pair.prompt.unlink(pair.decode.cluster))
 
 
 def a_failed_link_leaves_the_rest_of_its_batch(pair: _Pair) -> None:
     nobody = 1, next(free_ports(HOST, None))
     statuses = pair.decode.link(nobody, (pair.prompt.cluster, pair.port))
-    expect("link_clusters", statuses, [Status.LINK_FAILED, Status.SUCCESS])
+    pair.expect("link_clusters", statuses, [pair.refused, Status.SUCCESS])
     pair.pull([1], [2])
 
 
@@ -106,11 +183,12 @@ def a_restarted_side_can_be_linked_again(pair: _Pair) -> None:
     pair.link()
     pair.pull([1], [1])
     pair.prompt.finalize()
-    expect("init after finalize", pair.prompt.begin(pair.port))
+    pair.expect("init after finalize", pair.prompt.begin(pair.port))
     pair.source = _noise(_SHAPE)
     pair.prompt.register(0, pair.source)
-    pair.link(Status.ALREADY_LINK)
-    expect("a forced unlink", pair.decode.unlink(pair.prompt.cluster))
+    # The default backend asks the peer, which makes a new half and waits in vain for ours.
+    pair.link(Status.ALREADY_LINK, Status.TIMEOUT, wait_ms=1000)
+    pair.unlink()
     pair.link()
     pair.pull([1], [2])
 
@@ -120,14 +198,14 @@ def a_killed_peer_does_not_hang_the_reader(pair: _Pair) -> None:
     pair.pull([1], [1])
     pair.prompt.kill()
     pair.try_pull([2], [2])  # any status will do: pdkv counts nothing that is not confirmed
-    expect("a forced unlink", pair.decode.unlink(pair.prompt.cluster))
-    pair.link(Status.LINK_FAILED)
+    pair.unlink()
+    pair.link(pair.refused)
     pair.decode.finalize()
 
 
 def a_listen_port_in_use_fails_init(pair: _Pair) -> None:
     pair.decode.finalize()
-    expect("init", pair.decode.begin(pair.port), Status.FAILED)
+    pair.expect("init", pair.decode.begin(pair.port), Status.FAILED)
 
 
 CHECKS = {
@@ -136,18 +214,30 @@ CHECKS = {
         scattered_blocks_arrive_and_nothing_else_changes,
         layer_ranges_select_single_tensors,
         the_model_id_names_the_source_cache,
-        pull_cache_reads_part_of_a_slot_of_another_size,
+        the_destination_alone_sets_the_size_of_a_block,
+        the_last_run_from_a_ragged_source_is_cut_short,
+        pull_cache_finds_the_source_by_the_readers_slot_size,
+        registered_memory_takes_other_shapes_even_after_linking,
+        another_shape_adds_no_address,
+        a_codes_value_is_its_status,
         a_refused_pull_writes_nothing_and_spares_the_link,
         a_link_is_made_again_only_after_a_forced_unlink,
         a_failed_link_leaves_the_rest_of_its_batch,
         a_restarted_side_can_be_linked_again,
-        a_killed_peer_does_not_hang_the_reader,
         a_listen_port_in_use_fails_init,
+        a_killed_peer_does_not_hang_the_reader,
     )
 }
 
 
-def run_check(name: str, subject: Subject) -> None:
-    """Raises PdkvError if the library does anything other than what the check expects."""
+def check_on(name: str, prompt: Side, decode: Side) -> list[Step]:
+    """Raises PdkvError at the first step that pdkv cannot work with."""
+    pair = _Pair(prompt, decode)
+    CHECKS[name](pair)
+    return pair.steps
+
+
+def run_check(name: str, subject: Subject) -> list[Step]:
+    """One check, in two fresh processes."""
     with sides(subject) as pair:
-        CHECKS[name](_Pair(*pair))
+        return check_on(name, *pair)

@@ -80,14 +80,17 @@ class Engine:
         self._datadist.finalize()
 
     def register(self, model: int, contents: Bytes, blocks: bool = True) -> int:
-        library, on_npu = self._library, self._device != "cpu"
+        on_npu = self._device != "cpu"
         tensors = []
         for content in contents.reshape(len(contents), -1):
             tensors.append(allocate_bytes(content.size, self._device if on_npu else None))
             write(tensors[-1], content)
-        placement = library.Placement.DEVICE if on_npu else library.Placement.HOST
-        shape = list(contents.shape[1:])
-        desc = library.CacheDesc(len(tensors), shape, library.DataType.DT_UINT8, placement)
+        return self._register(model, tensors, contents.shape[1:], blocks)
+
+    def _register(self, model: int, tensors: list[Any], shape: Sequence[int], blocks: bool) -> int:
+        library = self._library
+        placement = library.Placement.HOST if self._device == "cpu" else library.Placement.DEVICE
+        desc = library.CacheDesc(len(tensors), list(shape), library.DataType.DT_UINT8, placement)
         addresses = [memory_of("a tensor", tensor).address for tensor in tensors]
         manager = self._datadist.cache_manager
         if blocks:
@@ -98,29 +101,39 @@ class Engine:
         self._caches[model] = cache, tensors
         return int(cache.cache_id)
 
+    def alias(self, model: int, of: int, shape: Sequence[int], blocks: bool = True) -> int:
+        """Registers the memory of cache `of` again, under another shape."""
+        return self._register(model, self._caches[of][1], shape, blocks)
+
     def contents(self, model: int) -> Bytes:
         cache, tensors = self._caches[model]
         return np.stack(list(map(read, tensors))).reshape(-1, *cache.cache_desc.shape)
 
-    def link(self, *peers: tuple[int, int]) -> list[Status]:
+    def link(self, *peers: tuple[int, int], wait_ms: int = _TIMEOUT_MS) -> list[Status]:
         clusters = []
         for cluster, port in peers:
             clusters.append(self._info(cluster))
             clusters[-1].append_local_ip_info(HOST, 0)
             clusters[-1].append_remote_ip_info(HOST, port)
-        _, codes = self._datadist.link_clusters(clusters, _TIMEOUT_MS)
-        return [Status(int(code)) for code in codes]
+        _, codes = self._datadist.link_clusters(clusters, wait_ms)
+        return [Status(code.value) for code in codes]
 
     def unlink(self, cluster: int) -> Status:
         code, _ = self._datadist.unlink_clusters([self._info(cluster)], _TIMEOUT_MS, force=True)
-        return Status(int(code))
+        return Status(code.value)
 
     def pull(
-        self, cluster: int, src: list[int], dst: list[int], model: int = 0, **keywords: Any
+        self,
+        cluster: int,
+        src: list[int],
+        dst: list[int],
+        model: int = 0,
+        into: int = 0,
+        **keywords: Any,
     ) -> Status:
         key = self._library.BlocksCacheKey(cluster, model)
         pull = self._datadist.cache_manager.pull_blocks
-        return self._status(pull, key, self._caches[0][0], src, dst, **keywords)
+        return self._status(pull, key, self._caches[into][0], src, dst, **keywords)
 
     def pull_slot(
         self, cluster: int, cache_id: int, src: int, model: int, dst: int, size: int
@@ -128,6 +141,10 @@ class Engine:
         key = self._library.CacheKeyByIdAndIndex(cluster, cache_id, src)
         pull = self._datadist.cache_manager.pull_cache
         return self._status(pull, key, self._caches[model][0], dst, size, tensor_num_per_layer=1)
+
+    def status_codes(self) -> dict[str, int]:
+        """Before CANN 9.1 a code is not an int, so only its `value` can be relied on."""
+        return {name: code.value for name, code in self._library.LLMStatusCode.__members__.items()}
 
     def _info(self, cluster: int) -> Any:
         info = self._library.LLMClusterInfo()
@@ -148,6 +165,7 @@ class Side(Child[Engine]):
     def __init__(self, name: str, kind: type[Engine], subject: Subject, device: str) -> None:
         super().__init__(name, kind, patience=PATIENCE)
         self.cluster = secrets.randbits(63) | 1 << 63
+        self.hixl = listens_at_both_ends(subject.options)
         self._kind, self._terms = kind, (subject, device, self.cluster)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

@@ -87,7 +87,3 @@ class Probe(Engine):
             part = slice(at, min(at + _CHUNK, stop))
             wrong += np.count_nonzero(held[part] != self._source[part])
         return int(wrong)
-
-    def status_codes(self) -> dict[str, int]:
-        codes = self._library.LLMStatusCode
-        return {name: int(getattr(codes, name)) for name in dir(codes) if name.startswith("LLM_")}

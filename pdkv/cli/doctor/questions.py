@@ -18,6 +18,7 @@ _SMALL, _LARGE = 8 << 20, 128 << 20  # the second is the total in Huawei's publi
 _READ_SIZES = [PAGE << doubling for doubling in range(8)]
 _REPEATS = 3
 _WATCH_SECONDS = 0.5
+_PAUSE_SECONDS = 0.1  # that pdkv allows reads to stop in, after an unlink
 _DOCUMENTED_ADDRESSES = 240
 
 
@@ -98,6 +99,7 @@ def writes_after_a_timeout(bench: _Bench) -> Answer:
             return Answer("warn", "unanswered: no pull timed out, even in 1 ms", facts)
         if moment == "after_teardown":
             expect("a forced unlink", decode.unlink(bench.peer))
+            time.sleep(_PAUSE_SECONDS)
         late = facts[f"bytes_{moment}"] = decode.written_within(_WATCH_SECONDS)
         if late and moment == "after_teardown":
             found = f"{late:,} bytes landed after the link was torn down; pdkv is not safe here"
