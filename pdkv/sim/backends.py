@@ -19,11 +19,9 @@ class _Backend(Instance):
     def _dialler(self, address: tuple[str, int], timeout: float) -> Dialler:
         return Dialler(address, timeout, self.cluster_id, self.settings)
 
-    def _before_linking(self, peer: int, strike: Strike | None) -> None:
-        if peer == self.cluster_id or not self.settings.can_link:
-            raise invalid(
-                "a link needs another cluster, and hixl_cs needs the hixl backend of CANN 9.1"
-            )
+    def _before_linking(self, strike: Strike | None) -> None:
+        if not self.settings.can_link:
+            raise invalid("hixl_cs needs the hixl backend, and CANN 9.1 or later")
         if strike:
             strike.hold()  # like a frozen peer, this keeps no other link waiting
 
@@ -51,7 +49,7 @@ class DefaultBackend(_Backend):
 
     def link(self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None) -> None:
         dialler = self._dialler(_address(info), timeout)
-        self._before_linking(peer, strike)
+        self._before_linking(strike)
         if self.knows(peer):
             if dialler.knows_us():
                 raise LLMException(f"{peer} is already linked", status_code=Status.ALREADY_LINK)
@@ -106,8 +104,10 @@ class HixlBackend(_Backend):
 
     def link(self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None) -> None:
         address = _address(info)
+        if address == self.settings.listen:
+            raise invalid("the hixl backend cannot link to itself")
         self._check_no_channel(address)
-        self._before_linking(peer, strike)
+        self._before_linking(strike)
         if strike and strike.fault.status and not strike.fault.landed:
             time.sleep(self.communicators.join(strike.fault.delay))
             strike.fail()

@@ -155,11 +155,12 @@ class Settings:
             check_type("an option's name", key, str)
             check_type(f"option {key}", value, str)
         resources = options.get(LLMConfig.local_comm_res.key)
-        if resources is None or options.get(LLMConfig.enable_cache_manager.key) == "0":
-            raise invalid(
-                'pdkv.sim has only the one-sided mode: set local_comm_res (to "" if in doubt) and '
-                "leave enable_cache_manager on"
-            )
+        for option in (LLMConfig.enable_cache_manager, LLMConfig.enable_remote_cache_accessible):
+            if options.get(option.key, "0" if resources is None else "1") != "1":
+                raise invalid(
+                    f"pdkv.sim has only the one-sided mode, which needs {option.key}: set "
+                    'local_comm_res (to "" if in doubt), which turns it on'
+                )
         if LLMConfig.device_id.key not in options:
             raise invalid("device_id is not set")
         listen = options.get(LLMConfig.listen_ip_info.key)
@@ -170,7 +171,9 @@ class Settings:
         if backend not in (None, "hixl"):
             raise invalid(f'transfer_backend is {backend!r}, but the only one is "hixl"')
         if backend and not listen:
-            raise invalid('transfer_backend "hixl" needs listen_ip_info on both ends')
+            raise invalid(
+                f'transfer_backend "hixl" needs listen_ip_info ({LLMConfig.listen_ip_info.key})'
+            )
         transport = os.environ.get("PDKV_SIM_TRANSPORT") or "auto"
         if transport not in (*TRANSPORTS, "auto"):
             raise InvalidArgumentError(
@@ -187,7 +190,7 @@ class Settings:
             profile=find_profile(profile, "PDKV_SIM_PROFILE") if profile else None,
             needs_local_ip=not resources,
             # Version 1.3 of the resources selects hixl_cs, which only the hixl backend has.
-            can_link=(bool(backend) and release.has_hixl_cs) or '"1.3"' not in resources,
+            can_link=(bool(backend) and release.has_hixl_cs) or '"1.3"' not in (resources or ""),
         )
 
 

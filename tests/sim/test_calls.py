@@ -47,6 +47,7 @@ def test_attributes_become_the_librarys_options():
         ({"sync_kv_timeout": 2**31}, ValueError),
         ({"sync_kv_timeout": 1.5}, TypeError),
         ({"enable_cache_manager": False}, sim.LLMException),
+        ({"enable_remote_cache_accessible": False}, sim.LLMException),
         ({"listen_ip_info": "127.0.0.1"}, sim.LLMException),
         ({"listen_ip_info": "127.0.0.1:x"}, ValueError),
         ({"listen_ip_info": "localhost:1"}, sim.LLMException),
@@ -69,6 +70,26 @@ def test_a_bad_variable_is_named_with_its_choices(monkeypatch, node, name):
     monkeypatch.setenv(name, "rdma")
     with pytest.raises(InvalidArgumentError, match=f"{name}.*'rdma'.*use"):
         node()
+
+
+def test_two_flags_select_the_one_sided_mode_too():
+    flags = options(enable_cache_manager=True, enable_remote_cache_accessible=True)
+    del flags["llm.LocalCommRes"]
+    datadist = sim.LLMDataDist(sim.LLMRole.MIX, 1)
+    datadist.init(flags)
+    assert sim.instances()[-1].cluster_id == 1
+    datadist.finalize()
+    del flags["llm.EnableRemoteCacheAccessible"]
+    with fails_with(Status.PARAM_INVALID, "needs llm.EnableRemoteCacheAccessible"):
+        datadist.init(flags)
+
+
+def test_only_the_default_backend_links_to_itself_and_then_cannot_pull(node):
+    some, other = node(source=True), node(transfer_backend="hixl")
+    assert some.link(some) + other.link(other) == [Status.SUCCESS, Status.PARAM_INVALID]
+    with fails_with(Status.PARAM_INVALID, "from itself"):
+        some.pull(some)
+    assert (some.unlink(some, force=False), some.info.links) == (Status.SUCCESS, ())
 
 
 def test_hixl_cs_without_its_backend_starts_and_cannot_link(node):
