@@ -3,7 +3,7 @@
 import math
 import time
 
-from pdkv.sim.codes import LLMException, invalid, status_of
+from pdkv.sim.codes import LLMException, invalid
 from pdkv.sim.config import LLMClusterInfo, Settings, ip_text
 from pdkv.sim.dial import Dialler, MisdialledError
 from pdkv.sim.faults import Strike
@@ -63,6 +63,8 @@ class DefaultBackend(_Backend):
         if strike and strike.fault.status:
             # The library's worst case: both ends keep a record of a link that does not work.
             link.refusal = Status.NOT_YET_LINK, "linking failed: unlink by force and link again"
+            if strike.fault.landed:  # it was the peer's set-up that failed, so it keeps nothing
+                dialler.unlink()
             strike.fail()
 
     def unlink(
@@ -99,7 +101,8 @@ class HixlBackend(_Backend):
     """
 
     def __init__(self, cluster_id: int, settings: Settings) -> None:
-        self._channels: set[tuple[str, int]] = set()
+        # For each channel's address, the last local cache that was registered before it.
+        self._channels: dict[tuple[str, int], int] = {}
         super().__init__(cluster_id, settings)
 
     def link(self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None) -> None:
@@ -115,18 +118,21 @@ class HixlBackend(_Backend):
             link = self._connect(self._dialler(address, timeout), info, strike)
         except MisdialledError as error:
             self._check_no_channel(error.listen)
-            self._channels.add(error.listen)
+            self._channels[error.listen] = self.table.last_id
             raise
+        self._channels[address] = link.bound
         if strike and strike.fault.status:
-            self._channels.add(address)
             link.close()
             strike.fail()
         link.peer = peer
         with self.gate:
             if displaced := self.remove(peer):
                 displaced.close()
-        self.record(link)
-        self._channels.add(address)
+        try:
+            self.record(link)
+        except LLMException:
+            del self._channels[address]
+            raise
 
     def unlink(
         self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None, force: bool
@@ -139,18 +145,25 @@ class HixlBackend(_Backend):
             self.keep_until_closed(link)
             if strike:
                 strike.wait()
+            dialler = self._dialler(link.address, _HIXL_UNLINK_SECONDS)
             try:
-                self._dialler(link.address, _HIXL_UNLINK_SECONDS).unlink()
+                dialler.unlink()
             except LLMException as error:
-                if status_of(error) is Status.TIMEOUT:
-                    raise  # and the channel stays. A peer that is gone is no failure.
-            self._channels.discard(link.address)
-            if strike and strike.fault.status:
-                link.abort(succeeds=False)
+                if dialler.reached:  # a peer that is gone is no failure, but one that is mute is
+                    raise LLMException(*error.args, status_code=Status.FAILED) from error
+            finally:
+                self._channels.pop(link.address, None)
+                if link.broken:
+                    time.sleep(_HIXL_PAUSE_SECONDS)
+                if strike and strike.fault.status:
+                    link.abort(succeeds=False)
+                else:
+                    link.close()
+            if strike:
                 strike.fail()
-            if link.timed_out:
-                time.sleep(_HIXL_PAUSE_SECONDS)
-            link.close()
+
+    def last_bound(self) -> int:
+        return max([super().last_bound(), *self._channels.copy().values()])
 
     def admit(self, reader: int, transport: str) -> str:
         # Nobody can unlink a dead reader's half. The library drops it after 120 s of silence;

@@ -34,12 +34,15 @@ _Message = TypeVar("_Message")
 class _Call:
     """One connection to a listener, and the descriptors that came over it."""
 
-    def __init__(self, address: tuple[str, int] | str, timeout: float) -> None:
+    def __init__(
+        self, address: tuple[str, int] | str, timeout: float, connected: Callable[[], None]
+    ) -> None:
         self.descriptors: list[int] = []
         self.socket = socket.socket(socket.AF_UNIX if isinstance(address, str) else socket.AF_INET)
         try:
             self.socket.settimeout(timeout)
             self.socket.connect(address)
+            connected()
             if self.socket.family == socket.AF_INET:
                 handshake.tune(self.socket)
             self.socket.settimeout(_HANDSHAKE_SECONDS)
@@ -111,6 +114,7 @@ class Dialler:
     ) -> None:
         self._address, self._timeout = address, timeout
         self._cluster_id, self._settings = cluster_id, settings
+        self.reached = False  # whether the peer has accepted a connection
 
     def unlink(self) -> None:
         with self._failing_as(Status.UNLINK_FAILED), closing(self._connect()) as call:
@@ -127,11 +131,11 @@ class Dialler:
         with self._failing_as(unreachable), ExitStack() as calls, ExitStack() as undo:
             call = calls.enter_context(closing(self._connect()))
             with suppress(OSError):  # another host
-                local = _Call(handshake.unix_address(call.greeting.listener), self._timeout)
+                local = self._connect(handshake.unix_address(call.greeting.listener))
                 call = calls.enter_context(closing(local))
             peer = self._ask(call, "describe")
             if peer.hixl not in (None, self._settings.hixl):
-                with self._failing_as(Status.FAILED):
+                with self._failing_as(Status.FAILED if peer.hixl else Status.PARAM_INVALID):
                     raise PermissionError('only one end has transfer_backend="hixl"')
             if peer.hixl and peer.listen and peer.listen != self._address:
                 raise MisdialledError(self._address, peer.listen) from PermissionError()
@@ -144,6 +148,7 @@ class Dialler:
             if profile and peer.listen and identity and peer.listen[0] != identity:
                 profile = between_servers(profile)
             link = Link(peer.cluster_id, self._address, caches, routes, bound, profile)
+            link.fragile = self._settings.hixl
             timing = Timing(seconds, queue.join(seconds), math.ceil(self._timeout))
             ready = time.monotonic() + timing.ready_in
             call.socket.settimeout(_HANDSHAKE_SECONDS + timing.ready_in + timing.patience)
@@ -205,8 +210,11 @@ class Dialler:
                 self._ask(call, "stream")
             return _native.open_tcp([call.socket.fileno() for call in calls])
 
-    def _connect(self) -> _Call:
-        return _Call(self._address, self._timeout)
+    def _connect(self, unix_address: str | None = None) -> _Call:
+        return _Call(unix_address or self._address, self._timeout, self._on_connected)
+
+    def _on_connected(self) -> None:
+        self.reached = True
 
     def _ask(
         self, call: _Call, verb: Any, transport: str = "", timing: Timing | None = None
@@ -221,7 +229,7 @@ class Dialler:
         except (OSError, EOFError, msgspec.DecodeError) as error:
             if isinstance(error, TimeoutError):
                 status = Status.TIMEOUT
-            elif not isinstance(error, OSError):
+            elif isinstance(error, ConnectionResetError) or not isinstance(error, OSError):
                 status = Status.FAILED
             host, port = self._address
             raise LLMException(f"{host}:{port}: {error}", status_code=status) from error

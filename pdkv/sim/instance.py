@@ -53,7 +53,7 @@ class Instance:
         self._running = 0
         self._idle = threading.Condition()
         self.server = _native.Server()
-        self.table = Table(self.server)
+        self.table = Table(self.server, Status.PARAM_INVALID if settings.hixl else Status.FAILED)
         self._listener = self._listen(settings.listen) if settings.listen else None
         live[self] = None
 
@@ -86,17 +86,18 @@ class Instance:
                 self._idle.notify_all()
 
     def unregister(self, cache_id: int) -> None:
-        halves: list[Link | Inbound] = [
-            *self.outbound.copy().values(),
-            *self.inbound.copy().values(),
-        ]
-        if self.table.owns_memory(cache_id) and any(half.bound >= cache_id for half in halves):
+        if self.table.owns_memory(cache_id) and cache_id <= self.last_bound():
             raise LLMException(
                 f"a link still uses the memory of cache {cache_id}: unlink first, or just finalize",
-                status_code=Status.FAILED,
+                status_code=self.table.refusal,
             )
         self._close_unlinked()  # the caller may now free the memory
         self.table.remove(cache_id)
+
+    def last_bound(self) -> int:
+        """The id of the last cache that was registered before any of the present links."""
+        outbound, inbound = self.outbound.copy().values(), self.inbound.copy().values()
+        return max([0, *(link.bound for link in outbound), *(half.bound for half in inbound)])
 
     def knows(self, peer: int) -> bool:
         return peer in self.inbound

@@ -54,9 +54,10 @@ class Link:
     ) -> None:
         self.peer, self.address, self.port = peer, address, address[1]
         self.profile = profile
-        self.has_table = self.timed_out = self.closed = False
+        self.has_table = self.broken = self.closed = False
+        self.fragile = False  # as on hixl, where any failed read ends the link
         self.bound = bound  # the last local cache that was registered before linking
-        self.by_id = {c.entry.cache_id: c for c in caches if not c.entry.is_blocks}
+        self.by_id = {c.entry.cache_id: c for c in caches}
         self.by_model = {c.entry.model_id: c for c in caches if c.entry.is_blocks}
         self.transport = max(routes, key=TRANSPORTS.index, default="none")  # the slowest in use
         self.ends: dict[object, Ends] = {}  # of earlier calls, so that a repeat is quick
@@ -103,8 +104,13 @@ class Link:
             else:
                 _read(route, plan, 0, plan.nbytes, timeout, modelled)
         except LLMException as error:
-            if status_of(error) is Status.TIMEOUT:
-                self.timed_out = True
+            if self.fragile:
+                self.broken = True
+                self.refusal = Status.FAILED, "a call has failed on this link: link again"
+                injected = strike is not None and strike.fault.status is not None
+                if not injected and status_of(error) is not Status.TIMEOUT:
+                    raise LLMException(*error.args, status_code=Status.FAILED) from None
+            elif status_of(error) is Status.TIMEOUT:
                 self.refusal = Status.TIMEOUT, "a call has timed out on this link: link again"
             raise
 

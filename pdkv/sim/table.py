@@ -46,7 +46,8 @@ def _regions(entries: Iterable[Entry]) -> list[tuple[int, int]]:
 class Table:
     """Thread-safe: `caches` is replaced, never changed."""
 
-    def __init__(self, server: _native.Server) -> None:
+    def __init__(self, server: _native.Server, refusal: Status) -> None:
+        self.refusal = refusal  # what the backend makes of HCCL's refusals
         self.caches: dict[int, Local] = {}
         self.last_id = 0
         self._server = server
@@ -71,7 +72,7 @@ class Table:
             cache_id = self.last_id + 1
             size, stride = desc.size, desc.size // desc.shape[0]
             entry = Entry(cache_id, model_id, is_blocks, accessible, tuple(addrs), size, stride)
-            _check_limits(_regions([*self.entries(), entry]))
+            _check_limits(_regions([*self.entries(), entry]), self.refusal)
             first = {
                 region: other.entry.cache_id
                 for other in reversed(self.caches.values())
@@ -119,10 +120,12 @@ def _check_registration(desc: CacheDesc, addrs: list[int], accessible: bool | No
             raise invalid(f"there are not {desc.size} bytes of memory at address {address:#x}")
 
 
-def _check_limits(regions: list[tuple[int, int]]) -> None:
+def _check_limits(regions: list[tuple[int, int]], refusal: Status) -> None:
     for (first, size), (second, _) in pairwise(regions):
         if first + size > second:
-            raise invalid(f"the registered tensors at {first:#x} and {second:#x} overlap")
+            raise LLMException(
+                f"the registered tensors at {first:#x} and {second:#x} overlap", status_code=refusal
+            )
     total = sum(size for _, size in regions)
     if len(regions) > MAX_ADDRESSES or total > MAX_BYTES:
         raise LLMException(

@@ -147,7 +147,7 @@ class CacheManager:
     def _find(
         self, peer: int, name: int, cache: Cache, blocks: bool, layers: _Layers
     ) -> tuple[Link, Ends]:
-        """`name` is the model id of the peer's blocks cache, or the id of its contiguous one."""
+        """`name` is the model id of the peer's blocks cache, or for pull_cache any cache's id."""
         instance = self._instance
         if not isinstance(cache, Cache):
             raise TypeError(f"the destination must be a Cache, not {cache!r}")
@@ -227,10 +227,7 @@ def _match(link: Link, name: int, local: Local, layers: _Layers, release: Releas
     if remote.route is None or not local.entry.accessible:
         raise invalid("both caches must be registered with remote_accessible=True")
     if max(local.owners) > link.bound:
-        raise LLMException(
-            f"cache {local.entry.cache_id} was registered after linking: link again",
-            status_code=Status.FAILED,
-        )
+        raise invalid(f"cache {local.entry.cache_id} was registered after linking: link again")
     src_layers, dst_layers, per_layer = layers
     check_int("tensor_num_per_layer", per_layer, UINT32)
     if per_layer == 0:

@@ -120,10 +120,11 @@ def test_bad_registrations_are_refused(node):
         (describe(1, [0, 1024]), [at], "positive"),
         (describe(1, [8, 1024]), [0], "not 8192 bytes of memory"),
         (describe(1, [2**62, 2**62]), [at], "bytes of memory"),
-        (describe(1, [8, 1024]), [at + 1024], "overlap"),
     ]:
         with fails_with(Status.PARAM_INVALID, cause):
             register(desc, addresses)
+    with fails_with(Status.FAILED, "overlap"):
+        register(describe(1, [8, 1024]), [at + 1024])
 
 
 def test_registration_has_the_documented_limits(node):
@@ -208,6 +209,15 @@ def test_pull_cache_finds_the_source_entry_by_the_size_of_the_destinations(node)
         assert np.array_equal(here[0, 1], there.reshape(4, 400)[index])
 
 
+def test_pull_cache_reads_a_blocks_cache_by_its_id(node):
+    source, reader = node(source=True), node()
+    here, cache = reader.register((4, 1, 1024), model=None)
+    assert reader.link(source) == OK
+    key = sim.CacheKeyByIdAndIndex(source.cluster, source.cache.cache_id, 3)
+    reader.manager.pull_cache(key, cache)
+    assert np.array_equal(here[:, 0], source.bytes[:, 3])
+
+
 def test_views_of_registered_memory_add_no_address(node):
     some = node()
     _, cache = some.register((236, 1, 64), model=1)
@@ -259,7 +269,7 @@ def test_a_link_knows_only_the_memory_registered_before_it(pair):
     reader.pull(source, range(16), range(16))  # a finer view is not new memory
     assert np.array_equal(reader.bytes, source.bytes)
     _, reader.cache = reader.register((4, 8, 1024), model=1)
-    with fails_with(Status.FAILED, "after linking"):
+    with fails_with(Status.PARAM_INVALID, "after linking"):
         reader.pull(source)
     assert (reader.unlink(source), *reader.link(source)) == (Status.SUCCESS,) * 2
     reader.pull(source, model=1)

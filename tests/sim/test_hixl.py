@@ -8,6 +8,7 @@ import pytest
 
 from pdkv import Status
 from pdkv.sim import Fault, inject
+from pdkv.sim.instance import live
 from tests.engines import eventually
 from tests.sim.nodes import RemoteNode, fails_with
 
@@ -56,7 +57,7 @@ def test_linking_an_id_to_a_second_address_loses_the_first_for_good(pair, hixl):
 def test_only_the_reader_can_unlink_and_force_is_ignored(pair):
     source, reader = pair
     assert source.unlink(reader) is Status.SUCCESS
-    with fails_with(Status.FAILED, "a link still uses"):
+    with fails_with(Status.PARAM_INVALID, "a link still uses"):
         source.manager.unregister_cache(source.cache.cache_id)
     assert reader.unlink(source, force=True) is Status.SUCCESS
     assert source.info.links == ()
@@ -68,7 +69,8 @@ def test_a_peer_that_is_gone_can_be_unlinked_and_a_refused_connect_is_failed(pai
     assert [reader.unlink(source), *reader.link(source)] == [Status.SUCCESS, Status.FAILED]
 
 
-def test_an_unlink_waits_for_a_frozen_peer_and_stalls_every_pull(pair, keep):
+@pytest.mark.parametrize(("end", "status"), [("thaw", Status.SUCCESS), ("kill", Status.FAILED)])
+def test_an_unlink_waits_for_a_frozen_peer_and_stalls_every_pull(pair, keep, end, status):
     (source, reader), frozen = pair, keep(RemoteNode(transfer_backend="hixl"))
     assert reader.link(frozen) == OK
     frozen.freeze()
@@ -78,8 +80,9 @@ def test_an_unlink_waits_for_a_frozen_peer_and_stalls_every_pull(pair, keep):
             eventually(lambda: wait([pool.submit(reader.pull, source)], 0.2).not_done)
             assert not unlink.done()
         finally:
-            frozen.thaw()
-    assert unlink.result() is Status.SUCCESS
+            getattr(frozen, end)()
+    assert (unlink.result(), reader.unlink(frozen)) == (status, Status.SUCCESS)
+    assert reader.link(frozen) != ALREADY
 
 
 @pytest.mark.parametrize(("landed", "again"), [(0, OK), (0.5, ALREADY)])
@@ -92,6 +95,41 @@ def test_a_link_that_failed_half_way_keeps_its_address_for_good(hixl, landed, ag
     assert reader.link(hixl(source=True, at=(7, source.port))) == again
 
 
+def test_a_link_that_failed_half_way_keeps_its_memory_registered(hixl):
+    source, reader = hixl(source=True), hixl()
+    with inject(Fault("link", Status.FAILED, landed=0.5)):
+        assert reader.link(source) == [Status.FAILED]
+    with fails_with(Status.PARAM_INVALID, "a link still uses"):
+        reader.manager.unregister_cache(reader.cache.cache_id)
+
+
+@pytest.mark.parametrize("status", [Status.TIMEOUT, Status.FAILED])
+def test_any_failed_read_ends_the_link(pair, status):
+    source, reader = pair
+    with inject(Fault("pull", status)), fails_with(status):
+        reader.pull(source)
+    with fails_with(Status.FAILED, "link again"):
+        reader.pull(source)
+
+
+def test_the_devices_own_error_codes_become_failed(monkeypatch, hixl):
+    monkeypatch.setenv("PDKV_SIM_TRANSPORT", "tcp")
+    source, reader = hixl(source=True), hixl()
+    assert reader.link(source) == OK
+    next(each for each in live if each.cluster_id == source.cluster).server.expose([])
+    with fails_with(Status.FAILED, "outside its registered memory"):
+        reader.pull(source)
+
+
+def test_a_dead_readers_half_makes_room_for_a_new_reader(monkeypatch, pair, hixl):
+    (source, reader), new = pair, hixl()
+    monkeypatch.setattr("pdkv.sim.backends.MAX_LINKS", 1)
+    reader.datadist.finalize()
+    assert [link.peer for link in source.info.links] == [reader.cluster]
+    assert new.link(source) == OK
+    assert [link.peer for link in source.info.links] == [new.cluster]
+
+
 def test_a_peer_must_be_dialled_exactly_as_it_listens(hixl, caplog):
     source, reader = hixl(source=True), hixl()
     # Linux takes a connection to the wildcard for one to loopback.
@@ -101,7 +139,8 @@ def test_a_peer_must_be_dialled_exactly_as_it_listens(hixl, caplog):
 
 
 def test_both_ends_need_the_same_backend(hixl, node):
-    assert hixl().link(node(source=True)) == node().link(hixl(source=True)) == [Status.FAILED]
+    assert hixl().link(node(source=True)) == [Status.PARAM_INVALID]
+    assert node().link(hixl(source=True)) == [Status.FAILED]
 
 
 def test_late_bytes_land_before_an_unlink_succeeds(pair):

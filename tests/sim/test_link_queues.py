@@ -81,6 +81,13 @@ def test_linking_over_a_stale_record_asks_the_peer_first(pair, node):
     assert [reader.unlink(restarted), *reader.link(restarted)] == OK * 2
 
 
+def test_a_link_that_failed_at_the_peer_leaves_a_stale_record_here(node):
+    source, reader = node(source=True), node()
+    with inject(Fault("link", Status.LINK_FAILED, landed=0.5)):
+        assert reader.link(source) == [Status.LINK_FAILED]
+    assert (len(reader.info.links), source.info.links) == (1, ())
+
+
 def test_one_record_serves_both_directions(node):
     one, other = node(source=True), node(source=True)
     assert one.link(other) + other.link(one) == [Status.SUCCESS, Status.ALREADY_LINK]
