@@ -153,12 +153,7 @@ class HixlBackend(_Backend):
                     raise LLMException(*error.args, status_code=Status.FAILED) from error
             finally:
                 self._channels.pop(link.address, None)
-                if link.broken:
-                    time.sleep(_HIXL_PAUSE_SECONDS)
-                if strike and strike.fault.status:
-                    link.abort(succeeds=False)
-                else:
-                    link.close()
+                self._tear_down(link, succeeds=not (strike and strike.fault.status))
             if strike:
                 strike.fail()
 
@@ -171,6 +166,13 @@ class HixlBackend(_Backend):
         if len(self.inbound) >= MAX_LINKS:
             self.dismiss(next(iter(self.inbound)))
         return super().admit(reader, transport)
+
+    def _tear_down(self, link: Link, *, succeeds: bool) -> None:
+        if succeeds and link.broken and self.settings.release.hixl_pauses:
+            time.sleep(_HIXL_PAUSE_SECONDS)
+            link.close()
+        else:
+            link.abort(succeeds=succeeds)
 
     def _check_no_channel(self, address: tuple[str, int]) -> None:
         if address in self._channels:

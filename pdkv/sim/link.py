@@ -104,7 +104,7 @@ class Link:
             else:
                 _read(route, plan, 0, plan.nbytes, timeout, modelled)
         except LLMException as error:
-            if self.fragile:
+            if self.fragile and status_of(error) is not Status.PARAM_INVALID:
                 self.broken = True
                 self.refusal = Status.FAILED, "a call has failed on this link: link again"
                 injected = strike is not None and strike.fault.status is not None

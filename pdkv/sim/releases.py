@@ -10,16 +10,32 @@ class Release(NamedTuple):
     int_codes: bool  # whether LLMStatusCode is an IntEnum
     missing_options: tuple[str, ...]  # attributes that LLMConfig does not have yet
     has_hixl_cs: bool
+    hixl_pauses: bool  # in an unlink after a failed read, for the reads that an abort does not stop
     # A call's request holds one entry for each tensor and two for each run of blocks.
     most_entries: int
     counts_every_tensor: bool  # even those that the layer range leaves out
 
 
+_OLD = Release(
+    int_codes=False,
+    missing_options=("global_resource_config",),
+    has_hixl_cs=False,
+    hixl_pauses=False,
+    most_entries=7160,
+    counts_every_tensor=True,
+)
+_NEW = _OLD._replace(
+    int_codes=True,
+    has_hixl_cs=True,
+    hixl_pauses=True,
+    most_entries=131064,
+    counts_every_tensor=False,
+)
 _RELEASES = {
-    "8.5": Release(False, ("transfer_backend", "global_resource_config"), False, 7160, True),
-    "9.0": Release(False, ("global_resource_config",), False, 7160, True),
-    "9.1": Release(True, ("global_resource_config",), True, 131064, False),
-    "9.2": Release(True, (), True, 131064, False),
+    "8.5": _OLD._replace(missing_options=("transfer_backend", "global_resource_config")),
+    "9.0": _OLD,
+    "9.1": _NEW,
+    "9.2": _NEW._replace(missing_options=()),
 }
 
 RELEASES = tuple(_RELEASES)

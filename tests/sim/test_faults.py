@@ -18,7 +18,7 @@ def outcomes(reader, source, count, **keywords):
         try:
             reader.pull(source, **keywords)
         except sim.LLMException as error:
-            return Status(error.status_code)
+            return Status(error.status_code.value)
         return None
 
     return [one() for _ in range(count)]
@@ -139,8 +139,13 @@ def test_late_bytes_land_on_resuming(transport, pair):
     assert landed(reader) == 0
 
 
-def test_late_bytes_land_just_after_an_unlink_and_never_later(transport, pair):
-    source, reader = pair
+@pytest.mark.parametrize("backend", [{}, {"transfer_backend": "hixl"}], ids=["default", "hixl"])
+def test_late_bytes_land_just_after_an_unlink_and_never_later(
+    monkeypatch, transport, node, backend
+):
+    monkeypatch.setenv("PDKV_SIM_RELEASE", "9.0")  # later ones wait for them, on hixl
+    source, reader = node(source=True, **backend), node(**backend)
+    assert reader.link(source) == OK
 
     def lands_after_unlinking():  # not every time, on a busy machine
         with inject(LATE):
