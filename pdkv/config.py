@@ -21,6 +21,7 @@ from msgspec import Meta
 from pdkv.errors import InvalidArgumentError
 
 MAX_PORT = 65535
+WILDCARD = "0.0.0.0"
 
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # An address in a ticket or a message: dialling it never needs a name server.
@@ -146,7 +147,7 @@ def parse_host(name: str, value: object) -> str:
     """An IPv4 address; a host name is resolved, since LLM-DataDist takes nothing else."""
     host = value.strip() if isinstance(value, str) else ""
     try:
-        return str(ipaddress.IPv4Address("0.0.0.0" if host == "*" else host))
+        return str(ipaddress.IPv4Address(WILDCARD if host == "*" else host))
     except ValueError:
         if not _HOST_NAME.fullmatch(host):
             raise invalid(name, value, "an IPv4 address or a host name") from None

@@ -49,6 +49,9 @@ class Agent:
     def _open_device(self, cache: KVCache) -> None:
         device = Device(cache, self._settings, serves=self._role != "decode")
         self._cache, self._loop.device = cache, device
+        # Exit handlers run in reverse, and the library's own, which finalizes it, must come second.
+        atexit.unregister(self.close)
+        atexit.register(self.close)
         with self._loop as node:
             self._install(node, device)
 

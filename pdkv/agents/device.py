@@ -13,13 +13,11 @@ from pdkv.control.keys import derive
 from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core import actions
 from pdkv.core.actions import Job, JobResult
+from pdkv.core.area import AreaSize
 from pdkv.core.cost import DEVICE_COPY, HOST_COPY
 from pdkv.core.puller import PullerConfig
-from pdkv.core.staging import SLOTS
 from pdkv.errors import InvalidArgumentError
 from pdkv.status import OK, Outcome, Status
-
-_SLOT_ALIGNMENT = 64
 
 
 class Device:
@@ -28,8 +26,8 @@ class Device:
     def __init__(self, cache: KVCache, settings: Settings, *, serves: bool) -> None:
         if not isinstance(cache, KVCache):
             raise invalid("cache", type(cache), "a pdkv.KVCache")
-        self._slot_bytes = settings.staging_bytes // SLOTS // _SLOT_ALIGNMENT * _SLOT_ALIGNMENT
-        if not cache._layout.registered and not self._slot_bytes:
+        self._staging = staging = AreaSize.of(settings.staging_bytes)
+        if not cache._layout.registered and not staging.nbytes:
             raise InvalidArgumentError(
                 f"the library cannot register this cache ({cache._layout.unregistrable}), so it "
                 f"must be staged, but staging_bytes is {settings.staging_bytes}"
@@ -49,7 +47,7 @@ class Device:
             ports=settings.ports,
             timeout=settings.policy.call_timeout,
             link_keys=[derive(secret).link for secret in settings.secret],
-            slots=(SLOTS, self._slot_bytes),
+            staging=(staging.nbytes, staging.page_bytes),
         )
 
     def rank_info(self, address: str) -> RankInfo:
@@ -58,19 +56,22 @@ class Device:
             f"{self._settings.host}:{self._library.port}",
             self._cluster,
             self._cache._layout,
-            self._slot_bytes,
-            self._library.staging_id,
+            self._staging.slot_bytes,
+            self._library.staging.cache_id if self._library.staging else 0,
             FEATURES,
+            self._staging.nbytes,
+            self._staging.page_bytes,
         )
 
     def puller_config(self) -> PullerConfig:
         return PullerConfig(
             self._cluster,
             self._cache._layout,
-            self._slot_bytes,
+            self._staging,
             self._settings.path,
             self._settings.read_cost,
             HOST_COPY if self._cache.device == "cpu" else DEVICE_COPY,
+            self._library.hixl,
         )
 
     def run(self, job: Job) -> JobResult:
@@ -87,26 +88,29 @@ class Device:
         return JobResult(OK, value, time.perf_counter() - started)
 
     def _run(self, job: Job) -> Any:
-        library = self._library
+        library, staging = self._library, self._library.staging
         match job:
             case actions.ReadBlocks():
                 library.blocks.read(job.cluster, job.calls, job.pairs)
-            case actions.ReadSlot():
-                library.read_slot(
-                    job.cluster, job.staging_id, job.src_slot, job.dst_slot, job.nbytes
-                )
+            case actions.ReadRange():
+                assert staging
+                place = job.there, job.here, job.nbytes, job.unit
+                if job.staging_id is None:
+                    staging.read_pages(job.cluster, *place)
+                else:
+                    staging.read_entries(job.cluster, job.staging_id, *place)
             case actions.Copy():
-                start = job.slot * self._slot_bytes
-                slot = library.staging[start : start + self._slot_bytes]
-                self._copier.copy(job.selection, slot, gather=job.gather)
+                assert staging
+                self._copier.copy(job.selection, staging.memory[job.offset :], gather=job.gather)
             case actions.Zero():
                 self._copier.zero(job.blocks)
             case actions.LinkClusters():
-                return library.link(job.ranks)
+                return library.link(job.ranks, job.timeout)
             case actions.UnlinkClusters():
                 return library.unlink(job.clusters)
             case actions.Measure():
-                return library.measure(job.cluster)
+                assert staging
+                return staging.measure(job.cluster, job.seconds)
             case actions.TakeBlocks():
                 return job.pool._take(job.count, job.reclaim)
             case actions.FreeBlocks():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pdkv.config import (
+    WILDCARD,
     Address,
     invalid,
     is_loopback,
@@ -26,7 +27,6 @@ from pdkv.config import (
 from pdkv.core.policy import Policy, parse_policy
 from pdkv.errors import InvalidArgumentError
 
-_WILDCARD = "0.0.0.0"
 _SIMULATOR_VARIABLES = (
     "PDKV_SIM_COPIER",
     "PDKV_SIM_FAULTS",
@@ -130,7 +130,7 @@ class Settings:
         return cls(**values)
 
     def __post_init__(self) -> None:
-        if self.host == _WILDCARD:
+        if self.host == WILDCARD:
             raise InvalidArgumentError(
                 f"listen={self.listen} names no host that peers can dial; set advertise= to this "
                 "host's address"

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdkv.cache.memory import torch_for
-from pdkv.config import invalid, parse_int, unknown_name
+from pdkv.config import WILDCARD, invalid, parse_int, unknown_name
+from pdkv.control.ports import own_address
 from pdkv.errors import InvalidArgumentError
 from pdkv.optional import require
+from pdkv.status import Status
 
 _OURS = {
     "device_id": "it follows the cache's tensors",
@@ -55,9 +57,20 @@ def select_device(device: str) -> int:
     return int(device.partition(":")[2] or 0)
 
 
-def listens_at_both_ends(given: Mapping[str, Any]) -> bool:
-    """As the hixl backend does. With the default one, only the prompt side listens."""
+def uses_hixl(given: Mapping[str, Any]) -> bool:
+    """That backend listens at both ends. With the default one, only the prompt side does."""
     return "transfer_backend" in given or "llm.TransferBackend" in given
+
+
+def listen_host(bind: str, advertise: str, given: Mapping[str, Any]) -> str:
+    """The library takes this for the host's identity too, so it is never a wildcard."""
+    host = own_address(advertise) if bind == WILDCARD else bind
+    if host != advertise and uses_hixl(given):
+        raise InvalidArgumentError(
+            f"the hixl backend must be dialled at the address that it listens on, {host}, but "
+            f"advertise is {advertise}; advertise an address of this host, and listen on it"
+        )
+    return host
 
 
 def options_for(
@@ -71,6 +84,11 @@ def options_for(
 ) -> dict[str, str]:
     """`given` has attributes of `LLMConfig`, or the library's own keys, which contain a dot."""
     config = library.LLMConfig()
+    if uses_hixl(given) and not hasattr(config, "transfer_backend"):
+        raise InvalidArgumentError(
+            "backend_options: transfer_backend needs CANN 9.0 or later, and this one is older",
+            status=Status.FEATURE_NOT_ENABLED,
+        )
     config.device_id = device_id
     config.local_comm_res = ""  # selects the one-sided mode
     config.sync_kv_timeout = timeout_ms

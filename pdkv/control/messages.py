@@ -27,11 +27,14 @@ _FRAME_BYTES = 1 << 20  # a frame of several messages is cut at this size
 MAX_NAME = 1024
 
 # What this release can do and 0.1.0 cannot. Each side lists these to its peers.
-FEATURES: tuple[str, ...] = ()
+PAGES = "pages"  # a rank leases any range of its staging area, which is read as pages
+LINK_QUEUE = "link queue"  # a reader understands Attached
+FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE)
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _ClusterId = Annotated[int, Meta(ge=0)]
+_Count = Annotated[int, Meta(ge=0)]
 
 
 class RankInfo(Struct, frozen=True):
@@ -41,9 +44,11 @@ class RankInfo(Struct, frozen=True):
     data_address: WireAddress
     cluster: _ClusterId
     layout: Layout
-    slot_bytes: Annotated[int, Meta(ge=0)]  # 0: no staging
+    slot_bytes: _Count  # 0: no staging
     staging_id: int
     features: tuple[str, ...] = ()
+    staging_bytes: _Count = 0  # these two come with PAGES
+    page_bytes: _Count = 0
 
 
 class Health(Struct, frozen=True):
@@ -125,6 +130,7 @@ class Attach(_Message, frozen=True, tag="Attach"):
     reader: _ClusterId
     generation: int
     silence: _Seconds
+    features: tuple[str, ...] = ()
 
 
 class Heartbeat(_Message, frozen=True, tag="Heartbeat"):
@@ -143,17 +149,21 @@ class Detach(_Message, frozen=True, tag="Detach"):
 
 
 class Stage(_Message, frozen=True, tag="Stage"):
-    """To a rank: gather this into a slot, leased for `lease` seconds. Answered with Staged."""
+    """To a rank: gather this into staging, leased for `lease` seconds. Answered with Staged.
+
+    Without `anywhere`, it goes to the start of the area: see Staged.
+    """
 
     cluster: int
     reader: _ClusterId
     selection: Selection
     patience: _Seconds
     lease: _Seconds
+    anywhere: bool = False  # needs PAGES
 
 
 class Unstage(_Message, frozen=True, tag="Unstage"):
-    """To a rank: was this slot mine without a break? It is free from now on."""
+    """To a rank: was this range mine without a break? It is free from now on."""
 
     cluster: int
     slot: int
@@ -197,14 +207,26 @@ class NotReady(_Message, frozen=True, tag="NotReady"):
 
 
 class Staged(_Message, frozen=True, tag="Staged"):
-    slot: int
+    """A rank with PAGES always names slot 0, and adds the offset.
+
+    A reader of 0.1.0 looks for a slot by its own slot size, so it is sure to find only slot 0.
+    """
+
+    slot: _Count
     generation: int
+    offset: _Count = 0
+
+
+class Attached(_Message, frozen=True, tag="Attached"):
+    """Yes, and up to `ahead` other readers are linking to this rank."""
+
+    ahead: _Count
 
 
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Heartbeat | Detach | Stage | Unstage
 Request = Hello | Inspect | DeskRequest | RankRequest
-Reply = Done | Refusal | Welcome | Report | Claimed | NotReady | Staged
+Reply = Done | Refusal | Welcome | Report | Claimed | NotReady | Staged | Attached
 
 DONE = Done()
 

@@ -26,3 +26,19 @@ def free_ports(host: str, ports: range | None) -> Iterator[int]:
         f"cannot listen on {host} with {where} ({cause}); each prompt device needs two ports "
         "and every other agent one, on an address of this host"
     )
+
+
+def own_address(advertised: str) -> str:
+    """`advertised` if this host has it; or, behind a NAT, the address that leads to it."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((advertised, 0))
+        except OSError:
+            try:
+                probe.connect((advertised, 1))  # this only looks up the route, and sends nothing
+            except OSError as error:
+                raise InvalidArgumentError(
+                    f"advertise={advertised} is not an address of this host, and no route leads to "
+                    f"it ({error.strerror}); give this host's address in listen="
+                ) from None
+        return str(probe.getsockname()[0])

@@ -24,6 +24,7 @@ class LinkClusters(Struct):
     """Gives an Outcome for each rank."""
 
     ranks: Sequence[RankInfo]
+    timeout: float
 
 
 class UnlinkClusters(Struct):
@@ -33,9 +34,13 @@ class UnlinkClusters(Struct):
 
 
 class Measure(Struct):
-    """Gives (bytes per read, seconds lost on each such read), by rising size."""
+    """Gives (bytes per read, seconds lost on each such read), by rising size.
+
+    It gives nothing if that would take much longer than `seconds`.
+    """
 
     cluster: int
+    seconds: float
 
 
 class ReadBlocks(Struct):
@@ -44,19 +49,22 @@ class ReadBlocks(Struct):
     pairs: list[tuple[int, int]]  # (source block, destination block), sorted
 
 
-class ReadSlot(Struct):
+class ReadRange(Struct):
+    """From a peer's staging area into this device's. Both offsets are multiples of `unit`."""
+
     cluster: int
-    staging_id: int
-    src_slot: int
-    dst_slot: int
+    there: int
+    here: int
     nbytes: int
+    unit: int
+    staging_id: int | None  # only for a peer without PAGES
 
 
 class Copy(Struct):
-    """A gather into a slot of this device's staging area, or a scatter out of one."""
+    """A gather into a range of this device's staging area, or a scatter out of one."""
 
     selection: Selection
-    slot: int
+    offset: int
     gather: bool
 
 
@@ -88,7 +96,7 @@ Job = (
     | UnlinkClusters
     | Measure
     | ReadBlocks
-    | ReadSlot
+    | ReadRange
     | Copy
     | Zero
     | TakeBlocks

@@ -52,16 +52,22 @@ class Unlinker:
         self._context = context
         self._batcher = Batcher[int](context, UnlinkClusters)
 
-    async def unlink(self, cluster: int, peer: str) -> Outcome:
+    async def unlink(
+        self, cluster: int, peer: str, first: Signal[Outcome] | None = None
+    ) -> Outcome:
+        """`first` gets the outcome of the first try."""
         context = self._context
         attempts = Attempts(context, f"unlink from {peer}")
         while True:
             call = self._batcher.submit(cluster)
             if not await context.finishes(call, f"unlinking {peer}"):
-                return Outcome(Status.UNLINK_FAILED, "the library call never returned")
-            if call.value.status in (Status.SUCCESS, Status.NOT_YET_LINK):
-                return OK
-            delay = attempts.decide(call.value).delay
+                outcome, delay = Outcome(Status.UNLINK_FAILED, "the call never returned"), None
+            elif call.value.status in (Status.SUCCESS, Status.NOT_YET_LINK):
+                outcome, delay = OK, None
+            else:
+                outcome, delay = call.value, attempts.decide(call.value).delay
+            if first:
+                first.set(outcome)
             if delay is None:
-                return call.value
+                return outcome
             await context.wait(seconds=delay)

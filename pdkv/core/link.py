@@ -6,7 +6,7 @@ from typing import Any
 
 from pdkv.control.messages import Detach, Done, Heartbeat, RankInfo, outcome_of
 from pdkv.core import limits
-from pdkv.core.actions import ReadBlocks, ReadSlot
+from pdkv.core.actions import Measure, ReadBlocks, ReadRange
 from pdkv.core.clusters import Unlinker
 from pdkv.core.context import Context
 from pdkv.core.cost import LinkModel, Pace
@@ -17,6 +17,9 @@ from pdkv.status import OK, Outcome, Status
 MISSED_HEARTBEATS = 3
 _STAGED_AT_ONCE = 3  # one being gathered, one being read and one being scattered
 _SMALL_READ = 8 << 20
+# An abort does not stop reads that the device's AI CPU is still expanding. The library waits this
+# long for them, but only on its hixl backend, and only from CANN 9.1 on.
+_ABORT_SECONDS = 0.1
 
 GONE = Outcome(Status.NOT_YET_LINK, "the link was taken down")
 
@@ -24,13 +27,16 @@ GONE = Outcome(Status.NOT_YET_LINK, "the link was taken down")
 class Read:
     """A place in a link's queue. `lost` means that it may still write, at any time."""
 
-    __slots__ = ("done", "job", "lost", "nbytes", "started")
+    __slots__ = ("done", "job", "lost", "nbytes", "started", "value")
 
-    def __init__(self, context: Context, job: ReadBlocks | ReadSlot, nbytes: int) -> None:
+    def __init__(
+        self, context: Context, job: ReadBlocks | ReadRange | Measure, nbytes: int
+    ) -> None:
         self.job = job
         self.nbytes = nbytes
         self.done: Signal[Outcome | None] = Signal(context)  # None: halted before it started
         self.started = self.lost = False
+        self.value: Any = None
 
 
 class Link:
@@ -41,11 +47,14 @@ class Link:
         rank: RankInfo,
         identity: tuple[int, int],
         owner: object,
+        hixl: bool,
     ) -> None:
         self.rank = rank
         self.reader, self.generation = identity
         self.owner = owner  # the link() call that may still roll it back
         self.up = False
+        self.parked: Signal[None] = Signal(context)  # its unlink waits for a silent peer
+        self.unsettled = False  # a read has failed, and may still write
         self.model = LinkModel((), Pace(), Pace())
         self.window = Tokens(context, _STAGED_AT_ONCE)
         self.call: Signal[Any] = context.resolved(None)  # the library call that is using it
@@ -55,6 +64,8 @@ class Link:
         self.detached: Signal[Outcome] = Signal(context)  # and the peer has been told
         self._context = context
         self._unlinker = unlinker
+        self._hixl = hixl
+        self._aborted: Signal[Outcome] = Signal(context)  # by the first try at unlinking
         self._queue: deque[Read] = deque()
         self._pumping = False
 
@@ -68,13 +79,35 @@ class Link:
 
     async def _tear_down(self) -> None:
         await self.call  # an unlink under a running call would stall every other link
-        outcome = await self._unlinker.unlink(self.rank.cluster, self.rank.address)
+        if self._hixl and not await self._peer_can_be_unlinked():
+            outcome = Outcome(Status.UNLINK_FAILED, "the peer is silent")
+            self._aborted.set(outcome)
+        else:
+            outcome = await self._unlinker.unlink(
+                self.rank.cluster, self.rank.address, self._aborted
+            )
         self.closed.set(outcome)
         request = Detach(self.rank.cluster, self.reader, self.generation)
         told = outcome_of(await self._context.request(self.rank.address, request))
         if outcome.ok and not told.ok:
             outcome = Outcome(Status.NOTIFY_PROMPT_UNLINK_FAILED, told.message)
         self.detached.set(outcome)
+
+    async def _peer_can_be_unlinked(self) -> bool:
+        """Wait until the peer answers or refuses. False if this agent ends first.
+
+        On the hixl backend even a forced unlink waits for the peer, and stalls every other link.
+        """
+        context, request = self._context, Heartbeat(self.rank.cluster, self.reader)
+        while True:
+            outcome = outcome_of(await context.request(self.rank.address, request))
+            if outcome.status is not Status.WAIT_PROC_TIMEOUT:
+                return True
+            if not self.parked.done:
+                self.parked.set(None)
+                context.note("warning", f"{self.rank.address} is silent; its unlink must wait")
+            if context.dead.done:
+                return False
 
     async def watch(self, on_loss: Callable[[Outcome], object]) -> None:
         """The library has no way to ask whether a link is alive, so we ask the peer."""
@@ -86,7 +119,7 @@ class Link:
             request = Heartbeat(self.rank.cluster, self.reader)
             outcome = outcome_of(await context.request(self.rank.address, request), Done)
             missed = missed + 1 if outcome.status is Status.WAIT_PROC_TIMEOUT else 0
-            if not outcome.ok and missed in (0, MISSED_HEARTBEATS) and self.up:
+            if not outcome.ok and missed in (0, MISSED_HEARTBEATS) and not self.closing.done:
                 on_loss(outcome)
 
     def submit(self, read: Read, halt: Signal[Outcome]) -> None:
@@ -121,10 +154,13 @@ class Link:
             elif call.value.outcome.ok:
                 outcome, lost = OK, False
                 pace = self.model.direct if isinstance(job, ReadBlocks) else self.model.staged
-                pace.observe(nbytes, call.value.seconds, context.policy.wave_seconds)
+                if isinstance(job, Measure):
+                    batch[0].value = call.value.value
+                else:
+                    pace.observe(nbytes, call.value.seconds, context.policy.wave_seconds)
             else:
                 outcome = call.value.outcome
-                lost = not await self._settles(outcome)
+                lost = not await self._settles(outcome, harmless=isinstance(job, Measure))
             for read in batch:
                 read.lost = lost
                 read.done.set(outcome)
@@ -150,22 +186,28 @@ class Link:
         self._queue = deque(read for read in self._queue if not read.started)
         return batch, small
 
-    async def _settles(self, failure: Outcome) -> bool:
+    async def _settles(self, failure: Outcome, *, harmless: bool) -> bool:
         """After a failed read: drop the link if need be, and say whether its writes are over."""
+        context = self._context
         unsettled = failure.status in UNSETTLED
-        if unsettled or EFFECTS[self._context.policy.action(failure.status)].drops_link:
-            self.close()
-            teardown = await self.closed
-            if unsettled and not teardown.ok:
-                self._context.die(
-                    Outcome(
-                        teardown.status,
-                        f"a read from {self.rank.address} failed ({failure.status}), and its link "
-                        f"could not be torn down: {teardown.message}",
-                    )
-                )
-                return False
-        return True
+        if harmless or not unsettled:
+            if unsettled or EFFECTS[context.policy.action(failure.status)].drops_link:
+                self.close()
+                await context.wait(self.closed, self.parked)
+            return True
+        self.unsettled = True
+        self.close()
+        # A failed unlink removes the library's record too, so a second try would prove nothing.
+        await context.wait(self._aborted, seconds=context.policy.max_hold)
+        if self._aborted.done and self._aborted.value.ok:
+            await context.wait(seconds=_ABORT_SECONDS)
+            return True
+        status, why = (
+            self._aborted.value if self._aborted.done else (Status.TIMEOUT, "it is silent")
+        )
+        read = f"a read from {self.rank.address} failed ({failure.status})"
+        context.die(Outcome(status, f"{read}, and its link could not be torn down: {why}"))
+        return False
 
 
 def _pairs(read: Read) -> list[tuple[int, int]]:

@@ -17,7 +17,7 @@ from pdkv.control.messages import (
     Welcome,
     refuse,
 )
-from pdkv.core.actions import Answer
+from pdkv.core.actions import Answer, LinkClusters
 from pdkv.core.context import Context
 from pdkv.core.counters import with_ranks
 from pdkv.core.desk import Desk
@@ -232,16 +232,20 @@ class Node:
     def _worker_health(self) -> Health | None:
         context = self.context
         for job, started, _ in context.jobs.values():  # the oldest is first
-            if (age := context.now - started) > _STUCK_WORKER_CALLS * context.policy.call_timeout:
+            allowed = _STUCK_WORKER_CALLS * context.policy.call_timeout
+            if isinstance(job, LinkClusters):
+                allowed += job.timeout
+            if (age := context.now - started) > allowed:
                 call = type(job).__name__
                 details = {"call": call, "seconds": round(age, 3)}
                 return Health("stuck_worker", f"{call} has run for {age:.1f} s", details)
-            break
         return None
 
     def _peer_health(self) -> Health | None:
         if not self.puller:
             return None
+        if trouble := self.puller.peers.links.health():
+            return trouble
         failing = self.puller.peers.breakers.failing()
         if not failing or self.puller.peers.linked():
             return None

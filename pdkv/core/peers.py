@@ -36,8 +36,10 @@ class Peers:
         cluster: int,
         curve: Curve | None,
         route: Callable[[Sequence[RankInfo]], list[Source]],
+        *,
+        hixl: bool,
     ) -> None:
-        self.links = Links(context, cluster, curve, self._on_loss)
+        self.links = Links(context, cluster, curve, self._on_loss, hixl)
         self.breakers = Breakers(context, self._probe)
         self._context = context
         self._route = route
@@ -101,6 +103,8 @@ class Peers:
 
     def _drop(self, peer: Peer) -> list[Link]:
         self._known.pop(peer.address, None)
+        for source in peer.sources:
+            self.links.forget(source.rank.address)
         links = self.links.of(peer.sources)
         for link in links:
             link.close()
@@ -114,6 +118,7 @@ class Peers:
                 self.breakers.failed(peer.address, peer.incarnation, unreached(cause), weight=0)
 
     def on_unreachable(self, address: str, cause: Outcome) -> None:
+        self.links.forget(address)
         for link in list(self.links.by_cluster.values()):
             if link.up and link.rank.address == address:
                 self._on_loss(link, cause)
@@ -153,7 +158,7 @@ class Peers:
         self, batch: list[tuple[str, Source]], call: object
     ) -> dict[str, Outcome]:
         context = self._context
-        deadline = context.now + context.policy.pull_timeout
+        deadline = context.now + len(batch) * context.policy._link_seconds
         pending = [(at, source, Attempts(context, f"link to {at}")) for at, source in batch]
         failures = {}
         while pending:

@@ -142,7 +142,7 @@ TABLE: Mapping[Status, Row] = {
     _S.PROCESSING_LINK: Row(_A.RETRY, "A link or an unlink is under way",
         "An earlier link call to the peer has not returned"),
     _S.DEVICE_OUT_OF_MEMORY: Row(_A.INCREMENTAL, "No room for all of the KV at once",
-        "No staging slot comes free in time"),
+        "No room in staging comes free in time"),
     _S.PREFIX_ALREADY_EXIST: Row(_A.REUSE, "The shared prefix exists",
         "A shared prefix is offered twice"),
     _S.PREFIX_NOT_EXIST: Row(_A.RECOMPUTE, "The shared prefix is gone",
@@ -172,6 +172,8 @@ TABLE: Mapping[Status, Row] = {
 }
 # fmt: on
 
+_LINK_CALLS = 5  # call timeouts in the default link timeout
+
 # After these, reads may still be on the wire. Their link is torn down whatever the policy says.
 UNSETTLED = frozenset(
     {_S.TIMEOUT, _S.FAILED, _S.UNKNOWN_ERROR, _S.SUSPECT_REMOTE_ERROR, _S.DEVICE_MEM_ERROR}
@@ -193,20 +195,27 @@ class Policy:
     breaker_failures: int = 3
     heartbeat: float = 2.0
     max_hold: float = 600.0
+    link_timeout: float | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.name == "actions":
                 value = MappingProxyType(_parse_actions(value))
-            elif field.type is float:
+            elif value is None and field.default is None:
+                continue
+            elif field.type in (float, float | None):
                 value = parse_seconds(field.name, value)
-            elif value is not None or field.type is int:
+            else:
                 value = parse_int(field.name, value, 1)
             object.__setattr__(self, field.name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_policy, ("policy", vars(self) | {"actions": dict(self.actions)})
+
+    @property
+    def _link_seconds(self) -> float:
+        return self.link_timeout or _LINK_CALLS * self.call_timeout
 
     def action(self, status: Status) -> Action:
         return self.actions.get(status) or TABLE[status].action

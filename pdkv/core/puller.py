@@ -7,6 +7,7 @@ from typing import Any
 
 from pdkv.cache.layout import Layout
 from pdkv.core import limits
+from pdkv.core.area import Area, AreaSize
 from pdkv.core.attempts import Attempts
 from pdkv.core.context import Context
 from pdkv.core.cost import HOST_COPY, CopyCost, curve_of
@@ -16,7 +17,6 @@ from pdkv.core.peers import Peers
 from pdkv.core.policy import EFFECTS, Action
 from pdkv.core.result import PullResult
 from pdkv.core.route import route
-from pdkv.core.staging import SLOTS
 from pdkv.core.transfer import Order, Transfer
 from pdkv.status import Outcome, Status
 from pdkv.ticket import Ticket
@@ -29,10 +29,11 @@ _OUR_OWN = (Status.NO_FREE_BLOCK, Status.BLOCKS_OUT_OF_MEMORY)
 class PullerConfig:
     cluster: int
     layout: Layout
-    slot_bytes: int
+    staging: AreaSize
     path: str = "auto"
     read_cost: float | None = None
     copy_cost: CopyCost = HOST_COPY
+    hixl: bool = False  # the library's other backend
 
 
 class Puller:
@@ -41,7 +42,7 @@ class Puller:
         self.layout = config.layout
         self.copy_cost = config.copy_cost
         self.holds = holds
-        self.slots = Tokens(context, SLOTS)
+        self.area = Area(context, config.staging)
         self.peers = Peers(
             context,
             config.cluster,
@@ -49,13 +50,13 @@ class Puller:
             functools.partial(
                 route,
                 config.layout,
-                slot_bytes=config.slot_bytes,
+                slot_bytes=config.staging.slot_bytes,
                 path=config.path,
                 salt=config.cluster,
             ),
+            hixl=config.hixl,
         )
         self.transfers: dict[str, Transfer] = {}  # by attempt
-        self._slot_bytes = config.slot_bytes
         self._offers: dict[str, int] = {}  # how many pulls of each are running
         self._pools: dict[Any, tuple[Tokens, int]] = {}
         self._idle = context.resolved(None)
@@ -151,6 +152,6 @@ class Puller:
             "pulls_running": moving,
             "pulls_waiting": len(transfers) - moving,
             "pulling_tokens": sum(transfer.order.ticket.num_tokens for transfer in transfers),
-            "staging_bytes": SLOTS * self._slot_bytes,
-            "staging_bytes_used": self.slots.used * self._slot_bytes,
+            "staging_bytes": self.area.size.nbytes,
+            "staging_bytes_used": self.area.used,
         }

@@ -5,7 +5,9 @@ from typing import Any
 
 from pdkv.control.messages import (
     DONE,
+    LINK_QUEUE,
     Attach,
+    Attached,
     Detach,
     Heartbeat,
     RankInfo,
@@ -19,7 +21,7 @@ from pdkv.core.actions import Copy
 from pdkv.core.clusters import Unlinker
 from pdkv.core.context import Context
 from pdkv.core.kernel import Signal
-from pdkv.core.staging import SLOTS, Staging
+from pdkv.core.staging import Staging
 from pdkv.status import Outcome, Status
 
 
@@ -27,6 +29,7 @@ from pdkv.status import Outcome, Status
 class _Visitor:
     generation: int
     silence: float
+    attached: float
     heard: float
     leaving: Signal[None]
     left: Signal[Outcome]
@@ -36,7 +39,7 @@ class Rank:
     def __init__(self, context: Context, info: RankInfo) -> None:
         self.info = info
         self._context = context
-        self._staging = Staging(context, info.layout, info.slot_bytes)
+        self._staging = Staging(context, info)
         self._unlinker = Unlinker(context)
         self._visitors: dict[int, _Visitor] = {}
         self._retired = False
@@ -72,12 +75,16 @@ class Rank:
             cause = f"the rank is closing, or has {limits.PEERS} readers, which is its limit"
             return refuse(Status.LINK_FAILED, cause)
         else:
-            visitor = _Visitor(
-                request.generation, request.silence, context.now, Signal(context), Signal(context)
-            )
+            terms = request.generation, request.silence, context.now, context.now
+            visitor = _Visitor(*terms, Signal(context), Signal(context))
             self._visitors[request.reader] = visitor
             context.spawn(self._host(request.reader, visitor))
-        return DONE
+        if LINK_QUEUE not in request.features:
+            return DONE
+        # The library does not tell this side when a link is made, so recent readers all count.
+        since = context.now - context.policy._link_seconds
+        others = (each for each in self._visitors.values() if each is not visitor)
+        return Attached(sum(each.attached > since for each in others))
 
     async def _detach(self, request: Detach) -> Reply:
         visitor = self._visitors.get(request.reader)
@@ -119,6 +126,6 @@ class Rank:
             "num_blocks": self.info.layout.num_blocks,
             "block_size": self.info.layout.block_size,
             "links": len(self._visitors),
-            "staging_bytes": SLOTS * self.info.slot_bytes,
-            "staging_bytes_used": self._staging.slots.used * self.info.slot_bytes,
+            "staging_bytes": self.info.staging_bytes,
+            "staging_bytes_used": self._staging.area.used,
         }

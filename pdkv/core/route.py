@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdkv.cache.layout import Cut, Layout, TensorLayout, Units
-from pdkv.control.messages import RankInfo
+from pdkv.control.messages import PAGES, RankInfo
 from pdkv.core.actions import Call
 
 
@@ -166,6 +166,13 @@ def _replica(mine: Layout, replicas: list[tuple[RankInfo, int]], salt: int) -> t
 def _source(
     mine: Layout, rank: RankInfo, strands: tuple[Strand, ...], slot_bytes: int, path: str
 ) -> Source:
+    page = rank.page_bytes
+    if (
+        PAGES in rank.features
+        and slot_bytes
+        and (page.bit_count() != 1 or rank.staging_bytes % page)
+    ):
+        raise IncompatibleError(f"its staging area is not made of pages of {page} bytes")
     try:
         calls = _direct_calls(mine, rank.layout, strands)
     except IncompatibleError as why:

@@ -22,6 +22,7 @@ from pdkv.control.messages import (
 )
 from pdkv.core import plan
 from pdkv.core.actions import FreeBlocks, Zero
+from pdkv.core.area import Area
 from pdkv.core.attempts import Attempts
 from pdkv.core.context import Context
 from pdkv.core.cost import CopyCost
@@ -58,7 +59,7 @@ class Device(Protocol):
     context: Context
     layout: Layout
     copy_cost: CopyCost
-    slots: Tokens
+    area: Area
     peers: Peers
     holds: Holds
 
@@ -263,7 +264,7 @@ class Transfer:
 
     async def _move(self, wave: plan.Wave, start: int, links: list[Link]) -> Outcome:
         self._last_wave = wave.stop - start
-        self._mover = mover = Mover(self.context, self._device.slots, links)
+        self._mover = mover = Mover(self.context, self._device.area, links)
         outcome = await mover.move(wave)
         if mover.started:
             self._touched = max(self._touched, wave.stop)

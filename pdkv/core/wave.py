@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from pdkv.control.messages import Reply, Stage, Staged, Unstage, outcome_of
+from pdkv.control.messages import PAGES, RankInfo, Reply, Stage, Staged, Unstage, outcome_of
 from pdkv.core import plan
-from pdkv.core.actions import Copy, ReadBlocks, ReadSlot
+from pdkv.core.actions import Copy, ReadBlocks, ReadRange
+from pdkv.core.area import Area, AreaSize, power_of_two_within
 from pdkv.core.context import Context
-from pdkv.core.kernel import Signal, Tokens
+from pdkv.core.kernel import Signal
 from pdkv.core.link import Link, Read
 from pdkv.core.policy import GRAVE
 from pdkv.status import OK, Outcome, Status
@@ -17,12 +18,12 @@ _SLOT_LEASE_CALLS = 3  # a slot may wait for the call ahead of it, and then be r
 class Mover:
     """`halt` stops the reads that have not started. `lost` means that some may still write."""
 
-    def __init__(self, context: Context, slots: Tokens, links: Sequence[Link]) -> None:
+    def __init__(self, context: Context, area: Area, links: Sequence[Link]) -> None:
         self.halt: Signal[Outcome] = Signal(context)
         self.lost = False
         self.nbytes = self.reads = 0
         self._context = context
-        self._slots = slots
+        self._area = area
         self._links = {link.rank.cluster: link for link in links}
         self._failure: Outcome | None = None
         self._queued: list[Read] = []
@@ -74,9 +75,8 @@ class Mover:
         # so no cycle of waits can form.
         context, rank = self._context, link.rank
         timeout = context.policy.call_timeout
-        request = Stage(
-            rank.cluster, link.reader, piece.theirs, timeout / 2, _SLOT_LEASE_CALLS * timeout
-        )
+        paged, terms = PAGES in rank.features, (timeout / 2, _SLOT_LEASE_CALLS * timeout)
+        request = Stage(rank.cluster, link.reader, piece.theirs, *terms, anywhere=paged)
 
         def unstage(grant: Reply) -> Signal[Reply]:
             if not isinstance(grant, Staged):
@@ -89,23 +89,38 @@ class Mover:
         await context.wait(granted, self.halt)
         if granted.done and not isinstance(granted.value, Staged):
             return outcome_of(granted.value, Staged)
-        slot = await self._slots.take(self.halt)
-        if slot is None:
+        if not granted.done:
             granted.then(unstage)
             return None
-
         grant = granted.value
         assert isinstance(grant, Staged)
-        job = ReadSlot(rank.cluster, rank.staging_id, grant.slot, slot, piece.nbytes)
+        there, unit = grant.slot * rank.slot_bytes + grant.offset, _unit(rank, self._area.size)
+        lead = there % unit
+        slot = await self._area.take(lead + piece.nbytes, self.halt, alignment=unit)
+        if slot is None:
+            unstage(grant)
+            return None
+
+        staging_id = None if paged else rank.staging_id
+        job = ReadRange(rank.cluster, there - lead, slot, lead + piece.nbytes, unit, staging_id)
         outcome = await self._read(link, Read(context, job, piece.nbytes), 1)
         confirmed = unstage(grant)
         if outcome and outcome.ok:
-            scatter = context.start(Copy(piece.mine, slot, gather=False))
+            scatter = context.start(Copy(piece.mine, slot + lead, gather=False))
             self.lost |= not await context.finishes(scatter, "a scatter")
             outcome = scatter.value.outcome if scatter.done else context.dead.value
         if not self.lost:
-            self._slots.give(slot)
+            self._area.give(slot)
         if not outcome or not outcome.ok:
             return outcome
         await context.wait(confirmed, self.halt)
         return outcome_of(confirmed.value) if confirmed.done else None
+
+
+def _unit(rank: RankInfo, mine: AreaSize) -> int:
+    """The pieces in which a peer's staging area is read. They must divide our own."""
+    if PAGES in rank.features:
+        return min(rank.page_bytes, mine.page_bytes)
+    return min(
+        power_of_two_within(min(rank.slot_bytes, mine.slot_bytes)), mine.nbytes & -mine.nbytes
+    )

@@ -25,6 +25,7 @@ _OTHER = "other"
 _ROLES = ("prompt", "rank", "decode")
 _REASONS = (
     "draining", "sleeping", "dead", "stuck_worker", "rank_missing", "no_peer_reachable",
+    "peer_frozen", "link_stuck",
     "no_answer", "unreachable", "incompatible",
 )  # fmt: skip
 _RELEASES = ("pulled", "discarded", "revoked", "expired")

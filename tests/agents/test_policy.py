@@ -131,7 +131,8 @@ def test_a_block_that_does_not_fit_staging_names_the_setting(keep):
     assert result.recompute == range(TOKENS) and prompt.ends().keys() == {"req"}
 
 
-def test_full_staging_is_out_of_memory_and_heals(keep, prompt):
+def test_full_staging_is_out_of_memory_and_heals(keep):
+    prompt = keep(Prompt(staging_bytes=8 * 512))  # eight blocks
     patient = {"call_timeout": 30, "pull_timeout": 60}
     hogs = [keep(Decode(path="staged", policy=patient)) for _ in range(3)]
     decode = keep(Decode(path="staged", policy={"call_timeout": 0.5, "max_attempts": 100}))

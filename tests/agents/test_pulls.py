@@ -179,10 +179,11 @@ def test_bytes_that_land_after_a_timeout_land_before_the_pull_ends(keep, prompt,
     assert filled_with(decode.cache, range(32), UNTOUCHED)
 
 
-def test_late_bytes_that_no_teardown_can_stop_kill_the_agent(keep, prompt):
+@pytest.mark.parametrize("failures", [1, None])
+def test_late_bytes_that_the_first_unlink_does_not_stop_kill_the_agent(keep, prompt, failures):
     decode = keep(Decode(policy={"backoff": 0.001}))
     late = Fault("pull", Status.TIMEOUT, times=1, late=True)
-    with inject(late, Fault("unlink", Status.UNLINK_FAILED, local=decode.cluster)):
+    with inject(late, Fault("unlink", Status.UNLINK_FAILED, local=decode.cluster, times=failures)):
         pull = decode.pull(prompt.put(), into=INTO)
         with pytest.raises(pdkv.AgentDeadError, match="never be reused"):
             pull.result()

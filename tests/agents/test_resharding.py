@@ -195,3 +195,13 @@ def test_unequal_caches_are_refused_at_link_time_by_field(keep, theirs, mine, op
     with pytest.raises(pdkv.LinkError, match=words) as caught:
         decode.link([prompt.address])
     assert caught.value.results == {prompt.address: Status.CACHE_INCOMPATIBLE}
+
+
+@pytest.mark.parametrize(
+    ("there", "here"), [("8MiB", "4MiB"), ("4MiB", "8MiB"), ("5MB", "700KB"), ("100KB", "128MiB")]
+)
+def test_the_two_sides_may_have_any_staging(keep, there, here):
+    shape = {"layers": 4, "num_blocks": 128, "block_size": 16, "head_dim": 128}
+    prompt = keep(Prompt(shape, staging_bytes=there))
+    decode = keep(Decode(shape, staging_bytes=here, path="staged", policy={"wave_blocks": None}))
+    assert decode.load(prompt.put("req", range(27, 127), 1595), into=list(range(100))[::-1]).ok

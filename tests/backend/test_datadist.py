@@ -12,6 +12,7 @@ import pdkv.sim
 from pdkv import InvalidArgumentError, Status
 from pdkv.backend import library
 from tests.engines import make_cache
+from tests.sides import Decode, Prompt
 
 
 def library_with(**overrides):
@@ -137,3 +138,64 @@ print("closed")
 
 def test_a_link_call_that_never_returns_hangs_neither_close_nor_exit():
     assert subprocess.check_output([sys.executable, "-c", STUCK_AT_EXIT], timeout=90) == b"closed\n"
+
+
+@pytest.mark.parametrize("path", ["direct", "staged"])
+@pytest.mark.parametrize("release", ["8.5", "9.0", "9.1", "9.2"])
+def test_pulls_and_codes_pass_through_every_release(keep, monkeypatch, release, path):
+    monkeypatch.setenv("PDKV_SIM_RELEASE", release)
+    prompt, decode = keep(Prompt()), keep(Decode(path=path))
+    faults = [pdkv.sim.Fault(call, Status.TIMEOUT, times=1) for call in ("link", "pull")]
+    with pdkv.sim.inject(*faults):
+        result = decode.load(prompt.put())
+    assert result.ok and [attempt.status for attempt in result.attempts] == [Status.TIMEOUT] * 2
+
+
+@pytest.mark.parametrize("option", ["transfer_backend", "llm.TransferBackend"])
+def test_the_hixl_backend_is_refused_on_a_release_that_has_none(monkeypatch, option):
+    monkeypatch.setenv("PDKV_SIM_RELEASE", "8.5")
+    with pytest.raises(InvalidArgumentError, match=r"needs CANN 9\.0"):
+        pdkv.DecodeAgent(make_cache(), backend_options={option: "hixl"})
+
+
+def test_the_library_is_never_given_a_wildcard():
+    settings = {"listen": "0.0.0.0:0", "advertise": "127.0.0.2", "secret": "s"}
+    sent = options_sent(backend_options={"transfer_backend": "hixl"}, **settings)
+    assert sent["llm.listenIpInfo"].startswith("127.0.0.2:")
+
+
+def test_the_hixl_backend_must_listen_where_it_is_dialled():
+    with pytest.raises(InvalidArgumentError, match=r"listens on, 127\.0\.0\.1, but advertise is"):
+        options_sent(backend_options={"transfer_backend": "hixl"}, advertise="127.0.0.2")
+
+
+@pytest.mark.parametrize("first", ["prompt", "decode"])
+def test_an_agent_closes_cleanly_while_the_library_still_has_a_link(prompt_and_decode, first):
+    prompt, decode = prompt_and_decode
+    decode.link([prompt.address])
+    with pdkv.sim.inject(pdkv.sim.Fault("unlink", Status.PARAM_INVALID)):
+        for agent in (prompt, decode) if first == "prompt" else (decode, prompt):
+            agent.close()
+    assert not {prompt.cluster, decode.cluster} & {each.cluster_id for each in pdkv.sim.instances()}
+
+
+@pytest.fixture
+def prompt_and_decode(keep):
+    return keep(Prompt()), keep(Decode())
+
+
+EXIT_ORDER = """
+import atexit, pdkv, pdkv.sim
+from tests.engines import make_cache
+from tests.backend.test_datadist import library_with
+
+def init(self, options):  # Huawei's registers its handler later than an agent is first made, too
+    atexit.register(lambda: print(agent.stats()["state"]))
+    pdkv.sim.LLMDataDist.init(self, options)
+
+agent = pdkv.PromptAgent(make_cache(), backend=library_with(init=init))
+"""
+
+
+def test_an_agent_is_closed_before_the_library_s_exit_handler_runs():
+    assert subprocess.check_output([sys.executable, "-c", EXIT_ORDER], timeout=90) == b"dead\n"

@@ -27,7 +27,7 @@ FIELDS = {
     "offer": names,
     "holder": names,
     "digest": st.just(""),
-    "release": st.booleans(),
+    **dict.fromkeys(["release", "anywhere"], st.booleans()),
     "features": st.just(messages.FEATURES) | st.just(()),
     "selection": st.builds(
         Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
@@ -74,7 +74,7 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     context = Context(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
     node, released, layout = Node(context, "prompt", "here"), [], make_cache()._layout
     node.keep_desk(1.0, released.append)
-    node.start_rank(messages.RankInfo("here", "here", 1, layout, 4096, 1))
+    node.start_rank(messages.RankInfo("here", "here", 1, layout, 4096, 1, (), 32768, 64))
     node.desk.offer("r", [1], 3, Prompt(None, None), readers=2)
     for number, (_, request) in enumerate(batch):
         node.on_request(b"route", number, request)

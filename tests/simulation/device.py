@@ -1,14 +1,17 @@
 """A device and its transfer library, as unkind as the real one may be."""
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 
 import pdkv
 from pdkv.cache.copier import NativeCopier
-from pdkv.control.messages import RankInfo
+from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.actions import JobResult
+from pdkv.core.area import AreaSize
 from pdkv.core.policy import UNSETTLED
 from pdkv.core.puller import PullerConfig
-from pdkv.core.staging import SLOTS
 from pdkv.status import OK, Outcome, Status
 from tests.simulation.world import require
 
@@ -18,10 +21,16 @@ _FATAL = (Status.ENGINE_FINALIZED, Status.DEVICE_MEM_ERROR)
 _CODES = [status for status in Status if status and status not in _FATAL] + [Status.TIMEOUT] * 8
 
 
+@dataclass
+class Link:
+    peer: "Device"
+    writes_until: float = math.inf
+
+
 class Device:
     """`memory[layer, block, token, head]` is one number. `owners` says who may write to a block."""
 
-    def __init__(self, process, layers, block_size, shard, slot_bytes, path="auto"):
+    def __init__(self, process, layers, block_size, shard, staging_bytes, path="auto"):
         self.process, self.world = process, process.world
         self.layers, self.block_size, self.heads = layers, block_size, shard.heads
         self.memory = np.full((len(layers), BLOCKS, block_size, len(shard.heads)), UNTOUCHED, "i8")
@@ -30,7 +39,8 @@ class Device:
         }
         cache = pdkv.KVCache(tensors, block_size=block_size, shard=shard)
         self.layout, self._copier = cache._layout, NativeCopier(cache)
-        self.staging = np.zeros((SLOTS, slot_bytes), np.uint8)
+        self.size = AreaSize.of(staging_bytes)
+        self.staging = np.zeros(self.size.nbytes, np.uint8)
         self.path = path
         self.owners = {}
         self.hung = False
@@ -39,18 +49,21 @@ class Device:
     def boot(self):
         """The library starts, under a new cluster id."""
         self.cluster = self.world.random.getrandbits(62)
-        self.links = {}  # cluster -> [device]: a new list for each link
+        self.links = {}  # cluster -> its Link
         self.inbound = set()
         self._calls = set()
+        self._linking_until = 0.0
         self.world.devices[self.cluster] = self
         self.process.device = self
 
     def rank_info(self):
         address = self.process.address
-        return RankInfo(address, address, self.cluster, self.layout, self.staging.shape[1], 1)
+        nbytes, page_bytes, slot_bytes = self.size
+        new = () if self.process.old else (FEATURES, nbytes, page_bytes)
+        return RankInfo(address, address, self.cluster, self.layout, slot_bytes, 1, *new)
 
     def puller_config(self):
-        return PullerConfig(self.cluster, self.layout, self.staging.shape[1], self.path)
+        return PullerConfig(self.cluster, self.layout, self.size, self.path, hixl=self.world.hixl)
 
     def scribble(self):
         self.memory[:] = GARBAGE
@@ -96,7 +109,7 @@ class Device:
                 return Outcome(Status.LINK_FAILED, "refused")
             outcome = self._fault("link", 0.1)
             if outcome.ok or self.world.chance(0.5):  # a failed link can leave both records
-                self.links[cluster] = [peer]
+                self.links[cluster] = Link(peer)
                 peer.inbound.add(self.cluster)
             return outcome
 
@@ -105,21 +118,32 @@ class Device:
             finish(JobResult(OK, [link(rank.cluster, peer) for rank, peer in pairs]))
 
         frozen = max(peer.process.paused_until for peer in peers) - self.world.now
-        self._later(max(frozen, 0.002) + 3 * self.world.chance(0.01), end)
+        # Links are made one at a time, and each may be slow.
+        each = 2 * self.process.context.policy.call_timeout if self.world.chance(0.05) else 0.002
+        self._linking_until = max(self._linking_until, self.world.now) + each * len(peers)
+        self._later(
+            max(frozen, self._linking_until - self.world.now) + 3 * self.world.chance(0.01), end
+        )
 
     def UnlinkClusters(self, job, finish):
         require(len(job.clusters) <= 16, "at most 16 clusters in a call")
         require(self._calls.isdisjoint(job.clusters), "no unlink under a running call")
 
         def unlink(cluster):
-            outcome = self._fault("unlink", 0.05)
-            if outcome.ok or outcome.status is Status.NOT_YET_LINK:
-                self.links.pop(cluster, None)
-                self.inbound.discard(cluster)
-            elif cluster in self.inbound or cluster in self.links:
-                self.world.unlink_refused.add(cluster)
+            # The record goes whatever happens, but only a success aborts the link's reads.
+            outcome, link = self._fault("unlink", 0.05), self.links.pop(cluster, None)
+            self.inbound.discard(cluster)
+            if link and outcome.status in (Status.SUCCESS, Status.NOT_YET_LINK):
+                link.writes_until = self.world.now + 0.05
             return outcome
 
+        for link in filter(None, map(self.links.get, job.clusters)) if self.world.hixl else ():
+            peer = link.peer.process
+            frozen = peer.alive and peer.paused_since + 2 < self.world.now < peer.paused_until
+            lagging = self.process.paused_until > peer.paused_since
+            require(
+                lagging or not frozen, "no hang", "an unlink from a frozen peer stalls them all"
+            )
         self._later(0.003, lambda: finish(JobResult(OK, [unlink(c) for c in job.clusters])))
 
     def Measure(self, job, finish):
@@ -139,12 +163,16 @@ class Device:
         half = len(job.pairs) // 2
         self._read(job.cluster, land, job.pairs[:half], job.pairs[half:], finish)
 
-    def ReadSlot(self, job, finish):
+    def ReadRange(self, job, finish):
         def land(peer, part):
-            self.staging[job.dst_slot, part] = peer.staging[job.src_slot, part]
+            ends = (each.staging[at:] for each, at in ((self, job.here), (peer, job.there)))
+            here, there = (each[part] for each in ends)
+            require(len(here) == len(there) == part.stop - part.start, "no wrong byte", "bounds")
+            here[:] = there
 
-        half = job.nbytes // 2
-        self._read(job.cluster, land, slice(half), slice(half, job.nbytes), finish)
+        require(not job.here % job.unit and not job.there % job.unit, "no wrong byte", "alignment")
+        nbytes = job.nbytes if job.staging_id else job.nbytes + -job.nbytes % job.unit
+        self._read(job.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), finish)
 
     def _read(self, cluster, land, first, second, finish):
         """Reads are one-sided: they succeed whatever has become of the peer and its memory."""
@@ -159,18 +187,18 @@ class Device:
             seconds = world.random.random() * self.process.context.policy.call_timeout
 
         def land_late():
-            if self.links.get(cluster) is link:
-                land(link[0], second)
+            if world.now < link.writes_until:
+                land(link.peer, second)
 
         def end():
             calls.discard(cluster)
             if outcome.ok:
-                land(link[0], second)
+                land(link.peer, second)
             elif outcome.status in UNSETTLED:
-                self._later(world.random.random() * 0.004, land_late)
+                self._later(world.random.random() * world.random.choice((0.004, 0.3)), land_late)
             finish(JobResult(outcome, None, seconds))
 
-        self._later(seconds / 2, land, link[0], first)
+        self._later(seconds / 2, land, link.peer, first)
         if world.chance(0.0002):
             world.seen["hang"] += 1
             self.hung = True
@@ -183,7 +211,7 @@ class Device:
             require(job.selection.fits(self.layout), "no wrong byte", "a copy out of bounds")
             if not job.gather:
                 self._writes(job.selection.blocks)
-            self._copier.copy(job.selection, self.staging[job.slot], gather=job.gather)
+            self._copier.copy(job.selection, self.staging[job.offset :], gather=job.gather)
             failed = self.world.chance(0.01)
             finish(JobResult(Outcome(Status.COPY_CACHE_FAILED, "injected") if failed else OK))
 

@@ -11,6 +11,7 @@ from pdkv.core.node import State
 from pdkv.core.transfer import Order
 from pdkv.ticket import Prompt
 from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
+from tests.simulation.released import Slots
 from tests.simulation.world import Process, require
 
 LAYERS, HEADS = 2, 2
@@ -40,13 +41,27 @@ class Engine:
     def __init__(self, world, name, shape, block_size, policy):
         self.world, self.name, self.policy = world, name, policy
         self.shape, self.block_size = SHAPES[shape], block_size
-        self.slot_bytes = world.random.choice((128, 512, 4096, 4096, 4096))
+        self.staging_bytes = world.random.choice((1024, 4096, 5700, 32768, 32768))
+        self.old = world.random.random() < 0.2
 
     def boot_device(self, rank, role, address, path="auto"):
-        process = Process(self.world, address, role, self.policy)
+        process = Process(self.world, address, role, self.policy, self.old)
         layers, heads = self.shape[rank]
         shard = pdkv.Shard(rank=rank, world_size=len(self.shape), heads=heads)
-        return Device(process, layers, self.block_size, shard, self.slot_bytes, path)
+        return Device(process, layers, self.block_size, shard, self.staging_bytes, path)
+
+    def start_rank(self, process):
+        process.node.start_rank(process.device.rank_info())
+        if self.old:
+            process.node.rank._staging.area = Slots(process.context, process.device.size)
+            return
+        area, staging = process.node.rank._staging.area, process.device.staging
+
+        def give(offset, give=area.give):
+            staging[offset] = 0xEE  # as if it were reused at once
+            give(offset)
+
+        area.give = give
 
     def nap(self, process, start_again):
         """Sleep, lose the cache's contents, and wake."""
@@ -82,7 +97,7 @@ class PromptEngine(Engine):
 
     def _boot_rank(self, rank):
         device = self.boot_device(rank, "rank", f"{self.name}/{rank}")
-        device.process.node.start_rank(device.rank_info())
+        self.start_rank(device.process)
         return device.process
 
     def _boot_desk(self):
@@ -90,9 +105,9 @@ class PromptEngine(Engine):
         if self.single:
             self.desk = self.ranks[0] = self.boot_device(0, "prompt", self.name).process
             self.desk.node.keep_desk(self.lease, self._released)
-            self.desk.node.start_rank(self.desk.device.rank_info())
+            self.start_rank(self.desk)
             return
-        desk = self.desk = Process(self.world, self.name, "prompt", self.policy)
+        desk = self.desk = Process(self.world, self.name, "prompt", self.policy, self.old)
         desk.node.keep_desk(self.lease, self._released)
         for rank in self.ranks:
             rank.device.memory[:] = GARBAGE
@@ -117,7 +132,7 @@ class PromptEngine(Engine):
 
     def sleep(self, process):
         if process.device:
-            self.nap(process, lambda: process.node.start_rank(process.device.rank_info()))
+            self.nap(process, lambda: self.start_rank(process))
 
     def offer(self, request, num_tokens, readers, deliver):
         self.desk.step(self._offer, request, num_tokens, readers, deliver)
@@ -171,7 +186,7 @@ class PromptEngine(Engine):
         require(not self.offers, "no leak", f"{self.name} still offers {list(self.offers)}")
         for process in self.ranks:
             require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a slot")
-            for cluster in process.device.inbound - self.world.unlink_refused:
+            for cluster in process.device.inbound:
                 reader = self.world.devices[cluster]
                 linked = reader.cluster == cluster and process.device.cluster in reader.links
                 require(reader.process.alive and linked, "no leak", f"a link to {process.address}")
@@ -272,10 +287,15 @@ class DecodeEngine(Engine):
         if process.alive and attempt in process.running:
             started, paused_before = process.running[attempt]
             calls = 7 if process.device.hung else 1.25
+            if self.world.hixl and process.node.health().reason == "peer_frozen":
+                process.running[attempt] = started, paused_before = (
+                    self.world.now,
+                    process.paused_for,
+                )
             allowed = (timeout + calls * self.policy.call_timeout) / min(process.rate, 1) + 0.5
             left = started + allowed + process.paused_for - paused_before - self.world.now
             require(left > -1e-9, "no hang", f"{attempt} is past its deadline")
-            self.world.after(max(left, 1e-6), self._watch, process, attempt, timeout)
+            self.world.after(min(max(left, 1e-6), 0.1), self._watch, process, attempt, timeout)
 
     def _check(self, device, request, order, result):
         size, num_tokens, loaded = self.block_size, order.ticket.num_tokens, result.loaded_tokens
@@ -303,9 +323,9 @@ class DecodeEngine(Engine):
         for process in self.processes:
             device, puller = process.device, process.node.puller
             require(not process.running, "no hang", process.running)
-            require(not device.owners and not puller.slots.used, "no leak", "a block or a slot")
+            require(not device.owners and not puller.area.used, "no leak", "a block or a slot")
             require(process.pool.available == process.pool.num_blocks, "no leak", "the pool")
             require(not len(process.node.holds), "no leak", "a hold")
-            for cluster in device.links.keys() - self.world.unlink_refused:
+            for cluster in device.links:
                 peer = self.world.devices[cluster]
                 require(peer.process.alive and peer.cluster == cluster, "no leak", "a dead link")

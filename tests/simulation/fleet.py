@@ -14,7 +14,7 @@ _TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
 class Fleet:
     def __init__(self, seed, trace=None):
         self.world = world = World(seed, trace)
-        world.devices, world.unlink_refused, world.pulls = {}, set(), 0
+        world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
         choose = world.random.choice
         policy = pdkv.Policy(
             call_timeout=choose((0.2, 0.5)), heartbeat=1, wave_blocks=choose((1, 3, None, None))

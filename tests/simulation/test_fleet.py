@@ -8,11 +8,13 @@ from collections import Counter
 
 import pytest
 
+from pdkv.core.clusters import Unlinker
 from pdkv.core.desk import Desk
 from pdkv.core.link import Link
 from pdkv.core.rank import Rank
 from pdkv.core.staging import Staging
 from pdkv.core.transfer import Transfer
+from pdkv.core.wave import Mover
 from tests import ROOT
 from tests.simulation.fleet import simulate
 from tests.simulation.world import Violation
@@ -41,7 +43,23 @@ BUGS = {
         Transfer._waves, "at = wave.stop", "at = self._verified = wave.stop", "no wrong byte",
     ),
     "a timed-out read ends before its link is torn down": (
-        Link._settles, "teardown = await self.closed", "teardown = OK", "no late write",
+        Link._settles, "if harmless or not unsettled:", "if unsettled:\n        return True"
+        + "\n    if True:", "no late write",
+    ),
+    "blocks are handed back as soon as an unlink has aborted their read": (
+        Link._settles, "seconds=_ABORT_SECONDS", "seconds=0", "no late write",
+    ),
+    "a second unlink is taken for proof that a read has stopped": (
+        Unlinker.unlink, "if first:", "if first and delay is None:", "no late write",
+    ),
+    "the hixl backend is asked to unlink from a frozen peer": (
+        Link._tear_down, "if self._hixl and", "if False and", "no hang",
+    ),
+    "an old reader is given a range that is not the first": (
+        Staging.stage, "1 if request.anywhere else 0", "1", "no wrong byte",
+    ),
+    "an old rank's slot is scattered from where its first piece starts": (
+        Mover._staged, "slot + lead", "slot", "no wrong byte",
     ),
     "a cancelled pull does not wait for its running read": (
         Link._withdraw, "if not read.started and", "if read.started:\n        read.done.set(None)"
@@ -54,8 +72,8 @@ BUGS = {
     "a rank that has died is not asked to confirm": (
         Transfer._confirm, "isinstance(read, plan.Direct)", "False", "no wrong byte",
     ),
-    "a staging slot is confirmed without its generation": (
-        Staging.unstage, " or grant.generation != request.generation", "", "no wrong byte",
+    "a staging range is confirmed after its lease has run out": (
+        Staging.unstage, "return refuse(", "return DONE or refuse(", "no wrong byte",
     ),
     "an offer that nobody comes for never expires": (
         Desk._expire, "if offer.expiry > context.now:", "if offer.expiry > context.now:"

@@ -11,6 +11,7 @@ from pdkv.core.actions import Answer, HangUp, Note, Run, Send
 from pdkv.core.context import Context
 from pdkv.core.node import Node
 from pdkv.status import Outcome, Status
+from tests.simulation.released import as_heard, as_sent
 
 CLOCK_OFFSET = 1e6  # every clock reads more than this, and no duration does
 
@@ -63,6 +64,9 @@ class World:
             self._trace(f"{self.now:12.6f} {sender.address} > {receiver.address} {arguments[-1]}")
         if self.cuts and frozenset((sender.address, receiver.address)) in self.cuts:
             return
+        *arguments, message = arguments
+        message = as_sent(sender, message) if sender.old else message
+        arguments.append(as_heard(message) if receiver.old else message)
         copies = 1
         if self.chance(0.03):
             copies = self.random.choice((0, 2, 2))
@@ -78,12 +82,13 @@ class World:
 class Process:
     """One agent's process: a real Node, with a clock of its own that drifts."""
 
-    def __init__(self, world, address, role, policy):
+    def __init__(self, world, address, role, policy, old=False):
+        self.old = old
         self.world = world
         self.address = address
         self.alive = True
         self.device = None
-        self.paused_until = self.paused_for = 0.0
+        self.paused_since = self.paused_until = self.paused_for = 0.0
         self.rate = world.random.choice((1.0, 1.0, 0.7, 1.4))
         self._offset = CLOCK_OFFSET + world.random.uniform(0, 1e5)
         self._alarm = math.inf
@@ -153,6 +158,8 @@ class Process:
 
     def pause(self, seconds):
         start = max(self.world.now, self.paused_until)
+        if self.paused_until < self.world.now:
+            self.paused_since = start
         self.paused_until = start + seconds
         self.paused_for += seconds
 

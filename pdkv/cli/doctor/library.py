@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdkv.backend.datadist import outcome_of
-from pdkv.backend.library import listens_at_both_ends, options_for, select_device
+from pdkv.backend.library import options_for, select_device, uses_hixl
 from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
 from pdkv.cli.rig.child import Child
 from pdkv.control.ports import free_ports
@@ -63,7 +63,7 @@ class Engine:
         self._device, self._cluster = device, cluster
         self._caches: dict[int, tuple[Any, list[Any]]] = {}
         role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
-        if not port and listens_at_both_ends(subject.options):
+        if not port and uses_hixl(subject.options):
             port = next(free_ports(HOST, None))
         options = options_for(
             library,

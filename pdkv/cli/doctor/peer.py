@@ -32,6 +32,8 @@ _HEALTH_FIXES = {
     "dead": "restart that engine",
     "stuck_worker": "run the doctor on that host, and restart the engine if the call never returns",
     "rank_missing": "restart the rank that is named",
+    "peer_frozen": "resume or kill the prompt rank that is named",
+    "link_stuck": "restart the prompt engine that is named on another port, or restart this engine",
     "no_peer_reachable": "on that host, run the doctor with the address of its prompt engine",
 }
 _LINK_FIXES = {
@@ -160,7 +162,8 @@ class _Peer:
 
     def _link(self, ours: Device, workers: Workers, rank: RankInfo) -> Outcome:
         """Link, read and unlink as a decode agent does, so that the rank keeps nothing of us."""
-        patience = 2 * self._timeout
+        policy = self._settings.policy
+        patience = policy._link_seconds + self._timeout
         running = futures.Future[JobResult]()
 
         def run(job: Job) -> JobResult:
@@ -176,17 +179,19 @@ class _Peer:
         if not (outcome := messages.outcome_of(attached)).ok:
             return outcome
         try:
-            linked = run(LinkClusters([rank]))
+            linked = run(LinkClusters([rank], policy._link_seconds))
             outcome = linked.value[0] if linked.outcome.ok else linked.outcome
             if not outcome.ok:
                 return outcome
             found = f"linked in {linked.seconds * 1000:.1f} ms"
-            if not (rank.slot_bytes and ours.puller_config().slot_bytes):
+            if not (rank.slot_bytes and ours.puller_config().staging.nbytes):
                 return Outcome(Status.SUCCESS, f"{found}; with no staging there is nothing to read")
-            measured = run(Measure(rank.cluster))
+            measured = run(Measure(rank.cluster, self._timeout))
             if not measured.outcome.ok:
                 status, message = measured.outcome
                 return Outcome(status, f"{found}, but a read failed: {message}")
+            if not measured.value:
+                return Outcome(Status.SUCCESS, f"{found} and read, too slowly to time small reads")
             lost = loss(measured.value, _TYPICAL_READ) * 1e6
             found += f" and read; each read of {_TYPICAL_READ >> 10} KiB loses {lost:.1f} µs"
             return Outcome(Status.SUCCESS, found)

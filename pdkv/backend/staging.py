@@ -1,0 +1,101 @@
+"""The staging area as the library knows it, and the probe of what small reads cost."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from pdkv.cache.memory import allocate_bytes, memory_of
+
+# The model ids under which peers find this memory.
+_PROBE_ID, _PAGES_ID = 1 << 20, (1 << 20) + 1
+_PROBE_PAGE, _PROBE_PAGES = 4096, 512
+_PROBE_RUNS = (_PROBE_PAGES, 1, 4, 8, 16, 32, 64, 128)  # pages in each read
+_PROBE_REPEATS = 3
+_FIRST_PAGES = 16  # few enough for any link
+
+
+class Library(Protocol):
+    def register(self, model_id: int | None, addresses: list[int], *shape: int) -> Any: ...
+    def register_entries(self, address: int, *shape: int) -> Any: ...
+    def pull_blocks(self, *args: Any, **keywords: Any) -> None: ...
+    def pull_entry(self, cluster: int, cache_id: int, there: int, *into: Any) -> None: ...
+
+    blocks_key: Callable[[int, int], Any]
+
+
+class RegisteredStaging:
+    """The library finds the source of a read by the destination's size of a block or an entry.
+
+    So the area is registered again under each size that a peer needs. The library adds no region
+    for the same address and length, and allows that after linking.
+    """
+
+    def __init__(self, library: Library, device: str | None, nbytes: int, page_bytes: int) -> None:
+        self._library = library
+        self.memory = allocate_bytes(nbytes, device, populate=False)
+        self._probe_memory = allocate_bytes(_PROBE_PAGES * _PROBE_PAGE, device, populate=False)
+        self._address, probe = (
+            memory_of("", at).address for at in (self.memory, self._probe_memory)
+        )
+        pages = library.register(_PAGES_ID, [self._address], nbytes // page_bytes, page_bytes)
+        self._views = {(True, page_bytes): pages}
+        self.cache_id: int = self._view(False, nbytes).cache_id  # readers of 0.1.0 read its start
+        self._probe = library.register(_PROBE_ID, [probe], _PROBE_PAGES, _PROBE_PAGE)
+
+    def _view(self, paged: bool, unit: int) -> Any:
+        if (paged, unit) not in self._views:
+            shape = len(self.memory) // unit, unit
+            self._views[paged, unit] = (
+                self._library.register(None, [self._address], *shape)
+                if paged
+                else self._library.register_entries(self._address, *shape)
+            )
+        return self._views[paged, unit]
+
+    def read_pages(self, cluster: int, there: int, here: int, nbytes: int, page: int) -> None:
+        """One run of pages, which the library merges into one read."""
+        count = -(-nbytes // page)
+        src, dst = (list(range(at // page, at // page + count)) for at in (there, here))
+        key = self._library.blocks_key(cluster, _PAGES_ID)
+        self._library.pull_blocks(key, self._view(True, page), src, dst, tensor_num_per_layer=1)
+
+    def read_entries(
+        self, cluster: int, cache_id: int, there: int, here: int, nbytes: int, entry: int
+    ) -> None:
+        """From a peer of 0.1.0, whose area is not a blocks cache: a call for each entry."""
+        view = self._view(False, entry)
+        for at in range(0, nbytes, entry):
+            into = view, (here + at) // entry, min(entry, nbytes - at)
+            self._library.pull_entry(cluster, cache_id, (there + at) // entry, *into)
+
+    def measure(self, cluster: int, seconds: float) -> tuple[tuple[int, float], ...]:
+        """Time the same 2 MiB in reads of several sizes, against one read of all of it."""
+        key, pages = self._library.blocks_key(cluster, _PROBE_ID), list(range(_PROBE_PAGES))
+
+        def timed(src: list[int]) -> float:
+            started = time.perf_counter()
+            # The library ignores `label`.
+            self._library.pull_blocks(
+                key, self._probe, src, pages[: len(src)], tensor_num_per_layer=1, label="probe"
+            )
+            return time.perf_counter() - started
+
+        # A link's first call also copies the peer's table, so it does not count.
+        timed(pages[:1])
+        end = time.perf_counter() + seconds
+        if timed(pages[:_FIRST_PAGES]) * _PROBE_PAGES / _FIRST_PAGES > seconds:
+            return ()
+        best = dict.fromkeys(sorted(_PROBE_RUNS), math.inf)
+        for run in _PROBE_RUNS * _PROBE_REPEATS:
+            if time.perf_counter() > end:
+                break
+            # Runs in falling order, which the library cannot merge.
+            src = [page for at in pages[::run][::-1] for page in pages[at : at + run]]
+            best[run] = min(best[run], timed(src))
+        if math.inf in best.values():
+            return ()
+        return tuple(
+            (run * _PROBE_PAGE, max(0.0, taken - best[_PROBE_PAGES]) * run / _PROBE_PAGES)
+            for run, taken in best.items()
+        )
