@@ -51,7 +51,9 @@ def test_a_frozen_peer_is_unlinked_later_and_stalls_no_pull(decode, prompt, remo
         eventually(lambda: decode.linked_clusters() == {prompt.cluster})
 
 
-def test_a_read_that_failed_keeps_its_blocks_until_its_frozen_peer_is_killed(decode, prompt, remote):
+def test_a_read_that_failed_keeps_its_blocks_until_its_frozen_peer_is_killed(
+    decode, prompt, remote
+):
     decode.stall(remote.put(), Status.TIMEOUT)
     remote.freeze()
     decode._stall.close()
@@ -81,11 +83,14 @@ def test_a_peer_that_restarts_on_its_data_port_is_linked_at_the_first_try(keep, 
 
 @pytest.mark.parametrize("remedy", ["restart the peer", "restart the library"])
 def test_a_link_that_failed_half_way_is_a_health_reason_with_a_remedy(keep, decode, prompt, remedy):
-    with inject(Fault("table", Status.FAILED, times=1)):
+    with inject(Fault("link", Status.FAILED, times=1, landed=0.5)):
         assert decode.pull(prompt.put(), into=INTO).result().status is Status.ALREADY_LINK
     with pytest.raises(pdkv.AgentUnhealthyError, match="another data port") as caught:
         decode.check_health()
-    assert (caught.value.reason, caught.value.details) == ("link_stuck", {"ranks": [prompt.address]})
+    assert (caught.value.reason, caught.value.details) == (
+        "link_stuck",
+        {"ranks": [prompt.address]},
+    )
     if remedy == "restart the peer":
         successor = keep(Prompt(**HIXL))  # while the old port is still taken
         prompt.close()

@@ -12,6 +12,7 @@ import pdkv
 import pdkv.sim
 from pdkv import Status
 from tests.engines import UNTOUCHED, assert_sound, holds, make_cache, prefill
+from tests.sides import Decode, Prompt
 
 BLOCKS = 48
 

@@ -97,7 +97,10 @@ class BusyDecode(Decode):
 
 def test_a_link_is_made_at_the_first_try_beside_a_thread_that_keeps_the_gil(keep, prompt):
     decode = keep(Remote(BusyDecode, read_cost=None, policy={"call_timeout": 4}))
-    assert decode.link_beside_a_busy_thread(prompt.address) == ({prompt.address: Status.SUCCESS}, (1,))
+    assert decode.link_beside_a_busy_thread(prompt.address) == (
+        {prompt.address: Status.SUCCESS},
+        (1,),
+    )
     assert decode.load(prompt.put()).ok
 
 

@@ -165,7 +165,7 @@ class Side(Child[Engine]):
     def __init__(self, name: str, kind: type[Engine], subject: Subject, device: str) -> None:
         super().__init__(name, kind, patience=PATIENCE)
         self.cluster = secrets.randbits(63) | 1 << 63
-        self.hixl = listens_at_both_ends(subject.options)
+        self.hixl = uses_hixl(subject.options)
         self._kind, self._terms = kind, (subject, device, self.cluster)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
