@@ -7,6 +7,9 @@ import random
 import zlib
 from collections import Counter
 
+from msgspec.structs import replace
+
+from pdkv.control.messages import Stage
 from pdkv.core.actions import Answer, HangUp, Note, Run, Send
 from pdkv.core.context import Context
 from pdkv.core.node import Node
@@ -66,6 +69,8 @@ class World:
             return
         *arguments, message = arguments
         message = as_sent(sender, message) if sender.old else message
+        if isinstance(message, Stage) and self.chance(0.02):
+            message = replace(message, lease=0.001)  # as if the reader had been slow
         arguments.append(as_heard(message) if receiver.old else message)
         copies = 1
         if self.chance(0.03):
