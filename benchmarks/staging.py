@@ -20,7 +20,7 @@ from pdkv.cli.rig.gauge import Gauge
 from pdkv.cli.rig.pair import Pair
 from pdkv.cli.rig.prompt import Host, Offering
 from pdkv.cli.rig.workloads import WORKLOADS, Side
-from pdkv.core.cost import HOST_COPY
+from pdkv.core.planning.cost import HOST_COPY
 
 MIB = 1 << 20
 PARTS = ("roce", "planner", "plain", "memory")

@@ -4,14 +4,13 @@ from pdkv.agents.decode import DecodeAgent
 from pdkv.agents.holder import TicketHolder
 from pdkv.agents.prompt import PromptAgent, PromptRank
 from pdkv.agents.pull import Pull
-from pdkv.agents.settings import Settings
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Shard
 from pdkv.cache.pool import BlockPool
-from pdkv.core.attempts import Attempt
-from pdkv.core.offer import Released
+from pdkv.core.decode.result import PullResult
 from pdkv.core.policy import Action, Policy
-from pdkv.core.result import PullResult
+from pdkv.core.prompt.offer import Released
+from pdkv.core.runtime.attempts import Attempt
 from pdkv.errors import (
     AgentDeadError,
     AgentSleepingError,
@@ -21,6 +20,7 @@ from pdkv.errors import (
     PdkvError,
     PullError,
 )
+from pdkv.settings import Settings
 from pdkv.status import Status
 from pdkv.ticket import Ticket
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from pdkv.config import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints, quoted
 from pdkv.errors import InvalidArgumentError
+from pdkv.parse import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints, quoted
 
 TICKET_VERSION = 1
 # Every release signs exactly these. An older reader drops other keys, so they can be only hints.

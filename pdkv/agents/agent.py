@@ -6,14 +6,12 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from pdkv.agents.device import Device
-from pdkv.agents.loop import Loop
-from pdkv.agents.settings import Settings
 from pdkv.cache.kv_cache import KVCache
-from pdkv.config import invalid, parse_address, parse_seconds
 from pdkv.control.keys import derive
 from pdkv.control.messages import MAX_NAME
 from pdkv.core.node import Node, State
+from pdkv.driver.executor import Device
+from pdkv.driver.loop import Loop
 from pdkv.errors import (
     AgentDeadError,
     AgentSleepingError,
@@ -21,6 +19,8 @@ from pdkv.errors import (
     InvalidArgumentError,
     LinkError,
 )
+from pdkv.parse import invalid, parse_address, parse_seconds
+from pdkv.settings import Settings
 from pdkv.status import Status
 
 A = TypeVar("A", bound="Agent")

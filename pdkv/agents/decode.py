@@ -7,20 +7,20 @@ from typing import Any
 
 from pdkv import _native
 from pdkv.agents.agent import parse_event, parse_request_id
-from pdkv.agents.device import Device
 from pdkv.agents.holder import Holding
-from pdkv.agents.promise import Promise
 from pdkv.agents.pull import Pull
-from pdkv.agents.workers import Workers
 from pdkv.cache.kv_cache import KVCache, parse_blocks
 from pdkv.cache.pool import BlockPool
-from pdkv.config import parse_flag, parse_int, parse_seconds
 from pdkv.control.messages import Reader
+from pdkv.core.decode.puller import Puller
+from pdkv.core.decode.result import PullResult
+from pdkv.core.decode.transfer import Order
 from pdkv.core.node import Node
-from pdkv.core.puller import Puller
-from pdkv.core.result import PullResult
-from pdkv.core.transfer import Order
+from pdkv.driver.executor import Device
+from pdkv.driver.promise import Promise
+from pdkv.driver.workers import Workers
 from pdkv.errors import InvalidArgumentError, LinkError
+from pdkv.parse import parse_flag, parse_int, parse_seconds
 from pdkv.status import Outcome, Status
 from pdkv.ticket import Prompt, Ticket
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from pdkv.agents.agent import Agent, parse_event, parse_request_id
 from pdkv.cache.kv_cache import KVCache, parse_blocks
-from pdkv.config import parse_int, parse_seconds
 from pdkv.core.node import State
-from pdkv.core.offer import Released
+from pdkv.core.prompt.offer import Released
 from pdkv.errors import InvalidArgumentError
+from pdkv.parse import parse_int, parse_seconds
 from pdkv.status import Status
 from pdkv.ticket import Prompt, Ticket, signed
 

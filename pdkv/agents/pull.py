@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
-from pdkv.agents.loop import log
-from pdkv.agents.promise import Promise
-from pdkv.agents.workers import Workers
-from pdkv.config import invalid
-from pdkv.core.result import PullResult
+from pdkv.core.decode.result import PullResult
+from pdkv.driver.loop import log
+from pdkv.driver.promise import Promise
+from pdkv.driver.workers import Workers
+from pdkv.parse import invalid
 
 
 class Pull:

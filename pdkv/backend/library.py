@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdkv.cache.memory import torch_for
-from pdkv.config import WILDCARD, invalid, parse_int, unknown_name
 from pdkv.control.ports import own_address
 from pdkv.errors import InvalidArgumentError
 from pdkv.optional import require
+from pdkv.parse import WILDCARD, invalid, parse_int, unknown_name
 from pdkv.status import Status
 
 _OURS = {

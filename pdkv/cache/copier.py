@@ -14,7 +14,7 @@ from pdkv.cache.layout import REMEMBERED_CUTS, Cut, Selection
 from pdkv.cache.memory import bytes_at
 from pdkv.cache.strides import Strides, strides_of, whole_tensors
 from pdkv.cache.torch_copier import TorchCopier
-from pdkv.config import parse_choice
+from pdkv.parse import parse_choice
 
 
 class NativeCopier:

@@ -7,8 +7,8 @@ from pdkv import _native
 from pdkv.cache.layout import TOKEN_ORDERS, Shard
 from pdkv.cache.memory import allocate_tensors, memory_of, parse_dtype
 from pdkv.cache.survey import Placed, survey
-from pdkv.config import invalid, parse_int, parse_ints
 from pdkv.errors import InvalidArgumentError
+from pdkv.parse import invalid, parse_int, parse_ints
 from pdkv.status import Status
 
 

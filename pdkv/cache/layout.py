@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from pdkv.config import invalid, parse_int
 from pdkv.errors import InvalidArgumentError
+from pdkv.parse import invalid, parse_int
 
 TOKEN_ORDERS = ("NHD", "HND")
 

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterable
 
 from pdkv.cache.kv_cache import parse_blocks
-from pdkv.config import invalid, parse_int
 from pdkv.errors import InvalidArgumentError, PdkvError
+from pdkv.parse import invalid, parse_int
 from pdkv.status import Status
 
 

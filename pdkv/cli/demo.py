@@ -22,7 +22,7 @@ from pdkv.cli.rig.child import Child
 from pdkv.cli.rig.pool import Pool
 from pdkv.cli.rig.prompt import LOOPBACK, Host, LocalPrompt, Offering
 from pdkv.cli.rig.workloads import Side, Workload
-from pdkv.config import printable, quoted
+from pdkv.parse import printable, quoted
 from pdkv.sim import Fault
 from pdkv.status import Status
 

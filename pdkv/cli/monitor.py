@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from pdkv.cli.visiting import settings_from, visiting_options
-from pdkv.config import MAX_PORT, Address, parse_host
 from pdkv.errors import InvalidArgumentError
 from pdkv.observe.pool import slice_of
 from pdkv.observe.readings import Observer
 from pdkv.optional import require
+from pdkv.parse import MAX_PORT, Address, parse_host
 
 
 @click.command()

@@ -14,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from pdkv.cli.visiting import plain, settings_from, visiting_options
-from pdkv.config import parse_address, parse_seconds
 from pdkv.observe.readings import Observer, Reading, Stats
+from pdkv.parse import parse_address, parse_seconds
 
 _COUNTS = ("links", "open", "ended", "failed")
 _UNLIMITED = 10_000  # columns: a pipe gets whole lines

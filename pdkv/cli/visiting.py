@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from pdkv.agents.settings import Settings
-from pdkv.config import parse_seconds, printable
+from pdkv.parse import parse_seconds, printable
+from pdkv.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -15,12 +15,12 @@ import zmq
 from zmq.utils import z85
 
 from pdkv import _native
-from pdkv.config import Address
 from pdkv.control import messages
 from pdkv.control.keys import Keys
 from pdkv.control.messages import MalformedFrameError, Refusal, Reply, Request, VersionError
 from pdkv.control.ports import free_ports
 from pdkv.errors import InvalidArgumentError
+from pdkv.parse import Address
 from pdkv.status import Outcome, Status
 
 log = logging.getLogger("pdkv")

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdkv.cache.layout import Layout, Selection
-from pdkv.config import WireAddress, quoted
+from pdkv.parse import WireAddress, quoted
 from pdkv.status import OK, Outcome, Status
 
 VERSION = 1

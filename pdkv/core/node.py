@@ -17,16 +17,16 @@ from pdkv.control.messages import (
     Welcome,
     refuse,
 )
-from pdkv.core.actions import Answer, LinkClusters
-from pdkv.core.context import Context
 from pdkv.core.counters import with_ranks
-from pdkv.core.desk import Desk
-from pdkv.core.holds import Holds
-from pdkv.core.kernel import Signal
-from pdkv.core.offer import Released
-from pdkv.core.puller import Puller, PullerConfig
-from pdkv.core.rank import Rank
-from pdkv.core.roster import Roster
+from pdkv.core.decode.holds import Holds
+from pdkv.core.decode.puller import Puller, PullerConfig
+from pdkv.core.links.roster import Roster
+from pdkv.core.prompt.desk import Desk
+from pdkv.core.prompt.offer import Released
+from pdkv.core.prompt.rank import Rank
+from pdkv.core.runtime.effects import Answer, LinkClusters
+from pdkv.core.runtime.kernel import Signal
+from pdkv.core.runtime.runtime import Context
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
 

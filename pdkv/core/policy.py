@@ -6,7 +6,8 @@ from enum import Enum
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from pdkv.config import (
+from pdkv.errors import InvalidArgumentError
+from pdkv.parse import (
     invalid,
     parse_choice,
     parse_int,
@@ -14,7 +15,6 @@ from pdkv.config import (
     parse_seconds,
     unknown_name,
 )
-from pdkv.errors import InvalidArgumentError
 from pdkv.status import Status
 
 

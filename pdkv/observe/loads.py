@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 import pdkv
-from pdkv.config import quoted
 from pdkv.errors import InvalidArgumentError
 from pdkv.observe.readings import Reading, Stats
+from pdkv.parse import quoted
 
 SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 FORMATS = ("json", "prometheus")

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pdkv.config import Address, parse_address, parse_int
 from pdkv.errors import InvalidArgumentError
+from pdkv.parse import Address, parse_address, parse_int
 
 
 def slice_of(

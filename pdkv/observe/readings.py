@@ -11,10 +11,10 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from pdkv.agents.settings import Settings
-from pdkv.agents.visitor import Visitor
-from pdkv.config import Address
 from pdkv.control.messages import Health, Inspect, Report, outcome_of
+from pdkv.driver.client import Visitor
+from pdkv.parse import Address
+from pdkv.settings import Settings
 from pdkv.status import Outcome, Status
 
 _Count = Annotated[int, Meta(ge=0)]

@@ -8,8 +8,8 @@ import pytest
 
 import pdkv
 from pdkv import Status
-from pdkv.agents.visitor import Visitor
 from pdkv.control.messages import Inspect, Refusal
+from pdkv.driver.client import Visitor
 from pdkv.sim import Fault, inject
 from tests.engines import eventually
 from tests.remote import Remote

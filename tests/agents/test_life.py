@@ -12,8 +12,8 @@ import pytest
 
 import pdkv
 from pdkv import Status
-from pdkv.core.cost import Pace
-from pdkv.core.desk import Desk
+from pdkv.core.planning.cost import Pace
+from pdkv.core.prompt.desk import Desk
 from pdkv.sim import Fault, inject, instances
 from tests import ROOT
 from tests.engines import eventually, make_cache

@@ -4,12 +4,12 @@ import threading
 import pytest
 
 import pdkv
-from pdkv.agents.settings import Settings
 from pdkv.cli.doctor.ascend import Ascend
 from pdkv.cli.doctor.host import check_host
 from pdkv.cli.doctor.peer import check_peer
-from pdkv.config import parse_address
 from pdkv.control.messages import Health, Hello, RankInfo, Welcome
+from pdkv.parse import parse_address
+from pdkv.settings import Settings
 from pdkv.sim import Fault, inject
 from tests.engines import make_cache
 from tests.observe.tools import NASTY, TAMED, Impostor, run

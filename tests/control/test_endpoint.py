@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdkv.config import Address
 from pdkv.control.endpoint import Endpoint
 from pdkv.control.messages import DONE, Hello
+from pdkv.parse import Address
 
 
 def take_turns(endpoint, receiver, until):

@@ -12,9 +12,9 @@ import pdkv
 from pdkv.cache.layout import Cut, Selection
 from pdkv.control import messages
 from pdkv.control.messages import MalformedFrameError, VersionError
-from pdkv.core.actions import Answer, Copy, JobResult, Run, UnlinkClusters
-from pdkv.core.context import Context
 from pdkv.core.node import Node
+from pdkv.core.runtime.effects import Answer, Copy, JobResult, Run, UnlinkClusters
+from pdkv.core.runtime.runtime import Context
 from pdkv.status import OK
 from pdkv.ticket import Prompt
 from tests.engines import make_cache

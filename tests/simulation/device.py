@@ -8,10 +8,10 @@ import numpy as np
 import pdkv
 from pdkv.cache.copier import NativeCopier
 from pdkv.control.messages import FEATURES, RankInfo
-from pdkv.core.actions import JobResult
-from pdkv.core.area import AreaSize
+from pdkv.core.decode.puller import PullerConfig
 from pdkv.core.policy import UNSETTLED
-from pdkv.core.puller import PullerConfig
+from pdkv.core.runtime.area import AreaSize
+from pdkv.core.runtime.effects import JobResult
 from pdkv.status import OK, Outcome, Status
 from tests.simulation.world import require
 

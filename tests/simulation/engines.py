@@ -7,8 +7,8 @@ import numpy as np
 
 import pdkv
 from pdkv.control.messages import Reader
+from pdkv.core.decode.transfer import Order
 from pdkv.core.node import State
-from pdkv.core.transfer import Order
 from pdkv.ticket import Prompt
 from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
 from tests.simulation.released import Slots

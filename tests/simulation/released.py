@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from pdkv.control.messages import Attach, Claim, Staged, Welcome
-from pdkv.core.area import Area
-from pdkv.core.kernel import Tokens
+from pdkv.core.runtime.area import Area
+from pdkv.core.runtime.kernel import Tokens
 
 
 class Slots(Area):

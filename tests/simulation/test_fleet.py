@@ -8,13 +8,13 @@ from collections import Counter
 
 import pytest
 
-from pdkv.core.clusters import Unlinker
-from pdkv.core.desk import Desk
-from pdkv.core.link import Link
-from pdkv.core.rank import Rank
-from pdkv.core.staging import Staging
-from pdkv.core.transfer import Transfer
-from pdkv.core.wave import Mover
+from pdkv.core.decode.mover import Mover
+from pdkv.core.decode.transfer import Transfer
+from pdkv.core.links.batcher import Unlinker
+from pdkv.core.links.link import Link
+from pdkv.core.prompt.desk import Desk
+from pdkv.core.prompt.rank import Rank
+from pdkv.core.prompt.staging import Staging
 from tests import ROOT
 from tests.simulation.fleet import simulate
 from tests.simulation.world import Violation

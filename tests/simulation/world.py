@@ -10,9 +10,9 @@ from collections import Counter
 from msgspec.structs import replace
 
 from pdkv.control.messages import Stage
-from pdkv.core.actions import Answer, HangUp, Note, Run, Send
-from pdkv.core.context import Context
 from pdkv.core.node import Node
+from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
+from pdkv.core.runtime.runtime import Context
 from pdkv.status import Outcome, Status
 from tests.simulation.released import as_heard, as_sent
 

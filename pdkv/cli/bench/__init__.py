@@ -22,7 +22,7 @@ from pdkv.cli.rig.decode import Way
 from pdkv.cli.rig.pair import Pair
 from pdkv.cli.rig.prompt import Host
 from pdkv.cli.rig.workloads import WORKLOADS, Arrangement, Side
-from pdkv.config import invalid, is_loopback, parse_address, parse_seconds
+from pdkv.parse import invalid, is_loopback, parse_address, parse_seconds
 from pdkv.sim.config import TRANSPORTS
 
 _SETTINGS = ("listen", "advertise", "ports", "secret_file", "insecure", "backend", "path")

@@ -13,8 +13,8 @@ import pdkv
 from pdkv.cli.rig.gauge import Growth
 from pdkv.cli.rig.prompt import Host, LocalPrompt
 from pdkv.cli.rig.workloads import Side
-from pdkv.config import Address
 from pdkv.control.keys import derive
+from pdkv.parse import Address
 
 _ANSWER_SECONDS = 300  # filling a cache on an NPU is the slowest request
 _MAX_MESSAGE = 16 << 20

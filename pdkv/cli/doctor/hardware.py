@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import pdkv
-from pdkv.agents.settings import Settings
 from pdkv.cli.doctor import contract, questions
 from pdkv.cli.doctor.findings import Finding
 from pdkv.cli.doctor.library import Subject
 from pdkv.cli.doctor.pulls import verified_pull
 from pdkv.cli.doctor.questions import Answer
 from pdkv.errors import InvalidArgumentError, PdkvError
+from pdkv.settings import Settings
 
 REPORT_VERSION = 1
 

@@ -9,9 +9,9 @@ import numpy as np
 
 import pdkv
 from pdkv import _native, sim
-from pdkv.agents.settings import Settings
 from pdkv.cli.doctor.findings import Finding
-from pdkv.config import is_loopback
+from pdkv.parse import is_loopback
+from pdkv.settings import Settings
 
 _SHORTEST_SECRET = 16
 _PORTS_PER_DEVICE = 2

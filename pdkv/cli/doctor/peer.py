@@ -6,18 +6,18 @@ from collections.abc import Generator, Iterator
 from concurrent import futures
 from typing import Any
 
-from pdkv.agents.device import Device
-from pdkv.agents.settings import Settings
-from pdkv.agents.visitor import Visitor
-from pdkv.agents.workers import Workers
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cli.doctor.findings import Finding
-from pdkv.config import Address, parse_address
 from pdkv.control import messages
 from pdkv.control.messages import Attach, Detach, Hello, Inspect, RankInfo, Report, Welcome
-from pdkv.core.actions import Job, JobResult, LinkClusters, Measure, UnlinkClusters
-from pdkv.core.cost import loss
+from pdkv.core.planning.cost import loss
+from pdkv.core.runtime.effects import Job, JobResult, LinkClusters, Measure, UnlinkClusters
+from pdkv.driver.client import Visitor
+from pdkv.driver.executor import Device
+from pdkv.driver.workers import Workers
 from pdkv.errors import PdkvError
+from pdkv.parse import Address, parse_address
+from pdkv.settings import Settings
 from pdkv.status import Outcome, Status
 
 _ZEROMQ_GREETING = b"\xff"

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 import pdkv
-from pdkv.agents.settings import Settings
 from pdkv.cache.memory import torch_for
 from pdkv.cli.doctor.library import PATIENCE, read, write
 from pdkv.cli.doctor.probe import noise
 from pdkv.cli.doctor.questions import Answer
 from pdkv.cli.rig.child import Child
+from pdkv.settings import Settings
 
 # One block of one tensor is 32 KiB, as in a 70B model over eight devices.
 _BLOCKS, _BLOCK_SIZE, _PAGE = 128, 128, 32 << 10

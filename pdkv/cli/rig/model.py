@@ -8,8 +8,8 @@ from typing import Any
 
 import pdkv
 from pdkv.cli.rig.prompt import LOOPBACK
-from pdkv.config import quoted
 from pdkv.optional import require
+from pdkv.parse import quoted
 
 _REMEDY = "install pdkv's 'model' extra: in its checkout, pip install '.[model]'"
 

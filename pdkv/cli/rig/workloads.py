@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from pdkv.cache.layout import TOKEN_ORDERS
-from pdkv.config import invalid, parse_int
+from pdkv.parse import invalid, parse_int
 
 ITEM_BYTES = 2  # every workload is float16
 MOST_RANKS = 64  # each is a process

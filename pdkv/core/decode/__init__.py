@@ -1,0 +1,1 @@
+"""The decode side: running pulls, and holds on the offers of waiting requests."""

@@ -1,0 +1,157 @@
+"""The decode side of one device: its peers and its running pulls."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pdkv.cache.layout import Layout
+from pdkv.core import limits
+from pdkv.core.decode.holds import Holds
+from pdkv.core.decode.result import PullResult
+from pdkv.core.decode.transfer import Order, Transfer
+from pdkv.core.links.peers import Peers
+from pdkv.core.planning.cost import HOST_COPY, CopyCost, curve_of
+from pdkv.core.planning.sources import route
+from pdkv.core.policy import EFFECTS, Action
+from pdkv.core.runtime.area import Area, AreaSize
+from pdkv.core.runtime.attempts import Attempts
+from pdkv.core.runtime.kernel import Signal, Tokens
+from pdkv.core.runtime.runtime import Context
+from pdkv.status import Outcome, Status
+from pdkv.ticket import Ticket
+
+# A pull that ends in one of these says nothing against its peer.
+_OUR_OWN = (Status.NO_FREE_BLOCK, Status.BLOCKS_OUT_OF_MEMORY)
+
+
+@dataclass(frozen=True)
+class PullerConfig:
+    cluster: int
+    layout: Layout
+    staging: AreaSize
+    path: str = "auto"
+    read_cost: float | None = None
+    copy_cost: CopyCost = HOST_COPY
+    hixl: bool = False  # the library's other backend
+
+
+class Puller:
+    def __init__(self, context: Context, config: PullerConfig, holds: Holds) -> None:
+        self.context = context
+        self.layout = config.layout
+        self.copy_cost = config.copy_cost
+        self.holds = holds
+        self.area = Area(context, config.staging)
+        self.peers = Peers(
+            context,
+            config.cluster,
+            None if config.read_cost is None else curve_of(config.read_cost),
+            functools.partial(
+                route,
+                config.layout,
+                slot_bytes=config.staging.slot_bytes,
+                path=config.path,
+                salt=config.cluster,
+            ),
+            hixl=config.hixl,
+        )
+        self.transfers: dict[str, Transfer] = {}  # by attempt
+        self._offers: dict[str, int] = {}  # how many pulls of each are running
+        self._pools: dict[Any, tuple[Tokens, int]] = {}
+        self._idle = context.resolved(None)
+        self._retired: Outcome | None = None
+
+    def pull(self, order: Order, on_end: Callable[[PullResult | None], object]) -> None:
+        if len(self.transfers) >= limits.PULLS:
+            message = f"this agent already has {limits.PULLS} pulls, which is its limit"
+            order.refusal = Outcome(Status.LINK_BUSY, message)
+        order.refusal = self._retired or order.refusal
+        if not self.transfers:
+            self._idle = Signal(self.context)
+        transfer = self.transfers[order.reader.attempt] = Transfer(self, order)
+        self._offers[order.ticket.offer] = self._offers.get(order.ticket.offer, 0) + 1
+        if order.pool is not None:
+            turns, users = self._pools.get(order.pool) or (Tokens(self.context, 1), 0)
+            self._pools[order.pool] = turns, users + 1
+        self.context.spawn(self._run(transfer, on_end))
+
+    async def _run(self, transfer: Transfer, on_end: Callable[[PullResult | None], object]) -> None:
+        result, order = await transfer.run(), transfer.order
+        del self.transfers[order.reader.attempt]
+        if others := self._offers.pop(order.ticket.offer) - 1:
+            self._offers[order.ticket.offer] = others
+        if order.pool is not None:
+            turns, users = self._pools.pop(order.pool)
+            if users > 1:
+                self._pools[order.pool] = turns, users - 1
+        if result and result.ok and result.nbytes:
+            self.peers.breakers.forget(order.ticket.address)
+        on_end(result)
+        if not self.transfers:
+            self._idle.set(None)
+
+    def refuse(self, name: str, cause: str, blocks: list[int], skip: int, total: int) -> PullResult:
+        """The result of a pull whose ticket cannot be used."""
+        status, size = Status.PARAM_INVALID, self.layout.block_size
+        attempts = Attempts(self.context, f"request {name!r}")
+        attempts.record(Outcome(status, cause), Action.REJECT)
+        loaded = min(skip // size * size, total)
+        self.context.counters.count_pull(status, loaded, 0, total - loaded, 0.0)
+        kept, log = blocks[: self.layout.blocks_for(loaded)], tuple(attempts.log)
+        return PullResult(status, cause, loaded, range(loaded, total), kept, log, 0, 0, 0.0)
+
+    def is_pulling(self, ticket: Ticket) -> bool:
+        return ticket.offer in self._offers
+
+    def cancel(self, attempt: str) -> None:
+        if transfer := self.transfers.get(attempt):
+            transfer.stop(Outcome(Status.REQUEST_ALREADY_COMPLETED, "the pull was cancelled"))
+
+    def turns_at(self, pool: Any) -> Tokens:
+        return self._pools[pool][0]
+
+    def blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
+        """A pull has given up. If its peer is at fault, that counts towards the breaker."""
+        policy = self.context.policy
+        weight = 1
+        if action is Action.QUARANTINE:
+            weight = policy.breaker_failures
+            for transfer in self.transfers.values():
+                if transfer.order.ticket.address == ticket.address:
+                    transfer.distrust(cause)
+        elif cause.status in _OUR_OWN or not (
+            EFFECTS[policy.action(cause.status)].again or cause.status is Status.CACHE_INCOMPATIBLE
+        ):
+            return
+        if not self._retired:
+            self.peers.breakers.failed(ticket.address, ticket.incarnation, cause, weight)
+
+    def idle(self) -> Signal[None]:
+        return self._idle
+
+    async def retire(self, cause: Outcome) -> None:
+        """End every pull, then every link. A link whose call is stuck is left behind."""
+        context = self.context
+        self._retired = cause
+        self.peers.breakers.forget_all()
+        for transfer in self.transfers.values():
+            transfer.stop(cause)
+        await self._idle
+        links = context.all_of(link.detached for link in self.peers.links.shut())
+        await context.wait(links, seconds=context.policy.call_timeout)
+
+    def stats(self) -> dict[str, Any]:
+        transfers = self.transfers.values()
+        moving = sum(transfer.moving for transfer in transfers)
+        return {
+            "num_blocks": self.layout.num_blocks,
+            "block_size": self.layout.block_size,
+            "links": sum(link.up for link in self.peers.links.by_cluster.values()),
+            "open_breakers": self.peers.breakers.open,
+            "pulls_running": moving,
+            "pulls_waiting": len(transfers) - moving,
+            "pulling_tokens": sum(transfer.order.ticket.num_tokens for transfer in transfers),
+            "staging_bytes": self.area.size.nbytes,
+            "staging_bytes_used": self.area.used,
+        }

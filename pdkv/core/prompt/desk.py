@@ -1,0 +1,273 @@
+"""The lease desk: an engine's offers. While an offer is here, its blocks are as they were."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pdkv.control.messages import (
+    DONE,
+    Claim,
+    Claimed,
+    Confirm,
+    DeskRequest,
+    Hold,
+    NotReady,
+    RankInfo,
+    Release,
+    Reply,
+    refuse,
+)
+from pdkv.core import limits
+from pdkv.core.policy import Action
+from pdkv.core.prompt.offer import Offer, Released
+from pdkv.core.runtime.kernel import Signal
+from pdkv.core.runtime.runtime import Context
+from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
+from pdkv.status import Status
+from pdkv.ticket import TICKET_VERSION, Prompt, Ticket
+
+_READY_PATIENCE = 0.02  # far below any call timeout, so that a slow event is not a silent desk
+
+
+class Desk:
+    """Serves one set of ranks under one incarnation. If either changes, it is replaced."""
+
+    def __init__(
+        self,
+        context: Context,
+        address: str,
+        ranks: Sequence[RankInfo],
+        lease: float,
+        on_release: Callable[[Released], object],
+    ) -> None:
+        self.incarnation = context.fresh_id()
+        self.ranks = tuple(ranks)
+        self.block_size = ranks[0].layout.block_size
+        self.num_blocks = min(rank.layout.num_blocks for rank in ranks)
+        self.retired = False
+        self._context = context
+        self._address = address
+        self._lease = lease
+        self._on_release = on_release
+        self._offers: dict[str, Offer] = {}
+        self._by_request: dict[str, Offer] = {}
+        self._ended: OrderedDict[str, tuple[str, tuple[str, ...]]] = OrderedDict()
+        self._idle: Signal[None] | None = None
+
+    def offer(
+        self,
+        request_id: str,
+        blocks: list[int],
+        num_tokens: int,
+        prompt: Prompt,
+        readers: int | None = 1,
+        ready: object = None,
+        needs: tuple[str, ...] = (),
+    ) -> Ticket:
+        context = self._context
+        if first := self._by_request.get(request_id):
+            return self._offer_again(first, blocks, num_tokens, prompt, readers)
+        if len(self._offers) >= limits.OFFERS:
+            raise AgentUnhealthyError(
+                f"{limits.OFFERS} offers are open, which is the limit; wait for released()",
+                reason="overloaded",
+                details={"offers_open": len(self._offers)},
+            )
+        name = context.fresh_id()
+        ticket = Ticket(
+            TICKET_VERSION,
+            self._address,
+            self.incarnation,
+            name,
+            num_tokens,
+            self._lease,
+            readers is None,
+            prompt.digest(name, num_tokens),
+        )
+        expiry = context.now + self._lease
+        offer = Offer(request_id, blocks, readers, ticket, context.now, expiry, needs)
+        self._offers[name] = self._by_request[request_id] = offer
+        offer.timer = context.after(self._lease, lambda: self._expire(offer))
+        context.counters.offers += 1
+        if ready is not None:
+            offer.readable = Signal(context)
+            context.spawn(self._await_event(offer, offer.readable, ready))
+        return ticket
+
+    def _offer_again(
+        self, first: Offer, blocks: list[int], num_tokens: int, prompt: Prompt, readers: int | None
+    ) -> Ticket:
+        if readers is not None or first.readers is not None:
+            raise InvalidArgumentError(
+                f"request {first.request_id!r} is already on offer; use a new id, or wait for "
+                "released()",
+                status=Status.REPEAT_REQUEST,
+            )
+        ticket = first.ticket
+        again = blocks, num_tokens, prompt.digest(ticket.offer, num_tokens)
+        reuse = self._context.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
+        if first.revoked or not reuse or again != (first.blocks, ticket.num_tokens, ticket.digest):
+            raise InvalidArgumentError(
+                f"the shared prefix {first.request_id!r} exists and cannot be reused for this "
+                "offer; revoke it and wait for released(), or use a new id",
+                status=Status.PREFIX_ALREADY_EXIST,
+            )
+        return ticket
+
+    async def _await_event(self, offer: Offer, readable: Signal[None], event: object) -> None:
+        outcome = await self._context.passes(event, readable)
+        if not outcome.ok and not readable.done:
+            self._context.note("error", f"request {offer.request_id!r}: {outcome.message}")
+            self._release(offer, "revoked")
+        readable.set(None)
+
+    def revoke(self, request_id: str) -> None:
+        """Refuse new readers. Those who are reading keep the blocks until their lease ends."""
+        if (offer := self._by_request.get(request_id)) and not offer.revoked:
+            offer.revoked = True
+            if offer.readable and not offer.readable.done:
+                offer.claims.clear()
+            offer.expiry = max(offer.claims.values(), default=0.0)
+            self._release_if_finished(offer)
+
+    def serve(self, request: DeskRequest) -> Reply | Signal[Reply]:
+        offer = self._offers.get(request.offer)
+        if offer is None or request.incarnation != self.incarnation:
+            return self._too_late(request)
+        if isinstance(request, Claim):
+            return self._claim(offer, request)
+        if isinstance(request, Hold):
+            if self._renew(offer):
+                return DONE
+            return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is no longer renewed")
+        if isinstance(request, Confirm):
+            attempt = request.reader.attempt
+            if attempt in offer.claims and not request.release:
+                self._renew(offer, attempt)
+            elif attempt in offer.claims:
+                if offer.readers is not None or offer.revoked:
+                    offer.confirmed.append(attempt)
+                offer.report(request.reader)
+        elif not (
+            offer.report(request.reader)
+            if isinstance(request, Release)
+            else offer.give_up_seat(request.holder)
+        ):
+            self._context.counters.late_messages += 1
+        self._release_if_finished(offer)
+        return DONE
+
+    def _too_late(self, request: DeskRequest) -> Reply:
+        self._context.counters.late_messages += 1
+        if request.incarnation != self.incarnation:
+            return refuse(Status.KV_CACHE_NOT_EXIST, "it has restarted since it made the offer")
+        reason, confirmed = self._ended.get(request.offer, ("unknown", ()))
+        if isinstance(request, Confirm) and request.release and request.reader.attempt in confirmed:
+            return DONE  # our first answer was lost
+        if reason in ("pulled", "discarded"):
+            return refuse(Status.REQUEST_ALREADY_COMPLETED, f"the offer was already {reason}")
+        return refuse(Status.KV_CACHE_NOT_EXIST, f"the offer is {reason}")
+
+    def _claim(self, offer: Offer, claim: Claim) -> Reply | Signal[Reply]:
+        ticket, attempt = offer.ticket, claim.reader.attempt
+        if (claim.num_tokens, claim.digest) != (ticket.num_tokens, ticket.digest):
+            return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is for other tokens")
+        for feature in offer.needs:
+            if feature not in claim.features:
+                cause = f"the offer needs the feature {feature!r}; upgrade the decode side"
+                return refuse(Status.FEATURE_NOT_ENABLED, cause)
+        if attempt not in offer.claims:
+            if offer.revoked:
+                return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")
+            if refusal := offer.admit(claim.reader):
+                return refusal
+            offer.claims[attempt] = offer.expiry
+        offer.claimed = True
+        self._renew(offer, attempt)
+        claimed = Claimed(offer.blocks[: -(-ticket.num_tokens // self.block_size)])
+        if offer.readable is None or offer.readable.done:
+            return claimed
+
+        async def when_readable(readable: Signal[None]) -> Reply:
+            await self._context.wait(readable, seconds=_READY_PATIENCE)
+            if ticket.offer not in self._offers:
+                return self._too_late(claim)
+            return claimed if readable.done else NotReady()
+
+        return self._context.spawn(when_readable(offer.readable))
+
+    def _renew(self, offer: Offer, attempt: str | None = None) -> bool:
+        now = self._context.now
+        too_old = offer.readers is not None and now - offer.made > self._context.policy.max_hold
+        if offer.revoked or too_old:
+            return False
+        offer.expiry = now + self._lease
+        if attempt:
+            offer.claims[attempt] = offer.expiry
+        return True
+
+    def _expire(self, offer: Offer) -> None:
+        context = self._context
+        if offer.readers is None and not offer.revoked:  # only its readers' claims expire
+            offer.claims = {who: end for who, end in offer.claims.items() if end > context.now}
+            offer.expiry = context.now + self._lease
+        if offer.expiry > context.now:
+            offer.timer = context.after(offer.expiry - context.now, lambda: self._expire(offer))
+        else:
+            self._release(offer, "revoked" if offer.revoked else "expired")
+
+    def _release_if_finished(self, offer: Offer) -> None:
+        if offer.finished:
+            reason = "revoked" if offer.revoked else "pulled" if offer.claimed else "discarded"
+            self._release(offer, reason)
+
+    def _release(self, offer: Offer, reason: str) -> None:
+        del self._offers[offer.ticket.offer], self._by_request[offer.request_id]
+        if offer.timer:
+            offer.timer.cancel()
+        if offer.readable:
+            offer.readable.set(None)
+        self._ended[offer.ticket.offer] = reason, tuple(offer.confirmed)
+        if len(self._ended) > limits.REMEMBERED_OFFERS:
+            self._ended.popitem(last=False)
+        self._context.counters.released[reason] += 1
+        if reason == "expired":
+            self._context.note("warning", f"request {offer.request_id!r}: its offer has expired")
+        self._on_release(Released(offer.request_id, offer.blocks, reason))
+        if self._idle and not self._offers:
+            self._idle.set(None)
+
+    def idle(self) -> Signal[None]:
+        if not self._offers:
+            return self._context.resolved(None)
+        if self._idle is None or self._idle.done:
+            self._idle = Signal(self._context)
+        return self._idle
+
+    def revoke_shared(self) -> None:
+        for offer in [offer for offer in self._offers.values() if offer.readers is None]:
+            self.revoke(offer.request_id)
+
+    async def retire(self) -> None:
+        """Give running pulls a moment to finish, then take everything back."""
+        self.retired = True
+        for request_id in list(self._by_request):
+            self.revoke(request_id)
+        await self._context.wait(self.idle(), seconds=self._context.policy.call_timeout)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Take everything back now. That is safe, since none of it will be confirmed again."""
+        self.retired = True
+        for offer in list(self._offers.values()):
+            self._release(offer, "revoked")
+
+    def stats(self) -> dict[str, Any]:
+        offers = self._offers.values()
+        return {
+            "num_blocks": self.num_blocks,
+            "block_size": self.block_size,
+            "offers_open": len(offers),
+            "offered_tokens": sum(offer.ticket.num_tokens for offer in offers),
+            "claims_open": sum(len(offer.claims) for offer in offers),
+        }

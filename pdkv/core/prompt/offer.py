@@ -1,0 +1,92 @@
+"""One offer, and who may read it."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from pdkv.control.messages import Reader, Refusal, refuse
+from pdkv.core.runtime.kernel import Signal, Timer
+from pdkv.status import Status
+from pdkv.ticket import Ticket
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    """An offer has ended, and `blocks` are the caller's again.
+
+    `reason` is "pulled", "discarded", "revoked" or "expired".
+    """
+
+    request_id: str
+    blocks: list[int]
+    reason: str
+
+
+class _Seat(Struct):
+    """One reader: an engine, each of whose ranks must report."""
+
+    world_size: int
+    attempts: dict[int, str] = {}
+    reported: set[int] = set()
+
+
+class Offer(Struct):
+    request_id: str
+    blocks: list[int]
+    readers: int | None
+    ticket: Ticket
+    made: float
+    expiry: float
+    needs: tuple[str, ...] = ()  # features without which a reader would misread it
+    timer: Timer | None = None
+    readable: Signal[None] | None = None  # None: at once
+    revoked: bool = False
+    claimed: bool = False
+    claims: dict[str, float] = {}  # attempts reading now, and until when
+    confirmed: list[str] = []  # attempts that released it while held
+    seats: dict[str, _Seat] = {}
+
+    def admit(self, reader: Reader) -> Refusal | None:
+        """Seat the reader, unless that would harm those who came first."""
+        if self.readers is None:
+            return None
+        seat = self.seats.get(reader.name)
+        if seat is None:
+            if len(self.seats) >= self.readers:
+                return refuse(Status.REPEAT_REQUEST, f"the offer has its {self.readers} reader(s)")
+            seat = self.seats[reader.name] = _Seat(reader.world_size)
+        if reader.rank in seat.reported:
+            return refuse(Status.REQUEST_ALREADY_COMPLETED, "this reader has spent the ticket")
+        if (
+            reader.world_size != seat.world_size
+            or reader.rank >= seat.world_size
+            or seat.attempts.setdefault(reader.rank, reader.attempt) != reader.attempt
+        ):
+            return refuse(Status.REPEAT_REQUEST, "another pull has this request id and rank")
+        return None
+
+    def report(self, reader: Reader) -> bool:
+        """The reader will read no more. False if that is no news."""
+        self.claims.pop(reader.attempt, None)
+        if self.admit(reader):
+            return False
+        if self.readers is not None:
+            self.seats[reader.name].reported.add(reader.rank)
+        return True
+
+    def give_up_seat(self, holder: str) -> bool:
+        """Take one unclaimed seat out of use, unless this holder has had one."""
+        pulled = any(
+            attempt.startswith(holder)
+            for seat in self.seats.values()
+            for attempt in seat.attempts.values()
+        )
+        return not pulled and self.report(Reader(holder, 0, 1, holder))
+
+    @property
+    def finished(self) -> bool:
+        if self.revoked:
+            return not self.claims
+        return len(self.seats) == self.readers and all(
+            len(seat.reported) == seat.world_size for seat in self.seats.values()
+        )

@@ -1,0 +1,1 @@
+"""What every part of the core runs on: coroutines, requests, jobs and retries."""

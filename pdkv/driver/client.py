@@ -1,0 +1,29 @@
+"""Asks agents on their control ports how they are, for the monitor and the doctor."""
+
+from collections.abc import Sequence
+
+from pdkv.control.messages import Reply, Request
+from pdkv.driver.loop import Loop
+from pdkv.settings import Settings
+
+
+class Visitor:
+    """Thread-safe, and listens nowhere. Connections stay open between questions."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._loop = Loop(settings, "visitor", listen=False)
+
+    def ask(self, addresses: Sequence[str], request: Request) -> list[Reply]:
+        """Ask every `ip:port` at once. One that fails or is silent gives a Refusal in its place."""
+        context = self._loop.node.context
+        for address in addresses:
+            self._settings._check_reach(address)
+
+        async def ask() -> list[Reply]:
+            return await context.all_of(context.request(at, request) for at in addresses)
+
+        return self._loop.call(ask)
+
+    def close(self) -> None:
+        self._loop.stop()

@@ -1,0 +1,123 @@
+"""One device's side of the core's jobs: the library, the copies and the caller's own hooks."""
+
+import secrets
+import time
+from typing import Any
+
+from pdkv.backend.datadist import DataDist, outcome_of
+from pdkv.cache.copier import copier_for
+from pdkv.cache.kv_cache import KVCache
+from pdkv.control.keys import derive
+from pdkv.control.messages import FEATURES, RankInfo
+from pdkv.core.decode.puller import PullerConfig
+from pdkv.core.planning.cost import DEVICE_COPY, HOST_COPY
+from pdkv.core.runtime import effects as actions
+from pdkv.core.runtime.area import AreaSize
+from pdkv.core.runtime.effects import Job, JobResult
+from pdkv.errors import InvalidArgumentError
+from pdkv.parse import invalid
+from pdkv.settings import Settings
+from pdkv.status import OK, Outcome, Status
+
+
+class Device:
+    """Lives from a start or a wake to a sleep or a close, under a cluster id of its own."""
+
+    def __init__(self, cache: KVCache, settings: Settings, *, serves: bool) -> None:
+        if not isinstance(cache, KVCache):
+            raise invalid("cache", type(cache), "a pdkv.KVCache")
+        self._staging = staging = AreaSize.of(settings.staging_bytes)
+        if not cache._layout.registered and not staging.nbytes:
+            raise InvalidArgumentError(
+                f"the library cannot register this cache ({cache._layout.unregistrable}), so it "
+                f"must be staged, but staging_bytes is {settings.staging_bytes}"
+            )
+        self._cache = cache
+        self._settings = settings
+        self._cluster = 1 + secrets.randbits(62)
+        self._copier = copier_for(cache)  # first, so that its failure leaves no library open
+        self._library = DataDist(
+            cache,
+            backend=settings.backend,
+            options=settings.backend_options,
+            cluster=self._cluster,
+            serves=serves,
+            bind=settings.listen.host,
+            advertise=settings.host,
+            ports=settings.ports,
+            timeout=settings.policy.call_timeout,
+            link_keys=[derive(secret).link for secret in settings.secret],
+            staging=(staging.nbytes, staging.page_bytes),
+        )
+
+    def rank_info(self, address: str) -> RankInfo:
+        return RankInfo(
+            address,
+            f"{self._settings.host}:{self._library.port}",
+            self._cluster,
+            self._cache._layout,
+            self._staging.slot_bytes,
+            self._library.staging.cache_id if self._library.staging else 0,
+            FEATURES,
+            self._staging.nbytes,
+            self._staging.page_bytes,
+        )
+
+    def puller_config(self) -> PullerConfig:
+        return PullerConfig(
+            self._cluster,
+            self._cache._layout,
+            self._staging,
+            self._settings.path,
+            self._settings.read_cost,
+            HOST_COPY if self._cache.device == "cpu" else DEVICE_COPY,
+            self._library.hixl,
+        )
+
+    def run(self, job: Job) -> JobResult:
+        started = time.perf_counter()
+        try:
+            value = self._run(job)
+        except BaseException as error:  # the core must hear of the end of every job
+            outcome = outcome_of(error)
+            if isinstance(job, actions.Copy | actions.Zero):
+                outcome = Outcome(Status.COPY_CACHE_FAILED, outcome.message)
+            elif isinstance(job, actions.QueryEvent):
+                outcome = Outcome(Status.PARAM_INVALID, f"the event failed: {outcome.message}")
+            return JobResult(outcome)
+        return JobResult(OK, value, time.perf_counter() - started)
+
+    def _run(self, job: Job) -> Any:
+        library, staging = self._library, self._library.staging
+        match job:
+            case actions.ReadBlocks():
+                library.blocks.read(job.cluster, job.calls, job.pairs)
+            case actions.ReadRange():
+                assert staging
+                place = job.there, job.here, job.nbytes, job.unit
+                if job.staging_id is None:
+                    staging.read_pages(job.cluster, *place)
+                else:
+                    staging.read_entries(job.cluster, job.staging_id, *place)
+            case actions.Copy():
+                assert staging
+                self._copier.copy(job.selection, staging.memory[job.offset :], gather=job.gather)
+            case actions.Zero():
+                self._copier.zero(job.blocks)
+            case actions.LinkClusters():
+                return library.link(job.ranks, job.timeout)
+            case actions.UnlinkClusters():
+                return library.unlink(job.clusters)
+            case actions.Measure():
+                assert staging
+                return staging.measure(job.cluster, job.seconds)
+            case actions.TakeBlocks():
+                return job.pool._take(job.count, job.reclaim)
+            case actions.FreeBlocks():
+                job.pool.free(job.blocks)
+            case actions.QueryEvent():
+                return bool(job.event.query())
+        return None
+
+    def close(self) -> None:
+        self._library.close()

@@ -1,0 +1,176 @@
+"""Every agent's settings: one set of names and checks for arguments and PDKV_* variables."""
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pdkv.core.policy import Policy, parse_policy
+from pdkv.errors import InvalidArgumentError
+from pdkv.parse import (
+    WILDCARD,
+    Address,
+    invalid,
+    is_loopback,
+    parse_address,
+    parse_bytes,
+    parse_choice,
+    parse_flag,
+    parse_host,
+    parse_mapping,
+    parse_ports,
+    parse_seconds,
+    unknown_name,
+)
+
+_SIMULATOR_VARIABLES = (
+    "PDKV_SIM_COPIER",
+    "PDKV_SIM_FAULTS",
+    "PDKV_SIM_PROFILE",
+    "PDKV_SIM_RELEASE",
+    "PDKV_SIM_TRANSPORT",
+)
+
+
+def _parse_secrets(name: str, value: object) -> tuple[bytes, ...]:
+    """One secret; or several, as a list, a JSON list or lines. No error shows the value."""
+    if isinstance(value, str) and value.strip().startswith("["):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise InvalidArgumentError(f"{name} starts with '[' but is not a JSON list") from None
+    elif isinstance(value, str):
+        value = [line for line in value.splitlines() if line.strip()]
+    given: Any = value if isinstance(value, list | tuple) else [value]
+    secrets = tuple(each.strip().encode() if isinstance(each, str) else each for each in given)
+    if not secrets or not all(isinstance(each, bytes) and each for each in secrets):
+        raise InvalidArgumentError(
+            f"{name} must hold text that is not empty; `openssl rand -hex 32` makes a good secret"
+        )
+    return secrets
+
+
+def _read_secrets(name: str, value: Any) -> tuple[bytes, ...]:
+    path = Path(str(value).strip()).expanduser()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:
+            raise ValueError("it has NUL bytes")
+    except OSError as error:
+        raise InvalidArgumentError(f"{name}: cannot read {str(path)!r}: {error.strerror}") from None
+    except ValueError:
+        raise InvalidArgumentError(f"{name}: {str(path)!r} is not UTF-8 text") from None
+    return _parse_secrets(f"{name} ({path})", text)
+
+
+def _parse_backend(name: str, value: object) -> object:
+    if isinstance(value, str):
+        return parse_choice(name, value, ("auto", "ascend", "sim"))
+    if not hasattr(value, "LLMDataDist"):
+        raise invalid(name, value, "'auto', 'ascend', 'sim' or a module like llm_datadist")
+    return value
+
+
+_PARSERS: Mapping[str, Callable[[str, Any], object]] = {
+    "listen": partial(parse_address, any_port=True),
+    "advertise": parse_host,
+    "ports": parse_ports,
+    "secret": _parse_secrets,
+    "secret_file": _read_secrets,
+    "insecure": parse_flag,
+    "backend": _parse_backend,
+    "backend_options": parse_mapping,
+    "lease": parse_seconds,
+    "staging_bytes": parse_bytes,
+    "path": partial(parse_choice, choices=("auto", "direct", "staged")),
+    "read_cost": partial(parse_seconds, zero=True),
+    "policy": parse_policy,
+}
+_VARIABLES = {f"PDKV_{name.upper()}": name for name in _PARSERS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Checked settings. Make them with `Settings.load`; docs/configuration.md describes each."""
+
+    listen: Address = Address("127.0.0.1", 0)  # noqa: RUF009
+    advertise: str | None = None
+    ports: range | None = None
+    secret: tuple[bytes, ...] = dataclasses.field(default=(), repr=False)
+    insecure: bool = False
+    backend: Any = "auto"
+    backend_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    lease: float = 30.0
+    staging_bytes: int = 128 << 20
+    path: str = "auto"
+    read_cost: float | None = None
+    policy: Policy = dataclasses.field(default_factory=Policy)
+
+    @classmethod
+    def load(cls, /, **given: Any) -> "Settings":
+        """The given values, else the PDKV_* variables, else the defaults. None is not given."""
+        for name in given.keys() - _PARSERS:
+            raise unknown_name("setting", name, _PARSERS)
+        arguments = {name: (name, value) for name, value in given.items() if value is not None}
+        variables = _from_environment()
+        if arguments.keys() & {"secret", "secret_file"}:
+            variables = {name: v for name, v in variables.items() if not name.startswith("secret")}
+        chosen = variables | arguments
+        if "secret" in chosen and "secret_file" in chosen:
+            both = f"{chosen['secret'][0]} and {chosen['secret_file'][0]}"
+            raise InvalidArgumentError(f"{both} are both set; keep one")
+        values: dict[str, Any] = {
+            name.removesuffix("_file"): _PARSERS[name](source, value)
+            for name, (source, value) in chosen.items()
+        }
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        if self.host == WILDCARD:
+            raise InvalidArgumentError(
+                f"listen={self.listen} names no host that peers can dial; set advertise= to this "
+                "host's address"
+            )
+        self._check_reach(self.listen.host)
+        self._check_reach(self.host)
+
+    @property
+    def host(self) -> str:
+        """The host that peers dial, and that links start from."""
+        return self.advertise or self.listen.host
+
+    def _check_reach(self, address: str) -> None:
+        """Refuse to listen on, or to dial, anything but loopback without a secret."""
+        if not (is_loopback(address) or self.secret or self.insecure):
+            raise InvalidArgumentError(
+                f"{address} is not loopback, so it needs a secret (secret=, PDKV_SECRET or "
+                "PDKV_SECRET_FILE), or insecure=True on a network that you trust"
+            )
+
+    def for_engine(self, index: int) -> dict[str, Any]:
+        """The keyword arguments for engine `index` of a pool: it listens on PORT + index."""
+        return self._arguments(self.listen.for_engine(index))
+
+    def for_rank(self) -> dict[str, Any]:
+        """The keyword arguments for a rank, which leaves the control port to its engine."""
+        return self._arguments(Address(self.listen.host, 0))
+
+    def _arguments(self, listen: Address) -> dict[str, Any]:
+        return vars(self) | {"listen": listen, "secret": self.secret or None}
+
+
+def _from_environment() -> dict[str, tuple[str, Any]]:
+    found = {}
+    for variable, value in os.environ.items():
+        if variable in _VARIABLES:
+            if value.strip():
+                found[_VARIABLES[variable]] = variable, value
+        elif variable.startswith("PDKV_") and variable not in _SIMULATOR_VARIABLES:
+            # Only a warning: Kubernetes makes such variables for a service named pdkv.
+            known = [*_VARIABLES, *_SIMULATOR_VARIABLES]
+            warnings.warn(f"ignoring {unknown_name('variable', variable, known)}", stacklevel=1)
+    return found

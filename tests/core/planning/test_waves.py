@@ -1,0 +1,114 @@
+import random
+
+import pytest
+
+import pdkv
+import pdkv.sim
+from pdkv.control.messages import RankInfo
+from pdkv.core.planning import waves as plan
+from pdkv.core.planning.cost import DEVICE_COPY, HOST_COPY, LinkModel, Pace, curve_of
+from pdkv.core.planning.sources import route
+from tests.engines import make_cache
+
+SLOT = 16 << 20
+# The shape of a cache, and the blocks in a pull.
+WORKLOADS = {
+    "llama8b": ({"layers": 32, "block_size": 16, "kv_heads": 8, "head_dim": 128}, 128),
+    "tp8-small": ({"layers": 80, "block_size": 16, "kv_heads": 1, "head_dim": 128}, 256),
+    "mla": ({"layers": 61, "block_size": 128, "kv_heads": 1, "head_dim": (512, 64)}, 32),
+    "tiny": ({"layers": 30, "block_size": 16, "kv_heads": 3, "head_dim": 64}, 1),
+}
+
+
+def waves(workload, path, curve, copy_cost=DEVICE_COPY, *, scattered=True):
+    shape, count = WORKLOADS[workload]
+    layout = pdkv.KVCache.allocate(num_blocks=1, **shape)._layout
+    sources = route(
+        layout, [RankInfo("", "", 1, layout, SLOT, 1)], slot_bytes=SLOT, path=path, salt=0
+    )
+    src = random.Random(0).sample(range(4 * count), count) if scattered else list(range(count))
+    planner = plan.Planner(
+        layout, sources, copy_cost, src, list(range(count)), count * layout.block_size
+    )
+    start, made = 0, []
+    while start < count:
+        made.append(planner.wave(start, count, [LinkModel(curve, Pace(), Pace())]))
+        start = made[-1].stop
+    return made
+
+
+def modelled(profile, made, copy_cost):
+    """The published table's time for every read, and the price of the copies."""
+    seconds = 0.0
+    for wave in made:
+        source = wave.reads[0].source
+        if isinstance(wave.reads[0], plan.Staged):
+            sizes = [read.nbytes for read in wave.reads]
+            blocks = len(wave.reads[0].mine.blocks)
+            seconds += copy_cost.staging(sum(sizes), blocks, len(source.strands))
+        else:
+            runs = plan._runs(wave.reads[0].pairs)
+            sizes = [run * size for run in runs for size, n in source.pages for _ in range(n)]
+        seconds += sum(pdkv.sim.modelled_seconds(profile, size) for size in sizes)
+    return seconds
+
+
+@pytest.mark.parametrize("copy_cost", [HOST_COPY, DEVICE_COPY], ids=["cpu", "npu"])
+@pytest.mark.parametrize("profile", pdkv.sim.PROFILES)
+def test_the_choice_is_within_a_tenth_of_the_better_way(profile, copy_cost):
+    whole = pdkv.sim.modelled_seconds(profile, 2 << 20)
+    curve = tuple(  # what the probe would find
+        (size, max(0.0, pdkv.sim.modelled_seconds(profile, size) - whole * size / (2 << 20)))
+        for size in (4096 * pages for pages in (1, 4, 8, 16, 32, 64, 128, 512))
+    )
+    for workload in WORKLOADS:
+        for scattered in (True, False):
+            seconds = {
+                path: modelled(
+                    profile, waves(workload, path, curve, copy_cost, scattered=scattered), copy_cost
+                )
+                for path in ("auto", "direct", "staged")
+            }
+            assert seconds["auto"] <= 1.1 * min(seconds.values()), (workload, scattered, seconds)
+
+
+def test_dear_reads_are_staged_in_large_pieces_unless_the_blocks_are_neighbours():
+    reads = [read for wave in waves("llama8b", "auto", curve_of(23e-6)) for read in wave.reads]
+    assert all(isinstance(read, plan.Staged) and read.nbytes <= SLOT for read in reads)
+    assert sum(read.nbytes for read in reads) == 256 << 20
+    assert len(reads) <= 32
+    for wave in waves("llama8b", "auto", curve_of(23e-6), scattered=False):
+        assert [(type(read), read.reads) for read in wave.reads] == [(plan.Direct, 64)]
+
+
+def test_pairs_are_sorted_so_that_the_library_merges_neighbours(keep):
+    prompt, decode = keep(pdkv.PromptAgent(make_cache())), keep(pdkv.DecodeAgent(make_cache()))
+    decode.link([prompt.address])
+    before = pdkv.sim.instances()[-1].reads
+    result = decode.pull(prompt.offer("r", [9, 3, 8, 2], 16), into=[5, 1, 4, 0]).result()
+    assert result.reads == pdkv.sim.instances()[-1].reads - before == 2 * 4
+
+
+@pytest.mark.parametrize(("profile", "way"), [("a2-roce", "staged"), ("", "direct")])
+def test_the_cost_of_a_read_is_measured_through_the_library(keep, monkeypatch, profile, way):
+    monkeypatch.setenv("PDKV_SIM_PROFILE", profile)
+    shape = {"layers": 16, "num_blocks": 128, "block_size": 16, "kv_heads": 1, "head_dim": 128}
+    prompt = keep(pdkv.PromptAgent(pdkv.KVCache.allocate(**shape)))
+    decode = keep(pdkv.DecodeAgent(pdkv.KVCache.allocate(**shape)))
+    assert decode.pull(prompt.offer("r", range(0, 128, 2), 1024), into=range(64)).result().ok
+    assert decode.stats()["waves"] == {way: 1}
+
+
+def test_a_wave_follows_the_links_speed_without_overreacting():
+    pace = Pace()
+    for _ in range(8):
+        pace.observe(pace.nbytes, pace.nbytes / 1e9, target=0.04)
+    assert pace.nbytes == pytest.approx(30e6, rel=0.01)  # with a quarter of the time to spare
+    pace.observe(1000, 1.0, target=0.04)
+    assert pace.nbytes == pytest.approx(15e6, rel=0.01)
+
+
+def test_a_few_last_blocks_get_no_wave_of_their_own():
+    pace = Pace(nbytes=3000)
+    assert [pace.blocks(left, 100) for left in (1, 30, 40, 41)] == [1, 30, 40, 30]
+    assert [pace.blocks(left, 9000) for left in (1, 2)] == [1, 1]
