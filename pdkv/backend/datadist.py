@@ -26,7 +26,7 @@ def status_of(code: object) -> Status:
     return Status(value) if isinstance(value, int) else Status.UNKNOWN_ERROR
 
 
-def outcome_of(error: BaseException) -> Outcome:
+def outcome_of_error(error: BaseException) -> Outcome:
     """What an exception from the library means. One that carries success is still a failure."""
     status = status_of(getattr(error, "status_code", None)) or Status.UNKNOWN_ERROR
     return Outcome(status, f"{type(error).__name__}: {error}")
@@ -91,7 +91,7 @@ class DataDist:
                 raise
             except Exception as error:
                 # A port that was taken since we looked is plain FAILED, like much else.
-                if not (listens and tries < 2 and outcome_of(error).status is Status.FAILED):
+                if not (listens and tries < 2 and outcome_of_error(error).status is Status.FAILED):
                     raise _failure("start", error) from error
         try:
             self._register(cache, staging)
@@ -192,7 +192,7 @@ def _milliseconds(seconds: float, least: int = 1) -> int:
 
 
 def _failure(doing: str, error: Exception) -> PdkvError:
-    status, message = outcome_of(error)
+    status, message = outcome_of_error(error)
     return PdkvError(
         f"the transfer library could not {doing} ({status}: {message}); `pdkv doctor` checks "
         "this host",

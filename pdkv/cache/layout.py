@@ -63,7 +63,7 @@ class TensorLayout(Struct, frozen=True):
     head_stride: int
 
 
-class Group(Struct, frozen=True):
+class PageSet(Struct, frozen=True):
     """The pages of one size: one registered cache. A page lists its (tensor, byte offset)s."""
 
     page_bytes: int
@@ -101,7 +101,7 @@ class Layout(Struct, frozen=True, dict=True):
     all_heads: bool
     all_layers: bool
     tensors: tuple[TensorLayout, ...]
-    groups: tuple[Group, ...]  # empty unless every plane is registered as a region of its own
+    groups: tuple[PageSet, ...]  # empty unless every plane is registered as a region of its own
     unregistrable: str = ""  # and then, why
     planes: tuple[Plane, ...] = ()  # in place of `groups`, where an allocation is one region
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pdkv.cache.layout import MAX_ADDRESSES, MAX_REGISTERED_BYTES, Group, Plane
+from pdkv.cache.layout import MAX_ADDRESSES, MAX_REGISTERED_BYTES, PageSet, Plane
 from pdkv.cache.memory import ALIGNMENT
 
 # Only a reader that does not know `Layout.planes` shows this.
@@ -33,7 +33,7 @@ class Registration(NamedTuple):
     """What to register, and the fields of `Layout` that describe it."""
 
     regions: Sequence[Regions] = ()
-    groups: tuple[Group, ...] = ()
+    groups: tuple[PageSet, ...] = ()
     planes: tuple[Plane, ...] = ()
     unregistrable: str = ""
 
@@ -78,7 +78,7 @@ def register(pages: Sequence[Pages], num_blocks: int, *, align: bool) -> Registr
     caches = [Regions([each.address for each in same], *shape) for shape, same in alike.items()]
     if not whole:
         groups = tuple(
-            Group(page_bytes, tuple(region.members[0].tensors for region in same))
+            PageSet(page_bytes, tuple(region.members[0].tensors for region in same))
             for (_, page_bytes), same in alike.items()
         )
         return Registration(caches, groups)

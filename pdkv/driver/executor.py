@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from pdkv.backend.datadist import DataDist, outcome_of
+from pdkv.backend.datadist import DataDist, outcome_of_error
 from pdkv.cache.copier import copier_for
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
@@ -79,7 +79,7 @@ class Device:
         try:
             value = self._run(job)
         except BaseException as error:  # the core must hear of the end of every job
-            outcome = outcome_of(error)
+            outcome = outcome_of_error(error)
             if isinstance(job, actions.Copy | actions.Zero):
                 outcome = Outcome(Status.COPY_CACHE_FAILED, outcome.message)
             elif isinstance(job, actions.QueryEvent):

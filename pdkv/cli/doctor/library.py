@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pdkv.backend.datadist import outcome_of
+from pdkv.backend.datadist import outcome_of_error
 from pdkv.backend.library import options_for, select_device, uses_hixl
 from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
 from pdkv.cli.rig.child import Child
@@ -155,7 +155,7 @@ class Engine:
         try:
             call(*args, **keywords)
         except self._library.LLMException as error:
-            return outcome_of(error).status
+            return outcome_of_error(error).status
         return Status.SUCCESS
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pdkv.backend.datadist import outcome_of
+from pdkv.backend.datadist import outcome_of_error
 from pdkv.cache.memory import allocate_bytes, memory_of
 from pdkv.cli.doctor.library import Bytes, Engine, read, write
 from pdkv.status import Status
@@ -50,7 +50,7 @@ class Probe(Engine):
                 remote_accessible=True,
             )
         except library.LLMException as error:
-            return outcome_of(error).status
+            return outcome_of_error(error).status
         return Status.SUCCESS
 
     def fetch(self, cluster: int, src: list[int], dst: list[int], model: int = 0) -> Status:
