@@ -14,17 +14,17 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 add_library(dataplane STATIC
-  csrc/cma.cpp
-  csrc/copy.cpp
-  csrc/gather.cpp
-  csrc/plan.cpp
-  csrc/second_thread.cpp
-  csrc/server.cpp
-  csrc/shared_memory.cpp
-  csrc/shm.cpp
-  csrc/tcp.cpp
-  csrc/transport.cpp
-  csrc/wire.cpp)
+  csrc/sim/cma.cpp
+  csrc/kernels/copy.cpp
+  csrc/kernels/gather.cpp
+  csrc/sim/plan.cpp
+  csrc/sim/second_thread.cpp
+  csrc/sim/server.cpp
+  csrc/sim/shared_memory.cpp
+  csrc/sim/shm.cpp
+  csrc/sim/tcp.cpp
+  csrc/sim/transport.cpp
+  csrc/sim/wire.cpp)
 target_include_directories(dataplane PUBLIC csrc)
 target_link_libraries(dataplane PUBLIC Threads::Threads)
 target_compile_options(dataplane PRIVATE -Wall -Wextra)

@@ -9,12 +9,12 @@
 #include <nanobind/stl/vector.h>
 #include <sys/eventfd.h>
 
-#include "blocks.h"
-#include "copy.h"
-#include "gather.h"
-#include "server.h"
-#include "shared_memory.h"
-#include "transport.h"
+#include "kernels/blocks.h"
+#include "kernels/copy.h"
+#include "kernels/gather.h"
+#include "sim/server.h"
+#include "sim/shared_memory.h"
+#include "sim/transport.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -1,4 +1,4 @@
-#include "copy.h"
+#include "kernels/copy.h"
 
 #include <sys/mman.h>
 
@@ -8,8 +8,8 @@
 #include <string_view>
 
 #include "check.h"
-#include "gather.h"
-#include "system.h"
+#include "kernels/gather.h"
+#include "kernels/system.h"
 
 using namespace pdkv;
 

@@ -1,5 +1,5 @@
 // Both ends of each transport in one process, where the sanitizers see every thread.
-#include "transport.h"
+#include "sim/transport.h"
 
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -8,10 +8,10 @@
 #include <numeric>
 
 #include "check.h"
-#include "second_thread.h"
-#include "server.h"
-#include "shared_memory.h"
-#include "wire.h"
+#include "sim/second_thread.h"
+#include "sim/server.h"
+#include "sim/shared_memory.h"
+#include "sim/wire.h"
 
 using namespace pdkv;
 using namespace std::chrono_literals;

@@ -1,9 +1,9 @@
 // What must hold for any bytes that a reader sends. wire_test.cpp drives this from a seed. For a
 // coverage-guided run, put a valid request (see wire.h) in a directory CORPUS, and then:
-//   clang++ -std=c++20 -O1 -fsanitize=fuzzer,address,undefined -Icsrc csrc/{wire,plan}.cpp
+//   clang++ -std=c++20 -O1 -fsanitize=fuzzer,address,undefined -Icsrc csrc/sim/{wire,plan}.cpp
 //     tests/native/wire_fuzz.cpp -o build/wire_fuzz && build/wire_fuzz CORPUS
 #include "check.h"
-#include "wire.h"
+#include "sim/wire.h"
 
 using namespace pdkv;
 

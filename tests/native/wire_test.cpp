@@ -1,5 +1,5 @@
 // Fuzzes the parser of read requests. Usage: wire_test [SEED [ROUNDS]]
-#include "wire.h"
+#include "sim/wire.h"
 
 #include <cstring>
 

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "plan.h"
+#include "sim/plan.h"
 
 namespace pdkv {
 

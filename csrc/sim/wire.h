@@ -3,7 +3,7 @@
 // bytes.
 #pragma once
 
-#include "plan.h"
+#include "sim/plan.h"
 
 namespace pdkv::wire {
 

@@ -1,4 +1,4 @@
-#include "shared_memory.h"
+#include "sim/shared_memory.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -8,7 +8,7 @@
 #include <map>
 #include <mutex>
 
-#include "plan.h"
+#include "sim/plan.h"
 
 namespace pdkv {
 namespace {

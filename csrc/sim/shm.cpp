@@ -3,10 +3,10 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "copy.h"
-#include "second_thread.h"
-#include "shared_memory.h"
-#include "transport.h"
+#include "kernels/copy.h"
+#include "sim/second_thread.h"
+#include "sim/shared_memory.h"
+#include "sim/transport.h"
 
 namespace pdkv {
 namespace {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "plan.h"
+#include "sim/plan.h"
 
 namespace pdkv {
 

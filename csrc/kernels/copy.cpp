@@ -1,4 +1,4 @@
-#include "copy.h"
+#include "kernels/copy.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -10,7 +10,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "system.h"
+#include "kernels/system.h"
 
 namespace pdkv {
 namespace {

@@ -1,4 +1,4 @@
-#include "second_thread.h"
+#include "sim/second_thread.h"
 
 #include <pthread.h>
 #include <sched.h>

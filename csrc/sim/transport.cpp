@@ -1,4 +1,4 @@
-#include "transport.h"
+#include "sim/transport.h"
 
 #include <poll.h>
 

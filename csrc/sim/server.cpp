@@ -1,4 +1,4 @@
-#include "server.h"
+#include "sim/server.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -7,7 +7,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
-#include "wire.h"
+#include "sim/wire.h"
 
 namespace pdkv {
 namespace {

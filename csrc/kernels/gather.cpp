@@ -1,10 +1,10 @@
-#include "gather.h"
+#include "kernels/gather.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "copy.h"
-#include "system.h"
+#include "kernels/copy.h"
+#include "kernels/system.h"
 
 namespace pdkv {
 

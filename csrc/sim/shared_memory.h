@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "system.h"
+#include "kernels/system.h"
 
 namespace pdkv {
 

@@ -5,9 +5,9 @@
 #include <array>
 #include <climits>
 
-#include "second_thread.h"
-#include "transport.h"
-#include "wire.h"
+#include "sim/second_thread.h"
+#include "sim/transport.h"
+#include "sim/wire.h"
 
 namespace pdkv {
 namespace {

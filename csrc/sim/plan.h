@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "system.h"
+#include "kernels/system.h"
 
 namespace pdkv {
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "plan.h"
+#include "sim/plan.h"
 
 namespace pdkv {
 

@@ -1,6 +1,6 @@
 // Reads by cross-memory attach, for memory that the peer did not allocate as shared.
-#include "second_thread.h"
-#include "transport.h"
+#include "sim/second_thread.h"
+#include "sim/transport.h"
 
 namespace pdkv {
 namespace {
