@@ -18,12 +18,12 @@ from msgspec.structs import replace
 
 import pdkv.sim
 from figures import Figure, number, print_figures, print_table, write_json
-from pdkv.cli.bench.measure import rate
-from pdkv.cli.bench.tables import GIB
-from pdkv.cli.rig import machine
-from pdkv.cli.rig.decode import Way
-from pdkv.cli.rig.pair import Pair
-from pdkv.cli.rig.workloads import WORKLOADS, Side
+from pdkv.bench.measure import rate
+from pdkv.bench.tables import GIB
+from pdkv.rig import machine
+from pdkv.rig.decode import Way
+from pdkv.rig.pair import Pair
+from pdkv.rig.workloads import WORKLOADS, Side
 from peers import environment, limits, mooncake, nixl, zeromq
 from peers.base import PeerPair
 

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 import pdkv.sim
 from figures import Figure, number, print_figures, print_table, write_json
-from pdkv.cli.bench.tables import duration, path_taken, size
-from pdkv.cli.rig import machine
-from pdkv.cli.rig.decode import Job, Reader, Way
-from pdkv.cli.rig.gauge import Gauge
-from pdkv.cli.rig.pair import Pair
-from pdkv.cli.rig.prompt import Host, Offering
-from pdkv.cli.rig.workloads import WORKLOADS, Side
+from pdkv.bench.tables import duration, path_taken, size
 from pdkv.core.planning.cost import HOST_COPY
+from pdkv.rig import machine
+from pdkv.rig.decode import Job, Reader, Way
+from pdkv.rig.gauge import Gauge
+from pdkv.rig.pair import Pair
+from pdkv.rig.prompt import Host, Offering
+from pdkv.rig.workloads import WORKLOADS, Side
 
 MIB = 1 << 20
 PARTS = ("roce", "planner", "plain", "memory")

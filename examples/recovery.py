@@ -1,7 +1,7 @@
 """Three pulls of a real model's KV go wrong, and each ends in the tokens of a single process.
 
 Needs pdkv's `model` extra. The small engine around transformers is the one that `pdkv demo`
-uses; it is not public API, so copy pdkv/cli/rig/model.py if you want to build on it.
+uses; it is not public API, so copy pdkv/rig/model.py if you want to build on it.
 """
 
 import logging
@@ -9,8 +9,8 @@ import sys
 from functools import partial
 
 import pdkv
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.model import ModelPrompt, PagedModel, encode, generate_alone, load
+from pdkv.rig.child import Child
+from pdkv.rig.model import ModelPrompt, PagedModel, encode, generate_alone, load
 from pdkv.sim import Fault, inject
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,12 +12,12 @@ from statistics import median
 from msgspec.structs import replace
 
 from figures import Figure
-from pdkv.cli.bench.tables import GIB, duration, size
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.decode import Job, Reader, Way
-from pdkv.cli.rig.pair import Pair
-from pdkv.cli.rig.prompt import Host, Offering
-from pdkv.cli.rig.workloads import WORKLOADS, Side
+from pdkv.bench.tables import GIB, duration, size
+from pdkv.rig.child import Child
+from pdkv.rig.decode import Job, Reader, Way
+from pdkv.rig.pair import Pair
+from pdkv.rig.prompt import Host, Offering
+from pdkv.rig.workloads import WORKLOADS, Side
 from rows.waiting import cpu_seconds, decode_here, finish, one_gibibyte
 
 _BURST = 16

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 import pdkv
 from figures import Figure
-from pdkv.cli.bench.tables import duration, size
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.decode import Reader, Way
-from pdkv.cli.rig.pair import Pair
-from pdkv.cli.rig.prompt import Host, LocalPrompt, Offering
-from pdkv.cli.rig.workloads import WORKLOADS, Side
+from pdkv.bench.tables import duration, size
+from pdkv.rig.child import Child
+from pdkv.rig.decode import Reader, Way
+from pdkv.rig.pair import Pair
+from pdkv.rig.prompt import Host, LocalPrompt, Offering
+from pdkv.rig.workloads import WORKLOADS, Side
 from peers import nixl, zeromq
 
 

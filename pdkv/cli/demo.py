@@ -16,13 +16,13 @@ from rich.text import Text
 
 import pdkv
 import pdkv.sim
-from pdkv.cli.bench.tables import duration, size
-from pdkv.cli.rig import model as models
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.pool import Pool
-from pdkv.cli.rig.prompt import LOOPBACK, Host, LocalPrompt, Offering
-from pdkv.cli.rig.workloads import Side, Workload
+from pdkv.bench.tables import duration, size
 from pdkv.parse import printable, quoted
+from pdkv.rig import model as models
+from pdkv.rig.child import Child
+from pdkv.rig.pool import Pool
+from pdkv.rig.prompt import LOOPBACK, Host, LocalPrompt, Offering
+from pdkv.rig.workloads import Side, Workload
 from pdkv.sim import Fault
 from pdkv.status import Status
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from pdkv.cli.doctor.ascend import Ascend
-from pdkv.cli.doctor.findings import Finding, show
-from pdkv.cli.doctor.hardware import acceptance_run
-from pdkv.cli.doctor.host import check_host
-from pdkv.cli.doctor.peer import check_peer
 from pdkv.cli.visiting import settings_from, visiting_options
+from pdkv.doctor.ascend import Ascend
+from pdkv.doctor.findings import Finding, show
+from pdkv.doctor.hardware import acceptance_run
+from pdkv.doctor.host import check_host
+from pdkv.doctor.peer import check_peer
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import invalid, parse_address
 from pdkv.settings import Settings

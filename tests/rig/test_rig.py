@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 import pdkv
 from pdkv import _native
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.gauge import Gauge
-from pdkv.cli.rig.pool import Pool
-from pdkv.cli.rig.prompt import Host
-from pdkv.cli.rig.workloads import WORKLOADS, Arrangement, Side, Workload
+from pdkv.rig.child import Child
+from pdkv.rig.gauge import Gauge
+from pdkv.rig.pool import Pool
+from pdkv.rig.prompt import Host
+from pdkv.rig.workloads import WORKLOADS, Arrangement, Side, Workload
 
 SIDE = Side(Workload("small", 2, 2, (8, 16), 4, 12, 3))
 KIB, MIB = 1 << 10, 1 << 20

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from pdkv.cli.rig.decode import Reader, Sample, Way
-from pdkv.cli.rig.pair import Pair
+from pdkv.rig.decode import Reader, Sample, Way
+from pdkv.rig.pair import Pair
 from pdkv.sim import Fault
 from pdkv.status import Status
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdkv.cli.doctor.library import HOST, Bytes, Side, Subject, sides
 from pdkv.control.ports import free_ports
+from pdkv.doctor.library import HOST, Bytes, Side, Subject, sides
 from pdkv.errors import PdkvError
 from pdkv.status import Status
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import pdkv
 from pdkv.cache.memory import ALIGNMENT, memory_of, torch_for
-from pdkv.cli.rig.workloads import ITEM_BYTES, Side
+from pdkv.rig.workloads import ITEM_BYTES, Side
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # multiplying by it spreads a count over all eight bytes
 

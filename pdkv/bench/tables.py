@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich import box
 from rich.table import Table
 
-from pdkv.cli.bench.measure import FAULT_WAVES, FaultCost, Speed
+from pdkv.bench.measure import FAULT_WAVES, FaultCost, Speed
 
 GIB = 1 << 30
 

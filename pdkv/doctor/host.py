@@ -9,7 +9,7 @@ import numpy as np
 
 import pdkv
 from pdkv import _native, sim
-from pdkv.cli.doctor.findings import Finding
+from pdkv.doctor.findings import Finding
 from pdkv.parse import is_loopback
 from pdkv.settings import Settings
 

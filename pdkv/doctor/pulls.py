@@ -9,10 +9,10 @@ import numpy as np
 
 import pdkv
 from pdkv.cache.memory import torch_for
-from pdkv.cli.doctor.library import PATIENCE, read, write
-from pdkv.cli.doctor.probe import noise
-from pdkv.cli.doctor.questions import Answer
-from pdkv.cli.rig.child import Child
+from pdkv.doctor.library import PATIENCE, read, write
+from pdkv.doctor.probe import noise
+from pdkv.doctor.questions import Answer
+from pdkv.rig.child import Child
 from pdkv.settings import Settings
 
 # One block of one tensor is 32 KiB, as in a 70B model over eight devices.

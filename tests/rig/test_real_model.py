@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import pdkv
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.model import ModelPrompt, PagedModel, encode, generate_alone, load
+from pdkv.rig.child import Child
+from pdkv.rig.model import ModelPrompt, PagedModel, encode, generate_alone, load
 from tests.cli.commands import SMOLLM
 
 pytestmark = pytest.mark.timeout(600)

@@ -4,11 +4,11 @@ import re
 import pytest
 
 from pdkv import PdkvError, Settings
-from pdkv.cli.doctor import questions
-from pdkv.cli.doctor.contract import CHECKS
-from pdkv.cli.doctor.hardware import acceptance_run
-from pdkv.cli.doctor.library import Subject
-from pdkv.cli.doctor.pulls import verified_pull
+from pdkv.doctor import questions
+from pdkv.doctor.contract import CHECKS
+from pdkv.doctor.hardware import acceptance_run
+from pdkv.doctor.library import Subject
+from pdkv.doctor.pulls import verified_pull
 from tests import ROOT
 from tests.observe.tools import run
 
@@ -55,13 +55,13 @@ def test_a_failed_step_is_in_the_report_before_the_next_begins(tmp_path, monkeyp
 
 
 def test_a_write_after_teardown_is_a_fault():
-    answer = questions.ask(questions.writes_after_a_timeout, Subject("tests.cli.leaky"))
+    answer = questions.ask(questions.writes_after_a_timeout, Subject("tests.doctor.leaky"))
     assert (answer.verdict, answer.facts) == ("FAIL", {"bytes_after_teardown": 7})
 
 
 def test_no_bandwidth_is_reported_for_wrong_bytes():
     with pytest.raises(PdkvError, match="16,384 wrong bytes"):
-        questions.ask(questions.bandwidth, Subject("tests.contract.careless"))
+        questions.ask(questions.bandwidth, Subject("tests.doctor.contract.careless"))
 
 
 def test_a_pull_that_fails_is_a_fault(monkeypatch):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pdkv.cache.memory import ALIGNMENT
-from pdkv.cli.doctor.findings import Verdict
-from pdkv.cli.doctor.library import HOST, Side, Subject, expect, sides
-from pdkv.cli.doctor.probe import PAGE, Probe
 from pdkv.control.ports import free_ports
 from pdkv.core.limits import CLUSTERS_PER_CALL
+from pdkv.doctor.findings import Verdict
+from pdkv.doctor.library import HOST, Side, Subject, expect, sides
+from pdkv.doctor.probe import PAGE, Probe
 from pdkv.errors import PdkvError
 from pdkv.status import Status
 

@@ -16,13 +16,13 @@ from rich.progress import Progress
 import pdkv
 import pdkv.sim
 from pdkv.backend import library
-from pdkv.cli.bench import measure, remote, tables
-from pdkv.cli.rig import machine
-from pdkv.cli.rig.decode import Way
-from pdkv.cli.rig.pair import Pair
-from pdkv.cli.rig.prompt import Host
-from pdkv.cli.rig.workloads import WORKLOADS, Arrangement, Side
+from pdkv.bench import measure, remote, tables
 from pdkv.parse import invalid, is_loopback, parse_address, parse_seconds
+from pdkv.rig import machine
+from pdkv.rig.decode import Way
+from pdkv.rig.pair import Pair
+from pdkv.rig.prompt import Host
+from pdkv.rig.workloads import WORKLOADS, Arrangement, Side
 from pdkv.sim.config import TRANSPORTS
 
 _SETTINGS = ("listen", "advertise", "ports", "secret_file", "insecure", "backend", "path")

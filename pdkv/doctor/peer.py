@@ -7,11 +7,11 @@ from concurrent import futures
 from typing import Any
 
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cli.doctor.findings import Finding
 from pdkv.control import messages
 from pdkv.control.messages import Attach, Detach, Hello, Inspect, RankInfo, Report, Welcome
 from pdkv.core.planning.cost import loss
 from pdkv.core.runtime.effects import Job, JobResult, LinkClusters, Measure, UnlinkClusters
+from pdkv.doctor.findings import Finding
 from pdkv.driver.client import Visitor
 from pdkv.driver.executor import Device
 from pdkv.driver.workers import Workers

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from pdkv.cli.doctor.findings import Finding
+from pdkv.doctor.findings import Finding
 
 _OLDEST_CANN = 8, 5
 _DRIVER = "usr/local/Ascend/driver"

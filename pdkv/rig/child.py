@@ -17,7 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from pdkv.cli.rig.child import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from pdkv.rig.child import serve; serve()"
 _GRACE_SECONDS = 10.0
 _ANSWER_SECONDS = 1800.0  # a first answer may include the download of a model
 

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from pdkv.backend.datadist import outcome_of_error
 from pdkv.backend.library import options_for, select_device, uses_hixl
 from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
-from pdkv.cli.rig.child import Child
 from pdkv.control.ports import free_ports
 from pdkv.errors import PdkvError
+from pdkv.rig.child import Child
 from pdkv.status import Status
 
 HOST = "127.0.0.1"

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import pdkv
-from pdkv.cli.doctor import contract, questions
-from pdkv.cli.doctor.findings import Finding
-from pdkv.cli.doctor.library import Subject
-from pdkv.cli.doctor.pulls import verified_pull
-from pdkv.cli.doctor.questions import Answer
+from pdkv.doctor import contract, questions
+from pdkv.doctor.findings import Finding
+from pdkv.doctor.library import Subject
+from pdkv.doctor.pulls import verified_pull
+from pdkv.doctor.questions import Answer
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.settings import Settings
 

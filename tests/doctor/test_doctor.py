@@ -4,10 +4,10 @@ import threading
 import pytest
 
 import pdkv
-from pdkv.cli.doctor.ascend import Ascend
-from pdkv.cli.doctor.host import check_host
-from pdkv.cli.doctor.peer import check_peer
 from pdkv.control.messages import Health, Hello, RankInfo, Welcome
+from pdkv.doctor.ascend import Ascend
+from pdkv.doctor.host import check_host
+from pdkv.doctor.peer import check_peer
 from pdkv.parse import parse_address
 from pdkv.settings import Settings
 from pdkv.sim import Fault, inject

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, Protocol
 
 import pdkv
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.gauge import Gauge, Growth
-from pdkv.cli.rig.pool import Pool
-from pdkv.cli.rig.workloads import Side
+from pdkv.rig.child import Child
+from pdkv.rig.gauge import Gauge, Growth
+from pdkv.rig.pool import Pool
+from pdkv.rig.workloads import Side
 
 # Whatever a shell's PDKV_* variables say of the real deployment.
 LOOPBACK = {"listen": "127.0.0.1:0", "advertise": "127.0.0.1", "backend": "sim"}

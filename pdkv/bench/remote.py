@@ -10,11 +10,11 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 import pdkv
-from pdkv.cli.rig.gauge import Growth
-from pdkv.cli.rig.prompt import Host, LocalPrompt
-from pdkv.cli.rig.workloads import Side
 from pdkv.control.keys import derive
 from pdkv.parse import Address
+from pdkv.rig.gauge import Growth
+from pdkv.rig.prompt import Host, LocalPrompt
+from pdkv.rig.workloads import Side
 
 _ANSWER_SECONDS = 300  # filling a cache on an NPU is the slowest request
 _MAX_MESSAGE = 16 << 20

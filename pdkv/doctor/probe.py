@@ -9,7 +9,7 @@ import numpy as np
 
 from pdkv.backend.datadist import outcome_of_error
 from pdkv.cache.memory import allocate_bytes, memory_of
-from pdkv.cli.doctor.library import Bytes, Engine, read, write
+from pdkv.doctor.library import Bytes, Engine, read, write
 from pdkv.status import Status
 
 PAGE = 16 << 10

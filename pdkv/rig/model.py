@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import pdkv
-from pdkv.cli.rig.prompt import LOOPBACK
 from pdkv.optional import require
 from pdkv.parse import quoted
+from pdkv.rig.prompt import LOOPBACK
 
 _REMEDY = "install pdkv's 'model' extra: in its checkout, pip install '.[model]'"
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from functools import partial
 
 import pdkv.sim
-from pdkv.cli.rig.child import Child
-from pdkv.cli.rig.decode import Job, Reader, Sample, Way
-from pdkv.cli.rig.gauge import Gauge, Growth
-from pdkv.cli.rig.prompt import Host, LocalPrompt, Prompt
-from pdkv.cli.rig.workloads import Side
+from pdkv.rig.child import Child
+from pdkv.rig.decode import Job, Reader, Sample, Way
+from pdkv.rig.gauge import Gauge, Growth
+from pdkv.rig.prompt import Host, LocalPrompt, Prompt
+from pdkv.rig.workloads import Side
 
 _MOST_PULLS = 1000  # in one sample, whose offers are all made before it
 _MOST_WARM_UP = 32

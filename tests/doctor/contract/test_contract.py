@@ -3,8 +3,8 @@ import importlib.util
 import pytest
 
 from pdkv import PdkvError, Status
-from pdkv.cli.doctor.contract import CHECKS, check_on, run_check
-from pdkv.cli.doctor.library import Subject, sides
+from pdkv.doctor.contract import CHECKS, check_on, run_check
+from pdkv.doctor.library import Subject, sides
 from pdkv.sim.releases import RELEASES
 
 FIRST, *_, LAST = CHECKS
@@ -79,7 +79,7 @@ def test_the_real_library_keeps_the_contract(name, backend):
 
 def test_a_library_that_loses_a_block_fails():
     with pytest.raises(PdkvError, match="counting wrong bytes gave 16384, not 0"):
-        run_check(FIRST, Subject("tests.contract.careless"))
+        run_check(FIRST, Subject("tests.doctor.contract.careless"))
 
 
 def test_any_exception_of_the_library_is_reported_with_its_words():

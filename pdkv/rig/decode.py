@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import pdkv
 import pdkv.sim
 from pdkv import _native
-from pdkv.cli.rig.pool import Pool
-from pdkv.cli.rig.prompt import Host
-from pdkv.cli.rig.workloads import Side
+from pdkv.rig.pool import Pool
+from pdkv.rig.prompt import Host
+from pdkv.rig.workloads import Side
 
 
 @dataclass(frozen=True)
