@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from pdkv.cli.visiting import settings_from, visiting_options
+from pdkv.cli.visiting import plain, settings_from, visiting_options
 from pdkv.doctor.ascend import Ascend
-from pdkv.doctor.findings import Finding, show
+from pdkv.doctor.findings import Finding
 from pdkv.doctor.hardware import acceptance_run
 from pdkv.doctor.host import check_host
 from pdkv.doctor.peer import check_peer
@@ -19,6 +19,7 @@ from pdkv.parse import invalid, parse_address
 from pdkv.settings import Settings
 
 _REPORT = Path("pdkv-hardware-report.json")
+_COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
 
 @click.command()
@@ -82,7 +83,10 @@ def _section(title: str, findings: Iterable[Finding]) -> list[Finding]:
     click.secho(title, bold=True)
     shown = []
     for finding in findings:
-        show(finding)
+        verdict = click.style(f"{finding.verdict:<4}", fg=_COLOURS.get(finding.verdict))
+        click.echo(f"  {verdict}  {plain(finding.check)}: {plain(finding.found)}")
+        if finding.fix:
+            click.echo(f"        fix: {plain(finding.fix)}")
         shown.append(finding)
     return shown
 

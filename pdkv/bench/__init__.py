@@ -1,0 +1,1 @@
+"""What `pdkv bench` measures, on one host or between two."""

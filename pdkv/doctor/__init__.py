@@ -1,0 +1,1 @@
+"""The checks of `pdkv doctor`: this host, the way to a peer, and the acceptance run."""
