@@ -39,7 +39,7 @@ def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulate
     assert answers["a_pull_from_a_dead_peer"]["status"] == "FAILED"
     assert answers["a_finer_view_of_registered_memory"]["wrong_bytes"] == 0
     assert answers["memory_that_is_not_aligned"]["wrong_bytes"] == 0
-    assert answers["overlapping_registrations"]["registering"] == "PARAM_INVALID"
+    assert answers["overlapping_registrations"]["registering"] == "FAILED"
     assert answers["one_address_over_the_limit"]["registering"] == "FAILED"
     assert answers["codes_that_the_source_never_returns"]["codes_unknown_to_pdkv"] == []
     assert set(answers) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/ascend.md").read_text()))
