@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from pdkv.cli.visiting import plain, settings_from, visiting_options
+from pdkv.cli.options import plain, settings_from, visiting_options
 from pdkv.doctor.ascend import Ascend
 from pdkv.doctor.findings import Finding
 from pdkv.doctor.hardware import acceptance_run

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pdkv.cli.visiting import settings_from, visiting_options
+from pdkv.cli.options import settings_from, visiting_options
 from pdkv.errors import InvalidArgumentError
 from pdkv.observe.pool import slice_of
 from pdkv.observe.readings import Observer

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from pdkv.cli.visiting import plain, settings_from, visiting_options
+from pdkv.cli.options import plain, settings_from, visiting_options
 from pdkv.observe.readings import Observer, Reading, Stats
 from pdkv.parse import parse_address, parse_seconds
 
