@@ -7,6 +7,7 @@ from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Shard
 from pdkv.cache.pool import BlockPool
+from pdkv.core.counters import LATENCY_BOUNDS
 from pdkv.core.decode.result import PullResult
 from pdkv.core.policy import Action, Policy
 from pdkv.core.prompt.offer import Released
@@ -27,6 +28,7 @@ from pdkv.ticket import Ticket
 __version__ = "0.1.0"
 
 __all__ = [
+    "LATENCY_BOUNDS",
     "Action",
     "AgentDeadError",
     "AgentSleepingError",

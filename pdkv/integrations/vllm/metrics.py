@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+import pdkv
 from pdkv.integrations.vllm.messages import Loaded
 
 # The name after "pdkv_": its label, if any, and its help.
@@ -22,7 +23,6 @@ _COUNTERS = {
     "offers_released": ("reason", "Offers that have ended."),
 }
 _LATENCY = "pull_duration_seconds"
-_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
 class Stats(KVConnectorStats):
@@ -80,7 +80,7 @@ class Prometheus(KVConnectorPromMetrics):
             name=f"pdkv_{_LATENCY}",
             documentation="The time of a pull on its slowest rank.",
             labelnames=labels,
-            buckets=_BUCKETS,
+            buckets=pdkv.LATENCY_BOUNDS,
         )
         for name in [_LATENCY, *(name for name, (own, _) in _COUNTERS.items() if not own)]:
             for values in engines.values():
