@@ -1,77 +1,73 @@
-"""Three pulls of a real model's KV go wrong, and each ends in the tokens of a single process.
+"""Three pulls go wrong, and each ends with the right bytes in the cache. Needs only pdkv.
 
-Needs pdkv's `model` extra. The small engine around transformers is the one that `pdkv demo`
-uses; it is not public API, so copy pdkv/rig/model.py if you want to build on it.
+Both engines are in one process, which the simulator allows. An NPU needs a process for each.
 """
 
 import logging
 import sys
-from functools import partial
+
+import numpy as np
 
 import pdkv
-from pdkv.rig.child import Child
-from pdkv.rig.model import ModelPrompt, PagedModel, encode, generate_alone, load
 from pdkv.sim import Fault, inject
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = (
-    "The lighthouse keeper's name was Maren. She had a grey cat called Tuesday, and every night "
-    "she climbed 112 steps to light the lamp. What was the cat called, and how many steps were "
-    "there?"
-)
-NEW_TOKENS = 32
-NUM_BLOCKS = 16
+BLOCK_SIZE, NUM_BLOCKS, NUM_TOKENS = 16, 16, 70
+SHAPE = {"layers": 4, "num_blocks": NUM_BLOCKS, "kv_heads": 2, "head_dim": 64}
+PROMPT_BLOCKS = [9, 7, 5, 3, 1]
+KV = np.random.default_rng(0).random((4, 2, NUM_TOKENS, 2, 64)).astype(np.float16)
+
+
+def slots(blocks, positions):
+    return [blocks[at // BLOCK_SIZE] for at in positions], [at % BLOCK_SIZE for at in positions]
+
+
+def prefill(cache, blocks, positions):
+    """Stands in for a model: it writes the KV of these positions."""
+    for layer, values in zip(cache.tensors, KV, strict=True):
+        for tensor, value in zip(layer, values, strict=True):
+            tensor[slots(blocks, positions)] = value[positions]
 
 
 def main():
     logging.getLogger("pdkv").setLevel(logging.ERROR)  # result.attempts is printed instead
-    tokenizer, model = load(MODEL)
-    tokens = encode(tokenizer, PROMPT)
-    engine = PagedModel(model, num_blocks=NUM_BLOCKS)
+    source, cache = (pdkv.KVCache.allocate(**SHAPE, block_size=BLOCK_SIZE) for _ in range(2))
+    prefill(source, PROMPT_BLOCKS, range(NUM_TOKENS))
     pool = pdkv.BlockPool(NUM_BLOCKS)
 
-    with (
-        Child("prompt", partial(ModelPrompt, MODEL)) as prompt,
-        pdkv.DecodeAgent(engine.cache) as decode,
-    ):
-        expected = generate_alone(model, tokens, NEW_TOKENS)
-        print(f"One process: {tokenizer.decode(expected)!r}")
-        needed = len(prompt.call(ModelPrompt.prefill, tokens))
+    with pdkv.PromptAgent(source) as prompt, pdkv.DecodeAgent(cache) as decode:
 
         def pull(request_id, timeout=None):
-            print(f"\n{request_id}")
-            for layer in engine.cache.tensors:  # so that nothing passes on an earlier pull's KV
-                for tensor in layer:
-                    tensor.zero_()
-            ticket = prompt.call(ModelPrompt.offer, request_id)
-            return decode.pull(ticket, into=pool, tokens=tokens, timeout=timeout).result()
+            print(request_id)
+            for k, v in cache.tensors:  # so that nothing passes on an earlier pull's KV
+                k[:] = v[:] = 0
+            ticket = prompt.offer(request_id, PROMPT_BLOCKS, NUM_TOKENS)
+            return decode.pull(ticket, into=pool, timeout=timeout).result()
 
-        def answer(result):
+        def finish(result):
             """All that an engine has to do, however the pull ended."""
-            blocks = result.blocks + pool.allocate(needed - len(result.blocks))
-            engine.computed = 0
-            engine.prefill(tokens, blocks, result.recompute)
-            made = engine.generate(tokens, blocks, NEW_TOKENS)
+            blocks = result.blocks + pool.allocate(len(PROMPT_BLOCKS) - len(result.blocks))
+            prefill(cache, blocks, result.recompute)
+            held = [[t[slots(blocks, range(NUM_TOKENS))] for t in layer] for layer in cache.tensors]
             pool.free(blocks)
 
             for attempt in result.attempts:
                 print(f"  {attempt.status} -> {attempt.action}")
-            print(f"  loaded {result.loaded_tokens} tokens, recomputed {engine.computed}")
-            if made != expected:
-                sys.exit(f"  other tokens: {tokenizer.decode(made)!r}")
-            print(f"  the same {NEW_TOKENS} tokens")
+            print(f"  loaded {result.loaded_tokens} tokens, recomputed {len(result.recompute)}")
+            if not np.array_equal(held, KV):
+                sys.exit("  some bytes are wrong")
+            print("  every byte is right\n")
 
         with inject(Fault("pull", pdkv.Status.NOT_YET_LINK, times=1)):
-            answer(pull("the link is gone"))
+            finish(pull("the link is gone"))
 
         with inject(Fault("pull", pdkv.Status.DEVICE_OUT_OF_MEMORY, times=2)):
-            answer(pull("the device is short of memory"))
+            finish(pull("the device is short of memory"))
 
         # No fault here: other requests really hold all but two blocks, until after the deadline.
         others = pool.allocate(pool.available - 2)
-        result = pull("the pool runs dry", timeout=2)
+        result = pull("the pool has too few blocks", timeout=2)
         pool.free(others)
-        answer(result)
+        finish(result)
 
 
 if __name__ == "__main__":

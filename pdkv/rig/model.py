@@ -59,7 +59,6 @@ class PagedModel:
         self._model = model
         renamed = "cache" in inspect.signature(model.forward).parameters  # in transformers 5
         self._past_keyword = "cache" if renamed else "past_key_values"
-        self.computed = 0  # the tokens whose KV `prefill` has computed
         past = self._new_past()
         try:
             self._forward([0], past)
@@ -106,11 +105,6 @@ class PagedModel:
         for layer, made in zip(self.cache.tensors, past.layers, strict=True):
             for tensor, fresh in zip(layer, (made.keys, made.values), strict=True):
                 tensor[slots] = fresh[0, :, positions.start :].transpose(0, 1)
-        self.computed += len(positions)
-
-    def logits(self, tokens: Sequence[int], blocks: Sequence[int]) -> Any:
-        """For the token after the prompt."""
-        return self._forward(tokens[-1:], self._gather(blocks, len(tokens) - 1))
 
     def generate(self, tokens: Sequence[int], blocks: Sequence[int], count: int) -> list[int]:
         """That many greedy tokens, which go on past an end of text."""

@@ -1,8 +1,6 @@
 import re
 import sys
 
-import pytest
-
 from tests import ROOT
 from tests.cli.commands import run
 
@@ -15,14 +13,12 @@ def test_two_processes(tmp_path):
     ]
 
 
-@pytest.mark.timeout(600)
-def test_three_failures_each_end_in_the_tokens_of_one_process(tmp_path):
-    story = run(sys.executable, ROOT / "examples/recovery.py", cwd=tmp_path)
-    _, unlinked, short, dry = story.split("\n\n")
+def test_three_failures_each_end_in_the_right_bytes(tmp_path):
+    output = run(sys.executable, ROOT / "examples/recovery.py", cwd=tmp_path)
+    unlinked, short, dry = output.strip().split("\n\n")
     assert "NOT_YET_LINK -> link" in unlinked
     assert "DEVICE_OUT_OF_MEMORY -> incremental" in short
     assert "NO_FREE_BLOCK -> recompute" in dry
-    counts = [tuple(map(int, pair)) for pair in re.findall(r"loaded (\d+).*computed (\d+)", story)]
-    total = counts[0][0]
-    assert counts == [(total, 0), (total, 0), (32, total - 32)]
-    assert story.count("the same 32 tokens") == 3
+    counts = [tuple(map(int, pair)) for pair in re.findall(r"loaded (\d+).*computed (\d+)", output)]
+    assert counts == [(70, 0), (70, 0), (32, 38)]
+    assert output.count("every byte is right") == 3

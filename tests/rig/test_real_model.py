@@ -8,6 +8,7 @@ import pytest
 import pdkv
 from pdkv.rig.child import Child
 from pdkv.rig.model import ModelPrompt, PagedModel, encode, generate_alone, load
+from pdkv.sim import Fault, inject
 from tests.cli.commands import SMOLLM
 
 pytestmark = pytest.mark.timeout(600)
@@ -43,19 +44,53 @@ def test_32_greedy_tokens_equal_those_of_one_process(engines, pulled):
     expected = generate_alone(engines.model, engines.tokens, 32)
     assert len(expected) == 32 and len(set(expected)) > 16
     assert pulled.generate(engines.tokens, INTO, 32) == expected
-    assert pulled.computed == 0
 
 
 def test_one_corrupt_block_gives_other_logits(engines, pulled):
     import torch
 
+    def logits():
+        return pulled._forward(engines.tokens[-1:], pulled._gather(INTO, len(engines.tokens) - 1))
+
     with torch.no_grad():
         alone = engines.model(torch.tensor([engines.tokens])).logits[0, -1]
-    assert (pulled.logits(engines.tokens, INTO) - alone).abs().max() < 1e-3
+    assert (logits() - alone).abs().max() < 1e-3
     for layer in pulled.cache.tensors:
         for tensor in layer:
             tensor[INTO[2]] = tensor[INTO[1]]
-    assert (pulled.logits(engines.tokens, INTO) - alone).abs().max() > 0.5
+    assert (logits() - alone).abs().max() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("faults", "free", "decision"),
+    [
+        ([Fault("pull", pdkv.Status.NOT_YET_LINK, times=1)], 12, "NOT_YET_LINK -> link"),
+        (
+            [Fault("pull", pdkv.Status.DEVICE_OUT_OF_MEMORY, times=2)],
+            12,
+            "DEVICE_OUT_OF_MEMORY -> incremental",
+        ),
+        ([], 2, "NO_FREE_BLOCK -> recompute"),
+    ],
+)
+def test_a_failure_ends_in_the_tokens_of_one_process(engines, faults, free, decision):
+    tokens, paged, pool = (
+        engines.tokens,
+        PagedModel(engines.model, num_blocks=12),
+        pdkv.BlockPool(12),
+    )
+    others = pool.allocate(12 - free)
+    ticket = engines.prompt.call(ModelPrompt.offer, decision)
+    with pdkv.DecodeAgent(paged.cache) as decode, inject(*faults):
+        result = decode.pull(
+            ticket, into=pool, tokens=tokens, timeout=2 if others else None
+        ).result()
+    assert decision in [f"{each.status} -> {each.action}" for each in result.attempts]
+    assert result.recompute == range(min(16 * free, len(tokens) - 1), len(tokens) - 1)
+    pool.free(others)
+    blocks = result.blocks + pool.allocate(len(engines.src) - len(result.blocks))
+    paged.prefill(tokens, blocks, result.recompute)
+    assert paged.generate(tokens, blocks, 32) == generate_alone(engines.model, tokens, 32)
 
 
 def test_a_folder_with_no_model_is_named(tmp_path):
