@@ -1,4 +1,4 @@
-"""`pdkv demo`: this process decodes, a child prompts, and some pulls are made to go wrong."""
+"""The demo: this process decodes, a child prompts, and some pulls are made to go wrong."""
 
 import logging
 import os
@@ -8,9 +8,9 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
-import click
 from rich.console import Console
 from rich.text import Text
 
@@ -21,7 +21,7 @@ from pdkv.parse import printable, quoted
 from pdkv.rig import model as models
 from pdkv.rig.child import Child
 from pdkv.rig.pool import Pool
-from pdkv.rig.prompt import LOOPBACK, Host, LocalPrompt, Offering
+from pdkv.rig.prompt import LOOPBACK, Host, LocalPrompt
 from pdkv.rig.workloads import Side, Workload
 from pdkv.sim import Fault
 from pdkv.status import Status
@@ -37,23 +37,25 @@ _PROMPT = (
 )
 
 
-class _Scene(NamedTuple):
+class _Scenario(NamedTuple):
     title: str
     status: Status | None = None
     times: int | None = 1
     halfway: bool = False
 
 
-_SCENES = (
-    _Scene("A clean pull"),
-    _Scene("A retry: the link is busy, twice", Status.LINK_BUSY, times=2),
-    _Scene("An incremental pull: a wave finds no room", Status.DEVICE_OUT_OF_MEMORY),
-    _Scene("A partial recompute: halfway, reads fail for good", Status.TIMEOUT, None, halfway=True),
+_SCENARIOS = (
+    _Scenario("A clean pull"),
+    _Scenario("A retry: the link is busy, twice", Status.LINK_BUSY, times=2),
+    _Scenario("An incremental pull: a wave finds no room", Status.DEVICE_OUT_OF_MEMORY),
+    _Scenario(
+        "A partial recompute: halfway, reads fail for good", Status.TIMEOUT, None, halfway=True
+    ),
 )
 
 
-class _Story(logging.Handler):
-    """Tells what happens. The agent's decisions come through its log, as it makes them."""
+class _Printer(logging.Handler):
+    """Prints what happens. The agent's decisions come through its log, as it makes them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,71 +86,62 @@ class _Story(logging.Handler):
             log.setLevel(level)
 
 
-class _Cast(NamedTuple):
+class _Engines(NamedTuple):
     """What differs between the demo with a model and the one without."""
 
     cache: pdkv.KVCache
-    prompt_pid: int
+    prompt: Child[Any]  # its object has released(timeout)
     blocks: int  # of one request
     offer: Callable[[str], tuple[dict[str, Any], list[int]]]  # gives a ticket and its blocks
-    released: Callable[[], list[pdkv.Released]]
     verify: Callable[[pdkv.PullResult, list[int], list[int]], None]
 
 
-@click.command()
-@click.option("--model", metavar="NAME", help="Such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-@click.option("--prompt", metavar="TEXT", help="What to ask the model.")
-def demo(model: str | None, prompt: str | None) -> None:
-    """Pull KV between two processes, through injected faults, and check it.
-
-    It needs no NPU and no network. With --model, a real model prefills in one process and
-    decodes in the other.
-    """
-    if prompt is not None and model is None:
-        raise click.UsageError("--prompt needs --model NAME")
-    story = _Story()
-    story.say("pdkv on its CPU simulator: real processes and real bytes, but no NPU.", indent=0)
+def run(model: str | None, prompt: str | None) -> None:
+    out = _Printer()
+    out.say("pdkv on its CPU simulator: real processes and real bytes, but no NPU.", indent=0)
     with ExitStack() as stack:
         if model is None:
-            cast = _patterns(stack, story)
+            engines = _patterns(stack, out)
         else:
-            cast = _real_model(stack, story, model, _PROMPT if prompt is None else prompt)
-        stack.enter_context(story.listening())
-        wave = max(2, -(-cast.blocks // _WAVES))  # a wave of one block could not shrink
+            engines = _real_model(stack, out, model, _PROMPT if prompt is None else prompt)
+        stack.enter_context(out.listening())
+        wave = max(2, -(-engines.blocks // _WAVES))  # a wave of one block could not shrink
         policy = pdkv.Policy(wave_blocks=wave, max_attempts=3)
-        decode = pdkv.DecodeAgent(cast.cache, policy=policy, path="direct", **LOOPBACK)
+        decode = pdkv.DecodeAgent(engines.cache, policy=policy, path="direct", **LOOPBACK)
         stack.enter_context(decode)
-        for number, scene in enumerate(_SCENES, start=1):
-            skip = -(-cast.blocks // wave) // 2 if scene.halfway else 0
-            fault = partial(Fault, "pull", skip=skip, times=scene.times, landed=0.5 * scene.halfway)
-            faults = [fault(scene.status)] if scene.status else []
-            _play(story, cast, decode, number, scene.title, faults)
-    story.heading("Every pull ended with a verified prefix, and every offer was released.")
+        for number, scenario in enumerate(_SCENARIOS, start=1):
+            skip = -(-engines.blocks // wave) // 2 if scenario.halfway else 0
+            fault = partial(
+                Fault, "pull", skip=skip, times=scenario.times, landed=0.5 * scenario.halfway
+            )
+            faults = [fault(scenario.status)] if scenario.status else []
+            _pull(out, engines, decode, number, scenario.title, faults)
+    out.heading("Every pull ended with a verified prefix, and every offer was released.")
 
 
-def _play(
-    story: _Story,
-    cast: _Cast,
+def _pull(
+    out: _Printer,
+    engines: _Engines,
     decode: pdkv.DecodeAgent,
     number: int,
     title: str,
     faults: Sequence[Fault],
 ) -> None:
-    ticket, src = cast.offer(f"req-{number}")
+    ticket, src = engines.offer(f"req-{number}")
     if number == 1:
         (address,) = decode.link([pdkv.Ticket.from_dict(ticket).address])
         transport = pdkv.sim.instances()[-1].links[0].transport
-        story.say(
+        out.say(
             f"The decode process (pid {os.getpid()}) has linked over {transport} to the prompt "
-            f"process (pid {cast.prompt_pid}) at {address}.",
+            f"process (pid {engines.prompt.pid}) at {address}.",
             indent=0,
         )
-    story.heading(f"{number}. {title}")
-    for layer in cast.cache.tensors:
+    out.heading(f"{number}. {title}")
+    for layer in engines.cache.tensors:
         for tensor in layer:
-            tensor[...] = 0  # so that no scene passes on the bytes of the one before
-    dst = random.Random(number).sample(range(cast.cache.num_blocks), cast.blocks)
-    story.say(f"pulling blocks {_some(src)} into {_some(dst)}")
+            tensor[...] = 0  # so that no scenario passes on the bytes of the one before
+    dst = random.Random(number).sample(range(engines.cache.num_blocks), engines.blocks)
+    out.say(f"pulling blocks {_some(src)} into {_some(dst)}")
     waves = sum(decode.stats()["waves"].values())
     with pdkv.sim.inject(*faults):
         result = decode.pull(ticket, into=dst).result()
@@ -158,22 +151,21 @@ def _play(
     loaded, total = result.loaded_tokens, result.recompute.stop
     bar = ("#" * (_WAVES * 4 * loaded // total)).ljust(_WAVES * 4, ".")
     rest = f"recompute {result.recompute}" if result.recompute else "nothing to recompute"
-    story.say(f"[{bar}] {loaded} of {total} tokens loaded; {rest}")
-    story.say(f"{size(result.nbytes)} in {waves} wave(s), {duration(result.seconds)}")
-    ended = cast.released()
+    out.say(f"[{bar}] {loaded} of {total} tokens loaded; {rest}")
+    out.say(f"{size(result.nbytes)} in {waves} wave(s), {duration(result.seconds)}")
+    ended = engines.prompt.call(methodcaller("released", _RELEASE_SECONDS))
     if [each.blocks for each in ended] != [src]:
         raise pdkv.PdkvError(f"the prompt side should have blocks {src} back, but has {ended}")
-    story.say(f"the prompt side has its {len(src)} block(s) back")
-    cast.verify(result, src, dst)
+    out.say(f"the prompt side has its {len(src)} block(s) back")
+    engines.verify(result, src, dst)
 
 
 def _some(blocks: list[int]) -> str:
     return str(blocks) if len(blocks) <= 5 else f"{str(blocks[:4])[:-1]}, ...]"
 
 
-def _patterns(stack: ExitStack, story: _Story) -> _Cast:
+def _patterns(stack: ExitStack, out: _Printer) -> _Engines:
     prompt, pool, walk = LocalPrompt(stack, _SIDE, Host()), Pool(_SIDE), _SIDE.walk(0)
-    (child,) = prompt.ranks
 
     def offer(_: str) -> tuple[dict[str, Any], list[int]]:
         src = next(walk)
@@ -184,18 +176,15 @@ def _patterns(stack: ExitStack, story: _Story) -> _Cast:
         rest = sorted(set(range(_SIDE.num_blocks)) - set(result.blocks))
         if any(tensor[rest].any() for tensor in pool.raw):
             raise pdkv.PdkvError("bytes were left in blocks that hold no loaded token")
-        story.say(f"all {checked:,} loaded bytes are right, and other blocks are clean", "green")
+        out.say(f"all {checked:,} loaded bytes are right, and other blocks are clean", "green")
 
-    def released() -> list[pdkv.Released]:
-        return child.call(Offering.released, _RELEASE_SECONDS)
-
-    return _Cast(pool.cache, child.pid, _SIDE.workload.pull_blocks, offer, released, verify)
+    return _Engines(pool.cache, prompt.ranks[0], _SIDE.workload.pull_blocks, offer, verify)
 
 
-def _real_model(stack: ExitStack, story: _Story, name: str, text: str) -> _Cast:
+def _real_model(stack: ExitStack, out: _Printer, name: str, text: str) -> _Engines:
     if text.encode(errors="replace").decode() != text:
         raise pdkv.InvalidArgumentError(f"--prompt is not valid UTF-8: {quoted(text)}")
-    story.say(f"Loading {name} in both processes.", indent=0)
+    out.say(f"Loading {name} in both processes.", indent=0)
     child = stack.enter_context(Child("prompt", partial(models.ModelPrompt, name)))
     tokenizer, model = models.load(name)
     tokens = models.encode(tokenizer, text)
@@ -218,10 +207,7 @@ def _real_model(stack: ExitStack, story: _Story, name: str, text: str) -> _Cast:
         if made != expected:
             raise pdkv.PdkvError(f"the tokens are {made}, but one process alone gives {expected}")
         end = made.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in made else None
-        story.say(f'"{tokenizer.decode(made[:end])}"', "cyan")
-        story.say(f"all {_NEW_TOKENS} greedy tokens equal those of one process alone", "green")
+        out.say(f'"{tokenizer.decode(made[:end])}"', "cyan")
+        out.say(f"all {_NEW_TOKENS} greedy tokens equal those of one process alone", "green")
 
-    def released() -> list[pdkv.Released]:
-        return child.call(models.ModelPrompt.released, _RELEASE_SECONDS)
-
-    return _Cast(paged.cache, child.pid, len(src), offer, released, verify)
+    return _Engines(paged.cache, child, len(src), offer, verify)

@@ -12,7 +12,7 @@ from pdkv.optional import require
 from pdkv.parse import WILDCARD, invalid, parse_int, unknown_name
 from pdkv.status import Status
 
-_OURS = {
+_SET_BY_PDKV = {
     "device_id": "it follows the cache's tensors",
     "listen_ip_info": "use listen=, advertise= and ports=",
     "sync_kv_timeout": "use Policy(call_timeout=)",
@@ -92,7 +92,7 @@ def options_for(
     config.device_id = device_id
     config.local_comm_res = ""  # selects the one-sided mode
     config.sync_kv_timeout = timeout_ms
-    # Only the simulator can keep strangers off its port. Huawei's class ignores the attribute.
+    # Only the simulator can refuse links without the secret. Huawei's class ignores the attribute.
     config.link_keys = list(link_keys)
     if listen:
         config.listen_ip_info = listen
@@ -114,13 +114,13 @@ def options_for(
 
 
 def _set(config: Any, name: str, value: Any) -> None:
-    if name in _OURS:
-        raise InvalidArgumentError(f"backend_options may not set {name}: {_OURS[name]}")
-    # The class accepts any attribute, so a misspelt one would be lost without a word.
+    if name in _SET_BY_PDKV:
+        raise InvalidArgumentError(f"backend_options may not set {name}: {_SET_BY_PDKV[name]}")
+    # The class accepts any attribute, so a misspelt one would be ignored silently.
     kind = type(config)
     known = [each for each in dir(kind) if getattr(getattr(kind, each), "fset", None)]
     if name not in known:
-        raise unknown_name("backend option", name, sorted(set(known) - set(_OURS)))
+        raise unknown_name("backend option", name, sorted(set(known) - set(_SET_BY_PDKV)))
     if name in _RDMA:
         value, allowed = parse_int(name, value), _RDMA[name]
         if value not in allowed:

@@ -61,25 +61,25 @@ def _socket(kind: int) -> Iterator[zmq.Socket[bytes]]:
 
 def serve(settings: pdkv.Settings, host: Host, say: Callable[[str], object]) -> None:
     """Be the prompt role, until a decode role has finished."""
-    with _socket(zmq.REP) as door, ExitStack() as engine:
+    with _socket(zmq.REP) as listener, ExitStack() as engine:
         if settings.secret:
             # A caller must know the public key. It comes from the secret, and is never sent.
-            door.curve_secretkey = derive(settings.secret[0]).server_secret
-            door.curve_server = True
+            listener.curve_secretkey = derive(settings.secret[0]).server_secret
+            listener.curve_server = True
         try:
-            door.bind(f"tcp://{settings.listen}")
+            listener.bind(f"tcp://{settings.listen}")
         except zmq.ZMQError as error:
             raise pdkv.InvalidArgumentError(
                 f"cannot listen on {settings.listen}: {error}; give --listen "
                 "an address of this host and a free port"
             ) from None
-        port = door.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+        port = listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
         say(f"Waiting for: pdkv bench --role decode --peer {settings.host}:{port}")
         prompt = request = None
         while not isinstance(request, Finish):
             reply = Reply()
             try:
-                request = msgspec.json.decode(door.recv_multipart()[0], type=Request)
+                request = msgspec.json.decode(listener.recv_multipart()[0], type=Request)
                 match request:
                     case Open(side):
                         engine.close()
@@ -100,7 +100,7 @@ def serve(settings: pdkv.Settings, host: Host, say: Callable[[str], object]) -> 
             except pdkv.PdkvError as error:
                 reply.error = str(error)
                 say(reply.error)
-            door.send(msgspec.json.encode(reply))
+            listener.send(msgspec.json.encode(reply))
 
 
 class RemotePrompt:

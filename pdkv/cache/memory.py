@@ -18,7 +18,7 @@ ALIGNMENT = 2 << 20  # HCCS links may fail on registered memory that is not alig
 
 _NUMPY_DTYPES = ("float32", "float16", "int8", "uint8")
 _OTHER_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
-_NICKNAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
+_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,9 @@ def torch_for(device: str) -> ModuleType:
 
 def parse_dtype(dtype: Any) -> np.dtype[Any]:
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    name = parse_choice("dtype", name, [*_NUMPY_DTYPES, *_OTHER_DTYPES, *_NICKNAMES])
-    name = _NICKNAMES.get(name, name)
-    if name in _OTHER_DTYPES:  # this teaches NumPy their names, and is slow to import
+    name = parse_choice("dtype", name, [*_NUMPY_DTYPES, *_OTHER_DTYPES, *_ALIASES])
+    name = _ALIASES.get(name, name)
+    if name in _OTHER_DTYPES:  # ml_dtypes adds these to NumPy, and is slow to import
         importlib.import_module("ml_dtypes")
     return np.dtype(name)
 

@@ -47,8 +47,8 @@ class BlockPool:
     def free(self, blocks: Iterable[int]) -> None:
         ids = parse_blocks("blocks", blocks, self.num_blocks)
         with self._lock:
-            if strays := set(ids) - self._taken:
-                raise InvalidArgumentError(f"block {min(strays)} is already free")
+            if not_taken := set(ids) - self._taken:
+                raise InvalidArgumentError(f"block {min(not_taken)} is already free")
             self._taken.difference_update(ids)
             for block in ids:
                 heapq.heappush(self._free, block)

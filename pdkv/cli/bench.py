@@ -1,28 +1,23 @@
 """`pdkv bench`: how fast pulls are on this host, or between two."""
 
-import itertools
 import os
 import re
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 from rich.console import Console
-from rich.progress import Progress
 
 import pdkv
 import pdkv.sim
 from pdkv.backend import library
-from pdkv.bench import measure, remote, tables
+from pdkv.bench import cases, remote, tables
 from pdkv.parse import invalid, is_loopback, parse_address, parse_seconds
 from pdkv.rig import machine
-from pdkv.rig.decode import Way
-from pdkv.rig.pair import Pair
 from pdkv.rig.prompt import Host
-from pdkv.rig.workloads import WORKLOADS, Arrangement, Side
+from pdkv.rig.workloads import WORKLOADS, Arrangement
 from pdkv.sim.config import TRANSPORTS
 
 _SETTINGS = ("listen", "advertise", "ports", "secret_file", "insecure", "backend", "path")
@@ -144,7 +139,7 @@ def bench(**options: Any) -> None:
     with ExitStack() as stack:
         wait = parse_seconds("--wait", options["wait"])
         far = remote.RemotePrompt(stack, peer, settings, wait) if peer else None
-        _measure(report, options, host, far)
+        cases.measure_all(report, options, host, far)
     text = msgspec.json.format(msgspec.json.encode(report)).decode()
     if target == "-":
         click.echo(text)
@@ -171,55 +166,6 @@ def _check_writable(path: Path) -> None:
     """Before the run, and without harm to results that are there."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise invalid("--json", str(path), "a file that can be written")
-
-
-def _transports(options: dict[str, Any], report: dict[str, Any]) -> list[str | None]:
-    """None leaves the choice to the backend."""
-    chosen = list(dict.fromkeys(options["transport"]))
-    if report["backend"] != "sim" or report["two_hosts"]:
-        return [None if name == "auto" else name for name in chosen] or [None]
-    forbidden = {name: why for name, why in pdkv.sim.transports().items() if why}
-    for name in forbidden.keys() & chosen:
-        raise pdkv.InvalidArgumentError(f"this host forbids {name}: {forbidden[name]}")
-    if not chosen and not options["profile"]:
-        report["skipped"] = forbidden
-        chosen = [name for name in TRANSPORTS if name not in forbidden]
-    return [None if name == "auto" else name for name in chosen] or [None]
-
-
-def _measure(
-    report: dict[str, Any], options: dict[str, Any], host: Host, far: remote.RemotePrompt | None
-) -> None:
-    names = dict.fromkeys(options["workload"] or (["llama8b"] if options["faults"] else WORKLOADS))
-    workloads = [
-        msgspec.structs.replace(WORKLOADS[name], layers=options["layers"] or WORKLOADS[name].layers)
-        for name in names
-    ]
-    report |= {"workloads": workloads, "skipped": {}, "speeds": [], "faults": []}
-    cases = list(itertools.product(workloads, _transports(options, report)))
-    samples, console = report["samples"], Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=len(cases) * samples)
-        tick = partial(progress.advance, task)
-        for workload, transport in cases:
-            progress.update(task, description=f"{workload.name} {transport or ''}")
-            source, destination = (
-                Side(workload, report[layout], shared=transport in (None, "shm"))
-                for layout in ("prompt_layout", "decode_layout")
-            )
-            way = Way(transport, options["profile"])
-            with ExitStack() as stack:
-                pair = Pair(stack, source, destination, host, far.open if far else None)
-                if options["faults"]:
-                    report["faults"] += measure.fault_costs(pair, way, samples=samples, tick=tick)
-                    continue
-                memcpy = report["backend"] == "sim" and not way.profile
-                seconds = report["sample_seconds"]
-                report["speeds"].append(
-                    measure.speed(
-                        pair, way, samples=samples, seconds=seconds, memcpy=memcpy, tick=tick
-                    )
-                )
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from pdkv.cli.options import plain, settings_from, visiting_options
+from pdkv.cli.options import peer_options, plain, settings_from
 from pdkv.doctor.ascend import Ascend
 from pdkv.doctor.findings import Finding
 from pdkv.doctor.hardware import acceptance_run
@@ -36,9 +36,9 @@ _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
     type=click.Path(dir_okay=False, path_type=Path),
     help=f"Where --hardware writes its report.  [default: {_REPORT}]",
 )
-@visiting_options
+@peer_options
 def doctor(
-    address: str | None, hardware: bool, devices: str | None, report: Path | None, **visiting: Any
+    address: str | None, hardware: bool, devices: str | None, report: Path | None, **given: Any
 ) -> None:
     """Check this host, and say how to fix each fault.
 
@@ -52,7 +52,7 @@ def doctor(
     peer = None if address is None else parse_address("ADDRESS", address)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        settings = settings_from(**visiting)
+        settings = settings_from(**given)
     warnings.filterwarnings("ignore", "ignoring unknown variable")  # once is enough
     if peer:
         settings._check_reach(str(peer))

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pdkv.cli.options import settings_from, visiting_options
+from pdkv.cli.options import peer_options, settings_from
 from pdkv.errors import InvalidArgumentError
 from pdkv.observe.pool import slice_of
 from pdkv.observe.readings import Observer
@@ -39,7 +39,7 @@ from pdkv.parse import MAX_PORT, Address, parse_host
 @click.option(
     "--port", type=click.IntRange(0, MAX_PORT), required=True, help="The HTTP port; 0 for any."
 )
-@visiting_options
+@peer_options
 def monitor(
     agents: tuple[str, ...],
     data_parallel_size: int | None,
@@ -47,7 +47,7 @@ def monitor(
     engine_count: int | None,
     host: str,
     port: int,
-    **visiting: Any,
+    **given: Any,
 ) -> None:
     """Serve engines' health, loads and metrics over HTTP.
 
@@ -55,7 +55,7 @@ def monitor(
     """
     size = len(agents) if data_parallel_size is None else data_parallel_size
     engines = slice_of(agents, size, engine_start_index, engine_count)
-    settings = settings_from(**visiting)
+    settings = settings_from(**given)
     serve_on = Address(parse_host("--host", host), port)
     for rank, address in engines.items():
         if address.port == port and serve_on.host in (address.host, "0.0.0.0"):
@@ -66,12 +66,12 @@ def monitor(
 
     from pdkv.observe.routes import application
 
-    with contextlib.closing(Observer(settings, engines)) as observer, _listen(serve_on) as door:
+    with contextlib.closing(Observer(settings, engines)) as observer, _listen(serve_on) as listener:
         banner = (
-            f"Serving http://{Address(*door.getsockname())} for engines {min(engines)} to "
+            f"Serving http://{Address(*listener.getsockname())} for engines {min(engines)} to "
             f"{max(engines)} of {size}"
         )
-        web.run_app(application(observer), sock=door, print=lambda _: click.echo(banner))
+        web.run_app(application(observer), sock=listener, print=lambda _: click.echo(banner))
 
 
 def _listen(address: Address) -> socket.socket:

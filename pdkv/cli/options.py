@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LONGEST_TEXT = 1000
 
 
-def visiting_options(command: F) -> F:
+def peer_options(command: F) -> F:
     """The options that `settings_from` takes. None holds a secret, which `ps` would show."""
     for option in (
         click.option(

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from pdkv.cli.options import plain, settings_from, visiting_options
+from pdkv.cli.options import peer_options, plain, settings_from
 from pdkv.observe.readings import Observer, Reading, Stats
 from pdkv.parse import parse_address, parse_seconds
 
@@ -28,9 +28,9 @@ _UNLIMITED = 10_000  # columns: a pipe gets whole lines
     "--interval", default="1s", show_default=True, metavar="TIME", help="Between two rounds."
 )
 @click.option("--json", "as_json", is_flag=True, help="All of stats(), one line for each round.")
-@visiting_options
+@peer_options
 def status(
-    addresses: tuple[str, ...], watch: bool, interval: str, as_json: bool, **visiting: Any
+    addresses: tuple[str, ...], watch: bool, interval: str, as_json: bool, **given: Any
 ) -> None:
     """Show whether KV is flowing through some engines.
 
@@ -42,7 +42,7 @@ def status(
     if not console.is_terminal:
         console.width = _UNLIMITED
     with contextlib.ExitStack() as stack:
-        observer = Observer(settings_from(**visiting), engines)
+        observer = Observer(settings_from(**given), engines)
         stack.callback(observer.close)
         redraws = watch and console.is_terminal and not as_json
         live = stack.enter_context(Live(console=console, auto_refresh=False)) if redraws else None

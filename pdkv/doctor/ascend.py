@@ -128,7 +128,7 @@ def _value(path: Path, key: str) -> str:
 
 
 def _run(command: list[str], seconds: float) -> tuple[bool, str]:
-    """Whether it succeeded; and what it printed, or the last line of its complaint."""
+    """Whether it succeeded; and what it printed, or the last line of its error."""
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=seconds

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdkv.control.ports import free_ports
-from pdkv.doctor.library import HOST, Bytes, Side, Subject, sides
-from pdkv.errors import PdkvError
+from pdkv.doctor.library import HOST, Bytes, EngineProcess, Subject, expect, sides
 from pdkv.status import Status
 
 _SHAPE = (4, 8, 4096)  # tensors, blocks, bytes in a block
@@ -23,7 +22,7 @@ class Step(NamedTuple):
 class _Pair:
     """The two sides, with a random source cache and an empty destination, not yet linked."""
 
-    def __init__(self, prompt: Side, decode: Side) -> None:
+    def __init__(self, prompt: EngineProcess, decode: EngineProcess) -> None:
         self.prompt, self.decode = prompt, decode
         self.steps: list[Step] = []
         self.port = next(free_ports(HOST, None))
@@ -37,8 +36,7 @@ class _Pair:
     def expect(self, what: str, got: object, *allowed: object) -> None:
         allowed = allowed or (Status.SUCCESS,)
         self.steps.append(Step(what, got, allowed))
-        if got not in allowed:
-            raise PdkvError(f"{what} gave {got}, not {' or '.join(map(str, allowed))}")
+        expect(what, got, allowed)
 
     def link(self, *allowed: Status, **terms: int) -> None:
         [status] = self.decode.link((self.prompt.cluster, self.port), **terms)
@@ -230,7 +228,7 @@ CHECKS = {
 }
 
 
-def check_on(name: str, prompt: Side, decode: Side) -> list[Step]:
+def check_on(name: str, prompt: EngineProcess, decode: EngineProcess) -> list[Step]:
     """Raises PdkvError at the first step that pdkv cannot work with."""
     pair = _Pair(prompt, decode)
     CHECKS[name](pair)

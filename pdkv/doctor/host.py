@@ -22,13 +22,13 @@ _TRANSPORT_FIXES = {
 }
 
 
-def check_host(settings: Settings, complaints: Iterable[str]) -> Iterator[Finding]:
-    """`complaints` are the warnings that loading the settings gave."""
+def check_host(settings: Settings, warnings: Iterable[str]) -> Iterator[Finding]:
+    """`warnings` are those that loading the settings gave."""
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield Finding("ok", "pdkv", f"{pdkv.__version__} on {system}")
     yield _native_module()
-    for complaint in complaints:
-        yield Finding("warn", "settings", complaint, "correct or unset that variable")
+    for warning in warnings:
+        yield Finding("warn", "settings", warning, "correct or unset that variable")
     yield _secret(settings)
     yield from _ports(settings)
     yield from _transports()
@@ -62,9 +62,9 @@ def _secret(settings: Settings) -> Finding:
 def _why_not(host: str, port: int) -> str:
     """Why nothing can listen there, or an empty string."""
     try:
-        with socket.socket() as door:
-            door.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            door.bind((host, port))  # without listening, so that no peer gets in
+        with socket.socket() as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))  # without listening, so that no peer gets in
     except OSError as error:
         return os.strerror(error.errno or 0)
     return ""

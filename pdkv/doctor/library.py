@@ -33,9 +33,9 @@ class Subject(NamedTuple):
     options: Mapping[str, Any] = {}
 
 
-def expect(what: str, got: object, want: object = Status.SUCCESS) -> None:
-    if got != want:
-        raise PdkvError(f"{what} gave {got}, not {want}")
+def expect(what: str, got: object, allowed: Sequence[object] = (Status.SUCCESS,)) -> None:
+    if got not in allowed:
+        raise PdkvError(f"{what} gave {got}, not {' or '.join(map(str, allowed))}")
 
 
 def write(tensor: Any, content: Bytes | int) -> None:
@@ -151,7 +151,7 @@ class Engine:
         info.remote_cluster_id = cluster
         return info
 
-    def _status(self, call: Callable[..., None], *args: Any, **keywords: Any) -> Status:
+    def _status(self, call: Callable[..., object], *args: Any, **keywords: Any) -> Status:
         try:
             call(*args, **keywords)
         except self._library.LLMException as error:
@@ -159,7 +159,7 @@ class Engine:
         return Status.SUCCESS
 
 
-class Side(Child[Engine]):
+class EngineProcess(Child[Engine]):
     """An Engine in a process, whose methods are called as if it were here."""
 
     def __init__(self, name: str, kind: type[Engine], subject: Subject, device: str) -> None:
@@ -176,10 +176,12 @@ class Side(Child[Engine]):
 
 
 @contextmanager
-def sides(subject: Subject, kind: type[Engine] = Engine) -> Iterator[tuple[Side, Side]]:
+def sides(
+    subject: Subject, kind: type[Engine] = Engine
+) -> Iterator[tuple[EngineProcess, EngineProcess]]:
     """A fresh prompt process and decode process."""
     prompt, decode = (
-        Side(name, kind, subject, device)
+        EngineProcess(name, kind, subject, device)
         for name, device in zip(("prompt", "decode"), subject.devices, strict=True)
     )
     with prompt, decode:

@@ -103,7 +103,7 @@ class _Peer:
         return health.reason not in ("sleeping", "dead", "rank_missing")
 
     def _greeting(self, address: Address) -> Finding | None:
-        """ZeroMQ speaks first, which tells a control port from others before any secret does."""
+        """ZeroMQ sends its greeting first, so a control port is recognised without a secret."""
         try:
             connection = socket.create_connection(address, self._timeout)
         except OSError as error:

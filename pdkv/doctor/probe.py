@@ -3,12 +3,10 @@
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
-from pdkv.backend.datadist import outcome_of_error
-from pdkv.cache.memory import allocate_bytes, memory_of
+from pdkv.cache.memory import allocate_bytes
 from pdkv.doctor.library import Bytes, Engine, read, write
 from pdkv.status import Status
 
@@ -28,7 +26,6 @@ class Probe(Engine):
 
     def allocate(self, nbytes: int, *, filled: bool) -> None:
         self._buffer = allocate_bytes(nbytes, None if self._device == "cpu" else self._device)
-        self._views: dict[int, Any] = {}
         if filled:
             write(self._buffer, noise(0, nbytes))
 
@@ -38,25 +35,12 @@ class Probe(Engine):
 
     def view(self, model: int, offsets: list[int], blocks: int, page: int = PAGE) -> Status:
         """Register a tensor at each offset of the buffer."""
-        library = self._library
-        placement = library.Placement.HOST if self._device == "cpu" else library.Placement.DEVICE
-        desc = library.CacheDesc(len(offsets), [blocks, page], library.DataType.DT_UINT8, placement)
-        base = memory_of("the buffer", self._buffer).address
-        try:
-            self._views[model] = self._datadist.cache_manager.register_blocks_cache(
-                desc,
-                [base + offset for offset in offsets],
-                library.BlocksCacheKey(self._cluster, model),
-                remote_accessible=True,
-            )
-        except library.LLMException as error:
-            return outcome_of_error(error).status
-        return Status.SUCCESS
+        tensors = [self._buffer[offset : offset + blocks * page] for offset in offsets]
+        return self._status(self._register, model, tensors, (blocks, page), blocks=True)
 
     def fetch(self, cluster: int, src: list[int], dst: list[int], model: int = 0) -> Status:
         """From the peer's first view into one of ours."""
-        pull, key = self._datadist.cache_manager.pull_blocks, self._library.BlocksCacheKey(cluster)
-        return self._status(pull, key, self._views[model], src, dst, tensor_num_per_layer=1)
+        return self.pull(cluster, src, dst, into=model, tensor_num_per_layer=1)
 
     def fetch_twice_at_once(self, cluster: int, blocks: list[int]) -> list[Status]:
         with ThreadPoolExecutor(2) as threads:

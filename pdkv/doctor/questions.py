@@ -9,7 +9,7 @@ from pdkv.cache.memory import ALIGNMENT
 from pdkv.control.ports import free_ports
 from pdkv.core.limits import CLUSTERS_PER_CALL
 from pdkv.doctor.findings import Verdict
-from pdkv.doctor.library import HOST, Side, Subject, expect, sides
+from pdkv.doctor.library import HOST, EngineProcess, Subject, expect, sides
 from pdkv.doctor.probe import PAGE, Probe
 from pdkv.errors import PdkvError
 from pdkv.status import Status
@@ -28,10 +28,10 @@ class Answer(NamedTuple):
     facts: dict[str, Any]
 
 
-class _Bench:
+class _Pair:
     """Two fresh processes."""
 
-    def __init__(self, prompt: Side, decode: Side) -> None:
+    def __init__(self, prompt: EngineProcess, decode: EngineProcess) -> None:
         self.prompt, self.decode, self.peer = prompt, decode, prompt.cluster
         self.port = next(free_ports(HOST, None))
 
@@ -64,23 +64,23 @@ class _Bench:
         return Answer("note", "it registers, links and pulls the right bytes", facts)
 
 
-def ask(question: Callable[[_Bench], Answer], subject: Subject) -> Answer:
-    with sides(subject, Probe) as pair:
-        return question(_Bench(*pair))
+def ask(question: Callable[[_Pair], Answer], subject: Subject) -> Answer:
+    with sides(subject, Probe) as both:
+        return question(_Pair(*both))
 
 
-def bandwidth(bench: _Bench) -> Answer:
+def bandwidth(pair: _Pair) -> Answer:
     """By the size of one read: the best of a few, each size checked byte by byte."""
-    bench.start(_LARGE)
+    pair.start(_LARGE)
     started = time.perf_counter()
-    expect("linking", bench.link())
+    expect("linking", pair.link())
     link_seconds, rates = time.perf_counter() - started, {}
     for size in _READ_SIZES:
-        bench.decode.wipe()
-        tries = [bench.decode.fetch_all(bench.peer, size) for _ in range(_REPEATS)]
+        pair.decode.wipe()
+        tries = [pair.decode.fetch_all(pair.peer, size) for _ in range(_REPEATS)]
         for status, _ in tries:
             expect(f"a pull in reads of {size} bytes", status)
-        if wrong := bench.decode.wrong_bytes():
+        if wrong := pair.decode.wrong_bytes():
             raise PdkvError(f"reads of {size} bytes left {wrong:,} wrong bytes")
         rates[size] = round(_LARGE / min(seconds for _, seconds in tries) / 1e9, 3)
     curve = ", ".join(f"{size >> 10}K {rate:.1f}" for size, rate in rates.items())
@@ -88,84 +88,84 @@ def bandwidth(bench: _Bench) -> Answer:
     return Answer("ok", f"GB/s by size of read: {curve}", facts)
 
 
-def writes_after_a_timeout(bench: _Bench) -> Answer:
+def writes_after_a_timeout(pair: _Pair) -> Answer:
     """pdkv hands back a timed-out wave's blocks once its link is down, so nothing may land then."""
-    bench.start(_LARGE, wait_ms=1)
-    decode, facts = bench.decode, dict[str, Any]()
+    pair.start(_LARGE, wait_ms=1)
+    decode, facts = pair.decode, dict[str, Any]()
     for moment in ("after_teardown", "before_teardown"):
-        expect("linking", bench.link())
-        pulls = (decode.fetch_all(bench.peer, size)[0] for size in reversed(_READ_SIZES))
+        expect("linking", pair.link())
+        pulls = (decode.fetch_all(pair.peer, size)[0] for size in reversed(_READ_SIZES))
         if Status.TIMEOUT not in pulls:
             return Answer("warn", "unanswered: no pull timed out, even in 1 ms", facts)
         if moment == "after_teardown":
-            expect("a forced unlink", decode.unlink(bench.peer))
+            expect("a forced unlink", decode.unlink(pair.peer))
             time.sleep(_PAUSE_SECONDS)
         late = facts[f"bytes_{moment}"] = decode.written_within(_WATCH_SECONDS)
         if late and moment == "after_teardown":
             found = f"{late:,} bytes landed after the link was torn down; pdkv is not safe here"
             return Answer("FAIL", found, facts)
-    again = facts["next_pull_on_that_link"] = decode.fetch(bench.peer, [0], [0]).name
+    again = facts["next_pull_on_that_link"] = decode.fetch(pair.peer, [0], [0]).name
     found = f"{late:,} bytes land before teardown and none after; the next pull gives {again}"
     return Answer("ok", found, facts)
 
 
-def a_pull_from_a_dead_peer(bench: _Bench) -> Answer:
-    bench.start(_SMALL)
-    expect("linking", bench.link())
-    expect("a pull", bench.decode.fetch(bench.peer, [0], [0]))
-    bench.prompt.kill()
-    bench.decode.wipe()
-    status, seconds = bench.decode.fetch_all(bench.peer, PAGE)
-    facts = {"status": status.name, "seconds": seconds, "wrong_bytes": bench.decode.wrong_bytes()}
+def a_pull_from_a_dead_peer(pair: _Pair) -> Answer:
+    pair.start(_SMALL)
+    expect("linking", pair.link())
+    expect("a pull", pair.decode.fetch(pair.peer, [0], [0]))
+    pair.prompt.kill()
+    pair.decode.wipe()
+    status, seconds = pair.decode.fetch_all(pair.peer, PAGE)
+    facts = {"status": status.name, "seconds": seconds, "wrong_bytes": pair.decode.wrong_bytes()}
     return Answer("note", f"{status} after {seconds:.3f} s", facts)
 
 
-def a_finer_view_of_registered_memory(bench: _Bench) -> Answer:
+def a_finer_view_of_registered_memory(pair: _Pair) -> Answer:
     """The same address and size again, in smaller blocks, on the reader alone."""
-    bench.start(_SMALL)
+    pair.start(_SMALL)
     fine = PAGE // 4
-    registering = bench.decode.view(1, [0], _SMALL // fine, fine)
-    return bench.then_pull(registering, 5 * fine, fine, src=5, model=1)
+    registering = pair.decode.view(1, [0], _SMALL // fine, fine)
+    return pair.then_pull(registering, 5 * fine, fine, src=5, model=1)
 
 
-def overlapping_registrations(bench: _Bench) -> Answer:
-    bench.start(_SMALL)
-    registering = bench.prompt.view(1, [ALIGNMENT], ALIGNMENT // PAGE)
-    return bench.then_pull(registering, 0, PAGE)
+def overlapping_registrations(pair: _Pair) -> Answer:
+    pair.start(_SMALL)
+    registering = pair.prompt.view(1, [ALIGNMENT], ALIGNMENT // PAGE)
+    return pair.then_pull(registering, 0, PAGE)
 
 
-def memory_that_is_not_aligned(bench: _Bench) -> Answer:
-    bench.start(_SMALL, registered=False)
-    statuses = [side.view(0, [4096], 8) for side in (bench.prompt, bench.decode)]
-    return bench.then_pull(max(statuses, key=bool), 4096, PAGE)
+def memory_that_is_not_aligned(pair: _Pair) -> Answer:
+    pair.start(_SMALL, registered=False)
+    statuses = [side.view(0, [4096], 8) for side in (pair.prompt, pair.decode)]
+    return pair.then_pull(max(statuses, key=bool), 4096, PAGE)
 
 
-def one_address_over_the_limit(bench: _Bench) -> Answer:
-    bench.start(_SMALL, registered=False)
-    for side in (bench.prompt, bench.decode):
+def one_address_over_the_limit(pair: _Pair) -> Answer:
+    pair.start(_SMALL, registered=False)
+    for side in (pair.prompt, pair.decode):
         expect("registering", side.view(0, [0], 1))
     more = [(1 + number) * PAGE for number in range(_DOCUMENTED_ADDRESSES)]
-    return bench.then_pull(bench.prompt.view(1, more, 1), 0, PAGE)
+    return pair.then_pull(pair.prompt.view(1, more, 1), 0, PAGE)
 
 
-def codes_that_the_source_never_returns(bench: _Bench) -> Answer:
+def codes_that_the_source_never_returns(pair: _Pair) -> Answer:
     """Other releases may. This provokes the two that have a documented cause."""
-    bench.start(_SMALL)
-    expect("linking", bench.link())
-    at_once = bench.decode.fetch_twice_at_once(bench.peer, list(range(_SMALL // PAGE)))
+    pair.start(_SMALL)
+    expect("linking", pair.link())
+    at_once = pair.decode.fetch_twice_at_once(pair.peer, list(range(_SMALL // PAGE)))
     with socket.socket() as closed:
         closed.bind((HOST, 0))
         peers = [(1 + number, closed.getsockname()[1]) for number in range(CLUSTERS_PER_CALL + 1)]
-        crowd = bench.decode.link(*peers)
-    codes = bench.decode.status_codes()
-    strange = sorted(name for name, code in codes.items() if Status(code) != code)
+        too_many = pair.decode.link(*peers)
+    codes = pair.decode.status_codes()
+    unknown = sorted(name for name, code in codes.items() if Status(code) != code)
     facts: dict[str, Any] = {
         "two_pulls_on_one_link": sorted({status.name for status in at_once}),
-        f"{len(peers)}_absent_clusters_in_one_call": sorted({status.name for status in crowd}),
-        "codes_unknown_to_pdkv": strange,
+        f"{len(peers)}_absent_clusters_in_one_call": sorted({status.name for status in too_many}),
+        "codes_unknown_to_pdkv": unknown,
     }
     found = "; ".join(f"{k.replace('_', ' ')}: {', '.join(v) or 'none'}" for k, v in facts.items())
-    return Answer("warn" if strange else "note", found, facts | {"codes": codes})
+    return Answer("warn" if unknown else "note", found, facts | {"codes": codes})
 
 
 QUESTIONS = (

@@ -1,4 +1,4 @@
-"""Asks engines how they are, and makes a Reading of every answer and of every silence."""
+"""Asks engines for their health and stats. Each gives a Reading, even if it does not answer."""
 
 import json
 import socket
@@ -115,7 +115,7 @@ class Observer:
         self._answered: dict[int, Reading] = {}  # the latest that had stats
 
     def read(self, rank: int) -> "Future[Reading]":
-        """Callers share a question that is still open, so they do not pile up behind silence."""
+        """Callers share an open request, so requests do not pile up at a silent engine."""
         if rank not in self._asking or self._asking[rank].done():
             self._asking[rank] = self._threads.submit(self._read, rank)
         return self._asking[rank]

@@ -63,7 +63,7 @@ class Child(Generic[T]):
     def call(self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """`method(the_object, ...)`, run in the child. Any failure there is a PdkvError here."""
         self.wait_ready()
-        with contextlib.suppress(OSError):  # the answer will tell of its death
+        with contextlib.suppress(OSError):  # if it has died, _answer() says so
             self._pipe.send((method, args, kwargs))
         answer: R = self._answer()
         return answer

@@ -55,7 +55,7 @@ class Reader:
     """With `tp` above 1 it is the first rank alone, which reads its own share of the heads."""
 
     def __init__(self, side: Side, source: Side, host: Host) -> None:
-        logging.getLogger("pdkv").addHandler(logging.NullHandler())  # the results say it all
+        logging.getLogger("pdkv").addHandler(logging.NullHandler())  # failures are in the results
         self.pool = Pool(side, device=host.device)
         self._source = source
         self._host = host

@@ -64,12 +64,12 @@ class Pair:
         return self.pull(max(1, min(round(seconds / self._pace), _MOST_PULLS)))
 
     def warm_up(self) -> Growth | None:
-        """Two laps of the pool, or of a part. Gives the memory that this took, on both sides."""
+        """Two passes over the pool, or a part. Gives the memory that this took, on both sides."""
         gauge = Gauge([self.reader.pid])
         self.prompt.watch_memory()
-        lap = min(self.workload.pool_blocks // self.workload.pull_blocks, _MOST_WARM_UP)
-        for _ in range(2):  # the first shows what pulls keep, and the second what they borrow
-            self.pull(lap, check=False)
+        pulls = min(self.workload.pool_blocks // self.workload.pull_blocks, _MOST_WARM_UP)
+        for _ in range(2):  # the first shows lasting memory, and the second temporary memory
+            self.pull(pulls, check=False)
         here, there = gauge.read(), self.prompt.memory_growth()
         self.check()
         if here is None or there is None:

@@ -13,7 +13,7 @@ from pdkv.rig.gauge import Gauge, Growth
 from pdkv.rig.pool import Pool
 from pdkv.rig.workloads import Side
 
-# Whatever a shell's PDKV_* variables say of the real deployment.
+# These override any PDKV_* variables that a shell has set for a real deployment.
 LOOPBACK = {"listen": "127.0.0.1:0", "advertise": "127.0.0.1", "backend": "sim"}
 
 

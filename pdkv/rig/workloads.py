@@ -104,11 +104,11 @@ class Side(Struct, frozen=True):
     def walk(self, seed: int) -> Iterator[list[int]]:
         """The scattered blocks of each pull, for ever.
 
-        Each lap visits the whole pool, so that no CPU cache helps, and in a new order, so that
+        Each pass visits the whole pool, so that no CPU cache helps, and in a new order, so that
         bytes left by an earlier pull fail the check.
         """
-        dice, count = random.Random(seed), -(-self.workload.tokens // self.block_size)
+        generator, count = random.Random(seed), -(-self.workload.tokens // self.block_size)
         while True:
-            lap = dice.sample(range(self.num_blocks), self.num_blocks)
-            for at in range(0, len(lap) - count + 1, count):
-                yield lap[at : at + count]
+            order = generator.sample(range(self.num_blocks), self.num_blocks)
+            for at in range(0, len(order) - count + 1, count):
+                yield order[at : at + count]
