@@ -9,23 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pdkv import parse
 from pdkv.core.policy import Policy, parse_policy
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import (
-    WILDCARD,
-    Address,
-    invalid,
-    is_loopback,
-    parse_address,
-    parse_bytes,
-    parse_choice,
-    parse_flag,
-    parse_host,
-    parse_mapping,
-    parse_ports,
-    parse_seconds,
-    unknown_name,
-)
+from pdkv.parse import WILDCARD, Address, invalid, is_loopback, parse_choice, unknown_name
 
 _SIMULATOR_VARIABLES = (
     "PDKV_SIM_COPIER",
@@ -76,18 +63,18 @@ def _parse_backend(name: str, value: object) -> object:
 
 
 _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
-    "listen": partial(parse_address, any_port=True),
-    "advertise": parse_host,
-    "ports": parse_ports,
+    "listen": partial(parse.parse_address, any_port=True),
+    "advertise": parse.parse_host,
+    "ports": parse.parse_ports,
     "secret": _parse_secrets,
     "secret_file": _read_secrets,
-    "insecure": parse_flag,
+    "insecure": parse.parse_flag,
     "backend": _parse_backend,
-    "backend_options": parse_mapping,
-    "lease": parse_seconds,
-    "staging_bytes": parse_bytes,
+    "backend_options": parse.parse_mapping,
+    "lease": parse.parse_seconds,
+    "staging_bytes": parse.parse_bytes,
     "path": partial(parse_choice, choices=("auto", "direct", "staged")),
-    "read_cost": partial(parse_seconds, zero=True),
+    "read_cost": partial(parse.parse_seconds, zero=True),
     "policy": parse_policy,
 }
 _VARIABLES = {f"PDKV_{name.upper()}": name for name in _PARSERS}

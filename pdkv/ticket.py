@@ -82,7 +82,7 @@ def admit(given: object, keys: Sequence[bytes], insecure: bool) -> Ticket:
     return ticket
 
 
-class Prompt:
+class PromptDigest:
     """The tokens and context that one side says a KV cache stands for."""
 
     def __init__(self, tokens: Any, context: Any) -> None:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdkv import InvalidArgumentError, Ticket
-from pdkv.ticket import Prompt, admit, signed
+from pdkv.ticket import PromptDigest, admit, signed
 
 KEY = bytes(32)
 seeded = settings(max_examples=300, deadline=None, derandomize=True)
@@ -69,8 +69,8 @@ def test_a_stored_ticket_of_format_1_still_opens():
         ' "signature": "aeaeb71c67c40cf7bceebfd3888eeca1"}'
     )
     ticket = admit(json.loads(stored), [KEY], insecure=False)
-    assert Prompt([1, 2, 3, 4], b"salt").matches(ticket)
-    assert not Prompt([1, 2, 4], b"salt").matches(ticket)
-    assert not Prompt([1, 2, 3], None).matches(ticket)
+    assert PromptDigest([1, 2, 3, 4], b"salt").matches(ticket)
+    assert not PromptDigest([1, 2, 4], b"salt").matches(ticket)
+    assert not PromptDigest([1, 2, 3], None).matches(ticket)
     with pytest.raises(InvalidArgumentError, match="format version 2"):
         Ticket.from_dict(json.loads(stored) | {"version": 2})

@@ -6,19 +6,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from pdkv import errors
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
 from pdkv.control.messages import MAX_NAME
 from pdkv.core.node import Node, State
-from pdkv.driver.executor import Device
+from pdkv.driver.executor import Executor
 from pdkv.driver.loop import Loop
-from pdkv.errors import (
-    AgentDeadError,
-    AgentSleepingError,
-    AgentUnhealthyError,
-    InvalidArgumentError,
-    LinkError,
-)
 from pdkv.parse import invalid, parse_address, parse_seconds
 from pdkv.settings import Settings
 from pdkv.status import Status
@@ -47,16 +41,16 @@ class Agent:
             raise
 
     def _open_device(self, cache: KVCache) -> None:
-        device = Device(cache, self._settings, serves=self._role != "decode")
-        self._cache, self._loop.device = cache, device
+        executor = Executor(cache, self._settings, serves=self._role != "decode")
+        self._cache, self._loop.executor = cache, executor
         # Exit handlers run in reverse, and the library's own, which finalizes it, must come second.
         atexit.unregister(self.close)
         atexit.register(self.close)
         with self._loop as node:
-            self._install(node, device)
+            self._install(node, executor)
 
-    def _install(self, node: Node, device: Device) -> None:
-        node.start_rank(device.rank_info(node.address))
+    def _install(self, node: Node, executor: Executor) -> None:
+        node.start_rank(executor.rank_info(node.address))
 
     def _watch_ranks(self, addresses: Iterable[str]) -> None:
         given = self._addresses(addresses)
@@ -65,9 +59,9 @@ class Agent:
         ranks = [address for _, address in given]
         status, message = self._loop.call(lambda: self._node.watch_ranks(ranks))
         if status is Status.LINK_FAILED:
-            raise LinkError(f"{message}; start every rank first")
+            raise errors.LinkError(f"{message}; start every rank first")
         if status is not Status.SUCCESS:
-            raise InvalidArgumentError(message, status=status)
+            raise errors.InvalidArgumentError(message, status=status)
 
     def _addresses(self, addresses: Iterable[str]) -> list[tuple[str, str]]:
         """Each address as given, and as dialled."""
@@ -92,7 +86,11 @@ class Agent:
         if health.reason == "dead":
             raise self._loop.death()
         if health.reason:
-            kind = AgentSleepingError if health.reason == "sleeping" else AgentUnhealthyError
+            kind = (
+                errors.AgentSleepingError
+                if health.reason == "sleeping"
+                else errors.AgentUnhealthyError
+            )
             raise kind(health.message, reason=health.reason, details=health.details)
 
     def _check_ready(self) -> None:
@@ -120,8 +118,8 @@ class Agent:
             self._check_alive()
             self._loop.call(self._node.sleep)
             self._check_alive()
-            if self._loop.device:
-                self._loop.device.close()
+            if self._loop.executor:
+                self._loop.executor.close()
 
     def wake(self) -> None:
         """Take work again. After a sleep, the tensors must be where they were."""
@@ -139,13 +137,13 @@ class Agent:
             atexit.unregister(self.close)
             try:
                 self._loop.call(self._node.close)
-            except AgentDeadError:
+            except errors.AgentDeadError:
                 pass  # closed before
             finally:
                 self._loop.stop()
-                if device := self._loop.device:
-                    self._loop.device = self._cache = None
-                    device.close()
+                if executor := self._loop.executor:
+                    self._loop.executor = self._cache = None
+                    executor.close()
 
     def __enter__(self: A) -> A:
         return self

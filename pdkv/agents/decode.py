@@ -16,13 +16,13 @@ from pdkv.core.decode.puller import Puller
 from pdkv.core.decode.result import PullResult
 from pdkv.core.decode.transfer import Order
 from pdkv.core.node import Node
-from pdkv.driver.executor import Device
+from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
 from pdkv.driver.workers import Workers
 from pdkv.errors import InvalidArgumentError, LinkError
 from pdkv.parse import parse_flag, parse_int, parse_seconds
 from pdkv.status import Outcome, Status
-from pdkv.ticket import Prompt, Ticket
+from pdkv.ticket import PromptDigest, Ticket
 
 _LOST = "; a write may still land, so the blocks of this pull must never be reused"
 _OTHER_PROMPT = Outcome(
@@ -42,8 +42,8 @@ class DecodeAgent(Holding):
         self._layout = cache._layout
         self._busy = bytearray(cache.num_blocks)  # those that a running pull may write to
 
-    def _install(self, node: Node, device: Device) -> None:
-        node.start_puller(device.puller_config())
+    def _install(self, node: Node, executor: Executor) -> None:
+        node.start_puller(executor.puller_config())
 
     @property
     def _puller(self) -> Puller:
@@ -124,7 +124,7 @@ class DecodeAgent(Holding):
         skip = parse_int("skip_tokens", skip_tokens)
         seconds = self._settings.policy.pull_timeout
         seconds = seconds if timeout is None else parse_seconds("timeout", timeout)
-        prompt = Prompt(tokens, context)
+        prompt = PromptDigest(tokens, context)
         parse_event("after", after)
         self._check_ready()
 
@@ -135,8 +135,8 @@ class DecodeAgent(Holding):
             # The ticket's own length cannot be believed, so all that the caller has is named.
             room = (pool.num_blocks if pool else len(blocks)) * layout.block_size
             total = room if prompt.tokens is None else len(prompt.tokens)
-            refuse = partial(self._refuse, promise, name, str(error), blocks, skip, total)
-            self._loop.post(refuse, promise)
+            why = name, str(error), blocks, skip, total
+            self._loop.post(lambda: self._end(promise, [], self._puller.refuse(*why)), promise)
             return Pull(promise, lambda: None, self._callbacks)
 
         written = self._reserve(admitted, blocks, skip)
@@ -163,17 +163,6 @@ class DecodeAgent(Holding):
     ) -> None:
         _native.mark_blocks(self._busy, written, False)
         self._loop.resolve(promise, result or self._loop.death(_LOST))
-
-    def _refuse(
-        self,
-        promise: Promise[PullResult],
-        name: str,
-        cause: str,
-        blocks: list[int],
-        skip: int,
-        total: int,
-    ) -> None:
-        self._loop.resolve(promise, self._puller.refuse(name, cause, blocks, skip, total))
 
     def close(self) -> None:
         super().close()

@@ -5,7 +5,7 @@ from typing import Any
 
 from pdkv.agents.agent import Agent
 from pdkv.errors import InvalidArgumentError
-from pdkv.ticket import Prompt, Ticket, admit
+from pdkv.ticket import PromptDigest, Ticket, admit
 
 
 class Holding(Agent):
@@ -18,7 +18,7 @@ class Holding(Agent):
         self, ticket: object, *, tokens: Sequence[int] | None = None, context: bytes | None = None
     ) -> Ticket | None:
         """The ticket, if it is well formed, trusted and for this prompt. It asks no one."""
-        prompt = Prompt(tokens, context)
+        prompt = PromptDigest(tokens, context)
         try:
             admitted = self._admit(ticket)
         except InvalidArgumentError:

@@ -11,7 +11,7 @@ from pdkv.core.prompt.offer import Released
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import parse_int, parse_seconds
 from pdkv.status import Status
-from pdkv.ticket import Prompt, Ticket, signed
+from pdkv.ticket import PromptDigest, Ticket, signed
 
 
 class PromptRank(Agent):
@@ -89,7 +89,7 @@ class PromptAgent(Agent):
         parse_request_id(request_id)
         num_tokens = parse_int("num_tokens", num_tokens, 1)
         readers = None if readers is None else parse_int("readers", readers, 1)
-        prompt = Prompt(tokens, context)
+        prompt = PromptDigest(tokens, context)
         if prompt.tokens is not None and len(prompt.tokens) < num_tokens:
             raise InvalidArgumentError(
                 f"num_tokens is {num_tokens}, but tokens= has only {len(prompt.tokens)}"

@@ -3,16 +3,19 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pdkv.backend import library as loading
 from pdkv.backend.blocks import RegisteredBlocks
 from pdkv.backend.staging import RegisteredStaging
 from pdkv.cache.kv_cache import KVCache
+from pdkv.control.keys import derive
 from pdkv.control.messages import RankInfo
 from pdkv.control.ports import free_ports
+from pdkv.core.planning.pages import AreaSize
 from pdkv.errors import InvalidArgumentError, PdkvError
+from pdkv.settings import Settings
 from pdkv.status import OK, Outcome, Status
 
 T = TypeVar("T")
@@ -36,52 +39,37 @@ class DataDist:
     """Its calls block, and raise what the library raises. The core decides when to make them."""
 
     def __init__(
-        self,
-        cache: KVCache,
-        *,
-        backend: Any,
-        options: Mapping[str, Any],
-        cluster: int,
-        serves: bool,
-        bind: str,
-        advertise: str,
-        ports: range | None,
-        timeout: float,
-        link_keys: Sequence[bytes],
-        staging: tuple[int, int],
+        self, cache: KVCache, settings: Settings, cluster: int, staging: AreaSize, *, serves: bool
     ) -> None:
-        self._library = library = loading.load(backend, cache.device)
+        self._library = library = loading.load(settings.backend, cache.device)
         if getattr(library.LLMDataDist, "llm_engine_instance", None) is not None:
             raise InvalidArgumentError(
                 "LLM-DataDist allows one instance in a process, and this process has one; close "
                 "the other agent first, or give each agent a process"
             )
         self._cluster = cluster
-        self.blocks_key: Callable[[int, int], Any] = functools.lru_cache(1024)(
-            library.BlocksCacheKey
-        )
-        self._local_ip = advertise
-        self._timeout_ms = _milliseconds(timeout)
+        self.blocks_key = functools.lru_cache(1024)(library.BlocksCacheKey)
+        self._local_ip = settings.host
+        self._timeout_ms = _milliseconds(settings.policy.call_timeout)
         self._lock = threading.Lock()
         self._running = 0
         self._closed = False
         self._cache = cache  # registration holds no reference to the memory
         self.port = 0
         self.staging: RegisteredStaging | None = None
-        self.hixl = loading.uses_hixl(options)
+        self.hixl = loading.uses_hixl(settings.backend_options)
 
         device_id = loading.select_device(cache.device)
         role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
-        listens = serves or self.hixl
-        bind = loading.listen_host(bind, advertise, options) if listens else bind
-        for tries, self.port in enumerate(free_ports(bind, ports) if listens else [0]):
+        host = loading.listen_host(settings) if serves or self.hixl else None
+        for tries, self.port in enumerate(free_ports(host, settings.ports) if host else [0]):
             generated = loading.options_for(
                 library,
-                options,
+                settings.backend_options,
                 device_id=device_id,
-                listen=f"{bind}:{self.port}" if listens else None,
+                listen=host and f"{host}:{self.port}",
                 timeout_ms=self._timeout_ms,
-                link_keys=link_keys,
+                link_keys=[derive(secret).link for secret in settings.secret],
             )
             self._engine = library.LLMDataDist(role, cluster)
             try:
@@ -91,21 +79,17 @@ class DataDist:
                 raise
             except Exception as error:
                 # A port that was taken since we looked is plain FAILED, like much else.
-                if not (listens and tries < 2 and outcome_of_error(error).status is Status.FAILED):
+                if not (host and tries < 2 and outcome_of_error(error).status is Status.FAILED):
                     raise _failure("start", error) from error
-        try:
-            self._register(cache, staging)
+        try:  # all that peers read, before any link: they copy our table only once
+            self._manager = self._engine.cache_manager
+            self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
+            if staging.nbytes:
+                device = None if cache.device == "cpu" else cache.device
+                self.staging = RegisteredStaging(self, device, staging.nbytes, staging.page_bytes)
         except Exception as error:
             self.close()
             raise _failure("register the cache", error) from error
-
-    def _register(self, cache: KVCache, staging: tuple[int, int]) -> None:
-        """Everything that peers read, before any link: they copy our table only once."""
-        self._manager = self._engine.cache_manager
-        self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
-        if staging[0]:
-            device = None if cache.device == "cpu" else cache.device
-            self.staging = RegisteredStaging(self, device, *staging)
 
     def _describe(self, tensors: int, shape: Sequence[int]) -> Any:
         """Bytes describe any dtype, fp8 included. Registration marks a desc, so each is new."""

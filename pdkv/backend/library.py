@@ -10,6 +10,7 @@ from pdkv.control.ports import own_address
 from pdkv.errors import InvalidArgumentError
 from pdkv.optional import require
 from pdkv.parse import WILDCARD, invalid, parse_int, unknown_name
+from pdkv.settings import Settings
 from pdkv.status import Status
 
 _SET_BY_PDKV = {
@@ -62,10 +63,11 @@ def uses_hixl(given: Mapping[str, Any]) -> bool:
     return "transfer_backend" in given or "llm.TransferBackend" in given
 
 
-def listen_host(bind: str, advertise: str, given: Mapping[str, Any]) -> str:
+def listen_host(settings: Settings) -> str:
     """The library takes this for the host's identity too, so it is never a wildcard."""
+    bind, advertise = settings.listen.host, settings.host
     host = own_address(advertise) if bind == WILDCARD else bind
-    if host != advertise and uses_hixl(given):
+    if host != advertise and uses_hixl(settings.backend_options):
         raise InvalidArgumentError(
             f"the hixl backend must be dialled at the address that it listens on, {host}, but "
             f"advertise is {advertise}; advertise an address of this host, and listen on it"

@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from pdkv.cache.memory import allocate_bytes, memory_of
+
+if TYPE_CHECKING:
+    from pdkv.backend.datadist import DataDist
 
 # The model ids under which peers find this memory.
 _PROBE_ID, _PAGES_ID = 1 << 20, (1 << 20) + 1
@@ -15,15 +17,6 @@ _PROBE_REPEATS = 3
 _FIRST_PAGES = 16  # few enough for any link
 
 
-class Library(Protocol):
-    def register(self, model_id: int | None, addresses: list[int], *shape: int) -> Any: ...
-    def register_entries(self, address: int, *shape: int) -> Any: ...
-    def pull_blocks(self, *args: Any, **keywords: Any) -> None: ...
-    def pull_entry(self, cluster: int, cache_id: int, there: int, *into: Any) -> None: ...
-
-    blocks_key: Callable[[int, int], Any]
-
-
 class RegisteredStaging:
     """The library finds the source of a read by the destination's size of a block or an entry.
 
@@ -31,7 +24,9 @@ class RegisteredStaging:
     for the same address and length, and allows that after linking.
     """
 
-    def __init__(self, library: Library, device: str | None, nbytes: int, page_bytes: int) -> None:
+    def __init__(
+        self, library: "DataDist", device: str | None, nbytes: int, page_bytes: int
+    ) -> None:
         self._library = library
         self.memory = allocate_bytes(nbytes, device, populate=False)
         self._probe_memory = allocate_bytes(_PROBE_PAGES * _PROBE_PAGE, device, populate=False)

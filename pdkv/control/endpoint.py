@@ -29,7 +29,9 @@ log = logging.getLogger("pdkv")
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
 _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
-_REFUSED = int(zmq.EVENT_CLOSED)
+# A connection that is refused gives both of these. One that we give up on gives only the first,
+# perhaps after the address has been dialled again.
+_CLOSED, _RETRIED = int(zmq.EVENT_CLOSED), int(zmq.EVENT_CONNECT_RETRIED)
 _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
 _FRAMES_PER_TURN = 256  # so that a flood cannot starve the timers
 
@@ -37,23 +39,24 @@ _Socket = zmq.Socket[bytes]
 
 
 class Receiver(Protocol):
-    def on_request(self, route: bytes, number: int, request: Request) -> None: ...
+    def on_request(self, sender: bytes, number: int, request: Request) -> None: ...
     def on_reply(self, address: str, number: int, reply: Reply) -> None: ...
     def on_unreachable(self, address: str, outcome: Outcome) -> None: ...
 
 
 @dataclass
 class _Dialled:
-    route: bytes
+    name: bytes  # by which our socket knows it
     key: int
     unanswered: list[bytes] | None  # kept until the handshake, to send again under the next key
+    closed: bool = False
 
 
 class Endpoint:
     """For one thread at a time, but another may `wait`, and any may `wake` it.
 
     ZeroMQ's descriptor only says that a socket may have news, and any call on the socket can
-    swallow that sign. So a socket stays `stirred` from either until it has been found empty.
+    swallow that sign. So a socket stays `unchecked` from either until it has been found empty.
     """
 
     def __init__(self, keys: Sequence[Keys]) -> None:
@@ -61,24 +64,26 @@ class Endpoint:
         self._context = zmq.Context()
         self._dialled: dict[str, _Dialled] = {}
         self._addresses: dict[bytes, str] = {}
-        self._routes = itertools.count()
+        self._names = itertools.count()
         self._requests: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         self._replies: dict[bytes, list[tuple[int, Any]]] = defaultdict(list)
         self._server, self._client = self._socket(zmq.ROUTER), self._socket(zmq.ROUTER)
         # The core decides when to dial again, but a first failure must still be reported.
         self._client.setsockopt(zmq.RECONNECT_IVL, 60_000)
-        self._monitor = self._client.get_monitor_socket(_GREETED | _REFUSED | _DISCONNECTED)
-        self._stirred = {self._server, self._client, self._monitor}
+        self._monitor = self._client.get_monitor_socket(
+            _GREETED | _CLOSED | _RETRIED | _DISCONNECTED
+        )
+        self._unchecked = {self._server, self._client, self._monitor}
         if keys:
-            self._gate = self._socket(zmq.REP)
-            self._gate.bind("inproc://zeromq.zap.01")
-            self._stirred.add(self._gate)
+            self._authenticator = self._socket(zmq.REP)
+            self._authenticator.bind("inproc://zeromq.zap.01")
+            self._unchecked.add(self._authenticator)
             self._server.curve_server = True
             self._server.curve_secretkey = keys[0].server_secret
-        self._sockets = {socket.fileno(): socket for socket in self._stirred}
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._sockets = {socket.fileno(): socket for socket in self._unchecked}
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._epoll = select.epoll()
-        self._epoll.register(self._bell, select.EPOLLIN | select.EPOLLET)  # so it is never read
+        self._epoll.register(self._wakeup, select.EPOLLIN | select.EPOLLET)  # so it is never read
         for descriptor in self._sockets:
             self._epoll.register(descriptor, select.EPOLLIN)
 
@@ -108,8 +113,8 @@ class Endpoint:
     def send(self, address: str, number: int, request: Request) -> None:
         self._requests[address].append((number, request))
 
-    def reply(self, route: bytes, number: int, reply: Reply) -> None:
-        self._replies[route].append((number, reply))
+    def reply(self, sender: bytes, number: int, reply: Reply) -> None:
+        self._replies[sender].append((number, reply))
 
     def flush(self) -> None:
         """Send what has gathered, in one frame for each peer. A full queue drops it."""
@@ -118,34 +123,35 @@ class Endpoint:
             for frame in messages.frames(batch):
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
-                self._send(self._client, peer.route, frame)
+                self._send(self._client, peer.name, frame)
         self._requests.clear()
-        for route, batch in self._replies.items():
+        for sender, batch in self._replies.items():
             for frame in messages.frames(batch):
-                self._send(self._server, route, frame)
+                self._send(self._server, sender, frame)
         self._replies.clear()
+        self._unchecked -= {each for each in self._unchecked if not _has_input(each)}
 
-    def _send(self, socket: _Socket, route: bytes, frame: bytes) -> None:
-        self._stirred.add(socket)
-        socket.send(route, _MORE)
+    def _send(self, socket: _Socket, peer: bytes, frame: bytes) -> None:
+        self._unchecked.add(socket)
+        socket.send(peer, _MORE)
         socket.send(frame, _NOBLOCK)
 
     def _dial(self, address: str, key: int) -> _Dialled:
-        route = b"%d" % next(self._routes)
+        name = b"%d" % next(self._names)
         if self._keys:
             self._client.curve_serverkey = self._keys[key].server_public
             self._client.curve_publickey = self._keys[key].client_public
             self._client.curve_secretkey = self._keys[key].client_secret
-        self._client.setsockopt(zmq.CONNECT_ROUTING_ID, route)
+        self._client.setsockopt(zmq.CONNECT_ROUTING_ID, name)
         self._client.connect(f"tcp://{address}")
-        self._addresses[route] = address
-        peer = self._dialled[address] = _Dialled(route, key, [])
+        self._addresses[name] = address
+        peer = self._dialled[address] = _Dialled(name, key, [])
         return peer
 
     def hang_up(self, address: str) -> None:
         if peer := self._dialled.pop(address, None):
-            del self._addresses[peer.route]
-            self._stirred.add(self._client)
+            del self._addresses[peer.name]
+            self._unchecked.add(self._client)
             try:
                 self._client.disconnect(f"tcp://{address}")
             except zmq.ZMQError as error:
@@ -153,7 +159,7 @@ class Endpoint:
                     raise
 
     def wake(self) -> None:
-        _native.ring(self._bell)
+        _native.ring(self._wakeup)
 
     def wait(self, seconds: float) -> list[tuple[int, int]]:
         """Block until there may be news, and give it for `receive`."""
@@ -161,24 +167,15 @@ class Endpoint:
 
     def busy(self) -> bool:
         """Whether anything is left to flush or to receive. `wait` would not notice either."""
-        if self._requests or self._replies:
-            return True
-        for socket in tuple(self._stirred):
-            self._has_input(socket)
-        return bool(self._stirred)
-
-    def _has_input(self, socket: _Socket) -> bool:
-        if socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            self._stirred.add(socket)
-            return True
-        self._stirred.discard(socket)
-        return False
+        return bool(self._requests or self._replies or self._unchecked)
 
     def _read(self, socket: _Socket) -> list[tuple[bytes, bytes]]:
         """The waiting messages of two parts. Every message here has at least two."""
         found = []
+        self._unchecked.add(socket)
         for _ in range(_FRAMES_PER_TURN):
-            if not self._has_input(socket):
+            if not _has_input(socket):
+                self._unchecked.discard(socket)
                 break
             parts = socket.recv(_NOBLOCK), socket.recv(_NOBLOCK)
             if socket.get(_RCVMORE):
@@ -188,22 +185,22 @@ class Endpoint:
         return found
 
     def receive(self, news: Iterable[tuple[int, int]], receiver: Receiver) -> None:
-        stirred = self._stirred
+        unchecked = self._unchecked
         for descriptor, _ in news:
-            if descriptor != self._bell:
-                stirred.add(self._sockets[descriptor])
+            if descriptor != self._wakeup:
+                unchecked.add(self._sockets[descriptor])
         # Connection events are read before replies and handled after: a peer may answer and close.
-        events = self._read(self._monitor) if self._monitor in stirred else ()
-        if events or self._client in stirred:
-            for route, frame in self._read(self._client):
-                if address := self._addresses.get(route):
+        events = self._read(self._monitor) if self._monitor in unchecked else ()
+        if events or self._client in unchecked:
+            for sender, frame in self._read(self._client):
+                if address := self._addresses.get(sender):
                     self._on_replies(address, frame, receiver)
-        if self._server in stirred:
-            for route, frame in self._read(self._server):
-                self._on_requests(route, frame, receiver)
+        if self._server in unchecked:
+            for sender, frame in self._read(self._server):
+                self._on_requests(sender, frame, receiver)
         if events:
             self._on_events(events, receiver)
-        if self._keys and self._gate in stirred and self._has_input(self._gate):
+        if self._keys and self._authenticator in unchecked and _has_input(self._authenticator):
             self._admit()
 
     def _on_events(self, events: Iterable[tuple[bytes, bytes]], receiver: Receiver) -> None:
@@ -211,10 +208,12 @@ class Endpoint:
         for event, endpoint in events:
             address = endpoint.decode().removeprefix("tcp://")
             if address not in failed and address in self._dialled:
-                code = struct.unpack_from("=H", event)[0]
+                code, peer = struct.unpack_from("=H", event)[0], self._dialled[address]
                 if code == _GREETED:
-                    self._dialled[address].unanswered = None
-                else:
+                    peer.unanswered = None
+                elif code == _CLOSED:
+                    peer.closed = True
+                elif code == _DISCONNECTED or peer.closed:
                     failed.add(address)
                     self._on_failure(address, code, receiver)
 
@@ -229,19 +228,19 @@ class Endpoint:
             for number, reply in replies:
                 receiver.on_reply(address, number, reply)
 
-    def _on_requests(self, route: bytes, frame: bytes, receiver: Receiver) -> None:
+    def _on_requests(self, sender: bytes, frame: bytes, receiver: Receiver) -> None:
         try:
             requests = messages.decode_requests(frame)
         except VersionError:
-            self._send(self._server, route, messages.encode([]))  # our header tells them why
+            self._send(self._server, sender, messages.encode([]))  # our header tells them why
         except MalformedFrameError as error:
             log.debug("dropped a control frame: %r", error)
         else:
             for number, request in requests:
                 if isinstance(request, Refusal):
-                    self.reply(route, number, request)
+                    self.reply(sender, number, request)
                 else:
-                    receiver.on_request(route, number, request)
+                    receiver.on_request(sender, number, request)
 
     def _on_failure(self, address: str, code: int, receiver: Receiver) -> None:
         peer = self._dialled[address]
@@ -254,7 +253,7 @@ class Endpoint:
             again = self._dial(address, peer.key + 1)
             again.unanswered = peer.unanswered
             for frame in peer.unanswered:
-                self._send(self._client, again.route, frame)
+                self._send(self._client, again.name, frame)
             return
         else:
             cause = "it refused the handshake; check that both sides have the same secret"
@@ -262,13 +261,19 @@ class Endpoint:
 
     def _admit(self) -> None:
         """Answer ZeroMQ's question whether a client's key may pass."""
-        version, number, *_, key = self._gate.recv_multipart()
+        version, number, *_, key = self._authenticator.recv_multipart()
         known = any(key == z85.decode(keys.client_public) for keys in self._keys)
-        self._gate.send_multipart([version, number, b"200" if known else b"400", b"", b"", b""])
+        self._authenticator.send_multipart(
+            [version, number, b"200" if known else b"400", b"", b"", b""]
+        )
 
     def close(self) -> None:
         self._server.setsockopt(zmq.LINGER, 100)  # the last replies
         self._client.disable_monitor()
         self._epoll.close()
-        os.close(self._bell)
+        os.close(self._wakeup)
         self._context.destroy()
+
+
+def _has_input(socket: _Socket) -> bool:
+    return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]

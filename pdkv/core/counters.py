@@ -1,13 +1,11 @@
 """What an agent counts, and how the counts of an engine's ranks add up."""
 
-import bisect
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pdkv.core import limits
-from pdkv.status import Status
 
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
@@ -33,16 +31,6 @@ class Counters:
     fault_reports: deque[dict[str, Any]] = field(
         default_factory=lambda: deque(maxlen=limits.FAULT_REPORTS)
     )
-
-    def count_pull(
-        self, status: Status, skipped: int, loaded: int, recomputed: int, seconds: float
-    ) -> None:
-        self.pulls[status.name] += 1
-        self.skipped_tokens += skipped
-        self.loaded_tokens += loaded
-        self.recomputed_tokens += recomputed
-        self.pull_seconds += seconds
-        self.pull_latency[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
 
     def snapshot(self) -> dict[str, Any]:
         """As JSON. The histogram maps each bucket's upper bound to the pulls in that bucket."""

@@ -6,15 +6,9 @@ from enum import Enum
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from pdkv import parse
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import (
-    invalid,
-    parse_choice,
-    parse_int,
-    parse_mapping,
-    parse_seconds,
-    unknown_name,
-)
+from pdkv.parse import invalid, parse_choice, parse_mapping, unknown_name
 from pdkv.status import Status
 
 
@@ -205,9 +199,9 @@ class Policy:
             elif value is None and field.default is None:
                 continue
             elif field.type in (float, float | None):
-                value = parse_seconds(field.name, value)
+                value = parse.parse_seconds(field.name, value)
             else:
-                value = parse_int(field.name, value, 1)
+                value = parse.parse_int(field.name, value, 1)
             object.__setattr__(self, field.name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:

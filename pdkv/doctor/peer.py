@@ -12,8 +12,8 @@ from pdkv.control.messages import Attach, Detach, Hello, Inspect, RankInfo, Repo
 from pdkv.core.planning.cost import loss
 from pdkv.core.runtime.effects import Job, JobResult, LinkClusters, Measure, UnlinkClusters
 from pdkv.doctor.findings import Finding
-from pdkv.driver.client import Visitor
-from pdkv.driver.executor import Device
+from pdkv.driver.client import ControlClient
+from pdkv.driver.executor import Executor
 from pdkv.driver.workers import Workers
 from pdkv.errors import PdkvError
 from pdkv.parse import Address, parse_address
@@ -48,11 +48,11 @@ Steps = Generator[Finding, None, bool]  # and whether to go on
 
 
 def check_peer(address: Address, settings: Settings, device: str) -> Iterator[Finding]:
-    with contextlib.closing(Visitor(settings)) as visitor:
-        peer = _Peer(settings, visitor)
+    with contextlib.closing(ControlClient(settings)) as client:
+        peer = _Peer(settings, client)
         if not (yield from peer.control_port(address)):
             return
-        (welcome,) = visitor.ask([str(address)], Hello())
+        (welcome,) = client.ask([str(address)], Hello())
         if not isinstance(welcome, Welcome):
             why = messages.outcome_of(welcome, Welcome).message
             yield Finding("FAIL", "data ports", f"it names none: {why}", "mend its health first")
@@ -68,16 +68,16 @@ def check_peer(address: Address, settings: Settings, device: str) -> Iterator[Fi
 
 
 class _Peer:
-    def __init__(self, settings: Settings, visitor: Visitor) -> None:
+    def __init__(self, settings: Settings, client: ControlClient) -> None:
         self._settings = settings
-        self._visitor = visitor
+        self._client = client
         self._timeout = settings.policy.call_timeout
 
     def control_port(self, address: Address) -> Steps:
         if fault := self._greeting(address):
             yield fault
             return False
-        (report,) = self._visitor.ask([str(address)], Inspect())
+        (report,) = self._client.ask([str(address)], Inspect())
         status, message = messages.outcome_of(report, Report)
         if status is Status.WAIT_PROC_TIMEOUT:
             yield Finding("FAIL", "control port", f"it connects, but gives {message}", _FROZEN)
@@ -142,7 +142,7 @@ class _Peer:
         """A link needs no matching cache, and reads only a rank's probe memory, never its KV."""
         try:
             cache = KVCache.allocate(**_ANY_SHAPE, device=None if device == "cpu" else device)
-            ours = Device(cache, self._settings, serves=False)
+            ours = Executor(cache, self._settings, serves=False)
         except (PdkvError, RuntimeError) as error:
             fix = "mend this host's faults, or name a free NPU with --devices"
             yield Finding("FAIL", "link", f"this host cannot start the library: {error}", fix)
@@ -160,7 +160,7 @@ class _Peer:
                     break
         workers.close(0.0)
 
-    def _link(self, ours: Device, workers: Workers, rank: RankInfo) -> Outcome:
+    def _link(self, ours: Executor, workers: Workers, rank: RankInfo) -> Outcome:
         """Link, read and unlink as a decode agent does, so that the rank keeps nothing of us."""
         policy = self._settings.policy
         patience = policy._link_seconds + self._timeout
@@ -175,7 +175,7 @@ class _Peer:
             return JobResult(Outcome(Status.TIMEOUT, f"the library is silent after {patience:g} s"))
 
         names = rank.cluster, ours.puller_config().cluster, 1
-        (attached,) = self._visitor.ask([rank.address], Attach(*names, silence=3 * patience))
+        (attached,) = self._client.ask([rank.address], Attach(*names, silence=3 * patience))
         if not (outcome := messages.outcome_of(attached)).ok:
             return outcome
         try:
@@ -198,7 +198,7 @@ class _Peer:
         finally:
             if running.done():  # an unlink waits for a running call
                 run(UnlinkClusters([rank.cluster]))
-            self._visitor.ask([rank.address], Detach(*names))
+            self._client.ask([rank.address], Detach(*names))
 
 
 def _unreached(check: str, address: Address, error: OSError, settings: str) -> Finding:

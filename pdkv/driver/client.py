@@ -7,7 +7,7 @@ from pdkv.driver.loop import Loop
 from pdkv.settings import Settings
 
 
-class Visitor:
+class ControlClient:
     """Thread-safe, and listens nowhere. Connections stay open between questions."""
 
     def __init__(self, settings: Settings) -> None:
@@ -16,12 +16,12 @@ class Visitor:
 
     def ask(self, addresses: Sequence[str], request: Request) -> list[Reply]:
         """Ask every `ip:port` at once. One that fails or is silent gives a Refusal in its place."""
-        context = self._loop.node.context
+        runtime = self._loop.node.runtime
         for address in addresses:
             self._settings._check_reach(address)
 
         async def ask() -> list[Reply]:
-            return await context.all_of(context.request(at, request) for at in addresses)
+            return await runtime.all_of(runtime.requests.send(at, request) for at in addresses)
 
         return self._loop.call(ask)
 

@@ -7,12 +7,11 @@ from typing import Any
 from pdkv.backend.datadist import DataDist, outcome_of_error
 from pdkv.cache.copier import copier_for
 from pdkv.cache.kv_cache import KVCache
-from pdkv.control.keys import derive
 from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.decode.puller import PullerConfig
 from pdkv.core.planning.cost import DEVICE_COPY, HOST_COPY
-from pdkv.core.runtime import effects as actions
-from pdkv.core.runtime.area import AreaSize
+from pdkv.core.planning.pages import AreaSize
+from pdkv.core.runtime import effects
 from pdkv.core.runtime.effects import Job, JobResult
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import invalid
@@ -20,7 +19,7 @@ from pdkv.settings import Settings
 from pdkv.status import OK, Outcome, Status
 
 
-class Device:
+class Executor:
     """Lives from a start or a wake to a sleep or a close, under a cluster id of its own."""
 
     def __init__(self, cache: KVCache, settings: Settings, *, serves: bool) -> None:
@@ -36,19 +35,7 @@ class Device:
         self._settings = settings
         self._cluster = 1 + secrets.randbits(62)
         self._copier = copier_for(cache)  # first, so that its failure leaves no library open
-        self._library = DataDist(
-            cache,
-            backend=settings.backend,
-            options=settings.backend_options,
-            cluster=self._cluster,
-            serves=serves,
-            bind=settings.listen.host,
-            advertise=settings.host,
-            ports=settings.ports,
-            timeout=settings.policy.call_timeout,
-            link_keys=[derive(secret).link for secret in settings.secret],
-            staging=(staging.nbytes, staging.page_bytes),
-        )
+        self._library = DataDist(cache, settings, self._cluster, staging, serves=serves)
 
     def rank_info(self, address: str) -> RankInfo:
         return RankInfo(
@@ -80,44 +67,49 @@ class Device:
             value = self._run(job)
         except BaseException as error:  # the core must hear of the end of every job
             outcome = outcome_of_error(error)
-            if isinstance(job, actions.Copy | actions.Zero):
+            if isinstance(job, effects.Copy | effects.Zero):
                 outcome = Outcome(Status.COPY_CACHE_FAILED, outcome.message)
-            elif isinstance(job, actions.QueryEvent):
-                outcome = Outcome(Status.PARAM_INVALID, f"the event failed: {outcome.message}")
             return JobResult(outcome)
         return JobResult(OK, value, time.perf_counter() - started)
 
     def _run(self, job: Job) -> Any:
         library, staging = self._library, self._library.staging
         match job:
-            case actions.ReadBlocks():
+            case effects.ReadBlocks():
                 library.blocks.read(job.cluster, job.calls, job.pairs)
-            case actions.ReadRange():
+            case effects.ReadRange():
                 assert staging
                 place = job.there, job.here, job.nbytes, job.unit
                 if job.staging_id is None:
                     staging.read_pages(job.cluster, *place)
                 else:
                     staging.read_entries(job.cluster, job.staging_id, *place)
-            case actions.Copy():
+            case effects.Copy():
                 assert staging
                 self._copier.copy(job.selection, staging.memory[job.offset :], gather=job.gather)
-            case actions.Zero():
+            case effects.Zero():
                 self._copier.zero(job.blocks)
-            case actions.LinkClusters():
+            case effects.LinkClusters():
                 return library.link(job.ranks, job.timeout)
-            case actions.UnlinkClusters():
+            case effects.UnlinkClusters():
                 return library.unlink(job.clusters)
-            case actions.Measure():
+            case effects.Measure():
                 assert staging
                 return staging.measure(job.cluster, job.seconds)
-            case actions.TakeBlocks():
+            case effects.TakeBlocks():
                 return job.pool._take(job.count, job.reclaim)
-            case actions.FreeBlocks():
+            case effects.FreeBlocks():
                 job.pool.free(job.blocks)
-            case actions.QueryEvent():
-                return bool(job.event.query())
+            case effects.QueryEvents():
+                return [_query(event) for event in job.events]
         return None
 
     def close(self) -> None:
         self._library.close()
+
+
+def _query(event: Any) -> Outcome | None:
+    try:
+        return OK if event.query() else None
+    except BaseException as error:
+        return Outcome(Status.PARAM_INVALID, f"the event failed: {type(error).__name__}: {error}")

@@ -14,8 +14,8 @@ from pdkv.control.endpoint import Endpoint
 from pdkv.control.keys import derive
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
-from pdkv.core.runtime.runtime import Context
-from pdkv.driver.executor import Device
+from pdkv.core.runtime.runtime import Runtime
+from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
 from pdkv.driver.workers import Workers
 from pdkv.errors import AgentDeadError
@@ -28,7 +28,7 @@ T = TypeVar("T")
 log = logging.getLogger("pdkv")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
-_Task = tuple[Device, Run]
+_Task = tuple[Executor, Run]
 
 
 class Loop:
@@ -40,7 +40,7 @@ class Loop:
     """
 
     def __init__(self, settings: Settings, role: str, *, listen: bool = True) -> None:
-        self.device: Device | None = None
+        self.executor: Executor | None = None
         self._endpoint = Endpoint([derive(secret) for secret in settings.secret])
         try:
             port = self._endpoint.listen(settings.listen, settings.ports) if listen else 0
@@ -48,8 +48,8 @@ class Loop:
             self._endpoint.close()
             raise
         jitter, fresh_id = random.Random().random, partial(_fresh_id, [])
-        self._context = Context(time.monotonic(), settings.policy, jitter, fresh_id)
-        self.node = Node(self._context, role, f"{settings.host}:{port}")
+        self._runtime = Runtime(time.monotonic(), settings.policy, jitter, fresh_id)
+        self.node = Node(self._runtime, role, f"{settings.host}:{port}")
         self._workers = Workers("pdkv-worker")
         self._turn_lock = threading.Lock()  # and with it, the sockets
         self._core_lock = threading.RLock()
@@ -57,17 +57,17 @@ class Loop:
         self._inbox: deque[Callable[[], object]] = deque()
         self._awaited: set[Promise[Any]] = set()
         self._woken = self._stopping = self._stopped = False
-        self._alarm = 0.0  # when the loop's thread takes a turn at the latest
+        self._next_turn = 0.0  # when the loop's thread takes a turn at the latest
         self._thread = threading.Thread(target=self._run, name=f"pdkv-{role}", daemon=True)
         self._thread.start()
 
     def __enter__(self) -> Node:
         self._core_lock.acquire()
-        self._context.now = time.monotonic()
+        self._runtime.now = time.monotonic()
         return self.node
 
     def __exit__(self, *_: object) -> None:
-        urgent = self._context.outputs or self._context.next_due() < self._alarm
+        urgent = self._runtime.outputs or self._runtime.next_due() < self._next_turn
         self._core_lock.release()
         if urgent:
             self.post(_nothing)
@@ -93,18 +93,18 @@ class Loop:
     def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run one of the core's coroutines, and wait for it."""
         result: Promise[T] = Promise()
-        self.post(lambda: self._context.spawn(start()).then(partial(self.resolve, result)), result)
+        self.post(lambda: self._runtime.spawn(start()).then(partial(self.resolve, result)), result)
         return result.result()
 
     def death(self, consequence: str = "") -> AgentDeadError:
-        dead = self._context.dead
+        dead = self._runtime.dead
         status, message = dead.value if dead.done else CLOSED
         return AgentDeadError(f"{message} ({status}){consequence}", status=status)
 
     def _run(self) -> None:
         try:
             while not self._stopping:
-                news = self._endpoint.wait(self._alarm - time.monotonic())
+                news = self._endpoint.wait(self._next_turn - time.monotonic())
                 with self._turn_lock:
                     self._woken = False
                     self._turn(news, by_worker=False)
@@ -117,10 +117,10 @@ class Loop:
 
     def _work(self, task: _Task | None) -> None:
         while task:
-            device, run = task
-            report = partial(self._context.on_result, run.number, device.run(run.job))
+            executor, run = task
+            report = partial(self._runtime.jobs.on_result, run.number, executor.run(run.job))
             # Timers are left to the loop's thread, which first looks for their replies.
-            if time.monotonic() >= self._alarm or not self._turn_lock.acquire(blocking=False):
+            if time.monotonic() >= self._next_turn or not self._turn_lock.acquire(blocking=False):
                 self.post(report)
                 return
             try:
@@ -131,33 +131,33 @@ class Loop:
 
     def _turn(self, news: Iterable[tuple[int, int]], *, by_worker: bool) -> _Task | None:
         """Gives a worker its next job, if there is one."""
-        context, endpoint, kept = self._context, self._endpoint, None
+        runtime, endpoint, kept = self._runtime, self._endpoint, None
         if self._stopping:
             return None
         try:
             with self._core_lock:
-                context.now = time.monotonic()
+                runtime.now = time.monotonic()
                 for _ in range(len(self._inbox)):
                     self._inbox.popleft()()
                 endpoint.receive(news, self.node)
-                context.run()
-                outputs = context.outputs[:]
-                context.outputs.clear()
-                due = context.next_due()
+                runtime.run()
+                outputs = runtime.outputs[:]
+                runtime.outputs.clear()
+                due = runtime.next_due()
                 if not by_worker:
-                    self._alarm = due
+                    self._next_turn = due
             for output in outputs:
                 if not isinstance(output, Run):
                     self._carry_out(output)
                     continue
-                assert self.device
+                assert self.executor
                 if by_worker and not kept:
-                    kept = self.device, output
+                    kept = self.executor, output
                 else:
-                    self._workers.submit(partial(self._work, (self.device, output)))
+                    self._workers.submit(partial(self._work, (self.executor, output)))
             if not kept:  # a send lets go of the GIL, and the next job should not wait for that
                 endpoint.flush()
-            if endpoint.busy() or due < self._alarm:
+            if endpoint.busy() or due < self._next_turn:
                 self.post(_nothing)
         except BaseException as error:
             self._fail(error)
@@ -168,7 +168,7 @@ class Loop:
         if isinstance(output, Send):
             self._endpoint.send(output.address, output.number, output.request)
         elif isinstance(output, Answer):
-            self._endpoint.reply(output.route, output.number, output.reply)
+            self._endpoint.reply(output.sender, output.number, output.reply)
         elif isinstance(output, HangUp):
             self._endpoint.hang_up(output.address)
         elif log.isEnabledFor(level := _LEVELS[output.level]):
@@ -178,7 +178,7 @@ class Loop:
         self._stopping = True
         self.post(_nothing)
         with self._core_lock:
-            self._context.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
+            self._runtime.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
             self.node.state = State.DEAD
             log.error("the agent's thread has failed", exc_info=error)
             if self.node.desk:
@@ -188,7 +188,7 @@ class Loop:
         self._stopping = True
         self.post(_nothing)
         self._thread.join()
-        self._workers.close(0.0 if self._context.jobs else 1.0)
+        self._workers.close(0.0 if self._runtime.jobs.running else 1.0)
 
 
 def _fresh_id(spare: list[str]) -> str:

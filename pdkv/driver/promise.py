@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Promise(Generic[T]):
-    """A Future on one bare lock. Every pull has one, and a Future's Condition is slow Python."""
+    """Unlike a Future it takes no lock to be set, so an interrupted waiter cannot block that."""
 
     __slots__ = ("_callbacks", "_unset", "_value", "done")
 

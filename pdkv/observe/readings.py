@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdkv.control.messages import Health, Inspect, Report, outcome_of
-from pdkv.driver.client import Visitor
+from pdkv.driver.client import ControlClient
 from pdkv.parse import Address
 from pdkv.settings import Settings
 from pdkv.status import Outcome, Status
@@ -109,7 +109,7 @@ class Observer:
             settings._check_reach(str(address))
         self.engines = engines
         self._timeout = settings.policy.call_timeout
-        self._visitor = Visitor(settings)
+        self._client = ControlClient(settings)
         self._threads = ThreadPoolExecutor(len(engines), "pdkv-observer")
         self._asking: dict[int, Future[Reading]] = {}
         self._answered: dict[int, Reading] = {}  # the latest that had stats
@@ -122,7 +122,7 @@ class Observer:
 
     def _read(self, rank: int) -> Reading:
         address, before = self.engines[rank], self._answered.get(rank)
-        (reply,) = self._visitor.ask([str(address)], Inspect())
+        (reply,) = self._client.ask([str(address)], Inspect())
         if not isinstance(reply, Report):
             health = self._explain(address, outcome_of(reply, Report), seen=before is not None)
             return Reading(rank, address, time.time(), health)
@@ -156,7 +156,7 @@ class Observer:
         return False
 
     def close(self) -> None:
-        self._visitor.close()
+        self._client.close()
         self._threads.shutdown(cancel_futures=True)
 
 

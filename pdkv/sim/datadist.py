@@ -8,18 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from pdkv.sim import codes
 from pdkv.sim.backends import DefaultBackend, HixlBackend
-from pdkv.sim.codes import (
-    INT32,
-    UINT64,
-    LLMException,
-    check_int,
-    check_type,
-    invalid,
-    not_simulated,
-    status_codes,
-    status_of,
-)
+from pdkv.sim.codes import INT32, LLMException, check_int, check_type, invalid
 from pdkv.sim.config import LLMClusterInfo, LLMRole, Settings
 from pdkv.sim.faults import Strike
 from pdkv.sim.instance import Instance
@@ -39,14 +30,14 @@ class LLMDataDist:
 
     def __init__(self, role: LLMRole, cluster_id: int) -> None:
         check_type("role", role, LLMRole)
-        check_int("cluster_id", cluster_id, UINT64)
+        check_int("cluster_id", cluster_id, codes.UINT64)
         self._cluster_id = cluster_id
         self._instance: DefaultBackend | HixlBackend | None = None
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            not_simulated("LLMDataDist", name)
+            codes.not_simulated("LLMDataDist", name)
 
     @property
     def cluster_id(self) -> int:
@@ -119,7 +110,7 @@ def _for_each(
     instance: Instance, call: str, step: _Step, clusters: Sequence[LLMClusterInfo], timeout: int
 ) -> _Statuses:
     """Takes a step for all the clusters at once."""
-    code = status_codes()
+    code = codes.status_codes()
     if not clusters:
         return code(Status.PARAM_INVALID), []
     if len(clusters) > MAX_CLUSTERS_PER_CALL:
@@ -131,7 +122,7 @@ def _for_each(
             step(peer, clusters[index], timeout / 1000, strike)
             statuses[index] = Status.SUCCESS
         except LLMException as error:
-            statuses[index] = status_of(error)
+            statuses[index] = codes.status_of(error)
             # A status has no room for the reason, which matters when the set-up is at fault.
             refused = isinstance(error.__cause__, PermissionError)
             loud = refused or (strike is None and statuses[index] == Status.FEATURE_NOT_ENABLED)

@@ -6,16 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from pdkv import _native
+from pdkv.sim import codes
 from pdkv.sim.caches import BlocksCacheKey, Cache, CacheDesc, CacheKeyByIdAndIndex
-from pdkv.sim.codes import (
-    INT64,
-    UINT32,
-    LLMException,
-    check_int,
-    check_type,
-    invalid,
-    not_simulated,
-)
+from pdkv.sim.codes import INT64, UINT32, LLMException, check_int, check_type, invalid
 from pdkv.sim.instance import Instance
 from pdkv.sim.link import Ends, Link
 from pdkv.sim.releases import Release
@@ -34,7 +27,7 @@ class CacheManager:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            not_simulated("CacheManager", name)
+            codes.not_simulated("CacheManager", name)
 
     def register_blocks_cache(
         self,

@@ -9,7 +9,7 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.control.messages import Inspect, Refusal
-from pdkv.driver.client import Visitor
+from pdkv.driver.client import ControlClient
 from pdkv.sim import Fault, inject
 from tests.engines import eventually
 from tests.remote import Remote
@@ -19,8 +19,8 @@ QUICK = {"heartbeat": 0.05}
 
 
 def ask(agent, **settings):
-    with contextlib.closing(Visitor(pdkv.Settings.load(**settings))) as visitor:
-        return visitor.ask([agent.address], Inspect())[0]
+    with contextlib.closing(ControlClient(pdkv.Settings.load(**settings))) as client:
+        return client.ask([agent.address], Inspect())[0]
 
 
 def ails(agent, reason):

@@ -1,6 +1,8 @@
 """Readers, shared prefixes, and what can be done with a ticket short of pulling it."""
 
 import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -248,3 +250,17 @@ def test_threads_that_wait_for_releases_get_each_once_and_keep_their_timeouts(ke
         finished.set()
         ended = [each for thread in waiting for each in thread.result(PATIENCE)]
     assert sorted(each.request_id for each in ended + prompt.released()) == sorted(names)
+
+
+def test_any_number_of_waiting_events_share_one_thread(prompt, decode):
+    class Slow(Event):
+        def query(self):
+            callers.add(threading.get_ident())
+            time.sleep(0.0001)
+            return self.is_set()
+
+    callers, before, events = set(), threading.active_count(), [Slow() for _ in range(256)]
+    tickets = [prompt.put(f"r{n}", [0], 4, ready=event) for n, event in enumerate(events)]
+    events[-1].set()
+    assert decode.load(tickets[-1], "r255", into=[0]).ok
+    assert len(callers) <= 4 and threading.active_count() <= before + 8

@@ -293,7 +293,7 @@ def test_an_unlink_that_fails_leaves_the_rest_unlinked_and_the_peer_usable(keep,
         assert decode.unlink(given) == {prompt.address: Status.SUCCESS, culprit.address: status}
     assert not (decode.links or prompt.linked_clusters())
     result = decode.load(culprit.put())
-    assert result.ok and decisions(result) == [(Status.ALREADY_LINK, Action.RELINK)]
+    assert result.ok and not result.attempts  # even a failed unlink removes the library's record
 
 
 @each_of(KILLS)

@@ -1,13 +1,16 @@
 """ZeroMQ gives one sign for any amount of news, and a send can swallow it."""
 
 import contextlib
+import socket
 import time
 from types import SimpleNamespace
 
 import pytest
 
+from pdkv import Settings, Status
 from pdkv.control.endpoint import Endpoint
 from pdkv.control.messages import DONE, Hello
+from pdkv.driver.client import ControlClient
 from pdkv.parse import Address
 
 
@@ -17,6 +20,7 @@ def take_turns(endpoint, receiver, until):
         news = () if endpoint.busy() else endpoint.wait(30)
         assert news or endpoint.busy(), "news was missed"
         endpoint.receive(news, receiver)
+        endpoint.flush()
 
 
 @pytest.fixture
@@ -45,7 +49,7 @@ def test_a_reply_whose_sign_a_send_has_swallowed_is_still_read(ends):
         client.send(address, number, Hello())
         client.flush()
         take_turns(server, serving, lambda number=number: len(routes) > 2 * number)
-        client.busy()
+        client.flush()
         server.reply(routes[0], number, DONE)
         server.flush()
         assert client.wait(30)
@@ -54,3 +58,13 @@ def test_a_reply_whose_sign_a_send_has_swallowed_is_still_read(ends):
         client.flush()
         take_turns(client, asking, lambda number=number: number in replies)
     assert replies == list(range(20))
+
+
+def test_a_host_that_is_off_stays_silent_and_is_not_taken_to_refuse(keep):
+    """A listener whose queue is full drops what dials it, as such a host does."""
+    off = keep(socket.create_server(("127.0.0.1", 0), backlog=0))
+    keep(socket.create_connection(off.getsockname()))
+    client = keep(contextlib.closing(ControlClient(Settings.load(policy={"call_timeout": 0.2}))))
+    for _ in range(5):
+        (reply,) = client.ask([f"127.0.0.1:{off.getsockname()[1]}"], Hello())
+        assert reply.outcome.status is Status.WAIT_PROC_TIMEOUT

@@ -14,9 +14,9 @@ from pdkv.control import messages
 from pdkv.control.messages import MalformedFrameError, VersionError
 from pdkv.core.node import Node
 from pdkv.core.runtime.effects import Answer, Copy, JobResult, Run, UnlinkClusters
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK
-from pdkv.ticket import Prompt
+from pdkv.ticket import PromptDigest
 from tests.engines import make_cache
 
 seeded = settings(max_examples=200, deadline=None, derandomize=True)
@@ -71,25 +71,25 @@ def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
 @seeded
 @given(batches)
 def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
-    context = Context(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
-    node, released, layout = Node(context, "prompt", "here"), [], make_cache()._layout
+    runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
+    node, released, layout = Node(runtime, "prompt", "here"), [], make_cache()._layout
     node.keep_desk(1.0, released.append)
     node.start_rank(messages.RankInfo("here", "here", 1, layout, 4096, 1, (), 32768, 64))
-    node.desk.offer("r", [1], 3, Prompt(None, None), readers=2)
+    node.desk.offer("r", [1], 3, PromptDigest(None, None), readers=2)
     for number, (_, request) in enumerate(batch):
         node.on_request(b"route", number, request)
     answered = []
-    while context.outputs or context.next_due() < math.inf:
-        context.now = context.now if context.outputs else context.next_due()
-        context.run()
-        while context.outputs:
-            output = context.outputs.pop()
+    while runtime.outputs or runtime.next_due() < math.inf:
+        runtime.now = runtime.now if runtime.outputs else runtime.next_due()
+        runtime.run()
+        while runtime.outputs:
+            output = runtime.outputs.pop()
             if isinstance(output, Answer):
                 answered.append(output.number)
             elif isinstance(output, Run):
                 assert not isinstance(output.job, Copy) or output.job.selection.fits(layout)
                 each = output.job.clusters if isinstance(output.job, UnlinkClusters) else ()
-                context.on_result(output.number, JobResult(OK, [OK] * len(each)))
+                runtime.jobs.on_result(output.number, JobResult(OK, [OK] * len(each)))
     assert sorted(answered) == list(range(len(batch)))
     assert [done.request_id for done in released] == ["r"]
 

@@ -7,7 +7,7 @@ import pytest
 
 from pdkv.control import messages
 from pdkv.control.keys import derive
-from pdkv.ticket import Prompt, admit
+from pdkv.ticket import PromptDigest, admit
 from tests.released import RECORDED
 
 FRAMES = json.loads((RECORDED / "frames.json").read_text())
@@ -36,4 +36,4 @@ def test_a_recorded_ticket_is_admitted_and_written_as_it_was(name):
     keys = [] if name == "unsigned" else [derive(b"open sesame").ticket]
     ticket = admit(TICKETS[name], keys, insecure=False)
     assert ticket.to_dict() == TICKETS[name]
-    assert Prompt(range(30), b"salt").matches(ticket) == (name == "signed")
+    assert PromptDigest(range(30), b"salt").matches(ticket) == (name == "signed")

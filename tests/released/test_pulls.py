@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pdkv.ticket import Prompt as Digest
+from pdkv.ticket import PromptDigest
 from tests.released.agents import Decode, Desk, Prompt, Rank
 from tests.sides import BLOCKS, INTO, TOKENS
 
@@ -67,6 +67,6 @@ def test_the_two_sides_may_have_any_staging(sides, there, here):
 def test_an_old_reader_recomputes_an_offer_that_needs_a_feature(old, new):
     prompt, decode = new(Prompt), old(Decode)
     with prompt._loop as node:
-        ticket = node.desk.offer("req", BLOCKS, TOKENS, Digest(None, None), needs=("future",))
+        ticket = node.desk.offer("req", BLOCKS, TOKENS, PromptDigest(None, None), needs=("future",))
     assert decode.load(ticket.to_dict(), "req", INTO) == ("FEATURE_NOT_ENABLED", 0)
     assert prompt.ended() == {"req": "discarded"}

@@ -9,8 +9,8 @@ import pdkv
 from pdkv.cache.copier import NativeCopier
 from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.decode.puller import PullerConfig
+from pdkv.core.planning.pages import AreaSize
 from pdkv.core.policy import UNSETTLED
-from pdkv.core.runtime.area import AreaSize
 from pdkv.core.runtime.effects import JobResult
 from pdkv.status import OK, Outcome, Status
 from tests.simulation.world import require
@@ -119,7 +119,7 @@ class Device:
 
         frozen = max(peer.process.paused_until for peer in peers) - self.world.now
         # Links are made one at a time, and each may be slow.
-        each = 2 * self.process.context.policy.call_timeout if self.world.chance(0.05) else 0.002
+        each = 2 * self.process.runtime.policy.call_timeout if self.world.chance(0.05) else 0.002
         self._linking_until = max(self._linking_until, self.world.now) + each * len(peers)
         self._later(
             max(frozen, self._linking_until - self.world.now) + 3 * self.world.chance(0.01), end
@@ -184,7 +184,7 @@ class Device:
         outcome = self._fault("read", 0.08)
         seconds = 0.0002 + world.random.random() * 0.003
         if world.chance(0.04):
-            seconds = world.random.random() * self.process.context.policy.call_timeout
+            seconds = world.random.random() * self.process.runtime.policy.call_timeout
 
         def land_late():
             if world.now < link.writes_until:
@@ -239,8 +239,10 @@ class Device:
         job.pool.free(job.blocks)
         self._later(0.0001, finish, JobResult(OK))
 
-    def QueryEvent(self, job, finish):
-        self._later(0.0001, lambda: finish(JobResult(OK, job.event.passed)))
+    def QueryEvents(self, job, finish):
+        self._later(
+            0.0001, lambda: finish(JobResult(OK, [OK if e.passed else None for e in job.events]))
+        )
 
     def hand_back(self, blocks):
         for block in blocks:

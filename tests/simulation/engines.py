@@ -9,13 +9,13 @@ import pdkv
 from pdkv.control.messages import Reader
 from pdkv.core.decode.transfer import Order
 from pdkv.core.node import State
-from pdkv.ticket import Prompt
+from pdkv.ticket import PromptDigest
 from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
 from tests.simulation.released import Slots
 from tests.simulation.world import Process, require
 
 LAYERS, HEADS = 2, 2
-_NO_PROMPT = Prompt(None, None)
+_NO_PROMPT = PromptDigest(None, None)
 # Each is the (layers, heads) of an engine's ranks.
 SHAPES = {
     "one device": [(range(2), range(2))],
@@ -53,7 +53,7 @@ class Engine:
     def start_rank(self, process):
         process.node.start_rank(process.device.rank_info())
         if self.old:
-            process.node.rank._staging.area = Slots(process.context, process.device.size)
+            process.node.rank._staging.area = Slots(process.runtime, process.device.size)
             return
         area, staging = process.node.rank._staging.area, process.device.staging
 
@@ -67,7 +67,7 @@ class Engine:
         """Sleep, lose the cache's contents, and wake."""
 
         def asleep(_):
-            if process.node.state is State.SLEEPING and not process.context.jobs:
+            if process.node.state is State.SLEEPING and not process.runtime.jobs.running:
                 process.device.scribble()
                 process.device.boot()
                 self.world.after(self.world.random.random(), process.spawn, wake)
@@ -264,7 +264,7 @@ class DecodeEngine(Engine):
             del process.running[attempt]
             world.pulls += 1
             if result is None:
-                require(process.context.dead.done, "no late write", "lost blocks on a live agent")
+                require(process.runtime.dead.done, "no late write", "lost blocks on a live agent")
                 world.seen["blocks lost"] += 1
                 return
             world.log(f"{process.address} {name}: {result.status} {result.loaded_tokens}")

@@ -4,24 +4,17 @@ from msgspec.structs import replace
 
 from pdkv.control.messages import Attach, Claim, Staged, Welcome
 from pdkv.core.runtime.area import Area
-from pdkv.core.runtime.kernel import Tokens
 
 
 class Slots(Area):
     """Its staging area is eight slots, and it grants any of them."""
 
-    def __init__(self, kernel, size):
-        super().__init__(kernel, size)
-        self._slots = Tokens(kernel, size.nbytes // size.slot_bytes)
-
     async def take(self, nbytes, unless, seconds=None, *, alignment=1):
-        slot = await self._slots.take(unless, seconds)
-        self.used = self._slots.used
-        return slot and slot * self.size.slot_bytes
+        return await super().take(self.size.slot_bytes, unless, seconds)
 
-    def give(self, offset):
-        self._slots.give(offset // self.size.slot_bytes)
-        self.used = self._slots.used
+    def _find(self, waiter, kept):
+        slots = range(0, 8 * self.size.slot_bytes, self.size.slot_bytes)
+        return next((offset for offset in slots if offset not in self._taken), None)
 
 
 def as_sent(process, message):

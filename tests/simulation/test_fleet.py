@@ -8,10 +8,13 @@ from collections import Counter
 
 import pytest
 
+from pdkv.core.decode.destination import Destination
+from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.transfer import Transfer
-from pdkv.core.links.batcher import Unlinker
 from pdkv.core.links.link import Link
+from pdkv.core.links.owner import Links
+from pdkv.core.links.reads import ReadQueue
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from pdkv.core.prompt.staging import Staging
@@ -40,17 +43,17 @@ def test_a_seed_replays_exactly_in_another_process():
 
 BUGS = {
     "a wave counts before it is confirmed": (
-        Transfer._waves, "at = wave.stop", "at = self._verified = wave.stop", "no wrong byte",
+        Transfer._waves, "at = wave.stop",
+        "at = wave.stop; self._progress = self._progress.verify(at)", "no wrong byte",
     ),
     "a timed-out read ends before its link is torn down": (
-        Link._settles, "if harmless or not unsettled:", "if unsettled:\n        return True"
-        + "\n    if True:", "no late write",
+        Link._after_failed_read, "self.unsettled = True", "return True", "no late write",
     ),
     "blocks are handed back as soon as an unlink has aborted their read": (
-        Link._settles, "seconds=_ABORT_SECONDS", "seconds=0", "no late write",
+        Link._after_failed_read, "seconds=_ABORT_SECONDS", "seconds=0", "no late write",
     ),
     "a second unlink is taken for proof that a read has stopped": (
-        Unlinker.unlink, "if first:", "if first and delay is None:", "no late write",
+        Links.unlink, "if first:", "if first and outcome.ok:", "no late write",
     ),
     "the hixl backend is asked to unlink from a frozen peer": (
         Link._tear_down, "if self._hixl and", "if False and", "no hang",
@@ -62,25 +65,26 @@ BUGS = {
         Mover._staged, "slot + lead", "slot", "no wrong byte",
     ),
     "a cancelled pull does not wait for its running read": (
-        Link._withdraw, "if not read.started and", "if read.started:\n        read.done.set(None)"
+        ReadQueue._withdraw, "if not read.started and",
+        "if read.started:\n        read.done.set(None)"
         + "\n    elif",
         "no late write|no wrong byte",
     ),
     "blocks that do not count are not zeroed": (
-        Transfer._clean_up, "self._touched > self._verified", "False", "not zeroed",
+        Destination.clean_up, "progress.verified : progress.touched", ":0", "not zeroed",
     ),
     "a rank that has died is not asked to confirm": (
-        Transfer._confirm, "isinstance(read, plan.Direct)", "False", "no wrong byte",
+        Lease.confirm, "rank.address != address", "False", "no wrong byte",
     ),
     "a staging range is confirmed after its lease has run out": (
         Staging.unstage, "return refuse(", "return DONE or refuse(", "no wrong byte",
     ),
     "an offer that nobody comes for never expires": (
-        Desk._expire, "if offer.expiry > context.now:", "if offer.expiry > context.now:"
+        Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
         + "\n        pass\n    elif False:", "no leak",
     ),
     "a silent reader is never reaped": (
-        Rank._host, "heard + visitor.silence", "heard + 1e5", "no leak",
+        Rank._unlink_when_gone, "linked.silence", "1e5", "no leak",
     ),
     "a pull has no deadline": (
         Transfer.run, "self.order.timeout, self._time_out", "1e5, self._time_out", "no hang",

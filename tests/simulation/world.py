@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pdkv.control.messages import Stage
 from pdkv.core.node import Node
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome, Status
 from tests.simulation.released import as_heard, as_sent
 
@@ -100,8 +100,8 @@ class Process:
         self._dialled = {}
         self._callers = {}
         fresh_id = lambda: f"{world.random.getrandbits(64):016x}"  # noqa: E731
-        self.context = Context(self._clock(), policy, world.random.random, fresh_id)
-        self.node = Node(self.context, role, address)
+        self.runtime = Runtime(self._clock(), policy, world.random.random, fresh_id)
+        self.node = Node(self.runtime, role, address)
         world.processes[address] = self
 
     def _clock(self):
@@ -109,30 +109,30 @@ class Process:
 
     def step(self, action, *arguments):
         """Deliver one event, as soon as the process is running."""
-        world, context = self.world, self.context
+        world, runtime = self.world, self.runtime
         if not self.alive:
             return
         if world.now < self.paused_until:
             world.after(self.paused_until - world.now, self.step, action, *arguments)
             return
-        context.now = self._clock()
+        runtime.now = self._clock()
         action(*arguments)
-        context.run()
-        outputs = context.outputs[:]
-        context.outputs.clear()
+        runtime.run()
+        outputs = runtime.outputs[:]
+        runtime.outputs.clear()
         for output in outputs:
             self._carry_out(output)
-        due = context.next_due()
+        due = runtime.next_due()
         if due < self._alarm:
             self._alarm = due
-            world.after((due - context.now) / self.rate + 1e-6, self.step, self._ring, due)
+            world.after((due - runtime.now) / self.rate + 1e-6, self.step, self._ring, due)
 
     def _ring(self, due):
         if self._alarm == due:
             self._alarm = math.inf
 
     def spawn(self, coroutine, then=lambda _: None):
-        self.step(lambda: self.context.spawn(coroutine()).then(then))
+        self.step(lambda: self.runtime.spawn(coroutine()).then(then))
 
     def _carry_out(self, output):
         world = self.world
@@ -145,7 +145,7 @@ class Process:
             elif not world.chance(0.2):  # or its host is gone too, and nothing comes back
                 self._unreachable(output.address)
         elif isinstance(output, Answer):
-            world.carry(self, output.route, "on_reply", self.address, output.number, output.reply)
+            world.carry(self, output.sender, "on_reply", self.address, output.number, output.reply)
         elif isinstance(output, Run):
             self.device.start(output.job, lambda result: self._finish(output.number, result))
         elif isinstance(output, HangUp):
@@ -154,7 +154,7 @@ class Process:
             world.log(f"{self.address} {output.text}")
 
     def _finish(self, number, result):
-        self.step(self.context.on_result, number, result)
+        self.step(self.runtime.jobs.on_result, number, result)
 
     def _unreachable(self, address):
         self._dialled.pop(address, None)

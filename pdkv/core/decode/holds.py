@@ -1,9 +1,10 @@
 """Keeps the offers of waiting requests from expiring, and lets go of those that are not wanted."""
 
-from pdkv.control.messages import Discard, Hold, outcome_of
+from pdkv.control.messages import Discard, Hold
 from pdkv.core import limits
 from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime.watch import Watch
 from pdkv.status import Status
 from pdkv.ticket import Ticket
 
@@ -13,9 +14,9 @@ _UNANSWERED = (Status.WAIT_PROC_TIMEOUT, Status.LINK_FAILED)
 
 
 class Holds:
-    def __init__(self, context: Context) -> None:
-        self.name = context.fresh_id()
-        self._context = context
+    def __init__(self, runtime: Runtime) -> None:
+        self.name = runtime.fresh_id()
+        self._runtime = runtime
         self._held: dict[str, Signal[None]] = {}
 
     def __len__(self) -> int:
@@ -23,8 +24,8 @@ class Holds:
 
     def hold(self, ticket: Ticket) -> None:
         if ticket.offer not in self._held and not ticket.shared and len(self) < limits.HOLDS:
-            dropped = self._held[ticket.offer] = Signal[None](self._context)
-            self._context.spawn(self._renew(ticket, dropped))
+            dropped = self._held[ticket.offer] = Signal[None](self._runtime)
+            self._runtime.spawn(self._renew(ticket, dropped))
 
     def drop(self, ticket: Ticket) -> None:
         if dropped := self._held.pop(ticket.offer, None):
@@ -38,16 +39,10 @@ class Holds:
         self.drop(ticket)
         if not ticket.shared:
             request = Discard(ticket.incarnation, ticket.offer, self.name)
-            self._context.request(ticket.address, request)
+            self._runtime.requests.send(ticket.address, request)
 
     async def _renew(self, ticket: Ticket, dropped: Signal[None]) -> None:
-        context, missed = self._context, 0
-        while not dropped.done:
-            reply = await context.request(ticket.address, Hold(ticket.incarnation, ticket.offer))
-            outcome = outcome_of(reply)
-            missed = 0 if outcome.ok else missed + 1
-            if not outcome.ok and (outcome.status not in _UNANSWERED or missed > RENEWALS):
-                break
-            await context.wait(dropped, seconds=max(ticket.lease / RENEWALS, _FASTEST_RENEWAL))
-        if not dropped.done:
+        request, every = Hold(ticket.incarnation, ticket.offer), ticket.lease / RENEWALS
+        watch = Watch(self._runtime, ticket.address, request, RENEWALS + 1, _UNANSWERED)
+        if await watch.until_lost(0, max(every, _FASTEST_RENEWAL), dropped):
             self.drop(ticket)

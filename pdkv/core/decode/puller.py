@@ -4,20 +4,24 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pdkv.cache.layout import Layout
 from pdkv.core import limits
 from pdkv.core.decode.holds import Holds
-from pdkv.core.decode.result import PullResult
+from pdkv.core.decode.progress import Progress
+from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.transfer import Order, Transfer
+from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
 from pdkv.core.planning.cost import HOST_COPY, CopyCost, curve_of
-from pdkv.core.planning.sources import route
+from pdkv.core.planning.pages import AreaSize
+from pdkv.core.planning.sources import find_sources
 from pdkv.core.policy import EFFECTS, Action
-from pdkv.core.runtime.area import Area, AreaSize
+from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.attempts import Attempts
-from pdkv.core.runtime.kernel import Signal, Tokens
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.kernel import Semaphore, Signal
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome, Status
 from pdkv.ticket import Ticket
 
@@ -37,29 +41,25 @@ class PullerConfig:
 
 
 class Puller:
-    def __init__(self, context: Context, config: PullerConfig, holds: Holds) -> None:
-        self.context = context
+    def __init__(self, runtime: Runtime, config: PullerConfig, holds: Holds) -> None:
+        self.runtime = runtime
         self.layout = config.layout
         self.copy_cost = config.copy_cost
         self.holds = holds
-        self.area = Area(context, config.staging)
-        self.peers = Peers(
-            context,
-            config.cluster,
-            None if config.read_cost is None else curve_of(config.read_cost),
-            functools.partial(
-                route,
-                config.layout,
-                slot_bytes=config.staging.slot_bytes,
-                path=config.path,
-                salt=config.cluster,
-            ),
-            hixl=config.hixl,
+        self.area = Area(runtime, config.staging)
+        curve = () if config.read_cost is None else curve_of(config.read_cost)
+        find = functools.partial(
+            find_sources,
+            config.layout,
+            slot_bytes=config.staging.slot_bytes,
+            path=config.path,
+            salt=config.cluster,
         )
+        self.peers = Peers(runtime, Links(runtime, config.cluster, curve, config.hixl), find)
         self.transfers: dict[str, Transfer] = {}  # by attempt
-        self._offers: dict[str, int] = {}  # how many pulls of each are running
-        self._pools: dict[Any, tuple[Tokens, int]] = {}
-        self._idle = context.resolved(None)
+        self.offers: dict[str, int] = {}  # how many pulls of each are running
+        self._pools: WeakKeyDictionary[Any, Semaphore] = WeakKeyDictionary()
+        self.idle = runtime.resolved(None)
         self._retired: Outcome | None = None
 
     def pull(self, order: Order, on_end: Callable[[PullResult | None], object]) -> None:
@@ -68,52 +68,40 @@ class Puller:
             order.refusal = Outcome(Status.LINK_BUSY, message)
         order.refusal = self._retired or order.refusal
         if not self.transfers:
-            self._idle = Signal(self.context)
+            self.idle = Signal(self.runtime)
         transfer = self.transfers[order.reader.attempt] = Transfer(self, order)
-        self._offers[order.ticket.offer] = self._offers.get(order.ticket.offer, 0) + 1
-        if order.pool is not None:
-            turns, users = self._pools.get(order.pool) or (Tokens(self.context, 1), 0)
-            self._pools[order.pool] = turns, users + 1
-        self.context.spawn(self._run(transfer, on_end))
+        self.offers[order.ticket.offer] = self.offers.get(order.ticket.offer, 0) + 1
+        self.runtime.spawn(self._run(transfer, on_end))
 
     async def _run(self, transfer: Transfer, on_end: Callable[[PullResult | None], object]) -> None:
         result, order = await transfer.run(), transfer.order
         del self.transfers[order.reader.attempt]
-        if others := self._offers.pop(order.ticket.offer) - 1:
-            self._offers[order.ticket.offer] = others
-        if order.pool is not None:
-            turns, users = self._pools.pop(order.pool)
-            if users > 1:
-                self._pools[order.pool] = turns, users - 1
+        if others := self.offers.pop(order.ticket.offer) - 1:
+            self.offers[order.ticket.offer] = others
         if result and result.ok and result.nbytes:
             self.peers.breakers.forget(order.ticket.address)
         on_end(result)
         if not self.transfers:
-            self._idle.set(None)
+            self.idle.set(None)
 
     def refuse(self, name: str, cause: str, blocks: list[int], skip: int, total: int) -> PullResult:
         """The result of a pull whose ticket cannot be used."""
-        status, size = Status.PARAM_INVALID, self.layout.block_size
-        attempts = Attempts(self.context, f"request {name!r}")
-        attempts.record(Outcome(status, cause), Action.REJECT)
-        loaded = min(skip // size * size, total)
-        self.context.counters.count_pull(status, loaded, 0, total - loaded, 0.0)
-        kept, log = blocks[: self.layout.blocks_for(loaded)], tuple(attempts.log)
-        return PullResult(status, cause, loaded, range(loaded, total), kept, log, 0, 0, 0.0)
-
-    def is_pulling(self, ticket: Ticket) -> bool:
-        return ticket.offer in self._offers
+        outcome = Outcome(Status.PARAM_INVALID, cause)
+        attempts = Attempts(self.runtime, f"request {name!r}")
+        attempts.record(outcome, Action.REJECT)
+        progress = Progress.start(total, self.layout.block_size, skip)
+        return conclude(self.runtime, outcome, progress, blocks[: progress.first], attempts)
 
     def cancel(self, attempt: str) -> None:
         if transfer := self.transfers.get(attempt):
             transfer.stop(Outcome(Status.REQUEST_ALREADY_COMPLETED, "the pull was cancelled"))
 
-    def turns_at(self, pool: Any) -> Tokens:
-        return self._pools[pool][0]
+    def turns_at(self, pool: Any) -> Semaphore:
+        return self._pools.setdefault(pool, Semaphore(self.runtime, 1))
 
     def blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
         """A pull has given up. If its peer is at fault, that counts towards the breaker."""
-        policy = self.context.policy
+        policy = self.runtime.policy
         weight = 1
         if action is Action.QUARANTINE:
             weight = policy.breaker_failures
@@ -127,19 +115,16 @@ class Puller:
         if not self._retired:
             self.peers.breakers.failed(ticket.address, ticket.incarnation, cause, weight)
 
-    def idle(self) -> Signal[None]:
-        return self._idle
-
     async def retire(self, cause: Outcome) -> None:
         """End every pull, then every link. A link whose call is stuck is left behind."""
-        context = self.context
+        runtime = self.runtime
         self._retired = cause
         self.peers.breakers.forget_all()
         for transfer in self.transfers.values():
             transfer.stop(cause)
-        await self._idle
-        links = context.all_of(link.detached for link in self.peers.links.shut())
-        await context.wait(links, seconds=context.policy.call_timeout)
+        await self.idle
+        links = runtime.all_of(link.detached for link in self.peers.links.shut())
+        await runtime.wait(links, seconds=runtime.policy.call_timeout)
 
     def stats(self) -> dict[str, Any]:
         transfers = self.transfers.values()

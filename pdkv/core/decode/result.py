@@ -1,10 +1,14 @@
 """How a pull ended."""
 
+import bisect
 from dataclasses import dataclass
 
-from pdkv.core.runtime.attempts import Attempt
+from pdkv.core.counters import LATENCY_BOUNDS
+from pdkv.core.decode.progress import Progress
+from pdkv.core.runtime.attempts import Attempt, Attempts
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.errors import PullError
-from pdkv.status import Status
+from pdkv.status import Outcome, Status
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,3 +40,26 @@ class PullResult:
                 f"{self.recompute.stop}",
                 status=self.status,
             )
+
+
+def conclude(
+    runtime: Runtime,
+    outcome: Outcome,
+    progress: Progress,
+    blocks: list[int],
+    attempts: Attempts,
+    nbytes: int = 0,
+    reads: int = 0,
+) -> PullResult:
+    """Count a pull that has ended, and make its result."""
+    counters, seconds = runtime.counters, runtime.now - attempts.started
+    loaded, skipped, rest = progress.loaded_tokens, progress.skipped_tokens, progress.recompute
+    counters.pulls[outcome.status.name] += 1
+    counters.skipped_tokens += skipped
+    counters.loaded_tokens += loaded - skipped
+    counters.recomputed_tokens += len(rest)
+    counters.pull_seconds += seconds
+    counters.pull_latency[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+    counters.bytes += nbytes
+    counters.reads += reads
+    return PullResult(*outcome, loaded, rest, blocks, tuple(attempts.log), nbytes, reads, seconds)

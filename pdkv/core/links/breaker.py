@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pdkv.core import limits
 from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome
 
 FIRST_PROBE, SLOWEST_PROBE = 0.5, 8.0
@@ -13,7 +13,7 @@ FORGET_AFTER = 120.0  # a peer that was scaled away is not probed for ever
 
 
 @dataclass
-class _Trouble:
+class _Failing:
     incarnation: str
     cause: Outcome
     since: float
@@ -26,72 +26,72 @@ class _Trouble:
 class Breakers:
     """`probe` tries to link to an address."""
 
-    def __init__(self, context: Context, probe: Callable[[str], Awaitable[Outcome]]) -> None:
-        self._context = context
+    def __init__(self, runtime: Runtime, probe: Callable[[str], Awaitable[Outcome]]) -> None:
+        self._runtime = runtime
         self._probe = probe
-        self._troubles: dict[str, _Trouble] = {}
+        self._failing: dict[str, _Failing] = {}
 
-    def _is_open(self, trouble: _Trouble) -> bool:
-        return trouble.failures >= self._context.policy.breaker_failures
+    def _is_open(self, failing: _Failing) -> bool:
+        return failing.failures >= self._runtime.policy.breaker_failures
 
     @property
     def open(self) -> int:
-        return sum(map(self._is_open, self._troubles.values()))
+        return sum(map(self._is_open, self._failing.values()))
 
     def failing(self) -> dict[str, str]:
         """The peers that have not been reached since they failed."""
         return {
-            address: f"{trouble.cause.status}: {trouble.cause.message}"
-            for address, trouble in self._troubles.items()
-            if trouble.probing
+            address: f"{failing.cause.status}: {failing.cause.message}"
+            for address, failing in self._failing.items()
+            if failing.probing
         }
 
     def refusal(self, address: str, incarnation: str) -> Outcome | None:
-        trouble = self._troubles.get(address)
-        if trouble is None or trouble.incarnation != incarnation or not self._is_open(trouble):
+        failing = self._failing.get(address)
+        if failing is None or failing.incarnation != incarnation or not self._is_open(failing):
             return None
-        status, message = trouble.cause
+        status, message = failing.cause
         return Outcome(status, f"the breaker for {address} is open, after: {message}")
 
     def failed(self, address: str, incarnation: str, cause: Outcome, weight: int) -> None:
-        context = self._context
-        trouble = self._troubles.get(address)
-        if trouble is None:
-            if len(self._troubles) >= limits.PEERS:
-                self.forget(next(iter(self._troubles)))
-            trouble = _Trouble(incarnation, cause, context.now, Signal(context))
-            self._troubles[address] = trouble
-        elif trouble.incarnation != incarnation:
-            trouble.incarnation, trouble.failures = incarnation, 0
-        was_open = self._is_open(trouble)
-        trouble.cause, trouble.since = cause, context.now
-        trouble.failures += weight
-        if self._is_open(trouble) and not was_open:
-            context.note("warning", f"the breaker for {address} is open: {cause.message}")
-        if not trouble.probing:
-            trouble.probing = True
-            context.spawn(self._nurse(address, trouble))
+        runtime = self._runtime
+        failing = self._failing.get(address)
+        if failing is None:
+            if len(self._failing) >= limits.PEERS:
+                self.forget(next(iter(self._failing)))
+            failing = _Failing(incarnation, cause, runtime.now, Signal(runtime))
+            self._failing[address] = failing
+        elif failing.incarnation != incarnation:
+            failing.incarnation, failing.failures = incarnation, 0
+        was_open = self._is_open(failing)
+        failing.cause, failing.since = cause, runtime.now
+        failing.failures += weight
+        if self._is_open(failing) and not was_open:
+            runtime.note("warning", f"the breaker for {address} is open: {cause.message}")
+        if not failing.probing:
+            failing.probing = True
+            runtime.spawn(self._probe_until_healed(address, failing))
 
     def forget(self, address: str) -> None:
-        if trouble := self._troubles.pop(address, None):
-            trouble.over.set(None)
+        if failing := self._failing.pop(address, None):
+            failing.over.set(None)
 
     def forget_all(self) -> None:
-        for address in list(self._troubles):
+        for address in list(self._failing):
             self.forget(address)
 
-    async def _nurse(self, address: str, trouble: _Trouble) -> None:
-        context = self._context
+    async def _probe_until_healed(self, address: str, failing: _Failing) -> None:
+        runtime = self._runtime
         while True:
-            await context.wait(trouble.over, seconds=trouble.pause)
-            trouble.pause = min(2 * trouble.pause, SLOWEST_PROBE)
-            if trouble.over.done:
+            await runtime.wait(failing.over, seconds=failing.pause)
+            failing.pause = min(2 * failing.pause, SLOWEST_PROBE)
+            if failing.over.done:
                 return
-            if context.now - trouble.since > FORGET_AFTER:
+            if runtime.now - failing.since > FORGET_AFTER:
                 self.forget(address)
                 return
             if (await self._probe(address)).ok:
                 # A link proves less than a pull: one more failure opens the breaker again.
-                trouble.failures = min(trouble.failures, context.policy.breaker_failures - 1)
-                trouble.probing = False
+                failing.failures = min(failing.failures, runtime.policy.breaker_failures - 1)
+                failing.probing = False
                 return

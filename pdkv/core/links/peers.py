@@ -7,13 +7,12 @@ from pdkv.control.messages import Hello, RankInfo, Welcome, outcome_of
 from pdkv.core import limits
 from pdkv.core.links.breaker import Breakers
 from pdkv.core.links.link import Link
-from pdkv.core.links.owner import Links, unreached
-from pdkv.core.planning.cost import Curve
+from pdkv.core.links.owner import BUSY, Links, unreached
 from pdkv.core.planning.sources import IncompatibleError, Source
-from pdkv.core.policy import Action
+from pdkv.core.policy import EFFECTS, Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK, Outcome, Status
 
 ROLLED_BACK = Outcome(Status.NOT_YET_LINK, "rolled back, because another link of the call failed")
@@ -31,18 +30,11 @@ def _first_failure(outcomes: Sequence[Outcome]) -> Outcome:
 
 class Peers:
     def __init__(
-        self,
-        context: Context,
-        cluster: int,
-        curve: Curve | None,
-        route: Callable[[Sequence[RankInfo]], list[Source]],
-        *,
-        hixl: bool,
+        self, runtime: Runtime, links: Links, find: Callable[[Sequence[RankInfo]], list[Source]]
     ) -> None:
-        self.links = Links(context, cluster, curve, self._on_loss, hixl)
-        self.breakers = Breakers(context, self._probe)
-        self._context = context
-        self._route = route
+        self.links, links.on_loss = links, self._on_loss
+        self.breakers = Breakers(runtime, self.connect)
+        self._runtime, self._find_sources = runtime, find
         self._known: dict[str, Peer] = {}
         self._greeting: dict[str, Signal[Peer | Outcome]] = {}
         self._sweep_at = 16
@@ -56,11 +48,10 @@ class Peers:
         links = peer and peer.incarnation == incarnation and self.links.up(peer.sources)
         if not peer or not links:
             return None
-        for link in links:
-            link.owner = None
+        self.links.keep(links)
         return peer, links
 
-    async def connect(self, address: str, incarnation: str | None) -> Outcome:
+    async def connect(self, address: str, incarnation: str | None = None) -> Outcome:
         """One try at linking on demand."""
         peer = await self._greet(address)
         if isinstance(peer, Outcome):
@@ -71,16 +62,13 @@ class Peers:
         self._known.setdefault(address, peer)
         return outcome
 
-    async def _probe(self, address: str) -> Outcome:
-        return await self.connect(address, None)
-
     def _greet(self, address: str) -> Signal[Peer | Outcome]:
         if address not in self._greeting:
-            self._greeting[address] = self._context.spawn(self._hello(address))
+            self._greeting[address] = self._runtime.spawn(self._hello(address))
         return self._greeting[address]
 
     async def _hello(self, address: str) -> Peer | Outcome:
-        reply = await self._context.request(address, Hello())
+        reply = await self._runtime.requests.send(address, Hello())
         del self._greeting[address]
         if not isinstance(reply, Welcome):
             return unreached(outcome_of(reply, Welcome))
@@ -89,10 +77,10 @@ class Peers:
         if known := self._known.get(address):
             if known.incarnation == reply.incarnation:
                 return known
-            self._context.note("info", f"{address} has restarted; its old links are dropped")
-            self._drop(known)
+            self._runtime.note("info", f"{address} has restarted; its old links are dropped")
+            self._drop(address)
         try:
-            peer = Peer(address, reply.incarnation, self._route(reply.ranks))
+            peer = Peer(address, reply.incarnation, self._find_sources(reply.ranks))
         except IncompatibleError as error:
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
         if len(self._known) >= self._sweep_at:  # callers put back those that they are linking
@@ -101,31 +89,18 @@ class Peers:
         self._known[address] = peer
         return peer
 
-    def _drop(self, peer: Peer) -> list[Link]:
-        self._known.pop(peer.address, None)
-        for source in peer.sources:
-            self.links.forget(source.rank.address)
-        links = self.links.of(peer.sources)
-        for link in links:
-            link.close()
-        return links
+    def _drop(self, address: str) -> list[Link]:
+        peer = self._known.pop(address, None)
+        return self.links.drop(peer.sources) if peer else []
 
     def _on_loss(self, link: Link, cause: Outcome) -> None:
-        self._context.note("warning", f"lost the link to {link.rank.address}: {cause.message}")
-        link.close()
         for peer in self._known.values():
             if any(source.rank.cluster == link.rank.cluster for source in peer.sources):
-                self.breakers.failed(peer.address, peer.incarnation, unreached(cause), weight=0)
-
-    def on_unreachable(self, address: str, cause: Outcome) -> None:
-        self.links.forget(address)
-        for link in list(self.links.by_cluster.values()):
-            if link.up and link.rank.address == address:
-                self._on_loss(link, cause)
+                self.breakers.failed(peer.address, peer.incarnation, cause, weight=0)
 
     async def link(self, addresses: Sequence[str], atomic: bool) -> dict[str, Outcome]:
-        context, call = self._context, object()
-        greeted = await context.all_of(map(self._greet, addresses))
+        runtime, call = self._runtime, object()
+        greeted = await runtime.all_of(map(self._greet, addresses))
         peers = [peer for peer in greeted if isinstance(peer, Peer)]
         failures = {
             address: outcome
@@ -133,7 +108,7 @@ class Peers:
             if isinstance(outcome, Outcome)
         }
         for address, outcome in failures.items():
-            Attempts(context, f"link to {address}").record(outcome, Action.ROLL_BACK)
+            Attempts(runtime, f"link to {address}").record(outcome, Action.ROLL_BACK)
         wanted = [(peer.address, source) for peer in peers for source in peer.sources]
         for at in range(0, len(wanted), limits.CLUSTERS_PER_CALL):
             if not (atomic and failures):
@@ -142,12 +117,9 @@ class Peers:
         undone = []
         for peer in peers:
             self._known.setdefault(peer.address, peer)
-            for link in self.links.of(peer.sources):
-                if link.owner is call and failures and (atomic or peer.address in failures):
-                    link.close()
-                    if link.call.done:
-                        undone.append(link.detached)
-        await context.all_of(undone)
+            if failures and (atomic or peer.address in failures):
+                undone += self.links.drop(peer.sources, made_by=call)
+        await runtime.all_of(link.detached for link in undone if not link.stuck)
         linked = {peer.address for peer in peers if self.links.up(peer.sources)}
         return {
             address: failures.get(address, OK if address in linked else ROLLED_BACK)
@@ -157,38 +129,39 @@ class Peers:
     async def _link_batch(
         self, batch: list[tuple[str, Source]], call: object
     ) -> dict[str, Outcome]:
-        context = self._context
-        deadline = context.now + len(batch) * context.policy._link_seconds
-        pending = [(at, source, Attempts(context, f"link to {at}")) for at, source in batch]
-        failures = {}
-        while pending:
-            outcomes = await self.links.open([source for _, source, _ in pending], call)
-            again, pause = [], 0.0
-            for (address, source, attempts), outcome in zip(pending, outcomes, strict=True):
-                if outcome.ok:
-                    continue
-                action, delay = attempts.decide(outcome)
-                if action is Action.ROLL_BACK or delay is None or context.now > deadline:
+        """Tried again together, so that they still share a call."""
+        runtime, failures = self._runtime, {}
+        late: Signal[Outcome] = Signal(runtime)
+        timer = runtime.after(len(batch) * runtime.policy._link_seconds, lambda: late.set(BUSY))
+        again: dict[str, Outcome] = {}
+
+        async def once() -> Outcome:
+            outcomes = await self.links.open([source for _, source in batch], call)
+            failed = [pair for pair in zip(batch, outcomes, strict=True) if not pair[1].ok]
+            batch.clear()
+            again.clear()
+            for (address, source), outcome in failed:
+                action = runtime.policy.action(outcome.status)
+                if action is Action.ROLL_BACK or not EFFECTS[action].again:
+                    Attempts(runtime, f"link to {address}").decide(outcome)
                     failures[address] = outcome
                 else:
-                    again.append((address, source, attempts))
-                    pause = max(pause, delay)
-            if pending := again:
-                await context.wait(seconds=pause)
-        return failures
+                    batch.append((address, source))
+                    again[address] = outcome
+            return _first_failure([Outcome(s, f"{at}: {why}") for at, (s, why) in again.items()])
+
+        await Attempts(runtime, "link").repeat(once, late)
+        timer.cancel()
+        return failures | again
 
     async def unlink(self, addresses: Sequence[str]) -> dict[str, Outcome]:
-        context = self._context
-        links = {}
+        runtime = self._runtime
         for address in addresses:
             self.breakers.forget(address)
-            links[address] = self._drop(self._known[address]) if address in self._known else []
-        everything = context.all_of(link.detached for each in links.values() for link in each)
-        await context.wait(everything, seconds=context.policy.pull_timeout)
-        busy = Outcome(Status.PROCESSING_LINK, "a call on this link has not returned")
+        ends = {address: [link.detached for link in self._drop(address)] for address in addresses}
+        everything = runtime.all_of(end for each in ends.values() for end in each)
+        await runtime.wait(everything, seconds=runtime.policy.pull_timeout)
         return {
-            address: _first_failure(
-                [link.detached.value if link.detached.done else busy for link in each]
-            )
-            for address, each in links.items()
+            address: _first_failure([end.value if end.done else BUSY for end in each])
+            for address, each in ends.items()
         }

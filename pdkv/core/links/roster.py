@@ -3,61 +3,57 @@
 from collections.abc import Callable, Sequence
 
 from pdkv.control.messages import Hello, Inspect, RankInfo, Report, Welcome, outcome_of
-from pdkv.core.links.link import MISSED_HEARTBEATS
 from pdkv.core.links.owner import unreached
 from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime.watch import Watch
 from pdkv.status import Outcome, Status
 
 _ABSENT = ("sleeping", "dead")
 
 
 class Roster:
-    def __init__(self, context: Context, addresses: Sequence[str]) -> None:
+    def __init__(self, runtime: Runtime, addresses: Sequence[str]) -> None:
         self.addresses = tuple(addresses)
         self.reports: dict[str, Report] = {}  # the latest of each rank
         self.missing: dict[str, str] = {}  # and why
-        self._context = context
-        self._missed = dict.fromkeys(addresses, 0)
-        self._alarm: Signal[None] = Signal(context)
+        self._runtime = runtime
+        self._watches = [Watch(runtime, address, Inspect()) for address in addresses]
+        self._ask_now: Signal[None] = Signal(runtime)
 
     def on_unreachable(self, address: str) -> None:
-        if address in self._missed and address not in self.missing:
-            self._alarm.set(None)
+        if address in self.addresses and address not in self.missing:
+            self._ask_now.set(None)
 
     async def watch(self, after_each_round: Callable[[], object], until: Signal[Outcome]) -> None:
-        context = self._context
         while not until.done:
-            self._alarm = Signal(context)
-            await self.call()
+            self._ask_now = Signal(self._runtime)
+            await self.ask_all()
             after_each_round()
-            await context.wait(self._alarm, until, seconds=context.policy.heartbeat)
+            await self._runtime.wait(self._ask_now, until, seconds=self._runtime.policy.heartbeat)
 
-    async def call(self) -> None:
+    async def ask_all(self) -> None:
         """Ask every rank how it is."""
-        context = self._context
-        replies = await context.all_of(context.request(at, Inspect()) for at in self.addresses)
+        runtime = self._runtime
+        replies = await runtime.all_of(runtime.spawn(each.ask()) for each in self._watches)
         for address, reply in zip(self.addresses, replies, strict=True):
-            outcome = outcome_of(reply, Report)
-            silent = outcome.status is Status.WAIT_PROC_TIMEOUT
-            self._missed[address] = self._missed[address] + 1 if silent else 0
             if isinstance(reply, Report):
                 self.reports[address] = reply
                 if reply.health.reason in _ABSENT:
                     self.missing[address] = reply.health.message
                 else:
                     self.missing.pop(address, None)
-            elif not silent or self._missed[address] >= MISSED_HEARTBEATS:
-                self.missing[address] = outcome.message
+            elif reply:
+                self.missing[address] = outcome_of(reply, Report).message
 
     def has_lost_any_of(self, ranks: Sequence[RankInfo]) -> bool:
         present = {report.incarnation for report in self.reports.values()}
         return bool(self.missing) or any(f"{rank.cluster:x}" not in present for rank in ranks)
 
-    async def muster(self) -> list[RankInfo] | Outcome:
+    async def greet(self) -> list[RankInfo] | Outcome:
         """Greet every prompt rank, and check that together they make one engine."""
-        context = self._context
-        replies = await context.all_of(context.request(at, Hello()) for at in self.addresses)
+        runtime = self._runtime
+        replies = await runtime.all_of(runtime.requests.send(at, Hello()) for at in self.addresses)
         ranks: dict[int, RankInfo] = {}
         for address, reply in zip(self.addresses, replies, strict=True):
             if not isinstance(reply, Welcome):

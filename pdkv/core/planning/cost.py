@@ -7,7 +7,7 @@ from typing import NamedTuple
 Curve = tuple[tuple[int, float], ...]  # (bytes per read, seconds lost on each such read)
 
 _ROCE_PEAK = 24e9  # bytes a second; turns a configured cost per read into a curve
-_FIRST_WAVE, _LEAST_WAVE, _TELLING_CALL = 64 << 20, 1 << 20, 1 << 20
+_FIRST_WAVE, _LEAST_WAVE, _LEAST_TIMED_CALL = 64 << 20, 1 << 20, 1 << 20
 _HEADROOM = 0.75  # so that a wave that is slower than the last still ends in time
 PER_SLOT = 100e-6  # pdkv's own work between two reads of a staged wave
 PER_ID = 0.4e-6  # the library's work on the host for each block id that a call lists
@@ -58,7 +58,7 @@ class Pace:
         return max(1, self.nbytes // block_bytes)
 
     def observe(self, nbytes: int, seconds: float, target: float) -> None:
-        if seconds > 0 and (nbytes >= _TELLING_CALL or seconds > target):
+        if seconds > 0 and (nbytes >= _LEAST_TIMED_CALL or seconds > target):
             wanted = int(nbytes / seconds * target * _HEADROOM)
             self.nbytes = max(_LEAST_WAVE, self.nbytes // 2, min(wanted, 4 * self.nbytes))
 

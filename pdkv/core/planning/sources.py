@@ -9,14 +9,23 @@ from typing import NamedTuple
 
 from pdkv.cache.layout import Cut, Layout, TensorLayout, Units
 from pdkv.control.messages import PAGES, RankInfo
-from pdkv.core.runtime.effects import Call
 
 
 class IncompatibleError(Exception):
     """The message names the field."""
 
 
-class Strand(NamedTuple):
+class Call(NamedTuple):
+    """One `pull_blocks`: these regions of a group there, into those regions of a group here."""
+
+    src_group: int
+    src_pages: range
+    dst_group: int
+    dst_pages: range
+    units: Units
+
+
+class CutPair(NamedTuple):
     """The same heads of the same tensor, as each side counts them."""
 
     theirs: Cut
@@ -29,7 +38,7 @@ class Source:
     """All that one prompt rank supplies."""
 
     rank: RankInfo
-    strands: tuple[Strand, ...]
+    cut_pairs: tuple[CutPair, ...]
     block_bytes: int  # for each decode block
     calls: tuple[Call, ...]  # empty if it may not be read directly
     pages: tuple[tuple[int, int], ...]  # (bytes, how many) of the pages in those calls
@@ -41,7 +50,7 @@ class Source:
         return sum(call.units.per_page * len(call.units.starts) - 1 for call in self.calls)
 
 
-def route(
+def find_sources(
     mine: Layout, ranks: Sequence[RankInfo], *, slot_bytes: int, path: str, salt: int
 ) -> list[Source]:
     """`salt` spreads readers over replicas, and `path` is "auto", "direct" or "staged"."""
@@ -52,19 +61,19 @@ def route(
             holders[tensor.layer, tensor.index].append((rank, number))
     _check_nothing_is_left_over(mine, ranks)
 
-    strands: dict[int, list[Strand]] = defaultdict(list)
+    cut_pairs: dict[int, list[CutPair]] = defaultdict(list)
     for number, tensor in enumerate(mine.tensors):
         held = holders.get((tensor.layer, tensor.index))
         if not held:
             raise IncompatibleError(f"layers differ: no prompt rank holds {_name(tensor)}")
         for rank, theirs in held:
             _check_tensor(tensor, rank.layout.tensors[theirs])
-        for rank, strand in _strands(mine, number, held, salt):
-            strands[rank.cluster].append(strand)
+        for rank, pair in _cut_pairs(mine, number, held, salt):
+            cut_pairs[rank.cluster].append(pair)
     return [
-        _source(mine, rank, tuple(strands[rank.cluster]), min(slot_bytes, rank.slot_bytes), path)
+        _source(mine, rank, tuple(cut_pairs[rank.cluster]), min(slot_bytes, rank.slot_bytes), path)
         for rank in ranks
-        if rank.cluster in strands
+        if rank.cluster in cut_pairs
     ]
 
 
@@ -111,9 +120,9 @@ def _check_nothing_is_left_over(mine: Layout, ranks: Sequence[RankInfo]) -> None
                 raise IncompatibleError(f"layers differ: the decode side lacks {_name(tensor)}")
 
 
-def _strands(
+def _cut_pairs(
     mine: Layout, number: int, held: list[tuple[RankInfo, int]], salt: int
-) -> list[tuple[RankInfo, Strand]]:
+) -> list[tuple[RankInfo, CutPair]]:
     tensor = mine.tensors[number]
     whole = not tensor.sharded or not all(rank.layout.tensors[at].sharded for rank, at in held)
     if whole:
@@ -131,9 +140,9 @@ def _strands(
             )
         rank, at = _replica(mine, twins, salt)
         cuts = Cut(at, 0, tensor.heads), Cut(number, 0, tensor.heads)
-        return [(rank, Strand(*cuts, tensor.heads * tensor.width))]
+        return [(rank, CutPair(*cuts, tensor.heads * tensor.width))]
 
-    strands = []
+    cut_pairs = []
     head = mine.first_head
     while head < mine.heads.stop:
         replicas = [(rank, at) for rank, at in held if head in rank.layout.heads]
@@ -145,9 +154,9 @@ def _strands(
         count = min(rank.layout.heads.stop, mine.heads.stop) - head
         theirs = Cut(at, head - rank.layout.first_head, count)
         ours = Cut(number, head - mine.first_head, count)
-        strands.append((rank, Strand(theirs, ours, count * tensor.width)))
+        cut_pairs.append((rank, CutPair(theirs, ours, count * tensor.width)))
         head += count
-    return strands
+    return cut_pairs
 
 
 def _twin(mine: Layout, theirs: Layout) -> bool:
@@ -164,7 +173,7 @@ def _replica(mine: Layout, replicas: list[tuple[RankInfo, int]], salt: int) -> t
 
 
 def _source(
-    mine: Layout, rank: RankInfo, strands: tuple[Strand, ...], slot_bytes: int, path: str
+    mine: Layout, rank: RankInfo, cut_pairs: tuple[CutPair, ...], slot_bytes: int, path: str
 ) -> Source:
     page = rank.page_bytes
     if (
@@ -174,7 +183,7 @@ def _source(
     ):
         raise IncompatibleError(f"its staging area is not made of pages of {page} bytes")
     try:
-        calls = _direct_calls(mine, rank.layout, strands)
+        calls = _direct_calls(mine, rank.layout, cut_pairs)
     except IncompatibleError as why:
         if path == "direct":
             raise IncompatibleError(f"{why}; that needs staging, but path is 'direct'") from None
@@ -189,26 +198,26 @@ def _source(
     for call in calls:
         units = call.units
         pages[units.nbytes * units.per_page] += len(call.dst_pages) * len(units.starts)
-    block_bytes = mine.rows * sum(strand.row_bytes for strand in strands)
+    block_bytes = mine.rows * sum(pair.row_bytes for pair in cut_pairs)
     slot_bytes = 0 if path == "direct" else slot_bytes
-    return Source(rank, strands, block_bytes, calls, tuple(pages.items()), slot_bytes)
+    return Source(rank, cut_pairs, block_bytes, calls, tuple(pages.items()), slot_bytes)
 
 
-def _direct_calls(mine: Layout, theirs: Layout, strands: tuple[Strand, ...]) -> tuple[Call, ...]:
+def _direct_calls(mine: Layout, theirs: Layout, cut_pairs: tuple[CutPair, ...]) -> tuple[Call, ...]:
     """The library compares nothing, so each page is shown to be the same, byte for byte."""
     for side, layout in (("prompt", theirs), ("decode", mine)):
         if not layout.registered:
             raise IncompatibleError(f"the {side} cache is not registered: {layout.unregistrable}")
     _same("block_size", theirs.block_size, mine.block_size)
     twins = {}
-    for strand in strands:
-        ours, other = mine.tensors[strand.mine.tensor], theirs.tensors[strand.theirs.tensor]
+    for pair in cut_pairs:
+        ours, other = mine.tensors[pair.mine.tensor], theirs.tensors[pair.theirs.tensor]
         where = f" in {_name(ours)}"
         _same("kv_heads", other.heads, ours.heads, where)
-        _same("the range of heads", strand.theirs[1:], (0, ours.heads), where)
+        _same("the range of heads", pair.theirs[1:], (0, ours.heads), where)
         strides = [(each.token_stride, each.head_stride) for each in (other, ours)]
         _same("layout (token and head strides)", strides[0], strides[1], where)
-        twins[strand.mine.tensor] = strand.theirs.tensor
+        twins[pair.mine.tensor] = pair.theirs.tensor
 
     their_planes = {(plane.page_bytes, plane.tensors): plane for plane in theirs.registered}
     starts = defaultdict(list)

@@ -8,17 +8,17 @@ from msgspec import Struct
 from pdkv.cache.layout import Layout, Selection
 from pdkv.core import limits
 from pdkv.core.planning.cost import PER_ID, PER_SLOT, CopyCost, LinkModel, loss
-from pdkv.core.planning.sources import Source, Strand
+from pdkv.core.planning.sources import CutPair, Source
 
 
-class Direct(Struct):
+class DirectRead(Struct):
     source: Source
     pairs: list[tuple[int, int]]
     nbytes: int
     reads: int
 
 
-class Staged(Struct):
+class StagedRead(Struct):
     """One slot's worth: gathered there, read in one piece, scattered here."""
 
     source: Source
@@ -29,7 +29,7 @@ class Staged(Struct):
 
 class Wave(Struct):
     stop: int  # the decode block after its last
-    reads: list[Direct | Staged]
+    reads: list[DirectRead | StagedRead]
 
 
 class SlotTooSmallError(Exception):
@@ -62,7 +62,7 @@ class Planner(Struct):
                     f"is {source.slot_bytes}; raise staging_bytes on both sides"
                 )
             stop = start + min(room, model.staged.blocks(stop - start, source.block_bytes))
-        reads: list[Direct | Staged] = []
+        reads: list[DirectRead | StagedRead] = []
         for source, through_staging in zip(self.sources, staged, strict=True):
             if through_staging:
                 reads += self._staged(source, start, stop)
@@ -74,13 +74,13 @@ class Planner(Struct):
         # The library merges neighbours, but only in the order given.
         return sorted(zip(self.src[start:stop], self.dst[start:stop], strict=True))
 
-    def _direct(self, source: Source, start: int, stop: int) -> Direct:
+    def _direct(self, source: Source, start: int, stop: int) -> DirectRead:
         pairs = self._pairs(start, stop)
         reads = len(_runs(pairs)) * sum(count for _, count in source.pages)
-        return Direct(source, pairs, len(pairs) * source.block_bytes, reads)
+        return DirectRead(source, pairs, len(pairs) * source.block_bytes, reads)
 
     def _widest(self, source: Source) -> int:
-        return self.layout.rows * max(strand.row_bytes for strand in source.strands)
+        return self.layout.rows * max(pair.row_bytes for pair in source.cut_pairs)
 
     def _blocks_per_slot(self, source: Source) -> int:
         return source.slot_bytes // self._widest(source)
@@ -90,7 +90,7 @@ class Planner(Struct):
             return False
         blocks = stop - start
         nbytes = blocks * source.block_bytes
-        price = self.copy_cost.staging(nbytes, blocks, len(source.strands))
+        price = self.copy_cost.staging(nbytes, blocks, len(source.cut_pairs))
 
         def lost(runs: dict[int, int]) -> float:
             return blocks * source.extra_ids * PER_ID + sum(
@@ -104,15 +104,15 @@ class Planner(Struct):
         price += nbytes / source.slot_bytes * (loss(model.curve, source.slot_bytes) + PER_SLOT)
         return lost(Counter(_runs(self._pairs(start, stop)))) > price
 
-    def _staged(self, source: Source, start: int, stop: int) -> Iterator[Staged]:
+    def _staged(self, source: Source, start: int, stop: int) -> Iterator[StagedRead]:
         mine, their_rows = self.layout, source.rank.layout.rows
         first = start * mine.rows
         end = stop if mine.opaque else min(stop * mine.rows, self.num_tokens)
         src = self.src[first // their_rows : -(-end // their_rows)]
         dst = self.dst[start:stop]
-        for strands in _fill_slots(source.strands, source.slot_bytes // (end - first)):
-            theirs, ours, sizes = zip(*strands, strict=True)
-            yield Staged(
+        for cut_pairs in _fill_slots(source.cut_pairs, source.slot_bytes // (end - first)):
+            theirs, ours, sizes = zip(*cut_pairs, strict=True)
+            yield StagedRead(
                 source,
                 Selection(theirs, src, first % their_rows, end - first),
                 Selection(ours, dst, 0, end - first),
@@ -133,13 +133,13 @@ def _runs(pairs: list[tuple[int, int]]) -> list[int]:
     return runs
 
 
-def _fill_slots(strands: Sequence[Strand], row_bytes: int) -> Iterator[list[Strand]]:
-    slot: list[Strand] = []
+def _fill_slots(cut_pairs: Sequence[CutPair], row_bytes: int) -> Iterator[list[CutPair]]:
+    slot: list[CutPair] = []
     used = 0
-    for strand in strands:
-        if used + strand.row_bytes > row_bytes:
+    for pair in cut_pairs:
+        if used + pair.row_bytes > row_bytes:
             yield slot
             slot, used = [], 0
-        slot.append(strand)
-        used += strand.row_bytes
+        slot.append(pair)
+        used += pair.row_bytes
     yield slot

@@ -4,29 +4,19 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pdkv.control.messages import (
-    DONE,
-    Claim,
-    Claimed,
-    Confirm,
-    DeskRequest,
-    Hold,
-    NotReady,
-    RankInfo,
-    Release,
-    Reply,
-    refuse,
-)
+from pdkv.control import messages
+from pdkv.control.messages import DONE, Claim, Confirm, DeskRequest, RankInfo, Reply, refuse
 from pdkv.core import limits
 from pdkv.core.policy import Action
-from pdkv.core.prompt.offer import Offer, Released
+from pdkv.core.prompt.offer import Offer, OfferState, Readers, Released
 from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
 from pdkv.status import Status
-from pdkv.ticket import TICKET_VERSION, Prompt, Ticket
+from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
 
 _READY_PATIENCE = 0.02  # far below any call timeout, so that a slow event is not a silent desk
+WRITING, OPEN, REVOKED = OfferState
 
 
 class Desk:
@@ -34,37 +24,37 @@ class Desk:
 
     def __init__(
         self,
-        context: Context,
+        runtime: Runtime,
         address: str,
         ranks: Sequence[RankInfo],
         lease: float,
         on_release: Callable[[Released], object],
     ) -> None:
-        self.incarnation = context.fresh_id()
+        self.incarnation = runtime.fresh_id()
         self.ranks = tuple(ranks)
         self.block_size = ranks[0].layout.block_size
         self.num_blocks = min(rank.layout.num_blocks for rank in ranks)
         self.retired = False
-        self._context = context
+        self._runtime = runtime
         self._address = address
         self._lease = lease
         self._on_release = on_release
         self._offers: dict[str, Offer] = {}
         self._by_request: dict[str, Offer] = {}
         self._ended: OrderedDict[str, tuple[str, tuple[str, ...]]] = OrderedDict()
-        self._idle: Signal[None] | None = None
+        self.idle = runtime.resolved(None)  # set while there is no offer
 
     def offer(
         self,
         request_id: str,
         blocks: list[int],
         num_tokens: int,
-        prompt: Prompt,
+        prompt: PromptDigest,
         readers: int | None = 1,
         ready: object = None,
         needs: tuple[str, ...] = (),
     ) -> Ticket:
-        context = self._context
+        runtime = self._runtime
         if first := self._by_request.get(request_id):
             return self._offer_again(first, blocks, num_tokens, prompt, readers)
         if len(self._offers) >= limits.OFFERS:
@@ -73,31 +63,29 @@ class Desk:
                 reason="overloaded",
                 details={"offers_open": len(self._offers)},
             )
-        name = context.fresh_id()
-        ticket = Ticket(
-            TICKET_VERSION,
-            self._address,
-            self.incarnation,
-            name,
-            num_tokens,
-            self._lease,
-            readers is None,
-            prompt.digest(name, num_tokens),
-        )
-        expiry = context.now + self._lease
-        offer = Offer(request_id, blocks, readers, ticket, context.now, expiry, needs)
+        name, now, shared = runtime.fresh_id(), runtime.now, readers is None
+        terms = num_tokens, self._lease, shared, prompt.digest(name, num_tokens)
+        ticket = Ticket(TICKET_VERSION, self._address, self.incarnation, name, *terms)
+        life = now, now + self._lease, Signal[None](runtime), OPEN if ready is None else WRITING
+        offer = Offer(request_id, blocks, ticket, needs, Readers(readers), *life)
+        if not self._offers:
+            self.idle = Signal(runtime)
         self._offers[name] = self._by_request[request_id] = offer
-        offer.timer = context.after(self._lease, lambda: self._expire(offer))
-        context.counters.offers += 1
+        offer.timer = runtime.after(self._lease, lambda: self._expire(offer))
+        runtime.counters.offers += 1
         if ready is not None:
-            offer.readable = Signal(context)
-            context.spawn(self._await_event(offer, offer.readable, ready))
+            runtime.spawn(self._await_event(offer, ready))
         return ticket
 
     def _offer_again(
-        self, first: Offer, blocks: list[int], num_tokens: int, prompt: Prompt, readers: int | None
+        self,
+        first: Offer,
+        blocks: list[int],
+        num_tokens: int,
+        prompt: PromptDigest,
+        readers: int | None,
     ) -> Ticket:
-        if readers is not None or first.readers is not None:
+        if readers is not None or first.readers.limit is not None:
             raise InvalidArgumentError(
                 f"request {first.request_id!r} is already on offer; use a new id, or wait for "
                 "released()",
@@ -105,8 +93,12 @@ class Desk:
             )
         ticket = first.ticket
         again = blocks, num_tokens, prompt.digest(ticket.offer, num_tokens)
-        reuse = self._context.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
-        if first.revoked or not reuse or again != (first.blocks, ticket.num_tokens, ticket.digest):
+        reuse = self._runtime.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
+        if (
+            first.state is REVOKED
+            or not reuse
+            or again != (first.blocks, ticket.num_tokens, ticket.digest)
+        ):
             raise InvalidArgumentError(
                 f"the shared prefix {first.request_id!r} exists and cannot be reused for this "
                 "offer; revoke it and wait for released(), or use a new id",
@@ -114,20 +106,21 @@ class Desk:
             )
         return ticket
 
-    async def _await_event(self, offer: Offer, readable: Signal[None], event: object) -> None:
-        outcome = await self._context.passes(event, readable)
-        if not outcome.ok and not readable.done:
-            self._context.note("error", f"request {offer.request_id!r}: {outcome.message}")
-            self._release(offer, "revoked")
-        readable.set(None)
+    async def _await_event(self, offer: Offer, event: object) -> None:
+        outcome = await self._runtime.events.wait_for(event, offer.written)
+        if not offer.written.done:
+            offer.state = OPEN
+            offer.written.set(None)
+            if not outcome.ok:
+                self._runtime.note("error", f"request {offer.request_id!r}: {outcome.message}")
+                self._release(offer, "revoked")
 
     def revoke(self, request_id: str) -> None:
         """Refuse new readers. Those who are reading keep the blocks until their lease ends."""
-        if (offer := self._by_request.get(request_id)) and not offer.revoked:
-            offer.revoked = True
-            if offer.readable and not offer.readable.done:
-                offer.claims.clear()
-            offer.expiry = max(offer.claims.values(), default=0.0)
+        if (offer := self._by_request.get(request_id)) and offer.state is not REVOKED:
+            if offer.state is WRITING:
+                offer.readers.claims.clear()
+            offer.state, offer.expiry = REVOKED, max(offer.readers.claims.values(), default=0.0)
             self._release_if_finished(offer)
 
     def serve(self, request: DeskRequest) -> Reply | Signal[Reply]:
@@ -136,29 +129,29 @@ class Desk:
             return self._too_late(request)
         if isinstance(request, Claim):
             return self._claim(offer, request)
-        if isinstance(request, Hold):
+        if isinstance(request, messages.Hold):
             if self._renew(offer):
                 return DONE
             return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is no longer renewed")
         if isinstance(request, Confirm):
             attempt = request.reader.attempt
-            if attempt in offer.claims and not request.release:
+            if attempt in offer.readers.claims and not request.release:
                 self._renew(offer, attempt)
-            elif attempt in offer.claims:
-                if offer.readers is not None or offer.revoked:
-                    offer.confirmed.append(attempt)
-                offer.report(request.reader)
+            elif attempt in offer.readers.claims:
+                if offer.readers.limit is not None or offer.state is REVOKED:
+                    offer.readers.confirmed.append(attempt)
+                offer.readers.report(request.reader)
         elif not (
-            offer.report(request.reader)
-            if isinstance(request, Release)
-            else offer.give_up_seat(request.holder)
+            offer.readers.report(request.reader)
+            if isinstance(request, messages.Release)
+            else offer.readers.give_up_seat(request.holder)
         ):
-            self._context.counters.late_messages += 1
+            self._runtime.counters.late_messages += 1
         self._release_if_finished(offer)
         return DONE
 
     def _too_late(self, request: DeskRequest) -> Reply:
-        self._context.counters.late_messages += 1
+        self._runtime.counters.late_messages += 1
         if request.incarnation != self.incarnation:
             return refuse(Status.KV_CACHE_NOT_EXIST, "it has restarted since it made the offer")
         reason, confirmed = self._ended.get(request.offer, ("unknown", ()))
@@ -176,76 +169,73 @@ class Desk:
             if feature not in claim.features:
                 cause = f"the offer needs the feature {feature!r}; upgrade the decode side"
                 return refuse(Status.FEATURE_NOT_ENABLED, cause)
-        if attempt not in offer.claims:
-            if offer.revoked:
+        if attempt not in offer.readers.claims:
+            if offer.state is REVOKED:
                 return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")
-            if refusal := offer.admit(claim.reader):
+            if refusal := offer.readers.admit(claim.reader):
                 return refusal
-            offer.claims[attempt] = offer.expiry
-        offer.claimed = True
+            offer.readers.claims[attempt] = offer.expiry
+        offer.readers.ever_claimed = True
         self._renew(offer, attempt)
-        claimed = Claimed(offer.blocks[: -(-ticket.num_tokens // self.block_size)])
-        if offer.readable is None or offer.readable.done:
+        claimed = messages.Claimed(offer.blocks[: -(-ticket.num_tokens // self.block_size)])
+        if offer.state is not WRITING:
             return claimed
 
-        async def when_readable(readable: Signal[None]) -> Reply:
-            await self._context.wait(readable, seconds=_READY_PATIENCE)
+        async def when_written() -> Reply:
+            await self._runtime.wait(offer.written, seconds=_READY_PATIENCE)
             if ticket.offer not in self._offers:
                 return self._too_late(claim)
-            return claimed if readable.done else NotReady()
+            return messages.NotReady() if offer.state is WRITING else claimed
 
-        return self._context.spawn(when_readable(offer.readable))
+        return self._runtime.spawn(when_written())
 
     def _renew(self, offer: Offer, attempt: str | None = None) -> bool:
-        now = self._context.now
-        too_old = offer.readers is not None and now - offer.made > self._context.policy.max_hold
-        if offer.revoked or too_old:
+        now = self._runtime.now
+        too_old = (
+            offer.readers.limit is not None and now - offer.made > self._runtime.policy.max_hold
+        )
+        if offer.state is REVOKED or too_old:
             return False
         offer.expiry = now + self._lease
         if attempt:
-            offer.claims[attempt] = offer.expiry
+            offer.readers.claims[attempt] = offer.expiry
         return True
 
     def _expire(self, offer: Offer) -> None:
-        context = self._context
-        if offer.readers is None and not offer.revoked:  # only its readers' claims expire
-            offer.claims = {who: end for who, end in offer.claims.items() if end > context.now}
-            offer.expiry = context.now + self._lease
-        if offer.expiry > context.now:
-            offer.timer = context.after(offer.expiry - context.now, lambda: self._expire(offer))
+        runtime = self._runtime
+        if (
+            offer.readers.limit is None and offer.state is not REVOKED
+        ):  # only its readers' claims expire
+            offer.readers.claims = {
+                who: end for who, end in offer.readers.claims.items() if end > runtime.now
+            }
+            offer.expiry = runtime.now + self._lease
+        if offer.expiry > runtime.now:
+            offer.timer = runtime.after(offer.expiry - runtime.now, lambda: self._expire(offer))
         else:
-            self._release(offer, "revoked" if offer.revoked else "expired")
+            self._release(offer, "revoked" if offer.state is REVOKED else "expired")
 
     def _release_if_finished(self, offer: Offer) -> None:
-        if offer.finished:
-            reason = "revoked" if offer.revoked else "pulled" if offer.claimed else "discarded"
+        if reason := offer.ending:
             self._release(offer, reason)
 
     def _release(self, offer: Offer, reason: str) -> None:
         del self._offers[offer.ticket.offer], self._by_request[offer.request_id]
         if offer.timer:
             offer.timer.cancel()
-        if offer.readable:
-            offer.readable.set(None)
-        self._ended[offer.ticket.offer] = reason, tuple(offer.confirmed)
+        offer.written.set(None)
+        self._ended[offer.ticket.offer] = reason, tuple(offer.readers.confirmed)
         if len(self._ended) > limits.REMEMBERED_OFFERS:
             self._ended.popitem(last=False)
-        self._context.counters.released[reason] += 1
+        self._runtime.counters.released[reason] += 1
         if reason == "expired":
-            self._context.note("warning", f"request {offer.request_id!r}: its offer has expired")
+            self._runtime.note("warning", f"request {offer.request_id!r}: its offer has expired")
         self._on_release(Released(offer.request_id, offer.blocks, reason))
-        if self._idle and not self._offers:
-            self._idle.set(None)
-
-    def idle(self) -> Signal[None]:
         if not self._offers:
-            return self._context.resolved(None)
-        if self._idle is None or self._idle.done:
-            self._idle = Signal(self._context)
-        return self._idle
+            self.idle.set(None)
 
     def revoke_shared(self) -> None:
-        for offer in [offer for offer in self._offers.values() if offer.readers is None]:
+        for offer in [offer for offer in self._offers.values() if offer.readers.limit is None]:
             self.revoke(offer.request_id)
 
     async def retire(self) -> None:
@@ -253,7 +243,7 @@ class Desk:
         self.retired = True
         for request_id in list(self._by_request):
             self.revoke(request_id)
-        await self._context.wait(self.idle(), seconds=self._context.policy.call_timeout)
+        await self._runtime.wait(self.idle, seconds=self._runtime.policy.call_timeout)
         self.abandon()
 
     def abandon(self) -> None:
@@ -269,5 +259,5 @@ class Desk:
             "block_size": self.block_size,
             "offers_open": len(offers),
             "offered_tokens": sum(offer.ticket.num_tokens for offer in offers),
-            "claims_open": sum(len(offer.claims) for offer in offers),
+            "claims_open": sum(len(offer.readers.claims) for offer in offers),
         }

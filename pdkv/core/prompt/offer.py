@@ -1,6 +1,7 @@
 """One offer, and who may read it."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 from msgspec import Struct
 
@@ -30,30 +31,23 @@ class _Seat(Struct):
     reported: set[int] = set()
 
 
-class Offer(Struct):
-    request_id: str
-    blocks: list[int]
-    readers: int | None
-    ticket: Ticket
-    made: float
-    expiry: float
-    needs: tuple[str, ...] = ()  # features without which a reader would misread it
-    timer: Timer | None = None
-    readable: Signal[None] | None = None  # None: at once
-    revoked: bool = False
-    claimed: bool = False
-    claims: dict[str, float] = {}  # attempts reading now, and until when
-    confirmed: list[str] = []  # attempts that released it while held
+class Readers(Struct):
+    """Who has come for an offer. A pure value. `limit` is None for a shared prefix."""
+
+    limit: int | None
     seats: dict[str, _Seat] = {}
+    claims: dict[str, float] = {}  # attempts reading now, and until when
+    confirmed: list[str] = []  # attempts that released it while it was held
+    ever_claimed: bool = False
 
     def admit(self, reader: Reader) -> Refusal | None:
         """Seat the reader, unless that would harm those who came first."""
-        if self.readers is None:
+        if self.limit is None:
             return None
         seat = self.seats.get(reader.name)
         if seat is None:
-            if len(self.seats) >= self.readers:
-                return refuse(Status.REPEAT_REQUEST, f"the offer has its {self.readers} reader(s)")
+            if len(self.seats) >= self.limit:
+                return refuse(Status.REPEAT_REQUEST, f"the offer has its {self.limit} reader(s)")
             seat = self.seats[reader.name] = _Seat(reader.world_size)
         if reader.rank in seat.reported:
             return refuse(Status.REQUEST_ALREADY_COMPLETED, "this reader has spent the ticket")
@@ -70,7 +64,7 @@ class Offer(Struct):
         self.claims.pop(reader.attempt, None)
         if self.admit(reader):
             return False
-        if self.readers is not None:
+        if self.limit is not None:
             self.seats[reader.name].reported.add(reader.rank)
         return True
 
@@ -84,9 +78,35 @@ class Offer(Struct):
         return not pulled and self.report(Reader(holder, 0, 1, holder))
 
     @property
-    def finished(self) -> bool:
-        if self.revoked:
-            return not self.claims
-        return len(self.seats) == self.readers and all(
+    def all_done(self) -> bool:
+        return len(self.seats) == self.limit and all(
             len(seat.reported) == seat.world_size for seat in self.seats.values()
         )
+
+
+class OfferState(Enum):
+    WRITING = "its `ready` event has not passed, so claims wait"
+    OPEN = "it may be claimed and read"
+    REVOKED = "only those who have claimed it may still read"
+
+
+class Offer(Struct):
+    request_id: str
+    blocks: list[int]
+    ticket: Ticket
+    needs: tuple[str, ...]  # features without which a reader would misread it
+    readers: Readers
+    made: float
+    expiry: float
+    written: Signal[None]  # set when it is no longer WRITING, or has ended
+    state: OfferState
+    timer: Timer | None = None
+
+    @property
+    def ending(self) -> str | None:
+        """The reason to release it now, if there is one."""
+        if self.state is OfferState.REVOKED:
+            return None if self.readers.claims else "revoked"
+        if self.readers.all_done:
+            return "pulled" if self.readers.ever_claimed else "discarded"
+        return None

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from pdkv.control.messages import DONE, RankInfo, Reply, Stage, Staged, Unstage, refuse
 from pdkv.core import limits
-from pdkv.core.runtime.area import Area, AreaSize
+from pdkv.core.planning.pages import AreaSize
+from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.effects import Copy
 from pdkv.core.runtime.kernel import Signal, Timer
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Status
 
 _SHARE = 4  # ranges that one reader may hold, so that a frozen one cannot starve the rest
@@ -22,17 +23,17 @@ class _Grant(NamedTuple):
 
 
 class Staging:
-    def __init__(self, context: Context, info: RankInfo) -> None:
-        self.area = Area(context, AreaSize(info.staging_bytes, info.page_bytes, info.slot_bytes))
-        self._context = context
+    def __init__(self, runtime: Runtime, info: RankInfo) -> None:
+        self.area = Area(runtime, AreaSize(info.staging_bytes, info.page_bytes, info.slot_bytes))
+        self._runtime = runtime
         self._layout = info.layout
         self._grants: dict[int, _Grant] = {}  # by generation
         self._generations = itertools.count(1)
         self._wanted: Counter[int] = Counter()  # ranges held or awaited, by reader
-        self._retired: Signal[None] = Signal(context)
+        self._retired: Signal[None] = Signal(runtime)
 
     async def stage(self, request: Stage) -> Reply:
-        context, selection, reader = self._context, request.selection, request.reader
+        runtime, selection, reader = self._runtime, request.selection, request.reader
         nbytes = selection.nbytes(self._layout) if selection.fits(self._layout) else 0
         if not 0 < nbytes <= self.area.size.slot_bytes:
             return refuse(Status.PARAM_INVALID, "the gather does not fit the cache or staging")
@@ -45,14 +46,14 @@ class Staging:
         if offset is None:
             self._let_go(reader, None)
             return full
-        gather = context.start(Copy(selection, offset, gather=True))
-        if not await context.finishes(gather, "a gather"):
+        gather = runtime.jobs.start(Copy(selection, offset, gather=True))
+        if not await runtime.finishes(gather, "a gather"):
             return refuse(Status.COPY_CACHE_FAILED, "the gather never returned")
         if not gather.value.outcome.ok:
             self._let_go(reader, offset)
             return refuse(*gather.value.outcome)
         generation = next(self._generations)
-        expiry = context.after(request.lease, lambda: self._free(generation))
+        expiry = runtime.after(request.lease, lambda: self._free(generation))
         self._grants[generation] = _Grant(offset, reader, expiry)
         return Staged(0, generation, offset)
 

@@ -3,33 +3,11 @@
 from collections import deque
 from typing import Any, NamedTuple
 
+from pdkv.core.planning.pages import AreaSize
 from pdkv.core.runtime.kernel import Kernel, Signal
 
-_PAGES = 512  # at least; each page that is read costs the library a little time
-_LEAST_PAGE = 64
-_SLOTS = 8
 
-
-def power_of_two_within(limit: int) -> int:
-    return 1 << limit.bit_length() - 1
-
-
-class AreaSize(NamedTuple):
-    """`slot_bytes` is what release 0.1.0 makes of the same setting. All are 0 with no staging."""
-
-    nbytes: int = 0
-    page_bytes: int = 0
-    slot_bytes: int = 0
-
-    @classmethod
-    def of(cls, staging_bytes: int) -> "AreaSize":
-        """Pages are powers of two, so the smaller page of any two areas divides both."""
-        page = power_of_two_within(max(_LEAST_PAGE, staging_bytes // _PAGES))
-        slot = staging_bytes // _SLOTS // _LEAST_PAGE * _LEAST_PAGE
-        return cls(staging_bytes // page * page, page, slot) if slot else cls()
-
-
-class _Wish(NamedTuple):
+class _Waiter(NamedTuple):
     nbytes: int
     alignment: int  # 0: it must start at offset 0
     offset: Signal[int]
@@ -43,7 +21,7 @@ class Area:
         self.used = 0
         self._kernel = kernel
         self._taken: dict[int, int] = {}  # the bytes at each offset
-        self._waiting: deque[_Wish] = deque()
+        self._waiting: deque[_Waiter] = deque()
 
     async def take(
         self, nbytes: int, unless: Signal[Any], seconds: float | None = None, *, alignment: int = 1
@@ -56,13 +34,13 @@ class Area:
             return None
         page = self.size.page_bytes
         alignment = alignment and max(alignment, page)
-        wish = _Wish(nbytes + -nbytes % page, alignment, Signal(self._kernel))
-        self._waiting.append(wish)
+        waiter = _Waiter(nbytes + -nbytes % page, alignment, Signal(self._kernel))
+        self._waiting.append(waiter)
         self._serve()
-        await self._kernel.wait(wish.offset, unless, seconds=seconds)
-        if wish.offset.done:
-            return wish.offset.value
-        self._waiting.remove(wish)
+        await self._kernel.wait(waiter.offset, unless, seconds=seconds)
+        if waiter.offset.done:
+            return waiter.offset.value
+        self._waiting.remove(waiter)
         self._serve()
         return None
 
@@ -71,25 +49,25 @@ class Area:
         self._serve()
 
     def _serve(self) -> None:
-        kept = 0  # at the start, for a wish that waits for it and lets the others pass
-        for wish in list(self._waiting):
-            offset = self._find(wish, kept)
+        kept = 0  # at the start, for one who waits for that place, and lets the others pass
+        for waiter in list(self._waiting):
+            offset = self._find(waiter, kept)
             if offset is not None:
-                self._waiting.remove(wish)
-                self._taken[offset] = wish.nbytes
-                self.used += wish.nbytes
-                wish.offset.set(offset)
-            elif wish.alignment:
+                self._waiting.remove(waiter)
+                self._taken[offset] = waiter.nbytes
+                self.used += waiter.nbytes
+                waiter.offset.set(offset)
+            elif waiter.alignment:
                 return
             else:
-                kept = max(kept, wish.nbytes)
+                kept = max(kept, waiter.nbytes)
 
-    def _find(self, wish: _Wish, kept: int) -> int | None:
+    def _find(self, waiter: _Waiter, kept: int) -> int | None:
         end = self.size.nbytes
-        if not wish.alignment:
-            return 0 if not kept and wish.nbytes <= min(self._taken, default=end) else None
+        if not waiter.alignment:
+            return 0 if not kept and waiter.nbytes <= min(self._taken, default=end) else None
         for start, nbytes in [*sorted(self._taken.items(), reverse=True), (0, 0)]:
-            offset = (end - wish.nbytes) // wish.alignment * wish.alignment
+            offset = (end - waiter.nbytes) // waiter.alignment * waiter.alignment
             if offset >= max(start + nbytes, kept):
                 return offset
             end = start

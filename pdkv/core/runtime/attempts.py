@@ -1,11 +1,12 @@
 """Applies the policy to the failures of one piece of work: a pull, a link or an unlink."""
 
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from pdkv.core.policy import EFFECTS, TABLE, Action
-from pdkv.core.runtime.runtime import Context
+from pdkv.core.policy import EFFECTS, GRAVE, TABLE, Action
+from pdkv.core.runtime.kernel import Signal
+from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome, Status
 
 _REPORT_TEXT = 1000
@@ -22,63 +23,82 @@ class Attempt:
     message: str
 
 
-class Decision(NamedTuple):
-    action: Action
-    delay: float | None  # None: give up
-
-
 class Attempts:
-    def __init__(self, context: Context, subject: str) -> None:
+    def __init__(self, runtime: Runtime, subject: str) -> None:
         self.log: list[Attempt] = []
-        self._context = context
+        self._runtime = runtime
         self._subject = subject
-        self._started = context.now
+        self.started = runtime.now
         self._failures = 0
         self._reported = False
 
     def progress(self) -> None:
         self._failures = 0
 
-    def decide(self, outcome: Outcome, *, can_shrink: bool = False) -> Decision:
-        context, policy = self._context, self._context.policy
+    async def repeat(
+        self,
+        step: Callable[[], Awaitable[Outcome]],
+        stopped: Signal[Outcome] | None = None,
+        shrink: Callable[[], bool] = lambda: False,
+    ) -> Outcome | None:
+        """The one retry loop: OK, the failure that the policy gave up on, or None if stopped.
+
+        `shrink` halves the work, and says whether there was more than one block of it.
+        """
+        runtime, stopped = self._runtime, stopped or Signal(self._runtime)
+        while not stopped.done:
+            outcome = await step()
+            if outcome.ok:
+                return outcome
+            action = runtime.policy.action(outcome.status)
+            if stopped.done and (outcome.status is stopped.value.status or action not in GRAVE):
+                break
+            delay = self.decide(outcome, shrunk=EFFECTS[action].halves and shrink())
+            if delay is None:
+                return outcome
+            await runtime.wait(stopped, seconds=delay)
+        return None
+
+    def decide(self, outcome: Outcome, *, shrunk: bool = False) -> float | None:
+        """Record what the policy does about a failure. The pause before the next try, if any."""
+        runtime, policy = self._runtime, self._runtime.policy
         action = policy.action(outcome.status)
         if action is Action.INCREMENTAL:
-            if can_shrink:  # bounded by the size of the wave, so it uses up no attempt
+            if shrunk:  # bounded by the size of the wave, so it uses up no attempt
                 self.record(outcome, action)
-                return Decision(action, 0.0)
+                return 0.0
             action = TABLE[outcome.status].at_one_block
         elif action is Action.DEAD:
-            context.die(outcome)
+            runtime.die(outcome)
         self._failures += 1
         spent = self._failures >= policy.max_attempts
         if action is Action.REPORT:
             self._report(outcome)
             spent, self._reported = spent or self._reported, True
-        if not EFFECTS[action].again or spent:
-            action = Action.RECOMPUTE if EFFECTS[action].again else action
-            self.record(outcome, action)
-            return Decision(action, None)
-        self.record(outcome, action)
-        ceiling = min(policy.backoff * 2 ** min(self._failures - 1, 32), policy.max_backoff)
-        return Decision(action, ceiling * (1 + context.jitter()) / 2)
+        again = EFFECTS[action].again
+        self.record(outcome, Action.RECOMPUTE if again and spent else action)
+        if spent or not again:
+            return None
+        ceiling = min(policy.backoff * 2.0 ** min(self._failures - 1, 32), policy.max_backoff)
+        return ceiling * (1 + runtime.jitter()) / 2
 
     def record(self, outcome: Outcome, action: Action) -> None:
-        context = self._context
+        runtime = self._runtime
         status, message = outcome
-        self.log.append(Attempt(status, action, context.now - self._started, message))
-        context.counters.decisions[f"{status}/{action}"] += 1
+        self.log.append(Attempt(status, action, runtime.now - self.started, message))
+        runtime.counters.decisions[f"{status}/{action}"] += 1
         level = "info" if EFFECTS[action].again else "warning"
-        context.note(level, f"{self._subject}: {status} -> {action}: {message}")
+        runtime.note(level, f"{self._subject}: {status} -> {action}: {message}")
 
     def _report(self, outcome: Outcome) -> None:
-        context = self._context
+        runtime = self._runtime
         report = {
             "subject": self._subject[:_REPORT_TEXT],
             "status": outcome.status.name,
             "message": outcome.message[:_REPORT_TEXT],
-            "seconds": round(context.now - self._started, 6),
+            "seconds": round(runtime.now - self.started, 6),
             "earlier": [f"{each.status}/{each.action}" for each in self.log[-_REPORT_ATTEMPTS:]],
-            "jobs_running": len(context.jobs),
+            "jobs_running": len(runtime.jobs.running),
         }
-        context.counters.fault_reports.append(report)
-        context.note("error", f"fault report: {json.dumps(report)}")
+        runtime.counters.fault_reports.append(report)
+        runtime.note("error", f"fault report: {json.dumps(report)}")

@@ -1,23 +1,14 @@
 """What the core asks of the world: messages to send, and jobs to run off its thread."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
-from pdkv.cache.layout import Selection, Units
+from pdkv.cache.layout import Selection
 from pdkv.control.messages import RankInfo, Reply, Request
+from pdkv.core.planning.sources import Call
 from pdkv.status import Outcome
-
-
-class Call(NamedTuple):
-    """One `pull_blocks`: these regions of a group there, into those regions of a group here."""
-
-    src_group: int
-    src_pages: range
-    dst_group: int
-    dst_pages: range
-    units: Units
 
 
 class LinkClusters(Struct):
@@ -85,10 +76,10 @@ class FreeBlocks(Struct):
     blocks: list[int]
 
 
-class QueryEvent(Struct):
-    """Gives whether a device event has passed."""
+class QueryEvents(Struct):
+    """Gives an Outcome for each device event, or None for one that has not passed."""
 
-    event: Any
+    events: list[Any]
 
 
 Job = (
@@ -101,7 +92,7 @@ Job = (
     | Zero
     | TakeBlocks
     | FreeBlocks
-    | QueryEvent
+    | QueryEvents
 )
 
 
@@ -125,7 +116,7 @@ class Send(Struct):
 
 
 class Answer(Struct):
-    route: bytes
+    sender: bytes
     number: int
     reply: Reply
 

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -45,13 +46,12 @@ class Signal(Generic[T]):
         return self.value
 
 
-class Timer(list[Any]):
-    """[due, order, callback]: a list, so that it is its own entry in the heap."""
-
-    __slots__ = ()
+@dataclass(slots=True)
+class Timer:
+    callback: Callable[[], object] | None
 
     def cancel(self) -> None:
-        self[2] = None
+        self.callback = None
 
 
 class _Task(Signal[T]):
@@ -70,7 +70,7 @@ class Kernel:
         self.now = now
         self._ready: deque[tuple[Callable[[Any], object], Any]] = deque()
         self._last: deque[Callable[[], object]] = deque()
-        self._timers: list[Timer] = []
+        self._timers: list[tuple[float, int, Timer]] = []  # a heap
         self._sweep_at = 1024
         self._order = itertools.count()
 
@@ -87,11 +87,11 @@ class Kernel:
 
     def after(self, seconds: float, callback: Callable[[], object]) -> Timer:
         if len(self._timers) >= self._sweep_at:  # most timers are cancelled long before their time
-            self._timers = [timer for timer in self._timers if timer[2]]
+            self._timers = [entry for entry in self._timers if entry[2].callback]
             heapq.heapify(self._timers)
             self._sweep_at = 1024 + 2 * len(self._timers)
-        timer = Timer((self.now + seconds, next(self._order), callback))
-        heapq.heappush(self._timers, timer)
+        timer = Timer(callback)
+        heapq.heappush(self._timers, (self.now + seconds, next(self._order), timer))
         return timer
 
     def last(self, callback: Callable[[], object]) -> None:
@@ -130,7 +130,7 @@ class Kernel:
             if self._last:
                 self._last.popleft()()
             elif self._timers and self._timers[0][0] <= self.now:
-                if callback := heapq.heappop(self._timers)[2]:
+                if callback := heapq.heappop(self._timers)[2].callback:
                     callback()
             else:
                 return
@@ -139,40 +139,35 @@ class Kernel:
         """When `run` next has something to do, if no event comes first. It may be infinite."""
         if self._ready or self._last:
             return self.now
-        while self._timers and not self._timers[0][2]:
+        while self._timers and not self._timers[0][2].callback:
             heapq.heappop(self._timers)
         return self._timers[0][0] if self._timers else math.inf
 
 
-class Tokens:
-    """A few numbered things, lent out first come, first served."""
+class Semaphore:
+    """Turns, given first come, first served."""
 
     def __init__(self, kernel: Kernel, count: int) -> None:
         self._kernel = kernel
-        self._count = count
-        self._free = list(reversed(range(count)))
-        self._waiting: deque[Signal[int | None]] = deque()
+        self._free = count
+        self._waiting: deque[Signal[None]] = deque()
 
-    @property
-    def used(self) -> int:
-        return self._count - len(self._free)
-
-    async def take(self, unless: Signal[Any], seconds: float | None = None) -> int | None:
-        """One of them, or None if `unless` or the time comes first."""
+    async def take(self, unless: Signal[Any]) -> bool:
+        """False if `unless` comes first."""
         if unless.done:
-            return None
+            return False
         if self._free:
-            return self._free.pop()
-        turn: Signal[int | None] = Signal(self._kernel)
+            self._free -= 1
+            return True
+        turn: Signal[None] = Signal(self._kernel)
         self._waiting.append(turn)
-        await self._kernel.wait(turn, unless, seconds=seconds)
+        await self._kernel.wait(turn, unless)
         if not turn.done:
             self._waiting.remove(turn)
-            return None
-        return turn.value
+        return turn.done
 
-    def give(self, token: int) -> None:
+    def give(self) -> None:
         if self._waiting:
-            self._waiting.popleft().set(token)
+            self._waiting.popleft().set(None)
         else:
-            self._free.append(token)
+            self._free += 1

@@ -7,7 +7,7 @@ import pdkv.sim
 from pdkv.control.messages import RankInfo
 from pdkv.core.planning import waves as plan
 from pdkv.core.planning.cost import DEVICE_COPY, HOST_COPY, LinkModel, Pace, curve_of
-from pdkv.core.planning.sources import route
+from pdkv.core.planning.sources import find_sources
 from tests.engines import make_cache
 
 SLOT = 16 << 20
@@ -23,7 +23,7 @@ WORKLOADS = {
 def waves(workload, path, curve, copy_cost=DEVICE_COPY, *, scattered=True):
     shape, count = WORKLOADS[workload]
     layout = pdkv.KVCache.allocate(num_blocks=1, **shape)._layout
-    sources = route(
+    sources = find_sources(
         layout, [RankInfo("", "", 1, layout, SLOT, 1)], slot_bytes=SLOT, path=path, salt=0
     )
     src = random.Random(0).sample(range(4 * count), count) if scattered else list(range(count))
@@ -42,10 +42,10 @@ def modelled(profile, made, copy_cost):
     seconds = 0.0
     for wave in made:
         source = wave.reads[0].source
-        if isinstance(wave.reads[0], plan.Staged):
+        if isinstance(wave.reads[0], plan.StagedRead):
             sizes = [read.nbytes for read in wave.reads]
             blocks = len(wave.reads[0].mine.blocks)
-            seconds += copy_cost.staging(sum(sizes), blocks, len(source.strands))
+            seconds += copy_cost.staging(sum(sizes), blocks, len(source.cut_pairs))
         else:
             runs = plan._runs(wave.reads[0].pairs)
             sizes = [run * size for run in runs for size, n in source.pages for _ in range(n)]
@@ -74,11 +74,11 @@ def test_the_choice_is_within_a_tenth_of_the_better_way(profile, copy_cost):
 
 def test_dear_reads_are_staged_in_large_pieces_unless_the_blocks_are_neighbours():
     reads = [read for wave in waves("llama8b", "auto", curve_of(23e-6)) for read in wave.reads]
-    assert all(isinstance(read, plan.Staged) and read.nbytes <= SLOT for read in reads)
+    assert all(isinstance(read, plan.StagedRead) and read.nbytes <= SLOT for read in reads)
     assert sum(read.nbytes for read in reads) == 256 << 20
     assert len(reads) <= 32
     for wave in waves("llama8b", "auto", curve_of(23e-6), scattered=False):
-        assert [(type(read), read.reads) for read in wave.reads] == [(plan.Direct, 64)]
+        assert [(type(read), read.reads) for read in wave.reads] == [(plan.DirectRead, 64)]
 
 
 def test_pairs_are_sorted_so_that_the_library_merges_neighbours(keep):

@@ -1,0 +1,80 @@
+"""A pull's side of the lease on an offer: claim, confirm and release."""
+
+from collections.abc import Sequence
+
+from pdkv.control import messages
+from pdkv.control.messages import RankInfo, Reader, Reply, Request, outcome_of, refuse
+from pdkv.core.runtime.kernel import Signal
+from pdkv.core.runtime.runtime import Runtime
+from pdkv.status import OK, Outcome, Status
+from pdkv.ticket import Ticket
+
+_CONFIRM_GRACE = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
+
+
+class Lease:
+    """Its requests are given up when the pull is `stopped`."""
+
+    def __init__(
+        self, runtime: Runtime, ticket: Ticket, reader: Reader, stopped: Signal[Outcome]
+    ) -> None:
+        self.blocks: list[int] = []  # the prompt side's, once claimed
+        self._runtime, self._ticket, self._stopped = runtime, ticket, stopped
+        self._names = ticket.incarnation, ticket.offer, reader
+        self._released = False
+
+    async def claim(self, ranks: Sequence[RankInfo]) -> Outcome:
+        ticket = self._ticket
+        claim = messages.Claim(*self._names, ticket.num_tokens, ticket.digest, messages.FEATURES)
+        while isinstance(reply := await self._ask(ticket.address, claim), messages.NotReady):
+            pass
+        if not isinstance(reply, messages.Claimed):
+            return self.failure("claim at", outcome_of(reply, messages.Claimed))
+        for rank in ranks:  # the library does not check source bounds
+            layout, blocks = rank.layout, reply.blocks
+            if len(blocks) < layout.blocks_for(ticket.num_tokens) or not (
+                min(blocks) >= 0 and max(blocks) < layout.num_blocks
+            ):
+                wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
+                return self.failure("claim at", wrong)
+        self.blocks = reply.blocks
+        return OK
+
+    async def confirm(self, read_directly: Sequence[RankInfo], last: bool) -> Outcome:
+        """Has the offer been held without a break, by ranks that have not restarted?"""
+        address = self._ticket.address
+        # An agent that is both desk and rank need not be asked twice.
+        ranks = [rank for rank in read_directly if rank.address != address]
+        # All are asked at once. A release must follow the ranks' answers, or a drain could end
+        # between the two.
+        release = last and not ranks
+        alive = [
+            self._ask(r.address, messages.Heartbeat(r.cluster, 0), _CONFIRM_GRACE) for r in ranks
+        ]
+        held = self._ask(address, messages.Confirm(*self._names, release), _CONFIRM_GRACE)
+        for reply in alive:
+            outcome = outcome_of(await reply)
+            # NOT_YET_LINK is from the same cluster, whose memory is all that matters here.
+            if outcome.status not in (Status.SUCCESS, Status.NOT_YET_LINK):
+                return self.failure("confirm with a rank of", outcome)
+        outcome = outcome_of(await held)
+        self._released = release and outcome.ok
+        return outcome if outcome.ok else self.failure("confirm at", outcome)
+
+    def release(self) -> None:
+        if not self._released:
+            self._runtime.requests.send(self._ticket.address, messages.Release(*self._names))
+
+    def failure(self, step: str, outcome: Outcome) -> Outcome:
+        ticket, (status, message) = self._ticket, outcome
+        if status is Status.KV_CACHE_NOT_EXIST and ticket.shared:
+            status = Status.PREFIX_NOT_EXIST
+        return Outcome(status, f"{step} {ticket.address}: {message}")
+
+    def _ask(self, address: str, request: Request, grace: float = 0.0) -> Signal[Reply]:
+        runtime = self._runtime
+        reply = runtime.requests.send(address, request)
+        self._stopped.then(
+            lambda cause: reply.done or runtime.after(grace, lambda: reply.set(refuse(*cause)))
+        )
+        return reply

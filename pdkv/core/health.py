@@ -1,0 +1,54 @@
+"""The reasons why an agent that is alive and awake may still not be well."""
+
+from collections.abc import Iterator
+
+from pdkv.control.messages import Health
+from pdkv.core.links.peers import Peers
+from pdkv.core.links.roster import Roster
+from pdkv.core.runtime.effects import LinkClusters
+from pdkv.core.runtime.runtime import Runtime
+
+_STUCK_CALLS = 2  # a first pull on a link may wait twice
+_SHOWN = 16
+
+
+def reasons(
+    runtime: Runtime, roster: Roster | None, desk_retired: bool, peers: Peers | None
+) -> Iterator[Health]:
+    """The gravest comes first."""
+    if roster and (roster.missing or desk_retired):
+        names = ", ".join(roster.missing) or "a rank that has restarted"
+        dead = [at for at, report in roster.reports.items() if report.health.reason == "dead"]
+        details = {"ranks": dict(roster.missing), "dead": dead}
+        yield Health("rank_missing", f"the engine is waiting for {names}", details)
+    for address, report in roster.reports.items() if roster else ():
+        if (health := report.health).reason:
+            message = f"rank at {address}: {health.message}"
+            yield Health(health.reason, message, health.details | {"rank": address})
+
+    for job, started, _ in runtime.jobs.running.values():
+        age, call = runtime.now - started, type(job).__name__
+        allowed = job.timeout if isinstance(job, LinkClusters) else 0
+        if age > allowed + _STUCK_CALLS * runtime.policy.call_timeout:
+            message = f"{call} has run for {age:.1f} s"
+            yield Health("stuck_worker", message, {"call": call, "seconds": round(age, 3)})
+
+    if peers is None:
+        return
+    links = peers.links.by_cluster.values()
+    if frozen := [link.rank.address for link in links if link.postponed.done and link.unsettled]:
+        message = (
+            f"a read from {frozen[0]} failed, and the hixl backend cannot drop the link while "
+            "that process is silent, so the pull keeps its blocks; resume or kill that process"
+        )
+        yield Health("peer_frozen", message, {"ranks": frozen[:_SHOWN]})
+    # One ALREADY_LINK is a stale record, which the unlink that followed it has removed.
+    if stuck := [address for address, times in peers.links.already_linked.items() if times > 1]:
+        message = (
+            f"a link to {stuck[0]} failed half-way, and the hixl backend will not link to its "
+            "data port again; restart that engine on another data port, or this one"
+        )
+        yield Health("link_stuck", message, {"ranks": stuck[:_SHOWN]})
+    if (failing := peers.breakers.failing()) and not peers.linked():
+        message = f"no prompt engine is linked, and {len(failing)} cannot be reached"
+        yield Health("no_peer_reachable", message, {"peers": dict(list(failing.items())[:_SHOWN])})

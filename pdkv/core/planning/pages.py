@@ -1,0 +1,37 @@
+"""How a staging area is cut into pages, and in which pieces a peer's is read."""
+
+from typing import NamedTuple
+
+from pdkv.control.messages import PAGES, RankInfo
+
+_PAGES = 512  # at least; each page that is read costs the library a little time
+_LEAST_PAGE = 64
+_SLOTS = 8
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << limit.bit_length() - 1
+
+
+class AreaSize(NamedTuple):
+    """`slot_bytes` is what release 0.1.0 makes of the same setting. All are 0 with no staging."""
+
+    nbytes: int = 0
+    page_bytes: int = 0
+    slot_bytes: int = 0
+
+    @classmethod
+    def of(cls, staging_bytes: int) -> "AreaSize":
+        """Pages are powers of two, so the smaller page of any two areas divides both."""
+        page = _power_of_two_within(max(_LEAST_PAGE, staging_bytes // _PAGES))
+        slot = staging_bytes // _SLOTS // _LEAST_PAGE * _LEAST_PAGE
+        return cls(staging_bytes // page * page, page, slot) if slot else cls()
+
+
+def read_unit(rank: RankInfo, mine: AreaSize) -> int:
+    """The pieces in which a peer's staging area is read. They must divide our own."""
+    if PAGES in rank.features:
+        return min(rank.page_bytes, mine.page_bytes)
+    return min(
+        _power_of_two_within(min(rank.slot_bytes, mine.slot_bytes)), mine.nbytes & -mine.nbytes
+    )
