@@ -1,4 +1,4 @@
-"""The chart of compare.py."""
+"""The charts of compare.py and link_fill.py."""
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -34,6 +34,10 @@ def draw(best, machine, path):
         f"{machine['cpu']} (CPU only: no NPU, no RDMA)",
         fontsize=12,
     )
+    _save(figure, path)
+
+
+def _save(figure, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.hashsalt": "pdkv"}):  # the same figures give the same file
         figure.savefig(path, dpi=150, metadata={"Date": None})
@@ -58,3 +62,54 @@ def _panel(axes, workloads):
     axes.set_xlabel("GiB/s")
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw_link_fill(results, shape, path):
+    """`results` are the cells of link_fill.py, with today's build first."""
+    profiles, engines, jobs, builds = (
+        list(dict.fromkeys(each[key] for each in results))
+        for key in ("profile", "engine", "job", "build")
+    )
+    size = (max(8.5, 1.4 + 3.2 * len(profiles)), 1.9 + 0.4 * len(engines) * len(jobs))
+    figure = Figure(figsize=size, layout="constrained", facecolor="white")
+    panels = figure.subplots(1, len(profiles), squeeze=False, sharey=True)[0]
+    places = {
+        (engine, job): group * (len(jobs) + 0.5) + row
+        for group, engine in enumerate(engines)
+        for row, job in enumerate(jobs)
+    }
+    colours = dict(zip(builds, (_COLOURS["pdkv"], "#b9bec4"), strict=False))
+    height = 0.84 / len(builds)
+    for each in results:
+        axes, share = panels[profiles.index(each["profile"])], each["modelled_share_of_peak"]
+        y = places[each["engine"], each["job"]] - 0.42
+        y += (builds.index(each["build"]) + 0.5) * height
+        bar = axes.barh(y, 100 * share, height * 0.92, color=colours[each["build"]])
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.3}
+        axes.bar_label(bar, [f"{share:.0%}"], padding=3, fontsize=8.5, bbox=backing)
+    for axes, profile in zip(panels, profiles, strict=True):
+        axes.set_title(f"{profile} (modelled)", loc="left", fontsize=11)
+        axes.axvline(100, zorder=0, **_LIMIT_STYLE)
+        axes.set_xlim(0, 112)
+        axes.set_xticks([0, 50, 100], ["0", "50%", "100%"])
+        axes.tick_params(axis="y", length=0)
+        axes.spines[["top", "right"]].set_visible(False)
+    names = [job.replace("x", " x ").replace("MiB", " MiB").replace("GiB", " GiB") for job in jobs]
+    panels[0].set_yticks(list(places.values()), names * len(engines))
+    panels[0].invert_yaxis()
+    groups = panels[0].secondary_yaxis("left")
+    middles = [places[engine, jobs[0]] + (len(jobs) - 1) / 2 for engine in engines]
+    groups.set_yticks(middles, [f"{engine}\nengines" for engine in engines], weight="bold")
+    groups.tick_params(length=0, pad=76)
+    keys = [
+        Patch(color=colour, label="pdkv" if name == builds[0] else f"pdkv at {name}")
+        for name, colour in colours.items()
+    ]
+    keys.append(Line2D([], [], label="the link's peak", **_LIMIT_STYLE))
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.suptitle(
+        "How much of an Ascend link a pull fills, beside the engines' own Python\n"
+        f"Modelled on a CPU, not measured on an NPU. Scattered {shape} blocks, pull() to result.",
+        fontsize=12,
+    )
+    _save(figure, path)

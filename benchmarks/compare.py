@@ -17,6 +17,7 @@ import click
 from msgspec.structs import replace
 
 import pdkv.sim
+from builds import against
 from figures import Figure, number, print_figures, print_table, write_json
 from pdkv.bench.measure import rate
 from pdkv.bench.tables import GIB
@@ -26,6 +27,7 @@ from pdkv.rig.pair import Pair
 from pdkv.rig.workloads import WORKLOADS, Side
 from peers import environment, limits, mooncake, nixl, zeromq
 from peers.base import PeerPair
+from workers.real import offer, start_pair
 
 TIMES_NIXL = {
     "llama8b": {"shm": 3, "cma": 1.7, "tcp": 2.8},
@@ -88,6 +90,52 @@ def heat(workload, transports, program, left_out, rounds, seconds):
     ]
 
 
+def beside_commit(builds, workload, transport, rounds, seconds):
+    """Both builds in turns, under the same code, which uses only pdkv's public names."""
+    side = Side(workload)
+
+    def sample(prompt, decode, walk):
+        times = []
+        while sum(times) < seconds:
+            times += decode.in_batches(offer(prompt, walk, lap), 1)
+        return rate(workload.pull_bytes, times)
+
+    lap = workload.pool_blocks // workload.pull_blocks
+    with ExitStack() as stack:
+        pairs = [
+            (
+                *start_pair(stack, build, workload, transport),
+                zip(side.walk(1), side.walk(2), strict=True),
+            )
+            for build in builds
+        ]
+        # The first turn links, and maps the peer's pages.
+        turns = [[sample(*pair) for pair in pairs] for _ in range(rounds + 1)][1:]
+    today, earlier = zip(*turns, strict=True)
+    return {
+        "workload": workload.name,
+        "transport": transport,
+        "commit": builds[1].name,
+        "ratio": median(ours / theirs for ours, theirs in turns),
+        "sample_bytes_per_second": today,
+        "commit_sample_bytes_per_second": earlier,
+    }
+
+
+def print_beside_commit(cases):
+    keys = ("sample_bytes_per_second", "commit_sample_bytes_per_second")
+    rows = [
+        [
+            each["transport"],
+            each["workload"],
+            *(number(median(each[key]) / GIB) for key in keys),
+            f"{each['ratio']:.2f}",
+        ]
+        for each in cases
+    ]
+    print_table(["GiB/s over", "workload"], ["today", cases[0]["commit"], "ratio"], rows)
+
+
 def best_of(results):
     """For each workload and transport, each contender's rate in its best variant."""
     best = defaultdict(dict)
@@ -130,22 +178,26 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=0.3, help="A sample.")
 @click.option("--layers", type=click.IntRange(1), help="Fewer layers, to try the script.")
 @click.option("--installed", is_flag=True, help="Install nothing: run the peers that are here.")
+@click.option("--no-peers", is_flag=True, help="Leave out NIXL, Mooncake and pyzmq.")
+@against
 @click.option("--json", "json_to", type=_FILE, default="build/compare.json")
 @click.option("--chart", "chart_to", type=_FILE, default="build/compare.svg", help="SVG or PNG.")
-def main(workload, rounds, seconds, layers, installed, json_to, chart_to):
+def main(workload, rounds, seconds, layers, installed, no_peers, builds, json_to, chart_to):
     if chart_to.suffix not in (".svg", ".png"):
         raise click.UsageError("--chart must name an .svg or a .png file")
     if not environment.has_restarted():
-        environment.restart(sys.executable if installed else environment.install())
+        environment.restart(sys.executable if installed or no_peers else environment.install())
     if environment.is_isolated():
         environment.prepare_namespace()
     import chart  # matplotlib may be only in the peers' environment
 
     obstacles = {"NIXL": not nixl.installed() and "it is not installed"}
     obstacles |= {"Mooncake": mooncake.obstacle()} | pdkv.sim.transports()
+    if no_peers:
+        obstacles |= dict.fromkeys(CONTENDERS[1:4], "--no-peers was given")
     left_out = {name: why for name, why in obstacles.items() if why}
     heats = [tuple(t for t in group if t not in left_out) for group in (("shm", "cma"), ("tcp",))]
-    heading, results = machine.heading(), []
+    heading, results, beside = machine.heading(), [], []
     with tempfile.TemporaryDirectory() as folder:
         program = limits.build(folder)
         for name in dict.fromkeys(workload or TIMES_NIXL):
@@ -153,6 +205,8 @@ def main(workload, rounds, seconds, layers, installed, json_to, chart_to):
             for transports in filter(None, heats):
                 click.echo(f"{name} over {' and '.join(transports)} ...", err=True)
                 results += heat(sized, transports, program, left_out, rounds, seconds)
+                if len(builds) > 1:
+                    beside += [beside_commit(builds, sized, t, rounds, seconds) for t in transports]
 
     best = best_of(results)
     figures = list(judge(best))
@@ -162,6 +216,8 @@ def main(workload, rounds, seconds, layers, installed, json_to, chart_to):
     ]
     print_table(["GiB/s over", "workload"], CONTENDERS, rows)
     print_figures(figures)
+    if beside:
+        print_beside_commit(beside)
     for name, why in left_out.items():
         click.echo(f"{name} was left out: {why}")
     packages = [*(peer.partition("==")[0] for peer in environment.PEERS), "pyzmq"]
@@ -176,6 +232,7 @@ def main(workload, rounds, seconds, layers, installed, json_to, chart_to):
         layers=layers,
         left_out=left_out,
         results=results,
+        against=beside,
     )
     chart.draw(best, heading["machine"], chart_to)
     click.echo(f"Wrote {json_to} and {chart_to}")

@@ -8,6 +8,7 @@ import pytest
 
 from tests import ROOT
 from tests.cli.commands import run
+from tests.released import COMMIT
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -56,3 +57,48 @@ def test_compare_runs_pdkv_pyzmq_and_the_limits_and_draws_them(benchmark, tmp_pa
         assert (("tcp", peer) in ran) != (peer in report["left_out"])
     assert all(len(each["sample_bytes_per_second"]) == 2 for each in report["results"])
     assert "TCP over loopback" in (tmp_path / "chart.svg").read_text()
+
+
+def test_compare_measures_the_release_beside_today_without_the_peers(benchmark):
+    options = f"--no-peers -w mla --layers 1 --rounds 1 --seconds 0.01 --against {COMMIT}"
+    report = benchmark("compare.py", options)
+    assert {"NIXL", "Mooncake", "pyzmq"}.isdisjoint(each["contender"] for each in report["results"])
+    transports = {each["transport"] for each in report["against"]}
+    assert transports == {"shm", "cma", "tcp"} - report["left_out"].keys()
+    for each in report["against"]:
+        (ours,), (theirs,) = each["sample_bytes_per_second"], each["commit_sample_bytes_per_second"]
+        assert (each["commit"], each["ratio"]) == (COMMIT, ours / theirs)
+
+
+@pytest.mark.parametrize(
+    ("options", "builds"),
+    [("--shape mla", ["today"]), (f"--ranks --against {COMMIT}", ["today", COMMIT])],
+)
+def test_link_fill_accounts_for_all_of_a_pulls_time(benchmark, tmp_path, options, builds):
+    cell = "-p a3-hccs -e stepping -j 256MiB --rounds 2 --trace --chart chart.svg"
+    report = benchmark("link_fill.py", f"{cell} {options}")
+    assert report["modelled"] and [each["build"] for each in report["results"]] == builds
+    for each in report["results"]:
+        assert 0 < each["modelled_share_of_peak"] < 1
+        parts = ("reading", "before_first_read", "between_reads", "after_last_read")
+        assert sum(each[f"{part}_seconds"] for part in parts) == pytest.approx(each["seconds"])
+        assert sum(call[3] for call in each["timeline"]) > 240 << 20
+    assert "a3-hccs (modelled)" in (tmp_path / "chart.svg").read_text()
+
+
+def test_small_pulls_gives_each_figure_as_a_ratio_to_the_release(benchmark):
+    report = benchmark("small_pulls.py", f"--rounds 1 --pulls 64 --against {COMMIT}")
+    today, released = report["results"]
+    assert (today["build"], released["build"], len(report["ratios"])) == ("today", COMMIT, 4)
+    for name, ratio in report["ratios"].items():
+        assert ratio == today[name] / released[name] > 0
+
+
+def test_overload_runs_a_load_a_burst_and_a_frozen_engine(benchmark):
+    report = benchmark("overload.py", "--load 2 --timeout 0.3 --timeouts 1")
+    steady, burst = report["results"]
+    assert report["modelled"] and (steady["load"], burst["pulls"]) == (2, 20)
+    assert steady["pulls"] == round(2 * report["capacity_pulls_per_second"]["today"] * 0.3)
+    assert burst["completed"] < 20  # the link's modelled time for them is over 7 s
+    (frozen,) = report["isolation"]
+    assert frozen["alone_ms"] > 0 and frozen["beside_frozen_ms"] > 0

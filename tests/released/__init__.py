@@ -12,17 +12,17 @@ COMMIT = "50ba518"
 RECORDED = Path(__file__).parent
 
 
-def install():
-    """Build the release from git history, once, and give the directory that it is in."""
-    target = ROOT / "build" / f"released-{COMMIT}-{sys.implementation.cache_tag}"
+def install(commit=COMMIT):
+    """Build a commit from git history, once, and give the directory that it is in."""
+    target = ROOT / "build" / f"released-{commit}-{sys.implementation.cache_tag}"
     target.mkdir(parents=True, exist_ok=True)
     with open(target / "installed", "a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
         if not stamp.seek(0, 2):
             with tempfile.TemporaryDirectory() as source:
-                archive = subprocess.check_output(["git", "archive", COMMIT], cwd=ROOT)
+                archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
                 subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
                 pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
                 subprocess.run([*pip, "--target", target, source], check=True)
-            stamp.write(COMMIT)
+            stamp.write(commit)
     return target

@@ -1,0 +1,50 @@
+"""Today's code and an earlier commit, each run in processes of its own."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent))
+
+from tests import released  # noqa: E402
+from tests.remote import Remote  # noqa: E402
+
+TODAY = "today"
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    installed: Path | None = None
+
+    def start(self, stack, worker, *args, **kwargs):
+        """One of workers/, on this build. Calling a method of the result calls it there."""
+        env = {} if self.installed else {"PYTHONPATH": str(HERE)}
+        remote = Remote(worker, *args, env=env, installed=self.installed, **kwargs)
+        return stack.enter_context(remote)
+
+
+def _builds(_, __, commit):
+    if commit is None:
+        return [Build(TODAY)]
+    command = ["git", "rev-parse", "--short=7", "--verify", "--end-of-options"]
+    found = subprocess.run(
+        [*command, f"{commit}^{{commit}}"], cwd=HERE, capture_output=True, text=True
+    )
+    if found.returncode:
+        raise click.BadParameter(f"{commit!r} is not a commit in this checkout's history")
+    name = found.stdout.strip()
+    return [Build(TODAY), Build(name, released.install(name))]
+
+
+against = click.option(
+    "--against",
+    "builds",
+    metavar="COMMIT",
+    callback=_builds,
+    help="Build this commit too, and measure it in turns with today's code.",
+)

@@ -1,0 +1,71 @@
+"""What a one-block pull costs: its time, how many go in a second, and what an engine loses.
+
+The bytes are real, and go between two processes on this host's CPU.
+"""
+
+from contextlib import ExitStack
+from statistics import median
+
+import click
+
+from builds import against
+from figures import number, print_table, write_json
+from pdkv.rig import machine
+from pdkv.rig.workloads import WORKLOADS, Side
+from workers.real import offer, start_pair
+
+AT_ONCE, EACH_STEP = 64, 8
+ROWS = {
+    "microseconds": "a one-block pull, median, µs",
+    "pulls_per_second": f"pulls a second, {AT_ONCE} at once",
+    "step_speed_kept": f"share of its speed that an engine keeps, {EACH_STEP} pulls a step",
+    "python_speed_kept": "the same, for the 10 ms of Python in a step of 30 ms",
+}
+
+
+def sample(prompt, decode, walk, pulls):
+    alone = decode.in_batches(offer(prompt, walk, pulls), 1)
+    batches = decode.in_batches(offer(prompt, walk, pulls), AT_ONCE)
+    steps = decode.stepping(offer(prompt, walk, pulls // 4), EACH_STEP)
+    return {
+        "microseconds": median(alone) * 1e6,
+        "pulls_per_second": pulls / sum(batches),
+        "step_speed_kept": median(free[0] / beside[0] for free, beside in steps),
+        "python_speed_kept": median(free[1] / beside[1] for free, beside in steps),
+    }
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--transport", type=click.Choice(["shm", "cma", "tcp"]), default="shm")
+@click.option("--rounds", type=click.IntRange(1), default=9)
+@click.option("--pulls", type=click.IntRange(AT_ONCE, 1024), default=512, help="In a sample.")
+@against
+@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+def main(transport, rounds, pulls, builds, json_to):
+    heading, side = machine.heading(), Side(WORKLOADS["tiny"])
+    with ExitStack() as stack:
+        pairs = [
+            (
+                *start_pair(stack, build, side.workload, transport),
+                zip(side.walk(1), side.walk(2), strict=True),
+            )
+            for build in builds
+        ]
+        # The first turn links and warms up.
+        turns = [[sample(*pair, pulls) for pair in pairs] for _ in range(rounds + 1)][1:]
+    results = [
+        {"build": build.name, **{key: median(each[key] for each in samples) for key in ROWS}}
+        | {"samples": samples}
+        for build, samples in zip(builds, zip(*turns, strict=True), strict=True)
+    ]
+    today, *earlier = results
+    ratios = {key: today[key] / each[key] for each in earlier for key in ROWS}
+    columns = {each["build"]: each for each in results} | ({"ratio": ratios} if ratios else {})
+    rows = [[name, *(number(each[key]) for each in columns.values())] for key, name in ROWS.items()]
+    print_table([f"over {transport}"], list(columns), rows)
+    if json_to:
+        write_json(json_to, heading, [], transport=transport, results=results, ratios=ratios)
+
+
+if __name__ == "__main__":
+    main()

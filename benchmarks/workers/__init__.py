@@ -1,0 +1,1 @@
+"""What runs in a benchmark's processes. It uses public names alone, so any release can run it."""
