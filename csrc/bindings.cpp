@@ -8,7 +8,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 
+#include "driver/zeromq.h"
 #include "kernels/blocks.h"
 #include "kernels/copy.h"
 #include "kernels/gather.h"
@@ -88,6 +90,41 @@ Clock::duration duration(double seconds) {
 struct Route {
   std::shared_ptr<Transport> transport;
 };
+
+// All of these keep the GIL.
+void bind_driver(nb::module_& m) {
+  m.def("ring", [](int eventfd) { eventfd_write(eventfd, 1); });
+  m.def("post", [](nb::handle inbox, nb::handle work, int eventfd) {
+    inbox.attr("append")(work);
+    if (nb::len(inbox) == 1) eventfd_write(eventfd, 1);
+  });
+  m.def("make_timer", [] {
+    const int fd = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
+    if (fd < 0) raise(last_error("making a timer"));
+    return fd;
+  });
+  m.def("set_timer", [](int fd, u64 nanoseconds) {
+    const itimerspec when{{}, {time_t(nanoseconds / 1000000000), long(nanoseconds % 1000000000)}};
+    if (timerfd_settime(fd, 0, &when, nullptr) < 0) raise(last_error("setting a timer"));
+  });
+  nb::class_<ZeroMQ>(m, "ZeroMQ")
+      .def(nb::new_([](const char* path) { return unwrap(ZeroMQ::in(path)); }))
+      .def("send",
+           [](const ZeroMQ& zmq, u64 socket, nb::bytes peer, nb::bytes frame) {
+             check(zmq.send(pointer(socket), {peer.c_str(), peer.size()},
+                            {frame.c_str(), frame.size()}));
+           })
+      .def("receive", [](const ZeroMQ& zmq, u64 socket, int limit) {
+        std::vector<ZeroMQ::Message> messages;
+        const bool emptied = zmq.receive(pointer(socket), limit, messages);
+        nb::list found;
+        for (const auto& [first, second] : messages) {
+          found.append(nb::make_tuple(nb::bytes(first.data(), first.size()),
+                                      nb::bytes(second.data(), second.size())));
+        }
+        return std::pair(found, emptied);
+      });
+}
 
 void bind_memory(nb::module_& m) {
   m.def(
@@ -213,7 +250,7 @@ void bind_transports(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a daemon thread may rightly hold a link at exit
-  m.def("ring", [](int eventfd) { eventfd_write(eventfd, 1); });
+  bind_driver(m);
   bind_memory(m);
   bind_plans(m);
   bind_transports(m);

@@ -3,7 +3,9 @@
 Addresses and sizes are in bytes. Descriptors that are passed in stay the caller's.
 """
 
+from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,24 @@ def mark_blocks(marks: bytearray, blocks: Sequence[int], value: bool) -> int:
 
 def ring(eventfd: int, /) -> None:
     """Adds one. Unlike os.eventfd_write it keeps the GIL, which could take 5 ms to get back."""
+
+def post(inbox: deque[Any], work: object, eventfd: int, /) -> None:
+    """Appends, and rings if the inbox was empty. No signal handler can run between the two."""
+
+def make_timer() -> int:
+    """A descriptor that becomes readable when the time that was last set has passed."""
+
+def set_timer(fd: int, nanoseconds: int, /) -> None: ...
+
+class ZeroMQ:
+    """Calls on the address of one of pyzmq's sockets. They keep the GIL, and never block."""
+
+    def __init__(self, path: str, /) -> None:
+        """`path` is pyzmq's compiled module."""
+
+    def send(self, socket: int, peer: bytes, frame: bytes, /) -> None: ...
+    def receive(self, socket: int, limit: int, /) -> tuple[list[tuple[bytes, bytes]], bool]:
+        """The waiting messages of two parts, and whether the socket was then found empty."""
 
 def copy_kernel() -> str:
     """The kernel chosen for this CPU: avx2, neon or portable."""

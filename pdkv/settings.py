@@ -62,6 +62,12 @@ def _parse_backend(name: str, value: object) -> object:
     return value
 
 
+def _parse_interval(name: str, value: object) -> float:
+    off = str(value).strip().lower() in ("off", "false", "no")
+    seconds = 0.0 if off else parse.parse_seconds(name, value, zero=True)
+    return seconds and max(seconds, 1e-6)
+
+
 _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "listen": partial(parse.parse_address, any_port=True),
     "advertise": parse.parse_host,
@@ -76,6 +82,7 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "path": partial(parse_choice, choices=("auto", "direct", "staged")),
     "read_cost": partial(parse.parse_seconds, zero=True),
     "policy": parse_policy,
+    "switch_interval": _parse_interval,
 }
 _VARIABLES = {f"PDKV_{name.upper()}": name for name in _PARSERS}
 
@@ -96,6 +103,7 @@ class Settings:
     path: str = "auto"
     read_cost: float | None = None
     policy: Policy = dataclasses.field(default_factory=Policy)
+    switch_interval: float = 0.0002
 
     @classmethod
     def load(cls, /, **given: Any) -> "Settings":

@@ -144,6 +144,7 @@ class DecodeAgent(Holding):
         refusal = None if prompt.matches(admitted) else _OTHER_PROMPT
         order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal)
         end = partial(self._end, promise, written)
+        self._loop.hurry()
         self._loop.post(lambda: self._puller.pull(order, end), promise)
         cancel = partial(self._loop.post, lambda: self._puller.cancel(attempt))
         return Pull(promise, cancel, self._callbacks)

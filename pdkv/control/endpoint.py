@@ -1,10 +1,9 @@
 """An agent's ZeroMQ sockets: one that it serves on, and one that dials every peer."""
 
 import errno
+import inspect
 import itertools
 import logging
-import os
-import select
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -25,9 +24,6 @@ from pdkv.status import Outcome, Status
 
 log = logging.getLogger("pdkv")
 
-# Plain ints: pyzmq's flag enums cost more than the calls that they are passed to.
-_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_POLLIN, _EVENTS, _RCVMORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.RCVMORE)
 _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
 # A connection that is refused gives both of these. One that we give up on gives only the first,
 # perhaps after the address has been dialled again.
@@ -36,6 +32,7 @@ _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
 _FRAMES_PER_TURN = 256  # so that a flood cannot starve the timers
 
 _Socket = zmq.Socket[bytes]
+_zeromq = _native.ZeroMQ(inspect.getfile(zmq.backend.Socket))
 
 
 class Receiver(Protocol):
@@ -53,10 +50,10 @@ class _Dialled:
 
 
 class Endpoint:
-    """For one thread at a time, but another may `wait`, and any may `wake` it.
+    """For one thread at a time.
 
-    ZeroMQ's descriptor only says that a socket may have news, and any call on the socket can
-    swallow that sign. So a socket stays `unchecked` from either until it has been found empty.
+    A socket's descriptor only says that it may have news, and any call on the socket can swallow
+    that sign. So after either a socket stays unchecked, until it has been found empty.
     """
 
     def __init__(self, keys: Sequence[Keys]) -> None:
@@ -80,12 +77,7 @@ class Endpoint:
             self._unchecked.add(self._authenticator)
             self._server.curve_server = True
             self._server.curve_secretkey = keys[0].server_secret
-        self._sockets = {socket.fileno(): socket for socket in self._unchecked}
-        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._epoll = select.epoll()
-        self._epoll.register(self._wakeup, select.EPOLLIN | select.EPOLLET)  # so it is never read
-        for descriptor in self._sockets:
-            self._epoll.register(descriptor, select.EPOLLIN)
+        self.descriptors = {socket.fileno(): socket for socket in self._unchecked}
 
     def _socket(self, kind: int) -> _Socket:
         socket: _Socket = self._context.socket(kind)
@@ -129,12 +121,10 @@ class Endpoint:
             for frame in messages.frames(batch):
                 self._send(self._server, sender, frame)
         self._replies.clear()
-        self._unchecked -= {each for each in self._unchecked if not _has_input(each)}
 
     def _send(self, socket: _Socket, peer: bytes, frame: bytes) -> None:
         self._unchecked.add(socket)
-        socket.send(peer, _MORE)
-        socket.send(frame, _NOBLOCK)
+        _zeromq.send(socket.underlying, peer, frame)
 
     def _dial(self, address: str, key: int) -> _Dialled:
         name = b"%d" % next(self._names)
@@ -158,37 +148,21 @@ class Endpoint:
                 if error.errno != errno.ENOENT:  # a failed handshake ends the connection by itself
                     raise
 
-    def wake(self) -> None:
-        _native.ring(self._wakeup)
-
-    def wait(self, seconds: float) -> list[tuple[int, int]]:
-        """Block until there may be news, and give it for `receive`."""
-        return self._epoll.poll(0 if seconds < 0 else 3600 if seconds > 3600 else seconds, 8)
-
     def busy(self) -> bool:
-        """Whether anything is left to flush or to receive. `wait` would not notice either."""
+        """Whether anything is left to flush or to receive. No descriptor would say so."""
         return bool(self._requests or self._replies or self._unchecked)
 
     def _read(self, socket: _Socket) -> list[tuple[bytes, bytes]]:
-        """The waiting messages of two parts. Every message here has at least two."""
-        found = []
-        self._unchecked.add(socket)
-        for _ in range(_FRAMES_PER_TURN):
-            if not _has_input(socket):
-                self._unchecked.discard(socket)
-                break
-            parts = socket.recv(_NOBLOCK), socket.recv(_NOBLOCK)
-            if socket.get(_RCVMORE):
-                socket.recv_multipart(_NOBLOCK)
-            else:
-                found.append(parts)
+        found, emptied = _zeromq.receive(socket.underlying, _FRAMES_PER_TURN)
+        (self._unchecked.discard if emptied else self._unchecked.add)(socket)
         return found
 
-    def receive(self, news: Iterable[tuple[int, int]], receiver: Receiver) -> None:
+    def receive(self, descriptors: Iterable[int], receiver: Receiver) -> None:
+        """`descriptors` have become readable. Those that are not ours are ignored."""
         unchecked = self._unchecked
-        for descriptor, _ in news:
-            if descriptor != self._wakeup:
-                unchecked.add(self._sockets[descriptor])
+        for descriptor in descriptors:
+            if descriptor in self.descriptors:
+                unchecked.add(self.descriptors[descriptor])
         # Connection events are read before replies and handled after: a peer may answer and close.
         events = self._read(self._monitor) if self._monitor in unchecked else ()
         if events or self._client in unchecked:
@@ -200,8 +174,10 @@ class Endpoint:
                 self._on_requests(sender, frame, receiver)
         if events:
             self._on_events(events, receiver)
-        if self._keys and self._authenticator in unchecked and _has_input(self._authenticator):
-            self._admit()
+        if self._keys and self._authenticator in unchecked:
+            unchecked.discard(self._authenticator)
+            while self._authenticator.poll(0):
+                self._admit()
 
     def _on_events(self, events: Iterable[tuple[bytes, bytes]], receiver: Receiver) -> None:
         failed: set[str] = set()  # the events that follow a failure are about the old connection
@@ -268,12 +244,8 @@ class Endpoint:
         )
 
     def close(self) -> None:
+        if self._context.closed:
+            return
         self._server.setsockopt(zmq.LINGER, 100)  # the last replies
         self._client.disable_monitor()
-        self._epoll.close()
-        os.close(self._wakeup)
         self._context.destroy()
-
-
-def _has_input(socket: _Socket) -> bool:
-    return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]

@@ -191,6 +191,12 @@ class Node:
         last_requests = runtime.all_of(runtime.requests.unanswered())
         await runtime.wait(last_requests, seconds=runtime.policy.call_timeout / 4)
 
+    def transferring(self) -> bool:
+        """Whether an offer or a pull is open, or a rank has just served one."""
+        if self.rank and self.rank.served_at == self.runtime.now:
+            return True
+        return any(part and not part.idle.done for part in (self.puller, self.desk))
+
     def health(self) -> Health:
         if self.runtime.dead.done:
             status, message = self.runtime.dead.value

@@ -1,6 +1,8 @@
-"""Drives one Node with real sockets and a real clock, and hands its jobs to workers."""
+"""Drives one Node with real sockets and a real clock, and runs its jobs."""
 
+import contextlib
 import logging
+import math
 import random
 import secrets
 import threading
@@ -15,9 +17,10 @@ from pdkv.control.keys import derive
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.driver import switching
+from pdkv.driver.alarm import Alarm
 from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
-from pdkv.driver.workers import Workers
 from pdkv.errors import AgentDeadError
 from pdkv.parse import printable
 from pdkv.settings import Settings
@@ -27,6 +30,11 @@ T = TypeVar("T")
 
 log = logging.getLogger("pdkv")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+_IDLE_SECONDS = 5.0
+_FIRST_THREADS, _SPARE_THREADS = 2, 4
+# The switch interval stays short for this long after a transfer: its caller has yet to wake, and a
+# rank does not see a pull coming.
+_LINGER = 0.5
 
 _Task = tuple[Executor, Run]
 
@@ -34,61 +42,73 @@ _Task = tuple[Executor, Run]
 class Loop:
     """Other threads `post` work to it, or enter it with `with` for a quick look at the node.
 
-    A turn delivers the news, runs the node and carries out what it asks for. The loop's own thread
-    takes most turns. A worker takes the one after its job, and goes on with the next job itself:
-    beside a busy Python thread, each change of thread waits 5 ms for the GIL.
+    A turn delivers the news, runs the node and sends what it asks for. All the loop's threads are
+    alike: whichever hears some news takes the turn, and then runs the job that came of it. So a
+    pull seldom changes threads, which beside a busy Python thread means waiting for the GIL. One
+    thread is always left to listen, since a job may never return.
     """
 
     def __init__(self, settings: Settings, role: str, *, listen: bool = True) -> None:
         self.executor: Executor | None = None
-        self._endpoint = Endpoint([derive(secret) for secret in settings.secret])
-        try:
+        with contextlib.ExitStack() as stack:
+            self._endpoint = Endpoint([derive(secret) for secret in settings.secret])
+            stack.callback(self._endpoint.close)
             port = self._endpoint.listen(settings.listen, settings.ports) if listen else 0
-        except BaseException:
-            self._endpoint.close()
-            raise
+            self._alarm = Alarm(self._endpoint.descriptors)
+            stack.callback(self._alarm.close)
+            self._resources = stack.pop_all()
         jitter, fresh_id = random.Random().random, partial(_fresh_id, [])
         self._runtime = Runtime(time.monotonic(), settings.policy, jitter, fresh_id)
         self.node = Node(self._runtime, role, f"{settings.host}:{port}")
-        self._workers = Workers("pdkv-worker")
-        self._turn_lock = threading.Lock()  # and with it, the sockets
-        self._core_lock = threading.RLock()
-        self._post_lock = threading.Lock()
+        self._switch_interval = settings.switch_interval
+        self._hurried_until = math.inf  # while the switch interval is short
+        self._lock = threading.RLock()  # of the node, the sockets, and the next three
+        self._tasks: deque[_Task] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._free: set[threading.Thread] = set()  # those that are not running a job
         self._inbox: deque[Callable[[], object]] = deque()
-        self._awaited: set[Promise[Any]] = set()
-        self._woken = self._stopping = self._stopped = False
-        self._next_turn = 0.0  # when the loop's thread takes a turn at the latest
-        self._thread = threading.Thread(target=self._run, name=f"pdkv-{role}", daemon=True)
-        self._thread.start()
+        self._awaited: dict[Promise[Any], bool] = {}
+        self._stopping = False
+        try:
+            with self._lock:
+                for _ in range(_FIRST_THREADS):
+                    self._add_thread()
+        except BaseException:
+            self.stop()
+            raise
+        self._alarm.wake()  # the first turn checks every socket
 
     def __enter__(self) -> Node:
-        self._core_lock.acquire()
+        self._lock.acquire()
         self._runtime.now = time.monotonic()
         return self.node
 
     def __exit__(self, *_: object) -> None:
-        urgent = self._runtime.outputs or self._runtime.next_due() < self._next_turn
-        self._core_lock.release()
-        if urgent:
-            self.post(_nothing)
+        try:
+            if self._runtime.outputs:
+                self._alarm.wake()
+            if not self._stopping:
+                self._set_alarm()
+        finally:
+            self._lock.release()
 
     def post(self, work: Callable[[], object], awaited: Promise[Any] | None = None) -> None:
         """Run `work` in the next turn. If the loop ends first, `awaited` gets the cause."""
-        with self._post_lock:
-            if not self._stopped:
-                if awaited:
-                    self._awaited.add(awaited)
-                self._inbox.append(work)
-                if not self._woken:
-                    self._woken = True
-                    self._endpoint.wake()
-                return
         if awaited:
-            awaited.set(self.death())
+            self._awaited[awaited] = True
+        self._alarm.post(self._inbox, work)
+        if self._stopping:
+            self._abandon()
+
+    def hurry(self) -> None:
+        """A transfer is about to start, and the loop's first wake should be quick too."""
+        if self._switch_interval:
+            self._hurried_until = time.monotonic() + _LINGER
+            switching.shorten(self, self._switch_interval)
 
     def resolve(self, awaited: Promise[T], value: T | BaseException) -> None:
-        self._awaited.discard(awaited)
-        awaited.set(value)
+        if self._awaited.pop(awaited, False):
+            awaited.set(value)
 
     def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run one of the core's coroutines, and wait for it."""
@@ -101,94 +121,138 @@ class Loop:
         status, message = dead.value if dead.done else CLOSED
         return AgentDeadError(f"{message} ({status}){consequence}", status=status)
 
-    def _run(self) -> None:
-        try:
-            while not self._stopping:
-                news = self._endpoint.wait(self._next_turn - time.monotonic())
-                with self._turn_lock:
-                    self._woken = False
-                    self._turn(news, by_worker=False)
-        finally:
-            with self._turn_lock, self._post_lock:
-                self._stopping = self._stopped = True
-            for awaited in list(self._awaited):
-                self.resolve(awaited, self.death())
-            self._endpoint.close()
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name=f"pdkv-{self.node.role}", daemon=True)
+        thread.start()
+        self._threads.add(thread)
+        self._free.add(thread)
 
-    def _work(self, task: _Task | None) -> None:
-        while task:
-            executor, run = task
-            report = partial(self._runtime.jobs.on_result, run.number, executor.run(run.job))
-            # Timers are left to the loop's thread, which first looks for their replies.
-            if time.monotonic() >= self._next_turn or not self._turn_lock.acquire(blocking=False):
-                self.post(report)
+    def _work(self) -> None:
+        me = threading.current_thread()
+        while not self._stopping:
+            news = self._alarm.wait(_IDLE_SECONDS)
+            if not news and self._retire(me):
                 return
-            try:
+            task = self._turn(me, news)
+            while task:
+                executor, run = task
+                report = partial(self._runtime.jobs.on_result, run.number, executor.run(run.job))
                 self._inbox.append(report)
-                task = self._turn((), by_worker=True)
-            finally:
-                self._turn_lock.release()
+                task = self._turn(me, ())
+                del executor, run, report  # a closed agent lets go of its cache
+        self._alarm.wake()  # the next thread
 
-    def _turn(self, news: Iterable[tuple[int, int]], *, by_worker: bool) -> _Task | None:
-        """Gives a worker its next job, if there is one."""
-        runtime, endpoint, kept = self._runtime, self._endpoint, None
-        if self._stopping:
-            return None
+    def _retire(self, me: threading.Thread) -> bool:
+        with self._lock:
+            if len(self._free) <= _SPARE_THREADS:
+                return False
+            self._free.discard(me)
+            self._threads.discard(me)
+            return True
+
+    def _turn(self, me: threading.Thread, news: Iterable[int]) -> _Task | None:
+        """Gives this thread its next job, if there is one."""
+        notes: list[Note] = []
         try:
-            with self._core_lock:
-                runtime.now = time.monotonic()
-                for _ in range(len(self._inbox)):
-                    self._inbox.popleft()()
-                endpoint.receive(news, self.node)
-                runtime.run()
-                outputs = runtime.outputs[:]
-                runtime.outputs.clear()
-                due = runtime.next_due()
-                if not by_worker:
-                    self._next_turn = due
-            for output in outputs:
-                if not isinstance(output, Run):
-                    self._carry_out(output)
-                    continue
-                assert self.executor
-                if by_worker and not kept:
-                    kept = self.executor, output
-                else:
-                    self._workers.submit(partial(self._work, (self.executor, output)))
-            if not kept:  # a send lets go of the GIL, and the next job should not wait for that
-                endpoint.flush()
-            if endpoint.busy() or due < self._next_turn:
-                self.post(_nothing)
+            with self._lock:
+                self._free.add(me)
+                if self._stopping:
+                    return None
+                self._run_node(news, notes)
+                self._set_alarm()
+                task = self._take_task(me)
+            for note in notes:
+                log.log(_LEVELS[note.level], "%s", printable(note.text))
         except BaseException as error:
             self._fail(error)
             return None
-        return kept
+        return task
 
-    def _carry_out(self, output: Send | Answer | HangUp | Note) -> None:
-        if isinstance(output, Send):
-            self._endpoint.send(output.address, output.number, output.request)
-        elif isinstance(output, Answer):
-            self._endpoint.reply(output.sender, output.number, output.reply)
-        elif isinstance(output, HangUp):
-            self._endpoint.hang_up(output.address)
-        elif log.isEnabledFor(level := _LEVELS[output.level]):
-            log.log(level, "%s", printable(output.text))
+    def _run_node(self, news: Iterable[int], notes: list[Note]) -> None:
+        runtime, endpoint, inbox = self._runtime, self._endpoint, self._inbox
+        runtime.now = now = time.monotonic()
+        if now >= self._alarm.due:  # after a pause of this process, replies come before timeouts
+            news = endpoint.descriptors
+        while inbox:
+            inbox.popleft()()
+        endpoint.receive(news, self.node)
+        for _ in range(2):  # a send can swallow the sign of other news
+            runtime.run()
+            for output in runtime.outputs:
+                if isinstance(output, Send):
+                    endpoint.send(output.address, output.number, output.request)
+                elif isinstance(output, Answer):
+                    endpoint.reply(output.sender, output.number, output.reply)
+                elif isinstance(output, Run):
+                    assert self.executor
+                    self._tasks.append((self.executor, output))
+                elif isinstance(output, HangUp):
+                    endpoint.hang_up(output.address)
+                elif log.isEnabledFor(_LEVELS[output.level]):
+                    notes.append(output)
+            runtime.outputs.clear()
+            endpoint.flush()
+            endpoint.receive((), self.node)
+            if not runtime.outputs and runtime.next_due() > now:
+                break
+        if runtime.outputs or endpoint.busy():
+            self._alarm.wake()
+
+    def _set_alarm(self) -> None:
+        now = self._runtime.now
+        if self.node.transferring():
+            self.hurry()
+        elif self._hurried_until <= now:
+            self._hurried_until = math.inf
+            switching.restore(self)
+        self._alarm.wake_at(min(self._runtime.next_due(), self._hurried_until), now)
+
+    def _take_task(self, me: threading.Thread) -> _Task | None:
+        if not self._tasks:
+            return None
+        if len(self._free) == 1:
+            try:
+                self._add_thread()
+            except RuntimeError:  # the job waits for a thread that is running another
+                return None
+        self._free.discard(me)
+        if len(self._tasks) > 1:
+            self._alarm.wake()
+        return self._tasks.popleft()
 
     def _fail(self, error: BaseException) -> None:
-        self._stopping = True
-        self.post(_nothing)
-        with self._core_lock:
+        with self._lock:
             self._runtime.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
-            self.node.state = State.DEAD
+            self._stopping, self.node.state = True, State.DEAD
             log.error("the agent's thread has failed", exc_info=error)
-            if self.node.desk:
-                self.node.desk.abandon()
+            try:
+                if self.node.desk:
+                    self.node.desk.abandon()
+            finally:
+                self._abandon()
+                self._release()
+
+    def _abandon(self) -> None:
+        for awaited in list(self._awaited):
+            self.resolve(awaited, self.death())
+
+    def _release(self) -> None:
+        switching.restore(self)
+        self._tasks.clear()
+        self._inbox.clear()
+        self._endpoint.close()
+        self._alarm.wake()
 
     def stop(self) -> None:
-        self._stopping = True
-        self.post(_nothing)
-        self._thread.join()
-        self._workers.close(0.0 if self._runtime.jobs.running else 1.0)
+        """A thread whose job has not returned is left behind."""
+        with self._lock:
+            self._stopping = True
+            self._release()
+            waiting = self._free - {threading.current_thread()}
+        self._abandon()
+        for thread in waiting:
+            thread.join()
+        self._resources.close()
 
 
 def _fresh_id(spare: list[str]) -> str:
@@ -196,7 +260,3 @@ def _fresh_id(spare: list[str]) -> str:
     if not spare:
         spare += secrets.token_bytes(16 * 256).hex(" ", 16).split()
     return spare.pop()
-
-
-def _nothing() -> None:
-    pass

@@ -1,6 +1,7 @@
 """ZeroMQ gives one sign for any amount of news, and a send can swallow it."""
 
 import contextlib
+import select
 import socket
 import time
 from types import SimpleNamespace
@@ -14,10 +15,14 @@ from pdkv.driver.client import ControlClient
 from pdkv.parse import Address
 
 
+def wait(endpoint):
+    return select.select(list(endpoint.descriptors), [], [], 30)[0]
+
+
 def take_turns(endpoint, receiver, until):
     """As the loop does: it blocks unless the endpoint says that it is busy."""
     while not until():
-        news = () if endpoint.busy() else endpoint.wait(30)
+        news = () if endpoint.busy() else wait(endpoint)
         assert news or endpoint.busy(), "news was missed"
         endpoint.receive(news, receiver)
         endpoint.flush()
@@ -49,10 +54,10 @@ def test_a_reply_whose_sign_a_send_has_swallowed_is_still_read(ends):
         client.send(address, number, Hello())
         client.flush()
         take_turns(server, serving, lambda number=number: len(routes) > 2 * number)
-        client.flush()
+        client.receive((), asking)
         server.reply(routes[0], number, DONE)
         server.flush()
-        assert client.wait(30)
+        assert wait(client)
         time.sleep(0.005)  # a send looks at the signs only if the last look was a while ago
         client.send(address, 0, Hello())
         client.flush()

@@ -27,6 +27,7 @@ class _LinkedReader:
 class Rank:
     def __init__(self, runtime: Runtime, info: RankInfo, links: Links) -> None:
         self.info = info
+        self.served_at = 0.0  # when it last heard of a pull
         self._runtime = runtime
         self._staging = Staging(runtime, info)
         self._links = links
@@ -38,6 +39,8 @@ class Rank:
             if isinstance(request, Detach):
                 return DONE
             return refuse(Status.KV_CACHE_NOT_EXIST, "the rank has restarted, slept or closed")
+        if not isinstance(request, messages.Heartbeat) or not request.reader:
+            self.served_at = self._runtime.now
         if isinstance(request, messages.Heartbeat):
             linked = self._readers.get(request.reader)
             if linked is None or linked.leaving.done:
