@@ -1,5 +1,6 @@
 """The queue in which an instance makes its links' communicators, one at a time."""
 
+import math
 import threading
 import time
 
@@ -9,7 +10,7 @@ class Communicators:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._empty_at = 0.0
+        self._empty_at = -math.inf
 
     def join(self, seconds: float) -> float:
         """Queues one that takes `seconds` to make. Returns the seconds until it is made."""
