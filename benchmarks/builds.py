@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import click
@@ -20,6 +21,13 @@ TODAY = "today"
 class Build:
     name: str
     installed: Path | None = None
+
+    @property
+    def label(self):
+        if not self.installed:
+            return "pdkv"
+        (package,) = metadata.distributions(name="pdkv", path=[str(self.installed)])
+        return f"pdkv {package.version} ({self.name})"
 
     def start(self, stack, worker, *args, **kwargs):
         """One of workers/, on this build. Calling a method of the result calls it there."""

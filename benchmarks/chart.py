@@ -64,8 +64,8 @@ def _panel(axes, workloads):
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw_link_fill(results, shape, path):
-    """`results` are the cells of link_fill.py, with today's build first."""
+def draw_link_fill(results, labels, shape, path):
+    """`results` are the cells of link_fill.py, with today's build first; `labels` name builds."""
     profiles, engines, jobs, builds = (
         list(dict.fromkeys(each[key] for each in results))
         for key in ("profile", "engine", "job", "build")
@@ -101,10 +101,7 @@ def draw_link_fill(results, shape, path):
     middles = [places[engine, jobs[0]] + (len(jobs) - 1) / 2 for engine in engines]
     groups.set_yticks(middles, [f"{engine}\nengines" for engine in engines], weight="bold")
     groups.tick_params(length=0, pad=76)
-    keys = [
-        Patch(color=colour, label="pdkv" if name == builds[0] else f"pdkv at {name}")
-        for name, colour in colours.items()
-    ]
+    keys = [Patch(color=colour, label=labels[name]) for name, colour in colours.items()]
     keys.append(Line2D([], [], label="the link's peak", **_LIMIT_STYLE))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     figure.suptitle(

@@ -181,7 +181,7 @@ def main(profiles, engines, jobs, shape, ranks, rounds, builds, trace, json_to, 
         setup = {"modelled": True, "scale": SCALE, "shape": shape, "ranks": ranks, "rounds": rounds}
         write_json(json_to, heading, [], **setup, results=results)
     if chart_to:
-        chart.draw_link_fill(results, shape, chart_to)
+        chart.draw_link_fill(results, {each.name: each.label for each in builds}, shape, chart_to)
 
 
 if __name__ == "__main__":

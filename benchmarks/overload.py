@@ -1,7 +1,7 @@
 """A link that is asked for more than it can carry, and a reader that freezes. Modelled.
 
 The link is link_fill.py's model, made slower so that it is the limit and the CPU is not. Its
-capacity is measured first, for each build. Then pulls of 1 GiB arrive at random, at a multiple of
+capacity is measured first, for each build. Then pulls of 2 GiB arrive at random, at a multiple of
 that rate, whether or not the earlier ones have ended. A load's share of the capacity is taken over
 its second half, when the backlog has formed. No NPU is used.
 """
@@ -26,7 +26,7 @@ from workers.sides import Prompt
 PROFILE, SLOWDOWN = "a2-roce", 4
 WORKLOAD = WORKLOADS["llama8b"]
 SHAPE, BLOCK_BYTES = scaled_shape(WORKLOAD), sum(WORKLOAD.page_bytes)
-WHOLE, LONG, BURST = 512, 1024, 20  # the blocks of 1 GiB and of 2 GiB; the long prompts
+LONG, BURST = 1024, 20  # the blocks of a 2 GiB prompt; the prompts in a burst
 PROBE_SECONDS = 0.1
 FROZEN_RANKS = 4
 COLUMNS = {
@@ -57,7 +57,7 @@ class Engines:
 
     def __init__(self, stack, build, blocks):
         self._decode = build.start(stack, Decode, SHAPE | {"num_blocks": blocks}, PROFILE, SLOWDOWN)
-        prompt, sizes = _start_prompt(stack, build, SHAPE), (1, WHOLE, LONG)
+        prompt, sizes = _start_prompt(stack, build, SHAPE), (1, LONG)
         tickets = prompt.offer([_scattered(size) for size in sizes], readers=None)
         self._tickets = dict(zip(sizes, tickets, strict=True))
         self.run([(0, LONG)], 60)  # pdkv links, and learns what the link costs
@@ -70,7 +70,7 @@ class Engines:
 def capacity(build, pulls):
     """Whole pulls a second, from a backlog with no deadline to speak of."""
     with ExitStack() as stack:
-        outcomes, _ = Engines(stack, build, LONG + pulls * WHOLE).run([(0, WHOLE)] * pulls, 60)
+        outcomes, _ = Engines(stack, build, pulls * LONG).run([(0, LONG)] * pulls, 60)
     if failed := {each.status for each in outcomes} - {"SUCCESS"}:
         raise click.ClickException(f"pulls failed while the capacity was measured: {failed}")
     return pulls / max(each.ended for each in outcomes)
@@ -94,7 +94,7 @@ def case(build, arrivals, since, seconds, timeout, rate, blocks):
     return {
         "pulls": len(whole),
         "completed": len(done),
-        "modelled_share_of_capacity": in_time / WHOLE / (seconds - since) / rate,
+        "modelled_share_of_capacity": in_time / LONG / (seconds - since) / rate,
         "refused": len(refused),
         "refused_after_ms": _median_ms(refused),
         "missed_deadline": len(missed),
@@ -112,10 +112,11 @@ def _late(outcome, timeout):
 
 
 def steady(build, load, rate, timeout, seconds):
-    draw = random.Random(0)
-    arrivals = [(draw.uniform(0, seconds), WHOLE) for _ in range(round(load * rate * seconds))]
-    in_flight = min(len(arrivals), round(2 * load * rate * timeout) + 20)
-    return case(build, arrivals, seconds / 2, seconds, timeout, rate, LONG + in_flight * WHOLE)
+    # One arrival at random in each equal slot: with so few, free arrivals would miss the rate.
+    draw, count = random.Random(0), round(load * rate * seconds)
+    arrivals = [((slot + draw.random()) * seconds / count, LONG) for slot in range(count)]
+    in_flight = min(len(arrivals), round(1.5 * load * rate * timeout) + 12)
+    return case(build, arrivals, seconds / 2, seconds, timeout, rate, (in_flight + 1) * LONG)
 
 
 def burst(build, rate, timeout):
@@ -168,12 +169,12 @@ def _cell(value):
     "--load", "loads", type=click.FloatRange(0.1, 4), multiple=True, default=(0.5, 1.3, 2)
 )
 @click.option("--timeout", type=click.FloatRange(0.2, 10), default=2.0, help="Of each pull.")
-@click.option("--timeouts", type=click.IntRange(1), default=5, help="How long a load lasts.")
+@click.option("--timeouts", type=click.IntRange(1), default=6, help="How long a load lasts.")
 @against
 @click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
 def main(loads, timeout, timeouts, builds, json_to):
     heading, results = machine.heading(), []
-    rates = {build.name: capacity(build, max(4, round(5 * timeout))) for build in builds}
+    rates = {build.name: capacity(build, max(3, round(3 * timeout))) for build in builds}
     for load in (*loads, None):
         name = f"{load:g} x capacity" if load else f"{BURST} x 2 GiB at once"
         click.echo(f"{name} ...", err=True)
@@ -186,7 +187,7 @@ def main(loads, timeout, timeouts, builds, json_to):
             results.append({"case": name, "load": load, "build": build.name} | figures)
     frozen = [{"build": build.name} | isolation(build, 5 * timeout) for build in builds]
 
-    at_peak = peak(PROFILE) / SLOWDOWN / (WHOLE * BLOCK_BYTES)
+    at_peak = peak(PROFILE) / SLOWDOWN / (LONG * BLOCK_BYTES)
     click.echo(f"Modelled, no NPU: {PROFILE}, {SLOWDOWN} times slower; timeouts of {timeout:g} s")
     rows = [[name, number(rate), number(rate / at_peak)] for name, rate in rates.items()]
     print_table(["capacity"], ["pulls a second", "of the link's peak"], rows)

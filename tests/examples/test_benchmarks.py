@@ -95,10 +95,10 @@ def test_small_pulls_gives_each_figure_as_a_ratio_to_the_release(benchmark):
 
 
 def test_overload_runs_a_load_a_burst_and_a_frozen_engine(benchmark):
-    report = benchmark("overload.py", "--load 2 --timeout 0.3 --timeouts 1")
+    report = benchmark("overload.py", "--load 2 --timeout 0.3 --timeouts 2")
     steady, burst = report["results"]
     assert report["modelled"] and (steady["load"], burst["pulls"]) == (2, 20)
-    assert steady["pulls"] == round(2 * report["capacity_pulls_per_second"]["today"] * 0.3)
+    assert steady["pulls"] == round(2 * report["capacity_pulls_per_second"]["today"] * 0.6)
     assert burst["completed"] < 20  # the link's modelled time for them is over 7 s
     (frozen,) = report["isolation"]
     assert frozen["alone_ms"] > 0 and frozen["beside_frozen_ms"] > 0
