@@ -1,8 +1,10 @@
 """Ways in which the blocks of P/D systems have never come back, or come back twice."""
 
 import itertools
+import operator
 import threading
 
+import msgspec
 import pytest
 
 import pdkv
@@ -139,10 +141,11 @@ def test_every_message_and_reply_may_come_twice(keep):
 
 
 def test_a_pull_whose_last_answer_is_lost_still_counts_after_the_blocks_are_reused(keep):
-    # Staged, because behind the relay the device looks like a rank apart from its desk, and after
-    # a direct read from such a rank the last confirmation does not release.
-    prompt, decode = keep(Prompt()), keep(Decode(path="staged", policy={"call_timeout": 0.5}))
+    prompt, decode = keep(Prompt()), keep(Decode(policy={"call_timeout": 0.5}))
     relay, lost = keep(Relay(prompt.address)), threading.Event()
+    # Only a desk that is its own rank is asked to confirm and release in one message.
+    addresses = (msgspec.msgpack.encode(each.address) for each in (prompt, relay))
+    relay.rewrite = operator.methodcaller("replace", *addresses)
 
     def lose_it_once(request):
         lose = is_last_confirmation(request) and not lost.is_set()

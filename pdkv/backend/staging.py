@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from pdkv.cache.memory import allocate_bytes, memory_of
+from pdkv.core.planning.cost import Probe
 
 if TYPE_CHECKING:
     from pdkv.backend.datadist import DataDist
@@ -64,7 +65,7 @@ class RegisteredStaging:
             into = view, (here + at) // entry, min(entry, nbytes - at)
             self._library.pull_entry(cluster, cache_id, (there + at) // entry, *into)
 
-    def measure(self, cluster: int, seconds: float) -> tuple[tuple[int, float], ...]:
+    def measure(self, cluster: int, seconds: float) -> Probe:
         """Time the same 2 MiB in reads of several sizes, against one read of all of it."""
         key, pages = self._library.blocks_key(cluster, _PROBE_ID), list(range(_PROBE_PAGES))
 
@@ -79,8 +80,9 @@ class RegisteredStaging:
         # A link's first call also copies the peer's table, so it does not count.
         timed(pages[:1])
         end = time.perf_counter() + seconds
-        if timed(pages[:_FIRST_PAGES]) * _PROBE_PAGES / _FIRST_PAGES > seconds:
-            return ()
+        rate = _FIRST_PAGES * _PROBE_PAGE / timed(pages[:_FIRST_PAGES])
+        if _PROBE_PAGES * _PROBE_PAGE / rate > seconds:
+            return Probe((), rate)
         best = dict.fromkeys(sorted(_PROBE_RUNS), math.inf)
         for run in _PROBE_RUNS * _PROBE_REPEATS:
             if time.perf_counter() > end:
@@ -88,9 +90,11 @@ class RegisteredStaging:
             # Runs in falling order, which the library cannot merge.
             src = [page for at in pages[::run][::-1] for page in pages[at : at + run]]
             best[run] = min(best[run], timed(src))
+        rate = max(rate, _PROBE_PAGES * _PROBE_PAGE / best[_PROBE_PAGES])
         if math.inf in best.values():
-            return ()
-        return tuple(
+            return Probe((), rate)
+        curve = tuple(
             (run * _PROBE_PAGE, max(0.0, taken - best[_PROBE_PAGES]) * run / _PROBE_PAGES)
             for run, taken in best.items()
         )
+        return Probe(curve, rate)

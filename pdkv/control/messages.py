@@ -160,6 +160,7 @@ class Stage(_Message, frozen=True, tag="Stage"):
     patience: _Seconds
     lease: _Seconds
     anywhere: bool = False  # needs PAGES
+    siblings: Annotated[int, Meta(ge=1)] = 1  # the ranks of my engine that read from you
 
 
 class Unstage(_Message, frozen=True, tag="Unstage"):
@@ -215,6 +216,7 @@ class Staged(_Message, frozen=True, tag="Staged"):
     slot: _Count
     generation: int
     offset: _Count = 0
+    share: _Count = 0  # the bytes that this reader should hold at most, from now on
 
 
 class Attached(_Message, frozen=True, tag="Attached"):

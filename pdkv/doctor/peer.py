@@ -183,16 +183,16 @@ class _Peer:
             outcome = linked.value[0] if linked.outcome.ok else linked.outcome
             if not outcome.ok:
                 return outcome
-            found = f"linked in {linked.seconds * 1000:.1f} ms"
+            found = f"linked in {(linked.ended - linked.started) * 1000:.1f} ms"
             if not (rank.slot_bytes and ours.puller_config().staging.nbytes):
                 return Outcome(Status.SUCCESS, f"{found}; with no staging there is nothing to read")
             measured = run(Measure(rank.cluster, self._timeout))
             if not measured.outcome.ok:
                 status, message = measured.outcome
                 return Outcome(status, f"{found}, but a read failed: {message}")
-            if not measured.value:
+            if not measured.value.curve:
                 return Outcome(Status.SUCCESS, f"{found} and read, too slowly to time small reads")
-            lost = loss(measured.value, _TYPICAL_READ) * 1e6
+            lost = loss(measured.value.curve, _TYPICAL_READ) * 1e6
             found += f" and read; each read of {_TYPICAL_READ >> 10} KiB loses {lost:.1f} µs"
             return Outcome(Status.SUCCESS, found)
         finally:

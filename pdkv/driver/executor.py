@@ -7,12 +7,15 @@ from typing import Any
 from pdkv.backend.datadist import DataDist, outcome_of_error
 from pdkv.cache.copier import copier_for
 from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import Selection
+from pdkv.cache.torch_copier import TorchCopier
 from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.decode.puller import PullerConfig
-from pdkv.core.planning.cost import DEVICE_COPY, HOST_COPY
+from pdkv.core.planning.cost import HOST_COPY, CopyCost
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.runtime import effects
 from pdkv.core.runtime.effects import Job, JobResult
+from pdkv.driver.copy_cost import measure_copies
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import invalid
 from pdkv.settings import Settings
@@ -57,20 +60,33 @@ class Executor:
             self._staging,
             self._settings.path,
             self._settings.read_cost,
-            HOST_COPY if self._cache.device == "cpu" else DEVICE_COPY,
+            self._copy_cost(),
             self._library.hixl,
         )
 
+    def _copy_cost(self) -> CopyCost:
+        chooses = self._staging.nbytes and self._settings.path == "auto"
+        if chooses and isinstance(self._copier, TorchCopier):
+            return measure_copies(self._cache, self._staging.part_bytes)
+        return HOST_COPY
+
     def run(self, job: Job) -> JobResult:
-        started = time.perf_counter()
+        """The core must hear of the end of every job, so this never raises."""
+        started, copying = time.monotonic(), isinstance(job, effects.Gather | effects.Zero)
         try:
             value = self._run(job)
-        except BaseException as error:  # the core must hear of the end of every job
-            outcome = outcome_of_error(error)
-            if isinstance(job, effects.Copy | effects.Zero):
-                outcome = Outcome(Status.COPY_CACHE_FAILED, outcome.message)
-            return JobResult(outcome)
-        return JobResult(OK, value, time.perf_counter() - started)
+            ended = time.monotonic()
+            if isinstance(job, effects.ReadRange):
+                copying = True
+                self._copy(job.selection, job.here + job.lead, gather=False)
+        except BaseException as error:
+            status, message = outcome_of_error(error)
+            return JobResult(Outcome(Status.COPY_CACHE_FAILED if copying else status, message))
+        return JobResult(OK, value, started, ended)
+
+    def _copy(self, selection: Selection, offset: int, *, gather: bool) -> None:
+        assert self._library.staging
+        self._copier.copy(selection, self._library.staging.memory[offset:], gather=gather)
 
     def _run(self, job: Job) -> Any:
         library, staging = self._library, self._library.staging
@@ -84,9 +100,8 @@ class Executor:
                     staging.read_pages(job.cluster, *place)
                 else:
                     staging.read_entries(job.cluster, job.staging_id, *place)
-            case effects.Copy():
-                assert staging
-                self._copier.copy(job.selection, staging.memory[job.offset :], gather=job.gather)
+            case effects.Gather():
+                self._copy(job.selection, job.offset, gather=True)
             case effects.Zero():
                 self._copier.zero(job.blocks)
             case effects.LinkClusters():

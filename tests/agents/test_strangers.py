@@ -205,12 +205,14 @@ def test_peers_past_the_limit_are_refused_on_both_sides(keep, decode, prompt, mo
 
 
 def test_gathers_past_the_limit_are_out_of_memory(keep, prompt, monkeypatch):
-    monkeypatch.setattr(limits, "QUEUED_GATHERS", 1)
     first, second = keep(Decode(path="staged")), keep(Decode(path="staged"))
     with inject(Fault("pull", local=first.cluster, pause=True)) as faults:
         pull = first.pull(prompt.put(), into=INTO)
         faults.wait_paused(PATIENCE)
-        assert second.load(prompt.put("second", ELSEWHERE)).status is Status.DEVICE_OUT_OF_MEMORY
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "QUEUED_GATHERS", 0)
+            result = second.load(prompt.put("second", ELSEWHERE))
+        assert result.status is Status.DEVICE_OUT_OF_MEMORY
     assert first.sound(pull).ok
 
 

@@ -1,7 +1,8 @@
 """A device and its transfer library, as unkind as the real one may be."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,6 +10,7 @@ import pdkv
 from pdkv.cache.copier import NativeCopier
 from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.decode.puller import PullerConfig
+from pdkv.core.planning.cost import Probe
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.policy import UNSETTLED
 from pdkv.core.runtime.effects import JobResult
@@ -25,6 +27,9 @@ _CODES = [status for status in Status if status and status not in _FATAL] + [Sta
 class Link:
     peer: "Device"
     writes_until: float = math.inf
+    waiting: list = field(default_factory=list)  # calls, for its mutex
+    busy: bool = False
+    aborted: bool = False
 
 
 class Device:
@@ -51,7 +56,7 @@ class Device:
         self.cluster = self.world.random.getrandbits(62)
         self.links = {}  # cluster -> its Link
         self.inbound = set()
-        self._calls = set()
+        self._calls = Counter()
         self._linking_until = 0.0
         self.world.devices[self.cluster] = self
         self.process.device = self
@@ -91,18 +96,15 @@ class Device:
         for block in blocks:
             require(block in self.owners, "no late write", f"block {block} is not a running pull's")
 
-    def _begin_call(self, cluster):
-        require(cluster not in self._calls, "one call at a time on a link", cluster)
-        self._calls.add(cluster)
-
     def LinkClusters(self, job, finish):
         require(len(job.ranks) <= 16, "at most 16 clusters in a call")
         peers = [self.world.devices[rank.cluster] for rank in job.ranks]
         for rank in job.ranks:
-            self._begin_call(rank.cluster)
+            require(not self._calls[rank.cluster], "no link under a running call")
+            self._calls[rank.cluster] += 1
 
         def link(cluster, peer):
-            self._calls.discard(cluster)
+            self._calls[cluster] -= 1
             if cluster in self.links:
                 return Outcome(Status.ALREADY_LINK, "a record exists")
             if not peer.process.alive or peer.cluster != cluster:
@@ -127,7 +129,7 @@ class Device:
 
     def UnlinkClusters(self, job, finish):
         require(len(job.clusters) <= 16, "at most 16 clusters in a call")
-        require(self._calls.isdisjoint(job.clusters), "no unlink under a running call")
+        require(not any(map(self._calls.get, job.clusters)), "no unlink under a running call")
 
         def unlink(cluster):
             # The record goes whatever happens, but only a success aborts the link's reads.
@@ -148,7 +150,11 @@ class Device:
 
     def Measure(self, job, finish):
         lost = self.world.random.choice((0.0, 1e-3))
-        self._later(0.001, finish, JobResult(self._fault("probe", 0.05), ((8, lost), (1024, 0.0))))
+        self._later(
+            0.001,
+            finish,
+            JobResult(self._fault("probe", 0.05), Probe(((8, lost), (1024, 0.0)), 1e6)),
+        )
 
     def ReadBlocks(self, job, finish):
         def land(peer, pairs):
@@ -170,18 +176,37 @@ class Device:
             require(len(here) == len(there) == part.stop - part.start, "no wrong byte", "bounds")
             here[:] = there
 
+        def scatter(result):
+            if result.outcome.ok:
+                self._copy(job.selection, job.here + job.lead, result, finish, gather=False)
+            else:
+                finish(result)
+
         require(not job.here % job.unit and not job.there % job.unit, "no wrong byte", "alignment")
         nbytes = job.nbytes if job.staging_id else job.nbytes + -job.nbytes % job.unit
-        self._read(job.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), finish)
+        self._read(job.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), scatter)
 
     def _read(self, cluster, land, first, second, finish):
         """Reads are one-sided: they succeed whatever has become of the peer and its memory."""
-        world, link, calls = self.world, self.links.get(cluster), self._calls
+        link = self.links.get(cluster)
         if link is None:
             self._later(0.0001, finish, JobResult(Outcome(Status.NOT_YET_LINK, "no link")))
             return
-        self._begin_call(cluster)
-        outcome = self._fault("read", 0.08)
+        self._calls[cluster] += 1
+        require(self._calls[cluster] <= 2, "at most two calls on a link", cluster)
+        self.world.seen["two calls"] += self._calls[cluster] == 2
+        link.waiting.append((cluster, land, first, second, finish))
+        self._later(0.0001, self._take_mutex, link)
+
+    def _take_mutex(self, link):
+        """Calls run in any order, and their threads may report in another."""
+        if link.busy or not link.waiting:
+            return
+        world, link.busy = self.world, True
+        cluster, land, first, second, finish = link.waiting.pop(
+            world.random.randrange(len(link.waiting))
+        )
+        outcome, started = self._fault("read", 0.08), self.process.clock()
         seconds = 0.0002 + world.random.random() * 0.003
         if world.chance(0.04):
             seconds = world.random.random() * self.process.runtime.policy.call_timeout
@@ -191,12 +216,19 @@ class Device:
                 land(link.peer, second)
 
         def end():
-            calls.discard(cluster)
-            if outcome.ok:
-                land(link.peer, second)
-            elif outcome.status in UNSETTLED:
+            link.aborted |= outcome.status in UNSETTLED
+            if link.aborted:  # a call after that may well say that it succeeded
                 self._later(world.random.random() * world.random.choice((0.004, 0.3)), land_late)
-            finish(JobResult(outcome, None, seconds))
+            elif outcome.ok:
+                land(link.peer, second)
+            link.busy = False
+            self._take_mutex(link)
+            result = JobResult(outcome, None, started, self.process.clock())
+            self._later(world.random.random() * world.random.choice((0, 0, 0.01)), report, result)
+
+        def report(result):
+            self._calls[cluster] -= 1
+            finish(result)
 
         self._later(seconds / 2, land, link.peer, first)
         if world.chance(0.0002):
@@ -206,14 +238,17 @@ class Device:
         else:
             self._later(seconds, end)
 
-    def Copy(self, job, finish):
+    def Gather(self, job, finish):
+        self._copy(job.selection, job.offset, JobResult(OK), finish, gather=True)
+
+    def _copy(self, selection, offset, result, finish, *, gather):
         def copy():
-            require(job.selection.fits(self.layout), "no wrong byte", "a copy out of bounds")
-            if not job.gather:
-                self._writes(job.selection.blocks)
-            self._copier.copy(job.selection, self.staging[job.offset :], gather=job.gather)
+            require(selection.fits(self.layout), "no wrong byte", "a copy out of bounds")
+            if not gather:
+                self._writes(selection.blocks)
+            self._copier.copy(selection, self.staging[offset:], gather=gather)
             failed = self.world.chance(0.01)
-            finish(JobResult(Outcome(Status.COPY_CACHE_FAILED, "injected") if failed else OK))
+            finish(JobResult(Outcome(Status.COPY_CACHE_FAILED, "injected")) if failed else result)
 
         self._later(self.world.random.random() * 0.001, copy)
 

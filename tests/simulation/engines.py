@@ -283,10 +283,10 @@ class DecodeEngine(Engine):
         world.after(0, self._watch, process, attempt, order.timeout)
 
     def _watch(self, process, attempt, timeout):
-        """Past its deadline a pull may wait for one library call and its teardown, and no more."""
+        """Past its deadline a pull may wait for two library calls and a teardown, and no more."""
         if process.alive and attempt in process.running:
             started, paused_before = process.running[attempt]
-            calls = 7 if process.device.hung else 1.25
+            calls = 7 if process.device.hung else 2.25
             if self.world.hixl and process.node.health().reason == "peer_frozen":
                 process.running[attempt] = started, paused_before = (
                     self.world.now,

@@ -9,12 +9,12 @@ from pdkv.core.runtime.area import Area
 class Slots(Area):
     """Its staging area is eight slots, and it grants any of them."""
 
-    async def take(self, nbytes, unless, seconds=None, *, alignment=1):
-        return await super().take(self.size.slot_bytes, unless, seconds)
-
-    def _find(self, waiter, kept):
+    def lend(self, nbytes, **_):
         slots = range(0, 8 * self.size.slot_bytes, self.size.slot_bytes)
-        return next((offset for offset in slots if offset not in self._taken), None)
+        offset = next((offset for offset in slots if offset not in self._lent), None)
+        return None if offset is None else self._lend_at(offset, self.size.slot_bytes)
+
+    lend_start = lend
 
 
 def as_sent(process, message):

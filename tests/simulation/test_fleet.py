@@ -26,6 +26,7 @@ from tests.simulation.world import Violation
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
+    kinds += ["two calls"]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -59,16 +60,27 @@ BUGS = {
         Link._tear_down, "if self._hixl and", "if False and", "no hang",
     ),
     "an old reader is given a range that is not the first": (
-        Staging.stage, "1 if request.anywhere else 0", "1", "no wrong byte",
+        Staging._lend, "if wanted.request.anywhere:", "if True:", "no wrong byte",
     ),
     "an old rank's slot is scattered from where its first piece starts": (
-        Mover._staged, "slot + lead", "slot", "no wrong byte",
+        Mover._range, "staging_id, lead,", "staging_id, 0,", "no wrong byte",
     ),
     "a cancelled pull does not wait for its running read": (
-        ReadQueue._withdraw, "if not read.started and",
-        "if read.started:\n        read.done.set(None)"
-        + "\n    elif",
+        ReadQueue._withdraw, "not read.started.done and read not in self._running", "True",
         "no late write|no wrong byte",
+    ),
+    "a range counts before its rank has answered for it": (
+        Transfer._confirm, "in flight.answers:", "in ():", "no wrong byte",
+    ),
+    "a call counts though the other in the library with it has failed": (
+        ReadQueue._call, "in call.partners:\n", "in ():\n", "no wrong byte|no late write",
+    ),
+    "a call that waits at the library's mutex is withdrawn, and writes after its pull": (
+        ReadQueue._withdraw, "not read.started.done and read not in self._running",
+        "not read.started.done or read in self._running[1:]", "no late write",
+    ),
+    "a wave counts although the one before it does not": (
+        Transfer._confirm, " or landed[0].start != self._progress.verified", "", "no wrong byte",
     ),
     "blocks that do not count are not zeroed": (
         Destination.clean_up, "progress.verified : progress.touched", ":0", "not zeroed",

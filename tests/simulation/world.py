@@ -100,11 +100,11 @@ class Process:
         self._dialled = {}
         self._callers = {}
         fresh_id = lambda: f"{world.random.getrandbits(64):016x}"  # noqa: E731
-        self.runtime = Runtime(self._clock(), policy, world.random.random, fresh_id)
+        self.runtime = Runtime(self.clock(), policy, world.random.random, fresh_id)
         self.node = Node(self.runtime, role, address)
         world.processes[address] = self
 
-    def _clock(self):
+    def clock(self):
         return self._offset + self.world.now * self.rate
 
     def step(self, action, *arguments):
@@ -115,7 +115,7 @@ class Process:
         if world.now < self.paused_until:
             world.after(self.paused_until - world.now, self.step, action, *arguments)
             return
-        runtime.now = self._clock()
+        runtime.now = self.clock()
         action(*arguments)
         runtime.run()
         outputs = runtime.outputs[:]

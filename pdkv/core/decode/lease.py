@@ -1,9 +1,9 @@
 """A pull's side of the lease on an offer: claim, confirm and release."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pdkv.control import messages
-from pdkv.control.messages import RankInfo, Reader, Reply, Request, outcome_of, refuse
+from pdkv.control.messages import RankInfo, Reader, Reply, outcome_of, refuse
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK, Outcome, Status
@@ -24,9 +24,11 @@ class Lease:
         self._released = False
 
     async def claim(self, ranks: Sequence[RankInfo]) -> Outcome:
-        ticket = self._ticket
+        ticket, send = self._ticket, self._runtime.requests.send
         claim = messages.Claim(*self._names, ticket.num_tokens, ticket.digest, messages.FEATURES)
-        while isinstance(reply := await self._ask(ticket.address, claim), messages.NotReady):
+        while isinstance(
+            reply := await self.answer(send(ticket.address, claim), 0), messages.NotReady
+        ):
             pass
         if not isinstance(reply, messages.Claimed):
             return self.failure("claim at", outcome_of(reply, messages.Claimed))
@@ -40,18 +42,16 @@ class Lease:
         self.blocks = reply.blocks
         return OK
 
-    async def confirm(self, read_directly: Sequence[RankInfo], last: bool) -> Outcome:
+    async def confirm(self, read_directly: Iterable[RankInfo], release: bool) -> Outcome:
         """Has the offer been held without a break, by ranks that have not restarted?"""
-        address = self._ticket.address
+        address, send = self._ticket.address, self._runtime.requests.send
         # An agent that is both desk and rank need not be asked twice.
-        ranks = [rank for rank in read_directly if rank.address != address]
+        ranks = {rank.cluster: rank.address for rank in read_directly if rank.address != address}
         # All are asked at once. A release must follow the ranks' answers, or a drain could end
         # between the two.
-        release = last and not ranks
-        alive = [
-            self._ask(r.address, messages.Heartbeat(r.cluster, 0), _CONFIRM_GRACE) for r in ranks
-        ]
-        held = self._ask(address, messages.Confirm(*self._names, release), _CONFIRM_GRACE)
+        release = release and not ranks
+        alive = [self.answer(send(at, messages.Heartbeat(name, 0))) for name, at in ranks.items()]
+        held = self.answer(send(address, messages.Confirm(*self._names, release)))
         for reply in alive:
             outcome = outcome_of(await reply)
             # NOT_YET_LINK is from the same cluster, whose memory is all that matters here.
@@ -71,9 +71,9 @@ class Lease:
             status = Status.PREFIX_NOT_EXIST
         return Outcome(status, f"{step} {ticket.address}: {message}")
 
-    def _ask(self, address: str, request: Request, grace: float = 0.0) -> Signal[Reply]:
+    def answer(self, reply: Signal[Reply], grace: float = _CONFIRM_GRACE) -> Signal[Reply]:
+        """The reply; or a refusal, `grace` seconds after the pull has been stopped."""
         runtime = self._runtime
-        reply = runtime.requests.send(address, request)
         self._stopped.then(
             lambda cause: reply.done or runtime.after(grace, lambda: reply.set(refuse(*cause)))
         )

@@ -1,96 +1,143 @@
-"""Moves a pull's waves: all the reads of one at once, with one outcome after all have stopped."""
+"""Moves a pull's waves. The next one starts as soon as the last one's reads are under way."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from pdkv.control.messages import PAGES, Reply, Stage, Staged, Unstage, outcome_of
+from msgspec import Struct
+
+from pdkv.control.messages import PAGES, RankInfo, Reply, Stage, Staged, Unstage, outcome_of
+from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
-from pdkv.core.links.reads import Read
-from pdkv.core.planning import waves as plan
-from pdkv.core.planning.pages import read_unit
+from pdkv.core.links.reads import GONE, Read, ReadJob
+from pdkv.core.planning.pages import AreaSize, read_unit
+from pdkv.core.planning.waves import DirectRead, Range, StagedRead, Wave
 from pdkv.core.policy import GRAVE
-from pdkv.core.runtime.area import Area
-from pdkv.core.runtime.effects import Copy, ReadBlocks, ReadRange
+from pdkv.core.runtime.effects import ReadBlocks, ReadRange
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK, Outcome, Status
 
-_SLOT_LEASE_CALLS = 3  # a slot may wait for the call ahead of it, and then be read
+_RANGE_LEASE_CALLS = 3  # a range may wait for the calls ahead of it, and then be read
+_FIRST_RANGE = 4  # on an idle link, a range is this many times smaller, so that it is ready sooner
+
+
+class Flight(Struct):
+    """A wave that has been started. It has landed when none of its reads is open or has failed."""
+
+    start: int
+    stop: int
+    read_directly: list[RankInfo] = []
+    answers: list[Signal[Reply]] = []  # for each staged range: was it ours throughout?
+    open: int = 1
+    failed: bool = False
 
 
 class Mover:
-    """`halt` stops the reads that have not started. `lost` means that some may still write."""
+    """`halt` stops the reads that have not started. `lost` means that some may still write.
 
-    def __init__(self, runtime: Runtime, area: Area, total: int) -> None:
+    With `Policy.wave_blocks`, and after a failure, waves go one at a time.
+    """
+
+    def __init__(self, runtime: Runtime, area: AreaSize, world_size: int, total: int) -> None:
         self.halt: Signal[Outcome] = Signal(runtime)
-        self.lost = False
+        self.failure: Outcome | None = None
+        self.lost = self.under_way = False
+        self._in_library = 0
+        self.touched = 0  # the block after the last that a read may have written to
         self.nbytes = self.reads = 0
-        self._runtime, self._area = runtime, area
+        self._runtime, self._area, self._world_size = runtime, area, world_size
         self._most = self.wave_limit = runtime.policy.wave_blocks or total  # in blocks
-        self._wave = range(0)
-        self._failure: Outcome | None = None
-        self._queued: list[tuple[Read, int]] = []
+        self._last_wave = 0
+        self.overlaps = runtime.policy.wave_blocks is None
+        self._flights: deque[Flight] = deque()
+        self._open = 0
+        self._settled: Signal[None] | None = None
 
     @property
-    def touched(self) -> int:
-        """The block after the last that a read may have written to."""
-        return max((stop for read, stop in self._queued if read.started), default=0)
+    def waiting(self) -> bool:
+        """Whether none of its reads is in the library."""
+        return not self._in_library
+
+    def begin(self, links: Sequence[Link], place: Place, on_landed: Callable[[int], None]) -> None:
+        """For each attempt. The last one has settled."""
+        self._links, self._place, self._on_landed = links, place, on_landed
+        if self.halt.done:
+            self.halt, self.failure = Signal(self._runtime), None
+            self._flights.clear()
 
     def shrink(self) -> bool:
-        blocks = len(self._wave)
+        blocks = self._last_wave
         if blocks:
-            self.wave_limit = max(1, blocks // 2)
-            self._wave = self._wave[: self.wave_limit]
+            self.wave_limit = self._last_wave = max(1, blocks // 2)
         return blocks > 1
 
-    async def move(self, wave: plan.Wave, start: int, links: Sequence[Link]) -> Outcome:
-        runtime, by_cluster = self._runtime, {link.rank.cluster: link for link in links}
-        self._wave, self._failure, self.halt = range(start, wave.stop), None, Signal(runtime)
-        moves = [self._move(read, by_cluster[read.source.rank.cluster]) for read in wave.reads]
-        await (moves[0] if len(moves) == 1 else runtime.all_of(map(runtime.spawn, moves)))
-        if self._failure:
-            return self._failure
-        self.wave_limit = min(2 * self.wave_limit, self._most)
-        direct = all(isinstance(read, plan.DirectRead) for read in wave.reads)
-        runtime.counters.waves["direct" if direct else "staged"] += 1
-        return OK
+    async def start(self, wave: Wave) -> None:
+        """Returns when it is time to plan the next wave."""
+        runtime = self._runtime
+        self._flights.append(flight := Flight(wave.start, wave.stop))
+        self._last_wave, self._open = wave.stop - wave.start, self._open + 1
+        starts = [
+            self._direct(flight, link, read)
+            if isinstance(read, DirectRead)
+            else self._staged(flight, link, read)
+            for link, read in zip(self._links, wave.reads, strict=True)
+        ]
+        await (starts[0] if len(starts) == 1 else runtime.all_of(map(runtime.spawn, starts)))
+        self._close_one(flight)
+        if not self.overlaps:
+            await self.settle()
 
-    async def _move(self, piece: plan.DirectRead | plan.StagedRead, link: Link) -> None:
-        if isinstance(piece, plan.DirectRead):
-            job = ReadBlocks(link.rank.cluster, piece.source.calls, piece.pairs)
-            outcome = await self._read(link, Read(self._runtime, job, piece.nbytes), piece.reads)
-        elif not await link.reads.window.take(self.halt):
-            outcome = None
-        else:
-            outcome = await self._staged(link, piece)
-            link.reads.window.give()
+    async def settle(self) -> None:
+        """Until no read is open."""
+        if self._open:
+            self._settled = Signal(self._runtime)
+            await self._settled
 
-        if outcome is None:
-            self._failure = self._failure or self.halt.value
-        elif not outcome.ok:
-            outcome = Outcome(outcome.status, f"read from {link.rank.address}: {outcome.message}")
-            grave = self._runtime.policy.action(outcome.status) in GRAVE
-            # A read that found its link gone says less than the failure that took it down.
-            if grave or not self._failure or self._failure.status is Status.NOT_YET_LINK:
-                self._failure = outcome
-            self.halt.set(outcome)
+    def take_landed(self) -> list[Flight]:
+        """The next waves in order that have landed."""
+        flights, landed = self._flights, []
+        while flights and not (flights[0].open or flights[0].failed):
+            landed.append(flights.popleft())
+        return landed
 
-    async def _read(self, link: Link, read: Read, pieces: int) -> Outcome | None:
-        self._queued.append((read, self._wave.stop))
-        link.reads.submit(read, self.halt)
-        outcome = await read.done
-        self.lost |= read.lost
-        if outcome and outcome.ok:
-            self.nbytes += read.nbytes
-            self.reads += pieces
-        return outcome
+    def fail(self, outcome: Outcome) -> None:
+        # A read that found its link gone says less than the failure that took it down.
+        grave = self._runtime.policy.action(outcome.status) in GRAVE
+        if grave or not self.failure or self.failure.status is Status.NOT_YET_LINK:
+            self.failure = outcome
+        self.overlaps = False
+        self.halt.set(outcome)
 
-    async def _staged(self, link: Link, piece: plan.StagedRead) -> Outcome | None:
-        # Their slot is taken before ours, and ours waits for nothing remote but the read itself,
-        # so no cycle of waits can form.
-        runtime, rank = self._runtime, link.rank
-        timeout = runtime.policy.call_timeout
-        paged, terms = PAGES in rank.features, (timeout / 2, _SLOT_LEASE_CALLS * timeout)
-        request = Stage(rank.cluster, link.reader, piece.theirs, *terms, anywhere=paged)
+    async def _direct(self, flight: Flight, link: Link, plan: DirectRead) -> None:
+        flight.read_directly.append(link.rank)
+        job = ReadBlocks(link.rank.cluster, plan.source.calls, plan.pairs)
+        flight.open += 1
+        read = self._submit(flight, link, job, plan.nbytes, plan.reads)
+        # Until a call has been timed, nobody knows how large the next wave should be.
+        early = read.started if link.reads.model.direct.measured else read.done
+        await self._runtime.wait(early, read.done)
+
+    async def _staged(self, flight: Flight, link: Link, plan: StagedRead) -> None:
+        turns, at = link.reads.ranges, 0
+        while at < len(plan.source.cut_pairs):
+            small = turns.idle and self._place.large
+            part = plan.range_from(at, plan.range_bytes // (_FIRST_RANGE if small else 1))
+            if not await turns.take(self._place, part.nbytes, self.halt):
+                flight.failed = True
+                return
+            self.under_way, flight.open, at = True, flight.open + 1, at + len(part.mine.cuts)
+            self._runtime.spawn(self._range(flight, link, part)).then(lambda _: turns.give())
+
+    async def _range(self, flight: Flight, link: Link, part: Range) -> None:
+        """It returns when the rank's range is given back, which may be before the read counts."""
+        runtime, rank, timeout = self._runtime, link.rank, self._runtime.policy.call_timeout
+        if not link.up:
+            return self._close_one(flight, link, GONE)
+        paged, siblings = PAGES in rank.features, max(1, self._world_size // rank.layout.world_size)
+        terms = timeout / 2, _RANGE_LEASE_CALLS * timeout, paged, siblings
+        asked = runtime.requests.send(
+            rank.address, Stage(rank.cluster, link.reader, part.theirs, *terms)
+        )
 
         def unstage(grant: Reply) -> Signal[Reply]:
             if not isinstance(grant, Staged):
@@ -99,33 +146,59 @@ class Mover:
                 rank.address, Unstage(rank.cluster, grant.slot, grant.generation)
             )
 
-        granted = runtime.requests.send(rank.address, request)
-        await runtime.wait(granted, self.halt)
-        if granted.done and not isinstance(granted.value, Staged):
-            return outcome_of(granted.value, Staged)
-        if not granted.done:
-            granted.then(unstage)
-            return None
-        grant = granted.value
-        assert isinstance(grant, Staged)
-        there, unit = grant.slot * rank.slot_bytes + grant.offset, read_unit(rank, self._area.size)
-        lead = there % unit
-        slot = await self._area.take(lead + piece.nbytes, self.halt, alignment=unit)
-        if slot is None:
-            unstage(grant)
-            return None
+        await runtime.wait(asked, self.halt)
+        if not asked.done:
+            asked.then(unstage)
+            return self._close_one(flight, link, None)
+        if not isinstance(grant := asked.value, Staged):
+            return self._close_one(flight, link, outcome_of(grant, Staged))
+        link.reads.model.share = grant.share
+        there, unit = grant.slot * rank.slot_bytes + grant.offset, read_unit(rank, self._area)
+        lead, staging_id = there % unit, None if paged else rank.staging_id
+        job = ReadRange(
+            rank.cluster, there - lead, lead + part.nbytes, unit, staging_id, lead, part.mine
+        )
+        flight.open += 1
+        read = self._submit(flight, link, job, part.nbytes, 1)
+        await runtime.wait(read.returned, read.done)
+        flight.answers.append(unstage(grant))
+        return self._close_one(flight)
 
-        staging_id = None if paged else rank.staging_id
-        job = ReadRange(rank.cluster, there - lead, slot, lead + piece.nbytes, unit, staging_id)
-        outcome = await self._read(link, Read(runtime, job, piece.nbytes), 1)
-        confirmed = unstage(grant)
-        if outcome and outcome.ok:
-            scatter = runtime.jobs.start(Copy(piece.mine, slot + lead, gather=False))
-            self.lost |= not await runtime.finishes(scatter, "a scatter")
-            outcome = scatter.value.outcome if scatter.done else runtime.dead.value
-        if not self.lost:
-            self._area.give(slot)
-        if not outcome or not outcome.ok:
-            return outcome
-        await runtime.wait(confirmed, self.halt)
-        return outcome_of(confirmed.value) if confirmed.done else None
+    def _submit(self, flight: Flight, link: Link, job: ReadJob, nbytes: int, reads: int) -> Read:
+        def started(_: None) -> None:
+            self.under_way, self.touched = True, max(self.touched, flight.stop)
+            self._in_library += 1
+
+        def done(outcome: Outcome | None) -> None:
+            self.lost |= read.lost
+            self._in_library -= read.started.done
+            if outcome and outcome.ok:
+                self.nbytes, self.reads = self.nbytes + nbytes, self.reads + reads
+            self._close_one(flight, link, outcome)
+
+        read = Read(self._runtime, job, nbytes, self._place, self.halt)
+        read.overlaps = self.overlaps and self._place.large
+        read.started.then(started)
+        read.done.then(done)
+        link.reads.submit(read)
+        return read
+
+    def _close_one(
+        self, flight: Flight, link: Link | None = None, outcome: Outcome | None = OK
+    ) -> None:
+        """One of the wave's reads has ended. An outcome of None means that it was halted."""
+        flight.failed |= not (outcome and outcome.ok)
+        if link and outcome and not outcome.ok:
+            self.fail(Outcome(outcome.status, f"read from {link.rank.address}: {outcome.message}"))
+        flight.open -= 1
+        if flight.open:
+            return
+        if not flight.failed:
+            direct = len(flight.read_directly) == len(self._links)
+            self._runtime.counters.waves["direct" if direct else "staged"] += 1
+            self.wave_limit = min(2 * self.wave_limit, self._most)
+            self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure
+            self._on_landed(flight.stop - flight.start)
+        self._open -= 1
+        if self._settled and not self._open:
+            self._settled.set(None)

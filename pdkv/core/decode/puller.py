@@ -1,6 +1,7 @@
 """The decode side of one device: its peers and its running pulls."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from pdkv.cache.layout import Layout
 from pdkv.core import limits
+from pdkv.core.decode.backlog import Backlog, Entry
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
@@ -18,7 +20,6 @@ from pdkv.core.planning.cost import HOST_COPY, CopyCost, curve_of
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.sources import find_sources
 from pdkv.core.policy import EFFECTS, Action
-from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Semaphore, Signal
 from pdkv.core.runtime.runtime import Runtime
@@ -46,7 +47,6 @@ class Puller:
         self.layout = config.layout
         self.copy_cost = config.copy_cost
         self.holds = holds
-        self.area = Area(runtime, config.staging)
         curve = () if config.read_cost is None else curve_of(config.read_cost)
         find = functools.partial(
             find_sources,
@@ -55,7 +55,12 @@ class Puller:
             path=config.path,
             salt=config.cluster,
         )
-        self.peers = Peers(runtime, Links(runtime, config.cluster, curve, config.hixl), find)
+        self.peers = Peers(
+            runtime, Links(runtime, config.cluster, config.staging, curve, config.hixl), find
+        )
+        self.area = self.peers.links.area
+        self._numbers = itertools.count(1)
+        self._backlogs: dict[tuple[str, bool], Backlog] = {}  # by peer, of large pulls or of small
         self.transfers: dict[str, Transfer] = {}  # by attempt
         self.offers: dict[str, int] = {}  # how many pulls of each are running
         self._pools: WeakKeyDictionary[Any, Semaphore] = WeakKeyDictionary()
@@ -69,7 +74,7 @@ class Puller:
         order.refusal = self._retired or order.refusal
         if not self.transfers:
             self.idle = Signal(self.runtime)
-        transfer = self.transfers[order.reader.attempt] = Transfer(self, order)
+        transfer = self.transfers[order.reader.attempt] = Transfer(self, order, next(self._numbers))
         self.offers[order.ticket.offer] = self.offers.get(order.ticket.offer, 0) + 1
         self.runtime.spawn(self._run(transfer, on_end))
 
@@ -98,6 +103,17 @@ class Puller:
 
     def turns_at(self, pool: Any) -> Semaphore:
         return self._pools.setdefault(pool, Semaphore(self.runtime, 1))
+
+    def backlog(self, address: str, large: bool) -> Backlog:
+        if (address, large) not in self._backlogs:
+            self._backlogs[address, large] = Backlog(self.runtime)
+        return self._backlogs[address, large]
+
+    def leave(self, address: str, large: bool, entry: Entry) -> None:
+        entries = self._backlogs[address, large].entries
+        del entries[entry]
+        if not entries:
+            del self._backlogs[address, large]
 
     def blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
         """A pull has given up. If its peer is at fault, that counts towards the breaker."""

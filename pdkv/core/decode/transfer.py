@@ -1,21 +1,24 @@
 """The sequence of one pull: link, claim, move and confirm waves, release, clean up."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from pdkv.control.messages import Reader
+from pdkv.control.messages import Reader, outcome_of
+from pdkv.core.decode.backlog import Entry
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import RENEWALS
 from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
+from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
 from pdkv.core.links.peers import Peer
 from pdkv.core.links.reads import GONE
-from pdkv.core.planning.waves import DirectRead, Planner, SlotTooSmallError, Wave
+from pdkv.core.planning.waves import Planner, SlotTooSmallError
 from pdkv.core.policy import Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Signal
@@ -40,7 +43,9 @@ class Order(Struct):
 
 
 class Transfer:
-    def __init__(self, puller: "Puller", order: Order) -> None:
+    def __init__(self, puller: "Puller", order: Order, number: int) -> None:
+        self._number, self._deadline = number, puller.runtime.now + order.timeout
+        self._queued = False  # for its links
         self.order, self._puller, runtime = order, puller, puller.runtime
         self._runtime = runtime
         self._stopped: Signal[Outcome] = Signal(runtime)
@@ -50,7 +55,9 @@ class Transfer:
         size = puller.layout.block_size
         self._progress = Progress.start(order.ticket.num_tokens, size, order.skip_tokens)
         self._into = Destination(runtime, order.blocks, order.pool, self._progress)
-        self._mover = Mover(runtime, puller.area, self._progress.total)
+        self._mover = Mover(
+            runtime, puller.area.size, order.reader.world_size, self._progress.total
+        )
 
     @property
     def moving(self) -> bool:
@@ -107,14 +114,17 @@ class Transfer:
             self.stop(Outcome(status, f"{message} for the pull from {ticket.address}"))
         elif not self._stopped.done:
             cause = Outcome(log[-1].status, f"{message}; before that, {log[-1].message}")
-            self._puller.blame(ticket, cause, Action.RECOMPUTE)
+            # Time that was spent in our own queue is not the peer's fault.
+            if self._attempts.failing and not (self._queued and self._mover.waiting):
+                self._puller.blame(ticket, cause, Action.RECOMPUTE)
             self.stop(cause)
 
-    async def _repeat(self, step: Callable[[], Awaitable[Outcome]]) -> None:
+    async def _repeat(self, step: Callable[[], Awaitable[Outcome]]) -> Outcome | None:
         outcome = await self._attempts.repeat(step, self._stopped, self._mover.shrink)
         if outcome and not outcome.ok:
             self.stop(outcome, None)
             self._puller.blame(self.order.ticket, outcome, self._attempts.log[-1].action)
+        return outcome
 
     async def _advance(self) -> Outcome:
         """Go on from the last verified block until the end, or until something fails."""
@@ -141,45 +151,64 @@ class Transfer:
         return await self._waves(*ready)
 
     async def _waves(self, peer: Peer, links: list[Link]) -> Outcome:
-        """Each wave is confirmed while the next one moves."""
+        """Waves are confirmed while later ones move."""
         runtime, puller, into, mover = self._runtime, self._puller, self._into, self._mover
+        if self._stopped.done:
+            return OK
+        at, models = self._progress.verified, [link.reads.model for link in links]
         ends = self._lease.blocks, into.blocks, self._progress.num_tokens
-        planner = Planner(puller.layout, peer.sources, puller.copy_cost, *ends)
-        at, outcome = self._progress.verified, OK
-        confirming = runtime.resolved(None)
-        while outcome.ok and at < into.goal and not self._stopped.done:
-            if at == len(into.blocks):
-                await runtime.wait(into.changed, self._stopped)
+        planner = Planner(
+            puller.layout, puller.area.size, puller.copy_cost, peer.sources, models, *ends
+        )
+        entry = Entry(self._number, into.goal - at, self._deadline, mover, self.stop)
+        large = entry.blocks > max(1, models[0].small_bytes // peer.sources[0].block_bytes)
+        backlog = puller.backlog(peer.address, large)
+        mover.begin(links, Place(large, self._number), partial(backlog.landed, entry))
+        backlog.join(entry)
+        self._queued, confirming = True, runtime.resolved(None)
+        while at < into.goal and not mover.halt.done:
+            if at == len(into.blocks):  # the pool is dry, perhaps until the deadline
+                await self._confirm_all(confirming)
+                if at == len(into.blocks) < into.goal:
+                    await runtime.wait(into.changed, mover.halt)
                 continue
-            stop = min(at + mover.wave_limit, len(into.blocks), into.goal)
             try:
-                wave = planner.wave(at, stop, [link.reads.model for link in links])
+                wave = planner.wave(at, min(at + mover.wave_limit, len(into.blocks), into.goal))
             except SlotTooSmallError as error:
-                outcome = Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error))
+                mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)))
                 break
-            outcome = await mover.move(wave, at, links)
-            if mover.lost:
-                self.stop(outcome, Action.DEAD)
-            await confirming
-            if outcome.ok and self._progress.verified == at:
-                at = wave.stop
-                if at == into.goal:
-                    await self._confirm(wave, last=True)
-                else:
-                    confirming = runtime.spawn(self._confirm(wave, last=False))
+            await mover.start(wave)
+            at = wave.stop
+            if at < into.goal and (confirming.done or not mover.overlaps):
+                await confirming
+                confirming = runtime.spawn(self._confirm())
+        await mover.settle()
+        self._queued = False
+        puller.leave(peer.address, large, entry)
+        if mover.lost:
+            self.stop(mover.failure or runtime.dead.value, Action.DEAD)
+        await self._confirm_all(confirming)
+        return mover.failure or OK
+
+    async def _confirm_all(self, confirming: Signal[None]) -> None:
+        await self._mover.settle()
         await confirming
-        return outcome
+        await self._confirm()
 
-    async def _confirm(self, wave: Wave, last: bool) -> None:
-        """Count a wave once the prompt side says that it held the blocks throughout."""
-        # The rank of a staged read has already answered for it.
-        ranks = [read.source.rank for read in wave.reads if isinstance(read, DirectRead)]
-
-        async def once() -> Outcome:
-            outcome = await self._lease.confirm(ranks, last)
-            if outcome.ok:
-                self._progress = self._progress.verify(wave.stop)
-                self._attempts.progress()
-            return outcome
-
-        await (once() if self._stopped.done else self._repeat(once))
+    async def _confirm(self) -> None:
+        """Count the waves that have landed, once the prompt side says that it held them."""
+        lease, landed = self._lease, self._mover.take_landed()
+        if not landed or landed[0].start != self._progress.verified:
+            return
+        ranks = [rank for flight in landed for rank in flight.read_directly]
+        # If a rank has taken a range back, the offer is needed for another try.
+        last = landed[-1].stop == self._into.goal and not any(each.answers for each in landed)
+        confirm = partial(lease.confirm, ranks, last)
+        outcome = await (confirm() if self._stopped.done else self._repeat(confirm))
+        for flight in landed if outcome and outcome.ok else ():
+            for answer in flight.answers:
+                if not (kept := outcome_of(await lease.answer(answer))).ok:
+                    self._mover.fail(lease.failure("stage with a rank of", kept))
+                    return
+            self._progress = self._progress.verify(flight.stop)
+            self._attempts.progress()

@@ -2,9 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 
-from pdkv.control.messages import Detach, Heartbeat, RankInfo, outcome_of
+from pdkv.control.messages import PAGES, Detach, Heartbeat, RankInfo, outcome_of
 from pdkv.core.links.reads import ReadQueue
+from pdkv.core.planning.cost import LinkModel
+from pdkv.core.planning.pages import PARTS
 from pdkv.core.policy import EFFECTS, UNSETTLED
+from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.core.runtime.watch import SILENT
@@ -13,6 +16,7 @@ from pdkv.status import Outcome, Status
 # An abort does not stop reads that the device's AI CPU is still expanding. The library waits this
 # long for them, but only on its hixl backend, and only from CANN 9.1 on.
 _ABORT_SECONDS = 0.1
+_OLD_RANGES = 3  # a rank of 0.1.0 allows a reader four slots, and one may be on its way back
 _SILENT_PEER = Outcome(Status.UNLINK_FAILED, "the peer is silent")
 
 Unlink = Callable[[int, str, Signal[Outcome]], Awaitable[Outcome]]
@@ -23,14 +27,16 @@ class Link:
         self,
         runtime: Runtime,
         rank: RankInfo,
-        reader: int,
-        generation: int,
+        names: tuple[int, int],
         unlink: Unlink,
         hixl: bool,
+        model: LinkModel,
+        area: Area,
     ) -> None:
-        self.rank, self.reader, self.generation = rank, reader, generation
-        self.heartbeat = Heartbeat(rank.cluster, reader)
-        self.reads = ReadQueue(runtime, rank.address, self._after_failed_read)
+        self.rank, (self.reader, self.generation) = rank, names
+        self.heartbeat = Heartbeat(rank.cluster, self.reader)
+        ranges = PARTS if PAGES in rank.features else _OLD_RANGES
+        self.reads = ReadQueue(runtime, rank.address, model, area, ranges, self._after_failed_read)
         self.up = False
         self.unsettled = False  # a read has failed, and may still write
         self.linking: Signal[Outcome] | None = None  # the library's call
@@ -56,7 +62,7 @@ class Link:
 
     async def _tear_down(self) -> None:
         rank = self.rank
-        for call in (self.linking, self.reads.call):
+        for call in (self.linking, *self.reads.calls):
             if call:  # an unlink under a running call would stall every other link
                 await call
         if self._hixl and not await self._peer_can_be_unlinked():

@@ -4,12 +4,15 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from pdkv.control.messages import FEATURES, Attach, Attached, RankInfo, Reply, outcome_of
+from pdkv.core import limits
 from pdkv.core.links.batcher import Batcher
 from pdkv.core.links.link import Link
 from pdkv.core.links.probe import Probes
 from pdkv.core.links.reads import GONE
-from pdkv.core.planning.cost import Curve
+from pdkv.core.planning.cost import Curve, LinkModel, Pace
+from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.sources import Source
+from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.effects import LinkClusters, UnlinkClusters
 from pdkv.core.runtime.kernel import Signal
@@ -29,8 +32,14 @@ class Links:
     """`on_loss` hears of each link that was up and has lost its peer."""
 
     def __init__(
-        self, runtime: Runtime, cluster: int, curve: Curve = (), hixl: bool = False
+        self,
+        runtime: Runtime,
+        cluster: int,
+        staging: AreaSize = AreaSize(),  # noqa: B008
+        curve: Curve = (),
+        hixl: bool = False,
     ) -> None:
+        self.area = Area(runtime, staging)  # that staged reads land in
         self.by_cluster: dict[int, Link] = {}
         self.on_loss: Callable[[Link, Outcome], object] = lambda *_: None
         self.already_linked: dict[str, int] = {}  # on hixl: how often in a row each rank said so
@@ -40,6 +49,7 @@ class Links:
         self._linker = Batcher[tuple[RankInfo, float]](runtime, _link_job)
         self._unlinker = Batcher[int](runtime, UnlinkClusters)
         self._provisional: dict[Link, object] = {}  # the link() call that may still roll each back
+        self._models: dict[int, LinkModel] = {}  # by cluster
         self._shut = False
 
     def of(self, sources: Sequence[Source]) -> list[Link]:
@@ -117,8 +127,14 @@ class Links:
         return await runtime.all_of(opened)
 
     def _add(self, rank: RankInfo, caller: object) -> Link:
-        generation = next(self._generations)
-        link = Link(self._runtime, rank, self._cluster, generation, self.unlink, self._hixl)
+        runtime, policy = self._runtime, self._runtime.policy
+        names = self._cluster, next(self._generations)
+        terms = self.area.size.nbytes, policy.wave_seconds, policy.call_timeout
+        fresh = LinkModel(Pace(*terms), Pace(*terms), rank.staging_bytes)
+        model = self._models[rank.cluster] = self._models.pop(rank.cluster, fresh)
+        if len(self._models) > limits.PEERS:
+            del self._models[next(iter(self._models))]
+        link = Link(runtime, rank, names, self.unlink, self._hixl, model, self.area)
         self.by_cluster[rank.cluster] = link
         if caller:
             self._provisional[link] = caller

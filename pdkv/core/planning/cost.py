@@ -7,28 +7,36 @@ from typing import NamedTuple
 Curve = tuple[tuple[int, float], ...]  # (bytes per read, seconds lost on each such read)
 
 _ROCE_PEAK = 24e9  # bytes a second; turns a configured cost per read into a curve
-_FIRST_WAVE, _LEAST_WAVE, _LEAST_TIMED_CALL = 64 << 20, 1 << 20, 1 << 20
+_FIRST_WAVE = 64 << 20  # on a device with no staging area to go by
 _HEADROOM = 0.75  # so that a wave that is slower than the last still ends in time
-PER_SLOT = 100e-6  # pdkv's own work between two reads of a staged wave
+CALLS_AT_ONCE = 2  # on a link: one that runs, and one that waits at the library's own mutex
 PER_ID = 0.4e-6  # the library's work on the host for each block id that a call lists
-_ROUND_TRIPS = 300e-6  # the two more that a staged wave waits for
+_ROUND_TRIP = 300e-6  # the one more that a staged wave waits for
 
 
 class CopyCost(NamedTuple):
     """One gather or one scatter."""
 
     bytes_per_second: float
-    per_block: float  # for each block of each tensor
+    per_range: float
     per_tensor: float
+    per_block: float = 0.0  # for each block of each tensor
 
-    def staging(self, nbytes: int, blocks: int, tensors: int) -> float:
+    def staging(self, nbytes: int, blocks: int, tensors: int, ranges: int = 1) -> float:
         """The seconds that staging adds to a wave. The copies are counted as if in series."""
-        each = blocks * self.per_block + self.per_tensor
-        return _ROUND_TRIPS + 2 * (nbytes / self.bytes_per_second + tensors * each)
+        fixed = ranges * self.per_range + tensors * (self.per_tensor + blocks * self.per_block)
+        return _ROUND_TRIP + 2 * (nbytes / self.bytes_per_second + fixed)
 
 
-HOST_COPY = CopyCost(8e9, 0.6e-6, 1e-6)
-DEVICE_COPY = CopyCost(400e9, 0.0, 20e-6)  # an estimate: not measured on an NPU
+# The native copier, which shares a CPU's memory with the simulated link. A device's is measured.
+HOST_COPY = CopyCost(8e9, 50e-6, 1e-6, 0.05e-6)
+
+
+class Probe(NamedTuple):
+    """What timing a link has found. The curve is empty if that would have taken too long."""
+
+    curve: Curve = ()
+    bytes_per_second: float = 0.0
 
 
 def curve_of(read_cost: float) -> Curve:
@@ -45,11 +53,13 @@ def loss(curve: Curve, nbytes: int) -> float:
     return at_small + (at_large - at_small) * (nbytes - small) / (large - small)
 
 
-@dataclass
 class Pace:
-    """The bytes in a wave, kept to what the link moves within `Policy.wave_seconds`."""
+    """The bytes in a wave, kept so that the calls in flight end within `wave_seconds`."""
 
-    nbytes: int = _FIRST_WAVE
+    def __init__(self, staging_bytes: int, wave_seconds: float, call_timeout: float) -> None:
+        self.first = self.nbytes = staging_bytes // 2 or _FIRST_WAVE
+        self.measured = False
+        self._seconds, self._timeout = wave_seconds * _HEADROOM / CALLS_AT_ONCE, call_timeout
 
     def blocks(self, left: int, block_bytes: int) -> int:
         """How many of those left go in the next wave. The headroom is spent to save a last one."""
@@ -57,13 +67,42 @@ class Pace:
             return left
         return max(1, self.nbytes // block_bytes)
 
-    def observe(self, nbytes: int, seconds: float, target: float) -> None:
-        if seconds > 0 and (nbytes >= _LEAST_TIMED_CALL or seconds > target):
-            wanted = int(nbytes / seconds * target * _HEADROOM)
-            self.nbytes = max(_LEAST_WAVE, self.nbytes // 2, min(wanted, 4 * self.nbytes))
+    def expect(self, bytes_per_second: float) -> None:
+        """Before any wave has been timed, start no larger than a probe allows."""
+        if bytes_per_second and not self.measured:
+            self.nbytes = min(self.nbytes, self._at(bytes_per_second))
+
+    def observe(self, nbytes: int, seconds: float) -> None:
+        wanted = self._at(nbytes / seconds)
+        if wanted >= self.nbytes:
+            self.nbytes = min(wanted, 4 * self.nbytes)
+        elif seconds > self._timeout / 8:
+            self.nbytes = wanted
+        elif seconds > self._seconds:  # a short call is slow only because it is small
+            self.nbytes = max(wanted, self.nbytes // 2)
+        self.measured = True
+
+    def timed_out(self, nbytes: int) -> None:
+        least = self.first // 64
+        self.nbytes = max(1, min(nbytes // 2, max(least, self._at(nbytes / self._timeout))))
+        self.measured = False
+
+    def _at(self, bytes_per_second: float) -> int:
+        """Waves are not cut very small merely to be quick, since each has a fixed cost."""
+        least = min(self.first // 64, bytes_per_second * self._timeout / 8)
+        return max(1, int(max(least, bytes_per_second * self._seconds)))
 
 
-class LinkModel(NamedTuple):
-    curve: Curve  # empty if there is no choice to make
+@dataclass
+class LinkModel:
+    """What is known of the way to one rank. It outlives a link, for the next one."""
+
     direct: Pace
     staged: Pace
+    share: int  # the bytes of the rank's staging area that this reader should hold at most
+    curve: Curve = ()  # empty if there is no choice to make
+
+    @property
+    def small_bytes(self) -> int:
+        """A pull of up to this size goes ahead of larger ones."""
+        return min(self.direct.first // 8, self.direct.nbytes // 4, self.staged.nbytes // 4)

@@ -7,6 +7,9 @@ from pdkv.control.messages import PAGES, RankInfo
 _PAGES = 512  # at least; each page that is read costs the library a little time
 _LEAST_PAGE = 64
 _SLOTS = 8
+# An area has this many parts, and a range is at most one. So a link can have one range being read,
+# one waiting to be read, and two on their way back to be gathered into again.
+PARTS = 4
 
 
 def _power_of_two_within(limit: int) -> int:
@@ -26,6 +29,10 @@ class AreaSize(NamedTuple):
         page = _power_of_two_within(max(_LEAST_PAGE, staging_bytes // _PAGES))
         slot = staging_bytes // _SLOTS // _LEAST_PAGE * _LEAST_PAGE
         return cls(staging_bytes // page * page, page, slot) if slot else cls()
+
+    @property
+    def part_bytes(self) -> int:
+        return self.nbytes // PARTS // (self.page_bytes or 1) * self.page_bytes
 
 
 def read_unit(rank: RankInfo, mine: AreaSize) -> int:

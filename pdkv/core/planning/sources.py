@@ -1,6 +1,7 @@
 """Which prompt ranks hold what a decode device needs, and whether it can be read in place."""
 
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -43,6 +44,17 @@ class Source:
     calls: tuple[Call, ...]  # empty if it may not be read directly
     pages: tuple[tuple[int, int], ...]  # (bytes, how many) of the pages in those calls
     slot_bytes: int  # 0 if it may not be staged
+
+    @functools.cached_property
+    def widest(self) -> int:
+        """The most bytes in one row of one cut."""
+        return max(pair.row_bytes for pair in self.cut_pairs)
+
+    @functools.cached_property
+    def columns(self) -> tuple[tuple[Cut, ...], tuple[Cut, ...], list[int]]:
+        """Their cuts, our cuts, and the bytes in one row of all the cuts before each."""
+        theirs, mine, sizes = zip(*self.cut_pairs, strict=True)
+        return theirs, mine, [0, *itertools.accumulate(sizes)]
 
     @functools.cached_property
     def extra_ids(self) -> int:

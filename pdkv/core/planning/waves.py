@@ -1,14 +1,17 @@
 """Cuts a pull into waves, and each wave into reads: direct or staged, by the cost model."""
 
+import bisect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from pdkv.cache.layout import Layout, Selection
+from pdkv.control.messages import PAGES
 from pdkv.core import limits
-from pdkv.core.planning.cost import PER_ID, PER_SLOT, CopyCost, LinkModel, loss
-from pdkv.core.planning.sources import CutPair, Source
+from pdkv.core.planning.cost import PER_ID, CopyCost, LinkModel, loss
+from pdkv.core.planning.pages import PARTS, AreaSize
+from pdkv.core.planning.sources import Source
 
 
 class DirectRead(Struct):
@@ -18,17 +21,40 @@ class DirectRead(Struct):
     reads: int
 
 
-class StagedRead(Struct):
-    """One slot's worth: gathered there, read in one piece, scattered here."""
+class Range(Struct):
+    """Some tensors of a staged read: gathered there, read in one piece, and scattered here."""
 
-    source: Source
     theirs: Selection
     mine: Selection
     nbytes: int
 
 
+class StagedRead(Struct):
+    """It is cut into ranges by tensor, since a copy may cost a call for each tensor in it."""
+
+    source: Source
+    src: list[int]
+    first: int  # the first row, in the first of `src`
+    dst: list[int]
+    rows: int
+    range_bytes: int  # at most
+
+    def range_from(self, at: int, nbytes: int) -> Range:
+        """The tensors from number `at` on that fit in `nbytes`, and at least one."""
+        theirs, mine, before = self.source.columns
+        stop = max(at + 1, bisect.bisect_right(before, before[at] + nbytes // self.rows) - 1)
+        return Range(
+            Selection(theirs[at:stop], self.src, self.first, self.rows),
+            Selection(mine[at:stop], self.dst, 0, self.rows),
+            (before[stop] - before[at]) * self.rows,
+        )
+
+
 class Wave(Struct):
-    stop: int  # the decode block after its last
+    """Decode blocks from `start` to `stop`, with a read for each source."""
+
+    start: int
+    stop: int
     reads: list[DirectRead | StagedRead]
 
 
@@ -40,35 +66,47 @@ class Planner(Struct):
     """`src` is the prompt's blocks, and `dst[i]` receives the i-th decode block of its tokens."""
 
     layout: Layout
-    sources: Sequence[Source]
+    area: AreaSize
     copy_cost: CopyCost
+    sources: Sequence[Source]
+    models: Sequence[LinkModel]
     src: list[int]
     dst: list[int]
     num_tokens: int
 
-    def wave(self, start: int, stop: int, models: Sequence[LinkModel]) -> Wave:
+    def wave(self, start: int, stop: int) -> Wave:
         """The next wave: decode blocks from `start`, up to `stop` at most."""
         stop = min(stop, start + limits.BLOCKS_PER_CALL)
-        staged = []
-        for source, model in zip(self.sources, models, strict=True):
+        ranges = []  # the bytes in each source's ranges, or 0 to read it directly
+        for source, model in zip(self.sources, self.models, strict=True):
             direct = start + model.direct.blocks(stop - start, source.block_bytes)
-            staged.append(not source.calls or self._staging_pays(source, model, start, direct))
-            if not staged[-1]:
+            if source.calls and not self._staging_pays(source, model, start, direct):
+                ranges.append(0)
                 stop = direct
                 continue
-            if not (room := self._blocks_per_slot(source)):
+            if (widest := self.layout.rows * source.widest) > source.slot_bytes:
                 raise SlotTooSmallError(
-                    f"one block of one tensor is {self._widest(source)} bytes, but a staging slot "
-                    f"is {source.slot_bytes}; raise staging_bytes on both sides"
+                    f"one block of one tensor is {widest} bytes, but an eighth of the smaller "
+                    f"staging area is {source.slot_bytes}; raise staging_bytes on both sides"
                 )
-            stop = start + min(room, model.staged.blocks(stop - start, source.block_bytes))
-        reads: list[DirectRead | StagedRead] = []
-        for source, through_staging in zip(self.sources, staged, strict=True):
-            if through_staging:
-                reads += self._staged(source, start, stop)
-            else:
-                reads.append(self._direct(source, start, stop))
-        return Wave(stop, reads)
+            ranges.append(self._range_bytes(source, model))
+            # With at least two tensors to a range, no range is much smaller than it may be.
+            most = max(1, ranges[-1] // (widest * min(2, len(source.cut_pairs))))
+            stop = start + min(most, model.staged.blocks(stop - start, source.block_bytes))
+        reads = [
+            self._staged(source, start, stop, nbytes)
+            if nbytes
+            else self._direct(source, start, stop)
+            for source, nbytes in zip(self.sources, ranges, strict=True)
+        ]
+        return Wave(start, stop, reads)
+
+    def _range_bytes(self, source: Source, model: LinkModel) -> int:
+        """An engine's ranks share our area as one, so that a frozen engine cannot hold it all."""
+        rank = source.rank
+        theirs = AreaSize(rank.staging_bytes, rank.page_bytes).part_bytes
+        there = min(theirs, model.share // PARTS) if PAGES in rank.features else source.slot_bytes
+        return max(1, min(there, self.area.part_bytes // len(self.sources)))
 
     def _pairs(self, start: int, stop: int) -> list[tuple[int, int]]:
         # The library merges neighbours, but only in the order given.
@@ -79,18 +117,11 @@ class Planner(Struct):
         reads = len(_runs(pairs)) * sum(count for _, count in source.pages)
         return DirectRead(source, pairs, len(pairs) * source.block_bytes, reads)
 
-    def _widest(self, source: Source) -> int:
-        return self.layout.rows * max(pair.row_bytes for pair in source.cut_pairs)
-
-    def _blocks_per_slot(self, source: Source) -> int:
-        return source.slot_bytes // self._widest(source)
-
     def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
-        if not model.curve or not source.slot_bytes:
+        if not model.curve or self.layout.rows * source.widest > source.slot_bytes:
             return False
         blocks = stop - start
-        nbytes = blocks * source.block_bytes
-        price = self.copy_cost.staging(nbytes, blocks, len(source.cut_pairs))
+        nbytes, tensors = blocks * source.block_bytes, len(source.cut_pairs)
 
         def lost(runs: dict[int, int]) -> float:
             return blocks * source.extra_ids * PER_ID + sum(
@@ -99,25 +130,20 @@ class Planner(Struct):
                 for size, count in source.pages
             )
 
-        if lost({1: blocks}) <= price or not self._blocks_per_slot(source):
+        if lost({1: blocks}) <= self.copy_cost.staging(nbytes, blocks, tensors):
             return False
-        price += nbytes / source.slot_bytes * (loss(model.curve, source.slot_bytes) + PER_SLOT)
+        ranges = -(-nbytes // self._range_bytes(source, model))
+        price = self.copy_cost.staging(nbytes, blocks, tensors, ranges)
+        price += ranges * loss(model.curve, nbytes // ranges)
         return lost(Counter(_runs(self._pairs(start, stop)))) > price
 
-    def _staged(self, source: Source, start: int, stop: int) -> Iterator[StagedRead]:
+    def _staged(self, source: Source, start: int, stop: int, range_bytes: int) -> StagedRead:
         mine, their_rows = self.layout, source.rank.layout.rows
         first = start * mine.rows
         end = stop if mine.opaque else min(stop * mine.rows, self.num_tokens)
         src = self.src[first // their_rows : -(-end // their_rows)]
         dst = self.dst[start:stop]
-        for cut_pairs in _fill_slots(source.cut_pairs, source.slot_bytes // (end - first)):
-            theirs, ours, sizes = zip(*cut_pairs, strict=True)
-            yield StagedRead(
-                source,
-                Selection(theirs, src, first % their_rows, end - first),
-                Selection(ours, dst, 0, end - first),
-                sum(sizes) * (end - first),
-            )
+        return StagedRead(source, src, first % their_rows, dst, end - first, range_bytes)
 
 
 def _runs(pairs: list[tuple[int, int]]) -> list[int]:
@@ -131,15 +157,3 @@ def _runs(pairs: list[tuple[int, int]]) -> list[int]:
             runs.append(1)
         next_src, next_dst = src + 1, dst + 1
     return runs
-
-
-def _fill_slots(cut_pairs: Sequence[CutPair], row_bytes: int) -> Iterator[list[CutPair]]:
-    slot: list[CutPair] = []
-    used = 0
-    for pair in cut_pairs:
-        if used + pair.row_bytes > row_bytes:
-            yield slot
-            slot, used = [], 0
-        slot.append(pair)
-        used += pair.row_bytes
-    yield slot

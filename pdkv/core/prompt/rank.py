@@ -8,7 +8,7 @@ from pdkv.control.messages import DONE, Attach, Detach, RankInfo, RankRequest, R
 from pdkv.core import limits
 from pdkv.core.links.owner import Links
 from pdkv.core.prompt.staging import Staging
-from pdkv.core.runtime.effects import Copy
+from pdkv.core.runtime.effects import Gather
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome, Status
@@ -111,7 +111,7 @@ class Rank:
             linked.leaving.set(None)
         await runtime.all_of(linked.left for linked in self._readers.values())
         gathers = [
-            result for job, _, result in runtime.jobs.running.values() if isinstance(job, Copy)
+            result for job, _, result in runtime.jobs.running.values() if isinstance(job, Gather)
         ]
         await runtime.finishes(runtime.all_of(gathers), "a gather")
 

@@ -1,83 +1,163 @@
-"""A prompt rank's staging area, whose ranges are leased to readers as blocks are."""
+"""A prompt rank's staging area, whose ranges are leased to readers as blocks are.
+
+Taking a range back is always safe, since its reader then gets no yes for it and does not count it.
+"""
 
 import itertools
-from collections import Counter
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from pdkv.control.messages import DONE, RankInfo, Reply, Stage, Staged, Unstage, refuse
 from pdkv.core import limits
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.runtime.area import Area
-from pdkv.core.runtime.effects import Copy
-from pdkv.core.runtime.kernel import Signal, Timer
+from pdkv.core.runtime.effects import Gather
+from pdkv.core.runtime.kernel import Semaphore, Signal, Timer
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Status
 
-_SHARE = 4  # ranges that one reader may hold, so that a frozen one cannot starve the rest
+_RANGES_PER_READER = 16  # held or awaited
+# In call timeouts: the silence after which a reader loses what is above its share, and the rest.
+_SILENT_ABOVE_SHARE, _SILENT = 1 / 40, 1 / 4
+_FULL = refuse(Status.DEVICE_OUT_OF_MEMORY, "no staging came free; see staging_bytes")
 
 
-class _Grant(NamedTuple):
-    offset: int
-    reader: int
-    expiry: Timer
+@dataclass(eq=False)
+class _Reader:
+    """`weight` makes the ranks of one decode engine count as one."""
+
+    weight: float
+    heard: float = 0.0
+    held: int = 0  # bytes
+    ranges: int = 0  # held or awaited
+
+
+@dataclass(eq=False)
+class _Range:
+    reader: _Reader
+    request: Stage
+    nbytes: int
+    offset: Signal[int]
+    expiry: Timer | None = None
 
 
 class Staging:
     def __init__(self, runtime: Runtime, info: RankInfo) -> None:
         self.area = Area(runtime, AreaSize(info.staging_bytes, info.page_bytes, info.slot_bytes))
-        self._runtime = runtime
-        self._layout = info.layout
-        self._grants: dict[int, _Grant] = {}  # by generation
+        self._runtime, self._layout = runtime, info.layout
+        self._readers: dict[int, _Reader] = {}  # those that hold or await a range
+        self._waiting: list[_Range] = []
+        self._leased: dict[int, _Range] = {}  # by generation
         self._generations = itertools.count(1)
-        self._wanted: Counter[int] = Counter()  # ranges held or awaited, by reader
+        self._copier = Semaphore(runtime, 1)  # so that the first range asked for is ready first
+        self._next_look: Timer | None = None
         self._retired: Signal[None] = Signal(runtime)
 
     async def stage(self, request: Stage) -> Reply:
-        runtime, selection, reader = self._runtime, request.selection, request.reader
+        runtime, selection = self._runtime, request.selection
         nbytes = selection.nbytes(self._layout) if selection.fits(self._layout) else 0
-        if not 0 < nbytes <= self.area.size.slot_bytes:
+        if not 0 < nbytes <= self.area.size.part_bytes:
             return refuse(Status.PARAM_INVALID, "the gather does not fit the cache or staging")
-        full = refuse(Status.DEVICE_OUT_OF_MEMORY, "no staging came free; see staging_bytes")
-        if self._wanted[reader] >= _SHARE or self._wanted.total() >= limits.QUEUED_GATHERS:
-            return full
-        self._wanted[reader] += 1
-        alignment = 1 if request.anywhere else 0
-        offset = await self.area.take(nbytes, self._retired, request.patience, alignment=alignment)
-        if offset is None:
-            self._let_go(reader, None)
-            return full
-        gather = runtime.jobs.start(Copy(selection, offset, gather=True))
+        reader = self._readers.get(request.reader) or _Reader(1 / request.siblings)
+        if reader.ranges >= _RANGES_PER_READER or len(self._waiting) >= limits.QUEUED_GATHERS:
+            return _FULL
+        self._readers[request.reader] = reader
+        reader.heard, reader.ranges = runtime.now, reader.ranges + 1
+        self._waiting.append(wanted := _Range(reader, request, nbytes, Signal(runtime)))
+        self._serve()
+        await runtime.wait(wanted.offset, self._retired, seconds=request.patience)
+        if not wanted.offset.done or not await self._copier.take(self._retired):
+            self._end(wanted)
+            return _FULL
+        gather = runtime.jobs.start(Gather(selection, wanted.offset.value))
         if not await runtime.finishes(gather, "a gather"):
             return refuse(Status.COPY_CACHE_FAILED, "the gather never returned")
+        self._copier.give()
         if not gather.value.outcome.ok:
-            self._let_go(reader, offset)
+            self._end(wanted)
             return refuse(*gather.value.outcome)
         generation = next(self._generations)
-        expiry = runtime.after(request.lease, lambda: self._free(generation))
-        self._grants[generation] = _Grant(offset, reader, expiry)
-        return Staged(0, generation, offset)
+        wanted.expiry = runtime.after(request.lease, lambda: self._free(generation))
+        self._leased[generation] = wanted
+        return Staged(0, generation, wanted.offset.value, self._share(reader))
 
     def unstage(self, request: Unstage) -> Reply:
-        if request.generation not in self._grants:
-            return refuse(Status.WAIT_PROC_TIMEOUT, "the lease on the staging range ran out")
+        if (leased := self._leased.get(request.generation)) is None:
+            return refuse(Status.WAIT_PROC_TIMEOUT, "the staging range was taken back")
+        leased.reader.heard = self._runtime.now
         self._free(request.generation)
         return DONE
 
     def forget(self, reader: int) -> None:
-        for generation in [at for at, grant in self._grants.items() if grant.reader == reader]:
+        for generation in [at for at, x in self._leased.items() if x.request.reader == reader]:
             self._free(generation)
 
     def retire(self) -> None:
         self._retired.set(None)
 
-    def _free(self, generation: int) -> None:
-        grant = self._grants.pop(generation)
-        grant.expiry.cancel()
-        self._let_go(grant.reader, grant.offset)
+    def _share(self, reader: _Reader) -> int:
+        weights = sum(each.weight for each in self._readers.values())
+        return int(self.area.size.nbytes * reader.weight / weights)
 
-    def _let_go(self, reader: int, offset: int | None) -> None:
-        self._wanted[reader] -= 1
-        if not self._wanted[reader]:
-            del self._wanted[reader]
-        if offset is not None:
-            self.area.give(offset)
+    def _serve(self) -> None:
+        """The engine that holds least is served first."""
+        kept = 0  # at the start, for a reader that waits for that place and lets others pass
+        waiting = self._waiting[:]
+        while waiting:
+            wanted = min(waiting, key=lambda each: each.reader.held / each.reader.weight)
+            waiting.remove(wanted)
+            while (offset := self._lend(wanted, kept)) is None and self._take_back(wanted):
+                pass
+            if offset is not None:
+                self._waiting.remove(wanted)
+                wanted.reader.held += wanted.nbytes
+                wanted.offset.set(offset)
+            elif wanted.request.anywhere:
+                break
+            else:
+                kept = max(kept, wanted.nbytes)
+        if self._waiting and not self._next_look:  # a reader may fall silent
+            seconds = _SILENT_ABOVE_SHARE * self._runtime.policy.call_timeout / 2
+            self._next_look = self._runtime.after(seconds, self._look_again)
+
+    def _look_again(self) -> None:
+        self._next_look = None
+        self._serve()
+
+    def _lend(self, wanted: _Range, kept: int) -> int | None:
+        if wanted.request.anywhere:
+            return self.area.lend(wanted.nbytes, above=kept)
+        return None if kept else self.area.lend_start(wanted.nbytes)
+
+    def _take_back(self, wanted: _Range) -> bool:
+        """End one lease of a silent reader, the newest first, for a reader below its share."""
+        mine, runtime = wanted.reader, self._runtime
+        if mine.held and mine.held + wanted.nbytes > self._share(mine):
+            return False
+        for generation, other in reversed(self._leased.items()):
+            reader = other.reader
+            calls = (runtime.now - reader.heard) / runtime.policy.call_timeout
+            in_the_way = wanted.request.anywhere or other.offset.value < wanted.nbytes
+            if reader is mine or calls < _SILENT_ABOVE_SHARE or not in_the_way:
+                continue
+            if calls >= _SILENT or reader.held > self._share(reader):
+                self._end(self._leased.pop(generation), serve=False)
+                return True
+        return False
+
+    def _free(self, generation: int) -> None:
+        self._end(self._leased.pop(generation))
+
+    def _end(self, ended: _Range, *, serve: bool = True) -> None:
+        reader = ended.reader
+        if ended.expiry:
+            ended.expiry.cancel()
+        if ended.offset.done:
+            reader.held -= ended.nbytes
+            self.area.give(ended.offset.value)
+        else:
+            self._waiting.remove(ended)
+        reader.ranges -= 1
+        if not reader.ranges:
+            del self._readers[ended.request.reader]
+        if serve and self._waiting:
+            self._serve()

@@ -1,74 +1,70 @@
 """A device's staging area, lent out in ranges of whole pages."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
-from pdkv.core.planning.pages import AreaSize
+from pdkv.core.planning.pages import PARTS, AreaSize
 from pdkv.core.runtime.kernel import Kernel, Signal
 
 
-class _Waiter(NamedTuple):
-    nbytes: int
-    alignment: int  # 0: it must start at offset 0
-    offset: Signal[int]
-
-
 class Area:
-    """First come, first served. Ranges are taken from the end, which keeps the start free."""
+    """Ranges are lent from the end, which keeps the start free for readers of 0.1.0.
+
+    A range lies within one part of the area, so that as many ranges as there are parts always fit.
+    """
 
     def __init__(self, kernel: Kernel, size: AreaSize) -> None:
         self.size = size
         self.used = 0
         self._kernel = kernel
-        self._taken: dict[int, int] = {}  # the bytes at each offset
-        self._waiting: deque[_Waiter] = deque()
+        self._borders = [(part * size.part_bytes, 0) for part in range(PARTS)]
+        self._lent: dict[int, int] = {}  # the bytes at each offset
+        self._waiting: deque[tuple[int, int, Signal[int]]] = deque()
 
-    async def take(
-        self, nbytes: int, unless: Signal[Any], seconds: float | None = None, *, alignment: int = 1
-    ) -> int | None:
-        """The offset of a range; or None if `unless` or the time comes first.
+    def lend(self, nbytes: int, *, alignment: int = 1, above: int = 0) -> int | None:
+        """The offset of a range, if there is room. `alignment` is a power of two."""
+        page, end = self.size.page_bytes, self.size.nbytes
+        nbytes += -nbytes % page
+        # A range that is aligned to more than a page might fit in no part.
+        borders = self._borders if alignment <= page else self._borders[:1]
+        alignment = max(alignment, page)
+        for start, length in sorted([*self._lent.items(), *borders], reverse=True):
+            offset = (end - nbytes) // alignment * alignment
+            if offset >= max(start + length, above):
+                return self._lend_at(offset, nbytes)
+            end = min(end, start)
+        return None
 
-        `alignment` is a power of two, or 0 for the very start of the area.
-        """
-        if unless.done:
-            return None
-        page = self.size.page_bytes
-        alignment = alignment and max(alignment, page)
-        waiter = _Waiter(nbytes + -nbytes % page, alignment, Signal(self._kernel))
+    def lend_start(self, nbytes: int) -> int | None:
+        nbytes += -nbytes % self.size.page_bytes
+        return self._lend_at(0, nbytes) if nbytes <= min(self._lent, default=nbytes) else None
+
+    def _lend_at(self, offset: int, nbytes: int) -> int:
+        self._lent[offset] = nbytes
+        self.used += nbytes
+        return offset
+
+    async def take(self, nbytes: int, alignment: int, unless: Signal[Any]) -> int | None:
+        """Wait for a range, first come, first served. None if `unless` comes first."""
+        lent: Signal[int] = Signal(self._kernel)
+        waiter = nbytes, alignment, lent
         self._waiting.append(waiter)
         self._serve()
-        await self._kernel.wait(waiter.offset, unless, seconds=seconds)
-        if waiter.offset.done:
-            return waiter.offset.value
+        await self._kernel.wait(lent, unless)
+        if lent.done:
+            return lent.value
         self._waiting.remove(waiter)
         self._serve()
         return None
 
     def give(self, offset: int) -> None:
-        self.used -= self._taken.pop(offset)
+        self.used -= self._lent.pop(offset)
         self._serve()
 
     def _serve(self) -> None:
-        kept = 0  # at the start, for one who waits for that place, and lets the others pass
-        for waiter in list(self._waiting):
-            offset = self._find(waiter, kept)
-            if offset is not None:
-                self._waiting.remove(waiter)
-                self._taken[offset] = waiter.nbytes
-                self.used += waiter.nbytes
-                waiter.offset.set(offset)
-            elif waiter.alignment:
+        while self._waiting:
+            nbytes, alignment, lent = self._waiting[0]
+            if (offset := self.lend(nbytes, alignment=alignment)) is None:
                 return
-            else:
-                kept = max(kept, waiter.nbytes)
-
-    def _find(self, waiter: _Waiter, kept: int) -> int | None:
-        end = self.size.nbytes
-        if not waiter.alignment:
-            return 0 if not kept and waiter.nbytes <= min(self._taken, default=end) else None
-        for start, nbytes in [*sorted(self._taken.items(), reverse=True), (0, 0)]:
-            offset = (end - waiter.nbytes) // waiter.alignment * waiter.alignment
-            if offset >= max(start + nbytes, kept):
-                return offset
-            end = start
-        return None
+            self._waiting.popleft()
+            lent.set(offset)

@@ -32,6 +32,11 @@ class Attempts:
         self._failures = 0
         self._reported = False
 
+    @property
+    def failing(self) -> bool:
+        """Whether the last failure has not been followed by progress."""
+        return self._failures > 0
+
     def progress(self) -> None:
         self._failures = 0
 

@@ -25,10 +25,7 @@ class UnlinkClusters(Struct):
 
 
 class Measure(Struct):
-    """Gives (bytes per read, seconds lost on each such read), by rising size.
-
-    It gives nothing if that would take much longer than `seconds`.
-    """
+    """Times reads on a link for about `seconds` at most, and gives a Probe."""
 
     cluster: int
     seconds: float
@@ -41,22 +38,26 @@ class ReadBlocks(Struct):
 
 
 class ReadRange(Struct):
-    """From a peer's staging area into this device's. Both offsets are multiples of `unit`."""
+    """Reads from a peer's staging area into this device's, and scatters what follows `lead`.
+
+    Both offsets are multiples of `unit`.
+    """
 
     cluster: int
     there: int
-    here: int
     nbytes: int
     unit: int
     staging_id: int | None  # only for a peer without PAGES
+    lead: int
+    selection: Selection
+    here: int = -1  # chosen when the call starts
 
 
-class Copy(Struct):
-    """A gather into a range of this device's staging area, or a scatter out of one."""
+class Gather(Struct):
+    """A gather into a range of this device's staging area."""
 
     selection: Selection
     offset: int
-    gather: bool
 
 
 class Zero(Struct):
@@ -88,7 +89,7 @@ Job = (
     | Measure
     | ReadBlocks
     | ReadRange
-    | Copy
+    | Gather
     | Zero
     | TakeBlocks
     | FreeBlocks
@@ -99,7 +100,8 @@ Job = (
 class JobResult(Struct):
     outcome: Outcome
     value: Any = None
-    seconds: float = 0.0
+    started: float = 0.0  # of a library call, by the node's clock
+    ended: float = 0.0
 
 
 class Run(Struct):

@@ -4,13 +4,15 @@ import pytest
 
 import pdkv
 import pdkv.sim
-from pdkv.control.messages import RankInfo
+from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.planning import waves as plan
-from pdkv.core.planning.cost import DEVICE_COPY, HOST_COPY, LinkModel, Pace, curve_of
+from pdkv.core.planning.cost import HOST_COPY, CopyCost, LinkModel, Pace, curve_of
+from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.sources import find_sources
 from tests.engines import make_cache
 
-SLOT = 16 << 20
+AREA = AreaSize.of(128 << 20)
+DEVICE_COPY = CopyCost(400e9, 250e-6, 0.0)  # as measured on a GPU, for one allocation
 # The shape of a cache, and the blocks in a pull.
 WORKLOADS = {
     "llama8b": ({"layers": 32, "block_size": 16, "kv_heads": 8, "head_dim": 128}, 128),
@@ -23,31 +25,44 @@ WORKLOADS = {
 def waves(workload, path, curve, copy_cost=DEVICE_COPY, *, scattered=True):
     shape, count = WORKLOADS[workload]
     layout = pdkv.KVCache.allocate(num_blocks=1, **shape)._layout
-    sources = find_sources(
-        layout, [RankInfo("", "", 1, layout, SLOT, 1)], slot_bytes=SLOT, path=path, salt=0
-    )
+    rank = RankInfo("", "", 1, layout, AREA.slot_bytes, 1, FEATURES, *AREA[:2])
+    sources = find_sources(layout, [rank], slot_bytes=AREA.slot_bytes, path=path, salt=0)
     src = random.Random(0).sample(range(4 * count), count) if scattered else list(range(count))
-    planner = plan.Planner(
-        layout, sources, copy_cost, src, list(range(count)), count * layout.block_size
-    )
+    model = LinkModel(pace(), pace(), AREA.nbytes, curve)
+    ends = src, list(range(count)), count * layout.block_size
+    planner = plan.Planner(layout, AREA, copy_cost, sources, [model], *ends)
     start, made = 0, []
     while start < count:
-        made.append(planner.wave(start, count, [LinkModel(curve, Pace(), Pace())]))
+        made.append(planner.wave(start, count))
         start = made[-1].stop
     return made
+
+
+def pace(staging_bytes=AREA.nbytes):
+    return Pace(staging_bytes, wave_seconds=0.04, call_timeout=2)
+
+
+def range_sizes(read):
+    at, sizes = 0, []
+    while at < len(read.source.cut_pairs):
+        part = read.range_from(at, read.range_bytes)
+        at += len(part.mine.cuts)
+        sizes.append(part.nbytes)
+    return sizes
 
 
 def modelled(profile, made, copy_cost):
     """The published table's time for every read, and the price of the copies."""
     seconds = 0.0
-    for wave in made:
-        source = wave.reads[0].source
-        if isinstance(wave.reads[0], plan.StagedRead):
-            sizes = [read.nbytes for read in wave.reads]
-            blocks = len(wave.reads[0].mine.blocks)
-            seconds += copy_cost.staging(sum(sizes), blocks, len(source.cut_pairs))
+    for (read,) in (wave.reads for wave in made):
+        source = read.source
+        if isinstance(read, plan.StagedRead):
+            sizes = range_sizes(read)
+            seconds += copy_cost.staging(
+                sum(sizes), len(read.dst), len(source.cut_pairs), len(sizes)
+            )
         else:
-            runs = plan._runs(wave.reads[0].pairs)
+            runs = plan._runs(read.pairs)
             sizes = [run * size for run in runs for size, n in source.pages for _ in range(n)]
         seconds += sum(pdkv.sim.modelled_seconds(profile, size) for size in sizes)
     return seconds
@@ -74,9 +89,8 @@ def test_the_choice_is_within_a_tenth_of_the_better_way(profile, copy_cost):
 
 def test_dear_reads_are_staged_in_large_pieces_unless_the_blocks_are_neighbours():
     reads = [read for wave in waves("llama8b", "auto", curve_of(23e-6)) for read in wave.reads]
-    assert all(isinstance(read, plan.StagedRead) and read.nbytes <= SLOT for read in reads)
-    assert sum(read.nbytes for read in reads) == 256 << 20
-    assert len(reads) <= 32
+    sizes = [size for read in reads for size in range_sizes(read)]
+    assert sizes == [32 << 20] * 8
     for wave in waves("llama8b", "auto", curve_of(23e-6), scattered=False):
         assert [(type(read), read.reads) for read in wave.reads] == [(plan.DirectRead, 64)]
 
@@ -100,15 +114,30 @@ def test_the_cost_of_a_read_is_measured_through_the_library(keep, monkeypatch, p
 
 
 def test_a_wave_follows_the_links_speed_without_overreacting():
-    pace = Pace()
+    waves = pace()
     for _ in range(8):
-        pace.observe(pace.nbytes, pace.nbytes / 1e9, target=0.04)
-    assert pace.nbytes == pytest.approx(30e6, rel=0.01)  # with a quarter of the time to spare
-    pace.observe(1000, 1.0, target=0.04)
-    assert pace.nbytes == pytest.approx(15e6, rel=0.01)
+        waves.observe(waves.nbytes, waves.nbytes / 1e9)
+    assert waves.nbytes == pytest.approx(15e6, rel=0.01)  # two in flight, with time to spare
+    waves.observe(1000, 0.001)
+    assert waves.nbytes == pytest.approx(15e6, rel=0.01)
+    waves.observe(1000, 0.1)
+    assert waves.nbytes == pytest.approx(7.5e6, rel=0.01)
+
+
+@pytest.mark.parametrize("nbytes", [2, 5000, 3 << 20, 64 << 20])
+def test_after_a_timeout_a_call_is_at_most_half_as_large(nbytes):
+    waves = pace()
+    waves.timed_out(nbytes)
+    assert 0 < waves.nbytes <= min(nbytes // 2, 1 << 20)
+
+
+def test_the_first_wave_on_a_slow_link_is_sized_by_the_probe():
+    waves = pace()
+    waves.expect(12e6)
+    assert waves.nbytes == 1 << 20
 
 
 def test_a_few_last_blocks_get_no_wave_of_their_own():
-    pace = Pace(nbytes=3000)
-    assert [pace.blocks(left, 100) for left in (1, 30, 40, 41)] == [1, 30, 40, 30]
-    assert [pace.blocks(left, 9000) for left in (1, 2)] == [1, 1]
+    waves = pace(6000)
+    assert [waves.blocks(left, 100) for left in (1, 30, 40, 41)] == [1, 30, 40, 30]
+    assert [waves.blocks(left, 9000) for left in (1, 2)] == [1, 1]
