@@ -1,8 +1,7 @@
 """What every agent has: its settings, its life and its health."""
 
 import atexit
-import os
-import threading
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -11,8 +10,11 @@ from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
 from pdkv.control.messages import MAX_NAME
 from pdkv.core.node import Node, State
+from pdkv.driver import forks
 from pdkv.driver.executor import Executor
 from pdkv.driver.loop import Loop
+from pdkv.driver.resources import naming_refusals
+from pdkv.driver.workers import Worker
 from pdkv.parse import invalid, parse_address, parse_seconds
 from pdkv.settings import Settings
 from pdkv.status import Status
@@ -21,7 +23,7 @@ A = TypeVar("A", bound="Agent")
 
 
 class Agent:
-    """Thread-safe. Close it, or use it in a `with` block."""
+    """Thread-safe, and safe in a signal handler. Close it, or use it in a `with` block."""
 
     _role: str
 
@@ -29,16 +31,33 @@ class Agent:
         self._settings = Settings.load(**settings)
         self._ticket_keys = [derive(secret).ticket for secret in self._settings.secret]
         self._cache: KVCache | None = None
-        self._life = threading.RLock()
-        self._loop = Loop(self._settings, self._role)
-        self._node = self._loop.node
-        self._pid = os.getpid()
-        atexit.register(self.close)
-        try:
+        self._depth = forks.depth
+        self._started = False
+        # Starting, sleeping, waking and closing have many steps. On a thread of their own they
+        # come one at a time, and no signal stops one halfway.
+        self._life = Worker(f"pdkv-{self._role}-life")
+
+        def start() -> None:
+            self._loop = Loop(self._settings, self._role)
+            self._node, self._started = self._loop.node, True
+            atexit.register(self.close)
             then()
+
+        try:
+            with naming_refusals():
+                self._life.start()
+                self._life.begin(start).result()
         except BaseException:
-            self.close()
+            closed = self._life.begin(self._close)
+            self._life.close()
+            if self._life.running:
+                closed.wait()
             raise
+
+    def _change(self, change: Callable[[], object]) -> None:
+        self._check_process()
+        with naming_refusals():
+            self._life.begin(change).result()
 
     def _open_device(self, cache: KVCache) -> None:
         executor = Executor(cache, self._settings, serves=self._role != "decode")
@@ -46,8 +65,7 @@ class Agent:
         # Exit handlers run in reverse, and the library's own, which finalizes it, must come second.
         atexit.unregister(self.close)
         atexit.register(self.close)
-        with self._loop as node:
-            self._install(node, executor)
+        self._loop.ask(lambda: self._install(self._node, executor))
 
     def _install(self, node: Node, executor: Executor) -> None:
         node.start_rank(executor.rank_info(node.address))
@@ -81,8 +99,7 @@ class Agent:
 
     def check_health(self) -> None:
         """Raise AgentUnhealthyError, AgentSleepingError or AgentDeadError unless KV can flow."""
-        with self._loop as node:
-            health = node.health()
+        health = self._loop.ask(self._node.health)
         if health.reason == "dead":
             raise self._loop.death()
         if health.reason:
@@ -93,18 +110,22 @@ class Agent:
             )
             raise kind(health.message, reason=health.reason, details=health.details)
 
+    def _check_process(self) -> None:
+        forks.check(self._depth)
+
     def _check_ready(self) -> None:
+        forks.check(self._depth)
         if self._node.state is not State.READY:
             self.check_health()
 
     def _check_alive(self) -> None:
+        forks.check(self._depth)
         if self._node.state is State.DEAD:
             raise self._loop.death()
 
     def stats(self) -> dict[str, Any]:
         """Counters and gauges, as JSON values. docs/operations.md describes them."""
-        with self._loop as node:
-            return node.stats()
+        return self._loop.ask(self._node.stats)
 
     def drain(self, timeout: float = 30.0) -> bool:
         """Refuse new work until `wake()`, and wait for the old. True if it ended in time."""
@@ -114,36 +135,46 @@ class Agent:
 
     def sleep(self) -> None:
         """End all work and let go of the cache, so that its memory may be released."""
-        with self._life:
-            self._check_alive()
-            self._loop.call(self._node.sleep)
-            self._check_alive()
-            if self._loop.executor:
-                self._loop.executor.close()
+        self._change(self._sleep)
+
+    def _sleep(self) -> None:
+        self._check_alive()
+        self._loop.call(self._node.sleep)
+        self._check_alive()
+        if self._loop.executor:
+            self._loop.executor.close()
 
     def wake(self) -> None:
         """Take work again. After a sleep, the tensors must be where they were."""
-        with self._life:
-            self._check_alive()
-            if self._cache and self._node.state is State.SLEEPING:
-                self._open_device(self._cache)
-            self._loop.call(self._node.wake)
+        self._change(self._wake)
+
+    def _wake(self) -> None:
+        self._check_alive()
+        if self._cache and self._node.state is State.SLEEPING:
+            self._open_device(self._cache)
+        self._loop.call(self._node.wake)
 
     def close(self) -> None:
         """End every pull once its writes have stopped, release every offer, and unlink."""
-        if os.getpid() != self._pid:  # a forked child has the agent, but not its threads
+        if self._depth == forks.depth:
+            self._change(self._close)
+
+    def _close(self) -> None:
+        if not self._started:
             return
-        with self._life:
-            atexit.unregister(self.close)
+        with contextlib.ExitStack() as last:
+            last.callback(self._life.close)
+            last.callback(atexit.unregister, self.close)
+            self._started = False
+            if executor := self._loop.executor:
+                last.callback(executor.close)
             try:
-                self._loop.call(self._node.close)
-            except errors.AgentDeadError:
-                pass  # closed before
+                with contextlib.suppress(errors.AgentDeadError):  # its thread has failed
+                    self._loop.call(self._node.close)
+                self._loop.ask(lambda: None)  # a turn for what was posted before it was dead
             finally:
                 self._loop.stop()
-                if executor := self._loop.executor:
-                    self._loop.executor = self._cache = None
-                    executor.close()
+                self._loop.executor = self._cache = None
 
     def __enter__(self: A) -> A:
         return self

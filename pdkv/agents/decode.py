@@ -1,7 +1,8 @@
 """The decode side: it links to prompt engines and pulls their KV."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,17 +13,19 @@ from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache, parse_blocks
 from pdkv.cache.pool import BlockPool
 from pdkv.control.messages import Reader
+from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.puller import Puller
 from pdkv.core.decode.result import PullResult
 from pdkv.core.decode.transfer import Order
-from pdkv.core.node import Node
+from pdkv.core.node import Node, State
+from pdkv.driver import forks
 from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
-from pdkv.driver.workers import Workers
+from pdkv.driver.workers import Worker
 from pdkv.errors import InvalidArgumentError, LinkError
 from pdkv.parse import parse_flag, parse_int, parse_seconds
 from pdkv.status import Outcome, Status
-from pdkv.ticket import PromptDigest, Ticket
+from pdkv.ticket import PromptDigest
 
 _LOST = "; a write may still land, so the blocks of this pull must never be reused"
 _OTHER_PROMPT = Outcome(
@@ -36,11 +39,16 @@ class DecodeAgent(Holding):
     _role = "decode"
 
     def __init__(self, cache: KVCache, **settings: Any) -> None:
-        self._callbacks = Workers("pdkv-callbacks", limit=1)
+        self._callbacks = Worker("pdkv-callbacks")
         self._attempts = itertools.count()
-        self._start(settings, lambda: self._open_device(cache))
-        self._layout = cache._layout
-        self._busy = bytearray(cache.num_blocks)  # those that a running pull may write to
+
+        def start() -> None:
+            self._callbacks.start()
+            self._open_device(cache)
+            self._layout = cache._layout
+            self._busy = bytearray(cache.num_blocks)  # those that a running pull may write to
+
+        self._start(settings, start)
 
     def _install(self, node: Node, executor: Executor) -> None:
         node.start_puller(executor.puller_config())
@@ -53,8 +61,7 @@ class DecodeAgent(Holding):
     @property
     def links(self) -> list[str]:
         """The addresses of the prompt engines that are linked now."""
-        with self._loop:
-            return self._puller.peers.linked()
+        return self._loop.ask(lambda: self._puller.peers.linked())
 
     def link(self, addresses: Iterable[str], *, atomic: bool = True) -> dict[str, Status]:
         """Link to any number of prompt engines, and give a status for each.
@@ -128,7 +135,6 @@ class DecodeAgent(Holding):
         parse_event("after", after)
         self._check_ready()
 
-        promise: Promise[PullResult] = Promise()
         try:
             admitted = self._admit(ticket)
         except InvalidArgumentError as error:
@@ -136,28 +142,57 @@ class DecodeAgent(Holding):
             room = (pool.num_blocks if pool else len(blocks)) * layout.block_size
             total = room if prompt.tokens is None else len(prompt.tokens)
             why = name, str(error), blocks, skip, total
-            self._loop.post(lambda: self._end(promise, [], self._puller.refuse(*why)), promise)
-            return Pull(promise, lambda: None, self._callbacks)
+            return self._launch(lambda end: end(self._puller.refuse(*why)), attempt, [], None)
 
-        written = self._reserve(admitted, blocks, skip)
+        progress = Progress.start(admitted.num_tokens, layout.block_size, skip)
         reader = Reader(name, layout.rank, layout.world_size, attempt)
         refusal = None if prompt.matches(admitted) else _OTHER_PROMPT
         order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal)
-        end = partial(self._end, promise, written)
-        self._loop.hurry()
-        self._loop.post(lambda: self._puller.pull(order, end), promise)
-        cancel = partial(self._loop.post, lambda: self._puller.cancel(attempt))
-        return Pull(promise, cancel, self._callbacks)
+        written = blocks[progress.first : progress.total]
+        return self._launch(lambda end: self._puller.pull(order, end), attempt, written, pool)
 
-    def _reserve(self, ticket: Ticket, blocks: list[int], skip: int) -> list[int]:
-        layout = self._layout
-        written = blocks[skip // layout.block_size : layout.blocks_for(ticket.num_tokens)]
-        if (clash := _native.mark_blocks(self._busy, written, True)) >= 0:
-            raise InvalidArgumentError(
-                f"into= has block {written[clash]}, which another pull is still writing to; wait "
-                "for its result"
-            )
-        return written
+    def _launch(
+        self,
+        start: Callable[[Callable[[PullResult | None], None]], None],
+        attempt: str,
+        written: list[int],
+        pool: BlockPool | None,
+    ) -> Pull:
+        """If this raises, for an interrupt at any point too, nothing is left of the pull."""
+        loop, promise = self._loop, Promise[PullResult]()
+        clash: list[int] = []
+        decision: dict[str, bool] = {}  # by whichever comes first, the loop or a failure here
+
+        def begin() -> None:
+            if decision.setdefault("runs", True):
+                start(partial(self._end, promise, written))
+
+        cancel = partial(loop.post, lambda: self._puller.cancel(attempt))
+        try:
+            # Through `extend`, so that no signal comes between the marks and our note of them.
+            clash.extend(map(_native.mark_blocks, (self._busy,), (written,), (True,)))
+            if clash[0] >= 0:
+                raise InvalidArgumentError(
+                    f"into= has block {written[clash[0]]}, which another pull is still writing "
+                    "to; wait for its result"
+                )
+            loop.hurry()
+            loop.post(begin, promise)
+            if self._node.state is State.DEAD and not decision.setdefault("runs", False):
+                raise loop.death()
+            return Pull(promise, cancel, self._callbacks)
+        except BaseException:
+            if decision.setdefault("runs", False):
+                cancel()
+                while not promise.done:
+                    with contextlib.suppress(KeyboardInterrupt):  # it has no Pull to wait on
+                        promise.wait()
+                if pool:
+                    pool.free(promise.result().blocks)
+            elif clash == [-1]:
+                _native.mark_blocks(self._busy, written, False)
+            loop.post(lambda: loop.resolve(promise, loop.death()))
+            raise
 
     def _end(
         self, promise: Promise[PullResult], written: list[int], result: PullResult | None
@@ -167,4 +202,9 @@ class DecodeAgent(Holding):
 
     def close(self) -> None:
         super().close()
-        self._callbacks.close(self._settings.policy.call_timeout)
+        if self._depth == forks.depth:
+            self._callbacks.flush(self._settings.policy.call_timeout)
+
+    def _close(self) -> None:
+        with contextlib.closing(self._callbacks):
+            super()._close()

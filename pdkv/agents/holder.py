@@ -12,6 +12,7 @@ class Holding(Agent):
     """These calls do not block, are idempotent, never raise for a ticket and never end a pull."""
 
     def _admit(self, ticket: object) -> Ticket:
+        self._check_process()
         return admit(ticket, self._ticket_keys, self._settings.insecure)
 
     def check(

@@ -1,12 +1,11 @@
 """The prompt side: it offers finished KV, and gets the blocks back."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pdkv.agents.agent import Agent, parse_event, parse_request_id
+from pdkv.agents.ledger import Ledger
 from pdkv.cache.kv_cache import KVCache, parse_blocks
-from pdkv.core.node import State
 from pdkv.core.prompt.offer import Released
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import parse_int, parse_seconds
@@ -53,21 +52,7 @@ class PromptAgent(Agent):
         return agent
 
     def _keep_desk(self) -> None:
-        self._released: list[Released] = []
-        self._ended = False
-        self._news = threading.Condition(threading.Lock())
-        with self._loop as node:
-            node.keep_desk(self._settings.lease, self._on_release)
-            node.ended.then(self._on_release)
-
-    def _on_release(self, released: Released | None) -> None:
-        """None: there will be no more."""
-        with self._news:
-            if released:
-                self._released.append(released)
-            else:
-                self._ended = True
-            self._news.notify_all()
+        self._ledger = Ledger(self._loop, self._settings.lease)
 
     def offer(
         self,
@@ -98,20 +83,29 @@ class PromptAgent(Agent):
             raise InvalidArgumentError(
                 "ready= is for an agent with a device; over ranks, offer only finished KV"
             )
-        with self._loop as node:
-            desk = node.desk
-            assert desk
-            if desk.retired or node.state is not State.READY:
-                self.check_health()
-            ids = parse_blocks("blocks", blocks, desk.num_blocks)
-            if len(ids) * desk.block_size < num_tokens:
-                raise InvalidArgumentError(
-                    f"{num_tokens} tokens need {-(-num_tokens // desk.block_size)} blocks of "
-                    f"{desk.block_size}, but blocks= has {len(ids)}",
-                    status=Status.SEQ_LEN_OVER_LIMIT,
-                )
-            ticket = desk.offer(request_id, ids, num_tokens, prompt, readers, ready)
-        return signed(ticket, self._ticket_keys[0]) if self._ticket_keys else ticket
+        self._check_ready()
+        desk, ledger = self._node.desk, self._ledger
+        assert desk
+        if desk.retired:
+            self.check_health()
+        ids = parse_blocks("blocks", blocks, desk.num_blocks)
+        if len(ids) * desk.block_size < num_tokens:
+            raise InvalidArgumentError(
+                f"{num_tokens} tokens need {-(-num_tokens // desk.block_size)} blocks of "
+                f"{desk.block_size}, but blocks= has {len(ids)}",
+                status=Status.SEQ_LEN_OVER_LIMIT,
+            )
+        while True:  # again, if another thread offers the same request meanwhile
+            offer = desk.draft(ledger.open, request_id, ids, num_tokens, prompt, readers, ready)
+            keys, new = self._ticket_keys, offer.blocks is ids
+            ticket = signed(offer.ticket, keys[0]) if keys else offer.ticket
+            try:
+                if not new or ledger.enter(desk, offer):
+                    return ticket
+            except BaseException:
+                if new:
+                    ledger.withdraw(desk, offer)
+                raise
 
     def released(self, timeout: float = 0) -> list[Released]:
         """The offers that have ended, each exactly once; wait up to `timeout` for the first.
@@ -119,15 +113,12 @@ class PromptAgent(Agent):
         It works on a closed or dead agent too.
         """
         seconds = 0 if timeout == 0 else parse_seconds("timeout", timeout, zero=True)
-        with self._news:
-            if seconds:
-                self._news.wait_for(lambda: self._released or self._ended, seconds)
-            ended, self._released = self._released, []
-        return ended
+        self._check_process()
+        return self._ledger.take(seconds)
 
     def revoke(self, request_id: str) -> None:
         """Admit no more readers. The blocks come back through `released()`, as ever."""
         parse_request_id(request_id)
-        with self._loop as node:
-            assert node.desk
-            node.desk.revoke(request_id)
+        desk = self._node.desk
+        assert desk
+        self._loop.ask(lambda: desk.revoke(request_id))

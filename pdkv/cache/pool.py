@@ -1,9 +1,8 @@
 """A block allocator for callers that have none."""
 
-import heapq
-import threading
 from collections.abc import Callable, Iterable
 
+from pdkv import _native
 from pdkv.cache.kv_cache import parse_blocks
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.parse import invalid, parse_int
@@ -24,43 +23,48 @@ class BlockPool:
             raise invalid("reclaim", reclaim, "callable")
         self.num_blocks = parse_int("num_blocks", num_blocks, 1)
         self._reclaim = reclaim
-        self._lock = threading.Lock()
-        self._free = list(range(self.num_blocks))
-        self._taken: set[int] = set()
+        # Blocks change hands in one call into C, with no lock that a signal could leave held.
+        self._free = bytearray(b"\1") * self.num_blocks
 
     @property
     def available(self) -> int:
-        return len(self._free)
+        return self._free.count(1)
 
     def allocate(self, n: int) -> list[int]:
         """Take `n` blocks, or none and raise a PdkvError with NO_FREE_BLOCK."""
-        n = parse_int("n", n)
-        with self._lock:
-            if n > len(self._free):
-                raise PdkvError(
-                    f"{n} blocks were asked for, but {len(self._free)} of {self.num_blocks} are "
-                    "free; free some first",
-                    status=Status.NO_FREE_BLOCK,
-                )
-            return self._pop(n)
+        return self._pop(parse_int("n", n), all_or_none=True)
 
     def free(self, blocks: Iterable[int]) -> None:
         ids = parse_blocks("blocks", blocks, self.num_blocks)
-        with self._lock:
-            if not_taken := set(ids) - self._taken:
-                raise InvalidArgumentError(f"block {min(not_taken)} is already free")
-            self._taken.difference_update(ids)
-            for block in ids:
-                heapq.heappush(self._free, block)
+        if (at := _native.mark_blocks(self._free, ids, True)) >= 0:
+            raise InvalidArgumentError(f"block {ids[at]} is already free")
 
     def _take(self, n: int, reclaim: bool) -> list[int]:
-        """For a pull: as many of `n` as there are, after asking the owner for the rest."""
-        if reclaim and self._reclaim and (short := n - self.available) > 0:
+        """For a pull: as many of `n` as there are; or none, and ask the owner for what is short."""
+        if not reclaim:
+            return self._pop(n, all_or_none=False)
+        if self._reclaim and (short := n - self.available) > 0:
             self._reclaim(short)
-        with self._lock:
-            return self._pop(min(n, len(self._free)))
+        return []
 
-    def _pop(self, n: int) -> list[int]:
-        blocks = [heapq.heappop(self._free) for _ in range(n)]
-        self._taken.update(blocks)
-        return blocks
+    def _pop(self, n: int, all_or_none: bool) -> list[int]:
+        while True:  # again, if another thread takes one of them first
+            free, block, blocks = bytes(self._free), -1, list[int]()
+            while len(blocks) < n and (block := free.find(1, block + 1)) >= 0:
+                blocks.append(block)
+            if all_or_none and len(blocks) < n:
+                raise PdkvError(
+                    f"{n} blocks were asked for, but {len(blocks)} of {self.num_blocks} are "
+                    "free; free some first",
+                    status=Status.NO_FREE_BLOCK,
+                )
+            clash: list[int] = []
+            try:
+                # Through `extend`, so that no signal comes between the marks and our note of them.
+                clash.extend(map(_native.mark_blocks, (self._free,), (blocks,), (False,)))
+                if clash == [-1]:
+                    return blocks
+            except BaseException:
+                if clash == [-1]:
+                    self.free(blocks)
+                raise

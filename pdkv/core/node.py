@@ -1,5 +1,6 @@
 """One agent's whole protocol state: the parts that its role needs, its health and its life."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
 from typing import Any
@@ -47,6 +48,7 @@ class Node:
         self.state = State.READY
         self.ended: Signal[None] = Signal(runtime)  # it is dead, and has wound everything up
         self.on_reply = runtime.requests.on_reply
+        self.arrivals: deque[Callable[[], object]] = deque()  # any thread may append
         self.holds = Holds(runtime)
         self.rank: Rank | None = None
         self.desk: Desk | None = None
@@ -102,7 +104,13 @@ class Node:
         if desk and desk.retired and not (self.roster.missing or self._opening_desk):
             self.runtime.spawn(self._reopen_desk())
 
+    def catch_up(self) -> None:
+        """Enter the offers that callers have made. Their tickets may already be out."""
+        while self.arrivals:
+            self.arrivals.popleft()()
+
     def on_request(self, sender: bytes, number: int, request: Request) -> None:
+        self.catch_up()
         reply, outputs = self._serve(request), self.runtime.outputs
         if isinstance(reply, Signal):
             reply.then(lambda late: outputs.append(Answer(sender, number, late)))

@@ -14,7 +14,7 @@ from pdkv.core.runtime.effects import Job, JobResult, LinkClusters, Measure, Unl
 from pdkv.doctor.findings import Finding
 from pdkv.driver.client import ControlClient
 from pdkv.driver.executor import Executor
-from pdkv.driver.workers import Workers
+from pdkv.driver.workers import Worker
 from pdkv.errors import PdkvError
 from pdkv.parse import Address, parse_address
 from pdkv.settings import Settings
@@ -147,7 +147,8 @@ class _Peer:
             fix = "mend this host's faults, or name a free NPU with --devices"
             yield Finding("FAIL", "link", f"this host cannot start the library: {error}", fix)
             return
-        workers = Workers("pdkv-doctor")
+        workers = Worker("pdkv-doctor")
+        workers.start()
         with contextlib.closing(ours):
             for rank in ranks:
                 check = f"rank {rank.layout.rank} link"
@@ -158,9 +159,9 @@ class _Peer:
                     fix = _LINK_FIXES["sim" if device == "cpu" else "npu"]
                     yield Finding("FAIL", check, f"{status}: {message}", fix)
                     break
-        workers.close(0.0)
+        workers.close()
 
-    def _link(self, ours: Executor, workers: Workers, rank: RankInfo) -> Outcome:
+    def _link(self, ours: Executor, workers: Worker, rank: RankInfo) -> Outcome:
         """Link, read and unlink as a decode agent does, so that the rank keeps nothing of us."""
         policy = self._settings.policy
         patience = policy._link_seconds + self._timeout

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import select
+import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
@@ -18,13 +19,16 @@ class Alarm:
 
     def __init__(self, descriptors: Iterable[int]) -> None:
         self.due = math.inf
+        self._reminded_by = 0.0
         with contextlib.ExitStack() as stack:
             self._epoll = stack.enter_context(select.epoll())
             self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             stack.callback(os.close, self._wakeup)
             self._timer = _native.make_timer()
             stack.callback(os.close, self._timer)
-            for descriptor in (self._wakeup, self._timer, *descriptors):
+            self._reminder = _native.make_timer()
+            stack.callback(os.close, self._reminder)
+            for descriptor in (self._wakeup, self._timer, self._reminder, *descriptors):
                 self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLET)
             self._resources = stack.pop_all()
 
@@ -39,6 +43,13 @@ class Alarm:
         """Only the first piece of work wakes a thread, which must then empty the inbox."""
         _native.post(inbox, work, self._wakeup)
 
+    def wake_within(self, seconds: float) -> None:
+        """For any thread, always with the same `seconds`."""
+        if (now := time.monotonic()) >= self._reminded_by:
+            with contextlib.suppress(OSError):  # it is closed
+                _native.set_timer(self._reminder, math.ceil(seconds * 1e9))
+            self._reminded_by = now + seconds
+
     def wake_at(self, due: float, now: float) -> None:
         """No later than `due`. An earlier time that was set before stands."""
         if self.due <= now:
@@ -48,5 +59,5 @@ class Alarm:
             _native.set_timer(self._timer, max(1, math.ceil((self.due - now) * 1e9)))
 
     def close(self) -> None:
-        self._wakeup = -1  # another thread may still call wake()
+        self._wakeup = self._reminder = -1  # another thread may still call wake()
         self._resources.close()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pdkv.control.messages import Reply, Request
 from pdkv.driver.loop import Loop
+from pdkv.driver.resources import naming_refusals
 from pdkv.settings import Settings
 
 
@@ -12,7 +13,8 @@ class ControlClient:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._loop = Loop(settings, "visitor", listen=False)
+        with naming_refusals():
+            self._loop = Loop(settings, "visitor", listen=False)
 
     def ask(self, addresses: Sequence[str], request: Request) -> list[Reply]:
         """Ask every `ip:port` at once. One that fails or is silent gives a Refusal in its place."""

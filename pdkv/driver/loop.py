@@ -17,7 +17,7 @@ from pdkv.control.keys import derive
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
 from pdkv.core.runtime.runtime import Runtime
-from pdkv.driver import switching
+from pdkv.driver import forks, switching
 from pdkv.driver.alarm import Alarm
 from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
@@ -40,7 +40,7 @@ _Task = tuple[Executor, Run]
 
 
 class Loop:
-    """Other threads `post` work to it, or enter it with `with` for a quick look at the node.
+    """Other threads `post` work to it and never take its lock, since a signal may stop them.
 
     A turn delivers the news, runs the node and sends what it asks for. All the loop's threads are
     alike: whichever hears some news takes the turn, and then runs the job that came of it. So a
@@ -50,6 +50,7 @@ class Loop:
 
     def __init__(self, settings: Settings, role: str, *, listen: bool = True) -> None:
         self.executor: Executor | None = None
+        self.depth = forks.depth
         with contextlib.ExitStack() as stack:
             self._endpoint = Endpoint([derive(secret) for secret in settings.secret])
             stack.callback(self._endpoint.close)
@@ -78,33 +79,30 @@ class Loop:
             raise
         self._alarm.wake()  # the first turn checks every socket
 
-    def __enter__(self) -> Node:
-        self._lock.acquire()
-        self._runtime.now = time.monotonic()
-        return self.node
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            if self._runtime.outputs:
-                self._alarm.wake()
-            if not self._stopping:
-                self._set_alarm()
-        finally:
-            self._lock.release()
-
     def post(self, work: Callable[[], object], awaited: Promise[Any] | None = None) -> None:
         """Run `work` in the next turn. If the loop ends first, `awaited` gets the cause."""
+        forks.check(self.depth)
         if awaited:
             self._awaited[awaited] = True
         self._alarm.post(self._inbox, work)
         if self._stopping:
-            self._abandon()
+            self._inbox.clear()
+            if awaited:
+                self.resolve(awaited, self.death())
+
+    def post_within(self, seconds: float, work: Callable[[], object]) -> None:
+        """Wake no thread now. `work` still runs before any later `ask`, `call` or request."""
+        self.node.arrivals.append(work)
+        self._alarm.wake_within(seconds)
+        self.hurry()
 
     def hurry(self) -> None:
         """A transfer is about to start, and the loop's first wake should be quick too."""
         if self._switch_interval:
             self._hurried_until = time.monotonic() + _LINGER
             switching.shorten(self, self._switch_interval)
+            if self._stopping:
+                switching.restore(self)
 
     def resolve(self, awaited: Promise[T], value: T | BaseException) -> None:
         if self._awaited.pop(awaited, False):
@@ -113,8 +111,27 @@ class Loop:
     def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run one of the core's coroutines, and wait for it."""
         result: Promise[T] = Promise()
-        self.post(lambda: self._runtime.spawn(start()).then(partial(self.resolve, result)), result)
+
+        def work() -> None:
+            self.node.catch_up()
+            self._runtime.spawn(start()).then(partial(self.resolve, result))
+
+        self.post(work, result)
         return result.result()
+
+    def ask(self, question: Callable[[], T]) -> T:
+        """Run it in the next turn, and wait; or run it here, once there are no more turns."""
+        answer: Promise[T] = Promise()
+
+        def work() -> None:
+            self.node.catch_up()
+            self.resolve(answer, question())
+
+        self.post(work, answer)
+        try:
+            return answer.result()
+        except AgentDeadError:
+            return question()
 
     def death(self, consequence: str = "") -> AgentDeadError:
         dead = self._runtime.dead
@@ -173,6 +190,7 @@ class Loop:
         runtime.now = now = time.monotonic()
         if now >= self._alarm.due:  # after a pause of this process, replies come before timeouts
             news = endpoint.descriptors
+        self.node.catch_up()
         while inbox:
             inbox.popleft()()
         endpoint.receive(news, self.node)
@@ -240,6 +258,7 @@ class Loop:
         switching.restore(self)
         self._tasks.clear()
         self._inbox.clear()
+        self.node.arrivals.clear()
         self._endpoint.close()
         self._alarm.wake()
 
@@ -257,6 +276,8 @@ class Loop:
 
 def _fresh_id(spare: list[str]) -> str:
     """Many are drawn at a time, since each draw is a system call that lets go of the GIL."""
-    if not spare:
-        spare += secrets.token_bytes(16 * 256).hex(" ", 16).split()
-    return spare.pop()
+    while True:
+        try:
+            return spare.pop()
+        except IndexError:  # not checked beforehand, since callers' threads draw too
+            spare += secrets.token_bytes(16 * 256).hex(" ", 16).split()

@@ -9,27 +9,37 @@ T = TypeVar("T")
 
 
 class Promise(Generic[T]):
-    """Unlike a Future it takes no lock to be set, so an interrupted waiter cannot block that."""
+    """Waiters share no lock, unlike a Future's, so one that is interrupted cannot block another."""
 
-    __slots__ = ("_callbacks", "_unset", "_value", "done")
+    __slots__ = ("_callbacks", "_value", "done")
 
     def __init__(self) -> None:
         self.done = False
         self._callbacks: list[Callable[[], object]] = []
-        self._unset = threading.Lock()
-        self._unset.acquire()
 
     def set(self, value: T | BaseException) -> None:
         """Once. An exception is raised by `result`."""
         self._value, self.done = value, True
-        self._unset.release()
-        if self._callbacks:
-            self._call_back()
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:  # its owner has just taken it back
+                return
+            try:
+                callback()
+            except Exception:
+                logging.getLogger("pdkv").exception("a callback could not be started")
+
+    def wait(self, seconds: float = -1) -> None:
+        if not self.done:
+            unset = threading.Lock()
+            unset.acquire()
+            self.then(unset.release)
+            if not unset.acquire(timeout=seconds):
+                self.forget(unset.release)
 
     def result(self) -> T:
-        if not self.done:
-            with self._unset:
-                pass
+        self.wait()
         if isinstance(self._value, BaseException):
             raise self._value
         return self._value
@@ -37,16 +47,13 @@ class Promise(Generic[T]):
     def then(self, callback: Callable[[], object]) -> None:
         """Call it once, on the thread that sets the value or on this one. It must not block."""
         self._callbacks.append(callback)
-        if self.done:
-            self._call_back()
+        if self.done and self.forget(callback):
+            callback()
 
-    def _call_back(self) -> None:
-        while True:
-            try:
-                callback = self._callbacks.pop(0)  # atomic, so two threads never get the same
-            except IndexError:
-                return
-            try:
-                callback()
-            except Exception:
-                logging.getLogger("pdkv").exception("a callback could not be started")
+    def forget(self, callback: Callable[[], object]) -> bool:
+        """False if it is too late."""
+        try:
+            self._callbacks.remove(callback)
+        except ValueError:
+            return False
+        return True

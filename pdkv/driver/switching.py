@@ -6,6 +6,7 @@ be interrupted. What a race undoes, the next call does again.
 """
 
 import math
+import os
 import sys
 
 _wanted: dict[object, float] = {}
@@ -23,10 +24,18 @@ def shorten(user: object, seconds: float) -> None:
 
 def restore(user: object) -> None:
     """Unless another agent still wants it short, or the program has set it since."""
-    if _wanted.pop(user, None) and not _wanted and (before := _changed[:]):
-        if _is_ours(sys.getswitchinterval(), before):
-            sys.setswitchinterval(before[0] + 1e-9)
+    _wanted.pop(user, None)
+    if not _wanted and (before := _changed[:]) and _is_ours(sys.getswitchinterval(), before):
+        sys.setswitchinterval(before[0] + 1e-9)
         _changed.clear()
+
+
+def _restore_in_child() -> None:
+    _wanted.clear()
+    restore(None)
+
+
+os.register_at_fork(after_in_child=_restore_in_child)
 
 
 def _is_ours(current: float, changed: list[float]) -> bool:

@@ -1,63 +1,72 @@
-"""Threads for calls that block."""
+"""A thread for calls that block."""
 
-import math
 import queue
 import threading
-import time
 from collections.abc import Callable
+from typing import TypeVar
 
-_IDLE_SECONDS = 5.0
+from pdkv.driver.promise import Promise
+
+T = TypeVar("T")
 
 
-class Workers:
-    """Grows so that no task waits behind a stuck one, and shrinks when idle.
+class Worker:
+    """Runs tasks in order. Handing one over is a single step, so a signal may land anywhere.
 
     Not a ThreadPoolExecutor, whose threads are joined at exit: a library call may never return.
     """
 
-    def __init__(self, name: str, limit: float = math.inf) -> None:
-        self._name = name
-        self._limit = limit
+    def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._threads: set[threading.Thread] = set()
-        self._spare = 0  # idle threads, less waiting tasks
+        self._ended = False
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
 
     def submit(self, task: Callable[[], object]) -> None:
-        """`task` must not raise."""
-        with self._lock:
-            if self._spare > 0 or len(self._threads) >= self._limit:
-                self._spare -= 1
-            else:
-                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                thread.start()
-                self._threads.add(thread)
-            self._tasks.put(task)
+        """`task` must not raise. After `close` it runs on this thread."""
+        self._tasks.put(task)
+        if self._ended:
+            self._finish()
+
+    def begin(self, task: Callable[[], T]) -> Promise[T]:
+        result: Promise[T] = Promise()
+
+        def run() -> None:
+            try:
+                result.set(task())
+            except BaseException as error:
+                result.set(error)
+
+        self.submit(run)
+        return result
+
+    def flush(self, seconds: float) -> None:
+        """Wait so long for the tasks that were submitted, unless one of them is asking."""
+        if self.running and self._thread is not threading.current_thread():
+            self.begin(lambda: None).wait(seconds)
+
+    def close(self) -> None:
+        """The thread ends after the tasks that it has."""
+        self._tasks.put(None)
 
     def _work(self) -> None:
-        while True:
-            try:
-                task = self._tasks.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if self._spare > 0:
-                        self._spare -= 1
-                        self._threads.discard(threading.current_thread())
-                        return
-                continue
-            if task is None:
-                return
+        while task := self._tasks.get():
             task()
             del task
-            with self._lock:
-                self._spare += 1
+        self._ended = True
+        self._finish()
 
-    def close(self, seconds: float) -> None:
-        """Let the tasks finish, and leave behind any thread that takes longer than `seconds`."""
-        with self._lock:
-            threads, self._threads, self._spare = self._threads, set(), 0
-            for _ in threads:
-                self._tasks.put(None)
-        deadline = time.monotonic() + seconds
-        for thread in threads - {threading.current_thread()}:
-            thread.join(max(0.0, deadline - time.monotonic()))
+    def _finish(self) -> None:
+        while True:
+            try:
+                task = self._tasks.get_nowait()
+            except queue.Empty:
+                return
+            if task:
+                task()

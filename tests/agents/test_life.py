@@ -127,7 +127,7 @@ def test_a_closed_agent_refuses_work_and_still_answers(prompt, decode):
 def test_close_wakes_a_thread_that_waits_for_releases(prompt):
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(prompt.released, 2 * PATIENCE)
-        eventually(lambda: prompt._news._waiters)
+        eventually(lambda: prompt._ledger._news._callbacks)
         prompt.close()
         assert waiting.result(PATIENCE) == []
 

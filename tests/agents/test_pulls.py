@@ -216,3 +216,14 @@ def test_what_is_read_from_a_dead_peer_s_reused_memory_does_not_count(keep, path
     result = decode.resume()
     assert not result.ok and WAVE <= result.loaded_tokens <= 2 * WAVE
     assert result.nbytes > result.loaded_tokens // 4 * decode.cache.block_bytes
+
+
+@pytest.mark.parametrize("skip", [TOKENS, TOKENS + 1, TOKENS + 5])
+@pytest.mark.parametrize("into", [INTO, [], pdkv.BlockPool(8)])
+def test_a_pull_with_nothing_left_to_load_reads_nothing(prompt, decode, skip, into):
+    decode.wipe()
+    result = decode.pull(prompt.put(), into=into, skip_tokens=skip).result()
+    assert (result.ok, result.loaded_tokens, result.nbytes) == (True, TOKENS, 0)
+    assert result.blocks == (INTO if into is INTO else [])
+    assert filled_with(decode.cache, range(decode.cache.num_blocks), UNTOUCHED)
+    assert prompt.ends() == {"req": "discarded"} and not any(decode._busy)

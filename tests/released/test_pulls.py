@@ -66,7 +66,9 @@ def test_the_two_sides_may_have_any_staging(sides, there, here):
 
 def test_an_old_reader_recomputes_an_offer_that_needs_a_feature(old, new):
     prompt, decode = new(Prompt), old(Decode)
-    with prompt._loop as node:
-        ticket = node.desk.offer("req", BLOCKS, TOKENS, PromptDigest(None, None), needs=("future",))
+    terms = "req", BLOCKS, TOKENS, PromptDigest(None, None)
+    offer = prompt._node.desk.draft({}, *terms, needs=("future",))
+    prompt._ledger.enter(prompt._node.desk, offer)
+    ticket = offer.ticket
     assert decode.load(ticket.to_dict(), "req", INTO) == ("FEATURE_NOT_ENABLED", 0)
     assert prompt.ended() == {"req": "discarded"}

@@ -5,7 +5,7 @@ from typing import Any
 from pdkv.core.decode.progress import Progress
 from pdkv.core.policy import EFFECTS, Action
 from pdkv.core.runtime.attempts import Attempts
-from pdkv.core.runtime.effects import FreeBlocks, JobResult, TakeBlocks, Zero
+from pdkv.core.runtime.effects import FreeBlocks, TakeBlocks, Zero
 from pdkv.core.runtime.kernel import Semaphore, Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome, Status
@@ -25,6 +25,7 @@ class Destination:
         self._runtime = runtime
         self._pool = pool
         self._dry: Outcome | None = None
+        self._taking: Signal[int] | None = None
         self.changed: Signal[None] = Signal(runtime)
         if pool is None:
             self.blocks, self.own, self.goal = blocks, 0, min(total, len(blocks))
@@ -51,19 +52,19 @@ class Destination:
             ask = action is Action.RECLAIM and ask_at is not None and runtime.now >= ask_at
             if ask:
                 ask_at = runtime.now + _ASK_AGAIN
-            taking = runtime.jobs.start(TakeBlocks(self._pool, short, ask))
-            await runtime.wait(taking, stopped)
+                # It takes nothing, so a pull may end without it: the owner's code may never return.
+                asking = runtime.jobs.start(TakeBlocks(self._pool, short, True))
+                await runtime.wait(asking, stopped)
+                if stopped.done:
+                    break
+                if not asking.value.outcome.ok:
+                    runtime.note("error", f"reclaim failed: {asking.value.outcome.message}")
+            self._taking = runtime.spawn(self._take(short))
+            taken = await self._taking
             if stopped.done:
-                taking.then(self._give_back)
                 break
-            taken = taking.value.value or []
-            self.blocks += taken
-            if not taking.value.outcome.ok:
-                runtime.note("error", f"reclaim failed: {taking.value.outcome.message}")
-            if len(taken) < short and (taken or ask_at is None):
-                dry = Outcome(
-                    Status.NO_FREE_BLOCK, f"the pool is {short - len(taken)} blocks short"
-                )
+            if taken < short and (taken or ask_at is None):
+                dry = Outcome(Status.NO_FREE_BLOCK, f"the pool is {short - taken} blocks short")
                 if EFFECTS[action].again:
                     attempts.record(dry, action)
                 else:
@@ -72,9 +73,14 @@ class Destination:
             changed.set(None)
             if ask_at is None or (ask and taken):
                 ask_at = runtime.now
-            elif len(taken) < short:
+            elif taken < short:
                 await runtime.wait(stopped, seconds=_POLL)
         turns.give()
+
+    async def _take(self, count: int) -> int:
+        taken = (await self._runtime.jobs.start(TakeBlocks(self._pool, count, False))).value or []
+        self.blocks += taken
+        return len(taken)
 
     async def clean_up(self, progress: Progress) -> bool:
         """Zero what was written but does not count, since a stray NaN survives a recompute.
@@ -82,6 +88,8 @@ class Destination:
         Then free the blocks that are not needed. False if the blocks are lost.
         """
         runtime = self._runtime
+        if self._taking:
+            await runtime.finishes(self._taking, "taking blocks")
         if written := self.blocks[progress.verified : progress.touched]:
             zero = runtime.jobs.start(Zero(written))
             if not await runtime.finishes(zero, "zeroing blocks") or not zero.value.outcome.ok:
@@ -92,7 +100,3 @@ class Destination:
                 runtime.jobs.start(FreeBlocks(self._pool, spare)), "freeing blocks"
             )
         return True
-
-    def _give_back(self, late: JobResult) -> None:
-        if late.value:
-            self._runtime.jobs.start(FreeBlocks(self._pool, late.value))

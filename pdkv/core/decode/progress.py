@@ -21,7 +21,7 @@ class Progress(Struct, frozen=True):
     @classmethod
     def start(cls, num_tokens: int, block_size: int, skip_tokens: int) -> "Progress":
         total = -(-num_tokens // block_size)
-        first = min(skip_tokens // block_size, total)
+        first = total if skip_tokens >= num_tokens else skip_tokens // block_size
         return cls(num_tokens, block_size, total, first, first, first)
 
     def touch(self, stop: int) -> "Progress":

@@ -1,7 +1,7 @@
 """The lease desk: an engine's offers. While an offer is here, its blocks are as they were."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pdkv.control import messages
@@ -44,8 +44,16 @@ class Desk:
         self._ended: OrderedDict[str, tuple[str, tuple[str, ...]]] = OrderedDict()
         self.idle = runtime.resolved(None)  # set while there is no offer
 
-    def offer(
+    def offer(self, *terms: Any, **more: Any) -> Ticket:
+        """`draft` and `add` in one step."""
+        offer = self.draft(self._by_request, *terms, **more)
+        if offer.request_id not in self._by_request:
+            self.add(offer)
+        return offer.ticket
+
+    def draft(
         self,
+        existing: Mapping[str, Offer],
         request_id: str,
         blocks: list[int],
         num_tokens: int,
@@ -53,29 +61,33 @@ class Desk:
         readers: int | None = 1,
         ready: object = None,
         needs: tuple[str, ...] = (),
-    ) -> Ticket:
+    ) -> Offer:
+        """A new offer, or the shared prefix that it repeats. Any thread may call this."""
         runtime = self._runtime
-        if first := self._by_request.get(request_id):
+        if first := existing.get(request_id):
             return self._offer_again(first, blocks, num_tokens, prompt, readers)
-        if len(self._offers) >= limits.OFFERS:
+        if len(existing) >= limits.OFFERS:
             raise AgentUnhealthyError(
                 f"{limits.OFFERS} offers are open, which is the limit; wait for released()",
                 reason="overloaded",
-                details={"offers_open": len(self._offers)},
+                details={"offers_open": len(existing)},
             )
         name, now, shared = runtime.fresh_id(), runtime.now, readers is None
         terms = num_tokens, self._lease, shared, prompt.digest(name, num_tokens)
         ticket = Ticket(TICKET_VERSION, self._address, self.incarnation, name, *terms)
         life = now, now + self._lease, Signal[None](runtime), OPEN if ready is None else WRITING
-        offer = Offer(request_id, blocks, ticket, needs, Readers(readers), *life)
+        return Offer(request_id, blocks, ticket, needs, Readers(readers), *life, ready=ready)
+
+    def add(self, offer: Offer) -> None:
+        runtime = self._runtime
         if not self._offers:
             self.idle = Signal(runtime)
-        self._offers[name] = self._by_request[request_id] = offer
+        self._offers[offer.ticket.offer] = self._by_request[offer.request_id] = offer
+        offer.made, offer.expiry = runtime.now, runtime.now + self._lease
         offer.timer = runtime.after(self._lease, lambda: self._expire(offer))
         runtime.counters.offers += 1
-        if ready is not None:
-            runtime.spawn(self._await_event(offer, ready))
-        return ticket
+        if offer.state is WRITING:
+            runtime.spawn(self._await_event(offer, offer.ready))
 
     def _offer_again(
         self,
@@ -84,7 +96,7 @@ class Desk:
         num_tokens: int,
         prompt: PromptDigest,
         readers: int | None,
-    ) -> Ticket:
+    ) -> Offer:
         if readers is not None or first.readers.limit is not None:
             raise InvalidArgumentError(
                 f"request {first.request_id!r} is already on offer; use a new id, or wait for "
@@ -104,7 +116,7 @@ class Desk:
                 "offer; revoke it and wait for released(), or use a new id",
                 status=Status.PREFIX_ALREADY_EXIST,
             )
-        return ticket
+        return first
 
     async def _await_event(self, offer: Offer, event: object) -> None:
         outcome = await self._runtime.events.wait_for(event, offer.written)

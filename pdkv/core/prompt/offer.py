@@ -101,6 +101,7 @@ class Offer(Struct):
     written: Signal[None]  # set when it is no longer WRITING, or has ended
     state: OfferState
     timer: Timer | None = None
+    ready: object = None  # the event that it is WRITING until
 
     @property
     def ending(self) -> str | None:

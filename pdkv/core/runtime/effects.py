@@ -65,7 +65,7 @@ class Zero(Struct):
 
 
 class TakeBlocks(Struct):
-    """Gives up to `count` blocks."""
+    """Gives up to `count` blocks; or with `reclaim` gives none, and asks the owner for them."""
 
     pool: Any
     count: int

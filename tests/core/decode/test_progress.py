@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 from pdkv.core.decode.progress import Progress
 
 
-@pytest.mark.parametrize(("skip", "first"), [(0, 0), (15, 0), (16, 1), (39, 2), (48, 3), (999, 3)])
-def test_only_whole_blocks_are_skipped(skip, first):
+@pytest.mark.parametrize(
+    ("skip", "first"), [(0, 0), (15, 0), (16, 1), (39, 2), (40, 3), (45, 3), (48, 3), (999, 3)]
+)
+def test_whole_blocks_are_skipped_or_else_everything(skip, first):
     progress = Progress.start(40, 16, skip)
     assert (progress.first, progress.total, progress.complete) == (first, 3, first == 3)
     assert progress.skipped_tokens == progress.loaded_tokens == min(16 * first, 40)
