@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pdkv import parse
+from pdkv import futile, parse
 from pdkv.core.policy import Policy, parse_policy
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import WILDCARD, Address, invalid, is_loopback, parse_choice, unknown_name
@@ -104,10 +104,12 @@ class Settings:
     read_cost: float | None = None
     policy: Policy = dataclasses.field(default_factory=Policy)
     switch_interval: float = 0.0002
+    _first_engine: int = dataclasses.field(default=0, repr=False)  # the port of a pool's engine 0
 
     @classmethod
     def load(cls, /, **given: Any) -> "Settings":
         """The given values, else the PDKV_* variables, else the defaults. None is not given."""
+        first_engine = given.pop("_first_engine", 0)  # from for_engine() or for_rank()
         for name in given.keys() - _PARSERS:
             raise unknown_name("setting", name, _PARSERS)
         arguments = {name: (name, value) for name, value in given.items() if value is not None}
@@ -122,7 +124,11 @@ class Settings:
             name.removesuffix("_file"): _PARSERS[name](source, value)
             for name, (source, value) in chosen.items()
         }
-        return cls(**values)
+        listen = values.get("listen", cls.listen)
+        settings = cls(**values, _first_engine=first_engine or listen.port)
+        for warning in futile.in_settings(settings):
+            warnings.warn(warning, stacklevel=1)  # from one place, so Python shows it once
+        return settings
 
     def __post_init__(self) -> None:
         if self.host == WILDCARD:

@@ -2,10 +2,11 @@
 
 import atexit
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from pdkv import errors
+from pdkv import errors, futile
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
 from pdkv.control.messages import MAX_NAME
@@ -47,6 +48,10 @@ class Agent:
             with naming_refusals():
                 self._life.start()
                 self._life.begin(start).result()
+            if self._cache:
+                pulls = self._role == "decode"
+                for warning in futile.with_cache(self._settings, self._cache._layout, pulls):
+                    warnings.warn(warning, stacklevel=1)
         except BaseException:
             closed = self._life.begin(self._close)
             self._life.close()

@@ -62,7 +62,8 @@ class DataDist:
         device_id = loading.select_device(cache.device)
         role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
         host = loading.listen_host(settings) if serves or self.hixl else None
-        for tries, self.port in enumerate(free_ports(host, settings.ports) if host else [0]):
+        ports = settings.ports, settings._first_engine
+        for tries, self.port in enumerate(free_ports(host, *ports) if host else [0]):
             generated = loading.options_for(
                 library,
                 settings.backend_options,

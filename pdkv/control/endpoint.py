@@ -58,12 +58,19 @@ class Endpoint:
 
     def __init__(self, keys: Sequence[Keys]) -> None:
         self._keys = keys
-        self._context = zmq.Context()
         self._dialled: dict[str, _Dialled] = {}
         self._addresses: dict[bytes, str] = {}
         self._names = itertools.count()
         self._requests: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         self._replies: dict[bytes, list[tuple[int, Any]]] = defaultdict(list)
+        self._context = zmq.Context()
+        try:
+            self._open_sockets(keys)
+        except BaseException:
+            self._context.destroy()
+            raise
+
+    def _open_sockets(self, keys: Sequence[Keys]) -> None:
         self._server, self._client = self._socket(zmq.ROUTER), self._socket(zmq.ROUTER)
         # The core decides when to dial again, but a first failure must still be reported.
         self._client.setsockopt(zmq.RECONNECT_IVL, 60_000)
@@ -89,13 +96,16 @@ class Endpoint:
         socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 5)
         return socket
 
-    def listen(self, address: Address, ports: range | None) -> int:
+    def listen(self, address: Address, ports: range | None, first_engine: int = 0) -> int:
         """Serve on `address`, or with port 0 on a free one of `ports`, and return the port."""
-        for port in [address.port] if address.port else free_ports(address.host, ports):
+        host = address.host
+        for port in [address.port] if address.port else free_ports(host, ports, first_engine):
             try:
                 self._server.bind(f"tcp://{address.host}:{port}")
                 return port
             except zmq.ZMQError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise
                 cause = zmq.strerror(error.errno or 0)
         raise InvalidArgumentError(
             f"cannot listen on port {address.port} of {address.host}: {cause}; "

@@ -17,7 +17,7 @@ from pdkv.control.keys import derive
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
 from pdkv.core.runtime.runtime import Runtime
-from pdkv.driver import forks, switching
+from pdkv.driver import forks, resources, switching
 from pdkv.driver.alarm import Alarm
 from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
@@ -52,9 +52,11 @@ class Loop:
         self.executor: Executor | None = None
         self.depth = forks.depth
         with contextlib.ExitStack() as stack:
+            resources.make_sure_of_room()
             self._endpoint = Endpoint([derive(secret) for secret in settings.secret])
             stack.callback(self._endpoint.close)
-            port = self._endpoint.listen(settings.listen, settings.ports) if listen else 0
+            where = settings.listen, settings.ports, settings._first_engine
+            port = self._endpoint.listen(*where) if listen else 0
             self._alarm = Alarm(self._endpoint.descriptors)
             stack.callback(self._alarm.close)
             self._resources = stack.pop_all()
@@ -140,7 +142,7 @@ class Loop:
 
     def _add_thread(self) -> None:
         thread = threading.Thread(target=self._work, name=f"pdkv-{self.node.role}", daemon=True)
-        thread.start()
+        resources.start(thread)
         self._threads.add(thread)
         self._free.add(thread)
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from pdkv.driver import resources
 from pdkv.driver.promise import Promise
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        resources.start(self._thread)
 
     @property
     def running(self) -> bool:

@@ -9,7 +9,7 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
-from tests.engines import UNTOUCHED, Event, eventually, filled_with, holds
+from tests.engines import UNTOUCHED, Event, byte_views, eventually, filled_with, holds
 from tests.remote import Remote
 from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, WAVE, Decode, Prompt
 
@@ -227,3 +227,14 @@ def test_a_pull_with_nothing_left_to_load_reads_nothing(prompt, decode, skip, in
     assert result.blocks == (INTO if into is INTO else [])
     assert filled_with(decode.cache, range(decode.cache.num_blocks), UNTOUCHED)
     assert prompt.ends() == {"req": "discarded"} and not any(decode._busy)
+
+
+@each_path
+def test_what_the_last_block_holds_past_the_last_token(keep, prompt, path):
+    decode = keep(Decode(path=path))
+    prompt.prefill("req", BLOCKS, TOKENS + 2)
+    assert decode.load(prompt.offer("req", BLOCKS, TOKENS)).ok
+    if path == "direct":
+        assert holds(decode.cache, "req", INTO, range(TOKENS, TOKENS + 2))
+    else:
+        assert all((view[INTO[-1], 2:] == UNTOUCHED).all() for *_, view in byte_views(decode.cache))
