@@ -154,7 +154,8 @@ class Worker:
     def _check(self, result, request, ticket, skip, own, wrong):
         memory, loaded = self.memory, result.loaded_tokens
         skipped, kept = skip // memory.block_size, -(-loaded // memory.block_size)
-        first = skipped * memory.block_size
+        skipped = kept if skip >= ticket["num_tokens"] else skipped
+        first = min(skipped * memory.block_size, loaded)
         found = memory.read(own[skipped:kept] if own else result.blocks)[:, : loaded - first]
         right = memory.right(request, first, loaded)
         if found.shape != right.shape or result.recompute != range(loaded, ticket["num_tokens"]):

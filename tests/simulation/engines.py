@@ -232,7 +232,8 @@ class DecodeEngine(Engine):
         attempt = f"{process.node.holds.name}-{next(self._attempts)}"
         skip = world.random.randrange(ticket.num_tokens + size) if world.chance(0.2) else 0
         order = Order(ticket, Reader(name, rank, len(self.shape), attempt), [], 3.0, skip)
-        first, total = skip // size, -(-ticket.num_tokens // size)
+        total = -(-ticket.num_tokens // size)
+        first = total if skip >= ticket.num_tokens else skip // size
         if world.chance(0.2):
             order.pool = process.pool
         else:
@@ -299,7 +300,8 @@ class DecodeEngine(Engine):
 
     def _check(self, device, request, order, result):
         size, num_tokens, loaded = self.block_size, order.ticket.num_tokens, result.loaded_tokens
-        start = min(order.skip_tokens // size * size, num_tokens)
+        start = num_tokens if order.skip_tokens >= num_tokens else order.skip_tokens // size * size
+        require(start < num_tokens or not result.nbytes, "no late write", "nothing was to load")
         require(
             (loaded == num_tokens or loaded % size == 0)
             and loaded >= start
