@@ -24,6 +24,7 @@ from pdkv.errors import (
 from pdkv.settings import Settings
 from pdkv.status import Status
 from pdkv.ticket import Ticket
+from pdkv.weights import sample_weights
 
 __version__ = "0.1.0"
 
@@ -52,4 +53,5 @@ __all__ = [
     "Status",
     "Ticket",
     "TicketHolder",
+    "sample_weights",
 ]

@@ -42,6 +42,11 @@ def _parse_secrets(name: str, value: object) -> tuple[bytes, ...]:
 
 
 def _read_secrets(name: str, value: Any) -> tuple[bytes, ...]:
+    return _parse_secrets(*_read_text(name, value))
+
+
+def _read_text(name: str, value: Any) -> tuple[str, str]:
+    """What to call the file in an error, and its text."""
     path = Path(str(value).strip()).expanduser()
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -51,7 +56,14 @@ def _read_secrets(name: str, value: Any) -> tuple[bytes, ...]:
         raise InvalidArgumentError(f"{name}: cannot read {str(path)!r}: {error.strerror}") from None
     except ValueError:
         raise InvalidArgumentError(f"{name}: {str(path)!r} is not UTF-8 text") from None
-    return _parse_secrets(f"{name} ({path})", text)
+    return f"{name} ({path})", text
+
+
+def _parse_text(name: str, value: object) -> str:
+    # JSON turns a name such as 42 into a number.
+    if isinstance(value, bool) or not isinstance(value, str | int | Path) or not str(value).strip():
+        raise invalid(name, value, "text that is not empty")
+    return str(value).strip()
 
 
 def _parse_backend(name: str, value: object) -> object:
@@ -83,6 +95,8 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "read_cost": partial(parse.parse_seconds, zero=True),
     "policy": parse_policy,
     "switch_interval": _parse_interval,
+    "weights": _parse_text,
+    "weights_file": _parse_text,
 }
 _VARIABLES = {f"PDKV_{name.upper()}": name for name in _PARSERS}
 
@@ -104,6 +118,8 @@ class Settings:
     read_cost: float | None = None
     policy: Policy = dataclasses.field(default_factory=Policy)
     switch_interval: float = 0.0002
+    weights: str | None = None
+    weights_file: str | None = None
     _first_engine: int = dataclasses.field(default=0, repr=False)  # the port of a pool's engine 0
 
     @classmethod
@@ -114,14 +130,15 @@ class Settings:
             raise unknown_name("setting", name, _PARSERS)
         arguments = {name: (name, value) for name, value in given.items() if value is not None}
         variables = _from_environment()
-        if arguments.keys() & {"secret", "secret_file"}:
-            variables = {name: v for name, v in variables.items() if not name.startswith("secret")}
         chosen = variables | arguments
-        if "secret" in chosen and "secret_file" in chosen:
-            both = f"{chosen['secret'][0]} and {chosen['secret_file'][0]}"
-            raise InvalidArgumentError(f"{both} are both set; keep one")
+        for pair in (("secret", "secret_file"), ("weights", "weights_file")):
+            if arguments.keys() & pair:
+                chosen = {n: v for n, v in chosen.items() if n in arguments or n not in pair}
+            if chosen.keys() >= set(pair):
+                both = " and ".join(chosen[name][0] for name in pair)
+                raise InvalidArgumentError(f"{both} are both set; keep one")
         values: dict[str, Any] = {
-            name.removesuffix("_file"): _PARSERS[name](source, value)
+            name.replace("secret_file", "secret"): _PARSERS[name](source, value)
             for name, (source, value) in chosen.items()
         }
         listen = values.get("listen", cls.listen)
@@ -151,6 +168,12 @@ class Settings:
                 f"{address} is not loopback, so it needs a secret (secret=, PDKV_SECRET or "
                 "PDKV_SECRET_FILE), or insecure=True on a network that you trust"
             )
+
+    def weights_name(self) -> str | None:
+        """The operator's name for the weights, if any. `weights_file` is read at every call."""
+        if self.weights_file:
+            return _parse_text(*_read_text("weights_file", self.weights_file))
+        return self.weights
 
     def for_engine(self, index: int) -> dict[str, Any]:
         """The keyword arguments for engine `index` of a pool: it listens on PORT + index."""

@@ -17,6 +17,7 @@ TICKET_VERSION = 1
 _signed_fields = operator.attrgetter(
     "version", "address", "incarnation", "offer", "num_tokens", "lease", "shared", "digest"
 )
+_HINTS = ("identity", "linger")
 
 _Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
 _OptionalId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
@@ -34,10 +35,14 @@ class Ticket(msgspec.Struct, frozen=True):
     shared: bool = False
     digest: _OptionalId = ""
     signature: _OptionalId = ""
+    # Hints, which are not signed. They save a reader a pull; the desk has the last word.
+    identity: Annotated[str, Meta(max_length=4096)] = ""
+    linger: Annotated[float, Meta(ge=0, lt=1e9)] = 0.0
 
     def to_dict(self) -> dict[str, Any]:
         """The ticket as plain JSON values."""
-        return msgspec.structs.asdict(self)
+        fields = msgspec.structs.asdict(self)
+        return {name: value for name, value in fields.items() if value or name not in _HINTS}
 
     @staticmethod
     def from_dict(fields: object) -> "Ticket":

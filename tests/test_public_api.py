@@ -1,16 +1,22 @@
 """Public names are kept for good. To add one: python -m tests.test_public_api"""
 
+import ast
 import enum
 import inspect
+import re
+import subprocess
 from pathlib import Path
 
 import click
+import pytest
 
 import pdkv
 import pdkv.cli
 import pdkv.sim
 from pdkv.sim.census import InstanceInfo, LinkInfo
 from pdkv.sim.faults import Injection
+from tests import ROOT
+from tests.released import COMMIT
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 RETURNED = {
@@ -72,6 +78,56 @@ def surface():
 
 def test_the_public_names_are_those_of_the_snapshot():
     assert list(surface()) == SNAPSHOT.read_text().splitlines()
+
+
+def parameters(line):
+    """Each parameter of a line's call, as its name, kind and default."""
+    arguments = (
+        ast.parse(f"def call({line.rpartition('().')[2].partition('(')[2]}: pass").body[0].args
+    )
+    positional = [*arguments.posonlyargs, *arguments.args]
+    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+    kinds = [*range(len(positional)), *["keyword"] * len(arguments.kwonlyargs)]
+    found = zip(
+        positional + arguments.kwonlyargs, kinds, defaults + arguments.kw_defaults, strict=True
+    )
+    rest = {"*": arguments.vararg, "**": arguments.kwarg}
+    return {(each.arg, kind, default and ast.unparse(default)) for each, kind, default in found} | {
+        (stars, stars, "") for stars, each in rest.items() if each
+    }
+
+
+def still_works(released, today):
+    """Whether a line is the released one, or the same call with more optional parameters."""
+    name = re.match(r"(.*\(\)\.)?[^(]*", released)[0]
+    if released == today or not (released.endswith(")") and today.startswith(f"{name}(")):
+        return released == today
+    old, new = (parameters(re.sub(r"<[^<>]*>", "...", line)) for line in (released, today))
+    return old <= new and all(default is not None for _, _, default in new - old)
+
+
+def test_nothing_that_was_released_is_gone():
+    command = ["git", "show", f"{COMMIT}:tests/public_api.txt"]
+    released, today = subprocess.check_output(command, cwd=ROOT, text=True), list(surface())
+    missing = set(released.splitlines()) - set(today)
+    assert [old for old in missing if not any(still_works(old, new) for new in today)] == []
+
+
+@pytest.mark.parametrize(
+    ("today", "works"),
+    [
+        ("f(a, b=1, *, c=2, d=None)", True),
+        ("f(a, b=1, d=0, *, c=2)", True),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, d=0, b=1, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f(a, b=1)", False),
+        ("g(a, b=1, *, c=2)", False),
+    ],
+)
+def test_a_call_may_gain_only_optional_parameters(today, works):
+    assert still_works("f(a, b=1, *, c=2)", today) == works
 
 
 if __name__ == "__main__":

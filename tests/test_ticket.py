@@ -1,5 +1,6 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -41,7 +42,8 @@ def test_a_ticket_survives_a_router_that_makes_every_number_a_float(ticket):
 def test_an_altered_ticket_is_refused_or_means_the_same(ticket, field, value):
     ticket = signed(ticket, KEY)
     try:
-        assert admit(ticket.to_dict() | {field: value}, [KEY], insecure=False) == ticket
+        admitted = admit(ticket.to_dict() | {field: value}, [KEY], insecure=False)
+        assert msgspec.structs.replace(admitted, identity="", linger=0.0) == ticket  # only hints
     except InvalidArgumentError as error:
         assert len(str(error)) < 1000
 

@@ -16,6 +16,7 @@ from pdkv.driver.executor import Executor
 from pdkv.driver.loop import Loop
 from pdkv.driver.resources import naming_refusals
 from pdkv.driver.workers import Worker
+from pdkv.identity import parse_identity
 from pdkv.parse import invalid, parse_address, parse_seconds
 from pdkv.settings import Settings
 from pdkv.status import Status
@@ -117,6 +118,12 @@ class Agent:
 
     def _check_process(self) -> None:
         forks.check(self._depth)
+
+    def _identity(self, given: object) -> dict[str, str]:
+        identity = parse_identity(given)
+        if "weights" not in identity and (name := self._settings.weights_name()):
+            identity |= parse_identity({"weights": name})
+        return identity
 
     def _check_ready(self) -> None:
         forks.check(self._depth)

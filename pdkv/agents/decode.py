@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -107,13 +107,15 @@ class DecodeAgent(Holding):
         context: bytes | None = None,
         after: object = None,
         timeout: float | None = None,
+        identity: Mapping[str, str] | None = None,
     ) -> Pull:
         """Start loading a ticket's KV, and return at once. The pull spends the ticket.
 
         `into[i]` receives the prompt's i-th block; or blocks come from a BlockPool. `request_id`
         names the reader: the same on every rank of an engine, and new for each attempt.
         `skip_tokens` are there already. If `tokens` or `context` is given, both must be the
-        offer's. `after` is a device event to wait for before writing.
+        offer's, as must each part of `identity` that the offer has too. `after` is a device event
+        to wait for before writing.
         """
         layout, pool = self._layout, into if isinstance(into, BlockPool) else None
         blocks = [] if pool else parse_blocks("into", into, layout.num_blocks)
@@ -131,7 +133,7 @@ class DecodeAgent(Holding):
         skip = parse_int("skip_tokens", skip_tokens)
         seconds = self._settings.policy.pull_timeout
         seconds = seconds if timeout is None else parse_seconds("timeout", timeout)
-        prompt = PromptDigest(tokens, context)
+        prompt, parts = PromptDigest(tokens, context), self._identity(identity)
         parse_event("after", after)
         self._check_ready()
 
@@ -147,7 +149,7 @@ class DecodeAgent(Holding):
         progress = Progress.start(admitted.num_tokens, layout.block_size, skip)
         reader = Reader(name, layout.rank, layout.world_size, attempt)
         refusal = None if prompt.matches(admitted) else _OTHER_PROMPT
-        order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal)
+        order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal, identity=parts)
         written = blocks[progress.first : progress.total]
         return self._launch(lambda end: self._puller.pull(order, end), attempt, written, pool)
 

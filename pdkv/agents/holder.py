@@ -1,11 +1,15 @@
 """Looking after the tickets of requests that are still in a queue."""
 
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pdkv.agents.agent import Agent
 from pdkv.errors import InvalidArgumentError
+from pdkv.identity import differing_from_hint
 from pdkv.ticket import PromptDigest, Ticket, admit
+
+log = logging.getLogger("pdkv")
 
 
 class Holding(Agent):
@@ -16,15 +20,32 @@ class Holding(Agent):
         return admit(ticket, self._ticket_keys, self._settings.insecure)
 
     def check(
-        self, ticket: object, *, tokens: Sequence[int] | None = None, context: bytes | None = None
+        self,
+        ticket: object,
+        *,
+        tokens: Sequence[int] | None = None,
+        context: bytes | None = None,
+        identity: Mapping[str, str] | None = None,
     ) -> Ticket | None:
-        """The ticket, if it is well formed, trusted and for this prompt. It asks no one."""
-        prompt = PromptDigest(tokens, context)
+        """The ticket, if it is well formed, trusted and for this prompt. It asks no one.
+
+        If the ticket shows that a part of `identity` differs, the log names that part.
+        """
+        prompt, parts = PromptDigest(tokens, context), self._identity(identity)
+        admitted = self._trusted(ticket)
+        if not (admitted and prompt.matches(admitted)):
+            return None
+        if part := differing_from_hint(parts, admitted.offer, admitted.identity):
+            message = "a ticket from %s is refused: %r differs, and is '%s' here"
+            log.warning(message, admitted.address, part, parts[part])
+            return None
+        return admitted
+
+    def _trusted(self, ticket: object) -> Ticket | None:
         try:
-            admitted = self._admit(ticket)
+            return self._admit(ticket)
         except InvalidArgumentError:
             return None
-        return admitted if prompt.matches(admitted) else None
 
     def hold(self, ticket: object) -> None:
         """Keep the offer from expiring until it is pulled or discarded."""
@@ -35,7 +56,7 @@ class Holding(Agent):
         self._post(self._node.discard, ticket)
 
     def _post(self, work: Callable[[Ticket], None], ticket: object) -> None:
-        if admitted := self.check(ticket):
+        if admitted := self._trusted(ticket):
             self._loop.post(lambda: work(admitted))
 
 

@@ -1,6 +1,6 @@
 """The prompt side: it offers finished KV, and gets the blocks back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pdkv.agents.agent import Agent, parse_event, parse_request_id
@@ -64,17 +64,23 @@ class PromptAgent(Agent):
         context: bytes | None = None,
         ready: object = None,
         readers: int | None = 1,
+        identity: Mapping[str, str] | None = None,
+        linger: float | None = None,
     ) -> Ticket:
         """Put a prompt's blocks on offer. Leave them as they are until `released()` names them.
 
         `tokens` and `context` go into the ticket as one digest. `ready` is a device event that
         must pass before anyone reads. `readers=None` makes a shared prefix, which stays until it
-        is revoked.
+        is revoked; or with `linger`, an offer that ends that long after its last reader has left.
+        `identity` names what made the KV, and a reader that names a part otherwise is refused.
         """
         parse_request_id(request_id)
         num_tokens = parse_int("num_tokens", num_tokens, 1)
         readers = None if readers is None else parse_int("readers", readers, 1)
-        prompt = PromptDigest(tokens, context)
+        if linger is not None and readers is not None:
+            raise InvalidArgumentError("linger= is for any number of readers; add readers=None")
+        seconds = 0.0 if linger is None else parse_seconds("linger", linger)
+        prompt, parts = PromptDigest(tokens, context), self._identity(identity)
         if prompt.tokens is not None and len(prompt.tokens) < num_tokens:
             raise InvalidArgumentError(
                 f"num_tokens is {num_tokens}, but tokens= has only {len(prompt.tokens)}"
@@ -96,7 +102,17 @@ class PromptAgent(Agent):
                 status=Status.SEQ_LEN_OVER_LIMIT,
             )
         while True:  # again, if another thread offers the same request meanwhile
-            offer = desk.draft(ledger.open, request_id, ids, num_tokens, prompt, readers, ready)
+            offer = desk.draft(
+                ledger.open,
+                request_id,
+                ids,
+                num_tokens,
+                prompt,
+                readers,
+                ready,
+                identity=parts,
+                linger=seconds,
+            )
             keys, new = self._ticket_keys, offer.blocks is ids
             ticket = signed(offer.ticket, keys[0]) if keys else offer.ticket
             try:

@@ -89,6 +89,7 @@ class Claim(_Message, frozen=True, tag="Claim"):
     num_tokens: int
     digest: str
     features: tuple[str, ...] = ()
+    identity: dict[_Name, _Name] = {}  # compared where the offer has the same part
 
 
 class Confirm(_Message, frozen=True, tag="Confirm"):
@@ -113,6 +114,7 @@ class Hold(_Message, frozen=True, tag="Hold"):
 
     incarnation: str
     offer: str
+    holder: _Name = ""  # the same as in its Discard
 
 
 class Discard(_Message, frozen=True, tag="Discard"):

@@ -27,6 +27,7 @@ FIELDS = {
     "offer": names,
     "holder": names,
     "digest": st.just(""),
+    "identity": st.dictionaries(names, names),
     **dict.fromkeys(["release", "anywhere"], st.booleans()),
     "siblings": st.integers(1, 3),
     "features": st.just(messages.FEATURES) | st.just(()),

@@ -41,10 +41,10 @@ class Desk(_Offers, pdkv.PromptAgent):
 
 
 class Decode(_Device, pdkv.DecodeAgent):
-    def load(self, ticket, request, into, **terms):
+    def load(self, ticket, request, into, reader=None, **terms):
         """The status and the loaded tokens, after a check of every byte of the cache."""
         for _, _, view in byte_views(self.cache):
             view[...] = UNTOUCHED
-        result = self.pull(ticket, into=into, request_id=request, **terms).result()
+        result = self.pull(ticket, into=into, request_id=reader or request, **terms).result()
         assert_sound(self.cache, request, into, result)
         return result.status.name, result.loaded_tokens

@@ -72,3 +72,21 @@ def test_an_old_reader_recomputes_an_offer_that_needs_a_feature(old, new):
     ticket = offer.ticket
     assert decode.load(ticket.to_dict(), "req", INTO) == ("FEATURE_NOT_ENABLED", 0)
     assert prompt.ended() == {"req": "discarded"}
+
+
+def test_an_identity_is_not_compared_with_a_side_that_has_none(old, new):
+    pairs = (old(Prompt), new(Decode, weights="v2")), (new(Prompt, weights="v1"), old(Decode))
+    for prompt, decode in pairs:
+        prompt.prefill("req", BLOCKS, TOKENS)
+        assert decode.load(prompt.ticket("req", BLOCKS, TOKENS), "req", INTO) == LOADED
+        assert prompt.ended() == {"req": "pulled"}
+
+
+def test_old_readers_share_an_offer_that_lingers(old, new):
+    prompt, decode = new(Prompt, secret="s"), old(Decode, secret="s")
+    prompt.prefill("req", BLOCKS, TOKENS)
+    ticket = prompt.ticket("req", BLOCKS, TOKENS, readers=None, linger="1h")
+    decode.hold(ticket)
+    assert decode.load(ticket, "req", INTO) == LOADED
+    assert decode.load(ticket, "req", INTO, reader="another") == LOADED
+    assert prompt.released() == []

@@ -16,6 +16,7 @@ from tests.simulation.world import Process, require
 
 LAYERS, HEADS = 2, 2
 _NO_PROMPT = PromptDigest(None, None)
+_WEIGHTS = {"weights": "v1"}
 # Each is the (layers, heads) of an engine's ranks.
 SHAPES = {
     "one device": [(range(2), range(2))],
@@ -134,10 +135,10 @@ class PromptEngine(Engine):
         if process.device:
             self.nap(process, lambda: self.start_rank(process))
 
-    def offer(self, request, num_tokens, readers, deliver):
-        self.desk.step(self._offer, request, num_tokens, readers, deliver)
+    def offer(self, request, num_tokens, readers, deliver, linger=0.0):
+        self.desk.step(self._offer, request, num_tokens, readers, deliver, linger)
 
-    def _offer(self, request, num_tokens, readers, deliver):
+    def _offer(self, request, num_tokens, readers, deliver, linger):
         world, process, node = self.world, self.desk, self.desk.node
         count = -(-num_tokens // self.block_size)
         if node.state is not State.READY or not node.desk or node.desk.retired:
@@ -165,7 +166,11 @@ class PromptEngine(Engine):
             world.after(world.random.random() * 0.02, prefill)
         else:
             prefill()
-        ticket = node.desk.offer(str(request), blocks, num_tokens, _NO_PROMPT, readers, ready)
+        # An old desk would ignore the reader's identity, as it does when it has none of its own.
+        terms = {"identity": {} if self.old else _WEIGHTS, "linger": linger}
+        ticket = node.desk.offer(
+            str(request), blocks, num_tokens, _NO_PROMPT, readers, ready, **terms
+        )
         if readers is None or world.chance(0.04):
             world.after(world.random.expovariate(20), process.step, self._revoke, node, request)
         world.after(0, deliver, ticket)
@@ -232,6 +237,8 @@ class DecodeEngine(Engine):
         attempt = f"{process.node.holds.name}-{next(self._attempts)}"
         skip = world.random.randrange(ticket.num_tokens + size) if world.chance(0.2) else 0
         order = Order(ticket, Reader(name, rank, len(self.shape), attempt), [], 3.0, skip)
+        updated = world.hostility and request % 29 == 0
+        order.identity = {"weights": "v2"} if updated else _WEIGHTS
         total = -(-ticket.num_tokens // size)
         first = total if skip >= ticket.num_tokens else skip // size
         if world.chance(0.2):
@@ -310,6 +317,8 @@ class DecodeEngine(Engine):
             "token order",
             result,
         )
+        if order.identity != _WEIGHTS and order.ticket.identity and not self.old:
+            require(loaded == start, "no wrong byte", f"request {request} has other weights' KV")
         first, kept = -(-start // size), -(-loaded // size)
         blocks = result.blocks if order.pool else order.blocks[first:kept]
         require(len(blocks) == kept - first, "token order", result)

@@ -5,6 +5,7 @@ import itertools
 import pdkv
 from pdkv.core.node import State
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
+from tests.simulation.pools import LINGER, check_holds
 from tests.simulation.world import World, require
 
 _ARRIVALS = 0.02  # mean seconds between requests
@@ -42,7 +43,10 @@ class Fleet:
             self.world.after(random.expovariate(1 / _ARRIVALS), self._arrive)
             request, readers = next(self._requests), random.choice((1,) * 8 + (2, None))
             deliver = lambda ticket: self._route(request, ticket, readers)  # noqa: E731
-            random.choice(self.prompts).offer(request, random.randint(1, 24), readers, deliver)
+            linger = LINGER if readers == 2 and request % 2 else 0.0
+            random.choice(self.prompts).offer(
+                request, random.randint(1, 24), readers, deliver, linger
+            )
 
     def _route(self, request, ticket, readers):
         world, random = self.world, self.world.random
@@ -119,6 +123,7 @@ class Fleet:
         world.run(0.09)
         wanted = len(healthy) * sum(len(decode.processes) for decode in self.decodes)
         require([r.ok for r in results] == [True] * wanted, "no hang", f"after healing: {results}")
+        check_holds(self, healthy[0], self._requests)
 
     def _request(self, prompt, decode, on_result):
         request = next(self._requests)

@@ -18,6 +18,8 @@ class Slots(Area):
 
 
 def as_sent(process, message):
+    if isinstance(message, Claim):
+        message = replace(message, identity={})
     if isinstance(message, Attach | Claim | Welcome):
         return replace(message, features=())
     if isinstance(message, Staged):
@@ -27,6 +29,8 @@ def as_sent(process, message):
 
 def as_heard(message):
     """It ignores the fields that it does not know."""
+    if isinstance(message, Claim):
+        return replace(message, identity={})
     if isinstance(message, Welcome):
         return Welcome(message.incarnation, tuple(replace(r, features=()) for r in message.ranks))
     if isinstance(message, Staged):

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from pdkv.core.decode.destination import Destination
+from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.transfer import Transfer
@@ -94,6 +95,18 @@ BUGS = {
     "an offer that nobody comes for never expires": (
         Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
         + "\n        pass\n    elif False:", "no leak",
+    ),
+    "a reader with other weights is admitted": (
+        Desk._claim, "claim.identity):", "{}):", "other weights",
+    ),
+    "an offer that lingers does not wait for those who hold it": (
+        Desk._linger, ", *offer.readers.holders.values()", "", "holds last",
+    ),
+    "an offer lingers for a whole lease": (
+        Desk._linger, "offer.ticket.linger", "self._lease", "lingers after",
+    ),
+    "a hold is renewed no sooner after a silence": (
+        Holds._renew, "pause = asked + min(", "pause = asked + 3 * max(", "holds last",
     ),
     "a silent reader is never reaped": (
         Rank._unlink_when_gone, "linked.silence", "1e5", "no leak",

@@ -1,10 +1,9 @@
 """Keeps the offers of waiting requests from expiring, and lets go of those that are not wanted."""
 
-from pdkv.control.messages import Discard, Hold
+from pdkv.control.messages import Discard, Hold, outcome_of
 from pdkv.core import limits
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
-from pdkv.core.runtime.watch import Watch
 from pdkv.status import Status
 from pdkv.ticket import Ticket
 
@@ -42,7 +41,20 @@ class Holds:
             self._runtime.requests.send(ticket.address, request)
 
     async def _renew(self, ticket: Ticket, dropped: Signal[None]) -> None:
-        request, every = Hold(ticket.incarnation, ticket.offer), ticket.lease / RENEWALS
-        watch = Watch(self._runtime, ticket.address, request, RENEWALS + 1, _UNANSWERED)
-        if await watch.until_lost(0, max(every, _FASTEST_RENEWAL), dropped):
+        """Until the desk refuses, or has been silent for so long that the offer has expired."""
+        runtime, request = self._runtime, Hold(ticket.incarnation, ticket.offer, self.name)
+        every = max(ticket.lease / RENEWALS, _FASTEST_RENEWAL)
+        renewed = runtime.now
+        while not dropped.done:
+            asked = runtime.now
+            status = outcome_of(await runtime.requests.send(ticket.address, request)).status
+            if status is Status.SUCCESS:
+                renewed, pause = runtime.now, every
+            elif status in _UNANSWERED and asked < renewed + ticket.lease:
+                # A desk that comes back in the lease's last moment must find a renewal waiting.
+                pause = asked + min(every, runtime.policy.call_timeout) - runtime.now
+            else:
+                break
+            await runtime.wait(dropped, seconds=max(pause, 0.0))
+        if not dropped.done:
             self.drop(ticket)

@@ -16,8 +16,14 @@ class Lease:
     """Its requests are given up when the pull is `stopped`."""
 
     def __init__(
-        self, runtime: Runtime, ticket: Ticket, reader: Reader, stopped: Signal[Outcome]
+        self,
+        runtime: Runtime,
+        ticket: Ticket,
+        reader: Reader,
+        stopped: Signal[Outcome],
+        identity: dict[str, str],
     ) -> None:
+        self._identity = identity
         self.blocks: list[int] = []  # the prompt side's, once claimed
         self._runtime, self._ticket, self._stopped = runtime, ticket, stopped
         self._names = ticket.incarnation, ticket.offer, reader
@@ -25,7 +31,9 @@ class Lease:
 
     async def claim(self, ranks: Sequence[RankInfo]) -> Outcome:
         ticket, send = self._ticket, self._runtime.requests.send
-        claim = messages.Claim(*self._names, ticket.num_tokens, ticket.digest, messages.FEATURES)
+        claim = messages.Claim(
+            *self._names, ticket.num_tokens, ticket.digest, messages.FEATURES, self._identity
+        )
         while isinstance(
             reply := await self.answer(send(ticket.address, claim), 0), messages.NotReady
         ):

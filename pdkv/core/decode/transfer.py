@@ -40,6 +40,7 @@ class Order(Struct):
     pool: Any = None
     after: object = None
     refusal: Outcome | None = None  # why it must not be tried at all
+    identity: dict[str, str] = {}
 
 
 class Transfer:
@@ -51,7 +52,7 @@ class Transfer:
         self._stopped: Signal[Outcome] = Signal(runtime)
         self._distrust: Outcome | None = None
         self._attempts = Attempts(runtime, f"request {order.reader.name!r}")
-        self._lease = Lease(runtime, order.ticket, order.reader, self._stopped)
+        self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         size = puller.layout.block_size
         self._progress = Progress.start(order.ticket.num_tokens, size, order.skip_tokens)
         self._into = Destination(runtime, order.blocks, order.pool, self._progress)

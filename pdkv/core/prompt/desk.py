@@ -12,10 +12,12 @@ from pdkv.core.prompt.offer import Offer, OfferState, Readers, Released
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
+from pdkv.identity import differing, hint
 from pdkv.status import Status
 from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
 
 _READY_PATIENCE = 0.02  # far below any call timeout, so that a slow event is not a silent desk
+_ANY_NUMBER = 65536  # of readers, for an offer that lingers
 WRITING, OPEN, REVOKED = OfferState
 
 
@@ -61,11 +63,14 @@ class Desk:
         readers: int | None = 1,
         ready: object = None,
         needs: tuple[str, ...] = (),
+        identity: dict[str, str] | None = None,
+        linger: float = 0.0,
     ) -> Offer:
         """A new offer, or the shared prefix that it repeats. Any thread may call this."""
-        runtime = self._runtime
+        runtime, identity = self._runtime, identity or {}
+        readers = _ANY_NUMBER if linger else readers
         if first := existing.get(request_id):
-            return self._offer_again(first, blocks, num_tokens, prompt, readers)
+            return self._offer_again(first, blocks, num_tokens, prompt, readers, identity)
         if len(existing) >= limits.OFFERS:
             raise AgentUnhealthyError(
                 f"{limits.OFFERS} offers are open, which is the limit; wait for released()",
@@ -74,9 +79,12 @@ class Desk:
             )
         name, now, shared = runtime.fresh_id(), runtime.now, readers is None
         terms = num_tokens, self._lease, shared, prompt.digest(name, num_tokens)
-        ticket = Ticket(TICKET_VERSION, self._address, self.incarnation, name, *terms)
+        names = TICKET_VERSION, self._address, self.incarnation, name
+        ticket = Ticket(*names, *terms, identity=hint(identity, name), linger=linger)
         life = now, now + self._lease, Signal[None](runtime), OPEN if ready is None else WRITING
-        return Offer(request_id, blocks, ticket, needs, Readers(readers), *life, ready=ready)
+        return Offer(
+            request_id, blocks, ticket, needs, Readers(readers), *life, identity, ready=ready
+        )
 
     def add(self, offer: Offer) -> None:
         runtime = self._runtime
@@ -96,6 +104,7 @@ class Desk:
         num_tokens: int,
         prompt: PromptDigest,
         readers: int | None,
+        identity: dict[str, str],
     ) -> Offer:
         if readers is not None or first.readers.limit is not None:
             raise InvalidArgumentError(
@@ -104,12 +113,12 @@ class Desk:
                 status=Status.REPEAT_REQUEST,
             )
         ticket = first.ticket
-        again = blocks, num_tokens, prompt.digest(ticket.offer, num_tokens)
+        again = blocks, num_tokens, prompt.digest(ticket.offer, num_tokens), identity
         reuse = self._runtime.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
         if (
             first.state is REVOKED
             or not reuse
-            or again != (first.blocks, ticket.num_tokens, ticket.digest)
+            or again != (first.blocks, ticket.num_tokens, ticket.digest, first.identity)
         ):
             raise InvalidArgumentError(
                 f"the shared prefix {first.request_id!r} exists and cannot be reused for this "
@@ -143,6 +152,8 @@ class Desk:
             return self._claim(offer, request)
         if isinstance(request, messages.Hold):
             if self._renew(offer):
+                if offer.ticket.linger:
+                    offer.readers.holders[request.holder] = offer.expiry
                 return DONE
             return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is no longer renewed")
         if isinstance(request, Confirm):
@@ -163,10 +174,12 @@ class Desk:
         return DONE
 
     def _too_late(self, request: DeskRequest) -> Reply:
-        self._runtime.counters.late_messages += 1
+        reason, confirmed = self._ended.get(request.offer, ("unknown", ()))
+        # A scheduler ends its hold with a Discard even when its workers have pulled.
+        if not (reason == "pulled" and isinstance(request, messages.Discard)):
+            self._runtime.counters.late_messages += 1
         if request.incarnation != self.incarnation:
             return refuse(Status.KV_CACHE_NOT_EXIST, "it has restarted since it made the offer")
-        reason, confirmed = self._ended.get(request.offer, ("unknown", ()))
         if isinstance(request, Confirm) and request.release and request.reader.attempt in confirmed:
             return DONE  # our first answer was lost
         if reason in ("pulled", "discarded"):
@@ -177,6 +190,9 @@ class Desk:
         ticket, attempt = offer.ticket, claim.reader.attempt
         if (claim.num_tokens, claim.digest) != (ticket.num_tokens, ticket.digest):
             return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is for other tokens")
+        if part := differing(offer.identity, claim.identity):
+            values = f"'{offer.identity[part]}' in the offer, '{claim.identity[part]}' in the pull"
+            return refuse(Status.KV_CACHE_NOT_EXIST, f"{part!r} differs: {values}")
         for feature in offer.needs:
             if feature not in claim.features:
                 cause = f"the offer needs the feature {feature!r}; upgrade the decode side"
@@ -225,11 +241,21 @@ class Desk:
         if offer.expiry > runtime.now:
             offer.timer = runtime.after(offer.expiry - runtime.now, lambda: self._expire(offer))
         else:
-            self._release(offer, "revoked" if offer.state is REVOKED else "expired")
+            self._release(offer, offer.lapse)
 
     def _release_if_finished(self, offer: Offer) -> None:
         if reason := offer.ending:
             self._release(offer, reason)
+        elif offer.ticket.linger and offer.readers.seats and offer.readers.all_left:
+            self._linger(offer)
+
+    def _linger(self, offer: Offer) -> None:
+        """Its last reader has left. It waits a little for another, and for those who hold it."""
+        assert offer.timer
+        offer.timer.cancel()
+        soon = self._runtime.now + offer.ticket.linger
+        offer.expiry = max([soon, *offer.readers.holders.values()])
+        self._expire(offer)
 
     def _release(self, offer: Offer, reason: str) -> None:
         del self._offers[offer.ticket.offer], self._by_request[offer.request_id]

@@ -39,6 +39,7 @@ class Readers(Struct):
     claims: dict[str, float] = {}  # attempts reading now, and until when
     confirmed: list[str] = []  # attempts that released it while it was held
     ever_claimed: bool = False
+    holders: dict[str, float] = {}  # those who will come for an offer that lingers, and until when
 
     def admit(self, reader: Reader) -> Refusal | None:
         """Seat the reader, unless that would harm those who came first."""
@@ -62,6 +63,7 @@ class Readers(Struct):
     def report(self, reader: Reader) -> bool:
         """The reader will read no more. False if that is no news."""
         self.claims.pop(reader.attempt, None)
+        self.holders.pop(reader.attempt.partition("-")[0], None)
         if self.admit(reader):
             return False
         if self.limit is not None:
@@ -70,6 +72,7 @@ class Readers(Struct):
 
     def give_up_seat(self, holder: str) -> bool:
         """Take one unclaimed seat out of use, unless this holder has had one."""
+        self.holders.pop(holder, None)
         pulled = any(
             attempt.startswith(holder)
             for seat in self.seats.values()
@@ -78,10 +81,17 @@ class Readers(Struct):
         return not pulled and self.report(Reader(holder, 0, 1, holder))
 
     @property
+    def all_left(self) -> bool:
+        """Whether all who have come so far have finished."""
+        return all(len(seat.reported) == seat.world_size for seat in self.seats.values())
+
+    @property
     def all_done(self) -> bool:
-        return len(self.seats) == self.limit and all(
-            len(seat.reported) == seat.world_size for seat in self.seats.values()
-        )
+        return len(self.seats) == self.limit and self.all_left
+
+    @property
+    def result(self) -> str:
+        return "pulled" if self.ever_claimed else "discarded"
 
 
 class OfferState(Enum):
@@ -100,6 +110,7 @@ class Offer(Struct):
     expiry: float
     written: Signal[None]  # set when it is no longer WRITING, or has ended
     state: OfferState
+    identity: dict[str, str]
     timer: Timer | None = None
     ready: object = None  # the event that it is WRITING until
 
@@ -108,6 +119,11 @@ class Offer(Struct):
         """The reason to release it now, if there is one."""
         if self.state is OfferState.REVOKED:
             return None if self.readers.claims else "revoked"
-        if self.readers.all_done:
-            return "pulled" if self.readers.ever_claimed else "discarded"
-        return None
+        return self.readers.result if self.readers.all_done else None
+
+    @property
+    def lapse(self) -> str:
+        """The reason to release it once its time is up."""
+        if self.state is OfferState.REVOKED:
+            return "revoked"
+        return self.readers.result if self.ticket.linger and self.readers.all_left else "expired"

@@ -1,6 +1,5 @@
 """The one way to watch a peer: ask it the same thing again and again, and count its silences."""
 
-from collections.abc import Collection
 from typing import Any
 
 from pdkv.control.messages import Refusal, Reply, Request
@@ -13,25 +12,18 @@ SILENT = (Status.WAIT_PROC_TIMEOUT,)
 
 
 class Watch:
-    """A failure with a status in `excused` counts only if it is the `misses`-th in a row."""
+    """Silence counts as a failure only when it has come MISSES times in a row."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        address: str,
-        request: Request,
-        misses: int = MISSES,
-        excused: Collection[Status] = SILENT,
-    ) -> None:
+    def __init__(self, runtime: Runtime, address: str, request: Request) -> None:
         self._runtime, self._address, self._request = runtime, address, request
-        self._misses, self._excused, self._missed = misses, excused, 0
+        self._missed = 0
 
     async def ask(self) -> Reply | None:
         """The reply, or None for a failure that does not count yet."""
         reply = await self._runtime.requests.send(self._address, self._request)
-        excused = isinstance(reply, Refusal) and reply.outcome.status in self._excused
-        self._missed = self._missed + 1 if excused else 0
-        return None if 0 < self._missed < self._misses else reply
+        silent = isinstance(reply, Refusal) and reply.outcome.status in SILENT
+        self._missed = self._missed + 1 if silent else 0
+        return None if 0 < self._missed < MISSES else reply
 
     async def until_lost(self, first: float, every: float, stop: Signal[Any]) -> Outcome | None:
         """Ask after `first` seconds and then every so often. The failure, or None if stopped."""

@@ -1,0 +1,44 @@
+"""What engines in a pool count on, checked in a fleet that has become calm."""
+
+from tests.simulation.world import require
+
+LINGER = 0.01
+
+
+def _offer(fleet, prompt, request, linger=0.0):
+    tickets = []
+    prompt.offer(request, 7, 1, tickets.append, linger)
+    fleet.world.run(0.01)
+    return tickets[0]
+
+
+def _loads(fleet, decode, request, ticket):
+    results = []
+    decode.pull(request, ticket, results.append)
+    fleet.world.run(0.09)
+    return [result.ok for result in results] == [True] * len(decode.processes)
+
+
+def check_holds(fleet, prompt, requests):
+    """`prompt` and the decode engines are healthy, and linked."""
+    world, (first, second, _) = fleet.world, fleet.decodes
+    holder, lease = second.processes[0], prompt.lease / prompt.desk.rate
+
+    request = next(requests)
+    ticket = _offer(fleet, prompt, request, LINGER)
+    holder.step(holder.node.hold, ticket)
+    world.run(0.005)
+    loaded = [_loads(fleet, decode, request, ticket) for decode in (first, second)]
+    require(all(loaded), "holds last", f"two samples: {loaded}")
+    world.run(0.05)
+    require(str(request) not in prompt.offers, "no leak", "an offer lingers after its last reader")
+
+    if prompt.lease >= 1 and holder.rate >= prompt.desk.rate:
+        request = next(requests)
+        holder.step(holder.node.hold, _offer(fleet, prompt, request))
+        world.run(0.005)
+        cut = frozenset((holder.address, prompt.desk.address))
+        world.cuts.add(cut)
+        world.after(0.4 * lease, world.cuts.discard, cut)
+        world.run(2 * lease)
+        require(str(request) in prompt.offers, "holds last", "a short silence ended a hold")
