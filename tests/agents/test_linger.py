@@ -17,7 +17,7 @@ def test_it_admits_one_reader_after_another(keep, prompt, decode):
 
 
 def test_it_ends_after_its_last_reader_and_waits_for_one_that_holds_it(keep, decode):
-    prompt, late = keep(Prompt(lease="1h")), keep(Decode())
+    prompt, late = keep(Prompt(lease="5m")), keep(Decode())
     ticket = prompt.put(**BRIEFLY)
     late.hold(ticket)
     assert late.load(prompt.put("first", ELSEWHERE), "first").ok  # so the hold has arrived
@@ -29,7 +29,7 @@ def test_it_ends_after_its_last_reader_and_waits_for_one_that_holds_it(keep, dec
 
 
 def test_it_waits_for_every_rank_of_a_reader(keep, decode):
-    prompt, ranks = keep(Prompt(lease="1h")), [keep(Decode(shard(n, 2))) for n in range(2)]
+    prompt, ranks = keep(Prompt(lease="5m")), [keep(Decode(shard(n, 2))) for n in range(2)]
     ticket = prompt.put(**BRIEFLY)
     assert ranks[0].load(ticket, request_id="r").ok
     assert decode.load(prompt.put("witness", ELSEWHERE, **BRIEFLY), "witness").ok

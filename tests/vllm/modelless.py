@@ -1,7 +1,8 @@
 """vLLM's real scheduler and the real connectors, around a stand-in for the model.
 
-The stand-in writes a number for each layer, head and token that depends on the whole prefix. At
-every step it checks each number that the scheduler believes to be computed.
+The stand-in writes a number for each layer, head and token that depends on the whole prefix,
+the weights and the adapter. At every step it checks each number that the scheduler believes to be
+computed.
 """
 
 import copy
@@ -9,6 +10,7 @@ import functools
 import itertools
 import time
 import zlib
+from unittest import mock
 
 import torch
 from vllm import SamplingParams
@@ -24,12 +26,14 @@ from vllm.config import (
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.plugins import load_general_plugins
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -40,6 +44,7 @@ from tests.vllm.pair import BLOCK, SETTINGS
 
 LAYERS = ["model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn"]
 HEADS = 3
+TOKENS = range(1000, 1200)
 _ids = itertools.count()
 
 load_general_plugins()
@@ -72,7 +77,22 @@ def request(tokens, parameters=None, *, max_tokens=3, sampling=None, **more):
     return Request(name, list(tokens), params, None, block_hasher=hasher, **more)
 
 
+def image(digest):
+    position = PlaceholderRange(offset=4, length=8)
+    return {"mm_features": [MultiModalFeatureSpec(None, "image", digest, position)]}
+
+
+def serve(prompt, decode, *requests):
+    for each in requests:
+        decode.add(each)
+    decode.drain()
+    prompt.drain()
+    assert all(each.status == RequestStatus.FINISHED_LENGTH_CAPPED for each in requests)
+
+
 class Engine:
+    """`model` replaces fields of the ModelConfig; `late` does so once the scheduler exists."""
+
     def __init__(
         self,
         role,
@@ -84,12 +104,15 @@ class Engine:
         max_num_seqs=8,
         on_failure="recompute",
         groups=None,
+        prefix_caching=True,
+        model=None,
+        late=None,
         **settings,
     ):
         self.config = config = VllmConfig(
-            model_config=model_config(),
+            model_config=copy.copy(model_config()),
             device_config=DeviceConfig("cpu"),
-            cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
+            cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=prefix_caching),
             parallel_config=ParallelConfig(),
             scheduler_config=SchedulerConfig(
                 max_num_seqs=max_num_seqs,
@@ -104,11 +127,16 @@ class Engine:
                 kv_connector_extra_config=SETTINGS | {"staging_bytes": "8MiB"} | settings,
             ),
         )
+        vars(config.model_config).update(model or {})
         config.cache_config.num_gpu_blocks = num_blocks
         caches = specs.KVCacheConfig(num_blocks, [], groups or [cache_group(LAYERS)])
         self.scheduler = Scheduler(
             config, caches, StructuredOutputManager(config), block_size=BLOCK
         )
+        vars(config.model_config).update(late or {})
+        self.core = EngineCore.__new__(EngineCore)  # for the calls that an operator makes
+        self.core.vllm_config, self.core.model_executor = config, mock.Mock()
+        self.weights, self.adapters = 1, {}  # what the model's numbers depend on
         parallel = config.parallel_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
         parallel.data_parallel_index = index
@@ -124,7 +152,11 @@ class Engine:
             handshakes[stage, rank] = worker.get_handshake_metadata()
             for (name, tensor), (at, head) in itertools.product(layers.items(), enumerate(heads)):
                 self._heads.append((tensor[:, at], LAYERS.index(name) * HEADS + head))
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
+        try:
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
+        except Exception:
+            self.__exit__()
+            raise
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._stats = Stats()
         self.scheduler.connector.get_kv_connector_stats = self._keep_stats
@@ -149,6 +181,8 @@ class Engine:
 
     def step(self):
         plan = self.scheduler.schedule()
+        for worker in self.workers:
+            worker.bind_connector_metadata(plan.kv_connector_metadata)
         ids = list(plan.num_scheduled_tokens)
         sampled = [self._run(name, count) for name, count in plan.num_scheduled_tokens.items()]
         outputs = [copy.copy(EMPTY_MODEL_RUNNER_OUTPUT) for _ in self.workers]
@@ -168,7 +202,6 @@ class Engine:
 
     @staticmethod
     def _hooks(worker, plan):
-        worker.bind_connector_metadata(plan.kv_connector_metadata)
         worker.start_load_kv(None)
         worker.wait_for_save()
         sent, received = worker.get_finished(plan.finished_req_ids)
@@ -185,7 +218,8 @@ class Engine:
         stop, tokens = running.num_computed_tokens, list(running.all_token_ids)
         start = stop - count
         self.computed += max(0, min(stop, running.num_prompt_tokens) - start)
-        seed = zlib.crc32(repr(running.cache_salt).encode())
+        adapter = running.lora_request and self.adapters[running.lora_request.lora_int_id]
+        seed = zlib.crc32(repr((running.cache_salt, self.weights, adapter)).encode())
         sums = itertools.accumulate(
             tokens[:stop], lambda so_far, token: zlib.crc32(b"%d" % token, so_far), initial=seed
         )

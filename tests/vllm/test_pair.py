@@ -140,8 +140,8 @@ def test_a_ticket_that_is_malformed_or_for_another_salt_loads_nothing(pair, mixe
         for bad in (None, 7, "text", [], good["pdkv"] | {"num_tokens": {}}):
             assert pair.decoded(body | {"kv_transfer_params": good | {"pdkv": bad}}) == expected
         assert pair.decoded(ticketed | {"cache_salt": "another tenant"}) == expected
-    assert (grown["pulls"], grown["unusable_tickets"]) == (0, 6)
-    assert grown["offers_released:discarded"] == 1
+        assert pair.decoded(ticketed) == expected  # none of them gave the offer back
+    assert (grown["pulls"], grown["unusable_tickets"]) == (1, 6)
 
 
 def test_a_rejected_request_gives_the_offer_back(pair):

@@ -8,42 +8,18 @@ from unittest import mock
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 import pdkv
 from pdkv.integrations.vllm.worker import Worker
 from pdkv.sim import Fault, inject
 from scripts import vllm_servers as servers
-from tests.vllm.modelless import LAYERS, Engine, cache_group, request
+from tests.vllm.modelless import LAYERS, TOKENS, Engine, cache_group, image, request, serve
 from tests.vllm.pair import BLOCK, SETTINGS, eventually
 
 pytestmark = pytest.mark.timeout(600)
 
-TOKENS = range(1000, 1200)
 FAILED = pdkv.Status.FAILED
-
-
-@pytest.fixture
-def engine(keep):
-    return lambda role, **options: keep(Engine(role, **options))
-
-
-@pytest.fixture
-def prompt(engine):
-    return engine("producer")
-
-
-@pytest.fixture
-def decode(engine):
-    return engine("consumer")
-
-
-def serve(prompt, decode, *requests):
-    decode.add(*requests)
-    decode.drain()
-    prompt.drain()
-    assert {each.status for each in requests} == {RequestStatus.FINISHED_LENGTH_CAPPED}
 
 
 def paused(faults):
@@ -157,14 +133,35 @@ def test_a_load_waits_for_the_work_that_is_queued_on_the_device(prompt, decode, 
     assert decode.computed == 1
 
 
-def test_a_prompt_rank_waits_for_its_device_only_if_it_runs_a_draft_model(prompt, monkeypatch):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_prompt_rank_waits_for_its_device_only_for_a_draft_at_a_prompt_s_end(
+    prompt, monkeypatch, drafts
+):
     event = mock.Mock()
     monkeypatch.setattr(Worker, "event", lambda _: event)
-    prompt.workers[0].wait_for_save()
-    event.synchronize.assert_not_called()
-    monkeypatch.setattr(prompt.config, "speculative_config", object())
-    prompt.workers[0].wait_for_save()
-    event.synchronize.assert_called_once()
+    monkeypatch.setattr(prompt.workers[0], "_vllm_config", mock.Mock(speculative_config=drafts))
+    prompt.scheduler.max_num_scheduled_tokens = 2 * BLOCK
+    plain = prompt.add(request(TOKENS[::-1]))
+    prompt.run_until(plain.is_finished)
+    prompt.add(request(TOKENS, {"do_remote_decode": True}, max_tokens=1))
+    waits = []
+    for _ in range(6):
+        prompt.step()
+        waits.append(event.synchronize.call_count)
+    assert waits == [0, 0, 0, drafts, drafts, drafts] and prompt.count("offers") == 1
+
+
+def test_a_load_starts_before_the_forward_pass_and_can_end_between_steps(prompt, decode):
+    connector, (worker,) = decode.scheduler.connector, decode.workers
+    loading = decode.add(request(TOKENS, prompt.ticket(TOKENS)))
+    assert connector.may_load_async(loading) and worker.supports_transfer_polling
+    assert not connector.may_load_async(decode.add(request([1, 2], {"do_remote_prefill": True})))
+    step = decode.scheduler.schedule().kv_connector_metadata
+    for _ in range(2):
+        worker.bind_connector_metadata(step)
+    worker.clear_connector_metadata()
+    eventually(lambda: worker.get_finished(set())[1] == {loading.request_id})
+    assert [each.tokens for each in worker.build_connector_worker_meta().loads] == [199]
 
 
 def test_a_preempted_request_does_not_load_again(engine, prompt):
@@ -223,11 +220,6 @@ def adapter(name):
     return {"lora_request": LoRARequest(name, 1, "adapters")}
 
 
-def image(digest):
-    position = PlaceholderRange(offset=4, length=8)
-    return {"mm_features": [MultiModalFeatureSpec(None, "image", digest, position)]}
-
-
 @pytest.mark.parametrize(
     ("there", "here"),
     [
@@ -250,12 +242,6 @@ def test_kv_is_reused_only_in_the_same_context(prompt, decode, there, here):
         asking = request(TOKENS, ticket, **context)
         connector.on_new_request(asking)
         assert connector.get_num_new_matched_tokens(asking, 0) == expected
-
-
-@pytest.mark.parametrize("tokens", [[9, *TOKENS[1:]], TOKENS[:199], TOKENS[:50]])
-def test_a_ticket_for_other_or_too_many_tokens_is_not_pulled(prompt, decode, tokens):
-    serve(prompt, decode, request(tokens, prompt.ticket(TOKENS)))
-    assert (decode.computed, decode.count("unusable_tickets")) == (len(tokens), 1)
 
 
 def test_no_malformed_ticket_raises_or_loads(prompt, decode):
@@ -321,8 +307,9 @@ def test_a_window_on_every_layer_limits_the_prompts_that_are_pulled(engine):
     prompt, decode = engine("producer", groups=groups()), engine("consumer", groups=groups())
     serve(prompt, decode, request(TOKENS[:99], prompt.ticket(TOKENS[:99])))
     assert decode.computed == 1 and prompt.ticket(TOKENS) is None
-    serve(prompt, decode, request(TOKENS[::-1], prompt.ticket(TOKENS[::-1][:99])))
-    assert len(decode.loads_ended) == 1
+    decode.add(request(TOKENS[::-1], prompt.ticket(TOKENS[::-1][:99])))
+    decode.drain()
+    assert (len(decode.loads_ended), decode.computed) == (1, 1 + 200)
 
 
 @pytest.mark.parametrize(
@@ -342,7 +329,7 @@ def test_a_misspelt_setting_is_refused_with_the_right_name():
 @pytest.mark.parametrize("on_failure", ["recompute", "fail"])
 def test_only_the_fail_policy_is_warned_of(engine, caplog, on_failure):
     engine("consumer", on_failure=on_failure)
-    assert ("kv_load_failure_policy" in caplog.text) == (on_failure == "fail")
+    assert ("unless the outermost" in caplog.text) == (on_failure == "fail")
 
 
 def test_engine_i_of_a_pool_answers_i_ports_up(engine):

@@ -7,6 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 import pdkv
 from pdkv.integrations.vllm import layout, versions
+from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.messages import Handshake, Report, Step
 from pdkv.integrations.vllm.metrics import Prometheus, Stats
 from pdkv.integrations.vllm.scheduler import Loads, Offers, Prompts
@@ -44,6 +45,7 @@ class PdkvConnector(KVConnectorBase_V1):
         self._prompt_side = transfer.is_kv_producer
         self._stats = Stats()
         self._side: Offers | Loads | None = None
+        self._identity: Identity | None = None
         self._worker: Worker | None = None
         self._loaded = Report([])
 
@@ -61,16 +63,19 @@ class PdkvConnector(KVConnectorBase_V1):
         config, window = self._vllm_config, self._prompts.window
         ranks = [metadata[key].address for key in sorted(metadata)]
         settings = self._settings.for_engine(config.parallel_config.data_parallel_index)
+        identity = self._identity = Identity(config, self._settings)
         if self._prompt_side:
             desk = pdkv.PromptAgent.for_ranks(ranks, **settings)
-            self._side = Offers(desk, self._prompts, self._stats)
+            self._side = Offers(desk, self._prompts, self._stats, identity)
         else:
             holder = pdkv.TicketHolder.for_ranks(ranks, **settings)
-            self._side = Loads(holder, self._prompts, self._stats)
+            self._side = Loads(holder, self._prompts, self._stats, identity)
             if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+                # Under MultiConnector this is the child's policy, and the outer one is hidden.
                 log.warning(
-                    "a pull that fails will fail its request; to recompute the missing tokens "
-                    'instead, add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
+                    "a pull that fails will fail its request, unless the outermost object of "
+                    '--kv-transfer-config has "kv_load_failure_policy": "recompute"; under '
+                    "MultiConnector, only that one counts"
                 )
         if window and window <= config.model_config.max_model_len:
             log.warning(
@@ -84,6 +89,10 @@ class PdkvConnector(KVConnectorBase_V1):
         if isinstance(self._side, Loads):
             self._side.arrive(request)
 
+    def may_load_async(self, request: Any) -> bool:
+        """From 0.35 on, such a request may start to load while the running batch is full."""
+        return isinstance(self._side, Loads) and self._side.may_load(request.request_id)
+
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
@@ -93,12 +102,12 @@ class PdkvConnector(KVConnectorBase_V1):
         return count, bool(count)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if isinstance(self._side, Loads):
-            self._side.allocated(request, blocks, num_external_tokens)
+        assert self._side
+        self._side.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         assert self._side
-        return self._side.step()
+        return self._side.step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if isinstance(self._side, Loads):
@@ -115,7 +124,18 @@ class PdkvConnector(KVConnectorBase_V1):
         self._side.finish(request)
         return False, None
 
+    def reset_cache(self) -> bool:
+        """No offer or ticket from before this loads, and no running load is kept."""
+        assert self._identity
+        self._identity.reset()
+        return True
+
     # In a worker
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """From 0.35 on, the worker then looks for loads that have ended while a step runs."""
+        return not self._prompt_side
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config, block_size = self._vllm_config, self._prompts.block_size
@@ -129,9 +149,14 @@ class PdkvConnector(KVConnectorBase_V1):
         assert self._worker
         return Handshake(self._worker.agent.address)
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        """The first hook of a step that follows all other use of newly allocated blocks."""
+        super().bind_connector_metadata(connector_metadata)
         assert self._worker
-        self._worker.start(self._get_connector_metadata())
+        self._worker.start(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """From 0.32 on this follows the forward pass, which a load would then have to wait for."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after its load has ended."""
@@ -142,9 +167,8 @@ class PdkvConnector(KVConnectorBase_V1):
     def wait_for_save(self) -> None:
         """An offer follows a sampled token, which proves every layer written but a draft's."""
         assert self._worker
-        drafts = self._prompt_side and self._vllm_config.speculative_config
-        if drafts and (event := self._worker.event()):
-            event.synchronize()
+        if self._vllm_config.speculative_config:
+            self._worker.wait_if_a_prompt_ends()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         assert self._worker

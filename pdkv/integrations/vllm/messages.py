@@ -25,12 +25,14 @@ class Load:
     ticket: pdkv.Ticket
     blocks: list[int]
     tokens: range
+    identity: dict[str, str]
 
 
 @dataclass
 class Step(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
     released: list[str] = field(default_factory=list)  # vLLM frees blocks only on workers' word
+    ends_a_prompt: bool = False  # whose KV will be offered when the step is over
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,9 @@ class Stats(KVConnectorStats):
     def add(self, name: str, value: float = 1, label: str = "") -> None:
         self.data.setdefault("samples", []).append((name, label, value))
 
-    def add_load(self, wanted: range, ranks: list[Loaded]) -> None:
+    def add_load(self, wanted: range, ranks: list[Loaded], *, kept: bool) -> None:
         least = min(ranks, key=lambda rank: rank.tokens)
-        stop = min(least.tokens, wanted.stop)
+        stop = min(least.tokens, wanted.stop) if kept else wanted.start
         self.add("pulls", label=least.status)
         self.add("skipped_tokens", wanted.start)
         self.add("loaded_tokens", stop - wanted.start)

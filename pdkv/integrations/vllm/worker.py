@@ -16,6 +16,7 @@ class Worker:
         kind = pdkv.PromptRank if prompt_side else pdkv.DecodeAgent
         self.agent = kind(cache, **settings.for_rank())
         self._cache = cache
+        self._step = Step()
         self._pulls: dict[str, tuple[Load, pdkv.Pull]] = {}
         self._released: set[str] = set()
         self._loaded: list[Loaded] = []
@@ -30,6 +31,10 @@ class Worker:
         return event
 
     def start(self, step: Step) -> None:
+        """Each step counts once, however often it is given."""
+        if step is self._step:
+            return
+        self._step = step
         self._released.update(step.released)
         # A step that is still on the device may write to these blocks for their last owner.
         after = self.event() if step.loads else None
@@ -42,12 +47,17 @@ class Worker:
                     request_id=load.reader,
                     skip_tokens=load.tokens.start,
                     after=after,
+                    identity=load.identity,
                 )
             except pdkv.PdkvError as error:  # nothing was written
                 log.error("request %r is computed here: %s", load.reader, error)
                 self._end(load, Loaded(load.request_id, error.status.name, load.tokens.start))
             else:
                 self._pulls[load.request_id] = load, pull
+
+    def wait_if_a_prompt_ends(self) -> None:
+        if self._step.ends_a_prompt and (event := self.event()):
+            event.synchronize()
 
     def poll(self, finished_requests: set[str]) -> tuple[set[str], list[Loaded]]:
         """The offers and the loads that have ended, each once. An aborted load is among them."""
