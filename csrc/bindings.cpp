@@ -10,6 +10,7 @@
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
+#include "driver/wait.h"
 #include "driver/zeromq.h"
 #include "kernels/blocks.h"
 #include "kernels/copy.h"
@@ -91,12 +92,16 @@ struct Route {
   std::shared_ptr<Transport> transport;
 };
 
-// All of these keep the GIL.
+// All of these but the wait keep the GIL.
 void bind_driver(nb::module_& m) {
   m.def("ring", [](int eventfd) { eventfd_write(eventfd, 1); });
   m.def("post", [](nb::handle inbox, nb::handle work, int eventfd) {
     inbox.attr("append")(work);
     if (nb::len(inbox) == 1) eventfd_write(eventfd, 1);
+  });
+  m.def("wait_for_news", [](int epoll, int awake, int milliseconds) {
+    WithoutGil released;
+    return wait_for_news(epoll, std::chrono::microseconds(awake), milliseconds);
   });
   m.def("make_timer", [] {
     const int fd = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);

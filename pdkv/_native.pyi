@@ -28,6 +28,9 @@ def ring(eventfd: int, /) -> None:
 def post(inbox: deque[Any], work: object, eventfd: int, /) -> None:
     """Appends, and rings if the inbox was empty. No signal handler can run between the two."""
 
+def wait_for_news(epoll: int, awake_us: int, milliseconds: int, /) -> list[int]:
+    """The descriptors that have news. It polls for the first `awake_us`, yielding its core."""
+
 def make_timer() -> int:
     """A descriptor that becomes readable when the time that was last set has passed."""
 

@@ -32,9 +32,9 @@ class Alarm:
                 self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLET)
             self._resources = stack.pop_all()
 
-    def wait(self, seconds: float) -> list[int]:
+    def wait(self, seconds: float, awake_us: int) -> list[int]:
         """The descriptors that have become readable, or none if the time has passed."""
-        return [descriptor for descriptor, _ in self._epoll.poll(seconds, 8)]
+        return _native.wait_for_news(self._epoll.fileno(), awake_us, int(seconds * 1000))
 
     def wake(self) -> None:
         _native.ring(self._wakeup)

@@ -35,6 +35,7 @@ _FIRST_THREADS, _SPARE_THREADS = 2, 4
 # The switch interval stays short for this long after a transfer: its caller has yet to wake, and a
 # rank does not see a pull coming.
 _LINGER = 0.5
+_AWAKE_US = 300  # in a transfer, news is likely to come within a round trip
 
 _Task = tuple[Executor, Run]
 
@@ -64,6 +65,7 @@ class Loop:
         self._runtime = Runtime(time.monotonic(), settings.policy, jitter, fresh_id)
         self.node = Node(self._runtime, role, f"{settings.host}:{port}")
         self._switch_interval = settings.switch_interval
+        self._transferring = False
         self._hurried_until = math.inf  # while the switch interval is short
         self._lock = threading.RLock()  # of the node, the sockets, and the next three
         self._tasks: deque[_Task] = deque()
@@ -149,15 +151,14 @@ class Loop:
     def _work(self) -> None:
         me = threading.current_thread()
         while not self._stopping:
-            news = self._alarm.wait(_IDLE_SECONDS)
+            news = self._alarm.wait(_IDLE_SECONDS, _AWAKE_US if self._transferring else 0)
             if not news and self._retire(me):
                 return
             task = self._turn(me, news)
             while task:
                 executor, run = task
                 report = partial(self._runtime.jobs.on_result, run.number, executor.run(run.job))
-                self._inbox.append(report)
-                task = self._turn(me, ())
+                task = self._turn(me, (), report)
                 del executor, run, report  # a closed agent lets go of its cache
         self._alarm.wake()  # the next thread
 
@@ -169,7 +170,9 @@ class Loop:
             self._threads.discard(me)
             return True
 
-    def _turn(self, me: threading.Thread, news: Iterable[int]) -> _Task | None:
+    def _turn(
+        self, me: threading.Thread, news: Iterable[int], report: Callable[[], object] | None = None
+    ) -> _Task | None:
         """Gives this thread its next job, if there is one."""
         notes: list[Note] = []
         try:
@@ -177,6 +180,8 @@ class Loop:
                 self._free.add(me)
                 if self._stopping:
                     return None
+                if report:
+                    report()
                 self._run_node(news, notes)
                 self._set_alarm()
                 task = self._take_task(me)
@@ -220,7 +225,8 @@ class Loop:
 
     def _set_alarm(self) -> None:
         now = self._runtime.now
-        if self.node.transferring():
+        self._transferring = self.node.transferring()
+        if self._transferring:
             self.hurry()
         elif self._hurried_until <= now:
             self._hurried_until = math.inf

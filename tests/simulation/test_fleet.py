@@ -67,7 +67,7 @@ BUGS = {
         Mover._range, "staging_id, lead,", "staging_id, 0,", "no wrong byte",
     ),
     "a cancelled pull does not wait for its running read": (
-        ReadQueue._withdraw, "not read.started.done and read not in self._running", "True",
+        ReadQueue.withdraw, "not read.started.done and read not in self._running", "True",
         "no late write|no wrong byte",
     ),
     "a range counts before its rank has answered for it": (
@@ -77,7 +77,7 @@ BUGS = {
         ReadQueue._call, "in call.partners:\n", "in ():\n", "no wrong byte|no late write",
     ),
     "a call that waits at the library's mutex is withdrawn, and writes after its pull": (
-        ReadQueue._withdraw, "not read.started.done and read not in self._running",
+        ReadQueue.withdraw, "not read.started.done and read not in self._running",
         "not read.started.done or read in self._running[1:]", "no late write",
     ),
     "a wave counts although the one before it does not": (

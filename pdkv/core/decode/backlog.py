@@ -8,7 +8,8 @@ spends its time on pulls that complete. The oldest pull is never refused.
 import statistics
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from pdkv.core.decode.mover import Mover
 from pdkv.core.runtime.runtime import Runtime
@@ -18,9 +19,7 @@ _SAMPLES = 3  # the median of these is proof against one stall
 _MARGIN = 1.1  # of a pull's own time: one that only just fits is likely to waste it all
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
-    number: int  # lower is older
+class Entry(Struct):
     blocks: int  # still to land
     deadline: float
     mover: Mover
@@ -29,22 +28,24 @@ class Entry:
 
 class Backlog:
     def __init__(self, runtime: Runtime) -> None:
-        self.entries: dict[Entry, None] = {}
+        self.entries: dict[int, Entry] = {}  # by number; a lower one is older
         self._runtime = runtime
         self._rates: deque[float] = deque(maxlen=_SAMPLES)  # blocks a second
         self._since: float | None = None  # the start of the present sample
         self._blocks = 0
         self._empty_at = 0.0
 
-    def join(self, entry: Entry) -> None:
-        self.entries[entry] = None
+    def join(self, number: int, entry: Entry) -> None:
+        self.entries[number] = entry
         if len(self._rates) == _SAMPLES:
             self._admit(entry, statistics.median(self._rates))
 
-    def landed(self, entry: Entry, blocks: int) -> None:
-        entry.blocks -= blocks
+    def landed(self, number: int, blocks: int) -> None:
+        self.entries[number].blocks -= blocks
         now = self._runtime.now
-        if next(reversed(self.entries)).mover.under_way:  # nothing waits, so the link may idle
+        if next(
+            reversed(self.entries.values())
+        ).mover.under_way:  # nothing waits, so the link may idle
             self._since = None
             self._rates.clear()
         elif self._since is None:
@@ -59,8 +60,8 @@ class Backlog:
 
     def _review(self) -> None:
         self._empty_at, rate = self._runtime.now, statistics.median(self._rates)
-        for entry in sorted(self.entries, key=lambda each: each.number):
-            self._admit(entry, rate)
+        for number in sorted(self.entries):
+            self._admit(self.entries[number], rate)
 
     def _admit(self, entry: Entry, rate: float) -> None:
         now, seconds = self._runtime.now, entry.blocks / rate

@@ -1,6 +1,7 @@
 """A pull's side of the lease on an offer: claim, confirm and release."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from pdkv.control import messages
 from pdkv.control.messages import RankInfo, Reader, Reply, outcome_of, refuse
@@ -27,6 +28,7 @@ class Lease:
         self.blocks: list[int] = []  # the prompt side's, once claimed
         self._runtime, self._ticket, self._stopped = runtime, ticket, stopped
         self._names = ticket.incarnation, ticket.offer, reader
+        self._awaited: dict[Signal[Reply], float] = {}
         self._released = False
 
     async def claim(self, ranks: Sequence[RankInfo]) -> Outcome:
@@ -58,6 +60,7 @@ class Lease:
         # All are asked at once. A release must follow the ranks' answers, or a drain could end
         # between the two.
         release = release and not ranks
+        self._awaited.clear()
         alive = [self.answer(send(at, messages.Heartbeat(name, 0))) for name, at in ranks.items()]
         held = self.answer(send(address, messages.Confirm(*self._names, release)))
         for reply in alive:
@@ -81,8 +84,15 @@ class Lease:
 
     def answer(self, reply: Signal[Reply], grace: float = _CONFIRM_GRACE) -> Signal[Reply]:
         """The reply; or a refusal, `grace` seconds after the pull has been stopped."""
-        runtime = self._runtime
-        self._stopped.then(
-            lambda cause: reply.done or runtime.after(grace, lambda: reply.set(refuse(*cause)))
-        )
+        self._awaited[reply] = grace
+        if self._stopped.done:
+            self.give_up()
         return reply
+
+    def give_up(self) -> None:
+        """The pull has been stopped."""
+        refusal = refuse(*self._stopped.value)
+        while self._awaited:
+            reply, grace = self._awaited.popitem()
+            if not reply.done:
+                self._runtime.after(grace, partial(reply.set, refusal))

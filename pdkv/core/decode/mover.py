@@ -1,6 +1,5 @@
 """Moves a pull's waves. The next one starts as soon as the last one's reads are under way."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
@@ -41,22 +40,27 @@ class Mover:
     def __init__(self, runtime: Runtime, area: AreaSize, world_size: int, total: int) -> None:
         self.halt: Signal[Outcome] = Signal(runtime)
         self.failure: Outcome | None = None
-        self.lost = self.under_way = False
-        self._in_library = 0
+        self.lost = self._under_way = False
         self.touched = 0  # the block after the last that a read may have written to
         self.nbytes = self.reads = 0
         self._runtime, self._area, self._world_size = runtime, area, world_size
         self._most = self.wave_limit = runtime.policy.wave_blocks or total  # in blocks
         self._last_wave = 0
         self.overlaps = runtime.policy.wave_blocks is None
-        self._flights: deque[Flight] = deque()
+        self._flights: list[Flight] = []
+        self._submitted: dict[Read, tuple[Flight, Link]] = {}  # those that are not done
         self._open = 0
         self._settled: Signal[None] | None = None
 
     @property
-    def waiting(self) -> bool:
-        """Whether none of its reads is in the library."""
-        return not self._in_library
+    def reading(self) -> bool:
+        """Whether any of its reads is in the library."""
+        return any(read.started.done for read in self._submitted)
+
+    @property
+    def under_way(self) -> bool:
+        """Whether it has had a turn on a link."""
+        return self._under_way or self.reading
 
     def begin(self, links: Sequence[Link], place: Place, on_landed: Callable[[int], None]) -> None:
         """For each attempt. The last one has settled."""
@@ -65,19 +69,24 @@ class Mover:
             self.halt, self.failure = Signal(self._runtime), None
             self._flights.clear()
 
+    def stop(self, cause: Outcome) -> None:
+        self.halt.set(cause)
+        for read, (_, link) in self._submitted.items():
+            link.reads.withdraw(read)
+
     def shrink(self) -> bool:
         blocks = self._last_wave
         if blocks:
             self.wave_limit = self._last_wave = max(1, blocks // 2)
         return blocks > 1
 
-    async def start(self, wave: Wave) -> None:
+    async def start(self, wave: Wave, last: bool) -> None:
         """Returns when it is time to plan the next wave."""
         runtime = self._runtime
         self._flights.append(flight := Flight(wave.start, wave.stop))
         self._last_wave, self._open = wave.stop - wave.start, self._open + 1
         starts = [
-            self._direct(flight, link, read)
+            self._direct(flight, link, read, last)
             if isinstance(read, DirectRead)
             else self._staged(flight, link, read)
             for link, read in zip(self._links, wave.reads, strict=True)
@@ -97,7 +106,7 @@ class Mover:
         """The next waves in order that have landed."""
         flights, landed = self._flights, []
         while flights and not (flights[0].open or flights[0].failed):
-            landed.append(flights.popleft())
+            landed.append(flights.pop(0))
         return landed
 
     def fail(self, outcome: Outcome) -> None:
@@ -106,16 +115,15 @@ class Mover:
         if grave or not self.failure or self.failure.status is Status.NOT_YET_LINK:
             self.failure = outcome
         self.overlaps = False
-        self.halt.set(outcome)
+        self.stop(outcome)
 
-    async def _direct(self, flight: Flight, link: Link, plan: DirectRead) -> None:
+    async def _direct(self, flight: Flight, link: Link, plan: DirectRead, last: bool) -> None:
         flight.read_directly.append(link.rank)
         job = ReadBlocks(link.rank.cluster, plan.source.calls, plan.pairs)
-        flight.open += 1
         read = self._submit(flight, link, job, plan.nbytes, plan.reads)
-        # Until a call has been timed, nobody knows how large the next wave should be.
-        early = read.started if link.reads.model.direct.measured else read.done
-        await self._runtime.wait(early, read.done)
+        if not last:  # until a call has been timed, nobody knows how large the next should be
+            early = read.started if link.reads.model.direct.measured else read.done
+            await self._runtime.wait(early, read.done)
 
     async def _staged(self, flight: Flight, link: Link, plan: StagedRead) -> None:
         turns, at = link.reads.ranges, 0
@@ -125,7 +133,7 @@ class Mover:
             if not await turns.take(self._place, part.nbytes, self.halt):
                 flight.failed = True
                 return
-            self.under_way, flight.open, at = True, flight.open + 1, at + len(part.mine.cuts)
+            self._under_way, flight.open, at = True, flight.open + 1, at + len(part.mine.cuts)
             self._runtime.spawn(self._range(flight, link, part)).then(lambda _: turns.give())
 
     async def _range(self, flight: Flight, link: Link, part: Range) -> None:
@@ -158,30 +166,28 @@ class Mover:
         job = ReadRange(
             rank.cluster, there - lead, lead + part.nbytes, unit, staging_id, lead, part.mine
         )
-        flight.open += 1
         read = self._submit(flight, link, job, part.nbytes, 1)
         await runtime.wait(read.returned, read.done)
         flight.answers.append(unstage(grant))
         return self._close_one(flight)
 
     def _submit(self, flight: Flight, link: Link, job: ReadJob, nbytes: int, reads: int) -> Read:
-        def started(_: None) -> None:
-            self.under_way, self.touched = True, max(self.touched, flight.stop)
-            self._in_library += 1
-
-        def done(outcome: Outcome | None) -> None:
-            self.lost |= read.lost
-            self._in_library -= read.started.done
-            if outcome and outcome.ok:
-                self.nbytes, self.reads = self.nbytes + nbytes, self.reads + reads
-            self._close_one(flight, link, outcome)
-
         read = Read(self._runtime, job, nbytes, self._place, self.halt)
         read.overlaps = self.overlaps and self._place.large
-        read.started.then(started)
-        read.done.then(done)
+        flight.open += 1
+        self._submitted[read] = flight, link
+        read.done.then(lambda outcome: self._ended(read, reads, outcome))
         link.reads.submit(read)
         return read
+
+    def _ended(self, read: Read, reads: int, outcome: Outcome | None) -> None:
+        flight, link = self._submitted.pop(read)
+        self.lost |= read.lost
+        if read.started.done:
+            self._under_way, self.touched = True, max(self.touched, flight.stop)
+        if outcome and outcome.ok:
+            self.nbytes, self.reads = self.nbytes + read.nbytes, self.reads + reads
+        self._close_one(flight, link, outcome)
 
     def _close_one(
         self, flight: Flight, link: Link | None = None, outcome: Outcome | None = OK

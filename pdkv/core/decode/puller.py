@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from pdkv.cache.layout import Layout
 from pdkv.core import limits
-from pdkv.core.decode.backlog import Backlog, Entry
+from pdkv.core.decode.backlog import Backlog
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
@@ -109,9 +109,9 @@ class Puller:
             self._backlogs[address, large] = Backlog(self.runtime)
         return self._backlogs[address, large]
 
-    def leave(self, address: str, large: bool, entry: Entry) -> None:
+    def leave(self, address: str, large: bool, number: int) -> None:
         entries = self._backlogs[address, large].entries
-        del entries[entry]
+        del entries[number]
         if not entries:
             del self._backlogs[address, large]
 

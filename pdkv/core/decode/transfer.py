@@ -63,7 +63,7 @@ class Transfer:
     @property
     def moving(self) -> bool:
         """Whether any of its reads has reached the library."""
-        return self._mover.touched > 0
+        return self._mover.touched > 0 or self._mover.reading
 
     def stop(self, cause: Outcome, action: Action | None = Action.RECOMPUTE) -> None:
         """Start no more work. The pull still ends only when its writes have."""
@@ -71,7 +71,8 @@ class Transfer:
             if action:
                 self._attempts.record(cause, action)
             self._stopped.set(cause)
-            self._mover.halt.set(cause)
+            self._mover.stop(cause)
+            self._lease.give_up()
 
     def distrust(self, cause: Outcome) -> None:
         """Stop, and keep nothing that was read. A pull that is already cleaning up is too late."""
@@ -116,7 +117,7 @@ class Transfer:
         elif not self._stopped.done:
             cause = Outcome(log[-1].status, f"{message}; before that, {log[-1].message}")
             # Time that was spent in our own queue is not the peer's fault.
-            if self._attempts.failing and not (self._queued and self._mover.waiting):
+            if self._attempts.failing and not (self._queued and not self._mover.reading):
                 self._puller.blame(ticket, cause, Action.RECOMPUTE)
             self.stop(cause)
 
@@ -161,11 +162,11 @@ class Transfer:
         planner = Planner(
             puller.layout, puller.area.size, puller.copy_cost, peer.sources, models, *ends
         )
-        entry = Entry(self._number, into.goal - at, self._deadline, mover, self.stop)
+        entry = Entry(into.goal - at, self._deadline, mover, self.stop)
         large = entry.blocks > max(1, models[0].small_bytes // peer.sources[0].block_bytes)
         backlog = puller.backlog(peer.address, large)
-        mover.begin(links, Place(large, self._number), partial(backlog.landed, entry))
-        backlog.join(entry)
+        mover.begin(links, Place(large, self._number), partial(backlog.landed, self._number))
+        backlog.join(self._number, entry)
         self._queued, confirming = True, runtime.resolved(None)
         while at < into.goal and not mover.halt.done:
             if at == len(into.blocks):  # the pool is dry, perhaps until the deadline
@@ -178,14 +179,14 @@ class Transfer:
             except SlotTooSmallError as error:
                 mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)))
                 break
-            await mover.start(wave)
+            await mover.start(wave, wave.stop == into.goal)
             at = wave.stop
             if at < into.goal and (confirming.done or not mover.overlaps):
                 await confirming
                 confirming = runtime.spawn(self._confirm())
         await mover.settle()
         self._queued = False
-        puller.leave(peer.address, large, entry)
+        puller.leave(peer.address, large, self._number)
         if mover.lost:
             self.stop(mover.failure or runtime.dead.value, Action.DEAD)
         await self._confirm_all(confirming)

@@ -90,10 +90,10 @@ class ReadQueue:
             read.done.set(None if read.halt.done else GONE)
             return
         self._line.add(read)
-        read.halt.then(lambda _: self._withdraw(read))
         self._schedule()
 
-    def _withdraw(self, read: Read) -> None:
+    def withdraw(self, read: Read) -> None:
+        """For one whose `halt` is set. It is too late if the library has it."""
         if not read.started.done and read not in self._running:
             read.done.set(None)
 

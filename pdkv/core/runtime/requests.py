@@ -16,7 +16,9 @@ _IDLE_SECONDS = 60.0
 class _Connection:
     used: float
     replies: int = 0
-    pending: dict[int, tuple[Signal[Reply], Timer]] = field(default_factory=dict)
+    # The oldest is first. Each has its deadline, and the count of replies when it was sent.
+    pending: dict[int, tuple[Signal[Reply], float, int]] = field(default_factory=dict)
+    timer: Timer | None = None  # one serves for all, since their deadlines are in order
 
 
 class Requests:
@@ -35,32 +37,42 @@ class Requests:
             connection = self._connections[address] = _Connection(kernel.now)
             self._close_when_idle(address, connection)
         connection.used = kernel.now
-        number, replies = next(self._numbers), connection.replies
-
-        def time_out() -> None:
-            silence = Outcome(Status.WAIT_PROC_TIMEOUT, f"no answer in {self._timeout:g} s")
-            if connection.replies == replies:  # the connection may be dead without our knowing
-                self.hang_up(address, silence)
-            else:
-                connection.pending.pop(number)[0].set(refuse(*silence))
-
+        number = next(self._numbers)
         reply: Signal[Reply] = Signal(kernel)
-        connection.pending[number] = reply, kernel.after(self._timeout, time_out)
+        connection.pending[number] = reply, kernel.now + self._timeout, connection.replies
+        if connection.timer is None:
+            connection.timer = kernel.after(self._timeout, lambda: self._time_out(address))
         self._outputs.append(Send(address, number, request))
         return reply
+
+    def _time_out(self, address: str) -> None:
+        kernel, connection = self._kernel, self._connections[address]
+        silence = Outcome(Status.WAIT_PROC_TIMEOUT, f"no answer in {self._timeout:g} s")
+        connection.timer = None
+        for number, (reply, deadline, replies) in list(connection.pending.items()):
+            if deadline > kernel.now + 1e-6:
+                connection.timer = kernel.after(
+                    deadline - kernel.now, lambda: self._time_out(address)
+                )
+                return
+            if connection.replies == replies:  # the connection may be dead without our knowing
+                self.hang_up(address, silence)
+                return
+            del connection.pending[number]
+            reply.set(refuse(*silence))
 
     def on_reply(self, address: str, number: int, reply: Reply) -> None:
         connection = self._connections.get(address)
         if connection and (waiting := connection.pending.pop(number, None)):
             connection.replies += 1
-            waiting[1].cancel()
             waiting[0].set(reply)
 
     def hang_up(self, address: str, cause: Outcome) -> None:
         if connection := self._connections.pop(address, None):
             self._outputs.append(HangUp(address))
-            for reply, timer in connection.pending.values():
-                timer.cancel()
+            if connection.timer:
+                connection.timer.cancel()
+            for reply, *_ in connection.pending.values():
                 reply.set(refuse(*cause))
 
     def _close_when_idle(self, address: str, connection: _Connection) -> None:
@@ -72,4 +84,4 @@ class Requests:
             self.hang_up(address, OK)
 
     def unanswered(self) -> list[Signal[Reply]]:
-        return [reply for each in self._connections.values() for reply, _ in each.pending.values()]
+        return [sent[0] for each in self._connections.values() for sent in each.pending.values()]
