@@ -33,4 +33,5 @@ def test_every_public_name_and_setting_is_described():
     api, settings = ((ROOT / "docs" / name).read_text() for name in ("api.md", "configuration.md"))
     assert [name for name in pdkv.__all__ if not re.search(rf"\b{name}\b", api)] == []
     fields = dataclasses.fields(pdkv.Settings) + dataclasses.fields(pdkv.Policy)
-    assert [field.name for field in fields if f"`{field.name}`" not in settings] == []
+    names = [field.name for field in fields if not field.name.startswith("_")]
+    assert [name for name in names if f"`{name}`" not in settings] == []
