@@ -144,6 +144,26 @@ def test_a_ticket_that_is_malformed_or_for_another_salt_loads_nothing(pair, mixe
     assert (grown["pulls"], grown["unusable_tickets"]) == (1, 6)
 
 
+def test_samples_pull_one_offer_and_leave_none_to_expire(pair):
+    with pair.counting() as grown:
+        first, second = pair.routed(pair.body(text("samples", 40), n=2, temperature=1, top_k=1))
+    assert first == second and grown["loaded_tokens"] and not grown["recomputed_tokens"]
+    assert (grown["offers_released:pulled"], grown["offers_released:revoked"]) == (1, 1)
+
+
+def test_an_engine_that_is_paused_for_new_weights_gives_tickets_back(pair):
+    ticketed = pair.ticketed(pair.body(text("paused", 40)))
+    with pair.counting() as grown, ThreadPoolExecutor(1) as client:
+        pair.decode.post("/pause", {})
+        try:
+            answer = client.submit(pair.decoded, ticketed)
+            pair.wait_until_idle()
+        finally:
+            pair.decode.post("/resume", {})
+        assert answer.result()
+    assert (grown["pulls"], grown["unusable_tickets"]) == (0, 1)
+
+
 def test_a_rejected_request_gives_the_offer_back(pair):
     with pair.counting() as grown, pytest.raises(urllib.error.HTTPError, match="400"):
         pair.decoded(pair.ticketed(pair.body(text("rejected", 40))) | {"max_tokens": 5000})
