@@ -21,6 +21,7 @@ from pdkv.driver import forks, resources, switching
 from pdkv.driver.alarm import Alarm
 from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
+from pdkv.driver.workers import Worker
 from pdkv.errors import AgentDeadError
 from pdkv.parse import printable
 from pdkv.settings import Settings
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 log = logging.getLogger("pdkv")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_IDLE_SECONDS = 5.0
+_IDLE_SECONDS, _LOG_SECONDS = 5.0, 1.0
 _FIRST_THREADS, _SPARE_THREADS = 2, 4
 # The switch interval stays short for this long after a transfer: its caller has yet to wake, and a
 # rank does not see a pull coming.
@@ -74,7 +75,10 @@ class Loop:
         self._inbox: deque[Callable[[], object]] = deque()
         self._awaited: dict[Promise[Any], bool] = {}
         self._stopping = False
+        # A handler may be slow, or wait for a lock that a signal has caught the caller holding.
+        self._logger = Worker("pdkv-log")
         try:
+            self._logger.start()
             with self._lock:
                 for _ in range(_FIRST_THREADS):
                     self._add_thread()
@@ -174,7 +178,6 @@ class Loop:
         self, me: threading.Thread, news: Iterable[int], report: Callable[[], object] | None = None
     ) -> _Task | None:
         """Gives this thread its next job, if there is one."""
-        notes: list[Note] = []
         try:
             with self._lock:
                 self._free.add(me)
@@ -182,17 +185,14 @@ class Loop:
                     return None
                 if report:
                     report()
-                self._run_node(news, notes)
+                self._run_node(news)
                 self._set_alarm()
-                task = self._take_task(me)
-            for note in notes:
-                log.log(_LEVELS[note.level], "%s", printable(note.text))
+                return self._take_task(me)
         except BaseException as error:
             self._fail(error)
             return None
-        return task
 
-    def _run_node(self, news: Iterable[int], notes: list[Note]) -> None:
+    def _run_node(self, news: Iterable[int]) -> None:
         runtime, endpoint, inbox = self._runtime, self._endpoint, self._inbox
         runtime.now = now = time.monotonic()
         if now >= self._alarm.due:  # after a pause of this process, replies come before timeouts
@@ -213,8 +213,8 @@ class Loop:
                     self._tasks.append((self.executor, output))
                 elif isinstance(output, HangUp):
                     endpoint.hang_up(output.address)
-                elif log.isEnabledFor(_LEVELS[output.level]):
-                    notes.append(output)
+                else:
+                    self._logger.submit(partial(_log, output))
             runtime.outputs.clear()
             endpoint.flush()
             endpoint.receive((), self.node)
@@ -250,7 +250,7 @@ class Loop:
         with self._lock:
             self._runtime.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
             self._stopping, self.node.state = True, State.DEAD
-            log.error("the agent's thread has failed", exc_info=error)
+            self._logger.submit(partial(log.error, "the agent's thread has failed", exc_info=error))
             try:
                 if self.node.desk:
                     self.node.desk.abandon()
@@ -280,6 +280,13 @@ class Loop:
         for thread in waiting:
             thread.join()
         self._resources.close()
+        self._logger.flush(_LOG_SECONDS)
+        self._logger.close()
+
+
+def _log(note: Note) -> None:
+    with contextlib.suppress(Exception):  # a handler of the program's own
+        log.log(_LEVELS[note.level], "%s", printable(note.text))
 
 
 def _fresh_id(spare: list[str]) -> str:

@@ -13,8 +13,8 @@ import pytest
 import pdkv
 from tests import ROOT
 from tests.agents.test_life import footprint, returns_to
-from tests.engines import make_cache
-from tests.sides import BLOCKS, ELSEWHERE, PATIENCE, TOKENS, Decode, Prompt
+from tests.engines import eventually, make_cache
+from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, Prompt
 
 
 def in_a_process(function, *args):
@@ -118,3 +118,13 @@ def test_a_refused_resource_is_named_and_leaves_nothing_behind(name, word):
     if name == "RLIMIT_NPROC" and os.getuid():
         pytest.skip("the limit counts all of a user's threads, so it needs a user of its own")
     in_a_process(start_under_rising_limits, name, word)
+
+
+def test_an_agent_works_and_closes_while_its_caller_holds_a_log_handler_s_lock(keep, caplog):
+    """As it does when a signal lands inside a call of the program's own to `logging`."""
+    prompt, decode = keep(Prompt()), keep(Decode())
+    with caplog.handler.lock:
+        assert not decode.load(prompt.put(), into=INTO[:2]).ok  # which is logged
+        assert decode.load(prompt.put("next"), "next").ok
+        decode.close()
+    eventually(lambda: "SEQ_LEN_OVER_LIMIT" in caplog.text)

@@ -1,0 +1,85 @@
+"""More pulls than a link can serve. Each call takes 20 ms here, and moves one block of a pull."""
+
+import pytest
+
+from pdkv import Status
+from pdkv.sim import Fault, inject
+from tests.engines import eventually, holds
+from tests.sides import PATIENCE, Decode, Prompt
+
+SHAPE = {"num_blocks": 256}  # blocks of 512 bytes
+BLOCKS = 10
+each_path = pytest.mark.parametrize("path", ["direct", "staged"])
+
+
+@pytest.fixture
+def decode(keep, path):
+    return keep(Decode(SHAPE, path=path, staging_bytes=2048, policy={"wave_blocks": None}))
+
+
+@pytest.fixture
+def prompt(keep):
+    return keep(Prompt(SHAPE, lease=2))
+
+
+def burst(prompt, decode, count, **terms):
+    places = [list(range(n * BLOCKS, (n + 1) * BLOCKS)) for n in range(count)]
+    decode.link([prompt.address])
+    tickets = [prompt.put(f"r{n}", blocks, 4 * BLOCKS) for n, blocks in enumerate(places)]
+    return [decode.pull(t, into=into, **terms) for t, into in zip(tickets, places, strict=True)]
+
+
+def slow_link():
+    return inject(Fault("pull", delay=0.02))
+
+
+@each_path
+def test_patient_pulls_end_oldest_first_with_their_offers_held(prompt, decode):
+    ended = []
+    with slow_link():
+        pulls = burst(prompt, decode, 15, timeout=600)
+        for number, pull in enumerate(pulls):
+            pull.add_done_callback(lambda _, number=number: ended.append(number))
+        assert all(pull.result().ok and not pull.result().attempts for pull in pulls)
+    assert pulls[-1].result().seconds > 2
+    eventually(lambda: len(ended) == 15)
+    # The first waves are cut before the link has been timed, and another pull may pass one.
+    assert ended[2:] == list(range(2, 15))
+
+
+@each_path
+def test_a_burst_that_cannot_all_end_in_time_is_partly_served_and_partly_refused(prompt, decode):
+    with slow_link():
+        results = [pull.result() for pull in burst(prompt, decode, 25, timeout=3)]
+    served = [n for n, result in enumerate(results) if result.ok]
+    refused = [result for result in results if result.status is Status.LINK_BUSY]
+    assert served[:2] == [0, 1] and len(refused) >= 5
+    assert all(not result.nbytes and "overloaded" in result.message for result in refused)
+    assert all(holds(decode.cache, f"r{n}", range(n * BLOCKS, 256), range(40)) for n in served)
+    assert len(prompt.ends(25)) == 25 and not decode.stats()["open_breakers"]
+    assert decode.load(prompt.put()).ok
+
+
+@each_path
+def test_a_small_pull_passes_large_ones(prompt, decode):
+    with slow_link():
+        large = burst(prompt, decode, 20, timeout=600)
+        eventually(lambda: decode.stats()["pulls_running"])
+        assert decode.pull(prompt.put("small", [250], 4), into=[250]).result().ok
+        assert not large[-1].done()
+        for pull in large:
+            pull.cancel()
+
+
+@pytest.mark.parametrize("path", ["direct"])
+def test_time_in_our_own_queue_does_not_open_the_peer_s_breaker(prompt, decode):
+    decode.link([prompt.address])
+    with inject(Fault("pull", Status.TIMEOUT, times=1, pause=True)) as first:
+        pulls = burst(prompt, decode, 8, timeout=2)
+        first.wait_paused(PATIENCE)
+        eventually(lambda: prompt.stats()["claims_open"] == 8)
+        with inject(Fault("pull", pause=True)):
+            first.resume()  # every pull now has a failure behind it, and waits again
+            eventually(lambda: sum(pull.done() for pull in pulls) >= 6)
+    assert all(pull.result().attempts for pull in pulls)
+    assert not decode.stats()["open_breakers"]
