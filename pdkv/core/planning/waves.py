@@ -1,6 +1,7 @@
 """Cuts a pull into waves, and each wave into reads: direct or staged, by the cost model."""
 
 import bisect
+import operator
 from collections import Counter
 from collections.abc import Sequence
 
@@ -135,6 +136,10 @@ class Planner(Struct):
         ranges = -(-nbytes // self._range_bytes(source, model))
         price = self.copy_cost.staging(nbytes, blocks, tensors, ranges)
         price += ranges * loss(model.curve, nbytes // ranges)
+        # Blocks that lie at unlike distances cannot be in one run, which is quick to see.
+        runs = len(set(map(operator.sub, self.src[start:stop], self.dst[start:stop])))
+        if lost({blocks // runs: runs}) > 2 * price:
+            return True
         return lost(Counter(_runs(self._pairs(start, stop)))) > price
 
     def _staged(self, source: Source, start: int, stop: int, range_bytes: int) -> StagedRead:
