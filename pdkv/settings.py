@@ -93,6 +93,7 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "staging_bytes": parse.parse_bytes,
     "path": partial(parse_choice, choices=("auto", "direct", "staged")),
     "read_cost": partial(parse.parse_seconds, zero=True),
+    "verify": partial(parse_choice, choices=("off", "sample", "all")),
     "policy": parse_policy,
     "switch_interval": _parse_interval,
     "weights": _parse_text,
@@ -120,6 +121,7 @@ class Settings:
     switch_interval: float = 0.0002
     weights: str | None = None
     weights_file: str | None = None
+    verify: str = "off"
     _first_engine: int = dataclasses.field(default=0, repr=False)  # the port of a pool's engine 0
 
     @classmethod

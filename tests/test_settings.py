@@ -17,6 +17,7 @@ TYPED = [
     ("listen", " localhost:7000", ("127.0.0.1", 7000)),
     ("ports", "26000 - 26009", range(26000, 26010)),
     ("backend", "Sim", "sim"),
+    ("verify", "All ", "all"),
     ("backend_options", '{"rdma_service_level": 3}', {"rdma_service_level": 3}),
     ("policy", '{"pull_timeout": "5s"}', pdkv.Policy(pull_timeout=5)),
     ("secret", "one, whole\n", (b"one, whole",)),

@@ -7,15 +7,19 @@ import pdkv
 from workers.sides import ENGINES, Prompt, Side
 
 
-def start_pair(stack, build, workload, transport):
-    """A prompt process with its cache filled, and a decode process."""
-    shape = {
+def shape_of(workload):
+    return {
         "layers": workload.layers,
         "num_blocks": workload.pool_blocks,
         "block_size": workload.block_size,
         "kv_heads": workload.kv_heads,
         "head_dim": workload.head_dims,
     }
+
+
+def start_pair(stack, build, workload, transport):
+    """A prompt process with its cache filled, and a decode process."""
+    shape = shape_of(workload)
     prompt = build.start(stack, Prompt, shape, transport != "shm")
     decode = build.start(stack, Decode, shape, transport)
     prompt.fill()
@@ -32,12 +36,15 @@ def _python(turns):
 class Decode(Side):
     """A job is a ticket, its blocks and their destination. Each method checks its last job."""
 
-    def __init__(self, shape, transport):
+    def __init__(self, shape, transport, **settings):
         super().__init__(shape, private=transport != "shm")
         os.environ |= {"PDKV_SIM_TRANSPORT": transport, "PDKV_SIM_PROFILE": ""}
         for rows in self.words():
             rows[:] = 0  # so that no pull pays for page faults
-        self.open(pdkv.DecodeAgent(self.cache))
+        self.open(pdkv.DecodeAgent(self.cache, **settings))
+
+    def stats(self):
+        return self.agent.stats()
 
     def _start(self, jobs):
         return [self.agent.pull(ticket, into=dst) for ticket, _, dst in jobs]

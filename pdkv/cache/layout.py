@@ -166,6 +166,13 @@ class Selection(Struct, frozen=True, array_like=True):
     first: int
     count: int
 
+    @classmethod
+    def of_rows(
+        cls, cuts: tuple[Cut, ...], blocks: list[int], rows: int, first: int, count: int
+    ) -> "Selection":
+        """It lists only the blocks that it touches, each of which has `rows` rows."""
+        return cls(cuts, blocks[first // rows : -(-(first + count) // rows)], first % rows, count)
+
     def nbytes(self, layout: Layout) -> int:
         return self.count * layout.row_bytes(self.cuts)
 

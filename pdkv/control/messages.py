@@ -29,7 +29,8 @@ MAX_NAME = 1024
 # What this release can do and 0.1.0 cannot. Each side lists these to its peers.
 PAGES = "pages"  # a rank leases any range of its staging area, which is read as pages
 LINK_QUEUE = "link queue"  # a reader understands Attached
-FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE)
+DIGESTS = "digests"  # a rank answers Digest
+FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS)
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -173,6 +174,14 @@ class Unstage(_Message, frozen=True, tag="Unstage"):
     generation: int
 
 
+class Digest(_Message, frozen=True, tag="Digest"):
+    """To a rank with DIGESTS: what is the digest of these tokens? Answered with Digested."""
+
+    cluster: int
+    selection: Selection
+    patience: _Seconds
+
+
 class Done(_Message, frozen=True, tag="Done"):
     """Yes."""
 
@@ -227,10 +236,14 @@ class Attached(_Message, frozen=True, tag="Attached"):
     ahead: _Count
 
 
+class Digested(_Message, frozen=True, tag="Digested"):
+    value: bytes
+
+
 DeskRequest = Claim | Confirm | Release | Hold | Discard
-RankRequest = Attach | Heartbeat | Detach | Stage | Unstage
+RankRequest = Attach | Heartbeat | Detach | Stage | Unstage | Digest
 Request = Hello | Inspect | DeskRequest | RankRequest
-Reply = Done | Refusal | Welcome | Report | Claimed | NotReady | Staged | Attached
+Reply = Done | Refusal | Welcome | Report | Claimed | NotReady | Staged | Attached | Digested
 
 DONE = Done()
 

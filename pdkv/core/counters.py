@@ -26,6 +26,8 @@ class Counters:
     recomputed_tokens: int = 0
     bytes: int = 0
     reads: int = 0
+    verified_bytes: int = 0
+    verify_mismatches: int = 0
     pull_seconds: float = 0.0
     pull_latency: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
     fault_reports: deque[dict[str, Any]] = field(
@@ -46,7 +48,7 @@ class Counters:
 
 _PER_DEVICE = (
     "bytes", "reads", "links", "reaped_peers", "staging_bytes", "staging_bytes_used",
-    "open_breakers", "decisions", "waves",
+    "open_breakers", "decisions", "waves", "verified_bytes", "verify_mismatches",
 )  # fmt: skip
 _PER_REQUEST = (
     "pulls", "pulls_running", "pulls_waiting", "pulling_tokens", "loaded_tokens", "skipped_tokens",

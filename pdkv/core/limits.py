@@ -7,5 +7,7 @@ PULLS = 65_536
 HOLDS = 65_536
 PEERS = 4_096
 QUEUED_GATHERS = 4_096
+QUEUED_DIGESTS = 4_096
+DIGEST_BYTES = 32 << 20  # in one digest of more than one row; peers rely on it, so never lower it
 REMEMBERED_OFFERS = 8_192
 FAULT_REPORTS = 16

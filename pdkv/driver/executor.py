@@ -6,6 +6,7 @@ from typing import Any
 
 from pdkv.backend.datadist import DataDist, outcome_of_error
 from pdkv.cache.copier import copier_for
+from pdkv.cache.digest import Digester
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
 from pdkv.cache.torch_copier import TorchCopier
@@ -20,6 +21,8 @@ from pdkv.errors import InvalidArgumentError
 from pdkv.parse import invalid
 from pdkv.settings import Settings
 from pdkv.status import OK, Outcome, Status
+
+_COPIES = effects.Gather, effects.Zero, effects.DigestTokens
 
 
 class Executor:
@@ -38,6 +41,9 @@ class Executor:
         self._settings = settings
         self._cluster = 1 + secrets.randbits(62)
         self._copier = copier_for(cache)  # first, so that its failure leaves no library open
+        # A prompt rank cannot know whether its readers verify, so it makes its own when asked.
+        verifies = settings.verify != "off" and not serves
+        self._digester = Digester(cache._layout, self._copier) if verifies else None
         self._library = DataDist(cache, settings, self._cluster, staging, serves=serves)
 
     def rank_info(self, address: str) -> RankInfo:
@@ -62,6 +68,7 @@ class Executor:
             self._settings.read_cost,
             self._copy_cost(),
             self._library.hixl,
+            self._settings.verify,
         )
 
     def _copy_cost(self) -> CopyCost:
@@ -72,7 +79,7 @@ class Executor:
 
     def run(self, job: Job) -> JobResult:
         """The core must hear of the end of every job, so this never raises."""
-        started, copying = time.monotonic(), isinstance(job, effects.Gather | effects.Zero)
+        started, copying = time.monotonic(), isinstance(job, _COPIES)
         try:
             value = self._run(job)
             ended = time.monotonic()
@@ -117,6 +124,9 @@ class Executor:
                 job.pool.free(job.blocks)
             case effects.QueryEvents():
                 return [_query(event) for event in job.events]
+            case effects.DigestTokens():
+                self._digester = self._digester or Digester(self._cache._layout, self._copier)
+                return self._digester.digest(job.selection)
         return None
 
     def close(self) -> None:

@@ -40,6 +40,8 @@ _COUNTERS = {
     "loaded_tokens": ("loaded_tokens", "Tokens that pulls loaded and verified."),
     "recomputed_tokens": ("recomputed_tokens", "Tokens that pulls left to recompute."),
     "skipped_tokens": ("skipped_tokens", "Tokens that the decode side had already."),
+    "verified_bytes": ("verified_bytes", "Bytes whose digests agreed on both sides."),
+    "verify_mismatches": ("verify_mismatches", "Waves that arrived with the wrong bytes."),
     "offers": ("offers", "Offers made."),
     "late_messages": ("late_messages", "Messages about an offer that had ended."),
     "reaped_peers": ("reaped_peers", "Readers that were unlinked after falling silent."),

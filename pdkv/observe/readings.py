@@ -51,6 +51,8 @@ class Stats(Struct, frozen=True):
     pulling_tokens: _Count | None = None
     staging_bytes: _Count | None = None
     staging_bytes_used: _Count | None = None
+    verified_bytes: _Count | None = None
+    verify_mismatches: _Count | None = None
 
     @property
     def pulls_ended(self) -> int:

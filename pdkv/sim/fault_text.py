@@ -9,7 +9,7 @@ from pdkv.status import Status
 
 _WHOLE = ("local", "peer", "port", "skip", "times", "seed")
 _REAL = ("chance", "landed", "delay")
-_FLAGS = ("hang", "late", "reused")
+_FLAGS = ("hang", "late", "reused", "flip", "swap")
 
 
 def parse_faults(text: str) -> list[Fault]:

@@ -1,5 +1,6 @@
 """Fault injection: which calls are struck, and how."""
 
+import ctypes
 import random
 import threading
 import time
@@ -39,6 +40,9 @@ class Fault:
     hang: bool = False
     late: bool = False
     reused: bool = False
+    # What is wrong with the bytes of a read that then reports success.
+    flip: bool = False
+    swap: bool = False
 
     def __post_init__(self) -> None:
         if problem := next(self._problems(), None):
@@ -60,14 +64,18 @@ class Fault:
                 yield f"{name}={value!r} must be a number from 0 to {most}"
         if self.call not in _READS and (self.late or self.reused):
             yield f"late and reused apply to pull and probe, not to {self.call}"
+        lies = self.flip or self.swap
+        if lies and (self.call != "pull" or self.status):
+            yield "flip and swap apply to a pull that succeeds, so it takes no status"
         if self.call not in (*_READS, "link") and self.landed:
             yield f"landed applies to pull, probe and link, not to {self.call}"
         if self.call in ("init", "register") and (self.peer, self.port) != (None, None):
             yield f"{self.call} has no peer: select it with local="
         if self.late and self.status is not Status.TIMEOUT:
             yield "late needs the status TIMEOUT: only a call that timed out can still write"
-        if not (self.status or self.delay or self.pause or self.hang or self.reused):
-            yield "the fault does nothing: give it a status, delay, pause, hang or reused"
+        if not (self.status or self.delay or self.pause or self.hang or self.reused or lies):
+            effects = "a status, delay, pause, hang, reused, flip or swap"
+            yield f"the fault does nothing: give it {effects}"
 
 
 class Injection:
@@ -154,6 +162,17 @@ class Strike(NamedTuple):
     def on_resume(self, action: Callable[[], None]) -> None:
         with self.injection._changed:
             self.injection._on_resume.append(action)
+
+    def spoil(self, addresses: Sequence[int], nbytes: int) -> None:
+        """`addresses` are the first one or two blocks that the call has written."""
+        if self.fault.swap:
+            size = nbytes if len(addresses) > 1 else nbytes // 2
+            one, other = (*addresses, addresses[0] + size)[:2]
+            kept = ctypes.string_at(one, size)
+            ctypes.memmove(one, other, size)
+            ctypes.memmove(other, kept, size)
+        if self.fault.flip:
+            ctypes.c_uint8.from_address(addresses[0]).value ^= 1
 
     def fail(self) -> None:
         if (status := self.fault.status) is not None:

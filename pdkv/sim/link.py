@@ -37,6 +37,7 @@ class Ends(NamedTuple):
     tensors: tuple[_native.Tensors, tuple[int, int], _native.Tensors, tuple[int, int]]
     source: Entry
     dst_stride: int
+    dst_address: int  # of the first tensor that is written
     most_reads: int  # that fit the release's request
 
 

@@ -93,8 +93,8 @@ class CacheManager:
                 raise invalid(str(error)) from None
             *others, plan = _plan_ragged(ends, src_blocks, dst_blocks)
             for other in others:
-                self._run(link, ends, other, label)
-        self._run(link, ends, plan, label)
+                self._run(link, ends, other, label, dst_blocks, ends.dst_stride)
+        self._run(link, ends, plan, label, dst_blocks, ends.dst_stride)
 
     def pull_cache(
         self,
@@ -127,7 +127,7 @@ class CacheManager:
             plan = _native.plan_bytes(*ends.tensors, *offsets, size)
         except (TypeError, ValueError) as error:
             raise invalid(str(error)) from None
-        self._run(link, ends, plan, label)
+        self._run(link, ends, plan, label, [batch_index], size)
 
     def _check_live(self) -> None:
         if self._instance.closed:
@@ -185,7 +185,10 @@ class CacheManager:
                 link.read(ends.route, plan, instance.settings.timeout, 0.0, strike)
             link.has_table = True
 
-    def _run(self, link: Link, ends: Ends, plan: _native.Plan, label: str) -> None:
+    def _run(
+        self, link: Link, ends: Ends, plan: _native.Plan, label: str, into: Sequence[int], size: int
+    ) -> None:
+        """It writes `size` bytes of each of the blocks or entries `into`."""
         instance = self._instance
         reads, nbytes, modelled = plan.reads, plan.nbytes, 0.0
         if reads > ends.most_reads:
@@ -203,6 +206,8 @@ class CacheManager:
                 raise LLMException(link.refusal[1], status_code=link.refusal[0])
             strike = instance.faults.strike(call, link.peer, link.port)
             link.read(ends.route, plan, instance.settings.timeout, modelled, strike)
+            if strike:
+                strike.spoil([ends.dst_address + at * ends.dst_stride for at in into[:2]], size)
         # These need no lock: Python switches threads only at calls and loops.
         instance.calls += 1
         instance.reads += reads
@@ -230,7 +235,8 @@ def _match(link: Link, name: int, local: Local, layers: _Layers, release: Releas
     tensors = remote.tensors, source, local.tensors, destination
     counted = len(local.entry.addresses) if release.counts_every_tensor else destination[1]
     most_reads = (release.most_entries - counted) // 2 * destination[1]
-    return Ends(remote.route, tensors, remote.entry, local.entry.stride, most_reads)
+    first = local.entry.addresses[destination[0]]
+    return Ends(remote.route, tensors, remote.entry, local.entry.stride, first, most_reads)
 
 
 def _plan_ragged(ends: Ends, src: Sequence[int], dst: Sequence[int]) -> list[_native.Plan]:

@@ -23,6 +23,9 @@ _LIBRARY_FAULTS = (
     "pull:DEVICE_OUT_OF_MEMORY,chance=0.003,seed=3; pull:delay=0.01,chance=0.02,landed=0.5,seed=4;"
     "pull:FEATURE_NOT_ENABLED,chance=0.001,landed=0.5,seed=5; pull:reused"
 )
+# These decode engines have verify="all" and links that lie. The others keep the default.
+_VERIFYING = "decode-2", "decode-3"
+_LIES = "pull:flip,chance=0.005,seed=6; pull:swap,chance=0.005,seed=7;"
 
 
 class GoneError(Exception):
@@ -45,6 +48,8 @@ class Member:
     async def start(self):
         fleet = self.engine.fleet
         env = {"CHAOS_NAME": self.name, "PDKV_SIM_FAULTS": _LIBRARY_FAULTS} | fleet.env
+        if self.engine.name in _VERIFYING:
+            env |= {"PDKV_VERIFY": "all", "PDKV_SIM_FAULTS": _LIES + _LIBRARY_FAULTS}
         self.child = Child("tests.chaos.worker", self.engine.prefix, env)
         stream = socket.fromfd(self.child.pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
         self.child.pipe.close()

@@ -37,7 +37,7 @@ class Record:
         self.violations = defaultdict(list)
         self.pulls, self.episodes = [], []
         self.statuses, self.releases, self.waves = Counter(), Counter(), Counter()
-        self.partial = self.contests = 0
+        self.partial = self.contests = self.lies = 0
         self.latest = -math.inf  # past a deadline
         self.footprints = {}  # name: (before, after)
         self.lateness_allowed = lateness_allowed
@@ -102,6 +102,7 @@ class Record:
             f"pulls      {len(self.pulls):,}: {_counts(self.statuses)}",
             f"           {self.partial:,} kept only a part; {self.contests:,} offers had rivals",
             f"waves      {_counts(self.waves)} (in the processes that were never killed)",
+            f"           {self.lies:,} of them had wrong bytes, which verify caught",
             f"releases   {_counts(self.releases)}",
             f"faults     {_counts(faults)}",
             f"deadline   the latest pull ended {self.latest:+.2f} s from it "

@@ -125,3 +125,4 @@ def _judge(fleet, before, after):
     for member in fleet.survivors:
         record.footprints[member.name] = before[member], after[member]
         record.waves.update(after[member]["stats"]["waves"])
+        record.lies += after[member]["stats"]["verify_mismatches"]

@@ -9,7 +9,7 @@ def test_no_fault_gives_a_wrong_byte_a_leak_or_a_hang():
     faults = ["kill prompt", "kill rank", "kill decode", "freeze prompt", "freeze decode", "storm"]
     record = run(Options(pulls=2000, network="loopback", faults=faults, call_timeout=1, slack=10))
     assert not record.violations, record.report()
-    assert record.waves["direct"] and record.waves["staged"] and record.contests
+    assert record.waves["direct"] and record.waves["staged"] and record.contests and record.lies
     assert record.partial and record.releases["expired"] and record.after_kills()
 
 

@@ -13,7 +13,7 @@ from pdkv.cache.layout import Cut, Selection
 from pdkv.control import messages
 from pdkv.control.messages import MalformedFrameError, VersionError
 from pdkv.core.node import Node
-from pdkv.core.runtime.effects import Answer, Gather, JobResult, Run, UnlinkClusters
+from pdkv.core.runtime.effects import Answer, DigestTokens, Gather, JobResult, Run, UnlinkClusters
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK
 from pdkv.ticket import PromptDigest
@@ -89,7 +89,8 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
             if isinstance(output, Answer):
                 answered.append(output.number)
             elif isinstance(output, Run):
-                assert not isinstance(output.job, Gather) or output.job.selection.fits(layout)
+                copies = isinstance(output.job, Gather | DigestTokens)
+                assert not copies or output.job.selection.fits(layout)
                 each = output.job.clusters if isinstance(output.job, UnlinkClusters) else ()
                 runtime.jobs.on_result(output.number, JobResult(OK, [OK] * len(each)))
     assert sorted(answered) == list(range(len(batch)))

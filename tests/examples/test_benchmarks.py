@@ -94,6 +94,12 @@ def test_small_pulls_gives_each_figure_as_a_ratio_to_the_release(benchmark):
         assert ratio == today[name] / released[name] > 0
 
 
+def test_verify_gives_each_mode_as_a_ratio_to_off(benchmark):
+    off, sample, whole = benchmark("verify.py", "--rounds 1 -w tiny")["results"]
+    assert [each["share_checked"] for each in (off, sample, whole)] == [0, 1, 1]
+    assert whole["ratio"] == pytest.approx(whole["milliseconds"] / off["milliseconds"])
+
+
 def test_overload_runs_a_load_a_burst_and_a_frozen_engine(benchmark):
     report = benchmark("overload.py", "--load 2 --timeout 0.3 --timeouts 2")
     steady, burst = report["results"]

@@ -90,3 +90,23 @@ def test_old_readers_share_an_offer_that_lingers(old, new):
     assert decode.load(ticket, "req", INTO) == LOADED
     assert decode.load(ticket, "req", INTO, reader="another") == LOADED
     assert prompt.released() == []
+
+
+@each_path
+def test_verify_warns_once_of_an_old_prompt_side_and_loads(old, new, path, caplog):
+    prompt, decode = old(Prompt), new(Decode, verify="all", path=path)
+    for request in "ab":
+        prompt.prefill(request, BLOCKS, TOKENS)
+        assert decode.load(prompt.ticket(request, BLOCKS, TOKENS), request, INTO) == LOADED
+        assert prompt.ended() == {request: "pulled"}
+    assert decode.stats()["verified_bytes"] == 0
+    decode.close()
+    assert caplog.text.count(f"{prompt.address} runs a release without verify") == 1
+
+
+@each_path
+def test_an_old_reader_loads_from_a_side_that_shares_the_verify_setting(old, new, path):
+    prompt, decode = new(Prompt, verify="all"), old(Decode, path=path)
+    prompt.prefill("req", BLOCKS, TOKENS)
+    assert decode.load(prompt.ticket("req", BLOCKS, TOKENS), "req", INTO) == LOADED
+    assert prompt.ended() == {"req": "pulled"}

@@ -216,6 +216,8 @@ def test_typed_faults_mean_the_same_as_pythons():
         ("pull:FAILED,late", "late needs the status TIMEOUT"),
         ("unlink:FAILED,landed=0.5", "applies to pull, probe and link"),
         ("link:reused", "apply to pull and probe"),
+        ("link:flip", "apply to a pull that succeeds"),
+        ("pull:FAILED,swap", "apply to a pull that succeeds"),
         ("init:FAILED,port=1", "init has no peer"),
         ("pull:pause", "nothing could resume"),
         ("pull", "does nothing"),

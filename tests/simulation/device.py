@@ -8,6 +8,7 @@ import numpy as np
 
 import pdkv
 from pdkv.cache.copier import NativeCopier
+from pdkv.cache.digest import Digester
 from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.decode.puller import PullerConfig
 from pdkv.core.planning.cost import Probe
@@ -49,6 +50,8 @@ class Device:
         self.path = path
         self.owners = {}
         self.hung = False
+        self.verify, self.lies = "off", 0
+        self._digester, self._digesting = None, False
         self.boot()
 
     def boot(self):
@@ -68,7 +71,8 @@ class Device:
         return RankInfo(address, address, self.cluster, self.layout, slot_bytes, 1, *new)
 
     def puller_config(self):
-        return PullerConfig(self.cluster, self.layout, self.size, self.path, hixl=self.world.hixl)
+        modes = {"hixl": self.world.hixl, "verify": self.verify}
+        return PullerConfig(self.cluster, self.layout, self.size, self.path, **modes)
 
     def scribble(self):
         self.memory[:] = GARBAGE
@@ -95,6 +99,15 @@ class Device:
     def _writes(self, blocks):
         for block in blocks:
             require(block in self.owners, "no late write", f"block {block} is not a running pull's")
+
+    def _lie(self, peer):
+        """How bytes go wrong under a call that succeeds, where `verify` promises to notice."""
+        if self.verify != "all" or peer.process.old or not self.world.chance(0.04):
+            return None
+        lie = self.world.random.choice(("flip", "swap"))
+        self.lies += 1
+        self.world.seen[lie] += 1
+        return lie
 
     def LinkClusters(self, job, finish):
         require(len(job.ranks) <= 16, "at most 16 clusters in a call")
@@ -165,6 +178,10 @@ class Device:
                 for _, theirs, _, mine, _ in job.calls:
                     arrived = peer.memory[theirs.start : theirs.stop, src]
                     self.memory[mine.start : mine.stop, dst] = arrived
+                if (lie := self._lie(peer)) == "swap":
+                    self.memory[mine.start, dst] = self.memory[mine.start, dst[::-1]]
+                elif lie:
+                    self.memory[mine.start, dst[0], 0, 0] ^= 1 << self.world.random.randrange(63)
 
         half = len(job.pairs) // 2
         self._read(job.cluster, land, job.pairs[:half], job.pairs[half:], finish)
@@ -175,6 +192,10 @@ class Device:
             here, there = (each[part] for each in ends)
             require(len(here) == len(there) == part.stop - part.start, "no wrong byte", "bounds")
             here[:] = there
+            if (lie := self._lie(peer)) == "swap":
+                here[:] = np.roll(here, len(here) // 2)
+            elif lie:
+                here[self.world.random.randrange(len(here))] ^= 0x80
 
         def scatter(result):
             if result.outcome.ok:
@@ -240,6 +261,19 @@ class Device:
 
     def Gather(self, job, finish):
         self._copy(job.selection, job.offset, JobResult(OK), finish, gather=True)
+
+    def DigestTokens(self, job, finish):
+        def digest():
+            self._digesting = False
+            self._digester = self._digester or Digester(self.layout, self._copier)
+            failure = JobResult(Outcome(Status.COPY_CACHE_FAILED, "injected"))
+            failed = self.world.chance(0.01)
+            finish(failure if failed else JobResult(OK, self._digester.digest(job.selection)))
+
+        require(job.selection.fits(self.layout), "no wrong byte", "a digest out of bounds")
+        require(not self._digesting, "one digest at a time")
+        self._digesting = True
+        self._later(self.world.random.random() * 0.001, digest)
 
     def _copy(self, selection, offset, result, finish, *, gather):
         def copy():

@@ -198,15 +198,16 @@ class PromptEngine(Engine):
 
 
 class DecodeEngine(Engine):
-    def __init__(self, world, name, shape, block_size, policy):
+    def __init__(self, world, name, shape, block_size, policy, verify):
         super().__init__(world, name, shape, block_size, policy)
+        self.verify = "off" if self.old else verify
         self.path = world.random.choice(("auto",) * 7 + ("staged",))
         self.processes = [self._boot(rank) for rank in range(len(self.shape))]
         self._attempts = itertools.count()
 
     def _boot(self, rank):
         device = self.boot_device(rank, "decode", f"{self.name}/{rank}", self.path)
-        process = device.process
+        process, device.verify = device.process, self.verify
         process.node.start_puller(device.puller_config())
         process.pool = pdkv.BlockPool(BLOCKS // 4)
         process.free = list(range(BLOCKS // 4, BLOCKS))
@@ -317,6 +318,8 @@ class DecodeEngine(Engine):
             "token order",
             result,
         )
+        blamed = device.process.runtime.counters.verify_mismatches
+        require(device.lies or not blamed, "an honest link is not blamed", result)
         if order.identity != _WEIGHTS and order.ticket.identity and not self.old:
             require(loaded == start, "no wrong byte", f"request {request} has other weights' KV")
         first, kept = -(-start // size), -(-loaded // size)

@@ -10,6 +10,7 @@ from tests.simulation.world import World, require
 
 _ARRIVALS = 0.02  # mean seconds between requests
 _TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
+VERIFYING = range(40, 60)  # the seeds, modulo 60, whose decode engines verify
 
 
 class Fleet:
@@ -27,9 +28,10 @@ class Fleet:
             )
             for n in range(3)
         ]
+        modes = ("all", "all", "sample") if seed % VERIFYING.stop in VERIFYING else ("off",) * 3
         self.decodes = [
-            DecodeEngine(world, f"d{n}", choose(shapes), choose((4, 4, 4, 4, 8)), policy)
-            for n in range(3)
+            DecodeEngine(world, f"d{n}", choose(shapes), choose((4, 4, 4, 4, 8)), policy, verify)
+            for n, verify in enumerate(modes)
         ]
         self._requests = itertools.count(1)
         self._stormy = False

@@ -13,6 +13,7 @@ from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.transfer import Transfer
+from pdkv.core.decode.verify import Check
 from pdkv.core.links.link import Link
 from pdkv.core.links.owner import Links
 from pdkv.core.links.reads import ReadQueue
@@ -20,7 +21,7 @@ from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from pdkv.core.prompt.staging import Staging
 from tests import ROOT
-from tests.simulation.fleet import simulate
+from tests.simulation.fleet import VERIFYING, simulate
 from tests.simulation.world import Violation
 
 
@@ -31,6 +32,11 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
+
+
+def test_engines_that_verify_keep_them_over_a_library_that_lies():
+    seen = sum((simulate(seed).seen for seed in VERIFYING[:4]), Counter())
+    assert seen["flip"] and seen["swap"]
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -115,6 +121,17 @@ BUGS = {
         Transfer.run, "self.order.timeout, self._time_out", "1e5, self._time_out", "no hang",
     ),
 }  # fmt: skip
+VERIFY_BUGS = {
+    "a wave counts though its digests differ": (
+        Transfer._confirm, "check and flight.stop > check.agreed", "False", "no wrong byte",
+    ),
+    "only the first of a wave's sources is verified": (
+        Check._parts, "in self._sources:", "in self._sources[:1]:", "no wrong byte",
+    ),
+    "a link is blamed before the desk has been asked": (
+        Transfer._confirm, "last = False", "last = False; check.blame()", "an honest link",
+    ),
+}  # fmt: skip
 
 
 def violation_in(seed):
@@ -125,9 +142,10 @@ def violation_in(seed):
     return ""
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", BUGS | VERIFY_BUGS)
 def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
-    method, right, wrong, invariant = BUGS[bug]
+    method, right, wrong, invariant = (BUGS | VERIFY_BUGS)[bug]
+    seeds = VERIFYING if bug in VERIFY_BUGS else range(40)
     source = textwrap.dedent(inspect.getsource(method))
     assert source.count(right) == 1
     planted = {}
@@ -135,4 +153,4 @@ def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
     owner = method.__globals__[method.__qualname__.partition(".")[0]]
     monkeypatch.setattr(owner, method.__name__, planted[method.__name__])
     # A bug may break another invariant first, as when a late write lands in the next pull's block.
-    assert any(re.search(invariant, violation_in(seed)) for seed in range(40))
+    assert any(re.search(invariant, violation_in(seed)) for seed in seeds)

@@ -14,6 +14,7 @@ from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.transfer import Order, Transfer
+from pdkv.core.decode.verify import Verifier
 from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
 from pdkv.core.planning.cost import HOST_COPY, CopyCost, curve_of
@@ -39,6 +40,7 @@ class PullerConfig:
     read_cost: float | None = None
     copy_cost: CopyCost = HOST_COPY
     hixl: bool = False  # the library's other backend
+    verify: str = "off"
 
 
 class Puller:
@@ -47,6 +49,8 @@ class Puller:
         self.layout = config.layout
         self.copy_cost = config.copy_cost
         self.holds = holds
+        verifies = config.verify != "off"
+        self.verifier = Verifier(runtime, config.layout, config.verify) if verifies else None
         curve = () if config.read_cost is None else curve_of(config.read_cost)
         find = functools.partial(
             find_sources,
@@ -139,6 +143,8 @@ class Puller:
         for transfer in self.transfers.values():
             transfer.stop(cause)
         await self.idle
+        if self.verifier:
+            await self.verifier.digests.retire()
         links = runtime.all_of(link.detached for link in self.peers.links.shut())
         await runtime.wait(links, seconds=runtime.policy.call_timeout)
 

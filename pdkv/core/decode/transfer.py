@@ -14,6 +14,7 @@ from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
+from pdkv.core.decode.verify import Check
 from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
 from pdkv.core.links.peers import Peer
@@ -44,6 +45,8 @@ class Order(Struct):
 
 
 class Transfer:
+    _check: Check | None = None  # only with `verify`
+
     def __init__(self, puller: "Puller", order: Order, number: int) -> None:
         self._number, self._deadline = number, puller.runtime.now + order.timeout
         self._queued = False  # for its links
@@ -162,6 +165,8 @@ class Transfer:
         planner = Planner(
             puller.layout, puller.area.size, puller.copy_cost, peer.sources, models, *ends
         )
+        if puller.verifier:
+            self._check = puller.verifier.check(peer.address, planner, links)
         entry = Entry(into.goal - at, self._deadline, mover, self.stop)
         large = entry.blocks > max(1, models[0].small_bytes // peer.sources[0].block_bytes)
         backlog = puller.backlog(peer.address, large)
@@ -205,6 +210,9 @@ class Transfer:
         ranks = [rank for flight in landed for rank in flight.read_directly]
         # If a rank has taken a range back, the offer is needed for another try.
         last = landed[-1].stop == self._into.goal and not any(each.answers for each in landed)
+        # The desk is asked afterwards, so that a lapsed offer is not taken for a bad link.
+        if (check := self._check) and not await check.compare(landed, lease):
+            last = False
         confirm = partial(lease.confirm, ranks, last)
         outcome = await (confirm() if self._stopped.done else self._repeat(confirm))
         for flight in landed if outcome and outcome.ok else ():
@@ -212,5 +220,8 @@ class Transfer:
                 if not (kept := outcome_of(await lease.answer(answer))).ok:
                     self._mover.fail(lease.failure("stage with a rank of", kept))
                     return
+            if check and flight.stop > check.agreed:
+                self._mover.fail(check.blame())
+                return
             self._progress = self._progress.verify(flight.stop)
             self._attempts.progress()

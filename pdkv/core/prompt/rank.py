@@ -8,6 +8,7 @@ from pdkv.control.messages import DONE, Attach, Detach, RankInfo, RankRequest, R
 from pdkv.core import limits
 from pdkv.core.links.owner import Links
 from pdkv.core.prompt.staging import Staging
+from pdkv.core.runtime.digests import Digests
 from pdkv.core.runtime.effects import Gather
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
@@ -30,6 +31,7 @@ class Rank:
         self.served_at = 0.0  # when it last heard of a pull
         self._runtime = runtime
         self._staging = Staging(runtime, info)
+        self._digests = Digests(runtime, info.layout)
         self._links = links
         self._readers: dict[int, _LinkedReader] = {}
         self._retired = False
@@ -53,6 +55,8 @@ class Rank:
             return self._runtime.spawn(self._detach(request))
         if isinstance(request, messages.Stage):
             return self._runtime.spawn(self._staging.stage(request))
+        if isinstance(request, messages.Digest):
+            return self._runtime.spawn(self._digests.serve(request))
         return self._staging.unstage(request)
 
     async def _attach(self, request: Attach) -> Reply:
@@ -109,6 +113,7 @@ class Rank:
         self._staging.retire()
         for linked in self._readers.values():
             linked.leaving.set(None)
+        await self._digests.retire()
         await runtime.all_of(linked.left for linked in self._readers.values())
         gathers = [
             result for job, _, result in runtime.jobs.running.values() if isinstance(job, Gather)

@@ -60,6 +60,12 @@ class Gather(Struct):
     offset: int
 
 
+class DigestTokens(Struct):
+    """Gives their digest. Only one may run at a time."""
+
+    selection: Selection
+
+
 class Zero(Struct):
     blocks: list[int]
 
@@ -90,6 +96,7 @@ Job = (
     | ReadBlocks
     | ReadRange
     | Gather
+    | DigestTokens
     | Zero
     | TakeBlocks
     | FreeBlocks

@@ -1,0 +1,56 @@
+"""One device's digest jobs. They share a scratch buffer, so they take turns."""
+
+from pdkv.cache.layout import Layout, Selection
+from pdkv.control.messages import Digest, Digested, Reply, refuse
+from pdkv.core import limits
+from pdkv.core.runtime.effects import DigestTokens, JobResult
+from pdkv.core.runtime.kernel import Semaphore, Signal
+from pdkv.core.runtime.runtime import Runtime
+from pdkv.status import Status
+
+_BUSY = refuse(Status.LINK_BUSY, "too many digests are waiting for the device")
+
+
+class Digests:
+    def __init__(self, runtime: Runtime, layout: Layout) -> None:
+        self.turns = Semaphore(runtime, 1)
+        self._runtime, self._layout = runtime, layout
+        self._job: Signal[JobResult] | None = None
+        self._waiting = 0
+        self._retired = False
+
+    async def serve(self, request: Digest) -> Reply:
+        runtime, selection = self._runtime, request.selection
+        if not selection.fits(self._layout) or (
+            selection.count > 1 and selection.nbytes(self._layout) > limits.DIGEST_BYTES
+        ):
+            return refuse(Status.PARAM_INVALID, "the digest is outside the cache, or too large")
+        if self._waiting >= limits.QUEUED_DIGESTS:
+            return _BUSY
+        late: Signal[None] = Signal(runtime)
+        timer = runtime.after(request.patience, lambda: late.set(None))
+        self._waiting += 1
+        taken = await self.turns.take(late)
+        self._waiting -= 1
+        timer.cancel()
+        return await self.run(selection) if taken else _BUSY
+
+    async def run(self, selection: Selection) -> Reply:
+        """The caller has taken the turn, and this gives it back."""
+        runtime = self._runtime
+        reply: Reply = refuse(Status.KV_CACHE_NOT_EXIST, "the agent has slept or closed")
+        if not (self._retired or runtime.dead.done):
+            job = self._job = runtime.jobs.start(DigestTokens(selection))
+            if not await runtime.finishes(job, "a digest"):
+                reply = refuse(Status.COPY_CACHE_FAILED, "the digest never returned")
+            else:
+                outcome = job.value.outcome
+                reply = Digested(job.value.value) if outcome.ok else refuse(*outcome)
+        self.turns.give()
+        return reply
+
+    async def retire(self) -> None:
+        """When this returns, no digest reads the cache."""
+        self._retired = True
+        if self._job:
+            await self._runtime.finishes(self._job, "a digest")
