@@ -100,6 +100,7 @@ def test_a_wrong_scatter_is_caught(keep, copier, monkeypatch):
         ((2, {}), (2, {})),
         ((3, {"block_size": 3}), (2, {"block_size": 16, "layout": "HND"})),
         ((1, {"block_size": 16, "memory": "padded"}), (3, {"memory": "tiled"})),
+        ((3, {"layout": "packed"}), (2, {"layout": "packed"})),
     ],
 )
 def test_any_two_layouts_with_ranks(keep, copier, monkeypatch, lie, there, here):
