@@ -25,6 +25,7 @@ OLDEST_VERSION = 1  # that this release still works with
 MAX_MESSAGE_BYTES = 16 << 20
 _FRAME_BYTES = 1 << 20  # a frame of several messages is cut at this size
 MAX_NAME = 1024
+RANGE_HEARTBEAT = 0.02  # seconds between the Heartbeats of a reader that holds a staging range
 
 # What this release can do and 0.1.0 cannot. Each side lists these to its peers.
 PAGES = "pages"  # a rank leases any range of its staging area, which is read as pages

@@ -203,7 +203,7 @@ class Node:
         """Whether an offer or a pull is open, or a rank has just served one."""
         if self.rank and self.rank.served_at == self.runtime.now:
             return True
-        return any(part and not part.idle.done for part in (self.puller, self.desk))
+        return bool((self.puller and self.puller.transfers) or (self.desk and self.desk.busy))
 
     def health(self) -> Health:
         if self.runtime.dead.done:

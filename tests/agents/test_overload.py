@@ -1,7 +1,10 @@
 """More pulls than a link can serve. Each call takes 20 ms here, and moves one block of a pull."""
 
+import time
+
 import pytest
 
+import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
 from tests.engines import eventually, holds
@@ -83,3 +86,16 @@ def test_time_in_our_own_queue_does_not_open_the_peer_s_breaker(prompt, decode):
             eventually(lambda: sum(pull.done() for pull in pulls) >= 6)
     assert all(pull.result().attempts for pull in pulls)
     assert not decode.stats()["open_breakers"]
+
+
+@pytest.mark.parametrize("path", ["direct"])
+def test_a_pool_that_is_slow_to_free_blocks_is_not_taken_for_a_slow_link(prompt, decode):
+    pool = pdkv.BlockPool(200)
+    taken = pool.allocate(200)
+    tickets = [prompt.put(f"r{n}", range(100), 400) for n in range(2)]
+    pulls = [decode.pull(ticket, into=pool, timeout=PATIENCE) for ticket in tickets]
+    for _ in range(5):
+        time.sleep(0.3)
+        pool.free([taken.pop()])
+    pool.free(taken)
+    assert all(pull.result().ok for pull in pulls)

@@ -56,7 +56,7 @@ def test_the_first_call_on_a_link_goes_alone(prompt, decode):
         pull = decode.pull(prompt.put("req", LONG, TOKENS), into=TO)
         faults.wait_paused(PATIENCE)
         if decode._settings.path == "staged":  # but its next ranges are gathered meanwhile
-            eventually(lambda: prompt.stats()["staging_bytes_used"] > STAGING // 2)
+            eventually(lambda: prompt.stats()["staging_bytes_used"] > STAGING // 8)
         assert calls_in_flight(decode) == 1
     assert decode.sound(pull, into=TO).ok
 
@@ -125,7 +125,9 @@ def test_a_frozen_engine_of_four_ranks_keeps_no_other_from_staging(keep):
     prompt = keep(Prompt(shape, staging_bytes=STAGING))
     ranks = [keep(Decode(shard(n, 4, **shape), policy=PATIENT)) for n in range(4)]
     other = keep(Decode(shape, path="staged", policy=PATIENT))
-    with inject(*(Fault("pull", local=rank.cluster, pause=True) for rank in ranks)) as faults:
+    with inject(
+        *(Fault("pull", local=each.cluster, skip=2, pause=True) for each in ranks)
+    ) as faults:
         ticket = prompt.put("req", LONG, TOKENS)
         pulls = [rank.pull(ticket, into=TO, request_id="engine") for rank in ranks]
         faults.wait_paused(PATIENCE)
@@ -137,10 +139,31 @@ def test_a_frozen_engine_of_four_ranks_keeps_no_other_from_staging(keep):
 
 def test_a_range_that_was_taken_back_does_not_count_and_is_read_again(keep, prompt):
     decode, other = (keep(Decode(SHAPE, path="staged", policy=PATIENT)) for _ in range(2))
-    with inject(Fault("pull", local=decode.cluster, times=1, pause=True)) as faults:
+    with inject(Fault("pull", local=decode.cluster, skip=8, times=1, pause=True)) as faults:
         pull = decode.pull(prompt.put("req", LONG, TOKENS), into=TO)
         faults.wait_paused(PATIENCE)
         eventually(lambda: prompt.stats()["staging_bytes_used"] > STAGING * 3 // 4)
         assert other.load(prompt.put("other", list(range(50)), 200), "other", TO[:50]).ok
     result = decode.sound(pull, into=TO)
     assert result.ok and "taken back" in result.attempts[0].message
+
+
+def test_readers_on_slow_links_take_no_ranges_from_each_other(keep):
+    prompt = keep(Prompt(SHAPE, staging_bytes=2048))
+    decodes = [keep(Decode(SHAPE, path="staged", policy=PATIENT)) for _ in range(8)]
+    ticket = prompt.put("req", [1, 2], 8, readers=8)
+    with inject(Fault("pull", delay=0.15)):
+        results = [pull.result() for pull in [each.pull(ticket, into=[0, 1]) for each in decodes]]
+    # A process that is held up for a moment does look frozen.
+    assert all(each.ok for each in results) and sum(len(each.attempts) for each in results) < 8
+
+
+def test_a_reader_may_leave_with_its_ranges_while_others_wait(keep, prompt):
+    first, *others = (keep(Decode(SHAPE, path="staged", policy=PATIENT)) for _ in range(3))
+    with inject(Fault("pull", local=first.cluster, times=1, pause=True)) as faults:
+        ticket = prompt.put("req", LONG, TOKENS, readers=3)
+        pulls = [first.pull(ticket, into=TO)]
+        faults.wait_paused(PATIENCE)
+        pulls += [each.pull(ticket, into=TO) for each in others]
+        prompt._loop.ask(lambda: prompt._node.rank._staging.forget(first.cluster))
+    assert all(each.sound(p, into=TO).ok for each, p in zip([first, *others], pulls, strict=True))

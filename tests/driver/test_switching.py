@@ -51,3 +51,10 @@ def test_an_interval_that_the_program_made_shorter_is_left_alone():
 @pytest.mark.parametrize("value", ["off", "0", 0, False])
 def test_it_can_be_turned_off(value):
     assert pdkv.Settings.load(switch_interval=value).switch_interval == 0
+
+
+def test_a_shared_prefix_that_nobody_reads_is_no_open_transfer(keep):
+    prompt = keep(Prompt())
+    prompt.put(readers=None)
+    assert prompt.stats()["offers_open"] == 1
+    eventually(lambda: interval_is(0.004))

@@ -51,8 +51,8 @@ def test_a_seed_replays_exactly_in_another_process():
 
 BUGS = {
     "a wave counts before it is confirmed": (
-        Transfer._waves, "at = wave.stop",
-        "at = wave.stop; self._progress = self._progress.verify(at)", "no wrong byte",
+        Transfer._move, "if confirming and not mover.overlaps:",
+        "self._progress = self._progress.verify(wave.stop)\n        if False:", "no wrong byte",
     ),
     "a timed-out read ends before its link is torn down": (
         Link._after_failed_read, "self.unsettled = True", "return True", "no late write",

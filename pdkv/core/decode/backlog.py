@@ -15,7 +15,7 @@ from pdkv.core.decode.mover import Mover
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome, Status
 
-_SAMPLES = 3  # the median of these is proof against one stall
+_FIRST_SAMPLES, _SAMPLES = 3, 9  # of the rate, whose median a short stall does not move
 _MARGIN = 1.1  # of a pull's own time: one that only just fits is likely to waste it all
 
 
@@ -24,6 +24,7 @@ class Entry(Struct):
     deadline: float
     mover: Mover
     refuse: Callable[[Outcome], object]
+    seconds: float = 0.0  # that it adds to the wait of those behind it
 
 
 class Backlog:
@@ -37,11 +38,15 @@ class Backlog:
 
     def join(self, number: int, entry: Entry) -> None:
         self.entries[number] = entry
-        if len(self._rates) == _SAMPLES:
+        if len(self._rates) >= _FIRST_SAMPLES:
             self._admit(entry, statistics.median(self._rates))
 
+    def leave(self, number: int) -> None:
+        entry = self.entries.pop(number)
+        self._empty_at -= entry.seconds if entry.blocks else 0
+
     def landed(self, number: int, blocks: int) -> None:
-        self.entries[number].blocks -= blocks
+        self.entries[number].blocks = max(0, self.entries[number].blocks - blocks)
         now = self._runtime.now
         if next(
             reversed(self.entries.values())
@@ -55,7 +60,7 @@ class Backlog:
             if now - self._since >= self._runtime.policy.wave_seconds:
                 self._rates.append(self._blocks / (now - self._since))
                 self._since, self._blocks = now, 0
-                if len(self._rates) == _SAMPLES:
+                if len(self._rates) >= _FIRST_SAMPLES:
                     self._review()
 
     def _review(self) -> None:
@@ -66,6 +71,7 @@ class Backlog:
     def _admit(self, entry: Entry, rate: float) -> None:
         now, seconds = self._runtime.now, entry.blocks / rate
         wait, left = max(0.0, self._empty_at - now), entry.deadline - now
+        entry.seconds = 0.0
         if entry.mover.halt.done:
             return
         if wait and not entry.mover.under_way and wait + seconds * _MARGIN > left:
@@ -75,4 +81,5 @@ class Backlog:
             )
             entry.refuse(Outcome(Status.LINK_BUSY, cause))
         else:
-            self._empty_at = now + max(wait, min(wait + seconds, left))
+            entry.seconds = max(0.0, min(seconds, left - wait))
+            self._empty_at = now + wait + entry.seconds

@@ -8,7 +8,7 @@ from pdkv.control.messages import PAGES, RankInfo, Reply, Stage, Staged, Unstage
 from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
 from pdkv.core.links.reads import GONE, Read, ReadJob
-from pdkv.core.planning.pages import AreaSize, read_unit
+from pdkv.core.planning.pages import SLOTS, AreaSize, read_unit
 from pdkv.core.planning.waves import DirectRead, Range, StagedRead, Wave
 from pdkv.core.policy import GRAVE
 from pdkv.core.runtime.effects import ReadBlocks, ReadRange
@@ -17,7 +17,8 @@ from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK, Outcome, Status
 
 _RANGE_LEASE_CALLS = 3  # a range may wait for the calls ahead of it, and then be read
-_FIRST_RANGE = 4  # on an idle link, a range is this many times smaller, so that it is ready sooner
+_SMALL_RANGE = 4  # times smaller
+_MISPLACED = Outcome(Status.PARAM_INVALID, "it named a range outside its own staging area")
 
 
 class Flight(Struct):
@@ -49,6 +50,7 @@ class Mover:
         self.overlaps = runtime.policy.wave_blocks is None
         self._flights: list[Flight] = []
         self._submitted: dict[Read, tuple[Flight, Link]] = {}  # those that are not done
+        self.on_landed: Callable[[int], object] = lambda _: None  # is told the blocks of each wave
         self._open = 0
         self._settled: Signal[None] | None = None
 
@@ -62,9 +64,9 @@ class Mover:
         """Whether it has had a turn on a link."""
         return self._under_way or self.reading
 
-    def begin(self, links: Sequence[Link], place: Place, on_landed: Callable[[int], None]) -> None:
+    def begin(self, links: Sequence[Link], place: Place) -> None:
         """For each attempt. The last one has settled."""
-        self._links, self._place, self._on_landed = links, place, on_landed
+        self._links, self.place = links, place
         if self.halt.done:
             self.halt, self.failure = Signal(self._runtime), None
             self._flights.clear()
@@ -128,9 +130,10 @@ class Mover:
     async def _staged(self, flight: Flight, link: Link, plan: StagedRead) -> None:
         turns, at = link.reads.ranges, 0
         while at < len(plan.source.cut_pairs):
-            small = turns.idle and self._place.large
-            part = plan.range_from(at, plan.range_bytes // (_FIRST_RANGE if small else 1))
-            if not await turns.take(self._place, part.nbytes, self.halt):
+            # The first range is small to be ready sooner. So are all on a link not yet timed.
+            small = self.place.large and (turns.idle or not link.reads.model.staged.measured)
+            part = plan.range_from(at, plan.range_bytes // (_SMALL_RANGE if small else 1))
+            if not await turns.take(self.place, part.nbytes, self.halt):
                 flight.failed = True
                 return
             self._under_way, flight.open, at = True, flight.open + 1, at + len(part.mine.cuts)
@@ -160,8 +163,14 @@ class Mover:
             return self._close_one(flight, link, None)
         if not isinstance(grant := asked.value, Staged):
             return self._close_one(flight, link, outcome_of(grant, Staged))
+        link.keep_ranges()
         link.reads.model.share = grant.share
         there, unit = grant.slot * rank.slot_bytes + grant.offset, read_unit(rank, self._area)
+        if (paged and there % unit) or there + part.nbytes > (
+            rank.staging_bytes if paged else SLOTS * rank.slot_bytes
+        ):
+            unstage(grant)  # the library does not check source bounds
+            return self._close_one(flight, link, _MISPLACED)
         lead, staging_id = there % unit, None if paged else rank.staging_id
         job = ReadRange(
             rank.cluster, there - lead, lead + part.nbytes, unit, staging_id, lead, part.mine
@@ -172,8 +181,8 @@ class Mover:
         return self._close_one(flight)
 
     def _submit(self, flight: Flight, link: Link, job: ReadJob, nbytes: int, reads: int) -> Read:
-        read = Read(self._runtime, job, nbytes, self._place, self.halt)
-        read.overlaps = self.overlaps and self._place.large
+        read = Read(self._runtime, job, nbytes, self.place, self.halt)
+        read.overlaps = self.overlaps and self.place.large
         flight.open += 1
         self._submitted[read] = flight, link
         read.done.then(lambda outcome: self._ended(read, reads, outcome))
@@ -204,7 +213,7 @@ class Mover:
             self._runtime.counters.waves["direct" if direct else "staged"] += 1
             self.wave_limit = min(2 * self.wave_limit, self._most)
             self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure
-            self._on_landed(flight.stop - flight.start)
+            self.on_landed(flight.stop - flight.start)
         self._open -= 1
         if self._settled and not self._open:
             self._settled.set(None)

@@ -114,9 +114,8 @@ class Puller:
         return self._backlogs[address, large]
 
     def leave(self, address: str, large: bool, number: int) -> None:
-        entries = self._backlogs[address, large].entries
-        del entries[number]
-        if not entries:
+        self._backlogs[address, large].leave(number)
+        if not self._backlogs[address, large].entries:
             del self._backlogs[address, large]
 
     def blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:

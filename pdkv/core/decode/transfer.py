@@ -156,50 +156,52 @@ class Transfer:
         return await self._waves(*ready)
 
     async def _waves(self, peer: Peer, links: list[Link]) -> Outcome:
-        """Waves are confirmed while later ones move."""
-        runtime, puller, into, mover = self._runtime, self._puller, self._into, self._mover
+        """Move the blocks that there is room for. With a pool, more may come free."""
+        puller, into, mover = self._puller, self._into, self._mover
         if self._stopped.done:
             return OK
-        at, models = self._progress.verified, [link.reads.model for link in links]
         ends = self._lease.blocks, into.blocks, self._progress.num_tokens
+        models = [link.reads.model for link in links]
         planner = Planner(
             puller.layout, puller.area.size, puller.copy_cost, peer.sources, models, *ends
         )
         if puller.verifier:
             self._check = puller.verifier.check(peer.address, planner, links)
-        entry = Entry(into.goal - at, self._deadline, mover, self.stop)
-        large = entry.blocks > max(1, models[0].small_bytes // peer.sources[0].block_bytes)
-        backlog = puller.backlog(peer.address, large)
-        mover.begin(links, Place(large, self._number), partial(backlog.landed, self._number))
+        small = max(1, models[0].small_bytes // peer.sources[0].block_bytes)
+        mover.begin(links, Place(into.goal - self._progress.verified > small, self._number))
+        while self._progress.verified < into.goal and not mover.halt.done:
+            if self._progress.verified == len(into.blocks):
+                await self._runtime.wait(into.changed, mover.halt)
+            else:
+                await self._move(planner, peer.address)
+        return mover.failure or OK
+
+    async def _move(self, planner: Planner, address: str) -> None:
+        """Waves are confirmed while later ones move."""
+        runtime, into, mover = self._runtime, self._into, self._mover
+        at, confirming = self._progress.verified, None
+        entry = Entry(min(into.goal, len(into.blocks)) - at, self._deadline, mover, self.stop)
+        backlog = self._puller.backlog(address, mover.place.large)
+        mover.on_landed, self._queued = partial(backlog.landed, self._number), True
         backlog.join(self._number, entry)
-        self._queued, confirming = True, runtime.resolved(None)
-        while at < into.goal and not mover.halt.done:
-            if at == len(into.blocks):  # the pool is dry, perhaps until the deadline
-                await self._confirm_all(confirming)
-                if at == len(into.blocks) < into.goal:
-                    await runtime.wait(into.changed, mover.halt)
-                continue
+        while at < (end := min(into.goal, len(into.blocks))) and not mover.halt.done:
             try:
-                wave = planner.wave(at, min(at + mover.wave_limit, len(into.blocks), into.goal))
+                wave = planner.wave(at, min(at + mover.wave_limit, end))
             except SlotTooSmallError as error:
                 mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)))
                 break
-            await mover.start(wave, wave.stop == into.goal)
-            at = wave.stop
-            if at < into.goal and (confirming.done or not mover.overlaps):
+            await mover.start(wave, wave.stop == end)
+            if confirming and not mover.overlaps:
                 await confirming
+            if (at := wave.stop) < end and (not confirming or confirming.done):
                 confirming = runtime.spawn(self._confirm())
         await mover.settle()
+        self._puller.leave(address, mover.place.large, self._number)
         self._queued = False
-        puller.leave(peer.address, large, self._number)
         if mover.lost:
             self.stop(mover.failure or runtime.dead.value, Action.DEAD)
-        await self._confirm_all(confirming)
-        return mover.failure or OK
-
-    async def _confirm_all(self, confirming: Signal[None]) -> None:
-        await self._mover.settle()
-        await confirming
+        if confirming:
+            await confirming
         await self._confirm()
 
     async def _confirm(self) -> None:

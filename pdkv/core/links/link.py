@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from pdkv.control.messages import PAGES, Detach, Heartbeat, RankInfo, outcome_of
+from pdkv.control.messages import PAGES, RANGE_HEARTBEAT, Detach, Heartbeat, RankInfo, outcome_of
 from pdkv.core.links.reads import ReadQueue
 from pdkv.core.planning.cost import LinkModel
 from pdkv.core.planning.pages import PARTS
@@ -37,7 +37,7 @@ class Link:
         self.heartbeat = Heartbeat(rank.cluster, self.reader)
         ranges = PARTS if PAGES in rank.features else _OLD_RANGES
         self.reads = ReadQueue(runtime, rank.address, model, area, ranges, self._after_failed_read)
-        self.up = False
+        self.up = self._keeping = False
         self.unsettled = False  # a read has failed, and may still write
         self.linking: Signal[Outcome] | None = None  # the library's call
         self.opened: Signal[Outcome] = Signal(runtime)
@@ -52,6 +52,18 @@ class Link:
     def stuck(self) -> bool:
         """Whether the library has yet to return from linking."""
         return bool(self.linking and not self.linking.done)
+
+    def keep_ranges(self) -> None:
+        """Tell the rank that we are alive for as long as we hold any of its ranges."""
+        if PAGES in self.rank.features and not self._keeping:
+            self._keeping = True
+            self._runtime.after(RANGE_HEARTBEAT, self._beat)
+
+    def _beat(self) -> None:
+        self._keeping = self.up and not self.reads.ranges.idle
+        if self._keeping:
+            told = self._runtime.requests.send(self.rank.address, self.heartbeat)
+            told.then(lambda _: self._runtime.after(RANGE_HEARTBEAT, self._beat))
 
     def close(self) -> None:
         if not self.closing.done:

@@ -6,7 +6,7 @@ from pdkv.control.messages import PAGES, RankInfo
 
 _PAGES = 512  # at least; each page that is read costs the library a little time
 _LEAST_PAGE = 64
-_SLOTS = 8
+SLOTS = 8  # in the area of release 0.1.0
 # An area has this many parts, and a range is at most one. So a link can have one range being read,
 # one waiting to be read, and two on their way back to be gathered into again.
 PARTS = 4
@@ -27,7 +27,7 @@ class AreaSize(NamedTuple):
     def of(cls, staging_bytes: int) -> "AreaSize":
         """Pages are powers of two, so the smaller page of any two areas divides both."""
         page = _power_of_two_within(max(_LEAST_PAGE, staging_bytes // _PAGES))
-        slot = staging_bytes // _SLOTS // _LEAST_PAGE * _LEAST_PAGE
+        slot = staging_bytes // SLOTS // _LEAST_PAGE * _LEAST_PAGE
         return cls(staging_bytes // page * page, page, slot) if slot else cls()
 
     @property

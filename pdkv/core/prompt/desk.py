@@ -45,6 +45,7 @@ class Desk:
         self._by_request: dict[str, Offer] = {}
         self._ended: OrderedDict[str, tuple[str, tuple[str, ...]]] = OrderedDict()
         self.idle = runtime.resolved(None)  # set while there is no offer
+        self._shared, self._served_at = 0, 0.0
 
     def offer(self, *terms: Any, **more: Any) -> Ticket:
         """`draft` and `add` in one step."""
@@ -90,6 +91,7 @@ class Desk:
         runtime = self._runtime
         if not self._offers:
             self.idle = Signal(runtime)
+        self._shared += offer.ticket.shared
         self._offers[offer.ticket.offer] = self._by_request[offer.request_id] = offer
         offer.made, offer.expiry = runtime.now, runtime.now + self._lease
         offer.timer = runtime.after(self._lease, lambda: self._expire(offer))
@@ -145,7 +147,7 @@ class Desk:
             self._release_if_finished(offer)
 
     def serve(self, request: DeskRequest) -> Reply | Signal[Reply]:
-        offer = self._offers.get(request.offer)
+        offer, self._served_at = self._offers.get(request.offer), self._runtime.now
         if offer is None or request.incarnation != self.incarnation:
             return self._too_late(request)
         if isinstance(request, Claim):
@@ -269,8 +271,14 @@ class Desk:
         if reason == "expired":
             self._runtime.note("warning", f"request {offer.request_id!r}: its offer has expired")
         self._on_release(Released(offer.request_id, offer.blocks, reason))
+        self._shared -= offer.ticket.shared
         if not self._offers:
             self.idle.set(None)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a reader is expected. A shared prefix may go unread for hours."""
+        return self._served_at == self._runtime.now or len(self._offers) > self._shared
 
     def revoke_shared(self) -> None:
         for offer in [offer for offer in self._offers.values() if offer.readers.limit is None]:

@@ -44,6 +44,7 @@ class Rank:
         if not isinstance(request, messages.Heartbeat) or not request.reader:
             self.served_at = self._runtime.now
         if isinstance(request, messages.Heartbeat):
+            self._staging.hear(request.reader)
             linked = self._readers.get(request.reader)
             if linked is None or linked.leaving.done:
                 return refuse(Status.NOT_YET_LINK, "the rank has dropped its half of the link")

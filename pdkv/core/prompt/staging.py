@@ -6,7 +6,16 @@ Taking a range back is always safe, since its reader then gets no yes for it and
 import itertools
 from dataclasses import dataclass
 
-from pdkv.control.messages import DONE, RankInfo, Reply, Stage, Staged, Unstage, refuse
+from pdkv.control.messages import (
+    DONE,
+    RANGE_HEARTBEAT,
+    RankInfo,
+    Reply,
+    Stage,
+    Staged,
+    Unstage,
+    refuse,
+)
 from pdkv.core import limits
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.runtime.area import Area
@@ -16,8 +25,9 @@ from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Status
 
 _RANGES_PER_READER = 16  # held or awaited
-# In call timeouts: the silence after which a reader loses what is above its share, and the rest.
-_SILENT_ABOVE_SHARE, _SILENT = 1 / 40, 1 / 4
+# Seconds. A reader with PAGES says that it is alive while it holds a range, so a short silence
+# means that it is frozen. One that is alive may still be stuck in the library.
+_SILENT, _STUCK, _LONG_SILENT = 3 * RANGE_HEARTBEAT, 0.5, 1.0
 _FULL = refuse(Status.DEVICE_OUT_OF_MEMORY, "no staging came free; see staging_bytes")
 
 
@@ -27,6 +37,7 @@ class _Reader:
 
     weight: float
     heard: float = 0.0
+    advanced: float = 0.0  # when it last got a range, or gave one back
     held: int = 0  # bytes
     ranges: int = 0  # held or awaited
 
@@ -78,18 +89,24 @@ class Staging:
         generation = next(self._generations)
         wanted.expiry = runtime.after(request.lease, lambda: self._free(generation))
         self._leased[generation] = wanted
+        if not any(x.reader is reader and x is not wanted for x in self._leased.values()):
+            reader.heard = reader.advanced = runtime.now  # until now it has waited for us
         return Staged(0, generation, wanted.offset.value, self._share(reader))
 
     def unstage(self, request: Unstage) -> Reply:
         if (leased := self._leased.get(request.generation)) is None:
             return refuse(Status.WAIT_PROC_TIMEOUT, "the staging range was taken back")
-        leased.reader.heard = self._runtime.now
+        leased.reader.heard = leased.reader.advanced = self._runtime.now
         self._free(request.generation)
         return DONE
 
     def forget(self, reader: int) -> None:
         for generation in [at for at, x in self._leased.items() if x.request.reader == reader]:
-            self._free(generation)
+            self._end(self._leased.pop(generation))
+
+    def hear(self, reader: int) -> None:
+        if reader in self._readers:
+            self._readers[reader].heard = self._runtime.now
 
     def retire(self) -> None:
         self._retired.set(None)
@@ -116,8 +133,7 @@ class Staging:
             else:
                 kept = max(kept, wanted.nbytes)
         if self._waiting and not self._next_look:  # a reader may fall silent
-            seconds = _SILENT_ABOVE_SHARE * self._runtime.policy.call_timeout / 2
-            self._next_look = self._runtime.after(seconds, self._look_again)
+            self._next_look = self._runtime.after(RANGE_HEARTBEAT, self._look_again)
 
     def _look_again(self) -> None:
         self._next_look = None
@@ -130,24 +146,26 @@ class Staging:
 
     def _take_back(self, wanted: _Range) -> bool:
         """End one lease of a silent reader, the newest first, for a reader below its share."""
-        mine, runtime = wanted.reader, self._runtime
+        mine, now = wanted.reader, self._runtime.now
         if mine.held and mine.held + wanted.nbytes > self._share(mine):
             return False
         for generation, other in reversed(self._leased.items()):
             reader = other.reader
-            calls = (runtime.now - reader.heard) / runtime.policy.call_timeout
-            in_the_way = wanted.request.anywhere or other.offset.value < wanted.nbytes
-            if reader is mine or calls < _SILENT_ABOVE_SHARE or not in_the_way:
+            if reader is mine or not (
+                wanted.request.anywhere or other.offset.value < wanted.nbytes
+            ):
                 continue
-            if calls >= _SILENT or reader.held > self._share(reader):
-                self._end(self._leased.pop(generation), serve=False)
+            silent, stuck = now - reader.heard, now - reader.advanced > _STUCK
+            above = other.request.anywhere and reader.held > self._share(reader)
+            if silent > _LONG_SILENT or (above and (stuck or silent > _SILENT)):
+                self._end(self._leased.pop(generation))
                 return True
         return False
 
     def _free(self, generation: int) -> None:
         self._end(self._leased.pop(generation))
 
-    def _end(self, ended: _Range, *, serve: bool = True) -> None:
+    def _end(self, ended: _Range) -> None:
         reader = ended.reader
         if ended.expiry:
             ended.expiry.cancel()
@@ -159,5 +177,5 @@ class Staging:
         reader.ranges -= 1
         if not reader.ranges:
             del self._readers[ended.request.reader]
-        if serve and self._waiting:
-            self._serve()
+        if self._waiting:
+            self._runtime.last(self._serve)
