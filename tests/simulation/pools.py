@@ -30,7 +30,8 @@ def check_holds(fleet, prompt, requests):
     world.run(0.005)
     loaded = [_loads(fleet, decode, request, ticket) for decode in (first, second)]
     require(all(loaded), "holds last", f"two samples: {loaded}")
-    world.run(0.05)
+    # A short lease is renewed meanwhile, and a renewal that the release overtakes is a new hold.
+    world.run(0.05 if prompt.lease >= 1 else 0.05 + lease)
     require(str(request) not in prompt.offers, "no leak", "an offer lingers after its last reader")
 
     if prompt.lease >= 1 and holder.rate >= prompt.desk.rate:
