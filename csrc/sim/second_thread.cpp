@@ -7,7 +7,6 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
-#include <thread>
 
 namespace pdkv {
 namespace {
@@ -93,18 +92,42 @@ bool has_second_core() {
   return sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 1;
 }
 
+struct Request {
+  std::shared_ptr<Job> job;
+  Clock::time_point asked;
+};
+
+void* run_second_thread(void* argument) {
+  const std::unique_ptr<Request> request(static_cast<Request*>(argument));
+  pthread_setname_np(pthread_self(), "pdkv-copy");
+  assist(*request->job, request->asked);
+  second_thread.taken = false;
+  return nullptr;
+}
+
+// Detached, so that the caller never waits for a thread that has not been given a core yet. And
+// kept off the caller's core, where the kernel often queues it if the caller has only just woken.
+bool start_second_thread(Request* request) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  cpu_set_t cores;
+  if (const int mine = sched_getcpu(); mine >= 0 && !sched_getaffinity(0, sizeof cores, &cores)) {
+    CPU_CLR(static_cast<size_t>(mine), &cores);
+    pthread_attr_setaffinity_np(&attributes, sizeof cores, &cores);
+  }
+  pthread_t thread;
+  const int error = pthread_create(&thread, &attributes, run_second_thread, request);
+  pthread_attr_destroy(&attributes);
+  return error == 0;
+}
+
 void try_second_thread(const std::shared_ptr<Job>& job) {
   if (second_thread.taken || job->bytes_left() < job->sharing().worth_it) return;
   const auto now = Clock::now();
   if (now < second_thread.rest_until.load() || second_thread.taken.exchange(true)) return;
-  try {
-    // Detached, so that the caller never waits for a thread that has not been given a core yet.
-    std::thread([job, now] {
-      pthread_setname_np(pthread_self(), "pdkv-copy");
-      assist(*job, now);
-      second_thread.taken = false;
-    }).detach();
-  } catch (const std::system_error&) {
+  if (auto* request = new Request{job, now}; !start_second_thread(request)) {
+    delete request;
     second_thread.rest_until = now + kLongestRest;  // out of threads: the caller does it all
     second_thread.taken = false;
   }
