@@ -161,7 +161,8 @@ class DecodeAgent(Holding):
         pool: BlockPool | None,
     ) -> Pull:
         """If this raises, for an interrupt at any point too, nothing is left of the pull."""
-        loop, promise = self._loop, Promise[PullResult]()
+        loop = self._loop
+        promise: Promise[PullResult] = Promise()
         clash: list[int] = []
         decision: dict[str, bool] = {}  # by whichever comes first, the loop or a failure here
 

@@ -29,7 +29,9 @@ can see the condition.
 - At its deadline a pull ends with the code of its last attempt. If nothing had failed, that is
   `TIMEOUT` once it has begun to read, and `WAIT_PROC_TIMEOUT` before.
 - After {unsettled}, reads may still be on the
-  wire. The link is torn down before the blocks are handed back, whatever the policy says.
+  wire. The link is torn down before the blocks are handed back, whatever the policy says, and
+  100 ms more must pass. If that first unlink fails, the blocks are lost and the agent is dead.
+- A pull that its own agent refuses with `LINK_BUSY`, for overload, is not tried again.
 - When `Policy.breaker_failures` pulls in a row give up on a peer, its breaker opens: its pulls
   recompute at once, and their offers are still released. A ticket from a new incarnation passes,
   and a probe at most 8 s apart closes the breaker again.
