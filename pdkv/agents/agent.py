@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from pdkv import errors, futile
+from pdkv.backend.library import select_device
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
 from pdkv.control.messages import MAX_NAME
@@ -50,6 +51,7 @@ class Agent:
                 self._life.start()
                 self._life.begin(start).result()
             if self._cache:
+                select_device(self._cache.device)  # on the caller's thread too
                 pulls = self._role == "decode"
                 for warning in futile.with_cache(self._settings, self._cache._layout, pulls):
                     warnings.warn(warning, stacklevel=1)

@@ -52,7 +52,7 @@ def load(backend: Any, device: str) -> Any:
 
 def select_device(device: str) -> int:
     """Make the cache's device current, as the library needs before `init`, and give its number."""
-    if device == "cpu":
+    if not device.startswith("npu"):
         return 0
     torch_for(device).npu.set_device(device)
     return int(device.partition(":")[2] or 0)

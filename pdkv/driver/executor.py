@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from pdkv.backend.datadist import DataDist, outcome_of_error
+from pdkv.backend.library import select_device
 from pdkv.cache.copier import copier_for
 from pdkv.cache.digest import Digester
 from pdkv.cache.kv_cache import KVCache
@@ -12,7 +13,7 @@ from pdkv.cache.layout import Selection
 from pdkv.cache.torch_copier import TorchCopier
 from pdkv.control.messages import FEATURES, RankInfo
 from pdkv.core.decode.puller import PullerConfig
-from pdkv.core.planning.cost import HOST_COPY, CopyCost
+from pdkv.core.planning.cost import HOST_COPY
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.runtime import effects
 from pdkv.core.runtime.effects import Job, JobResult
@@ -40,10 +41,15 @@ class Executor:
         self._cache = cache
         self._settings = settings
         self._cluster = 1 + secrets.randbits(62)
+        select_device(cache.device)  # or this new thread would open device 0
         self._copier = copier_for(cache)  # first, so that its failure leaves no library open
         # A prompt rank cannot know whether its readers verify, so it makes its own when asked.
         verifies = settings.verify != "off" and not serves
         self._digester = Digester(cache._layout, self._copier) if verifies else None
+        self._copy_cost = HOST_COPY
+        chooses = not serves and staging.nbytes and settings.path == "auto"
+        if chooses and isinstance(self._copier, TorchCopier):
+            self._copy_cost = measure_copies(cache, staging.part_bytes)
         self._library = DataDist(cache, settings, self._cluster, staging, serves=serves)
 
     def rank_info(self, address: str) -> RankInfo:
@@ -66,16 +72,10 @@ class Executor:
             self._staging,
             self._settings.path,
             self._settings.read_cost,
-            self._copy_cost(),
+            self._copy_cost,
             self._library.hixl,
             self._settings.verify,
         )
-
-    def _copy_cost(self) -> CopyCost:
-        chooses = self._staging.nbytes and self._settings.path == "auto"
-        if chooses and isinstance(self._copier, TorchCopier):
-            return measure_copies(self._cache, self._staging.part_bytes)
-        return HOST_COPY
 
     def run(self, job: Job) -> JobResult:
         """The core must hear of the end of every job, so this never raises."""

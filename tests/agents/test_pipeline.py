@@ -103,8 +103,7 @@ def test_after_a_timeout_merged_calls_are_smaller_across_the_relink(keep, monkey
     sizes, clock, pull_blocks = [], [], CacheManager.pull_blocks
     monkeypatch.setattr(CacheManager, "pull_blocks", slow)
     # After the first call the link takes 20 ms for a block, by the clock that times calls.
-    monotonic = pdkv.driver.executor.time.monotonic
-    timing = type("time", (), {"monotonic": lambda: monotonic() + sum(clock)})
+    timing = type("time", (), {"monotonic": lambda: sum(clock)})
     monkeypatch.setattr(pdkv.driver.executor, "time", timing)
     shape = {"num_blocks": 1200}
     prompt, decode = keep(Prompt(shape)), keep(Decode(shape, policy={"pull_timeout": 100}))

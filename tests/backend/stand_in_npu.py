@@ -27,6 +27,7 @@ class Npu:
         self.calls.append("synchronize")
 
     def Stream(self, device):
+        assert self.current.device == str(device)
         return types.SimpleNamespace(synchronize=lambda: self.calls.append("stream finished"))
 
     @contextlib.contextmanager
