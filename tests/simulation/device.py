@@ -31,6 +31,7 @@ class Link:
     waiting: list = field(default_factory=list)  # calls, for its mutex
     busy: bool = False
     aborted: bool = False
+    strays: list = field(default_factory=list)  # writes of calls that have returned
 
 
 class Device:
@@ -150,6 +151,9 @@ class Device:
             self.inbound.discard(cluster)
             if link and outcome.status in (Status.SUCCESS, Status.NOT_YET_LINK):
                 link.writes_until = self.world.now + 0.05
+            elif link:
+                for stray in link.strays:
+                    self._later(0.5, stray)
             return outcome
 
         for link in filter(None, map(self.links.get, job.clusters)) if self.world.hixl else ():
@@ -240,6 +244,7 @@ class Device:
             link.aborted |= outcome.status in UNSETTLED
             if link.aborted:  # a call after that may well say that it succeeded
                 self._later(world.random.random() * world.random.choice((0.004, 0.3)), land_late)
+                link.strays.append(land_late)
             elif outcome.ok:
                 land(link.peer, second)
             link.busy = False
