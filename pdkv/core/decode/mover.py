@@ -123,6 +123,7 @@ class Mover:
         flight.read_directly.append(link.rank)
         job = ReadBlocks(link.rank.cluster, plan.source.calls, plan.pairs)
         read = self._submit(flight, link, job, plan.nbytes, plan.reads)
+        read.overlaps &= not last or link.reads.model.direct.fits(plan.nbytes)
         if not last:  # until a call has been timed, nobody knows how large the next should be
             early = read.started if link.reads.model.direct.measured else read.done
             await self._runtime.wait(early, read.done)

@@ -61,9 +61,16 @@ class Pace:
         self.measured = False
         self._seconds, self._timeout = wave_seconds * _HEADROOM / CALLS_AT_ONCE, call_timeout
 
-    def blocks(self, left: int, block_bytes: int) -> int:
-        """How many of those left go in the next wave. The headroom is spent to save a last one."""
-        if left * block_bytes * _HEADROOM <= self.nbytes:
+    def fits(self, nbytes: int) -> bool:
+        """Whether one of the calls in flight may be so large, if the headroom is spent."""
+        return nbytes * _HEADROOM <= self.nbytes
+
+    def blocks(self, left: int, block_bytes: int, whole: bool = False) -> int:
+        """How many of those left go in the next wave. The headroom is spent to save a last one.
+
+        A `whole` pull may take the time of both calls, since cutting it would part its neighbours.
+        """
+        if self.fits(left * block_bytes // (CALLS_AT_ONCE if whole and self.measured else 1)):
             return left
         return max(1, self.nbytes // block_bytes)
 

@@ -80,7 +80,8 @@ class Planner(Struct):
         stop = min(stop, start + limits.BLOCKS_PER_CALL)
         ranges = []  # the bytes in each source's ranges, or 0 to read it directly
         for source, model in zip(self.sources, self.models, strict=True):
-            direct = start + model.direct.blocks(stop - start, source.block_bytes)
+            whole = stop - start >= self.layout.blocks_for(self.num_tokens)
+            direct = start + model.direct.blocks(stop - start, source.block_bytes, whole)
             if source.calls and not self._staging_pays(source, model, start, direct):
                 ranges.append(0)
                 stop = direct

@@ -137,6 +137,14 @@ def test_the_first_wave_on_a_slow_link_is_sized_by_the_probe():
     assert waves.nbytes == 1 << 20
 
 
+def test_a_whole_pull_may_take_the_time_of_two_calls_once_the_link_is_timed():
+    waves = pace(6000)
+    assert waves.blocks(80, 100, whole=True) == 30
+    waves.measured = True
+    assert [waves.blocks(left, 100, whole=True) for left in (80, 81)] == [80, 30]
+    assert not waves.fits(80 * 100)
+
+
 def test_a_few_last_blocks_get_no_wave_of_their_own():
     waves = pace(6000)
     assert [waves.blocks(left, 100) for left in (1, 30, 40, 41)] == [1, 30, 40, 30]
