@@ -31,7 +31,8 @@ def test_pulls_from_many_new_peers_allow_for_each_other_s_links(keep):
     decode = keep(Decode(policy={"link_timeout": 1, "pull_timeout": PATIENCE}))
     with inject(Fault("link", delay=0.5)):
         pulls = [decode.pull(each.put("r", [0], 4), into=[n]) for n, each in enumerate(prompts)]
-        assert all(pull.result().ok and not pull.result().attempts for pull in pulls)
+        assert [pull.result().attempts for pull in pulls] == [()] * 8
+        assert all(pull.result().ok for pull in pulls)
 
 
 def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt):

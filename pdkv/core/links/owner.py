@@ -121,7 +121,9 @@ class Links:
             for x, _ in fresh
         )
         batch = object()  # a call that hangs must not take another pull's link with it
-        queued = len(fresh) + sum(x.stuck and not x.closing.done for x in self.by_cluster.values())
+        # These, and all others that are on their way to the library: any may get there first.
+        others = self.by_cluster.values()
+        queued = sum(not x.closing.done and (x.stuck or not x.linking) for x in others)
         for (link, source), reply in zip(fresh, replies, strict=True):
             runtime.spawn(self._establish(link, source, reply, queued, batch))
         return await runtime.all_of(opened)
