@@ -5,14 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import pdkv
+from pdkv.integrations.vllm.refusals import unsupported as unsupported
 
 _KERNEL_BLOCK = 128  # tokens; vllm-ascend may cut the scheduler's blocks into blocks of this size
-
-
-def unsupported(what: str, remedy: str) -> pdkv.InvalidArgumentError:
-    return pdkv.InvalidArgumentError(
-        f"PdkvConnector does not support {what}; {remedy}", status=pdkv.Status.FEATURE_NOT_ENABLED
-    )
 
 
 def check_config(config: Any) -> None:

@@ -1,0 +1,105 @@
+"""vLLM's cache groups in pdkv's terms: prefixes, windows and states. It needs no tensor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pdkv.integrations.vllm.refusals import NO_HYBRID_MANAGER, unsupported
+
+_STATES = {"Mamba", "CircularBuffer"}  # a ring is one block too, valid only at the last token
+
+
+@dataclass(frozen=True)
+class Group:
+    index: int  # vLLM's number for it
+    block_size: int  # the tokens that one block id covers, over all context-parallel ranks
+    window: int | None  # how many of the last tokens it keeps
+    state: bool
+    scratch_blocks: int  # they end a state's list of blocks, and the state is the one before them
+    compressed: bool  # several tokens to a row
+    context_size: int  # the ranks that share its tokens
+    specs: Mapping[str, Any]  # vLLM's, of each layer on this rank
+
+
+@dataclass(frozen=True)
+class _Described:
+    """One group, in the same form for every release of vLLM."""
+
+    kinds: set[str]  # such as "FullAttention"
+    rules: Any  # has the fields of its kind, such as `sliding_window`
+    block_size: int
+    specs: dict[str, Any]
+    all_specs: list[Any]  # those of other pipeline stages too, as far as vLLM tells
+
+
+def kinds_of(kind: type) -> set[str]:
+    return {base.__name__.removesuffix("Spec").removesuffix("Manager") for base in kind.__mro__}
+
+
+def _describe(group: Any) -> _Described:
+    if hasattr(group, "manager_config"):  # from 0.35 on, the rules are apart from the specs
+        kinds, rules = kinds_of(group.manager_cls), group.manager_config.params
+        specs = dict(group.kv_cache_specs)
+        return _Described(kinds, rules, group.block_size, specs, list(group.distinct_specs))
+    spec = group.kv_cache_spec
+    by_layer = getattr(spec, "kv_cache_specs", None) or {}
+    all_specs = list(by_layer.values()) or [spec]
+    first = all_specs[0]
+    specs = {name: by_layer.get(name, first) for name in group.layer_names}
+    return _Described(kinds_of(type(first)), first, first.block_size, specs, all_specs)
+
+
+def tokens_per_row(spec: Any) -> int:
+    ratio = getattr(spec, "tokens_per_state", None) or getattr(spec, "compress_ratio", 1)
+    if 0 < ratio < 1:
+        raise unsupported("caches with several rows for each token", "use another connector")
+    return max(1, int(ratio))
+
+
+def groups_of(config: Any, caches: Any) -> list[Group]:
+    """The groups that are transferred, from a VllmConfig and a KVCacheConfig."""
+    return [
+        _group(config, index, group)
+        for index, group in enumerate(caches.kv_cache_groups)
+        if getattr(group, "enable_kv_transfer", True)
+    ]
+
+
+def _group(config: Any, index: int, group: Any) -> Group:
+    described = _describe(group)
+    kinds, rules, specs = described.kinds, described.rules, described.all_specs
+    if getattr(group, "host_resident", False) or any(
+        getattr(spec, "store_on_host", False) for spec in specs
+    ):
+        raise unsupported("caches that are kept on the host", "turn sparse KV offloading off")
+    if "ChunkedLocalAttention" in kinds:
+        raise unsupported("a cache group of chunked local attention", f"add {NO_HYBRID_MANAGER}")
+    state = bool(kinds & _STATES)
+    window = None
+    if "SlidingWindow" in kinds and not state:
+        window = rules.sliding_window - 1 + getattr(rules, "extra_retained_tokens", 0)
+    elif "FullAttention" not in kinds and not state:
+        what = f"cache groups of the kinds {sorted(kinds - {'object', 'ABC'})}"
+        raise unsupported(what, "use another connector")
+    ratio = 1 if state else max(map(tokens_per_row, specs))
+    context_size = 1 if state else _context_size(config.parallel_config, group, specs[0])
+    block_size = described.block_size * context_size
+    if "AscendMLAAttention" in kinds and not hasattr(rules, "tokens_per_state"):
+        block_size *= ratio  # vllm-ascend 0.23 counts a compressed block in rows
+    return Group(
+        index=index,
+        block_size=block_size,
+        window=window,
+        state=state,
+        scratch_blocks=getattr(rules, "num_speculative_blocks", 0),
+        compressed=ratio > 1,
+        context_size=context_size,
+        specs=described.specs,
+    )
+
+
+def _context_size(parallel: Any, group: Any, spec: Any) -> int:
+    size: int = parallel.decode_context_parallel_size
+    if not hasattr(spec, "dcp_sharded"):  # in 0.23, prefill context parallelism splits tokens too
+        return size * int(parallel.prefill_context_parallel_size)
+    return size if getattr(group, "dcp_sharded", spec.dcp_sharded) else 1
