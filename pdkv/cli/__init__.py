@@ -7,7 +7,7 @@ import click
 
 import pdkv
 
-_COMMANDS = ("demo", "bench", "doctor", "status", "monitor")
+_COMMANDS = ("demo", "bench", "doctor", "status", "monitor", "drain")
 
 
 class _Commands(click.Group):

@@ -31,7 +31,8 @@ RANGE_HEARTBEAT = 0.02  # seconds between the Heartbeats of a reader that holds 
 PAGES = "pages"  # a rank leases any range of its staging area, which is read as pages
 LINK_QUEUE = "link queue"  # a reader understands Attached
 DIGESTS = "digests"  # a rank answers Digest
-FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS)
+DRAIN = "drain"  # an agent answers Drain
+FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS, DRAIN)
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -71,6 +72,16 @@ class Hello(_Message, frozen=True, tag="Hello"):
 
 class Inspect(_Message, frozen=True, tag="Inspect"):
     """How are you? Answered with a Report."""
+
+
+class Drain(_Message, frozen=True, tag="Drain"):
+    """To an agent with DRAIN: start or end a drain, if your switch is still at `position`.
+
+    Answered with Draining. With no position, it only asks.
+    """
+
+    position: _Name = ""
+    on: bool = True
 
 
 class Reader(Struct, frozen=True, array_like=True):
@@ -211,6 +222,11 @@ class Report(_Message, frozen=True, tag="Report"):
     stats: dict[str, Any]
 
 
+class Draining(_Message, frozen=True, tag="Draining"):
+    on: bool
+    position: _Name
+
+
 class Claimed(_Message, frozen=True, tag="Claimed"):
     blocks: list[int]
 
@@ -243,8 +259,10 @@ class Digested(_Message, frozen=True, tag="Digested"):
 
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Heartbeat | Detach | Stage | Unstage | Digest
-Request = Hello | Inspect | DeskRequest | RankRequest
-Reply = Done | Refusal | Welcome | Report | Claimed | NotReady | Staged | Attached | Digested
+Request = Hello | Inspect | Drain | DeskRequest | RankRequest
+Reply = (
+    Done | Refusal | Welcome | Report | Draining | Claimed | NotReady | Staged | Attached | Digested
+)
 
 DONE = Done()
 

@@ -11,6 +11,7 @@ from pdkv.core import health
 from pdkv.core.counters import with_ranks
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.puller import Puller, PullerConfig
+from pdkv.core.drain import DRAINING, DrainSwitch
 from pdkv.core.links.owner import Links
 from pdkv.core.links.roster import Roster
 from pdkv.core.prompt.desk import Desk
@@ -50,6 +51,7 @@ class Node:
         self.on_reply = runtime.requests.on_reply
         self.arrivals: deque[Callable[[], object]] = deque()  # any thread may append
         self.holds = Holds(runtime)
+        self._drain = DrainSwitch(runtime, self.holds.name)
         self.rank: Rank | None = None
         self.desk: Desk | None = None
         self.puller: Puller | None = None
@@ -124,6 +126,8 @@ class Node:
         elif isinstance(request, messages.Inspect):
             incarnation = f"{self.rank.info.cluster:x}" if self.rank else self.holds.name
             return messages.Report(incarnation, self.health(), self.stats())
+        elif isinstance(request, messages.Drain):
+            return self._drain.serve(request)
         elif isinstance(request, messages.Hello):
             if self.state in (State.SLEEPING, State.DEAD) or (self.desk and self.desk.retired):
                 return refuse(Status.LINK_FAILED, self.health().message)
@@ -213,6 +217,8 @@ class Node:
             return Health("sleeping", "the agent is asleep; call wake()")
         if self.state is State.DRAINING:
             return Health("draining", "the agent is draining and takes no new work")
+        if self._drain.on:
+            return DRAINING
         retired = bool(self.desk and self.desk.retired)
         peers = self.puller.peers if self.puller else None
         return next(health.reasons(self.runtime, self.roster, retired, peers), Health())

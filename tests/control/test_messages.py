@@ -26,9 +26,10 @@ FIELDS = {
     "incarnation": names,
     "offer": names,
     "holder": names,
+    "position": names,
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
-    **dict.fromkeys(["release", "anywhere"], st.booleans()),
+    **dict.fromkeys(["release", "anywhere", "on"], st.booleans()),
     "siblings": st.integers(1, 3),
     "features": st.just(messages.FEATURES) | st.just(()),
     "selection": st.builds(

@@ -4,6 +4,7 @@ import itertools
 
 import pdkv
 from pdkv.core.node import State
+from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.pools import LINGER, check_holds
 from tests.simulation.world import World, require
@@ -126,6 +127,7 @@ class Fleet:
         wanted = len(healthy) * sum(len(decode.processes) for decode in self.decodes)
         require([r.ok for r in results] == [True] * wanted, "no hang", f"after healing: {results}")
         check_holds(self, healthy[0], self._requests)
+        check_drains(self, healthy[0], self._requests)
 
     def _request(self, prompt, decode, on_result):
         request = next(self._requests)

@@ -12,7 +12,7 @@ def _offer(fleet, prompt, request, linger=0.0):
     return tickets[0]
 
 
-def _loads(fleet, decode, request, ticket):
+def loads(fleet, decode, request, ticket):
     results = []
     decode.pull(request, ticket, results.append)
     fleet.world.run(0.09)
@@ -28,7 +28,7 @@ def check_holds(fleet, prompt, requests):
     ticket = _offer(fleet, prompt, request, LINGER)
     holder.step(holder.node.hold, ticket)
     world.run(0.005)
-    loaded = [_loads(fleet, decode, request, ticket) for decode in (first, second)]
+    loaded = [loads(fleet, decode, request, ticket) for decode in (first, second)]
     require(all(loaded), "holds last", f"two samples: {loaded}")
     # A short lease is renewed meanwhile, and a renewal that the release overtakes is a new hold.
     world.run(0.05 if prompt.lease >= 1 else 0.05 + lease)

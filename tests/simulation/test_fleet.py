@@ -14,9 +14,11 @@ from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.transfer import Transfer
 from pdkv.core.decode.verify import Check
+from pdkv.core.drain import DrainSwitch
 from pdkv.core.links.link import Link
 from pdkv.core.links.owner import Links
 from pdkv.core.links.reads import ReadQueue
+from pdkv.core.node import Node
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from pdkv.core.prompt.staging import Staging
@@ -28,7 +30,7 @@ from tests.simulation.world import Violation
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
-    kinds += ["two calls"]
+    kinds += ["two calls", "drain"]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -116,6 +118,13 @@ BUGS = {
     ),
     "a silent reader is never reaped": (
         Rank._unlink_when_gone, "linked.silence", "1e5", "no leak",
+    ),
+    "a drain is obeyed however late it comes": (
+        DrainSwitch.serve, "request.position == self._position", "request.position", "a late drain",
+    ),
+    "an operator's drain refuses the requests that are on their way": (
+        Node._serve, "return self._drain.serve(request)",
+        "self.state = State.DRAINING; return self._drain.serve(request)", "fails no request",
     ),
     "a pull has no deadline": (
         Transfer.run, "self.order.timeout, self._time_out", "1e5, self._time_out", "no hang",

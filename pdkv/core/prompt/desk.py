@@ -304,6 +304,7 @@ class Desk:
             "num_blocks": self.num_blocks,
             "block_size": self.block_size,
             "offers_open": len(offers),
+            "offers_shared": self._shared,
             "offered_tokens": sum(offer.ticket.num_tokens for offer in offers),
             "claims_open": sum(len(offer.readers.claims) for offer in offers),
         }
