@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -74,9 +75,17 @@ def _parse_backend(name: str, value: object) -> object:
     return value
 
 
+def _is_off(value: object) -> bool:
+    return str(value).strip().lower() in ("off", "false", "no")
+
+
+def _parse_threshold(name: str, value: object) -> float:
+    never = value == math.inf or _is_off(value)
+    return math.inf if never else parse.parse_seconds(name, value, zero=True)
+
+
 def _parse_interval(name: str, value: object) -> float:
-    off = str(value).strip().lower() in ("off", "false", "no")
-    seconds = 0.0 if off else parse.parse_seconds(name, value, zero=True)
+    seconds = 0.0 if _is_off(value) else parse.parse_seconds(name, value, zero=True)
     return seconds and max(seconds, 1e-6)
 
 
@@ -96,6 +105,7 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "verify": partial(parse_choice, choices=("off", "sample", "all")),
     "policy": parse_policy,
     "switch_interval": _parse_interval,
+    "slow_pull": _parse_threshold,
     "weights": _parse_text,
     "weights_file": _parse_text,
 }
@@ -122,6 +132,7 @@ class Settings:
     weights: str | None = None
     weights_file: str | None = None
     verify: str = "off"
+    slow_pull: float = 1.0
     _first_engine: int = dataclasses.field(default=0, repr=False)  # the port of a pool's engine 0
 
     @classmethod

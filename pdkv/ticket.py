@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from pdkv.errors import InvalidArgumentError
+from pdkv import refusals
 from pdkv.parse import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints, quoted
+from pdkv.refusals import TicketError
 
 TICKET_VERSION = 1
 # Every release signs exactly these. An older reader drops other keys, so they can be only hints.
@@ -50,14 +51,15 @@ class Ticket(msgspec.Struct, frozen=True):
         try:
             ticket = msgspec.convert(fields, Ticket, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
-            raise InvalidArgumentError(f"malformed ticket {quoted(fields)}: {error}") from None
+            raise TicketError(f"malformed ticket {quoted(fields)}: {error}") from None
         if ticket.version != TICKET_VERSION:
-            raise InvalidArgumentError(
+            raise TicketError(
                 f"the ticket has format version {quoted(ticket.version)}, but this release reads "
-                f"{TICKET_VERSION}; upgrade the decode side first"
+                f"{TICKET_VERSION}; upgrade the decode side first",
+                refusals.VERSION,
             )
         if int(ticket.address.partition(":")[2]) > MAX_PORT:
-            raise InvalidArgumentError(f"malformed ticket: no such port in {ticket.address}")
+            raise TicketError(f"malformed ticket: no such port in {ticket.address}")
         return ticket
 
 
@@ -72,17 +74,21 @@ def _signature(ticket: Ticket, key: bytes) -> str:
 
 def admit(given: object, keys: Sequence[bytes], insecure: bool) -> Ticket:
     """Read a ticket from outside, and refuse one whose address must not be dialled."""
+    if given is None:
+        raise TicketError("malformed ticket: there is none", refusals.MISSING)
     ticket = Ticket.from_dict(given.to_dict() if isinstance(given, Ticket) else given)
     if keys:
         if not any(hmac.compare_digest(_signature(ticket, key), ticket.signature) for key in keys):
-            raise InvalidArgumentError(
-                "the ticket is not signed with this agent's secret; it was altered, or the two "
-                "sides have different secrets"
+            why = "its sender has another secret" if ticket.signature else "its sender has none"
+            raise TicketError(
+                f"the ticket from {ticket.address} is not signed with this agent's secret: {why}",
+                refusals.SIGNATURE,
             )
     elif not insecure and not is_loopback(ticket.address):
-        raise InvalidArgumentError(
+        raise TicketError(
             f"the ticket names {ticket.address}, which is not loopback; give both sides a "
-            "secret, or set insecure=True"
+            "secret, or set insecure=True",
+            refusals.SIGNATURE,
         )
     return ticket
 

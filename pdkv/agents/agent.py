@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import pdkv
 from pdkv import errors, futile
 from pdkv.backend.library import select_device
 from pdkv.cache.kv_cache import KVCache
@@ -43,6 +44,9 @@ class Agent:
         def start() -> None:
             self._loop = Loop(self._settings, self._role)
             self._node, self._started = self._loop.node, True
+            self._node.about |= {"version": pdkv.__version__, "weights": None}
+            with contextlib.suppress(errors.InvalidArgumentError):  # the file may come later
+                self._identity(None)
             atexit.register(self.close)
             then()
 
@@ -125,7 +129,13 @@ class Agent:
         identity = parse_identity(given)
         if "weights" not in identity and (name := self._settings.weights_name()):
             identity |= parse_identity({"weights": name})
+        if "weights" in identity:
+            self._node.about["weights"] = identity["weights"]
         return identity
+
+    def show_weights(self, name: str) -> None:
+        """Name the weights in `stats()` now. Otherwise they are the latest request's."""
+        self._identity({"weights": name})
 
     def _check_ready(self) -> None:
         forks.check(self._depth)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pdkv import _native
+from pdkv import _native, refusals
 from pdkv.agents.agent import parse_event, parse_request_id
-from pdkv.agents.holder import Holding
+from pdkv.agents.holder import OTHER_PROMPT, Holding
 from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache, parse_blocks
 from pdkv.cache.pool import BlockPool
@@ -28,9 +28,7 @@ from pdkv.status import Outcome, Status
 from pdkv.ticket import PromptDigest
 
 _LOST = "; a write may still land, so the blocks of this pull must never be reused"
-_OTHER_PROMPT = Outcome(
-    Status.KV_CACHE_NOT_EXIST, "the offer is for other tokens or another context than this pull's"
-)
+_OTHER_PROMPT = Outcome(Status.KV_CACHE_NOT_EXIST, OTHER_PROMPT)
 
 
 class DecodeAgent(Holding):
@@ -139,17 +137,18 @@ class DecodeAgent(Holding):
 
         try:
             admitted = self._admit(ticket)
-        except InvalidArgumentError as error:
+        except refusals.TicketError as error:
             # The ticket's own length cannot be believed, so all that the caller has is named.
             room = (pool.num_blocks if pool else len(blocks)) * layout.block_size
             total = room if prompt.tokens is None else len(prompt.tokens)
-            why = name, str(error), blocks, skip, total
+            why = name, error, blocks, skip, total
             return self._launch(lambda end: end(self._puller.refuse(*why)), attempt, [], None)
 
         progress = Progress.start(admitted.num_tokens, layout.block_size, skip)
         reader = Reader(name, layout.rank, layout.world_size, attempt)
         refusal = None if prompt.matches(admitted) else _OTHER_PROMPT
         order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal, identity=parts)
+        order.cause = refusals.OTHER_TOKENS if refusal else ""
         written = blocks[progress.first : progress.total]
         return self._launch(lambda end: self._puller.pull(order, end), attempt, written, pool)
 

@@ -1,15 +1,22 @@
 """Looking after the tickets of requests that are still in a queue."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+from pdkv import refusals
 from pdkv.agents.agent import Agent
-from pdkv.errors import InvalidArgumentError
+from pdkv.core.runtime.throttle import Throttle
 from pdkv.identity import differing_from_hint
+from pdkv.parse import printable
+from pdkv.refusals import TicketError
 from pdkv.ticket import PromptDigest, Ticket, admit
 
 log = logging.getLogger("pdkv")
+
+OTHER_PROMPT = "the offer is for other tokens or another context than this request's"
 
 
 class Holding(Agent):
@@ -26,25 +33,44 @@ class Holding(Agent):
         tokens: Sequence[int] | None = None,
         context: bytes | None = None,
         identity: Mapping[str, str] | None = None,
+        request_id: str | None = None,
+        on_refusal: Callable[[str, str], object] | None = None,
     ) -> Ticket | None:
         """The ticket, if it is well formed, trusted and for this prompt. It asks no one.
 
-        If the ticket shows that a part of `identity` differs, the log names that part.
+        A refusal is counted by its cause, logged under `request_id` at a bounded rate, and given
+        to `on_refusal(cause, message)` before this returns.
         """
         prompt, parts = PromptDigest(tokens, context), self._identity(identity)
-        admitted = self._trusted(ticket)
-        if not (admitted and prompt.matches(admitted)):
-            return None
-        if part := differing_from_hint(parts, admitted.offer, admitted.identity):
-            message = "a ticket from %s is refused: %r differs, and is '%s' here"
-            log.warning(message, admitted.address, part, parts[part])
-            return None
-        return admitted
+        offer = None
+        try:
+            admitted = self._admit(ticket)
+            offer = admitted.offer
+            if part := differing_from_hint(parts, offer, admitted.identity):
+                why = f"{part!r} differs from {admitted.address}'s, and is '{parts[part]}' here"
+                raise TicketError(why, refusals.OTHER_MODEL)
+            if not prompt.matches(admitted):
+                raise TicketError(OTHER_PROMPT, refusals.OTHER_TOKENS)
+        except TicketError as error:
+            cause, message = error.cause, str(error)
+        else:
+            return admitted
+        self._loop.post(lambda: self._node.runtime.counters.refused_tickets.update([cause]))
+        line = f"{refusals.subject(request_id, offer)}: its ticket is refused ({cause}): {message}"
+        if allowed := self._throttle.line(cause, line, time.monotonic()):
+            log.warning("%s", printable(allowed))
+        if on_refusal:
+            on_refusal(cause, message)
+        return None
+
+    @cached_property
+    def _throttle(self) -> Throttle:
+        return Throttle()
 
     def _trusted(self, ticket: object) -> Ticket | None:
         try:
             return self._admit(ticket)
-        except InvalidArgumentError:
+        except TicketError:
             return None
 
     def hold(self, ticket: object) -> None:

@@ -242,7 +242,7 @@ class Endpoint:
                 self._send(self._client, again.name, frame)
             return
         else:
-            cause = "it refused the handshake; check that both sides have the same secret"
+            cause = messages.OTHER_SECRET
         receiver.on_unreachable(address, Outcome(Status.LINK_FAILED, cause))
 
     def _admit(self) -> None:

@@ -16,6 +16,7 @@ from typing import Annotated, Any, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from pdkv import refusals
 from pdkv.cache.layout import Layout, Selection
 from pdkv.parse import WireAddress, quoted
 from pdkv.status import OK, Outcome, Status
@@ -32,7 +33,10 @@ PAGES = "pages"  # a rank leases any range of its staging area, which is read as
 LINK_QUEUE = "link queue"  # a reader understands Attached
 DIGESTS = "digests"  # a rank answers Digest
 DRAIN = "drain"  # an agent answers Drain
-FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS, DRAIN)
+MISMATCHES = "mismatches"  # a desk understands Mismatch
+FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS, DRAIN, MISMATCHES)
+
+OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -82,6 +86,11 @@ class Drain(_Message, frozen=True, tag="Drain"):
 
     position: _Name = ""
     on: bool = True
+class Mismatch(_Message, frozen=True, tag="Mismatch"):
+    """To a desk with MISMATCHES: I cannot read your cache, which only my side can tell."""
+
+    address: WireAddress
+    why: _Name
 
 
 class Reader(Struct, frozen=True, array_like=True):
@@ -201,6 +210,7 @@ class Done(_Message, frozen=True, tag="Done"):
 class Refusal(_Message, frozen=True, tag="Refusal"):
     code: int
     message: str
+    cause: str = ""  # a hint for the metrics, from refusals.py
 
     @property
     def outcome(self) -> Outcome:
@@ -259,7 +269,7 @@ class Digested(_Message, frozen=True, tag="Digested"):
 
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Heartbeat | Detach | Stage | Unstage | Digest
-Request = Hello | Inspect | Drain | DeskRequest | RankRequest
+Request = Hello | Inspect | Drain | Mismatch | DeskRequest | RankRequest
 Reply = (
     Done | Refusal | Welcome | Report | Draining | Claimed | NotReady | Staged | Attached | Digested
 )
@@ -267,8 +277,17 @@ Reply = (
 DONE = Done()
 
 
-def refuse(status: Status, message: str) -> Refusal:
-    return Refusal(int(status), message)
+def refuse(status: Status, message: str, cause: str = "") -> Refusal:
+    return Refusal(int(status), message, cause)
+
+
+def cause_of(reply: Reply) -> str:
+    """Why a desk has refused a Claim; or "", if it has not or does not say."""
+    if not isinstance(reply, Refusal):
+        return ""
+    if reply.code in (Status.REPEAT_REQUEST, Status.REQUEST_ALREADY_COMPLETED):
+        return refusals.SPENT
+    return reply.cause if reply.cause in refusals.TICKET_CAUSES else ""
 
 
 def outcome_of(reply: Reply, expected: type[Reply] = Done) -> Outcome:

@@ -1,13 +1,23 @@
 """What an agent counts, and how the counts of an engine's ranks add up."""
 
-from collections import Counter, deque
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pdkv.core import limits
 
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+PHASES = (
+    "queue", "link", "claim", "read", "confirm", "stage", "prefill", "device", "blocks", "retry",
+    "cleanup",
+)  # fmt: skip
+_BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
+
+
+def _histogram() -> list[int]:
+    return [0] * len(_BUCKETS)
 
 
 @dataclass
@@ -29,19 +39,33 @@ class Counters:
     verified_bytes: int = 0
     verify_mismatches: int = 0
     pull_seconds: float = 0.0
-    pull_latency: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+    pull_latency: list[int] = field(default_factory=_histogram)
+    phase_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    phase_latency: dict[str, list[int]] = field(default_factory=lambda: defaultdict(_histogram))
+    refused_tickets: Counter[str] = field(default_factory=Counter)
+    refused_links: Counter[str] = field(default_factory=Counter)
     fault_reports: deque[dict[str, Any]] = field(
         default_factory=lambda: deque(maxlen=limits.FAULT_REPORTS)
     )
 
+    def add_phases(self, phases: Mapping[str, float]) -> None:
+        """A pull counts only in the phases that it spent time in."""
+        for name, seconds in phases.items():
+            if seconds:
+                self.phase_seconds[name] += seconds
+                self.phase_latency[name][bisect_left(LATENCY_BOUNDS, seconds)] += 1
+
     def snapshot(self) -> dict[str, Any]:
         """As JSON. The histogram maps each bucket's upper bound to the pulls in that bucket."""
-        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
         return {
-            name: dict(value) if isinstance(value, Counter) else value
+            name: dict(value) if isinstance(value, dict) else value
             for name, value in vars(self).items()
         } | {
-            "pull_latency": dict(zip(bounds, self.pull_latency, strict=True)),
+            "pull_latency": dict(zip(_BUCKETS, self.pull_latency, strict=True)),
+            "phase_latency": {
+                name: dict(zip(_BUCKETS, counts, strict=True))
+                for name, counts in self.phase_latency.items()
+            },
             "fault_reports": list(self.fault_reports),
         }
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pdkv.control.messages import Health
+from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.peers import Peers
 from pdkv.core.links.roster import Roster
 from pdkv.core.runtime.effects import LinkClusters
@@ -11,11 +12,23 @@ from pdkv.core.runtime.runtime import Runtime
 _STUCK_CALLS = 2  # a first pull on a link may wait twice
 _SHOWN = 16
 
+# With one of these an engine still takes requests, since the next may name another peer.
+ABOUT_PEERS = ("peer_frozen", "link_stuck", "peer_incompatible", "no_peer_reachable")
 
-def reasons(
-    runtime: Runtime, roster: Roster | None, desk_retired: bool, peers: Peers | None
-) -> Iterator[Health]:
-    """The gravest comes first."""
+
+def gravest(
+    runtime: Runtime,
+    roster: Roster | None,
+    desk_retired: bool,
+    peers: Peers | None,
+    mismatches: Mismatches,
+) -> Health:
+    """What is wrong with a peer never hides what is wrong here."""
+    found = [*_own(runtime, roster, desk_retired), *_of_peers(peers, mismatches)]
+    return min(found, key=lambda health: health.reason in ABOUT_PEERS, default=Health())
+
+
+def _own(runtime: Runtime, roster: Roster | None, desk_retired: bool) -> Iterator[Health]:
     if roster and (roster.missing or desk_retired):
         names = ", ".join(roster.missing) or "a rank that has restarted"
         dead = [at for at, report in roster.reports.items() if report.health.reason == "dead"]
@@ -33,6 +46,11 @@ def reasons(
             message = f"{call} has run for {age:.1f} s"
             yield Health("stuck_worker", message, {"call": call, "seconds": round(age, 3)})
 
+
+def _of_peers(peers: Peers | None, mismatches: Mismatches) -> Iterator[Health]:
+    if found := list(mismatches.current().items())[::-1]:
+        message = f"cannot work with {found[0][0]}: {found[0][1]}"
+        yield Health("peer_incompatible", message, {"peers": dict(found[:_SHOWN])})
     if peers is None:
         return
     links = peers.links.by_cluster.values()

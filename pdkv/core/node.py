@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
 from typing import Any
 
+from pdkv import refusals
 from pdkv.control import messages
 from pdkv.control.messages import FEATURES, Health, RankInfo, Reply, Request, Welcome, refuse
 from pdkv.core import health
@@ -12,6 +13,7 @@ from pdkv.core.counters import with_ranks
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.puller import Puller, PullerConfig
 from pdkv.core.drain import DRAINING, DrainSwitch
+from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.roster import Roster
 from pdkv.core.prompt.desk import Desk
@@ -52,6 +54,8 @@ class Node:
         self.arrivals: deque[Callable[[], object]] = deque()  # any thread may append
         self.holds = Holds(runtime)
         self._drain = DrainSwitch(runtime, self.holds.name)
+        self.mismatches = Mismatches(runtime, address)
+        self.about: dict[str, Any] = {"features": list(FEATURES)}  # any thread may change a value
         self.rank: Rank | None = None
         self.desk: Desk | None = None
         self.puller: Puller | None = None
@@ -67,7 +71,7 @@ class Node:
             self.desk = self._open_desk([info])
 
     def start_puller(self, config: PullerConfig) -> None:
-        self.puller = Puller(self.runtime, config, self.holds)
+        self.puller = Puller(self.runtime, config, self.holds, self.mismatches)
 
     def keep_desk(self, lease: float, on_release: Callable[[Released], object]) -> None:
         """From now on, open a desk over the ranks whenever they are all there."""
@@ -128,6 +132,9 @@ class Node:
             return messages.Report(incarnation, self.health(), self.stats())
         elif isinstance(request, messages.Drain):
             return self._drain.serve(request)
+        elif isinstance(request, messages.Mismatch):
+            self.mismatches.add(request.address, refusals.OTHER_MODEL, request.why)
+            return messages.DONE
         elif isinstance(request, messages.Hello):
             if self.state in (State.SLEEPING, State.DEAD) or (self.desk and self.desk.retired):
                 return refuse(Status.LINK_FAILED, self.health().message)
@@ -221,11 +228,11 @@ class Node:
             return DRAINING
         retired = bool(self.desk and self.desk.retired)
         peers = self.puller.peers if self.puller else None
-        return next(health.reasons(self.runtime, self.roster, retired, peers), Health())
+        return health.gravest(self.runtime, self.roster, retired, peers, self.mismatches)
 
     def stats(self) -> dict[str, Any]:
         stats = {"role": self.role, "address": self.address, "state": self.state.value}
-        merged = stats | self.runtime.counters.snapshot() | {"holds": len(self.holds)}
+        merged = stats | self.about | self.runtime.counters.snapshot() | {"holds": len(self.holds)}
         for part in (self.rank, self.desk, self.puller):
             merged |= part.stats() if part else {}
         if self.roster:

@@ -64,6 +64,7 @@ class Loop:
             self._resources = stack.pop_all()
         jitter, fresh_id = random.Random().random, partial(_fresh_id, [])
         self._runtime = Runtime(time.monotonic(), settings.policy, jitter, fresh_id)
+        self._runtime.slow_pull = settings.slow_pull
         self.node = Node(self._runtime, role, f"{settings.host}:{port}")
         self._switch_interval = settings.switch_interval
         self._transferring = False

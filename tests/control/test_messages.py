@@ -27,6 +27,8 @@ FIELDS = {
     "offer": names,
     "holder": names,
     "position": names,
+    "why": names,
+    "address": st.just("127.0.0.1:7"),
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
     **dict.fromkeys(["release", "anywhere", "on"], st.booleans()),

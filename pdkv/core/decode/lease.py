@@ -26,6 +26,7 @@ class Lease:
     ) -> None:
         self._identity = identity
         self.blocks: list[int] = []  # the prompt side's, once claimed
+        self.refusal = ""  # the cause for which the desk refused the claim
         self._runtime, self._ticket, self._stopped = runtime, ticket, stopped
         self._names = ticket.incarnation, ticket.offer, reader
         self._awaited: dict[Signal[Reply], float] = {}
@@ -41,6 +42,7 @@ class Lease:
         ):
             pass
         if not isinstance(reply, messages.Claimed):
+            self.refusal = "" if self._stopped.done else messages.cause_of(reply)
             return self.failure("claim at", outcome_of(reply, messages.Claimed))
         for rank in ranks:  # the library does not check source bounds
             layout, blocks = rank.layout, reply.blocks

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from pdkv.control.messages import PAGES, RankInfo, Reply, Stage, Staged, Unstage, outcome_of
+from pdkv.core.decode.phases import Phases
 from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
 from pdkv.core.links.reads import GONE, Read, ReadJob
@@ -38,7 +39,10 @@ class Mover:
     With `Policy.wave_blocks`, and after a failure, waves go one at a time.
     """
 
-    def __init__(self, runtime: Runtime, area: AreaSize, world_size: int, total: int) -> None:
+    def __init__(
+        self, runtime: Runtime, area: AreaSize, world_size: int, total: int, phases: Phases
+    ) -> None:
+        self._phases = phases
         self.halt: Signal[Outcome] = Signal(runtime)
         self.failure: Outcome | None = None
         self.lost = self._under_way = False
@@ -137,6 +141,7 @@ class Mover:
             if not await turns.take(self.place, part.nbytes, self.halt):
                 flight.failed = True
                 return
+            self._phases.switch("queue", "stage")
             self._under_way, flight.open, at = True, flight.open + 1, at + len(part.mine.cuts)
             self._runtime.spawn(self._range(flight, link, part)).then(lambda _: turns.give())
 
@@ -187,6 +192,9 @@ class Mover:
         flight.open += 1
         self._submitted[read] = flight, link
         read.done.then(lambda outcome: self._ended(read, reads, outcome))
+        if self._phases.current != "read":
+            self._phases.switch("stage", "queue")
+            read.started.then(self._phases.on_read_started)
         link.reads.submit(read)
         return read
 

@@ -10,11 +10,13 @@ from weakref import WeakKeyDictionary
 from pdkv.cache.layout import Layout
 from pdkv.core import limits
 from pdkv.core.decode.backlog import Backlog
+from pdkv.core.decode.history import History
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.transfer import Order, Transfer
 from pdkv.core.decode.verify import Verifier
+from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
 from pdkv.core.planning.cost import HOST_COPY, CopyCost, curve_of
@@ -24,6 +26,7 @@ from pdkv.core.policy import EFFECTS, Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Semaphore, Signal
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.refusals import TicketError
 from pdkv.status import Outcome, Status
 from pdkv.ticket import Ticket
 
@@ -44,7 +47,9 @@ class PullerConfig:
 
 
 class Puller:
-    def __init__(self, runtime: Runtime, config: PullerConfig, holds: Holds) -> None:
+    def __init__(
+        self, runtime: Runtime, config: PullerConfig, holds: Holds, mismatches: Mismatches
+    ) -> None:
         self.runtime = runtime
         self.layout = config.layout
         self.copy_cost = config.copy_cost
@@ -59,9 +64,9 @@ class Puller:
             path=config.path,
             salt=config.cluster,
         )
-        self.peers = Peers(
-            runtime, Links(runtime, config.cluster, config.staging, curve, config.hixl), find
-        )
+        links = Links(runtime, config.cluster, config.staging, curve, config.hixl)
+        self.peers = Peers(runtime, links, find, mismatches)
+        self._history = History(runtime, self.peers)
         self.area = self.peers.links.area
         self._numbers = itertools.count(1)
         self._backlogs: dict[tuple[str, bool], Backlog] = {}  # by peer, of large pulls or of small
@@ -89,13 +94,18 @@ class Puller:
             self.offers[order.ticket.offer] = others
         if result and result.ok and result.nbytes:
             self.peers.breakers.forget(order.ticket.address)
+        if result:
+            self._history.add(order.reader.name, order.ticket, result, transfer.refusal)
         on_end(result)
         if not self.transfers:
             self.idle.set(None)
 
-    def refuse(self, name: str, cause: str, blocks: list[int], skip: int, total: int) -> PullResult:
+    def refuse(
+        self, name: str, error: TicketError, blocks: list[int], skip: int, total: int
+    ) -> PullResult:
         """The result of a pull whose ticket cannot be used."""
-        outcome = Outcome(Status.PARAM_INVALID, cause)
+        self.runtime.counters.refused_tickets[error.cause] += 1
+        outcome = Outcome(Status.PARAM_INVALID, str(error))
         attempts = Attempts(self.runtime, f"request {name!r}")
         attempts.record(outcome, Action.REJECT)
         progress = Progress.start(total, self.layout.block_size, skip)
@@ -160,4 +170,5 @@ class Puller:
             "pulling_tokens": sum(transfer.order.ticket.num_tokens for transfer in transfers),
             "staging_bytes": self.area.size.nbytes,
             "staging_bytes_used": self.area.used,
+            "peers": self._history.stats(transfer.order.ticket.address for transfer in transfers),
         }

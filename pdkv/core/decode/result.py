@@ -1,9 +1,11 @@
 """How a pull ended."""
 
 import bisect
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from pdkv.core.counters import LATENCY_BOUNDS
+from pdkv.core.decode.phases import Phases
 from pdkv.core.decode.progress import Progress
 from pdkv.core.runtime.attempts import Attempt, Attempts
 from pdkv.core.runtime.runtime import Runtime
@@ -16,7 +18,8 @@ class PullResult:
     """The first `loaded_tokens` tokens are verified and in `blocks`; `recompute` is the rest.
 
     `attempts` has every decision that a failure led to, so a clean pull has none. `nbytes` and
-    `reads` count what crossed the link, whether or not it was kept.
+    `reads` count what crossed the link, whether or not it was kept. `phases` says what the
+    `seconds` were spent on.
     """
 
     status: Status
@@ -28,6 +31,7 @@ class PullResult:
     nbytes: int
     reads: int
     seconds: float
+    phases: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -50,6 +54,7 @@ def conclude(
     attempts: Attempts,
     nbytes: int = 0,
     reads: int = 0,
+    phases: Phases | None = None,
 ) -> PullResult:
     """Count a pull that has ended, and make its result."""
     counters, seconds = runtime.counters, runtime.now - attempts.started
@@ -62,4 +67,5 @@ def conclude(
     counters.pull_latency[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
     counters.bytes += nbytes
     counters.reads += reads
-    return PullResult(*outcome, loaded, rest, blocks, tuple(attempts.log), nbytes, reads, seconds)
+    costs = nbytes, reads, seconds, (phases or Phases(runtime)).end()
+    return PullResult(*outcome, loaded, rest, blocks, tuple(attempts.log), *costs)

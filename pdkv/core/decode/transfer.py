@@ -12,6 +12,7 @@ from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import RENEWALS
 from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
+from pdkv.core.decode.phases import Phases
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.verify import Check
@@ -23,6 +24,7 @@ from pdkv.core.planning.waves import Planner, SlotTooSmallError
 from pdkv.core.policy import Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Signal
+from pdkv.refusals import subject
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
 
@@ -42,6 +44,7 @@ class Order(Struct):
     after: object = None
     refusal: Outcome | None = None  # why it must not be tried at all
     identity: dict[str, str] = {}
+    cause: str = ""  # of `refusal`, if that is the ticket's fault
 
 
 class Transfer:
@@ -54,19 +57,25 @@ class Transfer:
         self._runtime = runtime
         self._stopped: Signal[Outcome] = Signal(runtime)
         self._distrust: Outcome | None = None
-        self._attempts = Attempts(runtime, f"request {order.reader.name!r}")
+        self._attempts = Attempts(runtime, subject(order.reader.name, order.ticket.offer))
+        self._phases = Phases(runtime)
         self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         size = puller.layout.block_size
         self._progress = Progress.start(order.ticket.num_tokens, size, order.skip_tokens)
         self._into = Destination(runtime, order.blocks, order.pool, self._progress)
         self._mover = Mover(
-            runtime, puller.area.size, order.reader.world_size, self._progress.total
+            runtime, puller.area.size, order.reader.world_size, self._progress.total, self._phases
         )
 
     @property
     def moving(self) -> bool:
         """Whether any of its reads has reached the library."""
         return self._mover.touched > 0 or self._mover.reading
+
+    @property
+    def refusal(self) -> str:
+        """The cause for which its ticket was refused, if one is known."""
+        return self.order.cause or self._lease.refusal
 
     def stop(self, cause: Outcome, action: Action | None = Action.RECOMPUTE) -> None:
         """Start no more work. The pull still ends only when its writes have."""
@@ -96,6 +105,7 @@ class Transfer:
             await self._repeat(self._advance)
         if not self._progress.complete:
             self.stop(self._into.shortfall(self._progress))
+            self._phases.enter("cleanup")
 
         for timer in timers:
             timer.cancel()
@@ -107,9 +117,8 @@ class Transfer:
             return None
         outcome = OK if progress.complete else self._distrust or self._stopped.value
         blocks = self._into.blocks[self._into.own : progress.verified]
-        return conclude(
-            runtime, outcome, progress, blocks, self._attempts, mover.nbytes, mover.reads
-        )
+        costs = mover.nbytes, mover.reads, self._phases
+        return conclude(runtime, outcome, progress, blocks, self._attempts, *costs)
 
     def _time_out(self) -> None:
         log, ticket = self._attempts.log, self.order.ticket
@@ -136,12 +145,14 @@ class Transfer:
         runtime, peers, order = self._runtime, self._puller.peers, self.order
         names = order.ticket.address, order.ticket.incarnation
         if (ready := peers.ready(*names)) is None:
+            self._phases.enter("link")
             connecting = runtime.spawn(peers.connect(*names))
             self._stopped.then(connecting.set)  # the link is still made
             outcome = await connecting
             if not outcome.ok or (ready := peers.ready(*names)) is None:
                 return self._lease.failure("link to", GONE if outcome.ok else outcome)
         if not self._lease.blocks:
+            self._phases.enter("claim")
             outcome = await self._lease.claim([source.rank for source in ready[0].sources])
             if not outcome.ok:
                 return outcome
@@ -150,6 +161,7 @@ class Transfer:
                 turns = self._puller.turns_at(order.pool)
                 runtime.spawn(self._into.fill(turns, self._attempts, self._stopped))
         if order.after is not None:
+            self._phases.enter("device")
             outcome = await runtime.events.wait_for(order.after, self._stopped)
             if not outcome.ok:
                 return outcome
@@ -171,9 +183,12 @@ class Transfer:
         mover.begin(links, Place(into.goal - self._progress.verified > small, self._number))
         while self._progress.verified < into.goal and not mover.halt.done:
             if self._progress.verified == len(into.blocks):
+                self._phases.enter("blocks")
                 await self._runtime.wait(into.changed, mover.halt)
             else:
                 await self._move(planner, peer.address)
+        if mover.failure:
+            self._phases.enter("retry")
         return mover.failure or OK
 
     async def _move(self, planner: Planner, address: str) -> None:
@@ -183,6 +198,7 @@ class Transfer:
         entry = Entry(min(into.goal, len(into.blocks)) - at, self._deadline, mover, self.stop)
         backlog = self._puller.backlog(address, mover.place.large)
         mover.on_landed, self._queued = partial(backlog.landed, self._number), True
+        self._phases.enter("queue")
         backlog.join(self._number, entry)
         while at < (end := min(into.goal, len(into.blocks))) and not mover.halt.done:
             try:
@@ -196,6 +212,7 @@ class Transfer:
             if (at := wave.stop) < end and (not confirming or confirming.done):
                 confirming = runtime.spawn(self._confirm())
         await mover.settle()
+        self._phases.enter("confirm")
         self._puller.leave(address, mover.place.large, self._number)
         self._queued = False
         if mover.lost:

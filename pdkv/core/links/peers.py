@@ -7,6 +7,7 @@ from pdkv.control.messages import Hello, RankInfo, Welcome, outcome_of
 from pdkv.core import limits
 from pdkv.core.links.breaker import Breakers
 from pdkv.core.links.link import Link
+from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import BUSY, Links, unreached
 from pdkv.core.planning.sources import IncompatibleError, Source
 from pdkv.core.policy import EFFECTS, Action
@@ -30,8 +31,13 @@ def _first_failure(outcomes: Sequence[Outcome]) -> Outcome:
 
 class Peers:
     def __init__(
-        self, runtime: Runtime, links: Links, find: Callable[[Sequence[RankInfo]], list[Source]]
+        self,
+        runtime: Runtime,
+        links: Links,
+        find: Callable[[Sequence[RankInfo]], list[Source]],
+        mismatches: Mismatches,
     ) -> None:
+        self._mismatches = mismatches
         self.links, links.on_loss = links, self._on_loss
         self.breakers = Breakers(runtime, self.connect)
         self._runtime, self._find_sources = runtime, find
@@ -70,6 +76,7 @@ class Peers:
     async def _hello(self, address: str) -> Peer | Outcome:
         reply = await self._runtime.requests.send(address, Hello())
         del self._greeting[address]
+        self._mismatches.greeted(address, reply)
         if not isinstance(reply, Welcome):
             return unreached(outcome_of(reply, Welcome))
         if not reply.incarnation or not reply.ranks:
@@ -82,6 +89,7 @@ class Peers:
         try:
             peer = Peer(address, reply.incarnation, self._find_sources(reply.ranks))
         except IncompatibleError as error:
+            self._mismatches.caches_differ(address, reply, str(error))
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
         if len(self._known) >= self._sweep_at:  # callers put back those that they are linking
             self._known = {at: old for at, old in self._known.items() if self.links.of(old.sources)}

@@ -2,12 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from pdkv import refusals
 from pdkv.control import messages
 from pdkv.control.messages import DONE, Claim, Confirm, DeskRequest, RankInfo, Reply, refuse
 from pdkv.core import limits
 from pdkv.core.policy import Action
+from pdkv.core.prompt import journal
 from pdkv.core.prompt.offer import Offer, OfferState, Readers, Released
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
@@ -190,15 +193,16 @@ class Desk:
 
     def _claim(self, offer: Offer, claim: Claim) -> Reply | Signal[Reply]:
         ticket, attempt = offer.ticket, claim.reader.attempt
+        turn_away = partial(journal.refuse_claim, self._runtime, offer, claim)
         if (claim.num_tokens, claim.digest) != (ticket.num_tokens, ticket.digest):
-            return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is for other tokens")
+            return turn_away(refusals.OTHER_TOKENS, "the offer is for other tokens")
         if part := differing(offer.identity, claim.identity):
             values = f"'{offer.identity[part]}' in the offer, '{claim.identity[part]}' in the pull"
-            return refuse(Status.KV_CACHE_NOT_EXIST, f"{part!r} differs: {values}")
+            return turn_away(refusals.OTHER_MODEL, f"{part!r} differs: {values}")
         for feature in offer.needs:
             if feature not in claim.features:
                 cause = f"the offer needs the feature {feature!r}; upgrade the decode side"
-                return refuse(Status.FEATURE_NOT_ENABLED, cause)
+                return turn_away(refusals.VERSION, cause)
         if attempt not in offer.readers.claims:
             if offer.state is REVOKED:
                 return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")
@@ -209,6 +213,7 @@ class Desk:
         self._renew(offer, attempt)
         claimed = messages.Claimed(offer.blocks[: -(-ticket.num_tokens // self.block_size)])
         if offer.state is not WRITING:
+            offer.read_since = offer.read_since or self._runtime.now
             return claimed
 
         async def when_written() -> Reply:
@@ -268,8 +273,7 @@ class Desk:
         if len(self._ended) > limits.REMEMBERED_OFFERS:
             self._ended.popitem(last=False)
         self._runtime.counters.released[reason] += 1
-        if reason == "expired":
-            self._runtime.note("warning", f"request {offer.request_id!r}: its offer has expired")
+        journal.ended(self._runtime, offer, reason)
         self._on_release(Released(offer.request_id, offer.blocks, reason))
         self._shared -= offer.ticket.shared
         if not self._offers:

@@ -113,6 +113,7 @@ class Offer(Struct):
     identity: dict[str, str]
     timer: Timer | None = None
     ready: object = None  # the event that it is WRITING until
+    read_since: float | None = None  # when a reader first could read all of it
 
     @property
     def ending(self) -> str | None:

@@ -92,8 +92,11 @@ class Attempts:
         status, message = outcome
         self.log.append(Attempt(status, action, runtime.now - self.started, message))
         runtime.counters.decisions[f"{status}/{action}"] += 1
-        level = "info" if EFFECTS[action].again else "warning"
-        runtime.note(level, f"{self._subject}: {status} -> {action}: {message}")
+        line = f"{self._subject}: {status} -> {action}: {message}"
+        if EFFECTS[action].again:
+            runtime.note("info", line)
+        else:
+            runtime.warn(status.name, line)
 
     def _report(self, outcome: Outcome) -> None:
         runtime = self._runtime

@@ -1,5 +1,6 @@
 """The kernel of one node, with the parts that all its coroutines use."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from pdkv.core.runtime.effects import Note, Output
 from pdkv.core.runtime.jobs import Events, Jobs
 from pdkv.core.runtime.kernel import Kernel, Signal
 from pdkv.core.runtime.requests import Requests
+from pdkv.core.runtime.throttle import Throttle
 from pdkv.status import Outcome, Status
 
 _STUCK_CALLS = 5  # a job that outlasts this many call timeouts is taken never to return
@@ -28,9 +30,16 @@ class Runtime(Kernel):
         self.events = Events(self, self.jobs)
         self.counters = Counters()
         self.dead: Signal[Outcome] = Signal(self)
+        self.slow_pull = math.inf  # a pull of this many seconds is logged
+        self._throttle = Throttle()
 
     def note(self, level: str, text: str) -> None:
         self.outputs.append(Note(level, text))
+
+    def warn(self, kind: str, text: str) -> None:
+        """For a warning that every request may bring. Only so many of one kind are logged."""
+        if line := self._throttle.line(kind, text, self.now):
+            self.note("warning", line)
 
     def die(self, cause: Outcome) -> None:
         if not self.dead.done:

@@ -1,0 +1,69 @@
+"""The pulls that have ended, as an operator sees them: counts, log lines, each peer's pace."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pdkv import refusals
+from pdkv.core.decode.result import PullResult
+from pdkv.core.links.peers import Peers
+from pdkv.core.runtime.runtime import Runtime
+from pdkv.status import Status
+from pdkv.ticket import Ticket
+
+_PULLS = 32  # the latest of each peer, so that a link that turns slow soon shows it
+_PEERS = 256
+_FORGET_AFTER = 600.0  # seconds, for a peer that is no longer linked
+_GONE = (Status.KV_CACHE_NOT_EXIST, Status.PREFIX_NOT_EXIST)
+_Pull = tuple[float, bool, int, Mapping[str, float]]  # when it ended, ok, bytes, phases
+
+
+class History:
+    def __init__(self, runtime: Runtime, peers: Peers) -> None:
+        self._runtime, self._peers = runtime, peers
+        self._latest: dict[str, deque[_Pull]] = {}  # the peer that was used last comes last
+
+    def add(self, request_id: str, ticket: Ticket, result: PullResult, refusal: str) -> None:
+        """`refusal` is the cause for which the ticket was refused, if that is known."""
+        runtime, phases, ok = self._runtime, result.phases, result.ok
+        runtime.counters.add_phases(phases)
+        if not ok and (refusal or result.status in _GONE):
+            runtime.counters.refused_tickets[refusal or refusals.EXPIRED] += 1
+        elif result.nbytes or not ok:
+            latest = self._latest.pop(ticket.address, None) or deque(maxlen=_PULLS)
+            latest.append((runtime.now, ok, result.nbytes, phases))
+            self._latest[ticket.address] = latest
+            if len(self._latest) > _PEERS:
+                del self._latest[next(iter(self._latest))]
+        # The time in which the prompt is still being computed is not the transfer's.
+        if result.seconds - phases.get("prefill", 0.0) >= runtime.slow_pull:
+            spent = ", ".join(f"{name} {seconds:.3f}" for name, seconds in phases.items())
+            runtime.note(
+                "warning",
+                f"{refusals.subject(request_id, ticket.offer)}: slow pull from {ticket.address}: "
+                f"{result.status} after {result.seconds:.3f} s and {result.nbytes:,} bytes; "
+                f"{spent}",
+            )
+
+    def stats(self, open_pulls: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """By the peer's address. `open_pulls` has the address of each pull that has not ended."""
+        linked, failing = set(self._peers.linked()), self._peers.breakers.failing()
+        running, old = Counter(open_pulls), self._runtime.now - _FORGET_AFTER
+        used = [address for address, latest in self._latest.items() if latest[-1][0] > old]
+        peers = {}
+        for address in list(dict.fromkeys([*running, *failing, *used, *sorted(linked)]))[:_PEERS]:
+            latest = self._latest.get(address, ())
+            phases: dict[str, float] = {}
+            for *_, spent in latest:
+                for name, seconds in spent.items():
+                    phases[name] = phases.get(name, 0.0) + seconds
+            peers[address] = {
+                "linked": address in linked,
+                "failure": failing.get(address, ""),
+                "open": running[address],
+                "pulls": len(latest),
+                "failed": sum(not ok for _, ok, _, _ in latest),
+                "bytes": sum(nbytes for _, _, nbytes, _ in latest),
+                "phases": phases,
+            }
+        return peers

@@ -1,0 +1,53 @@
+"""The peers that this engine cannot work with. The decode side finds out, and tells the other."""
+
+from pdkv import refusals
+from pdkv.control.messages import (
+    MAX_NAME,
+    MISMATCHES,
+    OTHER_SECRET,
+    Mismatch,
+    Refusal,
+    Reply,
+    Welcome,
+)
+from pdkv.core.runtime.runtime import Runtime
+from pdkv.status import Status
+
+# While requests come, the breaker greets a failing peer several times in this long.
+FORGET_AFTER = 30.0
+_MOST = 256
+
+
+class Mismatches:
+    """`address` is this agent's own."""
+
+    def __init__(self, runtime: Runtime, address: str) -> None:
+        self._runtime, self._address = runtime, address
+        self._found: dict[str, tuple[float, str]] = {}  # until when, and why; the newest is last
+
+    def current(self) -> dict[str, str]:
+        """Why, by the peer's address."""
+        now = self._runtime.now
+        return {peer: why for peer, (until, why) in self._found.items() if until > now}
+
+    def greeted(self, peer: str, reply: Reply) -> None:
+        """A prompt engine has answered a Hello, or failed to. That outdates what was known."""
+        self._found.pop(peer, None)
+        if isinstance(reply, Refusal) and reply.message == OTHER_SECRET:
+            self.add(peer, refusals.SIGNATURE, reply.message)
+        elif isinstance(reply, Refusal) and reply.code == Status.CACHE_INCOMPATIBLE:
+            self.add(peer, refusals.VERSION, reply.message)
+
+    def caches_differ(self, peer: str, welcome: Welcome, why: str) -> None:
+        self.add(peer, refusals.OTHER_MODEL, why)
+        if MISMATCHES in welcome.features:
+            self._runtime.requests.send(peer, Mismatch(self._address, why[:MAX_NAME]))
+
+    def add(self, peer: str, cause: str, why: str) -> None:
+        runtime = self._runtime
+        runtime.counters.refused_links[cause] += 1
+        runtime.warn(f"link/{cause}", f"cannot work with {peer} ({cause}): {why}")
+        self._found.pop(peer, None)
+        self._found[peer] = runtime.now + FORGET_AFTER, why
+        if len(self._found) > _MOST:
+            del self._found[next(iter(self._found))]

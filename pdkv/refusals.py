@@ -1,0 +1,29 @@
+"""Why a ticket or a link is refused. Each refusal has one cause, which is a metric's label."""
+
+from pdkv.errors import InvalidArgumentError
+
+SIGNATURE = "signature"  # the two sides' secrets differ, or the ticket was altered
+OTHER_TOKENS = "other_tokens"
+OTHER_MODEL = "other_model"  # other weights, any other part of the identity, or another layout
+MALFORMED = "malformed"
+EXPIRED = (
+    "expired"  # the offer is gone: its lease ran out, or it was revoked or its engine restarted
+)
+VERSION = "version"  # one side is too old for the other
+MISSING = "missing"  # the request brought no ticket
+SPENT = "spent"  # another reader has had the offer
+
+TICKET_CAUSES = (SIGNATURE, OTHER_TOKENS, OTHER_MODEL, MALFORMED, EXPIRED, VERSION, MISSING, SPENT)
+LINK_CAUSES = (SIGNATURE, OTHER_MODEL, VERSION)
+
+
+class TicketError(InvalidArgumentError):
+    def __init__(self, message: str, cause: str = MALFORMED) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def subject(request_id: str | None, offer: str | None) -> str:
+    """How a log line names a request. Each engine has its own id for it; both know the offer's."""
+    request = "a request" if request_id is None else f"request {request_id!r}"
+    return f"{request} (offer {offer[:12]})" if offer else request
