@@ -1,6 +1,7 @@
 """Samples from the scheduler, for vLLM's log and /metrics. The names are `pdkv monitor`'s."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
@@ -19,10 +20,15 @@ _COUNTERS = {
     "pulled_bytes": ("", "Bytes that crossed a link, kept or not."),
     "pulls": ("status", "Pulls, by the status of the rank that loaded least."),
     "unusable_tickets": ("", "Requests that could not use their ticket, and made no pull."),
+    "refused_tickets": ("cause", "Tickets that were refused on arrival, by cause."),
     "offers": ("", "Offers made."),
     "offers_released": ("reason", "Offers that have ended."),
 }
-_LATENCY = "pull_duration_seconds"
+_LATENCY, _PHASES = "pull_duration_seconds", "pull_phase_seconds"
+_HISTOGRAMS = {
+    _LATENCY: ("", "The time of a pull on its slowest rank."),
+    _PHASES: ("phase", "The part of that time in each phase that the pull went through."),
+}
 
 
 class Stats(KVConnectorStats):
@@ -42,6 +48,14 @@ class Stats(KVConnectorStats):
         self.add("recomputed_tokens", wanted.stop - stop)
         self.add("pulled_bytes", sum(rank.nbytes for rank in ranks))
         self.add(_LATENCY, max(rank.seconds for rank in ranks))
+
+    def add_phases(self, phases: Mapping[str, float]) -> None:
+        for phase, seconds in phases.items():
+            if seconds:
+                self.add(_PHASES, seconds, phase)
+
+    def on_refusal(self, cause: str, message: str) -> None:
+        self.add("refused_tickets", label=cause)
 
     def take(self) -> "Stats":
         taken, self.data = Stats(self.data), {}
@@ -76,12 +90,13 @@ class Prometheus(KVConnectorPromMetrics):
             )
             for name, (own, text) in _COUNTERS.items()
         }
-        self._metrics[_LATENCY] = self._histogram_cls(
-            name=f"pdkv_{_LATENCY}",
-            documentation="The time of a pull on its slowest rank.",
-            labelnames=labels,
-            buckets=pdkv.LATENCY_BOUNDS,
-        )
+        for name, (own, text) in _HISTOGRAMS.items():
+            self._metrics[name] = self._histogram_cls(
+                name=f"pdkv_{name}",
+                documentation=text,
+                labelnames=[*labels, own] if own else labels,
+                buckets=pdkv.LATENCY_BOUNDS,
+            )
         for name in [_LATENCY, *(name for name, (own, _) in _COUNTERS.items() if not own)]:
             for values in engines.values():
                 self._metrics[name].labels(*values)  # so that it reads 0, and is not absent
@@ -90,4 +105,4 @@ class Prometheus(KVConnectorPromMetrics):
         engine = self.per_engine_labelvalues[engine_idx]
         for name, label, value in transfer_stats_data.get("samples", ()):
             series = self._metrics[name].labels(*engine, *([label] if label else []))
-            (series.observe if name == _LATENCY else series.inc)(value)
+            (series.observe if name in _HISTOGRAMS else series.inc)(value)
