@@ -86,6 +86,8 @@ class Drain(_Message, frozen=True, tag="Drain"):
 
     position: _Name = ""
     on: bool = True
+
+
 class Mismatch(_Message, frozen=True, tag="Mismatch"):
     """To a desk with MISMATCHES: I cannot read your cache, which only my side can tell."""
 

@@ -67,5 +67,5 @@ def conclude(
     counters.pull_latency[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
     counters.bytes += nbytes
     counters.reads += reads
-    costs = nbytes, reads, seconds, (phases or Phases(runtime)).end()
-    return PullResult(*outcome, loaded, rest, blocks, tuple(attempts.log), *costs)
+    log, spent = tuple(attempts.log), (phases or Phases(runtime)).end()
+    return PullResult(*outcome, loaded, rest, blocks, log, nbytes, reads, seconds, spent)
