@@ -1,4 +1,4 @@
-"""Samples from the scheduler, for vLLM's log and /metrics. The names are `pdkv monitor`'s."""
+"""Samples from the scheduler, for vLLM's log and /metrics."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,25 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 import pdkv
+from pdkv.integrations.series import COUNTERS, HISTOGRAMS, LATENCY, PHASES
 from pdkv.integrations.vllm.messages import Loaded
-
-# The name after "pdkv_": its label, if any, and its help.
-_COUNTERS = {
-    "loaded_tokens": ("", "Tokens that every rank loaded and verified."),
-    "recomputed_tokens": ("", "Tokens that pulls left to recompute."),
-    "skipped_tokens": ("", "Tokens that pulls skipped as local prefix hits."),
-    "pulled_bytes": ("", "Bytes that crossed a link, kept or not."),
-    "pulls": ("status", "Pulls, by the status of the rank that loaded least."),
-    "unusable_tickets": ("", "Requests that could not use their ticket, and made no pull."),
-    "refused_tickets": ("cause", "Tickets that were refused on arrival, by cause."),
-    "offers": ("", "Offers made."),
-    "offers_released": ("reason", "Offers that have ended."),
-}
-_LATENCY, _PHASES = "pull_duration_seconds", "pull_phase_seconds"
-_HISTOGRAMS = {
-    _LATENCY: ("", "The time of a pull on its slowest rank."),
-    _PHASES: ("phase", "The part of that time in each phase that the pull went through."),
-}
 
 
 class Stats(KVConnectorStats):
@@ -47,12 +30,12 @@ class Stats(KVConnectorStats):
         self.add("loaded_tokens", stop - wanted.start)
         self.add("recomputed_tokens", wanted.stop - stop)
         self.add("pulled_bytes", sum(rank.nbytes for rank in ranks))
-        self.add(_LATENCY, max(rank.seconds for rank in ranks))
+        self.add(LATENCY, max(rank.seconds for rank in ranks))
 
     def add_phases(self, phases: Mapping[str, float]) -> None:
         for phase, seconds in phases.items():
             if seconds:
-                self.add(_PHASES, seconds, phase)
+                self.add(PHASES, seconds, phase)
 
     def on_refusal(self, cause: str, message: str) -> None:
         self.add("refused_tickets", label=cause)
@@ -88,16 +71,16 @@ class Prometheus(KVConnectorPromMetrics):
                 documentation=text,
                 labelnames=[*labels, own] if own else labels,
             )
-            for name, (own, text) in _COUNTERS.items()
+            for name, (own, text) in COUNTERS.items()
         }
-        for name, (own, text) in _HISTOGRAMS.items():
+        for name, (own, text) in HISTOGRAMS.items():
             self._metrics[name] = self._histogram_cls(
                 name=f"pdkv_{name}",
                 documentation=text,
                 labelnames=[*labels, own] if own else labels,
                 buckets=pdkv.LATENCY_BOUNDS,
             )
-        for name in [_LATENCY, *(name for name, (own, _) in _COUNTERS.items() if not own)]:
+        for name in [LATENCY, *(name for name, (own, _) in COUNTERS.items() if not own)]:
             for values in engines.values():
                 self._metrics[name].labels(*values)  # so that it reads 0, and is not absent
 
@@ -105,4 +88,4 @@ class Prometheus(KVConnectorPromMetrics):
         engine = self.per_engine_labelvalues[engine_idx]
         for name, label, value in transfer_stats_data.get("samples", ()):
             series = self._metrics[name].labels(*engine, *([label] if label else []))
-            (series.observe if name in _HISTOGRAMS else series.inc)(value)
+            (series.observe if name in HISTOGRAMS else series.inc)(value)
