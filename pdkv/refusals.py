@@ -6,9 +6,7 @@ SIGNATURE = "signature"  # the two sides' secrets differ, or the ticket was alte
 OTHER_TOKENS = "other_tokens"
 OTHER_MODEL = "other_model"  # other weights, any other part of the identity, or another layout
 MALFORMED = "malformed"
-EXPIRED = (
-    "expired"  # the offer is gone: its lease ran out, or it was revoked or its engine restarted
-)
+EXPIRED = "expired"  # the offer's lease ran out, or it was revoked, or its engine restarted
 VERSION = "version"  # one side is too old for the other
 MISSING = "missing"  # the request brought no ticket
 SPENT = "spent"  # another reader has had the offer

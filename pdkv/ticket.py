@@ -81,7 +81,8 @@ def admit(given: object, keys: Sequence[bytes], insecure: bool) -> Ticket:
         if not any(hmac.compare_digest(_signature(ticket, key), ticket.signature) for key in keys):
             why = "its sender has another secret" if ticket.signature else "its sender has none"
             raise TicketError(
-                f"the ticket from {ticket.address} is not signed with this agent's secret: {why}",
+                f"the ticket from {ticket.address} (offer {ticket.offer[:12]}) is not signed with "
+                f"this agent's secret: {why}",
                 refusals.SIGNATURE,
             )
     elif not insecure and not is_loopback(ticket.address):

@@ -55,7 +55,7 @@ class Holding(Agent):
             cause, message = error.cause, str(error)
         else:
             return admitted
-        self._loop.post(lambda: self._node.runtime.counters.refused_tickets.update([cause]))
+        self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
         line = f"{refusals.subject(request_id, offer)}: its ticket is refused ({cause}): {message}"
         if allowed := self._throttle.line(cause, line, time.monotonic()):
             log.warning("%s", printable(allowed))

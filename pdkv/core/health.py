@@ -11,9 +11,14 @@ from pdkv.core.runtime.runtime import Runtime
 
 _STUCK_CALLS = 2  # a first pull on a link may wait twice
 _SHOWN = 16
+_ABOUT_PEERS = ("peer_frozen", "link_stuck", "peer_incompatible", "no_peer_reachable")
 
-# With one of these an engine still takes requests, since the next may name another peer.
-ABOUT_PEERS = ("peer_frozen", "link_stuck", "peer_incompatible", "no_peer_reachable")
+
+def is_about_a_peer(health: Health) -> bool:
+    """Then the engine should still get requests, since the next may name another peer."""
+    # A peer that freezes during the library's handshake holds that call for as long as it likes.
+    linking = health.reason == "stuck_worker" and health.details.get("call") == "LinkClusters"
+    return linking or health.reason in _ABOUT_PEERS
 
 
 def gravest(
@@ -25,7 +30,7 @@ def gravest(
 ) -> Health:
     """What is wrong with a peer never hides what is wrong here."""
     found = [*_own(runtime, roster, desk_retired), *_of_peers(peers, mismatches)]
-    return min(found, key=lambda health: health.reason in ABOUT_PEERS, default=Health())
+    return min(found, key=is_about_a_peer, default=Health())
 
 
 def _own(runtime: Runtime, roster: Roster | None, desk_retired: bool) -> Iterator[Health]:

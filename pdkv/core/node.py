@@ -232,7 +232,8 @@ class Node:
 
     def stats(self) -> dict[str, Any]:
         stats = {"role": self.role, "address": self.address, "state": self.state.value}
-        merged = stats | self.about | self.runtime.counters.snapshot() | {"holds": len(self.holds)}
+        counts = self.runtime.counters.snapshot(self.runtime.now)
+        merged = stats | self.about | counts | {"holds": len(self.holds)}
         for part in (self.rank, self.desk, self.puller):
             merged |= part.stats() if part else {}
         if self.roster:

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdkv import refusals
 from pdkv.core.decode.result import PullResult
@@ -13,9 +13,16 @@ from pdkv.ticket import Ticket
 
 _PULLS = 32  # the latest of each peer, so that a link that turns slow soon shows it
 _PEERS = 256
-_FORGET_AFTER = 600.0  # seconds, for a peer that is no longer linked
+_FORGET_AFTER = 300.0  # seconds, so that old trouble does not show on a link that has fallen idle
 _GONE = (Status.KV_CACHE_NOT_EXIST, Status.PREFIX_NOT_EXIST)
-_Pull = tuple[float, bool, int, Mapping[str, float]]  # when it ended, ok, bytes, phases
+_NO_FAILURE = (Status.SUCCESS, Status.REQUEST_ALREADY_COMPLETED)  # the second is a cancel
+
+
+class _Pull(NamedTuple):
+    ended: float
+    status: Status
+    nbytes: int
+    phases: Mapping[str, float]
 
 
 class History:
@@ -28,10 +35,10 @@ class History:
         runtime, phases, ok = self._runtime, result.phases, result.ok
         runtime.counters.add_phases(phases)
         if not ok and (refusal or result.status in _GONE):
-            runtime.counters.refused_tickets[refusal or refusals.EXPIRED] += 1
+            runtime.count_refusal(refusal or refusals.EXPIRED, result.message)
         elif result.nbytes or not ok:
             latest = self._latest.pop(ticket.address, None) or deque(maxlen=_PULLS)
-            latest.append((runtime.now, ok, result.nbytes, phases))
+            latest.append(_Pull(runtime.now, result.status, result.nbytes, phases))
             self._latest[ticket.address] = latest
             if len(self._latest) > _PEERS:
                 del self._latest[next(iter(self._latest))]
@@ -49,21 +56,22 @@ class History:
         """By the peer's address. `open_pulls` has the address of each pull that has not ended."""
         linked, failing = set(self._peers.linked()), self._peers.breakers.failing()
         running, old = Counter(open_pulls), self._runtime.now - _FORGET_AFTER
-        used = [address for address, latest in self._latest.items() if latest[-1][0] > old]
+        used = [address for address, latest in self._latest.items() if latest[-1].ended > old]
         peers = {}
         for address in list(dict.fromkeys([*running, *failing, *used, *sorted(linked)]))[:_PEERS]:
-            latest = self._latest.get(address, ())
+            latest = [pull for pull in self._latest.get(address, ()) if pull.ended > old]
             phases: dict[str, float] = {}
-            for *_, spent in latest:
-                for name, seconds in spent.items():
+            for pull in latest:
+                for name, seconds in pull.phases.items():
                     phases[name] = phases.get(name, 0.0) + seconds
             peers[address] = {
                 "linked": address in linked,
                 "failure": failing.get(address, ""),
                 "open": running[address],
                 "pulls": len(latest),
-                "failed": sum(not ok for _, ok, _, _ in latest),
-                "bytes": sum(nbytes for _, _, nbytes, _ in latest),
+                "failed": sum(pull.status not in _NO_FAILURE for pull in latest),
+                "busy": sum(pull.status is Status.LINK_BUSY for pull in latest),
+                "bytes": sum(pull.nbytes for pull in latest),
                 "phases": phases,
             }
         return peers

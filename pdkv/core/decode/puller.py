@@ -104,7 +104,7 @@ class Puller:
         self, name: str, error: TicketError, blocks: list[int], skip: int, total: int
     ) -> PullResult:
         """The result of a pull whose ticket cannot be used."""
-        self.runtime.counters.refused_tickets[error.cause] += 1
+        self.runtime.count_refusal(error.cause, str(error))
         outcome = Outcome(Status.PARAM_INVALID, str(error))
         attempts = Attempts(self.runtime, f"request {name!r}")
         attempts.record(outcome, Action.REJECT)

@@ -9,7 +9,7 @@ from pdkv.status import Status
 
 def refuse_claim(runtime: Runtime, offer: Offer, claim: Claim, cause: str, why: str) -> Refusal:
     """For a reader that must not have this offer, as opposed to one that comes too late."""
-    runtime.counters.refused_tickets[cause] += 1
+    runtime.count_refusal(cause, why)
     subject = refusals.subject(offer.request_id, offer.ticket.offer)
     runtime.warn(cause, f"{subject}: its reader {claim.reader.name!r} is refused: {why}")
     too_old = cause == refusals.VERSION

@@ -41,6 +41,10 @@ class Runtime(Kernel):
         if line := self._throttle.line(kind, text, self.now):
             self.note("warning", line)
 
+    def count_refusal(self, cause: str, why: str) -> None:
+        """Of a ticket."""
+        self.counters.add_refusal(cause, why, self.now)
+
     def die(self, cause: Outcome) -> None:
         if not self.dead.done:
             self.note("error", f"the agent is dead: {cause.status}: {cause.message}")
