@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 import pdkv
+from pdkv.integrations.checkpoints import directory_of, sample_model
 from pdkv.integrations.vllm import notices
 
 log = logging.getLogger("pdkv")
@@ -40,28 +39,13 @@ def _options(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(config, name, None))}
 
 
-def _directory(name: str, member: str, revision: str | None = None, cache: Any = None) -> str:
-    """Where a model or adapter lies, if it was given by its name on the hub. It asks no server."""
-    if not os.path.exists(os.path.expanduser(name)):
-        try:
-            if isinstance(found := try_to_load_from_cache(name, member, cache, revision), str):
-                return os.path.dirname(found)
-        except ValueError:  # not a name on the hub either
-            pass
-    return name
-
-
 def _sample_model(model: Any, load: Any) -> str:
-    if load.load_format == "dummy":
-        return "dummy"
     name = getattr(model, "model_weights", "") or model.model
-    members = "model.safetensors.index.json", "model.safetensors", "config.json"
-    places = (_directory(name, each, model.revision, load.download_dir) for each in members)
-    return pdkv.sample_weights(next((each for each in places if each != name), name))
+    return sample_model(name, model.revision, load.download_dir, load.load_format)
 
 
 def _read_json(model: Any, member: str) -> Any:
-    directory = _directory(model.hf_config_path or model.model, member, model.revision)
+    directory = directory_of(model.hf_config_path or model.model, member, model.revision)
     try:
         return json.loads(Path(directory, member).read_bytes())
     except (OSError, ValueError):
@@ -168,7 +152,7 @@ class Identity:
 
     def _sample_adapter(self, given: str) -> str | None:
         """None if its files are not there."""
-        path = _directory(given, "adapter_config.json")
+        path = directory_of(given, "adapter_config.json")
         if not (files := _files_of(path)):
             return None
         if path not in self._seen or self._seen[path].files != files:
