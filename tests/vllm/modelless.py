@@ -2,14 +2,18 @@
 
 The stand-in writes a number for each layer, head and token that depends on the whole prefix,
 the weights and the adapter. At every step it checks each number that the scheduler believes to be
-computed.
+computed. A recurrent layer keeps only the last token's number, and a layer with a window needs only
+those that its next token attends to.
 """
 
 import copy
+import dataclasses
 import functools
 import itertools
+import math
 import time
 import zlib
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -44,6 +48,7 @@ from tests.vllm.pair import BLOCK, SETTINGS
 
 LAYERS = ["model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn"]
 HEADS = 3
+STATE = 16  # values in a recurrent layer's state
 TOKENS = range(1000, 1200)
 _ids = itertools.count()
 
@@ -59,20 +64,53 @@ def model_config():
 
 
 def cache_group(layers, kind="FullAttention", **fields):
-    page = {"block_size": BLOCK, "num_kv_heads": HEADS, "head_size": 64, "dtype": torch.float32}
+    size = fields.pop("block_size", BLOCK)
+    page = {"block_size": size, "num_kv_heads": HEADS, "head_size": 64, "dtype": torch.float32}
     if kind == "Mamba":
-        page = {"block_size": BLOCK, "shapes": ((4, 4),), "dtypes": (torch.float32,)}
+        page = {"block_size": size, "shapes": ((STATE,),), "dtypes": (torch.float32,)}
     if hasattr(specs, "KVCacheGroupSpec"):
         return specs.KVCacheGroupSpec(layers, getattr(specs, f"{kind}Spec")(**page, **fields))
     spec = (specs.MambaSpec if kind == "Mamba" else specs.AttentionSpec)(**page)
     manager = getattr(managers, f"{kind}Manager").config(**fields)
-    return specs.KVCacheGroup(dict.fromkeys(layers, spec), manager, BLOCK)
+    return specs.KVCacheGroup(dict.fromkeys(layers, spec), manager, size)
 
 
-def request(tokens, parameters=None, *, max_tokens=3, sampling=None, **more):
+def with_layers(group, names):
+    """A group as a pipeline stage sees it."""
+    if hasattr(group, "kv_cache_spec"):
+        return dataclasses.replace(group, layer_names=names)
+    own = {name: group.kv_cache_specs[name] for name in names}
+    return specs.KVCacheGroup(own, group.manager_config, group.block_size)
+
+
+def state_group(layers, *, prefix_caching, **fields):
+    """With no prefix cache, one block serves a request from its start to its end."""
+    if prefix_caching and hasattr(specs, "KVCacheGroupSpec"):
+        fields["mamba_cache_mode"] = "align"
+    elif prefix_caching:
+        fields["enable_prefix_caching"] = True
+    return cache_group(layers, "Mamba", block_size=BLOCK if prefix_caching else 512, **fields)
+
+
+class Rules(NamedTuple):
+    block_size: int
+    window: int | None
+    state: bool
+
+    @classmethod
+    def of(cls, group):
+        if hasattr(group, "kv_cache_spec"):
+            fields, size = group.kv_cache_spec, group.kv_cache_spec.block_size
+        else:
+            fields, size = group.manager_config.params, group.block_size
+        state = hasattr(fields, "num_speculative_blocks")
+        return cls(size, getattr(fields, "sliding_window", None), state)
+
+
+def request(tokens, parameters=None, *, max_tokens=3, sampling=None, hash_block=BLOCK, **more):
     extra = {"kv_transfer_params": parameters}
     params = SamplingParams(max_tokens=max_tokens, extra_args=extra, **(sampling or {}))
-    hasher = get_request_block_hasher(BLOCK, sha256)
+    hasher = get_request_block_hasher(hash_block, sha256)
     name = more.pop("request_id", f"request-{next(_ids)}")
     return Request(name, list(tokens), params, None, block_hasher=hasher, **more)
 
@@ -91,7 +129,10 @@ def serve(prompt, decode, *requests):
 
 
 class Engine:
-    """`model` replaces fields of the ModelConfig; `late` does so once the scheduler exists."""
+    """`model` replaces fields of the ModelConfig; `late` does so once the scheduler exists.
+
+    `siblings(own)` gives the children of a MultiConnector, from this connector's configuration.
+    """
 
     def __init__(
         self,
@@ -107,8 +148,22 @@ class Engine:
         prefix_caching=True,
         model=None,
         late=None,
+        hybrid_manager=True,
+        additional=None,
+        siblings=None,
         **settings,
     ):
+        transfer = {
+            "kv_connector": "PdkvConnector",
+            "kv_role": f"kv_{role}",
+            "kv_connector_extra_config": SETTINGS | {"staging_bytes": "8MiB"} | settings,
+        }
+        if siblings:
+            children = {"connectors": siblings(transfer)}
+            transfer = transfer | {
+                "kv_connector": "MultiConnector",
+                "kv_connector_extra_config": children,
+            }
         self.config = config = VllmConfig(
             model_config=copy.copy(model_config()),
             device_config=DeviceConfig("cpu"),
@@ -119,20 +174,15 @@ class Engine:
                 max_model_len=512,
                 is_encoder_decoder=False,
                 async_scheduling=False,
+                disable_hybrid_kv_cache_manager=None if hybrid_manager else True,
             ),
-            kv_transfer_config=KVTransferConfig(
-                kv_connector="PdkvConnector",
-                kv_role=f"kv_{role}",
-                kv_load_failure_policy=on_failure,
-                kv_connector_extra_config=SETTINGS | {"staging_bytes": "8MiB"} | settings,
-            ),
+            kv_transfer_config=KVTransferConfig(kv_load_failure_policy=on_failure, **transfer),
         )
+        config.additional_config = additional or {}
         vars(config.model_config).update(model or {})
         config.cache_config.num_gpu_blocks = num_blocks
         caches = specs.KVCacheConfig(num_blocks, [], groups or [cache_group(LAYERS)])
-        self.scheduler = Scheduler(
-            config, caches, StructuredOutputManager(config), block_size=BLOCK
-        )
+        self.scheduler = self._scheduler(caches)
         vars(config.model_config).update(late or {})
         self.core = EngineCore.__new__(EngineCore)  # for the calls that an operator makes
         self.core.vllm_config, self.core.model_executor = config, mock.Mock()
@@ -140,29 +190,61 @@ class Engine:
         parallel = config.parallel_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
         parallel.data_parallel_index = index
-        self.workers, self._heads, handshakes = [], [], {}
-        for stage, rank in itertools.product(range(pp), range(tp)):
-            parallel.rank = stage * tp + rank
-            worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, caches)
-            heads = range(HEADS) if tp == 1 else [rank // (tp // HEADS)]
-            shape = num_blocks, len(heads), BLOCK, 128
-            layers = {name: torch.full(shape, -1.0) for name in LAYERS[stage::pp]}
-            worker.register_kv_caches(layers)
-            self.workers.append(worker)
-            handshakes[stage, rank] = worker.get_handshake_metadata()
-            for (name, tensor), (at, head) in itertools.product(layers.items(), enumerate(heads)):
-                self._heads.append((tensor[:, at], LAYERS.index(name) * HEADS + head))
+        self.workers = []
         try:
-            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
+            self.handshakes = self._start_workers(caches)
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(self.handshakes)
         except Exception:
             self.__exit__()
             raise
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._stats = Stats()
-        self.scheduler.connector.get_kv_connector_stats = self._keep_stats
+        children = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
+        (self._own,) = (each for each in children if type(each).__name__ == "PdkvConnector")
+        self._own.get_kv_connector_stats = self._keep_stats
         self.computed = 0  # prompt tokens that the model has run
         self.loads_ended = []
         self.parameters = {}
+
+    def _scheduler(self, caches):
+        config, rules = self.config, [Rules.of(group) for group in caches.kv_cache_groups]
+        size = math.lcm(*(each.block_size for each in rules))
+        if any(each.state for each in rules) and config.cache_config.enable_prefix_caching:
+            config.cache_config.mamba_cache_mode = "align"
+        return Scheduler(config, caches, StructuredOutputManager(config), block_size=size)
+
+    def _start_workers(self, caches):
+        """The n-th layers of all groups are views of the same pages, as they are in vLLM."""
+        parallel, handshakes = self.config.parallel_config, {}
+        tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        self._rules = [Rules.of(group) for group in caches.kv_cache_groups]
+        self._heads = [[] for _ in self._rules]
+        names = [name for group in caches.kv_cache_groups for name in group.layer_names]
+        for stage, rank in itertools.product(range(pp), range(tp)):
+            parallel.rank = stage * tp + rank
+            heads = range(HEADS) if tp == 1 else [rank // (tp // HEADS)]
+            shape = caches.num_blocks, len(heads), BLOCK, 128
+            memory, layers, groups = torch.full((len(names), *shape), -1.0), {}, []
+            for group, rules, views in zip(
+                caches.kv_cache_groups, self._rules, self._heads, strict=True
+            ):
+                own = [name for name in group.layer_names if name in names[stage::pp]]
+                groups.append(with_layers(group, own))
+                for name, pages in zip(own, memory, strict=False):
+                    number = names.index(name) * HEADS
+                    if rules.state:
+                        state = pages.flatten(1)[:, :STATE]
+                        layers[name] = state.view(torch.int8)[:, None, None]
+                        views.append((state, number))
+                    else:
+                        layers[name] = pages
+                        views += [(pages[:, at], number + head) for at, head in enumerate(heads)]
+            local = specs.KVCacheConfig(caches.num_blocks, [], groups)
+            worker = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, local)
+            self.workers.append(worker)
+            worker.register_kv_caches(layers)
+            handshakes[stage, rank] = worker.get_handshake_metadata()
+        return handshakes
 
     def __enter__(self):
         return self
@@ -197,17 +279,19 @@ class Engine:
             self.parameters |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
 
     def _keep_stats(self):
-        connector = self.scheduler.connector
-        self._stats.aggregate(type(connector).get_kv_connector_stats(connector))
+        self._stats.aggregate(type(self._own).get_kv_connector_stats(self._own))
 
     @staticmethod
     def _hooks(worker, plan):
         worker.start_load_kv(None)
         worker.wait_for_save()
-        sent, received = worker.get_finished(plan.finished_req_ids)
+        if hasattr(KVConnectorOutput(), "failed_recving"):
+            ended = dataclasses.asdict(worker.get_transfer_results(plan.finished_req_ids))
+        else:  # 0.23
+            sent, received = worker.get_finished(plan.finished_req_ids)
+            ended = {"finished_sending": sent, "finished_recving": received}
         return KVConnectorOutput(
-            finished_sending=sent,
-            finished_recving=received,
+            **ended,
             invalid_block_ids=worker.get_block_ids_with_load_errors(),
             kv_connector_stats=worker.get_kv_connector_stats(),
             kv_connector_worker_meta=worker.build_connector_worker_meta(),
@@ -223,14 +307,24 @@ class Engine:
         sums = itertools.accumulate(
             tokens[:stop], lambda so_far, token: zlib.crc32(b"%d" % token, so_far), initial=seed
         )
-        values = (torch.tensor(list(sums)[1:]) % 2**20 * 8).float()[:, None]
-        positions = torch.arange(stop)
-        (table,) = self.scheduler.kv_cache_manager.get_block_ids(name)
-        blocks, rows = torch.tensor(table)[positions // BLOCK], positions % BLOCK
-        for head, number in self._heads:
-            head[blocks[start:], rows[start:]] = values[start:] + number
-            right = (head[blocks, rows] == values + number).all(1) | (blocks == 0)
-            assert right.all(), f"{name} has wrong KV from token {right.int().argmin()}"
+        values = (torch.tensor(list(sums)[1:]) % 2**19 * 16).float()[:, None]
+        tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+        for (size, window, state), table, heads in zip(
+            self._rules, tables, self._heads, strict=True
+        ):
+            positions = torch.arange(max(0, start - window + 1) if window else 0, stop)
+            blocks, rows = torch.tensor(table)[positions // size], positions % size
+            for head, number in heads:
+                if state:
+                    right = (
+                        not start or (head[blocks[start - 1]] == values[start - 1] + number).all()
+                    )
+                    assert right, f"{name} has the wrong state after {start} tokens"
+                    head[blocks[-1]] = values[-1] + number
+                    continue
+                head[blocks[-count:], rows[-count:]] = values[start:] + number
+                right = (head[blocks, rows] == values[positions] + number).all(1) & (blocks != 0)
+                assert right.all(), f"{name} has wrong KV at token {positions[~right][0]}"
         return [7] if stop == len(tokens) else []
 
     def run_until(self, condition):

@@ -300,25 +300,17 @@ def test_a_write_that_cannot_be_stopped_stops_the_engine(engine, prompt):
     assert not decode.loads_ended
 
 
-def test_a_window_on_every_layer_limits_the_prompts_that_are_pulled(engine):
-    def groups():
-        return [cache_group(LAYERS, "SlidingWindow", sliding_window=100)]
-
-    prompt, decode = engine("producer", groups=groups()), engine("consumer", groups=groups())
+def test_without_the_hybrid_manager_a_window_on_every_layer_limits_the_prompts(engine):
+    options = {
+        "groups": [cache_group(LAYERS, "SlidingWindow", sliding_window=100)],
+        "hybrid_manager": False,
+    }
+    prompt, decode = engine("producer", **options), engine("consumer", **options)
     serve(prompt, decode, request(TOKENS[:99], prompt.ticket(TOKENS[:99])))
     assert decode.computed == 1 and prompt.ticket(TOKENS) is None
     decode.add(request(TOKENS[::-1], prompt.ticket(TOKENS[::-1][:99])))
     decode.drain()
     assert (len(decode.loads_ended), decode.computed) == (1, 1 + 200)
-
-
-@pytest.mark.parametrize(
-    ("kinds", "cause"), [(["FullAttention", "Mamba"], "2 cache groups"), (["Mamba"], "recurrent")]
-)
-def test_models_with_recurrent_state_are_refused_at_start_up(kinds, cause):
-    groups = [cache_group([layer], kind) for layer, kind in zip(LAYERS, kinds, strict=False)]
-    with pytest.raises(pdkv.InvalidArgumentError, match=cause):
-        Engine("consumer", groups=groups)
 
 
 def test_a_misspelt_setting_is_refused_with_the_right_name():

@@ -5,7 +5,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from pdkv.core import limits
-from pdkv.integrations.vllm import scheduler
+from pdkv.integrations.vllm import offers
 from tests.vllm.modelless import TOKENS, request, serve
 
 pytestmark = pytest.mark.timeout(600)
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(600)
 
 @pytest.fixture(autouse=True)
 def short_linger(monkeypatch):
-    monkeypatch.setattr(scheduler, "_LINGER", 0.01)
+    monkeypatch.setattr(offers, "_LINGER", 0.01)
 
 
 def samples_ticket(prompt, count=2):

@@ -6,30 +6,56 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 import pdkv
-from pdkv.integrations.vllm import layout, versions
+from pdkv.integrations.vllm import layout, notices, options, versions
 from pdkv.integrations.vllm.identity import Identity
+from pdkv.integrations.vllm.loads import Limits, Loads
 from pdkv.integrations.vllm.messages import Handshake, Report, Step
 from pdkv.integrations.vllm.metrics import Prometheus, Stats
-from pdkv.integrations.vllm.scheduler import Loads, Offers, Prompts
+from pdkv.integrations.vllm.offers import Offers
+from pdkv.integrations.vllm.prompts import Prompts
+from pdkv.integrations.vllm.refusals import unsupported
 from pdkv.integrations.vllm.worker import Worker
 
 log = logging.getLogger("pdkv")
 
 
-def _prompts_of(config: Any, groups: list[Any]) -> Prompts:
-    if len(groups) != 1:
-        raise layout.unsupported(f"models with {len(groups)} cache groups", "use another connector")
-    block_size, kinds, window = versions.describe_group(groups[0])
-    if "FullAttention" in kinds:
-        window = None  # even if some layers have one, every block is kept
-    elif window is None:
-        what = "recurrent state" if "Mamba" in kinds else f"caches of the kinds {sorted(kinds)}"
-        raise layout.unsupported(what, "use another connector")
-    # With both of these caches off, vLLM numbers images and the like instead of hashing them.
-    media_cache = getattr(config.model_config.multimodal_config, "mm_processor_cache_gb", 1)
-    return Prompts(
-        block_size, window, bool(media_cache or config.cache_config.enable_prefix_caching)
+def _addresses(handshakes: dict[Any, Any]) -> list[str]:
+    """vllm-ascend's keys have the rank of prefill context parallelism too, and sort as well."""
+    if not all(isinstance(each, Handshake) for each in handshakes.values()):
+        raise unsupported(
+            "a place after another connector with a handshake, in this release's MultiConnector",
+            'make it the first of "connectors"',
+        )
+    return [handshakes[key].address for key in sorted(handshakes)]
+
+
+def _limits(config: Any, policy: pdkv.Policy, *, recomputes: bool) -> Limits:
+    """A decode engine's, which it also says at start-up."""
+    if not (cause := options.why_no_prefill(config)):
+        if not recomputes:
+            log.warning(
+                "a pull that fails will fail its request, unless the outermost object of "
+                '--kv-transfer-config has "kv_load_failure_policy": "recompute"; under '
+                "MultiConnector, only that one counts"
+            )
+        return Limits()
+    timeout = max(policy.pull_timeout, policy.max_hold)
+    if recomputes:
+        log.warning(
+            'this engine must not prefill, since %s, but "kv_load_failure_policy": "recompute" '
+            'defeats that: it prefills whatever is not loaded. Use "fail" in the outermost object '
+            'of --kv-transfer-config, or set "local_prefill": true if a prefill is safe here',
+            cause,
+        )
+        return Limits(pull_timeout=timeout)
+    log.info(
+        "this engine must not prefill, since %s; so a pull may take %g s, and a request whose KV "
+        "is not loaded fails",
+        cause,
+        timeout,
     )
+    drafts = getattr(config.speculative_config, "num_speculative_tokens", 0)
+    return Limits(most_tokens=1 + drafts, pull_timeout=timeout)
 
 
 class PdkvConnector(KVConnectorBase_V1):
@@ -38,12 +64,15 @@ class PdkvConnector(KVConnectorBase_V1):
         if not log.hasHandlers():
             engine_log = logging.getLogger("vllm")
             log.handlers, log.level = list(engine_log.handlers), engine_log.level
-        transfer = vllm_config.kv_transfer_config
         layout.check_config(vllm_config)
-        self._settings = pdkv.Settings.load(**transfer.kv_connector_extra_config)
-        self._prompts = _prompts_of(vllm_config, kv_cache_config.kv_cache_groups)
-        self._prompt_side = transfer.is_kv_producer
+        self._settings = options.settings_of(vllm_config)
+        self._prompts = Prompts.of(vllm_config, kv_cache_config)
+        if not self._prompts.divisible:
+            raise unsupported("several cache groups or recurrent state", "use another connector")
+        self._prompt_side = vllm_config.kv_transfer_config.is_kv_producer
+        self._scheduler = notices.scheduler_in_the_making()
         self._stats = Stats()
+        self._ranks: list[str] = []
         self._side: Offers | Loads | None = None
         self._identity: Identity | None = None
         self._worker: Worker | None = None
@@ -59,35 +88,43 @@ class PdkvConnector(KVConnectorBase_V1):
 
     # In the scheduler
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
-        config, window = self._vllm_config, self._prompts.window
-        ranks = [metadata[key].address for key in sorted(metadata)]
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
+        """vllm-ascend calls this again after a fault, with the same workers."""
+        config, ranks = self._vllm_config, _addresses(metadata)
+        if self._side:
+            if ranks != self._ranks:
+                raise unsupported("workers that are replaced in a running engine", "restart it")
+            return
+        self._ranks = ranks
         settings = self._settings.for_engine(config.parallel_config.data_parallel_index)
         identity = self._identity = Identity(config, self._settings)
         if self._prompt_side:
             desk = pdkv.PromptAgent.for_ranks(ranks, **settings)
             self._side = Offers(desk, self._prompts, self._stats, identity)
         else:
-            holder = pdkv.TicketHolder.for_ranks(ranks, **settings)
-            self._side = Loads(holder, self._prompts, self._stats, identity)
-            if config.kv_transfer_config.kv_load_failure_policy != "recompute":
-                # Under MultiConnector this is the child's policy, and the outer one is hidden.
-                log.warning(
-                    "a pull that fails will fail its request, unless the outermost object of "
-                    '--kv-transfer-config has "kv_load_failure_policy": "recompute"; under '
-                    "MultiConnector, only that one counts"
-                )
-        if window and window <= config.model_config.max_model_len:
+            self._side = self._loads(pdkv.TicketHolder.for_ranks(ranks, **settings), identity)
+        identity.show_in(self._side.agent)
+        if limit := self._prompts.groups[0].limit:
             log.warning(
-                "every layer has a window of %d tokens, and vLLM frees the blocks that leave it, "
-                "so the decode engine computes prompts of that length or more itself",
-                window,
+                "every layer has a window of %d tokens and the hybrid cache manager is off, so no "
+                "prompt of that length or more is moved",
+                limit,
             )
         log.info("pdkv's control port is %s", self._side.agent.address)
 
+    def _loads(self, holder: pdkv.TicketHolder, identity: Identity) -> Loads:
+        scheduler = self._scheduler
+        recomputes = self._kv_transfer_config.kv_load_failure_policy == "recompute"
+        if scheduler:  # under MultiConnector, only it has the policy that counts
+            recomputes = scheduler.recompute_kv_load_failures
+            if not (versions.FAILS_REQUESTS or self._prompts.divisible):
+                versions.take_requests_for_blocks(scheduler)
+        limits = _limits(self._vllm_config, self._settings.policy, recomputes=recomputes)
+        return Loads(holder, self._prompts, self._stats, identity, limits, scheduler)
+
     def on_new_request(self, request: Any) -> None:
-        if isinstance(self._side, Loads):
-            self._side.arrive(request)
+        assert self._side
+        self._side.arrive(request)
 
     def may_load_async(self, request: Any) -> bool:
         """From 0.35 on, such a request may start to load while the running batch is full."""
@@ -98,8 +135,12 @@ class PdkvConnector(KVConnectorBase_V1):
     ) -> tuple[int | None, bool]:
         if not isinstance(self._side, Loads):
             return 0, False
-        count = self._side.match(request.request_id, num_computed_tokens)
+        count = self._side.match(request, num_computed_tokens)
         return count, bool(count)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """vLLM leaves the new blocks of these groups alone, where its zeroing could race a pull."""
+        return tuple(group.index for group in self._prompts.groups)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         assert self._side
@@ -117,8 +158,14 @@ class PdkvConnector(KVConnectorBase_V1):
     def request_finished(
         self, request: Any, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
+        """MultiConnector calls this if another of its children cannot have several groups."""
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
         if isinstance(self._side, Offers):
-            parameters = self._side.offer(request, block_ids)
+            parameters = self._side.finish(request, block_ids)
             return parameters is not None, parameters
         assert self._side
         self._side.finish(request)
@@ -138,12 +185,13 @@ class PdkvConnector(KVConnectorBase_V1):
         return not self._prompt_side
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, block_size = self._vllm_config, self._prompts.block_size
+        config, block_size = self._vllm_config, self._prompts.groups[0].block_size
         on_cpu = config.device_config.device_type == "cpu"
         packing = versions.cpu_packing(config, block_size) if on_cpu else None
         num_blocks = self._kv_cache_config.num_blocks
         cache = layout.cache_of(config, kv_caches, num_blocks, block_size, packing)
-        self._worker = Worker(cache, self._settings, prompt_side=self._prompt_side)
+        settings = options.with_endpoints(self._settings, self._vllm_config)
+        self._worker = Worker(cache, settings, self._prompts, prompt_side=self._prompt_side)
 
     def get_handshake_metadata(self) -> Handshake:
         assert self._worker
@@ -176,9 +224,15 @@ class PdkvConnector(KVConnectorBase_V1):
         self._loaded.loads += loaded
         return released, {each.request_id for each in loaded}
 
-    def get_block_ids_with_load_errors(self) -> set[int]:
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         assert self._worker
-        return self._worker.take_bad_blocks()
+        sent, received = self.get_finished(finished_req_ids)
+        return versions.transfer_results(sent, received, self._worker.take_failed_requests())
+
+    def get_block_ids_with_load_errors(self) -> set[Any]:
+        assert self._worker
+        failed = set() if versions.FAILS_REQUESTS else self._worker.take_failed_requests()
+        return {*self._worker.take_bad_blocks(), *failed}
 
     def build_connector_worker_meta(self) -> Report | None:
         report, self._loaded = self._loaded, Report([])

@@ -15,7 +15,7 @@ class Group:
     block_size: int  # the tokens that one block id covers, over all context-parallel ranks
     window: int | None  # how many of the last tokens it keeps
     state: bool
-    scratch_blocks: int  # they end a state's list of blocks, and the state is the one before them
+    limit: int | None  # it is moved as a prefix, which holds only for prompts shorter than this
     compressed: bool  # several tokens to a row
     context_size: int  # the ranks that share its tokens
     specs: Mapping[str, Any]  # vLLM's, of each layer on this rank
@@ -58,25 +58,30 @@ def tokens_per_row(spec: Any) -> int:
 
 def groups_of(config: Any, caches: Any) -> list[Group]:
     """The groups that are transferred, from a VllmConfig and a KVCacheConfig."""
+    no_manager = getattr(config.scheduler_config, "disable_hybrid_kv_cache_manager", False)
+    plain = bool(no_manager) and len(caches.kv_cache_groups) == 1
     return [
-        _group(config, index, group)
+        _group(config, index, group, plain=plain)
         for index, group in enumerate(caches.kv_cache_groups)
         if getattr(group, "enable_kv_transfer", True)
     ]
 
 
-def _group(config: Any, index: int, group: Any) -> Group:
+def _group(config: Any, index: int, group: Any, *, plain: bool) -> Group:
     described = _describe(group)
     kinds, rules, specs = described.kinds, described.rules, described.all_specs
     if getattr(group, "host_resident", False) or any(
         getattr(spec, "store_on_host", False) for spec in specs
     ):
         raise unsupported("caches that are kept on the host", "turn sparse KV offloading off")
-    if "ChunkedLocalAttention" in kinds:
-        raise unsupported("a cache group of chunked local attention", f"add {NO_HYBRID_MANAGER}")
     state = bool(kinds & _STATES)
-    window = None
-    if "SlidingWindow" in kinds and not state:
+    window = limit = None
+    if plain and kinds & {"SlidingWindow", "ChunkedLocalAttention"} and not state:
+        # Every layer has a window. pdkv 0.1.0 moves such a cache while no block has left it.
+        limit = getattr(rules, "sliding_window", None) or rules.attention_chunk_size
+    elif "ChunkedLocalAttention" in kinds:
+        raise unsupported("a cache group of chunked local attention", f"add {NO_HYBRID_MANAGER}")
+    elif "SlidingWindow" in kinds and not state:
         window = rules.sliding_window - 1 + getattr(rules, "extra_retained_tokens", 0)
     elif "FullAttention" not in kinds and not state:
         what = f"cache groups of the kinds {sorted(kinds - {'object', 'ABC'})}"
@@ -91,7 +96,7 @@ def _group(config: Any, index: int, group: Any) -> Group:
         block_size=block_size,
         window=window,
         state=state,
-        scratch_blocks=getattr(rules, "num_speculative_blocks", 0),
+        limit=limit,
         compressed=ratio > 1,
         context_size=context_size,
         specs=described.specs,

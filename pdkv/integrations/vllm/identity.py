@@ -106,6 +106,7 @@ class Identity:
     def __init__(self, config: Any, settings: pdkv.Settings) -> None:
         model, self._settings = config.model_config, settings
         self.on_change: Callable[[Requests], None] = lambda _: None
+        self._show: Callable[[str], None] = lambda _: None
         self.in_update = False  # paused, and reset or changed since: new weights may yet come
         self._paused = self._draft_update = False
         self._updates = 0
@@ -125,6 +126,11 @@ class Identity:
         self._seen: dict[str, _Adapter] = {}  # by path
         log.info("the weights are known as %r", self._weights()["weights"])
         notices.listen(self, config)
+
+    def show_in(self, agent: pdkv.PromptAgent | pdkv.TicketHolder) -> None:
+        """Keep the weights' name in the agent's stats, also while no request comes."""
+        self._show = agent.show_weights
+        self._show(self._weights()["weights"])
 
     def of(self, request: Any) -> dict[str, str]:
         parts = self._weights() | self._parts
@@ -173,6 +179,7 @@ class Identity:
 
     def reset(self) -> None:
         self.in_update = self._paused
+        self._show(self._weights()["weights"])
         self.on_change(lambda _: True)
 
     def _rename(self, name: str | None) -> None:
@@ -197,6 +204,7 @@ class Identity:
         if method in _UPDATES:
             self._updates += not self._draft_update  # one role may train its draft alone
             self._draft_update = False
+            self._show(self._weights()["weights"])
 
     def after_add_lora(self, adapter: Any) -> None:
         number, path = adapter.lora_int_id, adapter.lora_path

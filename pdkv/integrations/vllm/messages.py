@@ -18,14 +18,18 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 @dataclass(frozen=True)
 class Load:
-    """`tokens` are wanted. `blocks` start at the prompt's first, so some may be shared hits."""
+    """`tokens` are wanted. A table starts at the prompt's first block, so it may have shared hits.
+
+    With no ticket, the load fails at once.
+    """
 
     request_id: str
     reader: str
-    ticket: pdkv.Ticket
-    blocks: list[int]
+    tables: list[list[int | None]]
     tokens: range
-    identity: dict[str, str]
+    ticket: pdkv.Ticket | None = None
+    identity: dict[str, str] | None = None
+    timeout: float | None = None
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Loaded:
     tokens: int
     nbytes: int = 0
     seconds: float = 0.0
+    phases: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass

@@ -5,6 +5,7 @@ scheduler's thread, and then the connectors of that engine are told.
 """
 
 import functools
+import traceback
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,17 @@ def listen(listener: Any, config: Any) -> None:
     _wrap_methods()
     # MultiConnector gives its children copies of the configuration, which share this part.
     _listeners[listener] = config.scheduler_config
+
+
+def scheduler_in_the_making() -> Any:
+    """The scheduler whose constructor is building a connector, which vLLM does not pass to it.
+
+    Only it knows the failure policy and the block tables under MultiConnector in every release.
+    """
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((each for each in callers if isinstance(each, Scheduler)), None)
 
 
 @functools.cache

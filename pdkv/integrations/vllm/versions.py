@@ -1,5 +1,6 @@
 """All that differs between the releases of vLLM from 0.23 on."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
@@ -8,19 +9,56 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 # then count as computed before they are.
 PREEMPTED_KV_IS_SOUND = hasattr(KVConnectorBase_V1, "requires_kv_delivery")
 
+FAILS_REQUESTS = hasattr(KVConnectorBase_V1, "get_transfer_results")  # 0.23 fails only blocks
+_FIND_FAILED = "_update_requests_with_invalid_blocks"
+_ALL_TOKENS = "_all_token_ids"
 
-def describe_group(group: Any) -> tuple[int, set[str], int | None]:
-    """A cache group's block size, its kinds (such as "FullAttention") and its window, if any."""
-    if hasattr(group, "manager_config"):  # 0.35
-        block_size, kind = group.block_size, group.manager_cls
-        fields = group.manager_config.params
+
+def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> Any:
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
+    return KVConnectorTransferResults(sent, received, failed)
+
+
+def take_requests_for_blocks(scheduler: Any) -> None:
+    """Let 0.23 find the ids of failed requests among those of bad blocks.
+
+    Its own search raises if there are several groups, and would keep a part of a window.
+    """
+    find_by_blocks = getattr(scheduler, _FIND_FAILED)
+
+    def find(requests: Iterable[Any], ids: set[Any], *args: Any, **kwargs: Any) -> Any:
+        requests, blocks = list(requests), {each for each in ids if isinstance(each, int)}
+        nothing: Any = set(), 0, set()
+        found = find_by_blocks(requests, blocks, *args, **kwargs) if blocks else nothing
+        failed, tokens, evicted = found
+        for request in requests:
+            if request.request_id in ids:
+                failed.add(request.request_id)
+                tokens += request.num_computed_tokens
+                request.num_computed_tokens = 0
+        return failed, tokens, evicted
+
+    setattr(scheduler, _FIND_FAILED, find)
+
+
+def guessed_tokens(config: Any) -> int:
+    """With multi-module MTP, the draft's KV for so many last tokens rests on unverified guesses."""
+    return max(0, int(getattr(config, "num_prefill_lookahead_tokens", 0)) - 1)
+
+
+def allow_loads(request: Any) -> None:
+    """From 0.32 on, vLLM ignores a connector's answer for a request that may take no hit."""
+    if hasattr(request, "prefix_cache_hit_limit"):  # 0.35
+        request.prefix_cache_hit_limit = None
     else:
-        fields = group.kv_cache_spec
-        fields = next(iter(getattr(fields, "kv_cache_specs", {}).values()), fields)
-        block_size, kind = fields.block_size, type(fields)
-    kinds = {base.__name__.removesuffix("Spec").removesuffix("Manager") for base in kind.__mro__}
-    window = getattr(fields, "sliding_window", None) or getattr(fields, "attention_chunk_size", 0)
-    return block_size, kinds, window or None
+        request.skip_reading_prefix_cache = False
+
+
+def all_tokens(request: Any) -> list[int]:
+    """The list itself. vLLM's own connectors shorten it too, for want of a method."""
+    tokens: list[int] = getattr(request, _ALL_TOKENS)
+    return tokens
 
 
 def registered_access() -> Any:

@@ -1,0 +1,245 @@
+"""The connector in a decode engine's scheduler."""
+
+import logging
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+import pdkv
+from pdkv.integrations.vllm import versions
+from pdkv.integrations.vllm.identity import Identity, Requests
+from pdkv.integrations.vllm.messages import Load, Loaded, Step
+from pdkv.integrations.vllm.metrics import Stats
+from pdkv.integrations.vllm.prompts import Prompts, name_of, parameter
+
+log = logging.getLogger("pdkv")
+
+_REMEMBERED_TICKETS = 4096
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What an engine that must not prefill does otherwise. The defaults are for one that may."""
+
+    most_tokens: int | None = None  # it fails a request that it would run more of in one step
+    pull_timeout: float | None = None
+
+
+@dataclass
+class _Wanted:
+    """A request with a ticket that it can use, until vLLM has taken over what was loaded."""
+
+    request: Any
+    ticket: pdkv.Ticket
+    identity: dict[str, str]
+    tokens: range = range(0)  # to load
+    ranks: list[Loaded] = field(default_factory=list)
+    stale: bool = False
+
+
+class Loads:
+    """A ticket waits, then loads, then is spent. It is held while any request here wants it.
+
+    Several requests may bring the same one: with `n > 1`, with a list of prompts, after a proxy's
+    retry, and when vLLM reports a rejected request. One of them pulls it, once; only an offer that
+    lingers is pulled by each, for what the prefix cache lacks.
+    """
+
+    def __init__(
+        self,
+        agent: pdkv.TicketHolder,
+        prompts: Prompts,
+        stats: Stats,
+        identity: Identity,
+        limits: Limits,
+        scheduler: Any,
+    ) -> None:
+        self.agent = agent
+        self._prompts = prompts
+        self._stats = stats
+        self._identity = identity
+        self._limits = limits
+        self._scheduler = scheduler
+        identity.on_change = self._forget
+        self._waiting: dict[str, _Wanted] = {}
+        self._loading: dict[str, _Wanted] = {}
+        self._loaded: dict[str, _Wanted] = {}
+        self._doomed: dict[str, range] = {}  # tokens that are promised, so that their load can fail
+        self._users: Counter[pdkv.Ticket] = Counter()  # waiting or loading
+        self._spent: OrderedDict[pdkv.Ticket, None] = OrderedDict()
+        self._step = Step()
+
+    def arrive(self, request: Any) -> None:
+        if not parameter(request, "do_remote_prefill"):
+            return
+        self._identity.refresh()
+        given, identity = parameter(request, "pdkv"), self._identity.of(request)
+        if request.abort_immediately:  # it stands in for a rejected request, and has no prompt
+            weights = {"weights": identity["weights"]}
+            if ticket := self.agent.check(given, identity=weights, request_id=name_of(request)):
+                self._let_go(ticket)
+        elif obstacle := self._prompts.obstacle(request):
+            self._refuse(request, obstacle)
+        elif ticket := self._check(request, given, identity):
+            if self._identity.in_update:
+                self._refuse(request, "it came while the engine was paused for new weights")
+                self._let_go(ticket)
+                return
+            self._waiting[request.request_id] = _Wanted(request, ticket, identity)
+            self._users[ticket] += 1
+            if ticket not in self._spent:
+                self.agent.hold(ticket)  # now, since a paused engine takes no step
+
+    def _check(self, request: Any, given: object, identity: dict[str, str]) -> pdkv.Ticket | None:
+        """A refused ticket's offer is left alone, since another request may be on its way to it."""
+        ticket = self.agent.check(
+            given,
+            tokens=request.prompt_token_ids,
+            context=self._prompts.context(request),
+            identity=identity,
+            request_id=name_of(request),
+            on_refusal=self._stats.on_refusal,
+        )
+        if not ticket:
+            self._stats.add("unusable_tickets")  # the agent has logged why
+        elif ticket.num_tokens >= request.num_prompt_tokens:
+            self._refuse(request, "its ticket leaves no token to run, so it is for a longer prompt")
+            return None
+        return ticket
+
+    def _refuse(self, request: Any, cause: str) -> None:
+        self._stats.add("unusable_tickets")
+        log.warning("request %r pulls nothing: %s", request.request_id[:200], cause)
+
+    def may_load(self, request_id: str) -> bool:
+        return request_id in self._waiting
+
+    def match(self, request: Any, hit: int) -> int | None:
+        """How many tokens can be loaded after a local hit. None means to ask again later."""
+        request_id, most = request.request_id, self._limits.most_tokens
+        count = self._available(request_id, hit)
+        if count is None or most is None:
+            return count
+        if request.num_tokens - hit - count <= most and request_id not in self._doomed:
+            return count
+        # A connector can end a request only through a load that fails.
+        versions.allow_loads(request)
+        self._doomed[request_id] = range(hit, max(hit + 1, request.num_tokens - 1))
+        return len(self._doomed[request_id])
+
+    def _available(self, request_id: str, hit: int) -> int | None:
+        if request_id in self._waiting:
+            self._identity.refresh()
+        wanted = self._waiting.get(request_id)
+        if wanted is None or not self._prompts.starts_a_block(hit):  # a load writes whole blocks
+            return 0
+        ticket = wanted.ticket
+        if self._users[ticket] > 1 and any(
+            ticket == each.ticket for each in self._loading.values()
+        ):
+            return None  # what another request is loading now will be a local hit
+        wanted.tokens = range(hit, ticket.num_tokens)
+        return 0 if ticket in self._spent else len(wanted.tokens)
+
+    def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
+        """The request is done with its ticket after this, even if it is preempted later."""
+        request_id = request.request_id
+        self._loaded.pop(request_id, None)
+        wanted, doomed = self._waiting.pop(request_id, None), self._doomed.pop(request_id, None)
+        if not num_tokens:
+            if wanted:
+                self._leave(wanted.ticket)
+        elif wanted and not doomed:
+            wanted.tokens = wanted.tokens[:num_tokens]
+            self._start(wanted, blocks)
+        else:
+            self._fail(request, blocks, num_tokens, doomed)
+            if wanted:
+                self._leave(wanted.ticket)
+
+    def _start(self, wanted: _Wanted, blocks: Any) -> None:
+        request, ticket, tokens = wanted.request, wanted.ticket, wanted.tokens
+        tables = self._prompts.tables(blocks.get_block_ids(), tokens.stop)
+        terms = ticket, wanted.identity, self._limits.pull_timeout
+        self._step.loads.append(Load(request.request_id, name_of(request), tables, tokens, *terms))
+        self._loading[request.request_id] = wanted
+        if not ticket.linger:
+            self._spend(ticket)
+
+    def _fail(self, request: Any, blocks: Any, num_tokens: int, doomed: range | None) -> None:
+        """Without `doomed`, the ticket was given up after vLLM had been promised its tokens."""
+        stop = doomed.start + num_tokens if doomed else request.num_computed_tokens
+        tables = self._prompts.tables(blocks.get_block_ids(), stop)
+        name = name_of(request)
+        self._step.loads.append(
+            Load(request.request_id, name, tables, range(stop - num_tokens, stop))
+        )
+        if doomed:
+            log.error(
+                "request %r fails: no ticket covers %d of its %d tokens, and this engine must not "
+                "prefill",
+                name,
+                request.num_tokens - doomed.start,
+                request.num_tokens,
+            )
+
+    def step(self, plan: Any) -> Step:
+        step, self._step = self._step, Step()
+        return step
+
+    def hear(self, reports: list[Loaded], ended_on_every_rank: set[str]) -> None:
+        for report in reports:
+            if wanted := self._loading.get(report.request_id):
+                wanted.ranks.append(report)
+        for request_id in ended_on_every_rank & self._loading.keys():
+            self._identity.refresh()
+            wanted = self._loading.pop(request_id)
+            self._stats.add_load(wanted.tokens, wanted.ranks, kept=not wanted.stale)
+            self._stats.add_phases(max(wanted.ranks, key=lambda rank: rank.seconds).phases)
+            self._leave(wanted.ticket)
+            if not wanted.request.is_finished():
+                self._loaded[request_id] = wanted
+
+    def finish(self, request: Any) -> None:
+        self._loaded.pop(request.request_id, None)
+        self._doomed.pop(request.request_id, None)
+        if wanted := self._waiting.pop(request.request_id, None):
+            self._leave(wanted.ticket)
+
+    def _forget(self, among: Requests) -> None:
+        for wanted in [each for each in self._waiting.values() if among(each.request)]:
+            self._refuse(wanted.request, "the engine was reset or its weights changed")
+            self.finish(wanted.request)
+        for wanted in [*self._loading.values(), *self._loaded.values()]:
+            request = wanted.request
+            if among(request) and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                wanted.stale = True
+                self._void(request, wanted.tokens.start)
+
+    def _void(self, request: Any, hit: int) -> None:
+        """The workers could say that the load has failed, but they may have reported already."""
+        if self._prompts.divisible and self._limits.most_tokens is None:
+            # Once the load has ended, vLLM caches this many tokens and computes the rest.
+            request.num_computed_tokens = min(request.num_computed_tokens, hit)
+            request.skip_reading_prefix_cache = True  # it has its blocks, and can take no hit
+        else:  # vLLM then frees the blocks, and the request starts again
+            request.num_computed_tokens = 0
+            self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    def _leave(self, ticket: pdkv.Ticket) -> None:
+        self._users[ticket] -= 1
+        if not self._users[ticket]:
+            del self._users[ticket]
+            self._let_go(ticket)
+
+    def _let_go(self, ticket: pdkv.Ticket) -> None:
+        if ticket not in self._users:
+            self._spend(ticket)
+            self.agent.discard(ticket)
+
+    def _spend(self, ticket: pdkv.Ticket) -> None:
+        self._spent[ticket] = None
+        if len(self._spent) > _REMEMBERED_TICKETS:
+            self._spent.popitem(last=False)
