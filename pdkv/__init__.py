@@ -4,6 +4,7 @@ from pdkv.agents.decode import DecodeAgent
 from pdkv.agents.holder import TicketHolder
 from pdkv.agents.prompt import PromptAgent, PromptRank
 from pdkv.agents.pull import Pull
+from pdkv.cache.groups import CacheGroup, CacheTensor
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Shard
 from pdkv.cache.pool import BlockPool
@@ -21,6 +22,7 @@ from pdkv.errors import (
     PdkvError,
     PullError,
 )
+from pdkv.names import OfferName
 from pdkv.settings import Settings
 from pdkv.status import Status
 from pdkv.ticket import Ticket
@@ -36,10 +38,13 @@ __all__ = [
     "AgentUnhealthyError",
     "Attempt",
     "BlockPool",
+    "CacheGroup",
+    "CacheTensor",
     "DecodeAgent",
     "InvalidArgumentError",
     "KVCache",
     "LinkError",
+    "OfferName",
     "PdkvError",
     "Policy",
     "PromptAgent",

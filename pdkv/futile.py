@@ -42,7 +42,7 @@ def in_settings(settings: "Settings") -> Iterator[str]:
 
 def with_cache(settings: "Settings", layout: Layout, pulls: bool) -> Iterator[str]:
     slot = AreaSize.of(settings.staging_bytes).slot_bytes
-    least = layout.rows * max(tensor.heads * tensor.width for tensor in layout.tensors)
+    least = max(layout.tensor_blocks)
     if 0 < slot < least and settings.path != "direct":
         yield (
             f"staging_bytes={settings.staging_bytes} is too small to stage this cache: an eighth "

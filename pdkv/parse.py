@@ -20,6 +20,7 @@ from msgspec import Meta
 
 from pdkv.errors import InvalidArgumentError
 
+MAX_NAME = 1024
 MAX_PORT = 65535
 WILDCARD = "0.0.0.0"
 
@@ -193,6 +194,15 @@ def parse_ports(name: str, value: object) -> range:
     if not ports or min(ports[0], ports[-1]) < 1 or max(ports[0], ports[-1]) > MAX_PORT:
         raise invalid(name, value, f"a range of ports within 1-{MAX_PORT}, such as '26000-26099'")
     return ports
+
+
+def parse_name(name: str, value: object) -> str:
+    """A request's id or an offer's name."""
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_NAME):
+        raise invalid(name, value, f"a string of 1 to {MAX_NAME} characters")
+    if not value.isascii() and value.encode(errors="replace").decode() != value:
+        raise invalid(name, value, "valid Unicode")
+    return value
 
 
 def is_loopback(address: str) -> bool:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pdkv import futile, parse
+from pdkv import dialling, futile, parse
 from pdkv.core.policy import Policy, parse_policy
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import WILDCARD, Address, invalid, is_loopback, parse_choice, unknown_name
@@ -96,6 +96,7 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "secret": _parse_secrets,
     "secret_file": _read_secrets,
     "insecure": parse.parse_flag,
+    "allow_dial": dialling.parse_allowed,
     "backend": _parse_backend,
     "backend_options": parse.parse_mapping,
     "lease": parse.parse_seconds,
@@ -133,6 +134,7 @@ class Settings:
     weights_file: str | None = None
     verify: str = "off"
     slow_pull: float = 1.0
+    allow_dial: tuple[dialling.Allowed, ...] | None = None
     _first_engine: int = dataclasses.field(default=0, repr=False)  # the port of a pool's engine 0
 
     @classmethod
@@ -181,6 +183,14 @@ class Settings:
                 f"{address} is not loopback, so it needs a secret (secret=, PDKV_SECRET or "
                 "PDKV_SECRET_FILE), or insecure=True on a network that you trust"
             )
+
+    def allows(self, host: str, port: int) -> bool:
+        """Whether an unsigned address from a request may be dialled.
+
+        Without `allow_dial`, only an agent on loopback dials any, and only on loopback.
+        """
+        usual = dialling.LOOPBACK if is_loopback(self.host) else ()
+        return dialling.allows(usual if self.allow_dial is None else self.allow_dial, host, port)
 
     def weights_name(self) -> str | None:
         """The operator's name for the weights, if any. `weights_file` is read at every call."""

@@ -113,6 +113,8 @@ class PromptDigest:
             digest.update(b":" + self.tokens[:num_tokens].tobytes())
         return digest.hexdigest()[:32]
 
-    def matches(self, ticket: Ticket) -> bool:
-        """A reader that says nothing about its prompt takes the ticket's word."""
-        return not self.given or self.digest(ticket.offer, ticket.num_tokens) == ticket.digest
+    def matches(self, ticket: Ticket, must_know: bool = False) -> bool:
+        """A reader that says nothing about its prompt takes the ticket's word, if it may."""
+        if not (self.given or must_know):
+            return True
+        return self.digest(ticket.offer, ticket.num_tokens) == ticket.digest

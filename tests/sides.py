@@ -56,6 +56,13 @@ class _Offers:
             self._shared.add(ticket)
         return ticket
 
+    def extend(self, request, blocks, **terms):
+        before = next((key for key in +self._open if key[0] == request), None)
+        if extended := super().extend(request, blocks, **terms):
+            self._open.subtract([before])
+            self._open[request, tuple(blocks)] += 1
+        return extended
+
     def released(self, timeout=0):
         ended = super().released(timeout)
         self._open.subtract((each.request_id, tuple(each.blocks)) for each in ended)

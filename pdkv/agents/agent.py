@@ -11,7 +11,6 @@ from pdkv import errors, futile
 from pdkv.backend.library import select_device
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
-from pdkv.control.messages import MAX_NAME
 from pdkv.core.node import Node, State
 from pdkv.driver import forks
 from pdkv.driver.executor import Executor
@@ -208,14 +207,6 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at {self.address}, {self._node.state.value}>"
-
-
-def parse_request_id(request_id: object) -> str:
-    if not (isinstance(request_id, str) and 0 < len(request_id) <= MAX_NAME):
-        raise invalid("request_id", request_id, f"a string of 1 to {MAX_NAME} characters")
-    if not request_id.isascii() and request_id.encode(errors="replace").decode() != request_id:
-        raise invalid("request_id", request_id, "valid Unicode")
-    return request_id
 
 
 def parse_event(name: str, event: object) -> object:

@@ -7,23 +7,27 @@ from functools import partial
 from typing import Any
 
 from pdkv import _native, refusals
-from pdkv.agents.agent import parse_event, parse_request_id
+from pdkv.agents.agent import parse_event
 from pdkv.agents.holder import OTHER_PROMPT, Holding
 from pdkv.agents.pull import Pull
-from pdkv.cache.kv_cache import KVCache, parse_blocks
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import ABSENT, Tables
 from pdkv.cache.pool import BlockPool
+from pdkv.cache.tables import parse_tables
 from pdkv.control.messages import Reader
+from pdkv.core.decode.order import Order
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.puller import Puller
 from pdkv.core.decode.result import PullResult
-from pdkv.core.decode.transfer import Order
 from pdkv.core.node import Node, State
+from pdkv.core.planning.steps import Steps
 from pdkv.driver import forks
 from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
 from pdkv.driver.workers import Worker
 from pdkv.errors import InvalidArgumentError, LinkError
-from pdkv.parse import parse_flag, parse_int, parse_seconds
+from pdkv.names import OfferName, admit_name
+from pdkv.parse import parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.status import Outcome, Status
 from pdkv.ticket import PromptDigest
 
@@ -44,7 +48,10 @@ class DecodeAgent(Holding):
             self._callbacks.start()
             self._open_device(cache)
             self._layout = cache._layout
-            self._busy = bytearray(cache.num_blocks)  # those that a running pull may write to
+            groups = self._layout.cache_groups
+            self._most_blocks = max(group.num_blocks for group in groups)
+            # The blocks that a running pull may write to, in each pool of memory in turn.
+            self._busy = bytearray(self._most_blocks * len(groups))
 
         self._start(settings, start)
 
@@ -98,7 +105,7 @@ class DecodeAgent(Holding):
         self,
         ticket: object,
         *,
-        into: Sequence[int] | BlockPool,
+        into: Sequence[Any] | BlockPool,
         request_id: str | None = None,
         skip_tokens: int = 0,
         tokens: Sequence[int] | None = None,
@@ -109,14 +116,21 @@ class DecodeAgent(Holding):
     ) -> Pull:
         """Start loading a ticket's KV, and return at once. The pull spends the ticket.
 
-        `into[i]` receives the prompt's i-th block; or blocks come from a BlockPool. `request_id`
-        names the reader: the same on every rank of an engine, and new for each attempt.
+        An OfferName may stand in for the ticket. `into[i]` receives the prompt's i-th block; or it
+        is such a table for each group; or blocks come from a BlockPool. `request_id` names the
+        reader: the same on every rank of an engine, and new for each attempt.
         `skip_tokens` are there already. If `tokens` or `context` is given, both must be the
         offer's, as must each part of `identity` that the offer has too. `after` is a device event
         to wait for before writing.
         """
         layout, pool = self._layout, into if isinstance(into, BlockPool) else None
-        blocks = [] if pool else parse_blocks("into", into, layout.num_blocks)
+        groups = layout.cache_groups
+        if pool and not (len(groups) == 1 and groups[0].prefix and groups[0].row_tokens == 1):
+            raise InvalidArgumentError(
+                "a BlockPool serves a cache of one group that keeps every token; give into= a "
+                "table for each group"
+            )
+        tables, nested = parse_tables("into", [] if pool else into, groups, bool(layout.described))
         if pool and pool.num_blocks > layout.num_blocks:
             raise InvalidArgumentError(
                 f"the pool has {pool.num_blocks} blocks, but the cache has {layout.num_blocks}"
@@ -127,7 +141,7 @@ class DecodeAgent(Holding):
                 "the same on every rank"
             )
         attempt = f"{self._node.holds.name}-{next(self._attempts)}"
-        name = attempt if request_id is None else parse_request_id(request_id)
+        name = attempt if request_id is None else parse_name("request_id", request_id)
         skip = parse_int("skip_tokens", skip_tokens)
         seconds = self._settings.policy.pull_timeout
         seconds = seconds if timeout is None else parse_seconds("timeout", timeout)
@@ -135,22 +149,37 @@ class DecodeAgent(Holding):
         parse_event("after", after)
         self._check_ready()
 
+        named = ticket if isinstance(ticket, OfferName) else None
         try:
-            admitted = self._admit(ticket)
+            admitted = admit_name(named, self._settings) if named else self._admit(ticket)
         except refusals.TicketError as error:
             # The ticket's own length cannot be believed, so all that the caller has is named.
-            room = (pool.num_blocks if pool else len(blocks)) * layout.block_size
+            sized = [len(x) * group.block_size for x, group in zip(tables, groups, strict=True)]
+            room = pool.num_blocks * layout.block_size if pool else max(sized)
             total = room if prompt.tokens is None else len(prompt.tokens)
-            why = name, error, blocks, skip, total
+            why = name, error, tables, nested, Progress.start(groups, total, skip)
             return self._launch(lambda end: end(self._puller.refuse(*why)), attempt, [], None)
 
-        progress = Progress.start(admitted.num_tokens, layout.block_size, skip)
+        progress = Progress.start(groups, admitted.num_tokens, skip)
         reader = Reader(name, layout.rank, layout.world_size, attempt)
-        refusal = None if prompt.matches(admitted) else _OTHER_PROMPT
-        order = Order(admitted, reader, blocks, seconds, skip, pool, after, refusal, identity=parts)
-        order.cause = refusals.OTHER_TOKENS if refusal else ""
-        written = blocks[progress.first : progress.total]
+        terms = seconds, timeout is None, nested, pool, after, parts
+        order = Order(admitted, reader, tables, progress, *terms)
+        if named:
+            order.name = named.name, prompt
+        elif not prompt.matches(admitted):
+            order.refusal, order.cause = _OTHER_PROMPT, refusals.OTHER_TOKENS
+        written = self._marks(tables, progress.steps)
         return self._launch(lambda end: self._puller.pull(order, end), attempt, written, pool)
+
+    def _marks(self, tables: Tables, steps: Steps) -> list[int]:
+        """Where in `_busy` the blocks are that a pull may write to."""
+        marks: list[int] = []
+        for at, group in enumerate(steps.groups):
+            blocks = tables[at][steps.block(at, steps.first) : steps.block(at, steps.total)]
+            if group.pool or group.window:
+                blocks = [group.pool * self._most_blocks + x for x in blocks if x != ABSENT]
+            marks += blocks if group.num_blocks else ()
+        return marks
 
     def _launch(
         self,
@@ -175,8 +204,8 @@ class DecodeAgent(Holding):
             clash.extend(map(_native.mark_blocks, (self._busy,), (written,), (True,)))
             if clash[0] >= 0:
                 raise InvalidArgumentError(
-                    f"into= has block {written[clash[0]]}, which another pull is still writing "
-                    "to; wait for its result"
+                    f"into= has block {written[clash[0]] % self._most_blocks}, which another pull "
+                    "is still writing to; wait for its result"
                 )
             loop.hurry()
             loop.post(begin, promise)

@@ -8,8 +8,11 @@ from typing import Any
 
 from pdkv import refusals
 from pdkv.agents.agent import Agent
+from pdkv.core import limits
 from pdkv.core.runtime.throttle import Throttle
+from pdkv.errors import AgentUnhealthyError
 from pdkv.identity import differing_from_hint
+from pdkv.names import Invitation
 from pdkv.parse import printable
 from pdkv.refusals import TicketError
 from pdkv.ticket import PromptDigest, Ticket, admit
@@ -17,6 +20,11 @@ from pdkv.ticket import PromptDigest, Ticket, admit
 log = logging.getLogger("pdkv")
 
 OTHER_PROMPT = "the offer is for other tokens or another context than this request's"
+
+
+def _invitation_id(given: object) -> str:
+    name = given.get("id") if isinstance(given, Mapping) and "offer" not in given else None
+    return name if isinstance(name, str) else ""
 
 
 class Holding(Agent):
@@ -78,8 +86,30 @@ class Holding(Agent):
         self._post(self._node.hold, ticket)
 
     def discard(self, ticket: object) -> None:
-        """Let the offer go unread."""
-        self._post(self._node.discard, ticket)
+        """Let the offer go unread. For an invitation, that is the one delivered now or later."""
+        if name := _invitation_id(ticket):
+            self._check_process()
+            self._loop.post(lambda: self._node.close_invitation(name))
+        else:
+            self._post(self._node.discard, ticket)
+
+    def invite(self) -> dict[str, str]:
+        """JSON for a prompt side's `offer(invitation=)`, which then delivers its ticket here.
+
+        It lasts for `Policy.name_timeout`. Discard it when its request has ended.
+        """
+        self._check_alive()
+        if (name := self._loop.ask(self._node.invitations.invite)) is None:
+            cause = f"{limits.HOLDS} invitations are open, which is the limit; discard some"
+            raise AgentUnhealthyError(cause, reason="overloaded", details={})
+        invitation, keys = Invitation(self.address, name), self._ticket_keys
+        signature = invitation.signature_with(keys[0]) if keys else ""
+        return {"address": self.address, "id": name, "signature": signature}
+
+    def delivered(self, invitation: object) -> Ticket | None:
+        """The ticket that has come for it, if any. It is held already, but not yet checked."""
+        self._check_process()
+        return self._node.invitations.tickets.get(_invitation_id(invitation))
 
     def _post(self, work: Callable[[Ticket], None], ticket: object) -> None:
         if admitted := self._trusted(ticket):

@@ -24,7 +24,7 @@ class Ledger:
         self.open: dict[str, Offer] = {}  # by request; it includes those on their way to the desk
         self._loop = loop
         self._delay = min(_LONGEST_DELAY, lease / 10)
-        self._released: deque[Released] = deque()
+        self._released: deque[tuple[Offer, Released]] = deque()
         self._news: Promise[None] = Promise()  # set, and replaced, at each release
         self._ending = self._ended = False
         ended: Promise[None] = Promise()
@@ -37,37 +37,39 @@ class Ledger:
         loop.post(start, ended)
 
     def enter(self, desk: Desk, offer: Offer) -> bool:
-        """False if the request has an offer. No thread is woken for it."""
-        if self.open.setdefault(offer.request_id, offer) is not offer:
+        """False if the request has an offer. No thread is woken, unless a reader may be waiting."""
+        if self.open.setdefault(offer.terms.request_id, offer) is not offer:
             return False
         self._loop.post_within(self._delay, partial(self._add, desk, offer))
-        if self._ending and self.open.pop(offer.request_id, None) is offer:
+        if self._ending and self.open.pop(offer.terms.request_id, None) is offer:
             raise self._loop.death()
+        if offer.terms.name:
+            self._loop.ask(lambda: None)
         return True
 
     def withdraw(self, desk: Desk, offer: Offer) -> None:
         """The caller never got the ticket, so the blocks are still its own."""
-        offer.blocks.clear()  # its `Released` has the same list, and `take` leaves that out
+        offer.withdrawn = True
 
         def forget() -> None:
-            if self.open.get(offer.request_id) is offer:
-                desk.revoke(offer.request_id)
-                self.open.pop(offer.request_id, None)
+            if self.open.get(offer.terms.request_id) is offer:
+                desk.revoke(offer.terms.request_id)
+                self.open.pop(offer.terms.request_id, None)
 
         self._loop.ask(forget)
 
     def take(self, seconds: float) -> list[Released]:
         queue, deadline = self._released, time.monotonic() + seconds
-        taken: list[Released] = []
+        taken: list[tuple[Offer, Released]] = []
         try:
             while True:
                 news, ended = self._news, self._ended
                 if queue:
                     with contextlib.suppress(IndexError):  # another thread has taken some
                         taken.extend(map(deque.popleft, itertools.repeat(queue, len(queue))))
-                    taken = [each for each in taken if each.blocks]
+                    taken = [each for each in taken if not each[0].withdrawn]
                 if taken or ended or (left := deadline - time.monotonic()) <= 0:
-                    return taken
+                    return [released for _, released in taken]
                 news.wait(left)
         except BaseException:
             queue.extendleft(reversed(taken))
@@ -78,11 +80,11 @@ class Ledger:
         if self._loop.node.state is State.READY and not desk.retired:
             desk.add(offer)
         else:  # it raced with a drain, a sleep or the loss of a rank
-            self._on_release(Released(offer.request_id, offer.blocks, "revoked"))
+            self._on_release(offer.released("revoked"))
 
     def _on_release(self, released: Released) -> None:
-        if self.open.pop(released.request_id, None):
-            self._released.append(released)
+        if offer := self.open.pop(released.request_id, None):
+            self._released.append((offer, released))
             self._announce()
 
     def _announce(self) -> None:
@@ -92,6 +94,6 @@ class Ledger:
     def _end(self) -> None:
         self._ending = True
         for offer in list(self.open.values()):
-            self._on_release(Released(offer.request_id, offer.blocks, "revoked"))
+            self._on_release(offer.released("revoked"))
         self._ended = True
         self._announce()

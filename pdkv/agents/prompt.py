@@ -3,13 +3,19 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pdkv.agents.agent import Agent, parse_event, parse_request_id
+from pdkv.agents.agent import Agent, parse_event
 from pdkv.agents.ledger import Ledger
-from pdkv.cache.kv_cache import KVCache, parse_blocks
-from pdkv.core.prompt.offer import Released
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import Tables
+from pdkv.cache.tables import check_written, parse_tables
+from pdkv.core import limits
+from pdkv.core.prompt.desk import Desk
+from pdkv.core.prompt.draft import draft
+from pdkv.core.prompt.frontier import check_extension
+from pdkv.core.prompt.offer import Released, Terms
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import parse_int, parse_seconds
-from pdkv.status import Status
+from pdkv.names import admit_invitation
+from pdkv.parse import invalid, parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.ticket import PromptDigest, Ticket, signed
 
 
@@ -57,7 +63,7 @@ class PromptAgent(Agent):
     def offer(
         self,
         request_id: str,
-        blocks: Sequence[int],
+        blocks: Sequence[Any],
         num_tokens: int,
         *,
         tokens: Sequence[int] | None = None,
@@ -66,62 +72,112 @@ class PromptAgent(Agent):
         readers: int | None = 1,
         identity: Mapping[str, str] | None = None,
         linger: float | None = None,
+        written: int | None = None,
+        name: str | None = None,
+        invitation: object = None,
+        attachment: bytes = b"",
     ) -> Ticket:
         """Put a prompt's blocks on offer. Leave them as they are until `released()` names them.
 
-        `tokens` and `context` go into the ticket as one digest. `ready` is a device event that
-        must pass before anyone reads. `readers=None` makes a shared prefix, which stays until it
-        is revoked; or with `linger`, an offer that ends that long after its last reader has left.
-        `identity` names what made the KV, and a reader that names a part otherwise is refused.
+        `blocks` is a block table, or one for each group. `tokens` and `context` go into the ticket
+        as one digest. `ready` is a device event that must pass before anyone reads. `readers=None`
+        makes a shared prefix, which stays until it is revoked; or with `linger`, an offer that
+        ends that long after its last reader has left. `identity` names what made the KV, and a
+        reader that names a part otherwise is refused.
+
+        With `written`, only so many tokens are there yet, and `extend` adds the rest. A reader may
+        find the offer by its `name`, or be sent the ticket for its `invitation`. It gets
+        `attachment` with its result.
         """
-        parse_request_id(request_id)
+        parse_name("request_id", request_id)
         num_tokens = parse_int("num_tokens", num_tokens, 1)
-        readers = None if readers is None else parse_int("readers", readers, 1)
+        terms = Terms(request_id, [], num_tokens, num_tokens, ready=self._event(ready))
+        terms.readers = None if readers is None else parse_int("readers", readers, 1)
+        terms.identity, terms.attachment = self._identity(identity), _parse_attachment(attachment)
         if linger is not None and readers is not None:
             raise InvalidArgumentError("linger= is for any number of readers; add readers=None")
-        seconds = 0.0 if linger is None else parse_seconds("linger", linger)
-        prompt, parts = PromptDigest(tokens, context), self._identity(identity)
+        if linger is not None:
+            terms.linger = parse_seconds("linger", linger)
+        prompt = PromptDigest(tokens, context)
         if prompt.tokens is not None and len(prompt.tokens) < num_tokens:
             raise InvalidArgumentError(
                 f"num_tokens is {num_tokens}, but tokens= has only {len(prompt.tokens)}"
             )
+        if written is not None:
+            terms.written, terms.grows = parse_int("written", written), True
+            if terms.written > num_tokens:
+                raise InvalidArgumentError(f"written is {written}, but num_tokens is {num_tokens}")
+        if invitation is not None:
+            invited = admit_invitation(invitation, self._ticket_keys, self._settings)
+            terms.invitation, terms.name = (invited.address, invited.id), invited.id
+        if name is not None:
+            terms.name = parse_name("name", name)
+        self._check_ready()
+        desk = self._desk
+        if desk.retired:
+            self.check_health()
+        terms.tables, terms.nested = self._tables(blocks)
+        check_written(terms.tables, desk.groups, terms.written, terms.written == num_tokens)
+        return self._enter(desk, terms, prompt)
+
+    def _enter(self, desk: Desk, terms: Terms, prompt: PromptDigest) -> Ticket:
+        ledger, keys = self._ledger, self._ticket_keys
+        while True:  # again, if another thread offers the same request meanwhile
+            offer = draft(desk, ledger.open, terms, prompt)
+            if offer.terms is not terms:
+                return offer.ticket
+            if keys:
+                offer.ticket = signed(offer.ticket, keys[0])
+            try:
+                if ledger.enter(desk, offer):
+                    return offer.ticket
+            except BaseException:
+                ledger.withdraw(desk, offer)
+                raise
+
+    def extend(
+        self,
+        request_id: str,
+        blocks: Sequence[Any],
+        *,
+        written: int,
+        ready: object = None,
+        attachment: bytes = b"",
+    ) -> bool:
+        """More of an offer is written, or will be when `ready` has passed. `blocks` is all so far.
+
+        False if the offer has ended; `released()` then names only the blocks that it had before.
+        """
+        parse_name("request_id", request_id)
+        self._check_process()
+        (tables, nested), desk = self._tables(blocks), self._desk
+        news = parse_int("written", written), self._event(ready), _parse_attachment(attachment)
+        if (offer := self._ledger.open.get(request_id)) is None:
+            return False
+        check_extension(offer, desk.groups, tables, news[0])
+        offer.terms.nested |= nested
+        return self._loop.ask(lambda: desk.extend(offer, tables, *news))
+
+    def claimed(self, request_id: str) -> bool:
+        """Whether the request is on offer, and a reader has come for it."""
+        offer = self._ledger.open.get(parse_name("request_id", request_id))
+        return bool(offer and offer.readers.ever_claimed)
+
+    @property
+    def _desk(self) -> Desk:
+        assert self._node.desk
+        return self._node.desk
+
+    def _tables(self, blocks: object) -> tuple[Tables, bool]:
+        desk = self._desk
+        return parse_tables("blocks", blocks, desk.groups, bool(desk.ranks[0].layout.described))
+
+    def _event(self, ready: object) -> object:
         if parse_event("ready", ready) is not None and self._node.roster:
             raise InvalidArgumentError(
                 "ready= is for an agent with a device; over ranks, offer only finished KV"
             )
-        self._check_ready()
-        desk, ledger = self._node.desk, self._ledger
-        assert desk
-        if desk.retired:
-            self.check_health()
-        ids = parse_blocks("blocks", blocks, desk.num_blocks)
-        if len(ids) * desk.block_size < num_tokens:
-            raise InvalidArgumentError(
-                f"{num_tokens} tokens need {-(-num_tokens // desk.block_size)} blocks of "
-                f"{desk.block_size}, but blocks= has {len(ids)}",
-                status=Status.SEQ_LEN_OVER_LIMIT,
-            )
-        while True:  # again, if another thread offers the same request meanwhile
-            offer = desk.draft(
-                ledger.open,
-                request_id,
-                ids,
-                num_tokens,
-                prompt,
-                readers,
-                ready,
-                identity=parts,
-                linger=seconds,
-            )
-            keys, new = self._ticket_keys, offer.blocks is ids
-            ticket = signed(offer.ticket, keys[0]) if keys else offer.ticket
-            try:
-                if not new or ledger.enter(desk, offer):
-                    return ticket
-            except BaseException:
-                if new:
-                    ledger.withdraw(desk, offer)
-                raise
+        return ready
 
     def released(self, timeout: float = 0) -> list[Released]:
         """The offers that have ended, each exactly once; wait up to `timeout` for the first.
@@ -132,9 +188,20 @@ class PromptAgent(Agent):
         self._check_process()
         return self._ledger.take(seconds)
 
-    def revoke(self, request_id: str) -> None:
-        """Admit no more readers. The blocks come back through `released()`, as ever."""
-        parse_request_id(request_id)
-        desk = self._node.desk
-        assert desk
-        self._loop.ask(lambda: desk.revoke(request_id))
+    def revoke(self, request_id: str, *, now: bool = False) -> None:
+        """Admit no more readers. The blocks come back through `released()`, as ever.
+
+        With `now`, they are back when this returns, and readers keep what was confirmed before.
+        If the offer has a name or an invitation, they then wait for a new one like it.
+        """
+        parse_name("request_id", request_id)
+        desk, now = self._desk, parse_flag("now", now)
+        self._loop.ask(lambda: desk.revoke(request_id, now))
+
+
+def _parse_attachment(given: object) -> bytes:
+    if not isinstance(given, bytes | bytearray | memoryview):
+        raise invalid("attachment", given, "bytes")
+    if len(attachment := bytes(given)) > (most := limits.ATTACHMENT_BYTES):
+        raise InvalidArgumentError(f"attachment= has {len(attachment)} bytes; the limit is {most}")
+    return attachment

@@ -80,12 +80,13 @@ class RegisteredBlocks:
 
 def _ids(blocks: Sequence[Sequence[int]], units: Units, most: int) -> Iterator[list[Sequence[int]]]:
     """The source's and the destination's ids, for `most` pages at a time. A page is one run."""
-    if units.per_page == 1 and units.starts == ((0, 0),):
+    if units.per_page == 1 and units.starts == ((0, 0),) and not any(units.gaps):
         for at in range(0, len(blocks[0]), most):
             yield [side[at : at + most] for side in blocks]
         return
     # As [side, plane, block], so that neighbouring blocks of a plane still merge.
-    firsts = np.array(units.starts).T[:, :, None] + np.array(blocks)[:, None] * units.per_page
+    strides = np.array(units.gaps)[:, None, None] + units.per_page
+    firsts = np.array(units.starts).T[:, :, None] + np.array(blocks)[:, None] * strides
     firsts = firsts.reshape(2, -1, 1)
     for at in range(0, firsts.shape[1], most):
         yield (firsts[:, at : at + most] + np.arange(units.per_page)).reshape(2, -1).tolist()

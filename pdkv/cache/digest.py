@@ -98,5 +98,4 @@ def _pieces(selection: Selection, layout: Layout) -> Iterator[Selection]:
         count = min(rows, selection.count - at)
         step = fitting // count
         for cut in range(0, len(cuts), step):
-            some, first = cuts[cut : cut + step], selection.first + at
-            yield Selection.of_rows(some, selection.blocks, layout.rows, first, count)
+            yield selection.part(layout, at, count, cuts[cut : cut + step])

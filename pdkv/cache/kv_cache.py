@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdkv import _native
-from pdkv.cache.layout import TOKEN_ORDERS, Shard
+from pdkv.cache.groups import CacheGroup, CacheTensor, parse_order
+from pdkv.cache.layout import Shard
 from pdkv.cache.memory import allocate_tensors, memory_of, parse_dtype
-from pdkv.cache.survey import Placed, survey
+from pdkv.cache.placed import Placed
+from pdkv.cache.survey import survey
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import invalid, parse_int, parse_ints
-from pdkv.status import Status
+from pdkv.parse import invalid, parse_int
 
 
 class KVCache:
@@ -18,7 +18,8 @@ class KVCache:
     `tensors` is a list of layers, or a mapping from each layer's name in the whole model. A layer
     is a tuple of tensors with blocks on axis 0. `layout` is the order inside a block: "NHD",
     "HND", or the name of an opaque packing, which is never cut by token. `model` is a
-    fingerprint: two sides that both give one must agree.
+    fingerprint: two sides that both give one must agree. `old_model`, if given, is compared in
+    its place when the peer is release 0.1.0.
     """
 
     tensors: Any
@@ -32,21 +33,63 @@ class KVCache:
         layout: str = "NHD",
         shard: Shard | None = None,
         model: str | None = None,
+        old_model: str | None = None,
+    ) -> None:
+        if not isinstance(tensors, Mapping | list | tuple) or not tensors:
+            raise invalid("tensors", type(tensors), "a list or a mapping of at least one layer")
+        self.tensors = tensors
+        layers: Any = tensors if isinstance(tensors, Mapping) else dict(enumerate(tensors))
+        group = CacheGroup(layers, block_size=block_size, layout=layout)
+        self._survey([group], shard, model, old_model, described=False)
+
+    @classmethod
+    def of_groups(
+        cls,
+        groups: Sequence[CacheGroup],
+        *,
+        shard: Shard | None = None,
+        model: str | None = None,
+        old_model: str | None = None,
+    ) -> "KVCache":
+        """A cache with a block table for each group. Groups may be views of the same memory."""
+        if not isinstance(groups, list | tuple) or not all(
+            isinstance(group, CacheGroup) for group in groups
+        ):
+            raise invalid("groups", groups, "a list of pdkv.CacheGroup")
+        cache = cls.__new__(cls)
+        cache.tensors = {}
+        for group in groups:
+            if twice := cache.tensors.keys() & group.layers.keys():
+                raise InvalidArgumentError(f"layer {twice.pop()!r} is in two groups")
+            cache.tensors.update(group.layers)
+        if not cache.tensors:
+            raise InvalidArgumentError("groups= has no layer")
+        cache._survey(groups, shard, model, old_model, described=True)
+        return cache
+
+    def _survey(
+        self,
+        groups: Sequence[CacheGroup],
+        shard: Shard | None,
+        model: str | None,
+        old_model: str | None,
+        described: bool,
     ) -> None:
         if not isinstance(shard, Shard | None):
             raise invalid("shard", shard, "a pdkv.Shard")
-        if not isinstance(model, str | None):
-            raise invalid("model", model, "a string")
-        self.tensors = tensors
+        for name, value in (("model", model), ("old_model", old_model)):
+            if not isinstance(value, str | None):
+                raise invalid(name, value, "a string")
         self.shard = shard or Shard()
-        self._placed = _place(tensors)
+        self._placed = _place(groups)
         self._layout, self._regions = survey(
             self._placed,
-            block_size=parse_int("block_size", block_size, 1),
-            order=_parse_order(layout),
+            groups,
             shard=self.shard,
             model=model,
-            named=isinstance(tensors, Mapping),
+            old_model=old_model,
+            named=isinstance(self.tensors, Mapping),
+            described=described,
         )
 
     @classmethod
@@ -75,7 +118,7 @@ class KVCache:
         count = parse_int("layers", layers if names is None else len(names), 1)
         blocks = parse_int("num_blocks", num_blocks, 1)
         inner = parse_int("block_size", block_size, 1), parse_int("kv_heads", kv_heads, 1)
-        if _parse_order(layout) != "NHD":
+        if parse_order(layout) != "NHD":
             inner = inner[::-1]
         dims = head_dim if isinstance(head_dim, list | tuple) and head_dim else [head_dim] * 2
         shapes = [(blocks, *inner, parse_int("head_dim", dim, 1)) for dim in dims]
@@ -104,51 +147,24 @@ class KVCache:
         return self._placed[0].memory.device
 
     def __repr__(self) -> str:
+        if groups := self._layout.described:
+            kinds = "; ".join(group.kind for group in groups)
+            return f"<KVCache: {len(self.tensors)} layers ({kinds}), on {self.device}>"
         return (
             f"<KVCache: {len(self.tensors)} layers, {self.num_blocks} blocks of "
             f"{self.block_size} tokens, {self._layout.order}, on {self.device}>"
         )
 
 
-def _parse_order(layout: object) -> str:
-    if not isinstance(layout, str) or not layout.strip():
-        raise invalid("layout", layout, "'NHD', 'HND' or the name of an opaque packing")
-    upper = layout.strip().upper()
-    if upper == "NZ":
-        raise InvalidArgumentError(
-            "the NZ order is not supported; turn it off (enable_kv_nz in vllm-ascend)",
-            status=Status.FEATURE_NOT_ENABLED,
-        )
-    return upper if upper in TOKEN_ORDERS else layout
-
-
-def _place(tensors: object) -> list[Placed]:
-    if not isinstance(tensors, Mapping | list | tuple) or not tensors:
-        raise invalid("tensors", type(tensors), "a list or a mapping of at least one layer")
-    layers = tensors.items() if isinstance(tensors, Mapping) else enumerate(tensors)
+def _place(groups: Sequence[CacheGroup]) -> list[Placed]:
     placed = []
-    for name, layer in layers:
-        members = layer if isinstance(layer, list | tuple) else [layer]
-        if not members:
-            raise InvalidArgumentError(f"layer {name!r} has no tensors")
-        for index, tensor in enumerate(members):
-            memory = memory_of(f"tensor {index} of layer {str(name)!r}", tensor)
-            placed.append(Placed(str(name), index, tensor, memory))
+    for number, group in enumerate(groups):
+        for name, layer in group.layers.items():
+            members = layer if isinstance(layer, list | tuple) else [layer]
+            if not members:
+                raise InvalidArgumentError(f"layer {name!r} has no tensors")
+            for index, member in enumerate(members):
+                given = member if isinstance(member, CacheTensor) else CacheTensor(member)
+                memory = memory_of(f"tensor {index} of layer {str(name)!r}", given.tensor)
+                placed.append(Placed(str(name), index, given, memory, number))
     return placed
-
-
-def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
-    """Distinct block ids of a cache of `num_blocks`, as plain ints."""
-    ids = blocks.copy() if type(blocks) is list else parse_ints(name, blocks).tolist()
-    try:
-        wrong = _native.mark_blocks(bytearray(num_blocks), ids, True)
-    except TypeError:  # a list of something else, such as NumPy's integers
-        return parse_blocks(name, parse_ints(name, ids), num_blocks)
-    if wrong < 0:
-        return ids
-    block = ids[wrong]
-    if 0 <= block < num_blocks:
-        raise InvalidArgumentError(f"{name}= has block {block} {ids.count(block)} times")
-    raise InvalidArgumentError(
-        f"{name}= has block {block}, but the cache has blocks 0 to {num_blocks - 1}"
-    )

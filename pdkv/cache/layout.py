@@ -19,37 +19,125 @@ MAX_REGISTERED_BYTES = 50 * 10**9
 # A link's selections repeat a few tuples of cuts, so what follows from one is worked out once.
 REMEMBERED_CUTS = 256
 
+Tables = list[list[int]]  # a block table for each group
+ABSENT = -1  # an entry of a table from before its window
+
+_Count = Annotated[int, Meta(ge=0)]
+_Size = Annotated[int, Meta(ge=1, lt=2**31)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
     """A device's place in its engine, and its range of the model's KV heads (None: all).
 
-    Devices with equal ranges and the same layers are replicas, as in MLA.
+    Devices with equal ranges and the same layers are replicas, as in MLA. With context
+    parallelism, it holds token t if (t // interleave) % context_size == context_rank.
     """
 
     rank: int = 0
     world_size: int = 1
     heads: range | None = None
+    context_rank: int = 0
+    context_size: int = 1
+    interleave: int = 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "world_size", parse_int("world_size", self.world_size, 1))
-        object.__setattr__(self, "rank", parse_int("rank", self.rank))
-        if self.rank >= self.world_size:
-            raise InvalidArgumentError(
-                f"rank {self.rank} is outside a world_size of {self.world_size}"
-            )
-        heads = self.heads
-        if heads is not None and not (
-            isinstance(heads, range) and heads and heads.step == 1 and heads.start >= 0
-        ):
-            raise invalid("heads", heads, "a range of consecutive heads, such as range(4, 8)")
+        for rank, size in (("rank", "world_size"), ("context_rank", "context_size")):
+            object.__setattr__(self, size, parse_int(size, getattr(self, size), 1))
+            object.__setattr__(self, rank, parse_int(rank, getattr(self, rank)))
+            if getattr(self, rank) >= getattr(self, size):
+                raise InvalidArgumentError(
+                    f"{rank} {getattr(self, rank)} is outside a {size} of {getattr(self, size)}"
+                )
+        object.__setattr__(self, "interleave", parse_int("interleave", self.interleave, 1))
+        check_heads(self.heads)
 
 
-class TensorLayout(Struct, frozen=True):
-    """One tensor, seen as [block, token, head, width bytes].
+def check_heads(heads: object) -> None:
+    if heads is not None and not (
+        isinstance(heads, range) and heads and heads.step == 1 and heads.start >= 0
+    ):
+        raise invalid("heads", heads, "a range of consecutive heads, such as range(4, 8)")
 
-    An opaque packing has one "token" per block. A tensor that is not `sharded` has no axis
-    that follows the shard's heads, so it is never cut by head.
+
+class Group(Struct, frozen=True):
+    """The layers that share a block table. Those of one `pool` are views of the same memory."""
+
+    block_size: _Count  # 0: it holds a state
+    num_blocks: _Count  # 0: this device has none of its layers
+    window: _Count = 0
+    whole_blocks: bool = False
+    pool: _Count = 0
+    row_tokens: _Size = 1  # tokens are kept only in whole rows of so many
+
+    @property
+    def state(self) -> bool:
+        return not self.block_size
+
+    @property
+    def prefix(self) -> bool:
+        return bool(self.block_size) and not self.window
+
+    @property
+    def kind(self) -> str:
+        if self.state:
+            return "state"
+        kept = f"a window of {self.window}" if self.window else "every token"
+        return f"{kept} in blocks of {self.block_size}"
+
+    def blocks_for(self, tokens: int) -> range:
+        """The entries of its table that hold what it keeps of so many tokens."""
+        if not (size := self.block_size):
+            return range(1)
+        start = max(0, tokens - self.window) // size if self.window else 0
+        return range(start, -(-(tokens - tokens % self.row_tokens) // size))
+
+
+class Split(NamedTuple):
+    """A device holds one in every `size` runs of tokens."""
+
+    rank: _Count = 0
+    size: _Size = 1
+    run: _Size = 1
+
+    def held(self, tokens: int) -> int:
+        """How many of the first `tokens` it holds."""
+        rounds, rest = divmod(tokens, self.size * self.run)
+        return rounds * self.run + min(self.run, max(0, rest - self.rank * self.run))
+
+
+class Tiling(Struct, frozen=True):
+    """Where a group's tokens lie in a tensor. A block id is one or more entries of its axis 0."""
+
+    group: _Count
+    order: str
+    rows: _Size  # of one entry; an opaque packing has one
+    row_tokens: _Count  # 0 in a state
+    entries: _Size = 1
+    split: Split = Split()
+
+    @property
+    def opaque(self) -> bool:
+        return self.order not in TOKEN_ORDERS
+
+    def rows_in(self, tokens: int) -> int:
+        """That so many of a device's tokens fill. A packing is whole from its first token."""
+        return -(-tokens // self.row_tokens) if self.opaque else tokens // self.row_tokens
+
+    @property
+    def entry_tokens(self) -> int:
+        return self.rows * self.row_tokens
+
+    @property
+    def block_rows(self) -> int:
+        return self.rows * self.entries
+
+
+class TensorLayout(Struct, frozen=True, omit_defaults=True):
+    """One tensor, seen as [entry, row, head, width bytes].
+
+    A tensor that is not `sharded` has no axis that follows the shard's heads. It is cut by head
+    only if it has a `first_head` of its own.
     """
 
     layer: str
@@ -61,6 +149,9 @@ class TensorLayout(Struct, frozen=True):
     width: int
     token_stride: int
     head_stride: int
+    first_head: _Count | None = None
+    optional: bool = False
+    tiling: Tiling | None = None  # None: it is as the Layout's own fields say
 
 
 class PageSet(Struct, frozen=True):
@@ -71,7 +162,7 @@ class PageSet(Struct, frozen=True):
 
 
 class Plane(Struct, frozen=True):
-    """One page of every block, one after another, inside a registered region."""
+    """One page of every block, at equal distances, inside a registered region."""
 
     group: Annotated[int, Meta(ge=0)]  # the registered cache, whose regions are of one size
     region: Annotated[int, Meta(ge=0)]  # which of them
@@ -79,6 +170,7 @@ class Plane(Struct, frozen=True):
     start: Annotated[int, Meta(ge=0)]  # bytes into the region
     page_bytes: int
     tensors: tuple[tuple[int, int], ...]  # (tensor, byte offset) in a page
+    gap: _Count = 0  # the bytes between one page and the next
 
 
 class Units(NamedTuple):
@@ -87,9 +179,12 @@ class Units(NamedTuple):
     nbytes: int
     per_page: int
     starts: tuple[tuple[int, int], ...]  # the first unit of each plane, there and here
+    gaps: tuple[int, int] = (0, 0)  # between one page and the next, there and here
 
 
 class Layout(Struct, frozen=True, dict=True):
+    """Release 0.1.0 knows the fields up to `unregistrable`, and reads a `plain` cache rightly."""
+
     order: str
     block_size: Annotated[int, Meta(ge=1)]
     num_blocks: int
@@ -104,6 +199,41 @@ class Layout(Struct, frozen=True, dict=True):
     groups: tuple[PageSet, ...]  # empty unless every plane is registered as a region of its own
     unregistrable: str = ""  # and then, why
     planes: tuple[Plane, ...] = ()  # in place of `groups`, where an allocation is one region
+    plain: bool = True
+    described: tuple[Group, ...] = ()  # empty unless the caller made the cache of groups
+    new_model: str | None = None  # in place of `model`, between peers that know this field
+
+    def __post_init__(self) -> None:
+        """A peer's layout must not make the planner's arithmetic fail."""
+        for tiling in set(self.tilings):
+            (rank, size, run), tokens = tiling.split, tiling.entry_tokens * tiling.entries
+            group = self.cache_groups[tiling.group : tiling.group + 1]
+            if not group or group[0].block_size != tokens * size or rank >= size or tokens % run:
+                raise ValueError("a tensor's rows do not make up its group's blocks")
+
+    @functools.cached_property
+    def cache_groups(self) -> tuple[Group, ...]:
+        return self.described or (Group(self.block_size, self.num_blocks),)
+
+    @functools.cached_property
+    def simple(self) -> bool:
+        """Whether a pull gives every row that it leaves a meaning, or at least the right dtype."""
+        first, *others = self.cache_groups
+        return first.prefix and not others and not any(each.optional for each in self.tensors)
+
+    @functools.cached_property
+    def tilings(self) -> tuple[Tiling, ...]:
+        """Of each tensor."""
+        rows = self.block_size if self.order in TOKEN_ORDERS else 1
+        usual = Tiling(0, self.order, rows, self.block_size // rows)
+        return tuple(tensor.tiling or usual for tensor in self.tensors)
+
+    @functools.cached_property
+    def whole_tensors(self) -> dict[Tiling, tuple["Cut", ...]]:
+        found: dict[Tiling, list[Cut]] = {}
+        for number, tensor in enumerate(self.tensors):
+            found.setdefault(self.tilings[number], []).append(Cut(number, 0, tensor.heads))
+        return {tiling: tuple(cuts) for tiling, cuts in found.items()}
 
     @property
     def registered(self) -> tuple[Plane, ...]:
@@ -118,31 +248,33 @@ class Layout(Struct, frozen=True, dict=True):
     def heads(self) -> range:
         return range(self.first_head, self.first_head + self.num_heads)
 
-    @property
-    def opaque(self) -> bool:
-        return self.order not in TOKEN_ORDERS
+    def heads_of(self, tensor: TensorLayout) -> range | None:
+        """Its range of its layer's heads, or None if it cannot be cut by head."""
+        if tensor.first_head is not None:
+            return range(tensor.first_head, tensor.first_head + tensor.heads)
+        return self.heads if tensor.sharded else None
 
     @property
-    def rows(self) -> int:
-        """The pieces that a block can be cut into along its token axis."""
-        return 1 if self.opaque else self.block_size
+    def tensor_blocks(self) -> list[int]:
+        """The bytes in one block of each tensor."""
+        pairs = zip(self.tensors, self.tilings, strict=True)
+        return [tiling.block_rows * tensor.heads * tensor.width for tensor, tiling in pairs]
 
     @property
     def block_bytes(self) -> int:
-        return self.rows * sum(tensor.heads * tensor.width for tensor in self.tensors)
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        return sum(self.tensor_blocks)
 
     @functools.cached_property
     def row_bytes(self) -> Callable[[tuple["Cut", ...]], int]:
-        """Gives the bytes in one row of some cuts, or 0 if any is outside the cache."""
-        tensors = self.tensors
+        """Gives the bytes in one row of some cuts; 0 unless all are in the cache, tiled alike."""
+        tensors, tilings = self.tensors, self.tilings
 
         @functools.lru_cache(REMEMBERED_CUTS)
         def row_bytes(cuts: tuple[Cut, ...]) -> int:
             inside = all(
-                0 <= tensor < len(tensors) and 0 <= head < head + heads <= tensors[tensor].heads
+                0 <= tensor < len(tensors)
+                and 0 <= head < head + heads <= tensors[tensor].heads
+                and tilings[tensor] == tilings[cuts[0].tensor]
                 for tensor, head, heads in cuts
             )
             return sum(cut.heads * tensors[cut.tensor].width for cut in cuts) if inside else 0
@@ -158,30 +290,41 @@ class Cut(NamedTuple):
     heads: int
 
 
-class Selection(Struct, frozen=True, array_like=True):
-    """What a gather or a scatter moves: `count` rows from row `first` of `blocks`, per cut."""
+class Selection(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """What a copy moves: `count` rows from row `first` of `blocks`, for each cut.
+
+    `blocks` are entries of axis 0; or with `piece`, pieces of so many rows, numbered through them.
+    """
 
     cuts: tuple[Cut, ...]
     blocks: list[int]
     first: int
     count: int
+    piece: _Count = 0
 
-    @classmethod
-    def of_rows(
-        cls, cuts: tuple[Cut, ...], blocks: list[int], rows: int, first: int, count: int
-    ) -> "Selection":
-        """It lists only the blocks that it touches, each of which has `rows` rows."""
-        return cls(cuts, blocks[first // rows : -(-(first + count) // rows)], first % rows, count)
+    def rows(self, layout: Layout) -> int:
+        """In each of `blocks`."""
+        return self.piece or layout.tilings[self.cuts[0].tensor].rows
+
+    def part(self, layout: Layout, at: int, count: int, cuts: tuple[Cut, ...] = ()) -> "Selection":
+        """Some of its rows, and of its cuts. It lists only the blocks that they touch."""
+        rows, first = self.rows(layout), self.first + at
+        blocks = self.blocks[first // rows : -(-(first + count) // rows)]
+        return Selection(cuts or self.cuts, blocks, first % rows, count, self.piece)
 
     def nbytes(self, layout: Layout) -> int:
         return self.count * layout.row_bytes(self.cuts)
 
     def fits(self, layout: Layout) -> bool:
         """Whether every byte of it lies inside the cache."""
+        # The first test bounds what the second keeps.
+        if len(self.cuts) > len(layout.tensors) * layout.num_heads or not self.nbytes(layout):
+            return False
+        tiling, rows = layout.tilings[self.cuts[0].tensor], self.rows(layout)
+        all_rows = layout.cache_groups[tiling.group].num_blocks * tiling.block_rows
         return (
-            0 <= self.first < self.first + self.count <= len(self.blocks) * layout.rows
+            0 <= self.first < self.first + self.count <= len(self.blocks) * rows
+            and not tiling.rows % rows
             and min(self.blocks) >= 0
-            and max(self.blocks) < layout.num_blocks
-            and len(self.cuts) <= len(layout.tensors) * layout.num_heads  # bounds what is kept
-            and layout.row_bytes(self.cuts) > 0
+            and max(self.blocks) * rows < all_rows
         )

@@ -26,7 +26,3 @@ def strides_of(cache: KVCache, cuts: Iterable[Cut]) -> list[Strides]:
         strides = placed.block_stride, tensor.token_stride, tensor.head_stride
         found.append(Strides(address, *strides, heads, tensor.width))
     return found
-
-
-def whole_tensors(cache: KVCache) -> tuple[Cut, ...]:
-    return tuple(Cut(at, 0, tensor.heads) for at, tensor in enumerate(cache._layout.tensors))

@@ -2,131 +2,132 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
+from msgspec.structs import replace
 
-from pdkv.cache.layout import TOKEN_ORDERS, Layout, Shard, TensorLayout
-from pdkv.cache.memory import Memory, bytes_at
-from pdkv.cache.registration import Pages, Regions, Registration, register
+from pdkv.cache.groups import CacheGroup
+from pdkv.cache.layout import TOKEN_ORDERS, Group, Layout, Shard, Split, TensorLayout, Tiling
+from pdkv.cache.placed import Placed, check_agreement, find_pools
+from pdkv.cache.registration import Regions, register
 from pdkv.errors import InvalidArgumentError
-
-
-@dataclass(frozen=True)
-class Placed:
-    """One of the caller's tensors, under the name that errors use for it."""
-
-    layer: str
-    index: int
-    tensor: Any
-    memory: Memory
-
-    def __str__(self) -> str:
-        return f"tensor {self.index} of layer {self.layer!r}"
-
-    @property
-    def block_stride(self) -> int:
-        memory = self.memory
-        return memory.strides[0] if memory.shape[0] > 1 else max(memory.strides[0], self.span(1))
-
-    def span(self, axis: int) -> int:
-        """The bytes from the first to the last of the axes from `axis` on."""
-        memory = self.memory
-        axes = zip(memory.shape[axis:], memory.strides[axis:], strict=True)
-        return memory.itemsize + sum((size - 1) * stride for size, stride in axes)
 
 
 def survey(
     placed: list[Placed],
+    groups: Sequence[CacheGroup],
     *,
-    block_size: int,
-    order: str,
     shard: Shard,
     model: str | None,
+    old_model: str | None,
     named: bool,
+    described: bool,
 ) -> tuple[Layout, Sequence[Regions]]:
-    """The layout, and the memory to register for each of its groups."""
-    _check_agreement(placed)
-    _check_disjoint(placed)
-    axes = [_axes(each, order, block_size) for each in placed]
-    counts = [each.memory.shape[head] for each, (_, head) in zip(placed, axes, strict=True) if head]
-    heads = shard.heads or range(counts[0] if counts else 1)
-    if counts and len(heads) not in counts and order in TOKEN_ORDERS:
+    """The layout, and the memory to register for each of its `groups`."""
+    sizes = check_agreement(placed)
+    pools = find_pools(placed, len(groups))
+    tilings = [_tiling(each, groups[each.group], shard) for each in placed]
+    axes = [_axes(each, tiling) for each, tiling in zip(placed, tilings, strict=True)]
+    # A state is split over ranks in its own way, so it never follows the shard's heads.
+    follows = [each.given.heads is None and not groups[each.group].state for each in placed]
+    counts = [
+        each.memory.shape[head]
+        for each, (_, head), follow in zip(placed, axes, follows, strict=True)
+        if head and follow
+    ]
+    heads, main = shard.heads or range(counts[0] if counts else 1), groups[placed[0].group]
+    if counts and len(heads) not in counts and not any(each.opaque for each in tilings):
         raise InvalidArgumentError(
             f"the shard has {len(heads)} heads ({heads}), but the tensors hold {counts[0]}"
         )
-    registration = _pages(placed)
+    tensors = [
+        _tensor_layout(each, *pair, len(heads) if follow else len(each.given.heads or ()))
+        for each, pair, follow in zip(placed, axes, follows, strict=True)
+    ]
+    size = next((group.block_size for group in groups if group.block_size), 1)
+    rows = size if main.layout in TOKEN_ORDERS else 1
+    plain = (
+        len(groups) == 1
+        and set(tilings) == {Tiling(0, main.layout, rows, size // rows)}
+        and (old_model is not None or all(follows))
+    )
+    if not plain:
+        tensors = [replace(x, tiling=tiling) for x, tiling in zip(tensors, tilings, strict=True)]
+    registration = register(placed, tilings, plain)
     layout = Layout(
-        order=order,
-        block_size=block_size,
-        num_blocks=placed[0].memory.shape[0],
-        model=model,
+        order=main.layout,
+        block_size=size,
+        num_blocks=sizes[placed[0].group],
+        model=model if old_model is None else old_model,
         rank=shard.rank,
         world_size=shard.world_size,
         first_head=heads.start,
         num_heads=len(heads),
         all_heads=shard.heads is None,
         all_layers=not named or shard.world_size == 1,
-        tensors=tuple(
-            _tensor_layout(each, *pair, len(heads)) for each, pair in zip(placed, axes, strict=True)
-        ),
+        tensors=tuple(tensors),
         groups=registration.groups,
         unregistrable=registration.unregistrable,
         planes=registration.planes,
+        plain=plain,
+        described=tuple(
+            _group(group, sizes.get(at, 0), pools[at], [x for x in placed if x.group == at])
+            for at, group in enumerate(groups if described else ())
+        ),
+        new_model=None if old_model is None else model or "",
     )
     return layout, registration.regions
 
 
-def _check_agreement(placed: list[Placed]) -> None:
-    first = placed[0]
-    for each in placed:
-        memory = each.memory
-        if len(memory.shape) < 2 or 0 in memory.shape:
+def _group(given: CacheGroup, num_blocks: int, pool: int, members: list[Placed]) -> Group:
+    row_tokens = math.gcd(*(each.given.tokens_per_row for each in members)) or 1
+    sizes = given.block_size or 0, num_blocks, given.window or 0
+    return Group(*sizes, given.whole_blocks, pool, row_tokens)
+
+
+def _tiling(each: Placed, group: CacheGroup, shard: Shard) -> Tiling:
+    given, shape = each.given, each.memory.shape
+    order = given.layout or group.layout
+    if group.block_size is None:
+        if (given.tokens_per_row, given.kernel_blocks) != (1, 1):
             raise InvalidArgumentError(
-                f"{each} has shape {memory.shape}; it needs blocks on axis 0 and values in them"
+                f"{each} is a state, so it has neither tokens_per_row nor kernel_blocks"
             )
-        if memory.shape[0] != first.memory.shape[0]:
+        axis = 2 if order == "HND" and len(shape) > 2 else 1
+        return Tiling(each.group, order, shape[axis] if order in TOKEN_ORDERS else 1, 0)
+    split = Split()
+    if shard.context_size > 1 and not given.replicated:
+        split = Split(shard.context_rank, shard.context_size, shard.interleave)
+    for divisor, what in (
+        (split.size * split.run, "context_size times interleave"),
+        (
+            split.size * given.kernel_blocks * given.tokens_per_row,
+            "context_size times kernel_blocks times tokens_per_row",
+        ),
+    ):
+        if group.block_size % divisor:
             raise InvalidArgumentError(
-                f"{each} has {memory.shape[0]} blocks, but {first} has {first.memory.shape[0]}"
+                f"{each} has a block_size of {group.block_size}, which is no multiple of {what} "
+                f"({divisor}); block_size counts all the tokens that one block id covers"
             )
-        if memory.device != first.memory.device:
-            raise InvalidArgumentError(
-                f"{each} is on {memory.device}, but {first} is on {first.memory.device}"
-            )
-        reach = memory.itemsize
-        for stride, size in sorted(zip(memory.strides, memory.shape, strict=True)):
-            if size > 1 and stride < reach:
-                raise InvalidArgumentError(
-                    f"{each} has strides {memory.strides} (bytes), which run backwards or overlap"
-                )
-            reach += (size - 1) * stride
+    tokens = group.block_size // split.size // given.kernel_blocks
+    row_tokens = given.tokens_per_row if order in TOKEN_ORDERS else tokens
+    return Tiling(each.group, order, tokens // row_tokens, row_tokens, given.kernel_blocks, split)
 
 
-def _check_disjoint(placed: list[Placed]) -> None:
-    reaching: list[tuple[int, Placed, Any]] = []
-    for each in sorted(placed, key=lambda each: each.memory.address):
-        memory = each.memory
-        view = bytes_at(memory.address, (*memory.shape, memory.itemsize), (*memory.strides, 1))
-        reaching = [entry for entry in reaching if entry[0] > memory.address]
-        for _, other, other_view in reaching:
-            if np.shares_memory(view, other_view):
-                raise InvalidArgumentError(f"{each} overlaps {other}; give each byte only once")
-        reaching.append((memory.address + each.span(0), each, view))
-
-
-def _axes(each: Placed, order: str, block_size: int) -> tuple[int, int]:
+def _axes(each: Placed, tiling: Tiling) -> tuple[int, int]:
     """A tensor's token axis and head axis; 0 where it has none."""
-    shape = each.memory.shape
-    if order not in TOKEN_ORDERS:
+    shape, order, rows = each.memory.shape, tiling.order, tiling.rows
+    if tiling.opaque:
         return 0, int(len(shape) > 2)
-    if order == "HND" and len(shape) > 2 and shape[2] == block_size:
+    if order == "HND" and len(shape) > 2 and shape[2] == rows:
         return 2, 1
-    if shape[1] == block_size and (order == "NHD" or len(shape) <= 3):
+    if shape[1] == rows and (order == "NHD" or len(shape) <= 3):
         return 1, 2 if len(shape) > 3 else 0
-    wanted = "block_size, heads" if order == "NHD" else "heads, block_size"
+    size = tiling.entry_tokens * tiling.entries * tiling.split.size
+    axis = "block_size" if rows == size else rows
+    wanted = f"{axis}, heads" if order == "NHD" else f"heads, {axis}"
     raise InvalidArgumentError(
-        f"{each} has shape {shape}, but layout {order!r} with block_size={block_size} means "
+        f"{each} has shape {shape}, but layout {order!r} with block_size={size} means "
         f"[blocks, {wanted}, ...]; correct them, or name an opaque packing in layout="
     )
 
@@ -144,43 +145,20 @@ def _tensor_layout(each: Placed, token: int, head: int, num_heads: int) -> Tenso
                 f"axes from {inner} on must be contiguous"
             )
         width *= size
-    heads = memory.shape[head] if head else 1
+    heads, own = memory.shape[head] if head else 1, each.given.heads
+    if own and len(own) != heads:
+        raise InvalidArgumentError(f"{each} holds {heads} heads, but its heads= is {own}")
     return TensorLayout(
         layer=each.layer,
         index=each.index,
         dtype=memory.dtype,
         heads=heads,
-        sharded=bool(head) and heads == num_heads,
+        sharded=bool(head) and heads == num_heads and not own,
         head_shape=memory.shape[inner:],
         width=width,
         # The stride of an axis of length 1 is arbitrary, and must not make layouts differ.
         token_stride=memory.strides[token] if token and memory.shape[token] > 1 else heads * width,
         head_stride=memory.strides[head] if heads > 1 else width,
+        first_head=own.start if own else None,
+        optional=each.given.optional,
     )
-
-
-def _pages(placed: list[Placed]) -> Registration:
-    """Find the pages: runs of memory that one block of one or more tensors fills exactly.
-
-    `pull_blocks` knows no strides, so pages are what is registered, and not tensors.
-    """
-    pages: list[tuple[int, int, list[int]]] = []
-    for number, each in sorted(enumerate(placed), key=lambda pair: pair[1].memory.address):
-        address = each.memory.address
-        if pages and each.block_stride == pages[-1][1] and address < pages[-1][0] + pages[-1][1]:
-            pages[-1][2].append(number)
-        else:
-            pages.append((address, each.block_stride, [number]))
-
-    found = []
-    for base, size, numbers in sorted(pages, key=lambda page: min(page[2])):
-        members = [placed[number] for number in numbers]
-        filled = sum(math.prod(each.memory.shape[1:]) * each.memory.itemsize for each in members)
-        end = max(each.memory.address + each.span(1) for each in members)
-        if filled != size or end != base + size:
-            why = f"the blocks of {members[0]} are padded or not contiguous"
-            return Registration(unregistrable=why)
-        offsets = tuple((number, placed[number].memory.address - base) for number in numbers)
-        found.append(Pages(base, size, offsets, members[0].memory.allocation))
-    memory = placed[0].memory
-    return register(found, memory.shape[0], align=memory.device != "cpu")

@@ -22,7 +22,7 @@ import numpy as np
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import REMEMBERED_CUTS, Cut, Selection
 from pdkv.cache.memory import flat_bytes, torch_for
-from pdkv.cache.strides import Strides, strides_of, whole_tensors
+from pdkv.cache.strides import Strides, strides_of
 
 # CANN expands a written scalar to the size of all that it is written to.
 _ZEROED_AT_ONCE = 64 << 20
@@ -71,20 +71,21 @@ class TorchCopier:
         self._torch = torch = torch_for(cache.device)
         self._cache = cache
         self._device = cache.device
-        self._rows = cache._layout.rows
+        self._layout = cache._layout
         self._streams = torch.get_device_module(cache.device)
         self._stream = self._streams.Stream(cache.device) if cache.device != "cpu" else None
         # The narrowest dtype comes last and is kept, since only it surely reaches the last byte.
         members = sorted(cache._placed, key=lambda each: -each.memory.itemsize)
-        tensors = {each.memory.allocation: each.tensor for each in members}
+        tensors = {each.memory.allocation: each.given.tensor for each in members}
         self._flat = {where: flat_bytes(tensor, where) for where, tensor in tensors.items()}
         self._plan = functools.lru_cache(REMEMBERED_CUTS)(self._plan_copy)
+        self._zeroing = functools.lru_cache(REMEMBERED_CUTS)(self._plan_zeroing)
 
     def copy(self, selection: Selection, slot: Any, *, gather: bool) -> None:
         torch, first, count = self._torch, selection.first, selection.count
         with self._side_stream():
-            plan = self._plan(selection.cuts, math.gcd(first, count, self._rows))
-            slot = slot[: selection.nbytes(self._cache._layout)]
+            plan = self._plan(selection.cuts, math.gcd(first, count, selection.rows(self._layout)))
+            slot = slot[: selection.nbytes(self._layout)]
             slot = torch.from_numpy(slot) if isinstance(slot, np.ndarray) else slot
             packed = slot = slot.view(torch.int8)
             if plan.from_staging:
@@ -93,7 +94,7 @@ class TorchCopier:
                     self._reorder(slot, plan.from_staging, count, packed)
             at = 0
             for batch in plan.batches:
-                index = self._index(batch, selection.blocks, first, count)
+                index = self._index(batch, selection)
                 size, like = count * batch.row_bytes, batch.views[0]
                 lines = packed[at : at + size].view(like.dtype).view(-1, len(index), like.shape[1])
                 for view, values in zip(batch.views, lines.unbind(), strict=True):
@@ -105,23 +106,31 @@ class TorchCopier:
             if gather and plan.to_staging:
                 self._reorder(packed, plan.to_staging, count, slot)
 
-    def zero(self, blocks: list[int]) -> None:
+    def zero(self, selection: Selection) -> None:
+        """Either whole entries, or some rows of one."""
+        layout, cuts, count = self._layout, selection.cuts, selection.count
+        rows = selection.rows(layout)
         with self._side_stream():
-            for batch in self._zeroing:
-                block_bytes = self._rows * batch.row_bytes // len(batch.views)
-                most = max(1, _ZEROED_AT_ONCE // block_bytes)
+            if count < rows:
+                batches = self._plan(cuts, math.gcd(selection.first, count, rows)).batches
+            else:
+                batches = self._zeroing(cuts, rows)
+            for batch in batches:
+                block_bytes = rows * batch.row_bytes // len(batch.views)
+                most = rows * max(1, _ZEROED_AT_ONCE // block_bytes)
                 zero = batch.views[0].new_zeros(())
-                for at in range(0, len(blocks), most):
-                    some = blocks[at : at + most]
-                    index = self._index(batch, some, 0, len(some) * self._rows)
+                for at in range(0, count, most):
+                    some = selection.part(layout, at, min(most, count - at), cuts)
+                    index = self._index(batch, some)
                     for view in batch.views:
                         view.index_put_((index,), zero)
 
-    def _index(self, batch: _Batch, blocks: list[int], first: int, count: int) -> Any:
-        pattern = batch.pattern
-        block, row = np.divmod(np.arange(first, first + count, pattern.rows), self._rows)
-        steps = np.array(blocks)[block] * pattern.block_stride
-        steps += row // pattern.rows * pattern.step_stride
+    def _index(self, batch: _Batch, selection: Selection) -> Any:
+        pattern, first, rows = batch.pattern, selection.first, selection.rows(self._layout)
+        listed, row = np.divmod(np.arange(first, first + selection.count, pattern.rows), rows)
+        entry_rows = self._layout.tilings[selection.cuts[0].tensor].rows
+        entry, row = np.divmod(np.array(selection.blocks)[listed] * rows + row, entry_rows)
+        steps = entry * pattern.block_stride + row // pattern.rows * pattern.step_stride
         return (batch.first_step + self._upload(steps[:, None])).view(-1)
 
     def _upload(self, numbers: Any) -> Any:
@@ -141,11 +150,10 @@ class TorchCopier:
         back = np.argsort(order).tolist()
         return _Plan(batches, _Order([sizes[at] for at in order], back), _Order(sizes, order))
 
-    @functools.cached_property
-    def _zeroing(self) -> list[_Batch]:
-        cuts = whole_tensors(self._cache)
-        strides = [_in_any_order(each, self._rows) for each in strides_of(self._cache, cuts)]
-        return self._batches(cuts, strides, self._rows)[0]
+    def _plan_zeroing(self, cuts: tuple[Cut, ...], rows: int) -> list[_Batch]:
+        """For whole entries, which have `rows`."""
+        strides = [_in_any_order(each, rows) for each in strides_of(self._cache, cuts)]
+        return self._batches(cuts, strides, rows)[0]
 
     def _batches(
         self, cuts: Sequence[Cut], strides: Sequence[Strides], rows: int

@@ -18,14 +18,14 @@ from msgspec import Meta, Struct
 
 from pdkv import refusals
 from pdkv.cache.layout import Layout, Selection
-from pdkv.parse import WireAddress, quoted
+from pdkv.parse import MAX_NAME, WireAddress, quoted
 from pdkv.status import OK, Outcome, Status
+from pdkv.ticket import Ticket
 
 VERSION = 1
 OLDEST_VERSION = 1  # that this release still works with
 MAX_MESSAGE_BYTES = 16 << 20
 _FRAME_BYTES = 1 << 20  # a frame of several messages is cut at this size
-MAX_NAME = 1024
 RANGE_HEARTBEAT = 0.02  # seconds between the Heartbeats of a reader that holds a staging range
 
 # What this release can do and 0.1.0 cannot. Each side lists these to its peers.
@@ -34,8 +34,11 @@ LINK_QUEUE = "link queue"  # a reader understands Attached
 DIGESTS = "digests"  # a rank answers Digest
 DRAIN = "drain"  # an agent answers Drain
 MISMATCHES = "mismatches"  # a desk understands Mismatch
-FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS, DRAIN, MISMATCHES)
+GROUPS = "groups"  # an agent knows caches that are not `Layout.plain`
+GROWING = "growing"  # a reader keeps below `Claimed.written`, and a desk answers Find
+FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS, DRAIN, MISMATCHES, GROUPS, GROWING)
 
+MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
 OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME)]
@@ -105,7 +108,10 @@ class Reader(Struct, frozen=True, array_like=True):
 
 
 class Claim(_Message, frozen=True, tag="Claim"):
-    """To the desk: pin this offer for me. Answered with Claimed."""
+    """To the desk: pin this offer for me. Answered with Claimed, or after a while with NotReady.
+
+    With GROWING, it is answered once more than `beyond` tokens are written; otherwise, all.
+    """
 
     incarnation: str
     offer: str
@@ -114,6 +120,8 @@ class Claim(_Message, frozen=True, tag="Claim"):
     digest: str
     features: tuple[str, ...] = ()
     identity: dict[_Name, _Name] = {}  # compared where the offer has the same part
+    beyond: _Count = 0
+    patience: _Seconds = 1.0
 
 
 class Confirm(_Message, frozen=True, tag="Confirm"):
@@ -123,6 +131,21 @@ class Confirm(_Message, frozen=True, tag="Confirm"):
     offer: str
     reader: Reader
     release: bool = False
+    epoch: _Count = 0  # as Claimed gave it
+
+
+class Find(_Message, frozen=True, tag="Find"):
+    """To a desk with GROWING: which offer has this name? Answered with Found or NotReady."""
+
+    name: _Name
+    patience: _Seconds
+
+
+class Deliver(_Message, frozen=True, tag="Deliver"):
+    """To the agent that made an invitation: here is the ticket that you asked for."""
+
+    invitation: _Name
+    ticket: Ticket
 
 
 class Release(_Message, frozen=True, tag="Release"):
@@ -239,12 +262,25 @@ class Draining(_Message, frozen=True, tag="Draining"):
     position: _Name
 
 
+class Found(_Message, frozen=True, tag="Found"):
+    ticket: Ticket
+
+
 class Claimed(_Message, frozen=True, tag="Claimed"):
+    """`blocks` is the first group's table. Each preemption starts a new `epoch`."""
+
     blocks: list[int]
+    tables: list[list[int]] = []  # of the other groups
+    written: _Count | None = None  # None: all of it
+    epoch: _Count = 0
+    growing: bool = False
+    attachment: bytes = b""
 
 
 class NotReady(_Message, frozen=True, tag="NotReady"):
-    """The claim stands, but the KV is still being written. Ask again."""
+    """The KV is still being written. Ask again; if it is `growing`, that may go on for long."""
+
+    growing: bool = False
 
 
 class Staged(_Message, frozen=True, tag="Staged"):
@@ -271,9 +307,19 @@ class Digested(_Message, frozen=True, tag="Digested"):
 
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Heartbeat | Detach | Stage | Unstage | Digest
-Request = Hello | Inspect | Drain | Mismatch | DeskRequest | RankRequest
+Request = Hello | Inspect | Drain | Mismatch | Find | Deliver | DeskRequest | RankRequest
 Reply = (
-    Done | Refusal | Welcome | Report | Draining | Claimed | NotReady | Staged | Attached | Digested
+    Done
+    | Refusal
+    | Welcome
+    | Report
+    | Draining
+    | Found
+    | Claimed
+    | NotReady
+    | Staged
+    | Attached
+    | Digested
 )
 
 DONE = Done()

@@ -11,6 +11,7 @@ from pdkv.control.messages import FEATURES, Health, RankInfo, Reply, Request, We
 from pdkv.core import health
 from pdkv.core.counters import with_ranks
 from pdkv.core.decode.holds import Holds
+from pdkv.core.decode.invitations import Invitations
 from pdkv.core.decode.puller import Puller, PullerConfig
 from pdkv.core.drain import DRAINING, DrainSwitch
 from pdkv.core.links.mismatches import Mismatches
@@ -53,6 +54,7 @@ class Node:
         self.on_reply = runtime.requests.on_reply
         self.arrivals: deque[Callable[[], object]] = deque()  # any thread may append
         self.holds = Holds(runtime)
+        self.invitations = Invitations(runtime, self.hold)
         self._drain = DrainSwitch(runtime, self.holds.name)
         self.mismatches = Mismatches(runtime, address)
         self.about: dict[str, Any] = {"features": list(FEATURES)}  # any thread may change a value
@@ -127,6 +129,11 @@ class Node:
         if isinstance(request, messages.DeskRequest):
             if self.desk:
                 return self.desk.serve(request)
+        elif isinstance(request, messages.Find):
+            if self.desk:
+                return self.desk.directory.serve(request)
+        elif isinstance(request, messages.Deliver):
+            return self.invitations.serve(request)
         elif isinstance(request, messages.Inspect):
             incarnation = f"{self.rank.info.cluster:x}" if self.rank else self.holds.name
             return messages.Report(incarnation, self.health(), self.stats())
@@ -159,6 +166,10 @@ class Node:
     def discard(self, ticket: Ticket) -> None:
         if not (self.puller and ticket.offer in self.puller.offers):
             self.holds.discard(ticket)
+
+    def close_invitation(self, name: str) -> None:
+        if ticket := self.invitations.close(name):
+            self.discard(ticket)
 
     async def drain(self, seconds: float) -> bool:
         """Refuse new work, and say whether the old work ended in time."""

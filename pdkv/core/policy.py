@@ -190,6 +190,7 @@ class Policy:
     heartbeat: float = 2.0
     max_hold: float = 600.0
     link_timeout: float | None = None
+    name_timeout: float = 300.0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

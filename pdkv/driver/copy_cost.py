@@ -6,7 +6,6 @@ import time
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
 from pdkv.cache.memory import allocate_bytes
-from pdkv.cache.strides import whole_tensors
 from pdkv.cache.torch_copier import TorchCopier
 from pdkv.core.planning.cost import CopyCost
 
@@ -25,7 +24,7 @@ def measure_copies(cache: KVCache, range_bytes: int) -> CopyCost:
         allocate_bytes(count * page, device).view(count, 1, page) for _ in range(_ALLOCATIONS)
     ]
     scratch = KVCache([tensors], block_size=1)
-    copier, cuts = TorchCopier(scratch), whole_tensors(scratch)
+    copier, (cuts,) = TorchCopier(scratch), scratch._layout.whole_tensors.values()
     staging = allocate_bytes(_ALLOCATIONS * count * page, device)
 
     def seconds(allocations: int, blocks: int) -> float:

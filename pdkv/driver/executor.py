@@ -110,7 +110,8 @@ class Executor:
             case effects.Gather():
                 self._copy(job.selection, job.offset, gather=True)
             case effects.Zero():
-                self._copier.zero(job.blocks)
+                for selection in job.selections:
+                    self._copier.zero(selection)
             case effects.LinkClusters():
                 return library.link(job.ranks, job.timeout)
             case effects.UnlinkClusters():

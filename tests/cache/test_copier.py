@@ -12,16 +12,25 @@ import pdkv.sim
 from pdkv.cache import torch_copier
 from pdkv.cache.copier import NativeCopier, TorchCopier, copier_for
 from pdkv.cache.layout import Cut, Selection
-from pdkv.cache.strides import whole_tensors
 from tests.cache.forms import BLOCKS, FORMS, SIZE, make
 from tests.engines import make_cache
+
+
+def whole_tensors(cache):
+    (cuts,) = cache._layout.whole_tensors.values()
+    return cuts
+
+
+def whole_blocks(cache, blocks):
+    return Selection(whole_tensors(cache), blocks, 0, len(blocks) * cache._layout.tilings[0].rows)
 
 
 @st.composite
 def selections(draw, layout):
     blocks = draw(st.permutations(range(BLOCKS)))[: draw(st.integers(1, BLOCKS))]
-    step = min(layout.rows, draw(st.sampled_from([1, 2, SIZE])))
-    steps = len(blocks) * layout.rows // step
+    rows = layout.tilings[0].rows
+    step = min(rows, draw(st.sampled_from([1, 2, SIZE])))
+    steps = len(blocks) * rows // step
     first = draw(st.integers(0, steps - 1))
     count = draw(st.integers(1, steps - first))
     numbers = range(len(layout.tensors))
@@ -54,8 +63,8 @@ def test_the_torch_form_moves_the_same_bytes_as_the_native_form(form, data, shar
     assert torch.equal(expected.snapshot(), actual.snapshot())
     assert (actual.snapshot() != before).sum() == size
 
-    native.zero(selection.blocks)
-    torched.zero(selection.blocks)
+    native.zero(whole_blocks(cache, selection.blocks))
+    torched.zero(whole_blocks(cache, selection.blocks))
     assert torch.equal(expected.snapshot(), actual.snapshot())
     assert (actual.snapshot() == 0).sum() == len(selection.blocks) * cache.block_bytes
     for layer in twin.tensors:
@@ -86,12 +95,14 @@ def operations(form, layers, job, count=3 * SIZE, shared=True):
     """What a copier does for all its tensors, the second time that it is asked."""
     cache, _ = make(form, layers, shared=shared)
     copier, blocks = TorchCopier(cache), [4, 1, 3]
-    selection = Selection(whole_tensors(cache), blocks, 0, min(count, 3 * cache._layout.rows))
+    selection = Selection(
+        whole_tensors(cache), blocks, 0, min(count, 3 * cache._layout.tilings[0].rows)
+    )
     slot = torch.zeros(selection.nbytes(cache._layout), dtype=torch.uint8)
     for _ in range(2):
         with Operations() as seen:
             if job == "zero":
-                copier.zero(blocks)
+                copier.zero(whole_blocks(cache, blocks))
             else:
                 copier.copy(selection, slot, gather=job == "gather")
     return seen, len(slot)
@@ -140,7 +151,7 @@ def test_many_blocks_are_zeroed_a_few_at_a_time(monkeypatch):
     cache, memory = make("K and V in a page")
     monkeypatch.setattr(torch_copier, "_ZEROED_AT_ONCE", 2 * cache.block_bytes)
     with Operations() as seen:
-        TorchCopier(cache).zero([5, 0, 2, 1, 4])
+        TorchCopier(cache).zero(whole_blocks(cache, [5, 0, 2, 1, 4]))
     assert len(seen.indexed) == 3
     assert (memory.snapshot() == 0).sum() == 5 * cache.block_bytes
 

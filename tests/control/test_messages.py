@@ -13,6 +13,8 @@ from pdkv.cache.layout import Cut, Selection
 from pdkv.control import messages
 from pdkv.control.messages import MalformedFrameError, VersionError
 from pdkv.core.node import Node
+from pdkv.core.prompt.draft import draft
+from pdkv.core.prompt.offer import Terms
 from pdkv.core.runtime.effects import Answer, DigestTokens, Gather, JobResult, Run, UnlinkClusters
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK
@@ -26,6 +28,9 @@ FIELDS = {
     "incarnation": names,
     "offer": names,
     "holder": names,
+    "name": names,
+    "invitation": names,
+    "ticket": st.just(pdkv.Ticket(1, "127.0.0.1:7", "a", "b", 3, 1.0)),
     "position": names,
     "why": names,
     "address": st.just("127.0.0.1:7"),
@@ -80,7 +85,8 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     node, released, layout = Node(runtime, "prompt", "here"), [], make_cache()._layout
     node.keep_desk(1.0, released.append)
     node.start_rank(messages.RankInfo("here", "here", 1, layout, 4096, 1, (), 32768, 64))
-    node.desk.offer("r", [1], 3, PromptDigest(None, None), readers=2)
+    terms = Terms("r", [[1]], 3, 3, readers=2, name="a")
+    node.desk.add(draft(node.desk, {}, terms, PromptDigest(None, None)))
     for number, (_, request) in enumerate(batch):
         node.on_request(b"route", number, request)
     answered = []

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from pdkv.ticket import PromptDigest
 from tests.released.agents import Decode, Desk, Prompt, Rank
 from tests.sides import BLOCKS, INTO, TOKENS
 
@@ -62,16 +61,6 @@ def test_the_two_sides_may_have_any_staging(sides, there, here):
     blocks, into = (random.Random(seed).sample(range(128), 100) for seed in (0, 1))
     prompt.prefill("req", blocks, 1595)
     assert decode.load(prompt.ticket("req", blocks, 1595), "req", into) == ("SUCCESS", 1595)
-
-
-def test_an_old_reader_recomputes_an_offer_that_needs_a_feature(old, new):
-    prompt, decode = new(Prompt), old(Decode)
-    terms = "req", BLOCKS, TOKENS, PromptDigest(None, None)
-    offer = prompt._node.desk.draft({}, *terms, needs=("future",))
-    prompt._ledger.enter(prompt._node.desk, offer)
-    ticket = offer.ticket
-    assert decode.load(ticket.to_dict(), "req", INTO) == ("FEATURE_NOT_ENABLED", 0)
-    assert prompt.ended() == {"req": "discarded"}
 
 
 def test_an_identity_is_not_compared_with_a_side_that_has_none(old, new):

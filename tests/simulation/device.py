@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-import pdkv
 from pdkv.cache.copier import NativeCopier
 from pdkv.cache.digest import Digester
 from pdkv.control.messages import FEATURES, RankInfo
@@ -16,6 +15,7 @@ from pdkv.core.planning.pages import AreaSize
 from pdkv.core.policy import UNSETTLED
 from pdkv.core.runtime.effects import JobResult
 from pdkv.status import OK, Outcome, Status
+from tests.simulation.caches import cache_over
 from tests.simulation.world import require
 
 BLOCKS = 48
@@ -41,10 +41,7 @@ class Device:
         self.process, self.world = process, process.world
         self.layers, self.block_size, self.heads = layers, block_size, shard.heads
         self.memory = np.full((len(layers), BLOCKS, block_size, len(shard.heads)), UNTOUCHED, "i8")
-        tensors = {
-            str(layer): (each[..., None],) for layer, each in zip(layers, self.memory, strict=True)
-        }
-        cache = pdkv.KVCache(tensors, block_size=block_size, shard=shard)
+        cache = cache_over(self.memory, layers, block_size, shard, self.world.hybrid)
         self.layout, self._copier = cache._layout, NativeCopier(cache)
         self.size = AreaSize.of(staging_bytes)
         self.staging = np.zeros(self.size.nbytes, np.uint8)
@@ -173,19 +170,26 @@ class Device:
             JobResult(self._fault("probe", 0.05), Probe(((8, lost), (1024, 0.0)), 1e6)),
         )
 
+    def _layers_of(self, call, side):
+        """Each page is one layer's. `side` is 0 for the source, and 1 for the destination."""
+        registered, regions = call[2 * side : 2 * side + 2]
+        layers = {(x.group, x.region, x.start): x.tensors[0][0] for x in self.layout.registered}
+        starts = [each[side] * call.units.nbytes for each in call.units.starts]
+        return [layers[registered, region, start] for region in regions for start in starts]
+
     def ReadBlocks(self, job, finish):
         def land(peer, pairs):
             if pairs:
                 src, dst = map(list, zip(*pairs, strict=True))
                 require(0 <= min(src) <= max(src) < BLOCKS, "no wrong byte", "source bounds")
                 self._writes(dst)
-                for _, theirs, _, mine, _ in job.calls:
-                    arrived = peer.memory[theirs.start : theirs.stop, src]
-                    self.memory[mine.start : mine.stop, dst] = arrived
+                for call in job.calls:
+                    theirs, mine = peer._layers_of(call, 0), self._layers_of(call, 1)
+                    self.memory[np.ix_(mine, dst)] = peer.memory[np.ix_(theirs, src)]
                 if (lie := self._lie(peer)) == "swap":
-                    self.memory[mine.start, dst] = self.memory[mine.start, dst[::-1]]
+                    self.memory[mine[0], dst] = self.memory[mine[0], dst[::-1]]
                 elif lie:
-                    self.memory[mine.start, dst[0], 0, 0] ^= 1 << self.world.random.randrange(63)
+                    self.memory[mine[0], dst[0], 0, 0] ^= 1 << self.world.random.randrange(63)
 
         half = len(job.pairs) // 2
         self._read(job.cluster, land, job.pairs[:half], job.pairs[half:], finish)
@@ -293,8 +297,9 @@ class Device:
 
     def Zero(self, job, finish):
         def zero():
-            self._writes(job.blocks)
-            self.memory[:, job.blocks] = 0
+            for selection in job.selections:
+                self._writes(selection.blocks)
+                self._copier.zero(selection)
             finish(JobResult(OK))
 
         self._later(0.0005, zero)

@@ -3,18 +3,19 @@
 import itertools
 from types import SimpleNamespace
 
-import numpy as np
-
 import pdkv
 from pdkv.control.messages import Reader
-from pdkv.core.decode.transfer import Order
+from pdkv.core.decode.order import Order
+from pdkv.core.decode.progress import Progress
 from pdkv.core.node import State
+from pdkv.core.prompt.draft import draft
+from pdkv.core.prompt.offer import Terms
 from pdkv.ticket import PromptDigest
+from tests.simulation import caches
 from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
 from tests.simulation.released import Slots
 from tests.simulation.world import Process, require
 
-LAYERS, HEADS = 2, 2
 _NO_PROMPT = PromptDigest(None, None)
 _WEIGHTS = {"weights": "v1"}
 # Each is the (layers, heads) of an engine's ranks.
@@ -24,30 +25,20 @@ SHAPES = {
     "pipeline parallel": [(range(1), range(2)), (range(1, 2), range(2))],
     "replicas": [(range(2), range(2))] * 2,
 }
-_PLACES = np.arange(LAYERS * 64 * HEADS).reshape(LAYERS, 64, HEADS)
-
-
-def right_values(device, request, start, stop):
-    layers, heads = device.layers, device.heads
-    return (
-        _PLACES[layers.start : layers.stop, start:stop, heads.start : heads.stop] + request * 1000
-    )
-
-
-def in_token_order(device, blocks):
-    return device.memory[:, blocks].reshape(len(device.layers), -1, len(device.heads))
 
 
 class Engine:
     def __init__(self, world, name, shape, block_size, policy):
         self.world, self.name, self.policy = world, name, policy
-        self.shape, self.block_size = SHAPES[shape], block_size
+        self.shape, self.hybrid = SHAPES[shape], world.hybrid
+        self.block_size = 4 if self.hybrid else block_size  # which is also the size of a state
         self.staging_bytes = world.random.choice((1024, 4096, 5700, 32768, 32768))
-        self.old = world.random.random() < 0.2
+        self.old = world.random.random() < 0.2 and not self.hybrid
 
     def boot_device(self, rank, role, address, path="auto"):
         process = Process(self.world, address, role, self.policy, self.old)
         layers, heads = self.shape[rank]
+        layers = [*layers, *(layer + 2 for layer in layers if self.hybrid)]
         shard = pdkv.Shard(rank=rank, world_size=len(self.shape), heads=heads)
         return Device(process, layers, self.block_size, shard, self.staging_bytes, path)
 
@@ -138,27 +129,42 @@ class PromptEngine(Engine):
     def offer(self, request, num_tokens, readers, deliver, linger=0.0):
         self.desk.step(self._offer, request, num_tokens, readers, deliver, linger)
 
+    def take(self, request, num_tokens):
+        """Blocks for a request, if the engine can take one."""
+        node = self.desk.node
+        if node.state is not State.READY or not node.desk or node.desk.retired:
+            return None
+        if self.world.random.random() < 0.5:
+            self.world.random.shuffle(self.free)
+        if tables := caches.take_tables(self.free, self.hybrid, num_tokens, self.block_size):
+            self.offers[str(request)] = tables
+        return tables
+
+    def write(self, request, tables, num_tokens, start, stop):
+        """One chunk of a prefill. Windows and state are right only after the last."""
+        if self.offers.get(str(request)) is not tables:
+            return
+        for group in range(len(tables) if stop == num_tokens else 1):
+            rows = caches.kept(group, num_tokens, self.block_size) if group else range(start, stop)
+            for device in [rank.device for rank in self.ranks if rank.alive]:
+                for place, right in caches.places(device, request, tables, group, rows):
+                    device.memory[place] = right
+
+    def enter(self, terms, prompt=_NO_PROMPT):
+        # An old desk would ignore the reader's identity, as it does when it has none of its own.
+        terms.identity = {} if self.old else _WEIGHTS
+        self.desk.node.desk.add(offer := draft(self.desk.node.desk, {}, terms, prompt))
+        return offer
+
     def _offer(self, request, num_tokens, readers, deliver, linger):
         world, process, node = self.world, self.desk, self.desk.node
-        count = -(-num_tokens // self.block_size)
-        if node.state is not State.READY or not node.desk or node.desk.retired:
+        if not (tables := self.take(request, num_tokens)):
             return
-        if count > len(self.free):
-            return
-        if world.random.random() < 0.5:
-            world.random.shuffle(self.free)
-        blocks, self.free = self.free[:count], self.free[count:]
-        offers = self.offers
-        offers[str(request)] = blocks
 
         def prefill():
             event.passed = True
-            if offers.get(str(request)) is blocks and process.alive:
-                for device in [rank.device for rank in self.ranks if rank.alive]:
-                    values = right_values(device, request, 0, count * self.block_size)
-                    device.memory[:, blocks] = values.reshape(
-                        len(values), count, self.block_size, -1
-                    )
+            if process.alive:
+                self.write(request, tables, num_tokens, 0, num_tokens)
 
         event = SimpleNamespace(passed=False)
         ready = event if self.single and world.random.random() < 0.1 else None
@@ -166,11 +172,8 @@ class PromptEngine(Engine):
             world.after(world.random.random() * 0.02, prefill)
         else:
             prefill()
-        # An old desk would ignore the reader's identity, as it does when it has none of its own.
-        terms = {"identity": {} if self.old else _WEIGHTS, "linger": linger}
-        ticket = node.desk.offer(
-            str(request), blocks, num_tokens, _NO_PROMPT, readers, ready, **terms
-        )
+        sizes = str(request), tables, num_tokens, num_tokens, False, self.hybrid
+        ticket = self.enter(Terms(*sizes, readers, ready, linger=linger)).ticket
         if readers is None or world.chance(0.04):
             world.after(world.random.expovariate(20), process.step, self._revoke, node, request)
         world.after(0, deliver, ticket)
@@ -180,8 +183,9 @@ class PromptEngine(Engine):
 
     def _released(self, released):
         """The blocks are reused at once."""
-        blocks = self.offers.pop(released.request_id, None)
-        require(blocks == released.blocks, "no leak", f"{released} came back twice")
+        blocks = caches.blocks_in(self.offers.pop(released.request_id, []))
+        named = caches.blocks_in(released.blocks if self.hybrid else [released.blocks])
+        require(blocks == named, "no leak", f"{released} came back twice")
         self.world.seen["released", released.reason] += 1
         for rank in self.ranks:
             rank.device.memory[:, blocks] = GARBAGE
@@ -189,6 +193,7 @@ class PromptEngine(Engine):
 
     def check_idle(self):
         require(not self.offers, "no leak", f"{self.name} still offers {list(self.offers)}")
+        require(not self.desk.node.desk.stats()["names_awaited"], "no leak", "a name")
         for process in self.ranks:
             require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a slot")
             for cluster in process.device.inbound:
@@ -226,29 +231,37 @@ class DecodeEngine(Engine):
     def sleep(self, process):
         self.nap(process, lambda: process.node.start_puller(process.device.puller_config()))
 
-    def pull(self, request, ticket, on_result=None):
+    def pull(self, request, ticket, on_result=None, by_name=None):
         name = f"{request}@{self.name}#{next(self._attempts)}"
         for rank, process in enumerate(self.processes):
-            process.step(self._pull, process, rank, name, request, ticket, on_result)
+            process.step(self._pull, process, rank, name, request, ticket, on_result, by_name)
 
-    def _pull(self, process, rank, name, request, ticket, on_result):
+    def _pull(self, process, rank, name, request, ticket, on_result, by_name):
         world, device, size = self.world, process.device, self.block_size
         if process.node.state is not State.READY:
             return
         attempt = f"{process.node.holds.name}-{next(self._attempts)}"
         skip = world.random.randrange(ticket.num_tokens + size) if world.chance(0.2) else 0
-        order = Order(ticket, Reader(name, rank, len(self.shape), attempt), [], 3.0, skip)
+        progress = Progress.start(device.layout.cache_groups, ticket.num_tokens, skip)
+        reader = Reader(name, rank, len(self.shape), attempt)
+        order = Order(ticket, reader, [[]], progress, 3.0, nested=self.hybrid, name=by_name)
+        order.patient = bool(by_name)
         updated = world.hostility and request % 29 == 0
         order.identity = {"weights": "v2"} if updated else _WEIGHTS
         total = -(-ticket.num_tokens // size)
         first = total if skip >= ticket.num_tokens else skip // size
-        if world.chance(0.2):
+        if self.hybrid:
+            tables = caches.take_tables(process.free, True, ticket.num_tokens, size)
+            order.tables = tables or [[], [], []]
+        elif world.chance(0.2):
             order.pool = process.pool
         else:
             count = total + (world.random.choice((-1, 1)) if world.chance(0.1) else 0)
-            order.blocks, process.free = process.free[:count], process.free[count:]
-            device.memory[:, order.blocks] = UNTOUCHED
-        mine = order.blocks[first:total]
+            order.tables, process.free = [process.free[:count]], process.free[count:]
+        given = caches.blocks_in(order.tables)
+        device.memory[:, given] = UNTOUCHED
+        mine = caches.blocks_in([table[first:total] for table in order.tables[:2]])
+        mine += caches.blocks_in(order.tables[2:]) if first < total else []
 
         def hand_over():
             event.passed = True
@@ -263,7 +276,7 @@ class DecodeEngine(Engine):
         else:
             hand_over()
         if world.chance(0.1):
-            order.timeout = world.random.random() * 0.05 + 0.001
+            order.timeout, order.patient = world.random.random() * 0.05 + 0.001, False
         puller = process.node.puller
         if world.chance(0.05):
             world.after(world.random.expovariate(100), process.step, puller.cancel, attempt)
@@ -279,17 +292,17 @@ class DecodeEngine(Engine):
             world.log(f"{process.address} {name}: {result.status} {result.loaded_tokens}")
             world.seen["ended", result.status.name] += 1
             world.seen["partial"] += first * size < result.loaded_tokens < ticket.num_tokens
-            self._check(device, request, order, result)
+            self._check(device, request, order, skip, result)
             device.hand_back([block for block in mine if block in device.owners])
             if order.pool:
                 device.hand_back(result.blocks)
                 world.after(world.random.expovariate(20), order.pool.free, result.blocks)
-            process.free += order.blocks
+            process.free += given
             if on_result:
                 on_result(result)
 
         puller.pull(order, ended)
-        world.after(0, self._watch, process, attempt, order.timeout)
+        world.after(0, self._watch, process, attempt, order.timeout + 10 * order.patient)
 
     def _watch(self, process, attempt, timeout):
         """Past its deadline a pull may wait for two library calls and a teardown, and no more."""
@@ -306,15 +319,16 @@ class DecodeEngine(Engine):
             require(left > -1e-9, "no hang", f"{attempt} is past its deadline")
             self.world.after(min(max(left, 1e-6), 0.1), self._watch, process, attempt, timeout)
 
-    def _check(self, device, request, order, result):
+    def _check(self, device, request, order, skip, result):
         size, num_tokens, loaded = self.block_size, order.ticket.num_tokens, result.loaded_tokens
-        start = num_tokens if order.skip_tokens >= num_tokens else order.skip_tokens // size * size
+        start = num_tokens if skip >= num_tokens else skip // size * size
         require(start < num_tokens or not result.nbytes, "no late write", "nothing was to load")
         require(
             (loaded == num_tokens or loaded % size == 0)
             and loaded >= start
+            and (loaded in (start, num_tokens) or not self.hybrid)
             and result.recompute == range(loaded, num_tokens)
-            and result.ok == (loaded == num_tokens),
+            and (result.ok == (loaded == num_tokens) or (order.name and start == num_tokens)),
             "token order",
             result,
         )
@@ -322,16 +336,22 @@ class DecodeEngine(Engine):
         require(device.lies or not blamed, "an honest link is not blamed", result)
         if order.identity != _WEIGHTS and order.ticket.identity and not self.old:
             require(loaded == start, "no wrong byte", f"request {request} has other weights' KV")
+        if order.name and result.ok:
+            require(result.attachment == b"%d" % request, "no wrong byte", "the attachment")
         first, kept = -(-start // size), -(-loaded // size)
-        blocks = result.blocks if order.pool else order.blocks[first:kept]
-        require(len(blocks) == kept - first, "token order", result)
-        if blocks:
-            arrived = in_token_order(device, blocks)[:, : loaded - start]
-            right = right_values(device, request, start, loaded)
-            require((arrived == right).all(), "no wrong byte", f"request {request}: {result}")
-        if rest := order.blocks[kept:]:
-            left = device.memory[:, rest]
-            require(((left == 0) | (left == UNTOUCHED)).all(), "no wrong byte", "not zeroed")
+        tables = [[0] * first + result.blocks] if order.pool else order.tables
+        require(len(tables[0][first:kept]) == kept - first, "token order", result)
+        for group in range(len(tables) if start < loaded else 0):
+            rows = caches.kept(group, loaded, size)
+            rows = rows if group == caches.STATE else range(max(start, rows.start), loaded)
+            for place, right in caches.places(device, request, tables, group, rows):
+                arrived = device.memory[place]
+                require((arrived == right).all(), "no wrong byte", f"request {request}: {result}")
+        spare = [table[kept:] for table in order.tables[:2]] + order.tables[2:] * (not result.ok)
+        left = device.memory[:, caches.blocks_in(spare)]
+        require(((left == 0) | (left == UNTOUCHED)).all(), "no wrong byte", "not zeroed")
+        for foreign in caches.strays(device, order.tables):
+            require((foreign == UNTOUCHED).all(), "no late write", "at another group's block")
 
     def check_idle(self):
         for process in self.processes:
@@ -340,6 +360,7 @@ class DecodeEngine(Engine):
             require(not device.owners and not puller.area.used, "no leak", "a block or a slot")
             require(process.pool.available == process.pool.num_blocks, "no leak", "the pool")
             require(not len(process.node.holds), "no leak", "a hold")
+            require(not len(process.node.invitations), "no leak", "an invitation")
             for cluster in device.links:
                 peer = self.world.devices[cluster]
                 require(peer.process.alive and peer.cluster == cluster, "no leak", "a dead link")

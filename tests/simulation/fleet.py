@@ -7,20 +7,27 @@ from pdkv.core.node import State
 from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.pools import LINGER, check_holds
+from tests.simulation.prefills import check_invitations, grow
 from tests.simulation.world import World, require
 
 _ARRIVALS = 0.02  # mean seconds between requests
 _TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
-VERIFYING = range(40, 60)  # the seeds, modulo 60, whose decode engines verify
+# Of every hundred seeds: those whose decode engines verify, those in which offers also grow, and
+# those whose caches have a window and a state too.
+VERIFYING, GROWING, HYBRID = range(40, 60), range(60, 100), range(80, 100)
 
 
 class Fleet:
     def __init__(self, seed, trace=None):
         self.world = world = World(seed, trace)
         world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
+        world.hybrid, self._grows = seed % 100 in HYBRID, seed % 100 in GROWING
         choose = world.random.choice
         policy = pdkv.Policy(
-            call_timeout=choose((0.2, 0.5)), heartbeat=1, wave_blocks=choose((1, 3, None, None))
+            call_timeout=choose((0.2, 0.5)),
+            heartbeat=1,
+            name_timeout=2,
+            wave_blocks=choose((1, 3, None, None)),
         )
         shapes = ["one device"] * 3 + list(SHAPES)
         self.prompts = [
@@ -29,7 +36,8 @@ class Fleet:
             )
             for n in range(3)
         ]
-        modes = ("all", "all", "sample") if seed % VERIFYING.stop in VERIFYING else ("off",) * 3
+        verifies = seed % 100 in VERIFYING or (self._grows and seed % 5 == 4)
+        modes = ("all", "all", "sample") if verifies else ("off",) * 3
         self.decodes = [
             DecodeEngine(world, f"d{n}", choose(shapes), choose((4, 4, 4, 4, 8)), policy, verify)
             for n, verify in enumerate(modes)
@@ -45,13 +53,15 @@ class Fleet:
             random = self.world.random
             self.world.after(random.expovariate(1 / _ARRIVALS), self._arrive)
             request, readers = next(self._requests), random.choice((1,) * 8 + (2, None))
-            deliver = lambda ticket: self._route(request, ticket, readers)  # noqa: E731
+            deliver = lambda ticket: self.route(request, ticket, readers)  # noqa: E731
             linger = LINGER if readers == 2 and request % 2 else 0.0
-            random.choice(self.prompts).offer(
-                request, random.randint(1, 24), readers, deliver, linger
-            )
+            prompt, num_tokens = random.choice(self.prompts), random.randint(1, 24)
+            if self._grows and not prompt.old and request % 3:
+                grow(self, prompt, request, num_tokens)
+            else:
+                prompt.offer(request, num_tokens, readers, deliver, linger)
 
-    def _route(self, request, ticket, readers):
+    def route(self, request, ticket, readers):
         world, random = self.world, self.world.random
         for _ in range((readers or 3) + world.chance(0.1)):  # a retrying proxy adds a competitor
             decode, wait = random.choice(self.decodes), random.random() * 0.005
@@ -127,6 +137,7 @@ class Fleet:
         wanted = len(healthy) * sum(len(decode.processes) for decode in self.decodes)
         require([r.ok for r in results] == [True] * wanted, "no hang", f"after healing: {results}")
         check_holds(self, healthy[0], self._requests)
+        check_invitations(self, healthy[0], self._requests)
         check_drains(self, healthy[0], self._requests)
 
     def _request(self, prompt, decode, on_result):

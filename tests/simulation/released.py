@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from pdkv.control.messages import Attach, Claim, Staged, Welcome
+from pdkv.control.messages import Attach, Claim, Claimed, NotReady, Refusal, Staged, Welcome
 from pdkv.core.runtime.area import Area
 
 
@@ -31,6 +31,12 @@ def as_heard(message):
     """It ignores the fields that it does not know."""
     if isinstance(message, Claim):
         return replace(message, identity={})
+    if isinstance(message, Claimed):
+        return Claimed(message.blocks)
+    if isinstance(message, NotReady):
+        return NotReady()
+    if isinstance(message, Refusal):
+        return Refusal(message.code, message.message)
     if isinstance(message, Welcome):
         return Welcome(message.incarnation, tuple(replace(r, features=()) for r in message.ranks))
     if isinstance(message, Staged):

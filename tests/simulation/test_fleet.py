@@ -19,11 +19,12 @@ from pdkv.core.links.link import Link
 from pdkv.core.links.owner import Links
 from pdkv.core.links.reads import ReadQueue
 from pdkv.core.node import Node
+from pdkv.core.planning.steps import Steps
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from pdkv.core.prompt.staging import Staging
 from tests import ROOT
-from tests.simulation.fleet import VERIFYING, simulate
+from tests.simulation.fleet import GROWING, HYBRID, VERIFYING, simulate
 from tests.simulation.world import Violation
 
 
@@ -39,6 +40,13 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
 def test_engines_that_verify_keep_them_over_a_library_that_lies():
     seen = sum((simulate(seed).seen for seed in VERIFYING[:4]), Counter())
     assert seen["flip"] and seen["swap"]
+
+
+@pytest.mark.parametrize("seeds", [GROWING[:5], HYBRID[:5]], ids=["one group", "hybrid"])
+def test_offers_that_grow_keep_them_through_preemption(seeds):
+    seen = sum((simulate(seed).seen for seed in seeds), Counter())
+    kinds = "preempted", "ticket", "name", "invitation", ("ended", "SUCCESS")
+    assert [kind for kind in kinds if not seen[kind]] == []
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -92,7 +100,7 @@ BUGS = {
         Transfer._confirm, " or landed[0].start != self._progress.verified", "", "no wrong byte",
     ),
     "blocks that do not count are not zeroed": (
-        Destination.clean_up, "progress.verified : progress.touched", ":0", "not zeroed",
+        Destination.clean_up, "progress.spoiled(tiling.group)", "None", "not zeroed",
     ),
     "a rank that has died is not asked to confirm": (
         Lease.confirm, "rank.address != address", "False", "no wrong byte",
@@ -111,7 +119,7 @@ BUGS = {
         Desk._linger, ", *offer.readers.holders.values()", "", "holds last",
     ),
     "an offer lingers for a whole lease": (
-        Desk._linger, "offer.ticket.linger", "self._lease", "lingers after",
+        Desk._linger, "offer.ticket.linger", "self.lease", "lingers after",
     ),
     "a hold is renewed no sooner after a silence": (
         Holds._renew, "pause = asked + min(", "pause = asked + 3 * max(", "holds last",
@@ -127,7 +135,7 @@ BUGS = {
         "self.state = State.DRAINING; return self._drain.serve(request)", "fails no request",
     ),
     "a pull has no deadline": (
-        Transfer.run, "self.order.timeout, self._time_out", "1e5, self._time_out", "no hang",
+        Transfer.run, "order.timeout, self._time_out", "1e5, self._time_out", "no hang",
     ),
 }  # fmt: skip
 VERIFY_BUGS = {
@@ -141,6 +149,50 @@ VERIFY_BUGS = {
         Transfer._confirm, "last = False", "last = False; check.blame()", "an honest link",
     ),
 }  # fmt: skip
+GROWING_BUGS = {
+    "a reader reads past the frontier, to the end of its block": (
+        Steps.below, "written // self.legs[0].tokens", "-(-written // self.legs[0].tokens)",
+        "no wrong byte",
+    ),
+    "the frontier moves before the chunk's event has passed": (
+        Desk._write, "if event is None and (earlier is None or earlier.done):", "if True:",
+        "no wrong byte",
+    ),
+    "a chunk's event is taken for those before it": (
+        Desk._write, "await earlier", "pass", "no wrong byte",
+    ),
+    "an old reader is answered before the offer is whole": (
+        Desk._claim, "messages.GROWING in claim.features", "True", "no wrong byte",
+    ),
+    "a read from before a preemption is confirmed by the new offer": (
+        Desk.serve, " or request.epoch != offer.epoch", "", "no wrong byte",
+    ),
+    "a read counts though its blocks were taken back": (
+        Transfer._confirm, "if not lease.written:", "if False:", "no wrong byte",
+    ),
+    "whoever guesses a name gets the KV": (
+        Lease.find, " or not prompt.matches(found, must_know=True)", "", "no wrong byte",
+    ),
+    "an offer stays though its invitation is closed": (
+        Desk._deliver, 'self._release(offer, "discarded")', "pass", "closed invitation",
+    ),
+}  # fmt: skip
+HYBRID_BUGS = {
+    "a prefix counts without its window and state": (
+        Steps.loaded, "if self.divisible:", "if True:", "token order",
+    ),
+    "every layer is zeroed at the first group's blocks": (
+        Destination.clean_up, "self.tables[tiling.group]", "self.tables[0]",
+        "another group's block|not zeroed",
+    ),
+}  # fmt: skip
+SEEDS_OF = [
+    (BUGS, range(40)),
+    (VERIFY_BUGS, VERIFYING),
+    (GROWING_BUGS, GROWING),
+    (HYBRID_BUGS, HYBRID),
+]
+PLANTED = {name: (*bug, seeds) for bugs, seeds in SEEDS_OF for name, bug in bugs.items()}
 
 
 def violation_in(seed):
@@ -151,10 +203,9 @@ def violation_in(seed):
     return ""
 
 
-@pytest.mark.parametrize("bug", BUGS | VERIFY_BUGS)
+@pytest.mark.parametrize("bug", PLANTED)
 def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
-    method, right, wrong, invariant = (BUGS | VERIFY_BUGS)[bug]
-    seeds = VERIFYING if bug in VERIFY_BUGS else range(40)
+    method, right, wrong, invariant, seeds = PLANTED[bug]
     source = textwrap.dedent(inspect.getsource(method))
     assert source.count(right) == 1
     planted = {}

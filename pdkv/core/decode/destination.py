@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from pdkv.cache.layout import ABSENT, Layout, Selection, Tables
+from pdkv.cache.tables import shortage
 from pdkv.core.decode.progress import Progress
+from pdkv.core.planning.rows import blank_rows
 from pdkv.core.policy import EFFECTS, Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.effects import FreeBlocks, TakeBlocks, Zero
@@ -15,31 +18,46 @@ _ASK_AGAIN = 0.25  # an owner that frees blocks later must not be made to free t
 
 
 class Destination:
-    """`blocks[i]` receives the i-th block, for i from `first` to `goal`.
+    """`tables` receive the steps from `first` to `goal`.
 
-    With a pool, the skipped blocks are the caller's business, and the list starts with padding.
+    With a pool there is one table, `blocks`, and a step is a block. The skipped ones are then the
+    caller's business, and the table starts with padding.
     """
 
-    def __init__(self, runtime: Runtime, blocks: list[int], pool: Any, progress: Progress) -> None:
+    def __init__(
+        self, runtime: Runtime, layout: Layout, tables: Tables, pool: Any, progress: Progress
+    ) -> None:
         first, total = progress.first, progress.total
-        self._runtime = runtime
+        self._runtime, self._layout = runtime, layout
         self._pool = pool
         self._dry: Outcome | None = None
         self._taking: Signal[int] | None = None
         self.changed: Signal[None] = Signal(runtime)
         if pool is None:
-            self.blocks, self.own, self.goal = blocks, 0, min(total, len(blocks))
+            self.tables, self._own, self.goal = tables, 0, progress.steps.within(tables)
         else:
-            self.blocks, self.own = [-1] * first, first
+            self.tables, self._own = [[ABSENT] * first], first
             self.goal = min(total, first + pool.num_blocks)
+        self.blocks = self.tables[0]
+
+    @property
+    def room(self) -> int:
+        """The steps that there are blocks for now."""
+        return self.goal if self._pool is None else len(self.blocks)
+
+    def kept(self, progress: Progress) -> Tables:
+        return [table[self._own : progress.kept(at)] for at, table in enumerate(self.tables)]
 
     def shortfall(self, progress: Progress) -> Outcome:
         """Why a pull that reached its goal has tokens left."""
-        return self._dry or Outcome(
-            Status.SEQ_LEN_OVER_LIMIT,
-            f"{progress.num_tokens} tokens need {progress.total} blocks of {progress.block_size}, "
-            f"but into= has {self.goal - self.own}",
-        )
+        steps, causes = progress.steps, []
+        for at, (group, table) in enumerate(zip(steps.groups, self.tables, strict=True)):
+            name = f"into[{at}]" if len(self.tables) > 1 else "into"
+            table = table if self._pool is None else [0] * (self.goal - self._own)
+            causes.append(
+                shortage(name, group, table, steps.num_tokens, steps.block(at, steps.first))
+            )
+        return self._dry or Outcome(Status.SEQ_LEN_OVER_LIMIT, next(filter(None, causes), ""))
 
     async def fill(self, turns: Semaphore, attempts: Attempts, stopped: Signal[Any]) -> None:
         """Pulls take from a pool one at a time, so that no two wait for each other's part."""
@@ -82,16 +100,21 @@ class Destination:
         self.blocks += taken
         return len(taken)
 
-    async def clean_up(self, progress: Progress) -> bool:
-        """Zero what was written but does not count, since a stray NaN survives a recompute.
+    async def clean_up(self, progress: Progress, blanks: list[Selection]) -> bool:
+        """Zero `blanks`, and what was written but does not count: a NaN survives a recompute.
 
         Then free the blocks that are not needed. False if the blocks are lost.
         """
-        runtime = self._runtime
+        runtime, groups = self._runtime, self._layout.cache_groups
         if self._taking:
             await runtime.finishes(self._taking, "taking blocks")
-        if written := self.blocks[progress.verified : progress.touched]:
-            zero = runtime.jobs.start(Zero(written))
+        for tiling, cuts in self._layout.whole_tensors.items():
+            if spoiled := progress.spoiled(tiling.group):
+                size = groups[tiling.group].block_size
+                tokens = range(spoiled.start * size, spoiled.stop * size)
+                blanks += blank_rows(tiling, cuts, self.tables[tiling.group], tokens)
+        if blanks:
+            zero = runtime.jobs.start(Zero(blanks))
             if not await runtime.finishes(zero, "zeroing blocks") or not zero.value.outcome.ok:
                 runtime.die(zero.value.outcome if zero.done else runtime.dead.value)
                 return False

@@ -1,20 +1,30 @@
 """A pull's side of the lease on an offer: claim, confirm and release."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
+from pdkv.cache.layout import Tables
 from pdkv.control import messages
 from pdkv.control.messages import RankInfo, Reader, Reply, outcome_of, refuse
+from pdkv.core.links.peers import Peer
+from pdkv.core.planning.sources import Source
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.refusals import OTHER_TOKENS, VERSION
 from pdkv.status import OK, Outcome, Status
-from pdkv.ticket import Ticket
+from pdkv.ticket import PromptDigest, Ticket
 
 _CONFIRM_GRACE = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
 
 
 class Lease:
-    """Its requests are given up when the pull is `stopped`."""
+    """Its requests are given up when the pull is `stopped`.
+
+    The first `written` tokens of the prompt side's `tables` may be read. `on_wait` is called each
+    time that the desk says that the offer is still to come, or still growing.
+    """
 
     def __init__(
         self,
@@ -23,40 +33,78 @@ class Lease:
         reader: Reader,
         stopped: Signal[Outcome],
         identity: dict[str, str],
+        on_wait: Callable[[], object],
     ) -> None:
-        self._identity = identity
-        self.blocks: list[int] = []  # the prompt side's, once claimed
+        self.ticket = ticket  # it names no offer until `find` has found one
+        self.tables: Tables = []
+        self.written = 0  # back to 0 when the blocks are taken back
+        self.attachment = b""
         self.refusal = ""  # the cause for which the desk refused the claim
-        self._runtime, self._ticket, self._stopped = runtime, ticket, stopped
-        self._names = ticket.incarnation, ticket.offer, reader
+        self._runtime, self._reader, self._stopped = runtime, reader, stopped
+        self._identity, self._on_wait = identity, on_wait
+        self._epoch = 0
         self._awaited: dict[Signal[Reply], float] = {}
         self._released = False
 
-    async def claim(self, ranks: Sequence[RankInfo]) -> Outcome:
-        ticket, send = self._ticket, self._runtime.requests.send
-        claim = messages.Claim(
-            *self._names, ticket.num_tokens, ticket.digest, messages.FEATURES, self._identity
-        )
-        while isinstance(
-            reply := await self.answer(send(ticket.address, claim), 0), messages.NotReady
-        ):
-            pass
-        if not isinstance(reply, messages.Claimed):
-            self.refusal = "" if self._stopped.done else messages.cause_of(reply)
-            return self.failure("claim at", outcome_of(reply, messages.Claimed))
-        for rank in ranks:  # the library does not check source bounds
-            layout, blocks = rank.layout, reply.blocks
-            if len(blocks) < layout.blocks_for(ticket.num_tokens) or not (
-                min(blocks) >= 0 and max(blocks) < layout.num_blocks
-            ):
-                wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
-                return self.failure("claim at", wrong)
-        self.blocks = reply.blocks
+    @property
+    def _names(self) -> tuple[str, str, Reader]:
+        return self.ticket.incarnation, self.ticket.offer, self._reader
+
+    async def find(self, peer: Peer, name: str, prompt: PromptDigest) -> Outcome:
+        """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
+        wanted = self.ticket
+        if messages.GROWING not in peer.features:
+            cause = "its release has no offers with names; upgrade it"
+            return self._refused("find at", refuse(Status.FEATURE_NOT_ENABLED, cause, VERSION))
+        reply = await self._poll(messages.Find(name, self._runtime.policy.call_timeout / 2))
+        if not isinstance(reply, messages.Found):
+            return self._refused("find at", reply)
+        found = reply.ticket
+        if found.num_tokens != wanted.num_tokens or not prompt.matches(found, must_know=True):
+            cause = "the offer of that name is for other tokens"
+            return self._refused("find at", refuse(Status.KV_CACHE_NOT_EXIST, cause, OTHER_TOKENS))
+        self.ticket = replace(found, address=wanted.address)
         return OK
 
+    async def claim(self, sources: Sequence[Source]) -> Outcome:
+        """Until more is written than before."""
+        ticket, patience = self.ticket, self._runtime.policy.call_timeout / 2
+        terms = ticket.num_tokens, ticket.digest, messages.FEATURES, self._identity
+        incarnation, offer, reader = self._names
+        claim = messages.Claim(incarnation, offer, reader, *terms, self.written, patience)
+        reply = await self._poll(claim)
+        if not isinstance(reply, messages.Claimed):
+            return self._refused("claim at", reply)
+        tables = [reply.blocks, *reply.tables]
+        written = ticket.num_tokens if reply.written is None else reply.written
+        if not all(_fits(each, tables, written, ticket.num_tokens) for each in sources):
+            wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
+            return self.failure("claim at", wrong)
+        self.tables, self.written, self._epoch = tables, written, reply.epoch
+        self.attachment = reply.attachment
+        if reply.growing:
+            self._on_wait()
+        return OK
+
+    async def _poll(self, request: messages.Find | messages.Claim) -> Reply:
+        while True:
+            self._awaited.clear()
+            reply = await self.answer(self._runtime.requests.send(self.ticket.address, request), 0)
+            if not isinstance(reply, messages.NotReady):
+                return reply
+            if reply.growing:
+                self._on_wait()
+
+    def _refused(self, step: str, reply: Reply) -> Outcome:
+        self.refusal = "" if self._stopped.done else messages.cause_of(reply)
+        return self.failure(step, outcome_of(reply, messages.Claimed))
+
     async def confirm(self, read_directly: Iterable[RankInfo], release: bool) -> Outcome:
-        """Has the offer been held without a break, by ranks that have not restarted?"""
-        address, send = self._ticket.address, self._runtime.requests.send
+        """Has the offer been held without a break, by ranks that have not restarted?
+
+        If its blocks were taken back but may be offered again, that is no failure: `written` is 0.
+        """
+        address, send = self.ticket.address, self._runtime.requests.send
         # An agent that is both desk and rank need not be asked twice.
         ranks = {rank.cluster: rank.address for rank in read_directly if rank.address != address}
         # All are asked at once. A release must follow the ranks' answers, or a drain could end
@@ -64,22 +112,25 @@ class Lease:
         release = release and not ranks
         self._awaited.clear()
         alive = [self.answer(send(at, messages.Heartbeat(name, 0))) for name, at in ranks.items()]
-        held = self.answer(send(address, messages.Confirm(*self._names, release)))
+        held = self.answer(send(address, messages.Confirm(*self._names, release, self._epoch)))
         for reply in alive:
             outcome = outcome_of(await reply)
             # NOT_YET_LINK is from the same cluster, whose memory is all that matters here.
             if outcome.status not in (Status.SUCCESS, Status.NOT_YET_LINK):
                 return self.failure("confirm with a rank of", outcome)
-        outcome = outcome_of(await held)
+        if isinstance(answer := await held, messages.Refusal) and answer.cause == messages.MOVED:
+            self.written = 0
+            return OK
+        outcome = outcome_of(answer)
         self._released = release and outcome.ok
         return outcome if outcome.ok else self.failure("confirm at", outcome)
 
     def release(self) -> None:
-        if not self._released:
-            self._runtime.requests.send(self._ticket.address, messages.Release(*self._names))
+        if self.ticket.offer and not self._released:
+            self._runtime.requests.send(self.ticket.address, messages.Release(*self._names))
 
     def failure(self, step: str, outcome: Outcome) -> Outcome:
-        ticket, (status, message) = self._ticket, outcome
+        ticket, (status, message) = self.ticket, outcome
         if status is Status.KV_CACHE_NOT_EXIST and ticket.shared:
             status = Status.PREFIX_NOT_EXIST
         return Outcome(status, f"{step} {ticket.address}: {message}")
@@ -98,3 +149,16 @@ class Lease:
             reply, grace = self._awaited.popitem()
             if not reply.done:
                 self._runtime.after(grace, partial(reply.set, refusal))
+
+
+def _fits(source: Source, tables: Tables, written: int, num_tokens: int) -> bool:
+    """The library does not check source bounds."""
+    groups, number = source.rank.layout.cache_groups, source.there.group
+    if len(tables) != len(groups) or written > num_tokens:
+        return False
+    group = groups[number]
+    needed = group.blocks_for(written) if group.prefix or written == num_tokens else range(0)
+    blocks = tables[number][needed.start : needed.stop]
+    return len(blocks) == len(needed) and (
+        not blocks or (min(blocks) >= 0 and max(blocks) < group.num_blocks)
+    )

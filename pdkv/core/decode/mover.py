@@ -46,15 +46,15 @@ class Mover:
         self.halt: Signal[Outcome] = Signal(runtime)
         self.failure: Outcome | None = None
         self.lost = self._under_way = False
-        self.touched = 0  # the block after the last that a read may have written to
+        self.touched = 0  # the step after the last that a read may have written to
         self.nbytes = self.reads = 0
         self._runtime, self._area, self._world_size = runtime, area, world_size
-        self._most = self.wave_limit = runtime.policy.wave_blocks or total  # in blocks
+        self._most = self.wave_limit = runtime.policy.wave_blocks or total  # in steps
         self._last_wave = 0
         self.overlaps = runtime.policy.wave_blocks is None
         self._flights: list[Flight] = []
         self._submitted: dict[Read, tuple[Flight, Link]] = {}  # those that are not done
-        self.on_landed: Callable[[int], object] = lambda _: None  # is told the blocks of each wave
+        self.on_landed: Callable[[int], object] = lambda _: None  # is told the steps of each wave
         self._open = 0
         self._settled: Signal[None] | None = None
 
@@ -70,7 +70,7 @@ class Mover:
 
     def begin(self, links: Sequence[Link], place: Place) -> None:
         """For each attempt. The last one has settled."""
-        self._links, self.place = links, place
+        self._links, self.place = {link.rank.cluster: link for link in links}, place
         if self.halt.done:
             self.halt, self.failure = Signal(self._runtime), None
             self._flights.clear()
@@ -92,10 +92,10 @@ class Mover:
         self._flights.append(flight := Flight(wave.start, wave.stop))
         self._last_wave, self._open = wave.stop - wave.start, self._open + 1
         starts = [
-            self._direct(flight, link, read, last)
+            self._direct(flight, self._links[read.source.rank.cluster], read, last)
             if isinstance(read, DirectRead)
-            else self._staged(flight, link, read)
-            for link, read in zip(self._links, wave.reads, strict=True)
+            else self._staged(flight, self._links[read.source.rank.cluster], read)
+            for read in wave.reads
         ]
         await (starts[0] if len(starts) == 1 else runtime.all_of(map(runtime.spawn, starts)))
         self._close_one(flight)
@@ -218,8 +218,7 @@ class Mover:
         if flight.open:
             return
         if not flight.failed:
-            direct = len(flight.read_directly) == len(self._links)
-            self._runtime.counters.waves["direct" if direct else "staged"] += 1
+            self._runtime.counters.waves["staged" if flight.answers else "direct"] += 1
             self.wave_limit = min(2 * self.wave_limit, self._most)
             self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure
             self.on_landed(flight.stop - flight.start)

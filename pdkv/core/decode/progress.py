@@ -1,28 +1,31 @@
 """How far a pull has come. A pure value, so that the result's arithmetic can be checked alone."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pdkv.cache.layout import Group
+from pdkv.core.planning.steps import Steps
+
 
 class Progress(Struct, frozen=True):
-    """Positions are in decode blocks, and first <= verified <= touched <= total.
+    """Positions are in steps, and first <= verified <= touched <= total.
 
-    The caller had the blocks before `first`. Those before `verified` count. Those from there to
+    The caller had the steps before `first`. Those before `verified` count. Those from there to
     `touched` may have been written, and do not count.
     """
 
-    num_tokens: int
-    block_size: int
+    steps: Steps
     total: int
     first: int
     verified: int
     touched: int
 
     @classmethod
-    def start(cls, num_tokens: int, block_size: int, skip_tokens: int) -> "Progress":
-        total = -(-num_tokens // block_size)
-        first = total if skip_tokens >= num_tokens else skip_tokens // block_size
-        return cls(num_tokens, block_size, total, first, first, first)
+    def start(cls, groups: Sequence[Group], num_tokens: int, skip_tokens: int) -> "Progress":
+        steps = Steps(groups, num_tokens, skip_tokens)
+        return cls(steps, steps.total, steps.first, steps.first, steps.first)
 
     def touch(self, stop: int) -> "Progress":
         return replace(self, touched=max(self.touched, stop))
@@ -40,12 +43,20 @@ class Progress(Struct, frozen=True):
 
     @property
     def skipped_tokens(self) -> int:
-        return min(self.first * self.block_size, self.num_tokens)
+        return self.steps.loaded(self.first)
 
     @property
     def loaded_tokens(self) -> int:
-        return min(self.verified * self.block_size, self.num_tokens)
+        return self.steps.loaded(self.verified)
 
     @property
     def recompute(self) -> range:
-        return range(self.loaded_tokens, self.num_tokens)
+        return range(self.loaded_tokens, self.steps.num_tokens)
+
+    def kept(self, group: int) -> int:
+        """The entries of the group's table that count."""
+        return self.steps.kept(group, self.verified)
+
+    def spoiled(self, group: int) -> range:
+        """The entries that may have been written, and do not count."""
+        return range(self.kept(group), self.steps.block(group, self.touched))

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pdkv.cache.layout import Layout
+from pdkv.cache.layout import Layout, Tables
+from pdkv.cache.tables import as_given
 from pdkv.core import limits
 from pdkv.core.decode.backlog import Backlog
 from pdkv.core.decode.history import History
 from pdkv.core.decode.holds import Holds
+from pdkv.core.decode.order import Order
 from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
-from pdkv.core.decode.transfer import Order, Transfer
+from pdkv.core.decode.transfer import Transfer
 from pdkv.core.decode.verify import Verifier
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
@@ -95,21 +97,21 @@ class Puller:
         if result and result.ok and result.nbytes:
             self.peers.breakers.forget(order.ticket.address)
         if result:
-            self._history.add(order.reader.name, order.ticket, result, transfer.refusal)
+            self._history.add(order.reader.name, transfer.ticket, result, transfer.refusal)
         on_end(result)
         if not self.transfers:
             self.idle.set(None)
 
     def refuse(
-        self, name: str, error: TicketError, blocks: list[int], skip: int, total: int
+        self, name: str, error: TicketError, tables: Tables, nested: bool, progress: Progress
     ) -> PullResult:
         """The result of a pull whose ticket cannot be used."""
         self.runtime.count_refusal(error.cause, str(error))
         outcome = Outcome(Status.PARAM_INVALID, str(error))
         attempts = Attempts(self.runtime, f"request {name!r}")
         attempts.record(outcome, Action.REJECT)
-        progress = Progress.start(total, self.layout.block_size, skip)
-        return conclude(self.runtime, outcome, progress, blocks[: progress.first], attempts)
+        kept = [table[: progress.kept(number)] for number, table in enumerate(tables)]
+        return conclude(self.runtime, outcome, progress, as_given(kept, nested), attempts)
 
     def cancel(self, attempt: str) -> None:
         if transfer := self.transfers.get(attempt):

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from pdkv.core.counters import LATENCY_BOUNDS
 from pdkv.core.decode.phases import Phases
@@ -19,19 +20,20 @@ class PullResult:
 
     `attempts` has every decision that a failure led to, so a clean pull has none. `nbytes` and
     `reads` count what crossed the link, whether or not it was kept. `phases` says what the
-    `seconds` were spent on.
+    `seconds` were spent on. `attachment` is the offer's, if the pull is `ok`.
     """
 
     status: Status
     message: str
     loaded_tokens: int
     recompute: range
-    blocks: list[int]
+    blocks: list[Any]
     attempts: tuple[Attempt, ...]
     nbytes: int
     reads: int
     seconds: float
     phases: Mapping[str, float] = field(default_factory=dict)
+    attachment: bytes = b""
 
     @property
     def ok(self) -> bool:
@@ -50,11 +52,12 @@ def conclude(
     runtime: Runtime,
     outcome: Outcome,
     progress: Progress,
-    blocks: list[int],
+    blocks: list[Any],
     attempts: Attempts,
     nbytes: int = 0,
     reads: int = 0,
     phases: Phases | None = None,
+    attachment: bytes = b"",
 ) -> PullResult:
     """Count a pull that has ended, and make its result."""
     counters, seconds = runtime.counters, runtime.now - attempts.started
@@ -68,4 +71,6 @@ def conclude(
     counters.bytes += nbytes
     counters.reads += reads
     log, spent = tuple(attempts.log), (phases or Phases(runtime)).end()
-    return PullResult(*outcome, loaded, rest, blocks, log, nbytes, reads, seconds, spent)
+    return PullResult(
+        *outcome, loaded, rest, blocks, log, nbytes, reads, seconds, spent, attachment
+    )

@@ -1,19 +1,18 @@
-"""The sequence of one pull: link, claim, move and confirm waves, release, clean up."""
+"""The sequence of one pull: link, find, claim, move and confirm waves, release, clean up."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
-from pdkv.control.messages import Reader, outcome_of
+from pdkv.cache.tables import as_given
+from pdkv.control.messages import outcome_of
 from pdkv.core.decode.backlog import Entry
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import RENEWALS
 from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Mover
+from pdkv.core.decode.order import Order
 from pdkv.core.decode.phases import Phases
-from pdkv.core.decode.progress import Progress
 from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.verify import Check
 from pdkv.core.links.line import Place
@@ -32,40 +31,32 @@ if TYPE_CHECKING:
     from pdkv.core.decode.puller import Puller
 
 
-class Order(Struct):
-    """A pull as the caller asked for it. It goes into `blocks`, or into blocks from `pool`."""
-
-    ticket: Ticket
-    reader: Reader
-    blocks: list[int]
-    timeout: float
-    skip_tokens: int = 0
-    pool: Any = None
-    after: object = None
-    refusal: Outcome | None = None  # why it must not be tried at all
-    identity: dict[str, str] = {}
-    cause: str = ""  # of `refusal`, if that is the ticket's fault
+_SOON = 1e-6
+_TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back")
 
 
 class Transfer:
     _check: Check | None = None  # only with `verify`
+    _planner: Planner | None = None
+    _queued = False  # for its links
+    _distrust: Outcome | None = None
 
     def __init__(self, puller: "Puller", order: Order, number: int) -> None:
-        self._number, self._deadline = number, puller.runtime.now + order.timeout
-        self._queued = False  # for its links
         self.order, self._puller, runtime = order, puller, puller.runtime
-        self._runtime = runtime
+        self._runtime, self._number, self._deadline = runtime, number, runtime.now + order.timeout
         self._stopped: Signal[Outcome] = Signal(runtime)
-        self._distrust: Outcome | None = None
         self._attempts = Attempts(runtime, subject(order.reader.name, order.ticket.offer))
         self._phases = Phases(runtime)
-        self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
-        size = puller.layout.block_size
-        self._progress = Progress.start(order.ticket.num_tokens, size, order.skip_tokens)
-        self._into = Destination(runtime, order.blocks, order.pool, self._progress)
-        self._mover = Mover(
-            runtime, puller.area.size, order.reader.world_size, self._progress.total, self._phases
-        )
+        terms = order.ticket, order.reader, self._stopped, order.identity
+        self._lease = Lease(runtime, *terms, self._on_wait)
+        self._progress = progress = order.progress
+        self._into = Destination(runtime, puller.layout, order.tables, order.pool, progress)
+        sizes = puller.area.size, order.reader.world_size, progress.total
+        self._mover = Mover(runtime, *sizes, self._phases)
+
+    @property
+    def ticket(self) -> Ticket:
+        return self._lease.ticket
 
     @property
     def moving(self) -> bool:
@@ -93,114 +84,153 @@ class Transfer:
 
     async def run(self) -> PullResult | None:
         """None means that something may still write to the blocks, so they are lost."""
-        runtime, puller, ticket = self._runtime, self._puller, self.order.ticket
-        timers = (
-            runtime.after(self.order.timeout, self._time_out),
-            runtime.after(ticket.lease / RENEWALS, lambda: puller.holds.hold(ticket)),
-        )
-        if self._progress.first < self._into.goal:
-            breaker = puller.peers.breakers.refusal(ticket.address, ticket.incarnation)
-            if refusal := self.order.refusal or breaker:
+        runtime, puller, order, lease = self._runtime, self._puller, self.order, self._lease
+        self._timer = runtime.after(order.timeout, self._time_out)
+        holding = runtime.after(order.ticket.lease / RENEWALS, self._hold)
+        if self._unfinished:
+            breaker = puller.peers.breakers.refusal(order.ticket.address, order.ticket.incarnation)
+            if refusal := order.refusal or breaker:
                 self.stop(refusal)
             await self._repeat(self._advance)
-        if not self._progress.complete:
+        if unfinished := self._unfinished or not self._progress.complete:
             self.stop(self._into.shortfall(self._progress))
             self._phases.enter("cleanup")
 
-        for timer in timers:
-            timer.cancel()
-        puller.holds.drop(ticket)
-        self._lease.release()
+        self._timer.cancel()
+        holding.cancel()
+        puller.holds.drop(lease.ticket)
+        lease.release()
         mover, progress = self._mover, self._progress.touch(self._mover.touched)
         progress = progress.void() if self._distrust else progress
-        if mover.lost or not (progress.complete or await self._into.clean_up(progress)):
+        ok = progress.complete and not unfinished
+        blanks = list(self._planner.blanks(progress.verified)) if self._planner else []
+        if mover.lost or ((blanks or not ok) and not await self._into.clean_up(progress, blanks)):
             return None
-        outcome = OK if progress.complete else self._distrust or self._stopped.value
-        blocks = self._into.blocks[self._into.own : progress.verified]
-        costs = mover.nbytes, mover.reads, self._phases
-        return conclude(runtime, outcome, progress, blocks, self._attempts, *costs)
+        outcome = OK if ok else self._distrust or self._stopped.value
+        blocks = as_given(self._into.kept(progress), order.nested)
+        rest = mover.nbytes, mover.reads, self._phases, lease.attachment if ok else b""
+        return conclude(runtime, outcome, progress, blocks, self._attempts, *rest)
+
+    @property
+    def _unfinished(self) -> bool:
+        """A reader by name that has every token still waits, for the attachment."""
+        if self._progress.verified < self._into.goal:
+            return True
+        named = self.order.name and self._progress.complete
+        return bool(named) and self._lease.written < self.ticket.num_tokens
+
+    def _hold(self) -> None:
+        if self.ticket.offer:
+            self._puller.holds.hold(self.ticket)
+
+    def _on_wait(self) -> None:
+        """The time that the prompt side takes to compute is not a stall."""
+        runtime, policy = self._runtime, self._runtime.policy
+        self._phases.switch("claim", "prefill")
+        most = policy.max_hold if self.ticket.offer else policy.name_timeout
+        if self.order.patient:
+            last = self._attempts.started + most
+            self._deadline = max(self._deadline, min(runtime.now + self.order.timeout, last))
+        self._attempts.progress()
 
     def _time_out(self) -> None:
-        log, ticket = self._attempts.log, self.order.ticket
-        message = f"the deadline of {self.order.timeout:g} s has passed"
-        if not log:
+        runtime, log, ticket = self._runtime, self._attempts.log, self.ticket
+        if (left := self._deadline - runtime.now) > _SOON:
+            self._timer = runtime.after(left, self._time_out)
+            return
+        seconds = round(self._deadline - self._attempts.started, 6)
+        message = f"the deadline of {seconds:g} s has passed"
+        if self._phases.current == "prefill" and not self._attempts.failing:
+            what = "is still being written" if ticket.offer else "has not been made"
+            cause = f"{message}, and the offer at {ticket.address} {what}"
+            self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
+        elif not log:
             status = Status.TIMEOUT if self.moving else Status.WAIT_PROC_TIMEOUT
             self.stop(Outcome(status, f"{message} for the pull from {ticket.address}"))
         elif not self._stopped.done:
-            cause = Outcome(log[-1].status, f"{message}; before that, {log[-1].message}")
+            cause = f"{message}; before that, {log[-1].message}"
+            outcome = Outcome(log[-1].status, cause)
             # Time that was spent in our own queue is not the peer's fault.
             if self._attempts.failing and not (self._queued and not self._mover.reading):
-                self._puller.blame(ticket, cause, Action.RECOMPUTE)
-            self.stop(cause)
+                self._puller.blame(ticket, outcome, Action.RECOMPUTE)
+            self.stop(outcome)
 
     async def _repeat(self, step: Callable[[], Awaitable[Outcome]]) -> Outcome | None:
         outcome = await self._attempts.repeat(step, self._stopped, self._mover.shrink)
         if outcome and not outcome.ok:
             self.stop(outcome, None)
-            self._puller.blame(self.order.ticket, outcome, self._attempts.log[-1].action)
+            self._puller.blame(self.ticket, outcome, self._attempts.log[-1].action)
         return outcome
 
     async def _advance(self) -> Outcome:
-        """Go on from the last verified block until the end, or until something fails."""
-        runtime, peers, order = self._runtime, self._puller.peers, self.order
-        names = order.ticket.address, order.ticket.incarnation
-        if (ready := peers.ready(*names)) is None:
-            self._phases.enter("link")
-            connecting = runtime.spawn(peers.connect(*names))
-            self._stopped.then(connecting.set)  # the link is still made
-            outcome = await connecting
-            if not outcome.ok or (ready := peers.ready(*names)) is None:
-                return self._lease.failure("link to", GONE if outcome.ok else outcome)
-        if not self._lease.blocks:
-            self._phases.enter("claim")
-            outcome = await self._lease.claim([source.rank for source in ready[0].sources])
-            if not outcome.ok:
-                return outcome
+        """Go on from the last verified step until the end, or until something fails."""
+        runtime, peers, lease, outcome = self._runtime, self._puller.peers, self._lease, OK
+        while outcome.ok and self._unfinished and not self._stopped.done:
+            names = self.ticket.address, self.ticket.incarnation
+            if (ready := peers.ready(*names)) is None:
+                self._phases.enter("link")
+                connecting = runtime.spawn(peers.connect(*names))
+                self._stopped.then(connecting.set)  # the link is still made
+                outcome = await connecting
+                if not outcome.ok or (ready := peers.ready(*names)) is None:
+                    return lease.failure("link to", GONE if outcome.ok else outcome)
+            if self.order.name and not self.ticket.offer:
+                self._phases.enter("claim")
+                outcome = await lease.find(ready[0], *self.order.name)
+                self._hold()
+            elif self._progress.steps.below(lease.written) <= self._progress.verified:
+                outcome = await self._claim(ready[0])
+            else:
+                outcome = await self._waves(*ready)
+        return outcome
+
+    async def _claim(self, peer: Peer) -> Outcome:
+        first, pool = not self._lease.tables, self.order.pool
+        self._phases.enter("claim" if first else "prefill")
+        outcome = await self._lease.claim(peer.sources)
+        if outcome.ok:
             self._attempts.progress()
-            if order.pool is not None:
-                turns = self._puller.turns_at(order.pool)
-                runtime.spawn(self._into.fill(turns, self._attempts, self._stopped))
-        if order.after is not None:
-            self._phases.enter("device")
-            outcome = await runtime.events.wait_for(order.after, self._stopped)
-            if not outcome.ok:
-                return outcome
-        return await self._waves(*ready)
+            if first and pool is not None:
+                turns = self._puller.turns_at(pool)
+                self._runtime.spawn(self._into.fill(turns, self._attempts, self._stopped))
+        return outcome
 
     async def _waves(self, peer: Peer, links: list[Link]) -> Outcome:
-        """Move the blocks that there is room for. With a pool, more may come free."""
-        puller, into, mover = self._puller, self._into, self._mover
-        if self._stopped.done:
-            return OK
-        ends = self._lease.blocks, into.blocks, self._progress.num_tokens
-        models = [link.reads.model for link in links]
-        planner = Planner(
-            puller.layout, puller.area.size, puller.copy_cost, peer.sources, models, *ends
-        )
+        """Move what is written and has room. With a pool, more blocks may come free."""
+        puller, into, mover, steps = self._puller, self._into, self._mover, self._progress.steps
+        if self.order.after is not None:
+            self._phases.enter("device")
+            outcome = await self._runtime.events.wait_for(self.order.after, self._stopped)
+            if not outcome.ok or self._stopped.done:
+                return outcome
+        models = {link.rank.cluster: link.reads.model for link in links}
+        ends = peer.sources, models, self._lease.tables, into.tables, steps
+        self._planner = planner = Planner(puller.layout, puller.area.size, puller.copy_cost, *ends)
         if puller.verifier:
             self._check = puller.verifier.check(peer.address, planner, links)
-        small = max(1, models[0].small_bytes // peer.sources[0].block_bytes)
-        mover.begin(links, Place(into.goal - self._progress.verified > small, self._number))
-        while self._progress.verified < into.goal and not mover.halt.done:
-            if self._progress.verified == len(into.blocks):
+        frontier = steps.below(self._lease.written)
+        large = planner.large(self._progress.verified, min(frontier, into.goal))
+        mover.begin(links, Place(large, self._number))
+        while self._progress.verified < min(frontier, into.goal) and not mover.halt.done:
+            if self._progress.verified == into.room:
                 self._phases.enter("blocks")
                 await self._runtime.wait(into.changed, mover.halt)
             else:
-                await self._move(planner, peer.address)
+                await self._move(planner, peer.address, frontier)
         if mover.failure:
             self._phases.enter("retry")
         return mover.failure or OK
 
-    async def _move(self, planner: Planner, address: str) -> None:
+    async def _move(self, planner: Planner, address: str, frontier: int) -> None:
         """Waves are confirmed while later ones move."""
         runtime, into, mover = self._runtime, self._into, self._mover
         at, confirming = self._progress.verified, None
-        entry = Entry(min(into.goal, len(into.blocks)) - at, self._deadline, mover, self.stop)
+        entry = Entry(min(frontier, into.room) - at, self._deadline, mover, self.stop)
         backlog = self._puller.backlog(address, mover.place.large)
         mover.on_landed, self._queued = partial(backlog.landed, self._number), True
         self._phases.enter("queue")
         backlog.join(self._number, entry)
-        while at < (end := min(into.goal, len(into.blocks))) and not mover.halt.done:
+        while at < (end := min(frontier, into.room)) and not mover.halt.done:
             try:
                 wave = planner.wave(at, min(at + mover.wave_limit, end))
             except SlotTooSmallError as error:
@@ -234,6 +264,9 @@ class Transfer:
             last = False
         confirm = partial(lease.confirm, ranks, last)
         outcome = await (confirm() if self._stopped.done else self._repeat(confirm))
+        if not lease.written:
+            self._mover.stop(_TAKEN_BACK)
+            return
         for flight in landed if outcome and outcome.ok else ():
             for answer in flight.answers:
                 if not (kept := outcome_of(await lease.answer(answer))).ok:

@@ -32,12 +32,9 @@ class Verifier:
 
     def check(self, address: str, planner: Planner, links: Sequence[Link]) -> "Check | None":
         """None if none of the peer's ranks can take part."""
-        able = [
-            (source, link)
-            for source, link in zip(planner.sources, links, strict=True)
-            if DIGESTS in link.rank.features
-        ]
-        if len(able) < len(links) and address not in self._warned:
+        capable = {x.rank.cluster: x for x in links if DIGESTS in x.rank.features}
+        able = [(x, capable[x.rank.cluster]) for x in planner.sources if x.rank.cluster in capable]
+        if len(capable) < len(links) and address not in self._warned:
             if len(self._warned) >= limits.PEERS:
                 self._warned.clear()
             self._warned.add(address)
@@ -47,7 +44,7 @@ class Verifier:
 
 
 class Check:
-    """For one attempt of a pull. The decode blocks before `agreed` have passed."""
+    """For one attempt of a pull. The steps before `agreed` have passed."""
 
     def __init__(
         self, verifier: Verifier, planner: Planner, sources: list[tuple[Source, Link]]
@@ -111,12 +108,11 @@ class Check:
             run = -(-(stop - start) // _SAMPLE)
             start += int(self._runtime.jitter() * -(-(stop - start) // run)) * run
             stop = min(stop, start + run)
-        rows = planner.layout.rows
-        end = stop if planner.layout.opaque else min(stop * rows, planner.num_tokens)
         for source, link in self._sources:
-            theirs, mine, before = source.columns
-            most = max(1, limits.DIGEST_BYTES // before[-1])
-            for at in range(start * rows, end, most):
-                span = at, min(most, end - at)
-                there = Selection.of_rows(theirs, planner.src, link.rank.layout.rows, *span)
-                yield link, there, Selection.of_rows(mine, planner.dst, rows, *span)
+            if source.here.group not in planner.steps.leg(start).groups:
+                continue
+            there, here = planner.rows(source, start, stop)
+            most = max(1, limits.DIGEST_BYTES // source.columns[2][-1])
+            for at in range(0, here.count, most):
+                span = at, min(most, here.count - at)
+                yield link, there.part(link.rank.layout, *span), here.part(planner.layout, *span)

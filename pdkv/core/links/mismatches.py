@@ -2,7 +2,6 @@
 
 from pdkv import refusals
 from pdkv.control.messages import (
-    MAX_NAME,
     MISMATCHES,
     OTHER_SECRET,
     Mismatch,
@@ -11,6 +10,7 @@ from pdkv.control.messages import (
     Welcome,
 )
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.parse import MAX_NAME
 from pdkv.status import Status
 
 # While requests come, the breaker greets a failing peer several times in this long.

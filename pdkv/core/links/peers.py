@@ -9,7 +9,8 @@ from pdkv.core.links.breaker import Breakers
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import BUSY, Links, unreached
-from pdkv.core.planning.sources import IncompatibleError, Source
+from pdkv.core.planning.checks import IncompatibleError
+from pdkv.core.planning.sources import Source, one_for_each_rank
 from pdkv.core.policy import EFFECTS, Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Signal
@@ -22,7 +23,9 @@ ROLLED_BACK = Outcome(Status.NOT_YET_LINK, "rolled back, because another link of
 class Peer(NamedTuple):
     address: str
     incarnation: str
+    features: tuple[str, ...]
     sources: list[Source]
+    ranks: list[Source]  # one for each link
 
 
 def _first_failure(outcomes: Sequence[Outcome]) -> Outcome:
@@ -46,12 +49,15 @@ class Peers:
         self._sweep_at = 16
 
     def linked(self) -> list[str]:
-        return [peer.address for peer in self._known.values() if self.links.up(peer.sources)]
+        return [peer.address for peer in self._known.values() if self.links.up(peer.ranks)]
 
     def ready(self, address: str, incarnation: str) -> tuple[Peer, list[Link]] | None:
-        """The peer and its links, if a pull can start at once. They are no longer rolled back."""
+        """The peer and its links, if a pull can start at once. They are no longer rolled back.
+
+        An empty `incarnation` means any.
+        """
         peer = self._known.get(address)
-        links = peer and peer.incarnation == incarnation and self.links.up(peer.sources)
+        links = peer and incarnation in ("", peer.incarnation) and self.links.up(peer.ranks)
         if not peer or not links:
             return None
         self.links.keep(links)
@@ -62,9 +68,9 @@ class Peers:
         peer = await self._greet(address)
         if isinstance(peer, Outcome):
             return peer
-        if incarnation not in (None, peer.incarnation):
+        if incarnation and incarnation != peer.incarnation:
             return Outcome(Status.KV_CACHE_NOT_EXIST, "it has restarted since it made the offer")
-        outcome = _first_failure(await self.links.open(peer.sources))
+        outcome = _first_failure(await self.links.open(peer.ranks))
         self._known.setdefault(address, peer)
         return outcome
 
@@ -87,23 +93,24 @@ class Peers:
             self._runtime.note("info", f"{address} has restarted; its old links are dropped")
             self._drop(address)
         try:
-            peer = Peer(address, reply.incarnation, self._find_sources(reply.ranks))
+            sources = self._find_sources(reply.ranks)
         except IncompatibleError as error:
             self._mismatches.caches_differ(address, reply, str(error))
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
+        peer = Peer(address, reply.incarnation, reply.features, sources, one_for_each_rank(sources))
         if len(self._known) >= self._sweep_at:  # callers put back those that they are linking
-            self._known = {at: old for at, old in self._known.items() if self.links.of(old.sources)}
+            self._known = {at: old for at, old in self._known.items() if self.links.of(old.ranks)}
             self._sweep_at = 16 + 2 * len(self._known)
         self._known[address] = peer
         return peer
 
     def _drop(self, address: str) -> list[Link]:
         peer = self._known.pop(address, None)
-        return self.links.drop(peer.sources) if peer else []
+        return self.links.drop(peer.ranks) if peer else []
 
     def _on_loss(self, link: Link, cause: Outcome) -> None:
         for peer in self._known.values():
-            if any(source.rank.cluster == link.rank.cluster for source in peer.sources):
+            if any(source.rank.cluster == link.rank.cluster for source in peer.ranks):
                 self.breakers.failed(peer.address, peer.incarnation, cause, weight=0)
 
     async def link(self, addresses: Sequence[str], atomic: bool) -> dict[str, Outcome]:
@@ -117,7 +124,7 @@ class Peers:
         }
         for address, outcome in failures.items():
             Attempts(runtime, f"link to {address}").record(outcome, Action.ROLL_BACK)
-        wanted = [(peer.address, source) for peer in peers for source in peer.sources]
+        wanted = [(peer.address, source) for peer in peers for source in peer.ranks]
         for at in range(0, len(wanted), limits.CLUSTERS_PER_CALL):
             if not (atomic and failures):
                 failures |= await self._link_batch(wanted[at : at + limits.CLUSTERS_PER_CALL], call)
@@ -126,9 +133,9 @@ class Peers:
         for peer in peers:
             self._known.setdefault(peer.address, peer)
             if failures and (atomic or peer.address in failures):
-                undone += self.links.drop(peer.sources, made_by=call)
+                undone += self.links.drop(peer.ranks, made_by=call)
         await runtime.all_of(link.detached for link in undone if not link.stuck)
-        linked = {peer.address for peer in peers if self.links.up(peer.sources)}
+        linked = {peer.address for peer in peers if self.links.up(peer.ranks)}
         return {
             address: failures.get(address, OK if address in linked else ROLLED_BACK)
             for address in addresses

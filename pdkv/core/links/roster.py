@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from pdkv.cache.layout import Layout
 from pdkv.control.messages import Hello, Inspect, RankInfo, Report, Welcome, outcome_of
 from pdkv.core.links.owner import unreached
 from pdkv.core.runtime.kernel import Signal
@@ -10,6 +11,15 @@ from pdkv.core.runtime.watch import Watch
 from pdkv.status import Outcome, Status
 
 _ABSENT = ("sleeping", "dead")
+
+
+def _common(layout: Layout) -> dict[str, object]:
+    """What every rank of an engine must say alike."""
+    return {
+        "block_size": layout.block_size,
+        "model": layout.new_model or layout.model,
+        "the list of groups": [group.kind for group in layout.cache_groups],
+    }
 
 
 class Roster:
@@ -75,12 +85,14 @@ class Roster:
                     f"{address} has a world_size of {layout.world_size}, but "
                     f"{len(self.addresses)} ranks were given",
                 )
-            for field in ("block_size", "model"):
-                if getattr(layout, field) != getattr(first, field):
+            for (field, here), there in zip(
+                _common(layout).items(), _common(first).values(), strict=True
+            ):
+                if here != there:
                     return Outcome(
                         Status.CACHE_INCOMPATIBLE,
-                        f"{field} differs: {getattr(layout, field)!r} on rank {layout.rank}, "
-                        f"{getattr(first, field)!r} on rank {first.rank}",
+                        f"{field} differs: {here!r} on rank {layout.rank}, "
+                        f"{there!r} on rank {first.rank}",
                     )
             ranks[layout.rank] = rank
         return [ranks[number] for number in sorted(ranks)]

@@ -3,16 +3,19 @@
 import bisect
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from pdkv.cache.layout import Layout, Selection
+from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.control.messages import PAGES
 from pdkv.core import limits
 from pdkv.core.planning.cost import PER_ID, CopyCost, LinkModel, loss
 from pdkv.core.planning.pages import PARTS, AreaSize
+from pdkv.core.planning.rows import blank_rows, common_rows, rows_of
 from pdkv.core.planning.sources import Source
+from pdkv.core.planning.steps import Steps
 
 
 class DirectRead(Struct):
@@ -34,25 +37,24 @@ class StagedRead(Struct):
     """It is cut into ranges by tensor, since a copy may cost a call for each tensor in it."""
 
     source: Source
-    src: list[int]
-    first: int  # the first row, in the first of `src`
-    dst: list[int]
-    rows: int
+    theirs: Selection
+    mine: Selection
     range_bytes: int  # at most
 
     def range_from(self, at: int, nbytes: int) -> Range:
         """The tensors from number `at` on that fit in `nbytes`, and at least one."""
         theirs, mine, before = self.source.columns
-        stop = max(at + 1, bisect.bisect_right(before, before[at] + nbytes // self.rows) - 1)
+        rows = self.mine.count
+        stop = max(at + 1, bisect.bisect_right(before, before[at] + nbytes // rows) - 1)
         return Range(
-            Selection(theirs[at:stop], self.src, self.first, self.rows),
-            Selection(mine[at:stop], self.dst, 0, self.rows),
-            (before[stop] - before[at]) * self.rows,
+            replace(self.theirs, cuts=theirs[at:stop]),
+            replace(self.mine, cuts=mine[at:stop]),
+            (before[stop] - before[at]) * rows,
         )
 
 
 class Wave(Struct):
-    """Decode blocks from `start` to `stop`, with a read for each source."""
+    """The steps from `start` to `stop`, with a read for each source that has any of them."""
 
     start: int
     stop: int
@@ -64,29 +66,35 @@ class SlotTooSmallError(Exception):
 
 
 class Planner(Struct):
-    """`src` is the prompt's blocks, and `dst[i]` receives the i-th decode block of its tokens."""
+    """`src` is the prompt side's tables, and `dst` ours. `models` has each rank's, by cluster."""
 
     layout: Layout
     area: AreaSize
     copy_cost: CopyCost
     sources: Sequence[Source]
-    models: Sequence[LinkModel]
-    src: list[int]
-    dst: list[int]
-    num_tokens: int
+    models: Mapping[int, LinkModel]
+    src: Tables
+    dst: Tables
+    steps: Steps
 
     def wave(self, start: int, stop: int) -> Wave:
-        """The next wave: decode blocks from `start`, up to `stop` at most."""
-        stop = min(stop, start + limits.BLOCKS_PER_CALL)
+        """The next wave: the steps from `start`, up to `stop` at most."""
+        steps, leg = self.steps, self.steps.leg(start)
+        stop = min(stop, leg.stop)
+        sources = [source for source in self.sources if source.here.group in leg.groups]
+        loads = self._step_bytes(sources, leg.tokens)
         ranges = []  # the bytes in each source's ranges, or 0 to read it directly
-        for source, model in zip(self.sources, self.models, strict=True):
-            whole = stop - start >= self.layout.blocks_for(self.num_tokens)
-            direct = start + model.direct.blocks(stop - start, source.block_bytes, whole)
+        for source in sources:
+            here, cluster = source.here, source.rank.cluster
+            model, load = self.models[cluster], loads[cluster]
+            ids = here.entries * (here.entry_tokens // source.piece if source.piece else 1)
+            stop = min(stop, steps.after(here.group, start, max(1, limits.BLOCKS_PER_CALL // ids)))
+            direct = start + model.direct.blocks(stop - start, load, stop - start >= steps.total)
             if source.calls and not self._staging_pays(source, model, start, direct):
                 ranges.append(0)
                 stop = direct
                 continue
-            if (widest := self.layout.rows * source.widest) > source.slot_bytes:
+            if (widest := source.widest) > source.slot_bytes:
                 raise SlotTooSmallError(
                     f"one block of one tensor is {widest} bytes, but an eighth of the smaller "
                     f"staging area is {source.slot_bytes}; raise staging_bytes on both sides"
@@ -94,36 +102,86 @@ class Planner(Struct):
             ranges.append(self._range_bytes(source, model))
             # With at least two tensors to a range, no range is much smaller than it may be.
             most = max(1, ranges[-1] // (widest * min(2, len(source.cut_pairs))))
-            stop = start + min(most, model.staged.blocks(stop - start, source.block_bytes))
-        reads = [
-            self._staged(source, start, stop, nbytes)
-            if nbytes
-            else self._direct(source, start, stop)
-            for source, nbytes in zip(self.sources, ranges, strict=True)
-        ]
+            paced = start + model.staged.blocks(stop - start, load)
+            stop = min(paced, steps.after(here.group, start, most))
+        reads: list[DirectRead | StagedRead] = []
+        for source, nbytes in zip(sources, ranges, strict=True):
+            theirs, mine = self.rows(source, start, stop)
+            if mine.count > 0:
+                way = StagedRead(source, theirs, mine, nbytes) if nbytes else None
+                reads.append(way or _direct(source, theirs, mine))
         return Wave(start, stop, reads)
+
+    def large(self, start: int, stop: int) -> bool:
+        """Whether some steps are more than the first link moves in a moment."""
+        first, block = self.sources[0].rank.cluster, self.steps.block
+        return stop - start > 1 and self.models[first].small_bytes < sum(
+            source.block_bytes * (block(source.here.group, stop) - block(source.here.group, start))
+            for source in self.sources
+            if source.rank.cluster == first
+        )
+
+    def _step_bytes(self, sources: Sequence[Source], tokens: int) -> dict[int, int]:
+        """What each rank supplies of one step of so many tokens."""
+        loads, groups = dict.fromkeys(self.models, 0), self.layout.cache_groups
+        for source in sources:
+            size = groups[source.here.group].block_size or tokens
+            loads[source.rank.cluster] += max(1, int(source.block_bytes * tokens / size))
+        return loads
+
+    def rows(self, source: Source, start: int, stop: int) -> Sequence[Selection]:
+        """What the source supplies of some steps: the same rows, there and here."""
+        there, here, (theirs, mine, _) = source.there, source.here, source.columns
+        first = max(self.steps.token(here.group, start), self._first_kept(source))
+        end = self.steps.token(here.group, stop)
+        tokens = range(first, max(first, end - end % self.steps.groups[here.group].row_tokens))
+        sides = (there, theirs, self.src[there.group]), (here, mine, self.dst[here.group])
+        if source.piece:
+            return common_rows(sides, tokens, source.piece)
+        return rows_of(*sides[0], tokens), rows_of(*sides[1], tokens)
+
+    def _first_kept(self, source: Source) -> int:
+        group = source.rank.layout.cache_groups[source.there.group]
+        return group.window and group.blocks_for(self.steps.num_tokens).start * group.block_size
+
+    def blanks(self, stop: int) -> Iterator[Selection]:
+        """The rows in the blocks of the steps before `stop` to which no source gives a meaning.
+
+        Those past the last token are left alone in a cache of one group, where they are only stale.
+        Beside other groups they may be of another dtype, and so read as NaN.
+        """
+        layout, steps = self.layout, self.steps
+        if layout.simple and self.sources[0].rank.layout.simple:
+            return
+        fronts = {
+            pair.mine.tensor: (self._first_kept(source), len(source.rank.layout.cache_groups))
+            for source in self.sources
+            for pair in source.cut_pairs
+        }
+        for tiling, cuts in layout.whole_tensors.items():
+            number, size = tiling.group, layout.cache_groups[tiling.group].block_size
+            start, end = steps.token(number, steps.first), steps.kept(number, stop) * (size or 1)
+            for front in dict.fromkeys(fronts.get(cut.tensor) for cut in cuts):
+                some = tuple(cut for cut in cuts if fronts.get(cut.tensor) == front)
+                gaps = [range(start, min(front[0], end) if front else end)]
+                if front and size and max(front[1], len(layout.cache_groups)) > 1:
+                    gaps.append(range(steps.num_tokens, end))
+                for tokens in filter(None, gaps):
+                    yield from blank_rows(tiling, some, self.dst[number], tokens)
 
     def _range_bytes(self, source: Source, model: LinkModel) -> int:
         """An engine's ranks share our area as one, so that a frozen engine cannot hold it all."""
         rank = source.rank
         theirs = AreaSize(rank.staging_bytes, rank.page_bytes).part_bytes
         there = min(theirs, model.share // PARTS) if PAGES in rank.features else source.slot_bytes
-        return max(1, min(there, self.area.part_bytes // len(self.sources)))
-
-    def _pairs(self, start: int, stop: int) -> list[tuple[int, int]]:
-        # The library merges neighbours, but only in the order given.
-        return sorted(zip(self.src[start:stop], self.dst[start:stop], strict=True))
-
-    def _direct(self, source: Source, start: int, stop: int) -> DirectRead:
-        pairs = self._pairs(start, stop)
-        reads = len(_runs(pairs)) * sum(count for _, count in source.pages)
-        return DirectRead(source, pairs, len(pairs) * source.block_bytes, reads)
+        return max(1, min(there, self.area.part_bytes // len(self.models)))
 
     def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
-        if not model.curve or self.layout.rows * source.widest > source.slot_bytes:
+        if not model.curve or source.widest > source.slot_bytes:
             return False
-        blocks = stop - start
-        nbytes, tensors = blocks * source.block_bytes, len(source.cut_pairs)
+        theirs, mine = self.rows(source, start, stop)
+        blocks, tensors = len(mine.blocks), len(source.cut_pairs)
+        nbytes = blocks * source.here.rows * source.columns[2][-1]
 
         def lost(runs: dict[int, int]) -> float:
             return blocks * source.extra_ids * PER_ID + sum(
@@ -137,19 +195,25 @@ class Planner(Struct):
         ranges = -(-nbytes // self._range_bytes(source, model))
         price = self.copy_cost.staging(nbytes, blocks, tensors, ranges)
         price += ranges * loss(model.curve, nbytes // ranges)
+        if not source.merges:
+            return lost({1: blocks}) > price
         # Blocks that lie at unlike distances cannot be in one run, which is quick to see.
-        runs = len(set(map(operator.sub, self.src[start:stop], self.dst[start:stop])))
+        runs = len(set(map(operator.sub, theirs.blocks, mine.blocks)))
         if lost({blocks // runs: runs}) > 2 * price:
             return True
-        return lost(Counter(_runs(self._pairs(start, stop)))) > price
+        return lost(Counter(_runs(_pairs(theirs, mine)))) > price
 
-    def _staged(self, source: Source, start: int, stop: int, range_bytes: int) -> StagedRead:
-        mine, their_rows = self.layout, source.rank.layout.rows
-        first = start * mine.rows
-        end = stop if mine.opaque else min(stop * mine.rows, self.num_tokens)
-        src = self.src[first // their_rows : -(-end // their_rows)]
-        dst = self.dst[start:stop]
-        return StagedRead(source, src, first % their_rows, dst, end - first, range_bytes)
+
+def _pairs(theirs: Selection, mine: Selection) -> list[tuple[int, int]]:
+    # The library merges neighbours, but only in the order given.
+    return sorted(zip(theirs.blocks, mine.blocks, strict=True))
+
+
+def _direct(source: Source, theirs: Selection, mine: Selection) -> DirectRead:
+    pairs = _pairs(theirs, mine)
+    runs = len(_runs(pairs) if source.merges else pairs)
+    nbytes = len(pairs) * source.here.rows * source.columns[2][-1]
+    return DirectRead(source, pairs, nbytes, runs * sum(count for _, count in source.pages))
 
 
 def _runs(pairs: list[tuple[int, int]]) -> list[int]:

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from msgspec import Struct
 
+from pdkv.cache.layout import Tables
+from pdkv.cache.tables import as_given
 from pdkv.control.messages import Reader, Refusal, refuse
 from pdkv.core.runtime.kernel import Signal, Timer
 from pdkv.status import Status
@@ -19,7 +22,7 @@ class Released:
     """
 
     request_id: str
-    blocks: list[int]
+    blocks: list[Any]
     reason: str
 
 
@@ -89,42 +92,82 @@ class Readers(Struct):
     def all_done(self) -> bool:
         return len(self.seats) == self.limit and self.all_left
 
-    @property
-    def result(self) -> str:
-        return "pulled" if self.ever_claimed else "discarded"
-
 
 class OfferState(Enum):
-    WRITING = "its `ready` event has not passed, so claims wait"
-    OPEN = "it may be claimed and read"
+    OPEN = "it may be claimed, and read up to its frontier"
     REVOKED = "only those who have claimed it may still read"
+    VACANT = "its blocks were taken back, and its readers wait for a new offer of its name"
+
+
+class Terms(Struct):
+    """An offer as the caller has made it. `extend` changes the tables and what is written."""
+
+    request_id: str
+    tables: Tables
+    num_tokens: int
+    written: int
+    grows: bool = False
+    nested: bool = False  # the caller gave a list of tables
+    readers: int | None = 1
+    ready: object = None
+    identity: dict[str, str] = {}
+    linger: float = 0.0
+    name: str = ""
+    invitation: tuple[str, str] | None = None  # an address and an id
+    attachment: bytes = b""
 
 
 class Offer(Struct):
-    request_id: str
-    blocks: list[int]
+    """A new offer of the same KV under the same name keeps the ticket, in the next `epoch`."""
+
+    terms: Terms
     ticket: Ticket
     needs: tuple[str, ...]  # features without which a reader would misread it
     readers: Readers
-    made: float
-    expiry: float
-    written: Signal[None]  # set when it is no longer WRITING, or has ended
-    state: OfferState
-    identity: dict[str, str]
+    ended: Signal[None]  # its blocks are the caller's again
+    epoch: int
+    state: OfferState = OfferState.OPEN
+    frontier: int = 0  # it follows `terms.written`, as the caller's events pass
+    made: float = 0.0
+    expiry: float = 0.0
     timer: Timer | None = None
-    ready: object = None  # the event that it is WRITING until
+    changed: Signal[None] | None = None  # what claims wait for, while any does
+    writing: Signal[None] | None = None  # the wait for the caller's latest event
     read_since: float | None = None  # when a reader first could read all of it
+    withdrawn: bool = False  # the caller never got its ticket
+
+    @property
+    def whole(self) -> bool:
+        return self.frontier == self.terms.num_tokens
+
+    def announce(self) -> None:
+        if changed := self.changed:
+            self.changed = None
+            changed.set(None)
+
+    def released(self, reason: str) -> Released:
+        terms = self.terms
+        return Released(terms.request_id, as_given(terms.tables, terms.nested), reason)
 
     @property
     def ending(self) -> str | None:
         """The reason to release it now, if there is one."""
         if self.state is OfferState.REVOKED:
             return None if self.readers.claims else "revoked"
-        return self.readers.result if self.readers.all_done else None
+        return self._result if self.readers.all_done else None
+
+    @property
+    def lingering(self) -> bool:
+        return bool(self.ticket.linger and self.readers.seats) and self.readers.all_left
 
     @property
     def lapse(self) -> str:
         """The reason to release it once its time is up."""
-        if self.state is OfferState.REVOKED:
+        if self.state is not OfferState.OPEN:
             return "revoked"
-        return self.readers.result if self.ticket.linger and self.readers.all_left else "expired"
+        return self._result if self.ticket.linger and self.readers.all_left else "expired"
+
+    @property
+    def _result(self) -> str:
+        left_early = self.terms.grows and not self.whole
+        return "pulled" if self.readers.ever_claimed and not left_early else "discarded"

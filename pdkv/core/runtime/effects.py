@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from pdkv.cache.layout import Selection
 from pdkv.control.messages import RankInfo, Reply, Request
-from pdkv.core.planning.sources import Call
+from pdkv.core.planning.direct import Call
 from pdkv.status import Outcome
 
 
@@ -67,7 +67,9 @@ class DigestTokens(Struct):
 
 
 class Zero(Struct):
-    blocks: list[int]
+    """Each selection is either whole entries, or some rows of one."""
+
+    selections: list[Selection]
 
 
 class TakeBlocks(Struct):

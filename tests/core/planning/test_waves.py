@@ -9,6 +9,7 @@ from pdkv.core.planning import waves as plan
 from pdkv.core.planning.cost import HOST_COPY, CopyCost, LinkModel, Pace, curve_of
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.sources import find_sources
+from pdkv.core.planning.steps import Steps
 from tests.engines import make_cache
 
 AREA = AreaSize.of(128 << 20)
@@ -29,8 +30,8 @@ def waves(workload, path, curve, copy_cost=DEVICE_COPY, *, scattered=True):
     sources = find_sources(layout, [rank], slot_bytes=AREA.slot_bytes, path=path, salt=0)
     src = random.Random(0).sample(range(4 * count), count) if scattered else list(range(count))
     model = LinkModel(pace(), pace(), AREA.nbytes, curve)
-    ends = src, list(range(count)), count * layout.block_size
-    planner = plan.Planner(layout, AREA, copy_cost, sources, [model], *ends)
+    ends = [src], [list(range(count))], Steps(layout.cache_groups, count * layout.block_size, 0)
+    planner = plan.Planner(layout, AREA, copy_cost, sources, {1: model}, *ends)
     start, made = 0, []
     while start < count:
         made.append(planner.wave(start, count))
@@ -59,7 +60,7 @@ def modelled(profile, made, copy_cost):
         if isinstance(read, plan.StagedRead):
             sizes = range_sizes(read)
             seconds += copy_cost.staging(
-                sum(sizes), len(read.dst), len(source.cut_pairs), len(sizes)
+                sum(sizes), len(read.mine.blocks), len(source.cut_pairs), len(sizes)
             )
         else:
             runs = plan._runs(read.pairs)

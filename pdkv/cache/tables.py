@@ -1,0 +1,115 @@
+"""Block tables as callers give them, and as the core keeps them: one list for each group."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from pdkv import _native
+from pdkv.cache.layout import ABSENT, Group, Layout, Tables
+from pdkv.errors import InvalidArgumentError
+from pdkv.parse import invalid, parse_ints
+from pdkv.status import Status
+
+
+def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
+    """Distinct block ids of a cache of `num_blocks`, as plain ints."""
+    ids = blocks.copy() if type(blocks) is list else parse_ints(name, blocks).tolist()
+    try:
+        wrong = _native.mark_blocks(bytearray(num_blocks), ids, True)
+    except TypeError:  # a list of something else, such as NumPy's integers
+        return parse_blocks(name, parse_ints(name, ids), num_blocks)
+    if wrong < 0:
+        return ids
+    block = ids[wrong]
+    if 0 <= block < num_blocks:
+        raise InvalidArgumentError(f"{name}= has block {block} {ids.count(block)} times")
+    raise InvalidArgumentError(
+        f"{name}= has block {block}, but the cache has blocks 0 to {num_blocks - 1}"
+    )
+
+
+def parse_tables(
+    name: str, given: Any, groups: Sequence[Group], described: bool
+) -> tuple[Tables, bool]:
+    """Also says whether the caller gave a list of tables, as only a cache of groups allows."""
+    if not described:
+        return [parse_blocks(name, given, groups[0].num_blocks)], False
+    listed = isinstance(given, list | tuple)
+    nested = len(groups) > 1 or bool(listed and given and _is_table(given[0]))
+    if not nested:
+        return [_parse_table(name, given, groups[0])], False
+    if not listed or len(given) not in (0, len(groups)) or not all(map(_is_table, given)):
+        raise invalid(name, given, f"a list of {len(groups)} block tables, one for each group")
+    tables = [
+        _parse_table(f"{name}[{number}]", given[number] if given else [], group)
+        for number, group in enumerate(groups)
+    ]
+    taken: dict[int, set[int]] = defaultdict(set)
+    for group, table in zip(groups, tables, strict=True):
+        if twice := taken[group.pool].intersection(table) - {ABSENT}:
+            raise InvalidArgumentError(
+                f"{name}= has block {min(twice)} in two groups that are views of the same memory"
+            )
+        taken[group.pool].update(table)
+    return tables, True
+
+
+def _is_table(entry: object) -> bool:
+    return isinstance(entry, Sequence) or bool(getattr(entry, "ndim", 0))
+
+
+def _parse_table(name: str, given: Any, group: Group) -> list[int]:
+    if not group.num_blocks:  # this device holds no layer of it, so any ids will do
+        return [ABSENT if at is None else at for at in given]
+    if group.window and isinstance(given, list | tuple):
+        ids = iter(parse_blocks(name, [at for at in given if at is not None], group.num_blocks))
+        return [ABSENT if at is None else next(ids) for at in given]
+    table = parse_blocks(name, given, group.num_blocks)
+    if group.state and len(table) > 1:
+        raise InvalidArgumentError(f"{name}= has {len(table)} blocks, but a state is in one")
+    return table
+
+
+def as_given(tables: Tables, nested: bool) -> list[Any]:
+    """Tables in the form in which the caller gave them."""
+    shown = [[None if at == ABSENT else at for at in x] if ABSENT in x else x for x in tables]
+    return shown if nested else shown[0]
+
+
+def common_groups(layouts: Sequence[Layout]) -> tuple[Group, ...]:
+    """An engine's groups, of which each rank may hold only some."""
+    common = []
+    for each in zip(*(layout.cache_groups for layout in layouts), strict=True):
+        held = [group for group in each if group.num_blocks] or each
+        least = min(group.num_blocks for group in held)
+        row_tokens = math.gcd(*(group.row_tokens for group in held))
+        common.append(replace(held[0], num_blocks=least, row_tokens=row_tokens))
+    return tuple(common)
+
+
+def shortage(name: str, group: Group, table: list[int], tokens: int, start: int = 0) -> str:
+    """Why a table cannot hold what `group` keeps of `tokens`, from block `start` on; if so."""
+    needed = group.blocks_for(tokens)
+    if len(table) < needed.stop:
+        if group.state:
+            return f"{name}= has no block for the state"
+        size = group.block_size
+        return f"{tokens} tokens need {needed.stop} blocks of {size}, but {name}= has {len(table)}"
+    start = max(start, needed.start)
+    if group.window and ABSENT in table[start : needed.stop]:
+        return (
+            f"entry {table.index(ABSENT, start)} of {name}= is None, but the window of "
+            f"{group.window} tokens needs every entry from {start} on"
+        )
+    return ""
+
+
+def check_written(tables: Tables, groups: Sequence[Group], written: int, whole: bool) -> None:
+    """An offer's tables must hold what is written. Windows and state matter only at the end."""
+    for number, (group, table) in enumerate(zip(groups, tables, strict=True)):
+        name = f"blocks[{number}]" if len(groups) > 1 else "blocks"
+        if (whole or group.prefix) and (cause := shortage(name, group, table, written)):
+            raise InvalidArgumentError(cause, status=Status.SEQ_LEN_OVER_LIMIT)

@@ -1,0 +1,87 @@
+"""Which rows of a tensor hold some tokens, on one side or on both."""
+
+import functools
+import math
+
+import numpy as np
+
+from pdkv.cache.layout import Cut, Selection, Split, Tiling
+
+
+def rows_of(tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range) -> Selection:
+    """The rows that a device holds of `tokens`. A state is all the rows of its one block."""
+    if not tiling.row_tokens:
+        return Selection(cuts, table[:1], 0, tiling.rows)
+    start, stop = tokens.start, tokens.stop
+    if tiling.split.size > 1:
+        start, stop = tiling.split.held(start), tiling.split.held(stop)
+    return _rows(tiling, cuts, table, start // tiling.row_tokens, tiling.rows_in(stop))
+
+
+def _rows(
+    tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], start: int, stop: int
+) -> Selection:
+    rows, entries = tiling.rows, tiling.entries
+    first, last = start // rows, -(-stop // rows)
+    if entries == 1:
+        listed = table[first:last]
+    else:
+        listed = [table[at // entries] * entries + at % entries for at in range(first, last)]
+    return Selection(cuts, listed, start % rows, stop - start)
+
+
+def blank_rows(
+    tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range
+) -> list[Selection]:
+    """The rows that no token before `tokens` fills, as whole entries and as parts of one."""
+    rows, (size, held) = tiling.rows, (tiling.row_tokens, tiling.split.held)
+    start, stop = (
+        (tiling.rows_in(held(tokens.start)), held(tokens.stop) // size) if size else (0, rows)
+    )
+    inner = min(stop, start + -start % rows)
+    outer = max(inner, stop - stop % rows)
+    parts = (start, inner), (inner, outer), (outer, stop)
+    return [_rows(tiling, cuts, table, *part) for part in parts if part[0] < part[1]]
+
+
+def piece_tokens(theirs: Tiling, mine: Tiling) -> int:
+    """The longest runs of tokens that lie together on both sides; 0 if they are split alike."""
+    if theirs.split[1:] == mine.split[1:]:
+        return 0
+    runs = [each.split.run for each in (theirs, mine) if each.split.size > 1]
+    return math.gcd(theirs.entry_tokens, mine.entry_tokens, *runs)
+
+
+@functools.lru_cache(1024)
+def share(theirs: Split, mine: Split) -> float:
+    """Of the tokens that we hold, the part that they hold too."""
+    if theirs[1:] == mine[1:]:
+        return float(theirs == mine)
+    period = math.lcm(theirs.size * theirs.run, mine.size * mine.run)
+    starts = np.arange(0, period, math.gcd(theirs.run, mine.run))
+    return float(_holds(theirs, starts[_holds(mine, starts)]).mean())
+
+
+def _holds(split: Split, tokens: np.ndarray) -> np.ndarray:
+    holds: np.ndarray = tokens // split.run % split.size == split.rank
+    return holds
+
+
+def common_rows(
+    sides: tuple[tuple[Tiling, tuple[Cut, ...], list[int]], ...], tokens: range, piece: int
+) -> list[Selection]:
+    """For sides that are split differently: on each, the rows of `tokens` that all of them hold."""
+    starts = np.arange(tokens.start, tokens.stop, piece)
+    for tiling, _, _ in sides:
+        starts = starts[_holds(tiling.split, starts)]
+    row_tokens = sides[0][0].row_tokens
+    rows, count = piece // row_tokens, 0
+    if len(starts):  # the last piece may be cut short
+        count = (len(starts) - 1) * rows + sides[0][0].rows_in(min(piece, tokens.stop - starts[-1]))
+    found = []
+    for tiling, cuts, table in sides:
+        (_, size, run), block_tokens = tiling.split, tiling.entry_tokens * tiling.entries
+        block, token = np.divmod(starts // (size * run) * run + starts % run, block_tokens)
+        ids = (np.array(table, int)[block] * block_tokens + token) // piece
+        found.append(Selection(cuts, ids.tolist(), 0, int(count), rows * (rows < tiling.rows)))
+    return found

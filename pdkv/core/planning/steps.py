@@ -1,0 +1,98 @@
+"""A pull as a row of steps, which its waves take in order.
+
+The prefix groups come first, and go together in token order. A step is there the largest number of
+tokens that divides all their block sizes, and each group moves the blocks that end within a wave.
+Every window and state then follows by itself, with a step for each block. So in a cache of one
+prefix group, a step is a block.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pdkv.cache.layout import Group, Tables
+from pdkv.cache.tables import shortage
+
+
+class Leg(NamedTuple):
+    """The steps from `start` to `stop`, each of `tokens`, which move the same groups."""
+
+    groups: tuple[int, ...]
+    start: int
+    stop: int
+    tokens: int
+    first_token: int
+
+
+class Steps:
+    """The caller has what lies before step `first`."""
+
+    __slots__ = ("_leg_of", "_skip", "divisible", "first", "groups", "legs", "num_tokens", "total")
+
+    def __init__(self, groups: Sequence[Group], num_tokens: int, skip_tokens: int) -> None:
+        self.groups, self.num_tokens, self._skip = groups, num_tokens, skip_tokens
+        prefix = tuple([number for number, group in enumerate(groups) if group.prefix])
+        size = math.gcd(*[groups[number].block_size for number in prefix]) or num_tokens or 1
+        at = -(-num_tokens // size) if prefix else 0
+        self.legs = [Leg(prefix, 0, at, size, 0)]
+        self._leg_of = dict.fromkeys(prefix, self.legs[0])
+        self.divisible = len(prefix) == len(groups)  # or else it is all or nothing
+        for number, group in enumerate(() if self.divisible else groups):
+            if not group.prefix:
+                tokens, blocks = group.block_size or num_tokens or 1, group.blocks_for(num_tokens)
+                start = min(max(blocks.start, skip_tokens // tokens), blocks.stop)
+                leg = Leg((number,), at, at := at + blocks.stop - start, tokens, start * tokens)
+                self.legs.append(self._leg_of.setdefault(number, leg))
+        self.total = at
+        self.first = at if skip_tokens >= num_tokens else skip_tokens // size
+
+    def leg(self, step: int) -> Leg:
+        return next(leg for leg in self.legs if step < leg.stop)
+
+    def token(self, group: int, step: int) -> int:
+        """The group's first token that the steps before `step` have not moved."""
+        _, start, stop, tokens, first_token = self._leg_of[group]
+        if step >= stop:
+            return self.num_tokens
+        token = first_token + max(0, step - start) * tokens
+        return token - token % (self.groups[group].block_size or tokens)
+
+    def block(self, group: int, step: int) -> int:
+        """The same, as an entry of its table."""
+        token, each = self.token(group, step), self.groups[group]
+        return -(-(token - token % each.row_tokens) // (each.block_size or self.num_tokens or 1))
+
+    def after(self, group: int, step: int, blocks: int) -> int:
+        """The step by which the group has moved so many more blocks."""
+        tokens, size = self._leg_of[group].tokens, self.groups[group].block_size
+        ratio = max(1, size // tokens)
+        return step - step % ratio + blocks * ratio
+
+    def below(self, written: int) -> int:
+        """The steps that need no more than the first `written` tokens."""
+        return self.total if written >= self.num_tokens else written // self.legs[0].tokens
+
+    def within(self, tables: Tables) -> int:
+        """The steps that the tables have room for."""
+        room = self.total
+        for number, (group, table) in enumerate(zip(self.groups, tables, strict=True)):
+            if shortage("", group, table, self.num_tokens, self.block(number, self.first)):
+                fits = len(table) * group.block_size // self.legs[0].tokens
+                room = min(room, fits if self.divisible else 0)
+        return room
+
+    def loaded(self, step: int) -> int:
+        """The tokens that are in place when the steps before `step` are."""
+        if step == self.total:
+            return self.num_tokens
+        if self.divisible:
+            return min([self.token(number, step) for number in self.legs[0].groups])
+        sizes = [group.block_size for group in self.groups if not group.state]
+        return min([self._skip // size * size for size in sizes], default=0)
+
+    def kept(self, group: int, step: int) -> int:
+        """The entries of its table that count when the steps before `step` do."""
+        if step == self.total or not self.divisible:
+            return self.block(group, step if step == self.total else self.first)
+        enough = -(-self.loaded(step) // self.groups[group].block_size)
+        return max(enough, self.block(group, self.first))

@@ -1,0 +1,70 @@
+"""Makes an offer and its ticket from a caller's terms. It changes nothing, so any thread may."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from pdkv.cache.layout import ABSENT
+from pdkv.control.messages import GROUPS
+from pdkv.core import limits
+from pdkv.core.policy import Action
+from pdkv.core.prompt.offer import Offer, OfferState, Readers, Terms
+from pdkv.core.runtime.kernel import Signal
+from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
+from pdkv.identity import hint
+from pdkv.status import Status
+from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
+
+if TYPE_CHECKING:
+    from pdkv.core.prompt.desk import Desk
+
+_ANY_NUMBER = 65536  # of readers, for an offer that lingers
+
+
+def draft(desk: "Desk", existing: Mapping[str, Offer], terms: Terms, prompt: PromptDigest) -> Offer:
+    """A new offer, or the shared prefix that it repeats."""
+    runtime, readers = desk.runtime, _ANY_NUMBER if terms.linger else terms.readers
+    if first := existing.get(terms.request_id):
+        if readers is not None or first.readers.limit is not None:
+            raise InvalidArgumentError(
+                f"request {terms.request_id!r} is already on offer; use a new id, or wait for "
+                "released()",
+                status=Status.REPEAT_REQUEST,
+            )
+        reuse = runtime.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
+        same = _same_kv(first, terms, prompt) and first.terms.tables == terms.tables
+        if first.state is OfferState.REVOKED or not (reuse and same):
+            raise InvalidArgumentError(
+                f"the shared prefix {terms.request_id!r} exists and cannot be reused for this "
+                "offer; revoke it and wait for released(), or use a new id",
+                status=Status.PREFIX_ALREADY_EXIST,
+            )
+        return first
+    if len(existing) >= limits.OFFERS:
+        raise AgentUnhealthyError(
+            f"{limits.OFFERS} offers are open, which is the limit; wait for released()",
+            reason="overloaded",
+            details={"offers_open": len(existing)},
+        )
+    before = desk.directory.offers.get(terms.name)
+    if before and before.state is not OfferState.VACANT:
+        raise InvalidArgumentError(
+            f"request {before.terms.request_id!r} is on offer under that name or invitation",
+            status=Status.REPEAT_REQUEST,
+        )
+    if before and before.readers.limit == readers and _same_kv(before, terms, prompt):
+        ticket, epoch = before.ticket, before.epoch + 1
+    else:
+        name, tokens, epoch = runtime.fresh_id(), terms.num_tokens, 0
+        names = TICKET_VERSION, desk.address, desk.incarnation, name
+        signed = tokens, desk.lease, readers is None, prompt.digest(name, tokens)
+        ticket = Ticket(*names, *signed, identity=hint(terms.identity, name), linger=terms.linger)
+    # A window that is still growing may lose its first entries.
+    gaps = desk.groups[0].window and (terms.grows or ABSENT in terms.tables[0])
+    needs = (GROUPS,) if gaps or not desk.plain else ()
+    return Offer(terms, ticket, needs, Readers(readers), Signal(runtime), epoch)
+
+
+def _same_kv(offer: Offer, terms: Terms, prompt: PromptDigest) -> bool:
+    ticket = offer.ticket
+    new = terms.num_tokens, prompt.digest(ticket.offer, terms.num_tokens), terms.identity
+    return new == (ticket.num_tokens, ticket.digest, offer.terms.identity)

@@ -1,0 +1,213 @@
+"""Offers that are found by name, or delivered on an invitation."""
+
+import json
+
+import pytest
+
+import pdkv
+from pdkv import InvalidArgumentError, OfferName, Status
+from pdkv.core import limits
+from tests.agents.test_growing import IMPATIENT, arrives, reuse, write
+from tests.engines import eventually
+from tests.sides import BLOCKS, ELSEWHERE, INTO, TOKENS, Decode, Prompt
+
+PROMPT = list(range(TOKENS))
+
+
+def room(prompt, name="room", num_tokens=TOKENS):
+    return OfferName(prompt.address, name, num_tokens)
+
+
+def asked_for(prompt, count=1):
+    eventually(lambda: prompt.stats()["names_awaited"] == count)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_reader_may_ask_before_or_after_the_offer_is_made(prompt, decode, early):
+    if early:
+        pull = decode.pull(room(prompt), into=INTO, tokens=PROMPT)
+        asked_for(prompt)
+    prompt.put(name="room", tokens=PROMPT, attachment=b"more")
+    pull = pull if early else decode.pull(room(prompt), into=INTO, tokens=PROMPT)
+    assert decode.sound(pull).attachment == b"more"
+    assert prompt.ends() == {"req": "pulled"}
+
+
+@pytest.mark.parametrize("again", ["req", "another id"])
+def test_a_reader_follows_a_new_offer_and_reads_nothing_twice(prompt, decode, again):
+    first = prompt.offer("req", [], TOKENS, written=0, name="room")
+    pull = decode.pull(room(prompt), into=INTO)
+    write(prompt, 17)
+    arrives(decode, 16)
+    prompt.revoke("req", now=True)
+    reuse(prompt)
+    assert prompt.ends() == {"req": "revoked"}
+    assert prompt.offer(again, [], TOKENS, written=0, name="room") == first
+    for stop in (8, TOKENS):
+        prompt.prefill("req", ELSEWHERE, stop)
+        prompt.extend(again, ELSEWHERE, written=stop)
+    result = decode.sound(pull)
+    assert (result.ok, result.nbytes) == (True, 8 * decode.cache.block_bytes)
+    assert prompt.ends() == {again: "pulled"}
+
+
+@pytest.mark.parametrize("terms", [{"tokens": PROMPT[::-1]}, {"identity": {"weights": "v2"}}])
+def test_it_does_not_follow_one_for_other_kv(prompt, decode, terms):
+    pull = decode.pull(prompt.put(written=9, name="room"), into=INTO)
+    arrives(decode, 8)
+    prompt.revoke("req", now=True)
+    prompt.put("other", ELSEWHERE, name="room", **terms)
+    assert decode.sound(pull).loaded_tokens == 8
+
+
+def test_an_abort_fails_those_who_wait_and_those_who_come_later(prompt, decode):
+    pull = decode.pull(prompt.put(written=9, name="room"), into=INTO)
+    arrives(decode, 8)
+    prompt.revoke("req", now=True)
+    prompt.revoke("req")
+    assert decode.sound(pull).loaded_tokens == 8
+    assert "the offer is revoked" in decode.load(room(prompt)).message
+    prompt.put(name="room")
+    assert decode.load(room(prompt)).ok
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "terms"),
+    [(TOKENS, {}), (TOKENS, {"tokens": PROMPT[::-1]}), (TOKENS - 1, {"tokens": PROMPT})],
+)
+def test_a_guessed_name_opens_nothing_and_spends_nothing(prompt, decode, num_tokens, terms):
+    prompt.put(name="room", tokens=PROMPT)
+    result = decode.load(room(prompt, num_tokens=num_tokens), **terms)
+    assert (result.status, result.nbytes) == (Status.KV_CACHE_NOT_EXIST, 0)
+    assert decode.stats()["refused_tickets"] == {"other_tokens": 1}
+    assert decode.load(room(prompt), tokens=PROMPT).ok
+
+
+def test_a_name_serves_one_offer_at_a_time(prompt):
+    prompt.put(name="room")
+    with pytest.raises(InvalidArgumentError, match="'req' is on offer under that name"):
+        prompt.offer("other", ELSEWHERE, TOKENS, name="room")
+
+
+def test_a_reader_that_has_every_token_still_gets_the_attachment(prompt, decode):
+    prompt.offer("req", [], TOKENS, written=0, name="room")
+    pull = decode.pull(room(prompt), into=INTO, skip_tokens=TOKENS)
+    eventually(lambda: prompt.claimed("req"))
+    write(prompt, TOKENS, attachment=b"more")
+    assert (pull.result().attachment, pull.result().nbytes) == (b"more", 0)
+
+
+def test_waits_are_bounded_in_time_and_number(keep, monkeypatch):
+    monkeypatch.setattr(limits, "AWAITED_NAMES", 1)
+    policy = IMPATIENT | {"name_timeout": 1.5}
+    prompt, decode = keep(Prompt(policy=policy)), keep(Decode(policy=policy))
+    result = decode.load(room(prompt))
+    assert result.status is Status.WAIT_PROC_TIMEOUT and "has not been made" in result.message
+    asked_for(prompt, 0)
+    prompt.put(name="room")
+    prompt.revoke("req", now=True)
+    asked_for(prompt, 0)
+    monkeypatch.setattr(limits, "AWAITED_NAMES", 0)
+    assert "readers wait for names" in decode.load(room(prompt, "another")).message
+
+
+def test_a_wait_ends_with_its_pull_or_its_prompt_side(prompt, decode):
+    cancelled, orphan = (decode.pull(room(prompt), into=each) for each in (INTO, ELSEWHERE))
+    asked_for(prompt, 2)
+    cancelled.cancel()
+    assert cancelled.result().status is Status.REQUEST_ALREADY_COMPLETED
+    prompt.close()
+    assert orphan.result().recompute == range(TOKENS)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        OfferName(7, "room", 4),
+        OfferName("127.0.0.1", "room", 4),
+        OfferName("127.0.0.1:99999", "room", 4),
+        OfferName("{}", "", 4),
+        OfferName("{}", None, 4),
+        OfferName("{}", "room", 0),
+    ],
+)
+def test_a_malformed_name_is_a_result_and_no_exception(prompt, decode, name):
+    address = prompt.address if name.address == "{}" else name.address
+    result = decode.load(OfferName(address, name.name, name.num_tokens))
+    assert result.status is Status.PARAM_INVALID and not decode.links
+
+
+def test_only_an_allowed_address_is_dialled(keep, prompt):
+    port = int(prompt.address.partition(":")[2])
+    prompt.put(name="room")
+    refused = keep(Decode(allow_dial=f"127.0.0.0/8:{port - 1}"))
+    assert "allow_dial" in refused.load(room(prompt)).message and not refused.links
+    allowed = keep(Decode(allow_dial=[f"localhost:{port}"]))
+    assert allowed.load(OfferName(f"localhost:{port}", "room", TOKENS)).ok
+
+
+@pytest.mark.parametrize(
+    ("rules", "host", "port", "allowed"),
+    [
+        (None, "127.0.0.2", 80, True),
+        (None, "192.0.2.1", 80, False),
+        ([], "127.0.0.1", 80, False),
+        ("192.0.2.0/24, *.svc:80-81", "192.0.2.9", 1, True),
+        ('["192.0.2.0/24", "*.svc:80-81"]', "Proxy.ns.svc", 81, True),
+        ("192.0.2.0/24 *.svc:80-81", "proxy.svc", 82, False),
+        ("*.svc", "a.test/#.svc", 80, False),
+        ("*.svc", "proxy.svc.test", 80, False),
+        ("127.0.0.0/8", "localhost", 80, False),
+        ("127.0.0.0/8", "0x7f.1", 80, False),
+    ],
+)
+def test_the_rules_of_allow_dial(rules, host, port, allowed):
+    assert pdkv.Settings.load(allow_dial=rules).allows(host, port) == allowed
+
+
+def test_an_agent_on_a_network_allows_nothing_unless_told():
+    assert not pdkv.Settings.load(listen="192.0.2.1:0", secret="s").allows("127.0.0.1", 80)
+    for wrong in ("*", "192.0.2.1/24", "http://a.test", "a.test:0", 5):
+        with pytest.raises(InvalidArgumentError, match="allow_dial"):
+            pdkv.Settings.load(allow_dial=wrong)
+
+
+@pytest.mark.parametrize("secret", [None, "open sesame"])
+def test_an_invitation_brings_the_ticket_which_outlives_a_preemption(keep, secret):
+    prompt, decode = keep(Prompt(secret=secret)), keep(Decode(secret=secret))
+    holder = keep(pdkv.TicketHolder(secret=secret))
+    invitation = json.loads(json.dumps(holder.invite()))
+    assert holder.delivered(invitation) is None
+    prompt.offer("req", [], TOKENS, written=0, invitation=invitation)
+    ticket = eventually(lambda: holder.delivered(invitation))
+    prompt.revoke("req", now=True)
+    prompt.put(invitation=invitation)
+    assert decode.load(ticket).ok
+    holder.discard(invitation)
+    eventually(lambda: holder.delivered(invitation) is None and not holder.stats()["holds"])
+
+
+@pytest.mark.parametrize("when", ["before", "after", "preempted"])
+def test_a_discarded_invitation_ends_its_offer_in_mid_prefill(prompt, decode, when):
+    invitation = decode.invite()
+    if when != "before":
+        prompt.offer("req", [], TOKENS, written=0, invitation=invitation)
+        eventually(lambda: decode.delivered(invitation))
+    if when == "preempted":
+        prompt.revoke("req", now=True)
+        prompt.ends()
+    decode.discard(invitation)
+    if when != "after":
+        prompt.offer("req", [], TOKENS, written=0, invitation=invitation)
+    assert prompt.ends()["req"] in ("discarded", "revoked")
+
+
+def test_an_invitation_that_was_altered_is_not_dialled(keep, vacant):
+    prompt, holder = keep(Prompt(secret="a")), keep(pdkv.TicketHolder(secret="a"))
+    for wrong, words in (
+        (holder.invite() | {"address": vacant}, "not signed"),
+        (keep(pdkv.TicketHolder(secret="b")).invite(), "not signed"),
+        ({"address": "here"}, "malformed invitation"),
+    ):
+        with pytest.raises(InvalidArgumentError, match=words):
+            prompt.offer("req", BLOCKS, TOKENS, invitation=wrong)

@@ -1,0 +1,109 @@
+"""Offers that grow chunk by chunk, are preempted, and are found by name or delivered."""
+
+from types import SimpleNamespace
+
+from pdkv.core.prompt.offer import Terms
+from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
+from tests.simulation.world import require
+
+
+def prompt_of(request):
+    return PromptDigest(None, str(request).encode())
+
+
+class Prefill:
+    """`terms` may have a name or an invitation, under which it is offered again if preempted."""
+
+    def __init__(self, engine, request, num_tokens, deliver=lambda _: None, **terms):
+        self.engine, self.world, self.process = engine, engine.world, engine.desk
+        self.request, self.num_tokens, self.terms = request, num_tokens, terms
+        self.process.step(self._start, deliver)
+
+    def _start(self, deliver=lambda _: None):
+        engine, request = self.engine, self.request
+        if str(request) in engine.offers or not (tables := engine.take(request, self.num_tokens)):
+            return
+        terms = Terms(str(request), tables, self.num_tokens, 0, True, engine.hybrid, **self.terms)
+        offer = engine.enter(terms, prompt_of(request))
+        self.world.after(0, deliver, offer.ticket)
+        self._later(self._chunk, offer, tables, 0)
+
+    def _later(self, action, *arguments):
+        seconds = self.world.random.random() * self.world.random.choice((0.002, 0.02))
+        self.world.after(seconds, self.process.step, action, *arguments)
+
+    def _chunk(self, offer, tables, start):
+        """After the last chunk too it may be preempted, which is when a window or state is read."""
+        engine, world, desk = self.engine, self.world, self.process.node.desk
+        if offer.ended.done:
+            return
+        if world.chance(0.15):
+            world.seen["preempted"] += 1
+            desk.revoke(str(self.request), now=True)
+            require(str(self.request) not in engine.offers, "no leak", "a revoke that waits")
+            if world.chance(0.1):
+                self._later(desk.revoke, str(self.request))
+            elif self.terms and world.random.random() < 0.5:
+                self._start()
+            elif self.terms:
+                self._later(self._start)
+        elif start < self.num_tokens:
+            stop = min(self.num_tokens, start + world.random.randint(1, 9))
+            event = SimpleNamespace(passed=False)
+
+            def write():
+                event.passed = True
+                if self.process.alive:
+                    engine.write(self.request, tables, self.num_tokens, start, stop)
+
+            ready = event if engine.single and world.random.random() < 0.5 else None
+            world.after(world.random.random() * 0.01, write) if ready else write()
+            desk.extend(offer, tables, stop, ready, b"%d" % self.request)
+            self._later(self._chunk, offer, tables, stop)
+
+
+def grow(fleet, prompt, request, num_tokens):
+    """One request, behind one of three kinds of router."""
+    world, random = fleet.world, fleet.world.random
+    decode = random.choice(fleet.decodes)
+    router = "ticket" if decode.old else random.choice(("ticket", "name", "name", "invitation"))
+    world.seen[router] += 1
+    if router == "ticket":
+        terms = {"name": str(request)} if random.random() < 0.5 else {}
+        Prefill(prompt, request, num_tokens, lambda x: fleet.route(request, x, 1), **terms)
+    elif router == "name":
+        unknown = Ticket(TICKET_VERSION, prompt.name, "", "", num_tokens, 1.0)
+        for asker in (request, -request) if world.chance(0.1) else (request,):  # or a stranger
+            name = str(request), prompt_of(asker)
+            world.after(random.random() * 0.02, decode.pull, asker, unknown, None, name)
+        start = lambda: Prefill(prompt, request, num_tokens, name=str(request))  # noqa: E731
+        world.after(random.random() * 0.02, start)
+    else:
+        holder = decode.processes[0]
+        holder.step(_invite, prompt, decode, holder, request, num_tokens)
+
+
+def _invite(prompt, decode, holder, request, num_tokens):
+    world, name = prompt.world, holder.node.invitations.invite()
+    terms = {"name": name, "invitation": (holder.address, name)}
+    world.after(0.001, lambda: Prefill(prompt, request, num_tokens, **terms))
+
+    def look(times):
+        if ticket := holder.node.invitations.tickets.get(name):
+            world.after(0, decode.pull, request, ticket)
+            world.after(1, holder.step, holder.node.close_invitation, name)
+        elif times and not world.chance(0.1):
+            world.after(0.003, holder.step, look, times - 1)
+        else:  # the client has left
+            holder.node.close_invitation(name)
+
+    look(20)
+
+
+def check_invitations(fleet, prompt, requests):
+    """In a calm fleet, an offer that nobody waits for any more ends at once."""
+    holder, request = fleet.decodes[0].processes[0], next(requests)
+    if not (prompt.old or holder.old):
+        Prefill(prompt, request, 24, name="gone", invitation=(holder.address, "gone"))
+        fleet.world.run(0.01)
+        require(str(request) not in prompt.offers, "no leak", "an offer for a closed invitation")
