@@ -51,7 +51,7 @@ def monitor(
 ) -> None:
     """Serve engines' health, loads and metrics over HTTP.
 
-    The routes are /health, /live, /v1/loads and /metrics. They ask for no password.
+    The routes are /ready, /health, /live, /v1/loads and /metrics. They ask for no password.
     """
     size = len(agents) if data_parallel_size is None else data_parallel_size
     engines = slice_of(agents, size, engine_start_index, engine_count)

@@ -66,8 +66,8 @@ def _entry(reading: Reading, sections: Collection[str]) -> dict[str, Any]:
     if not reading.ready:  # or an engine that reports no load would look idle
         entry["unhealthy"] = reading.health.reason
     if stats := reading.stats:
-        if stats.num_blocks and stats.block_size:
-            entry["max_total_num_tokens"] = stats.num_blocks * stats.block_size
+        if stats.cache_tokens:
+            entry["max_total_num_tokens"] = stats.cache_tokens
             if "memory" in sections:
                 entry["memory"] = {"token_capacity": entry["max_total_num_tokens"]}
         if "disagg" in sections:

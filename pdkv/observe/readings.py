@@ -12,12 +12,20 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdkv.control.messages import Health, Inspect, Report, outcome_of
+from pdkv.core.health import is_about_a_peer
 from pdkv.driver.client import ControlClient
-from pdkv.parse import Address
+from pdkv.observe.peers import Peer
+from pdkv.parse import Address, WireAddress
 from pdkv.settings import Settings
 from pdkv.status import Outcome, Status
 
 _Count = Annotated[int, Meta(ge=0)]
+_RESTING = ("draining", "sleeping")
+
+
+class LastRefusal(Struct, frozen=True):
+    seconds_ago: float
+    message: str
 
 
 class Stats(Struct, frozen=True):
@@ -53,6 +61,19 @@ class Stats(Struct, frozen=True):
     staging_bytes_used: _Count | None = None
     verified_bytes: _Count | None = None
     verify_mismatches: _Count | None = None
+    version: str = "0.1.0"  # the one release that reports none of the rest
+    features: tuple[str, ...] = ()
+    weights: str | None = None
+    phase_seconds: dict[str, float] = {}
+    phase_latency: dict[str, dict[str, _Count]] = {}
+    refused_tickets: dict[str, _Count] = {}
+    last_refusals: dict[str, LastRefusal] = {}
+    refused_links: dict[str, _Count] = {}
+    peers: dict[WireAddress, Peer] = {}
+
+    @property
+    def cache_tokens(self) -> int | None:
+        return self.num_blocks * self.block_size if self.num_blocks and self.block_size else None
 
     @property
     def pulls_ended(self) -> int:
@@ -83,10 +104,16 @@ class Reading:
     stats: Stats | None = None
     reported: dict[str, Any] | None = None
     pace: Pace | None = None
+    in_service: bool = False  # it has answered, and was not draining or asleep when last alive
 
     @property
     def ready(self) -> bool:
         return not self.health.reason
+
+    @property
+    def routable(self) -> bool:
+        """Whether it should get requests, whatever may be wrong with its peers."""
+        return self.ready or is_about_a_peer(self.health)
 
     @property
     def live(self) -> bool:
@@ -125,18 +152,22 @@ class Observer:
     def _read(self, rank: int) -> Reading:
         address, before = self.engines[rank], self._answered.get(rank)
         (reply,) = self._client.ask([str(address)], Inspect())
+        served = bool(before and before.in_service)
         if not isinstance(reply, Report):
             health = self._explain(address, outcome_of(reply, Report), seen=before is not None)
-            return Reading(rank, address, time.time(), health)
+            return Reading(rank, address, time.time(), health, in_service=served)
         try:
             # MessagePack has values that JSON lacks, such as bytes and NaN.
             details, reported = json.loads(msgspec.json.encode([reply.health.details, reply.stats]))
             stats = msgspec.convert(reported, Stats)
         except (msgspec.ValidationError, TypeError, RecursionError) as error:
             health = Health("incompatible", f"its report cannot be read: {error}")
-            return Reading(rank, address, time.time(), health)
+            return Reading(rank, address, time.time(), health, in_service=True)
         health = msgspec.structs.replace(reply.health, details=details)
-        reading = Reading(rank, address, time.time(), health, stats, reported, _pace(stats, before))
+        # An engine that was drained, and is now closing, has not failed.
+        serves = served if before and health.reason == "dead" else health.reason not in _RESTING
+        pace = _pace(stats, before)
+        reading = Reading(rank, address, time.time(), health, stats, reported, pace, serves)
         self._answered[rank] = reading
         return reading
 

@@ -19,6 +19,9 @@ def application(observer: Observer) -> web.Application:
     async def get_health(_: web.Request) -> web.Response:
         return _verdicts(await read(), lambda reading: reading.ready)
 
+    async def get_ready(_: web.Request) -> web.Response:
+        return _verdicts(await read(), lambda reading: reading.routable)
+
     async def get_live(_: web.Request) -> web.Response:
         return _verdicts(await read(), lambda reading: reading.live)
 
@@ -37,6 +40,7 @@ def application(observer: Observer) -> web.Application:
 
     app = web.Application()
     app.router.add_get("/health", get_health)
+    app.router.add_get("/ready", get_ready)
     app.router.add_get("/live", get_live)
     app.router.add_get("/v1/loads", get_loads)
     app.router.add_get("/metrics", get_metrics)

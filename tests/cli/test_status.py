@@ -4,7 +4,8 @@ import os
 import pty
 import signal
 
-from pdkv.control.messages import Health
+import pdkv
+from pdkv.control.messages import FEATURES, Health
 from tests.observe.tools import NASTY, TAMED, Impostor, run, start
 from tests.remote import Remote
 from tests.sides import ELSEWHERE, INTO, Decode, Prompt
@@ -23,11 +24,15 @@ def test_status_shows_what_has_flowed(keep):
     code, output = run("status", prompt.address, decode.address)
     assert code == 0
     assert rows(output) == [
-        ["prompt", "ready", "1", "1", "2", "0"],
-        ["decode", "ready", "1", "0", "2", "1"],
+        ["prompt", "ready", "1", "1", "2", "0", "0"],
+        ["decode", "ready", "1", "0", "2", "1", "0"],
     ]
     assert f"{decode.address}: 38 tokens loaded, 22 recomputed" in output
     assert "SEQ_LEN_OVER_LIMIT/recompute 1" in output
+    assert output.endswith(
+        f"pdkv {pdkv.__version__}, with features: {', '.join(FEATURES)}\n"
+        f"  weights not named: {prompt.address} {decode.address}\n"
+    )
 
     code, output = run("status", "--json", decode.address)
     (engine,) = json.loads(output)["engines"]
@@ -52,11 +57,26 @@ def test_each_sick_engine_gets_its_reason_and_the_command_fails(keep):
 
 
 def test_a_peers_text_stays_text(keep):
-    peer = keep(Impostor(Health(NASTY, NASTY, {"why": NASTY}), role=NASTY, decisions={NASTY: 1}))
+    link = dict.fromkeys(("open", "pulls", "failed", "busy", "bytes"), 1)
+    link |= {"linked": False, "failure": NASTY, "phases": {NASTY: 1.0}}
+    stats = {"role": NASTY, "version": NASTY, "features": [NASTY], "peers": {"127.0.0.1:1": link}}
+    stats |= {name: {NASTY: 1} for name in ("decisions", "refused_tickets", "refused_links")}
+    stats["last_refusals"] = {NASTY: {"seconds_ago": 1, "message": NASTY}}
+    peer = keep(Impostor(Health(NASTY, NASTY, {"why": NASTY}), weights=NASTY, **stats))
     _, output = run("status", peer.address)
-    assert output.count(TAMED) == 4
+    assert output.count(TAMED) == 12
     for shown in (output, run("status", "--json", peer.address)[1]):
         assert shown.replace("\n", "").isprintable() and "\nforged" not in shown
+
+
+def test_a_large_fleet_shows_its_sick_links_first_and_counts_the_rest(keep):
+    well = {"linked": True, "failure": "", "open": 0, "pulls": 1, "failed": 0, "busy": 0}
+    well |= {"bytes": 1, "phases": {"read": 0.001}}
+    peers = {f"127.0.0.1:{port}": well for port in range(100, 200)}
+    peers["127.0.0.1:199"] = well | {"phases": {"read": 1.0}}
+    _, output = run("status", keep(Impostor(peers=peers)).address)
+    assert output.split("\n\n")[1].splitlines()[1].split()[1:3] == ["127.0.0.1:199", "slow"]
+    assert "and 36 more, of which 0 are in trouble" in output
 
 
 def test_watch_follows_an_engine_until_it_is_interrupted(keep):

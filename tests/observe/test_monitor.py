@@ -2,15 +2,16 @@ import contextlib
 import select
 import socket
 
+import msgspec
 import pytest
 
 import pdkv
-from pdkv.control.messages import Health
+from pdkv.control.messages import Health, Inspect
 from pdkv.sim import Fault, inject
 from tests.engines import eventually
 from tests.observe.tools import NASTY, Impostor, Monitor, run
 from tests.remote import Remote
-from tests.sides import Decode, Prompt
+from tests.sides import Decode, Prompt, shard
 
 
 def test_health_follows_each_engine_and_only_death_fails_live(keep):
@@ -59,14 +60,43 @@ def test_a_dead_rank_fails_live_for_its_engine(keep):
     eventually(lambda: monitor.reasons("/live") == (503, ["rank_missing"]))
 
 
-def test_an_unreachable_peer_fails_health_but_not_live(keep):
+def test_an_unreachable_peer_fails_health_but_not_ready_or_live(keep):
     prompt, decode = keep(Remote(Prompt)), keep(Decode())
     monitor = keep(Monitor(decode))
     decode.link([prompt.address])
     prompt.kill()
     eventually(lambda: monitor.reasons() == (503, ["no_peer_reachable"]))
     assert list(monitor.get("/health")[1]["engines"][0]["details"]["peers"]) == [prompt.address]
-    assert monitor.reasons("/live") == (200, ["no_peer_reachable"])
+    assert monitor.reasons("/live") == monitor.reasons("/ready") == (200, ["no_peer_reachable"])
+    assert decode.load(keep(Prompt()).put()).ok  # the request that only a ready engine gets
+    assert monitor.reasons() == (200, [None])
+
+
+def test_ready_ignores_peers_and_nothing_else(keep):
+    engine = keep(Impostor())
+    monitor, report = keep(Monitor(engine)), engine.replies[Inspect]
+    peers = ("no_peer_reachable", "peer_frozen", "link_stuck", "peer_incompatible")
+    own = ("draining", "sleeping", "dead", "rank_missing", "of a later release")
+    for health, status in (
+        *((Health(reason), 200) for reason in ("", *peers)),
+        *((Health(reason), 503) for reason in own),
+        (Health("stuck_worker", "", {"call": "LinkClusters"}), 200),
+        (Health("stuck_worker", "", {"call": "ReadBlocks"}), 503),
+    ):
+        engine.replies[Inspect] = msgspec.structs.replace(report, health=health)
+        assert monitor.get("/ready")[0] == status, health
+
+
+def test_a_peers_trouble_does_not_hide_a_missing_rank_from_ready(keep):
+    ranks = [keep(Decode(shard(rank, 2, model="a"))) for rank in range(2)]
+    addresses = [rank.address for rank in ranks]
+    monitor = keep(
+        Monitor(keep(pdkv.TicketHolder.for_ranks(addresses, policy={"heartbeat": 0.05})))
+    )
+    assert not ranks[0].load(keep(Prompt({"model": "b"})).put(), request_id="req").ok
+    eventually(lambda: monitor.reasons("/ready") == (200, ["peer_incompatible"]))
+    ranks[1].close()
+    eventually(lambda: monitor.reasons("/ready") == (503, ["rank_missing"]))
 
 
 def test_a_frozen_engine_is_reported_and_a_killed_one_is_dead(keep):

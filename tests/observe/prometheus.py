@@ -1,0 +1,78 @@
+"""Prometheus's own promtool, evaluating queries and the example rules over real scrapes."""
+
+import json
+import re
+import shutil
+import subprocess
+import tempfile
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests import ROOT
+
+RULES = ROOT / "examples/alerts.yml"
+TARGET = {"job": "pdkv", "instance": "monitor"}
+
+
+def promtool(*words, text="", check=True):
+    if not shutil.which("promtool"):
+        pytest.skip("needs promtool, from the prometheus package of Debian or conda-forge")
+    done = subprocess.run(["promtool", *words], input=text, capture_output=True, text=True)
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def scrape(monitor):
+    """Each series as Prometheus names it, with its value and whether it only grows."""
+    series = {}
+    for family in text_string_to_metric_families(monitor.get("/metrics")[1]):
+        for name, labels, value, *_ in family.samples:
+            pairs = ",".join(f"{key}={json.dumps(text)}" for key, text in (labels | TARGET).items())
+            series[f"{name}{{{pairs}}}"] = value, family.type != "gauge"
+    return series
+
+
+def again_and_again(before, after, minutes=20):
+    """A scrape for each minute, as if what happened between these two happened in every one."""
+    step = {
+        name: value - before.get(name, (0,))[0] for name, (value, grows) in after.items() if grows
+    }
+    return [
+        {name: (value + step.get(name, 0) * n, grows) for name, (value, grows) in after.items()}
+        for n in range(minutes)
+    ]
+
+
+def evaluate(scrapes, queries):
+    """The labels of each query's samples, at the last of the scrapes, which are a minute apart."""
+    inputs = [
+        {
+            "series": name,
+            "values": " ".join(f"{at[name][0]:f}" if name in at else "stale" for at in scrapes),
+        }
+        for name in {name: None for at in scrapes for name in at}
+    ]
+    # promtool prints a query's samples only when they are not those expected.
+    never = [{"labels": "never", "value": 0}]
+    checks = [
+        {"expr": query, "eval_time": f"{len(scrapes) - 1}m", "exp_samples": never}
+        for query in queries
+    ]
+    cases = [{"interval": "1m", "input_series": inputs, "promql_expr_test": checks}]
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump({"rule_files": [str(RULES)], "tests": cases}, file)
+        file.flush()
+        output = promtool("test", "rules", file.name, check=False)
+    answers = re.findall(r"^ *got: ?(.*)", output, re.M)
+    assert len(answers) == len(queries), output
+    return [
+        [dict(re.findall(r'(\w+)="([^"]*)"', labels)) for labels in re.findall(r"{(.*?)} ", answer)]
+        for answer in answers
+    ]
+
+
+def alerts(scrapes):
+    """The name and engine of every alert that fires at any time."""
+    (fired,) = evaluate(scrapes, ['max_over_time(ALERTS{alertstate="firing"}[1d])'])
+    return {(labels["alertname"], int(labels["dp_rank"])) for labels in fired}
