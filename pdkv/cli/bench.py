@@ -14,8 +14,8 @@ import pdkv
 import pdkv.sim
 from pdkv.backend import library
 from pdkv.bench import cases, remote, tables
-from pdkv.parse import invalid, is_loopback, parse_address, parse_seconds
-from pdkv.rig import machine
+from pdkv.parse import invalid, parse_address, parse_seconds
+from pdkv.rig import machine, roles
 from pdkv.rig.prompt import Host
 from pdkv.rig.workloads import WORKLOADS, Arrangement
 from pdkv.sim.config import TRANSPORTS
@@ -106,9 +106,8 @@ def bench(**options: Any) -> None:
     peer = options["peer"] and parse_address("--peer", options["peer"])
     given = {name: options[name] for name in _SETTINGS}
     settings = pdkv.Settings.load(**given)
-    if peer and is_loopback(settings.host) and not is_loopback(peer.host):
-        settings._check_reach(str(peer))
-        settings = pdkv.Settings.load(**given | {"listen": f"{remote.address_towards(peer)}:0"})
+    if peer:
+        settings = roles.facing(peer, settings)
     device = options["device"] or ("npu:0" if settings.backend == "ascend" else None)
     if device and not re.fullmatch(r"cpu|npu(:[0-9]+)?", device):
         raise invalid("--device", device, "'cpu' or an NPU, such as 'npu:0'")

@@ -3,19 +3,24 @@
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
 from pdkv.cli.options import peer_options, plain, settings_from
+from pdkv.doctor import other_host
 from pdkv.doctor.ascend import Ascend
 from pdkv.doctor.findings import Finding
 from pdkv.doctor.hardware import acceptance_run
 from pdkv.doctor.host import check_host
 from pdkv.doctor.peer import check_peer
+from pdkv.doctor.report import Report, this_host
+from pdkv.doctor.subject import Place, Subject
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import invalid, parse_address
+from pdkv.parse import Address, invalid, parse_address
+from pdkv.rig.roles import facing
 from pdkv.settings import Settings
 
 _REPORT = Path("pdkv-hardware-report.json")
@@ -24,7 +29,16 @@ _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
 @click.command()
 @click.argument("address", required=False)
-@click.option("--hardware", is_flag=True, help="The acceptance run, on two devices of this host.")
+@click.option(
+    "--hardware",
+    is_flag=True,
+    help="The acceptance run: on two devices of this host, or with ADDRESS, between two hosts.",
+)
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help="With --hardware, be the prompt host: wait here for the other host's run.",
+)
 @click.option(
     "--devices",
     metavar="LIST",
@@ -38,26 +52,39 @@ _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 )
 @peer_options
 def doctor(
-    address: str | None, hardware: bool, devices: str | None, report: Path | None, **given: Any
+    address: str | None,
+    hardware: bool,
+    listen: str | None,
+    devices: str | None,
+    report: Path | None,
+    **given: Any,
 ) -> None:
     """Check this host, and say how to fix each fault.
 
     With the ADDRESS of a peer's control port, go on to check that port, the secret, the version,
     each rank's data port and the link. Exits with 1 if a check fails.
+
+    The acceptance run between two hosts:
+
+    \b
+      pdkv doctor --hardware --listen HOST:PORT --secret-file FILE
+      pdkv doctor --hardware HOST:PORT --secret-file FILE
     """
-    if hardware and address:
-        raise click.UsageError("--hardware runs on this host alone, so it takes no ADDRESS")
-    if report and not hardware:
-        raise click.UsageError("--report is for --hardware")
+    for name, value in (("--report", report), ("--listen", listen)):
+        if value and not hardware:
+            raise click.UsageError(f"{name} is for --hardware")
+    if listen and (address or report):
+        raise click.UsageError("--listen only waits; give ADDRESS and --report on the other host")
     peer = None if address is None else parse_address("ADDRESS", address)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        settings = settings_from(**given)
+        settings = settings_from(**given, listen=listen)
     warnings.filterwarnings("ignore", "ignoring unknown variable")  # once is enough
     if peer:
         settings._check_reach(str(peer))
+        settings = facing(peer, settings) if hardware else settings
     ascend = Ascend()
-    chosen = _devices(devices, settings, ascend, 2 if hardware else 1)
+    chosen = _devices(devices, settings, ascend, 2 if hardware and not (peer or listen) else 1)
 
     host = _section("This host", check_host(settings, [str(each.message) for each in caught]))
     if chosen[0] == "cpu":
@@ -67,16 +94,35 @@ def doctor(
     else:
         host += _section("Ascend", ascend.check())
     findings = list(host)
-    if peer:
+    if listen:
+        place = Place.of(chosen[0], settings)
+        other_host.serve(place, this_host(place, host), lambda text: click.echo(plain(text)))
+    elif hardware:
+        findings += _hardware(peer, settings, chosen, host, report or _REPORT)
+    elif peer:
         findings += _section(f"Peer {peer}", check_peer(peer, settings, chosen[0]))
-    if hardware:
-        title = f"Acceptance run on {' and '.join(chosen)}"
-        if chosen[0] == "cpu":
-            title = "Acceptance run, SIMULATED on the CPU: it says nothing about any NPU"
-        findings += _section(title, acceptance_run(settings, chosen, host, report or _REPORT))
     verdicts = [finding.verdict for finding in findings]
     click.echo(f"Faults: {verdicts.count('FAIL')}. Warnings: {verdicts.count('warn')}.")
     raise SystemExit(1 if "FAIL" in verdicts else 0)
+
+
+def _hardware(
+    peer: Address | None, settings: Settings, devices: list[str], checked: list[Finding], path: Path
+) -> list[Finding]:
+    with ExitStack() as stack:
+        if peer:
+            place = Place.of(devices[0], settings)
+            other = other_host.OtherHost(stack, peer, place)
+            subject, prompt = Subject(other, place), other.host
+            findings = _section(f"The prompt host, {peer.host}", prompt.findings)
+        else:
+            subject = Subject.on_this_host(devices, settings)
+            prompt, findings = this_host(Place.of(devices[0], settings), checked), []
+        report = Report(path, prompt, this_host(subject.decode, checked), two_hosts=bool(peer))
+        title = f"Acceptance run from {plain(prompt.device)} to {subject.decode.device}"
+        if report.simulated:
+            title = "Acceptance run, SIMULATED on the CPU: it says nothing about any NPU"
+        return findings + _section(title, acceptance_run(subject, report))
 
 
 def _section(title: str, findings: Iterable[Finding]) -> list[Finding]:

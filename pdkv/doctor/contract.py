@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdkv.control.ports import free_ports
-from pdkv.doctor.library import HOST, Bytes, EngineProcess, Subject, expect, sides
+from pdkv.doctor.library import Bytes, EngineProcess, expect, sides
+from pdkv.doctor.subject import Subject
 from pdkv.status import Status
 
 _SHAPE = (4, 8, 4096)  # tensors, blocks, bytes in a block
@@ -25,10 +25,10 @@ class _Pair:
     def __init__(self, prompt: EngineProcess, decode: EngineProcess) -> None:
         self.prompt, self.decode = prompt, decode
         self.steps: list[Step] = []
-        self.port = next(free_ports(HOST, None))
+        self.address = prompt.free_address()
         self.refused = Status.FAILED if decode.hixl else Status.LINK_FAILED  # by a closed port
         self.source, self.expected = _noise(_SHAPE), np.zeros(_SHAPE, np.uint8)
-        self.expect("init with a listen port", prompt.begin(self.port))
+        self.expect("init with a listen port", prompt.begin(self.address.port))
         self.expect("init of the reader", decode.begin(None))
         prompt.register(0, self.source)
         decode.register(0, self.expected)
@@ -39,7 +39,7 @@ class _Pair:
         expect(what, got, allowed)
 
     def link(self, *allowed: Status, **terms: int) -> None:
-        [status] = self.decode.link((self.prompt.cluster, self.port), **terms)
+        [status] = self.decode.link((self.prompt.cluster, self.address), **terms)
         self.expect("link_clusters", status, *allowed)
 
     def unlink(self) -> None:
@@ -171,8 +171,8 @@ def a_link_is_made_again_only_after_a_forced_unlink(pair: _Pair) -> None:
 
 
 def a_failed_link_leaves_the_rest_of_its_batch(pair: _Pair) -> None:
-    nobody = 1, next(free_ports(HOST, None))
-    statuses = pair.decode.link(nobody, (pair.prompt.cluster, pair.port))
+    nobody = 1, pair.prompt.free_address()
+    statuses = pair.decode.link(nobody, (pair.prompt.cluster, pair.address))
     pair.expect("link_clusters", statuses, [pair.refused, Status.SUCCESS])
     pair.pull([1], [2])
 
@@ -181,7 +181,7 @@ def a_restarted_side_can_be_linked_again(pair: _Pair) -> None:
     pair.link()
     pair.pull([1], [1])
     pair.prompt.finalize()
-    pair.expect("init after finalize", pair.prompt.begin(pair.port))
+    pair.expect("init after finalize", pair.prompt.begin(pair.address.port))
     pair.source = _noise(_SHAPE)
     pair.prompt.register(0, pair.source)
     # The default backend asks the peer, which makes a new half and waits in vain for ours.
@@ -203,7 +203,7 @@ def a_killed_peer_does_not_hang_the_reader(pair: _Pair) -> None:
 
 def a_listen_port_in_use_fails_init(pair: _Pair) -> None:
     pair.decode.finalize()
-    pair.expect("init", pair.decode.begin(pair.port), Status.FAILED)
+    pair.expect("init", pair.decode.begin(pair.address.port), Status.FAILED)
 
 
 CHECKS = {
@@ -226,6 +226,7 @@ CHECKS = {
         a_killed_peer_does_not_hang_the_reader,
     )
 }
+ON_ONE_HOST = {a_listen_port_in_use_fails_init}
 
 
 def check_on(name: str, prompt: EngineProcess, decode: EngineProcess) -> list[Step]:

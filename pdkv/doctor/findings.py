@@ -1,6 +1,6 @@
 """What a check found."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Verdict = Literal["ok", "note", "skip", "warn", "FAIL"]
 
@@ -10,3 +10,11 @@ class Finding(NamedTuple):
     check: str
     found: str
     fix: str = ""
+
+
+class Answer(NamedTuple):
+    """Of a step of the acceptance run. Its `facts` go into the report."""
+
+    verdict: Verdict
+    found: str
+    facts: dict[str, Any]

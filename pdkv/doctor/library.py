@@ -1,36 +1,30 @@
-"""The bare library in a child process, which allows only one instance. It stays on loopback."""
+"""The bare library in a child process, which allows only one instance."""
 
 import importlib
+import math
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import socket
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pdkv.backend.datadist import outcome_of_error
-from pdkv.backend.library import options_for, select_device, uses_hixl
+from pdkv.backend.library import listen_host, options_for, select_device, uses_hixl
 from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
+from pdkv.control.keys import derive
 from pdkv.control.ports import free_ports
+from pdkv.doctor.subject import Place, Process, Subject
 from pdkv.errors import PdkvError
-from pdkv.rig.child import Child
+from pdkv.parse import Address
 from pdkv.status import Status
 
-HOST = "127.0.0.1"
-PATIENCE = 120.0  # seconds for one step, which may include importing torch-npu
 _TIMEOUT_MS = 5000
 
 Bytes = NDArray[np.uint8]
-
-
-class Subject(NamedTuple):
-    """What is examined: "pdkv.sim" or "llm_datadist", two devices, and backend_options."""
-
-    module: str
-    devices: Sequence[str] = ("cpu", "cpu")
-    options: Mapping[str, Any] = {}
 
 
 def expect(what: str, got: object, allowed: Sequence[object] = (Status.SUCCESS,)) -> None:
@@ -56,22 +50,28 @@ def read(tensor: Any) -> Bytes:
 class Engine:
     """One instance of the library, in a process of its own. Caches are known by model id."""
 
-    def start(
-        self, subject: Subject, device: str, cluster: int, port: int | None, wait_ms: int
-    ) -> Status:
-        self._library = library = importlib.import_module(subject.module)
-        self._device, self._cluster = device, cluster
+    def __init__(self, place: Place) -> None:
+        self._device, self._settings = place.device, place.settings
+        self._library = importlib.import_module(place.module)
+        self._host = listen_host(place.settings)
+
+    def free_address(self) -> Address:
+        """One that the other side may dial, and at which nothing listens yet."""
+        return Address(self._settings.host, next(free_ports(self._host, self._settings.ports)))
+
+    def start(self, cluster: int, port: int | None, wait_ms: int) -> Status:
+        library, settings, self._cluster = self._library, self._settings, cluster
         self._caches: dict[int, tuple[Any, list[Any]]] = {}
         role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
-        if not port and uses_hixl(subject.options):
-            port = next(free_ports(HOST, None))
+        if not port and uses_hixl(settings.backend_options):
+            port = self.free_address().port
         options = options_for(
             library,
-            subject.options,
-            device_id=select_device(device),
-            listen=f"{HOST}:{port}" if port else None,
+            settings.backend_options,
+            device_id=select_device(self._device),
+            listen=f"{self._host}:{port}" if port else None,
             timeout_ms=wait_ms,
-            link_keys=(),
+            link_keys=[derive(secret).link for secret in settings.secret],
         )
         self._datadist = library.LLMDataDist(role, cluster)
         return self._status(self._datadist.init, options)
@@ -109,12 +109,13 @@ class Engine:
         cache, tensors = self._caches[model]
         return np.stack(list(map(read, tensors))).reshape(-1, *cache.cache_desc.shape)
 
-    def link(self, *peers: tuple[int, int], wait_ms: int = _TIMEOUT_MS) -> list[Status]:
+    def link(self, *peers: tuple[int, Address], wait_ms: int = 0) -> list[Status]:
         clusters = []
-        for cluster, port in peers:
+        for cluster, address in peers:
             clusters.append(self._info(cluster))
-            clusters[-1].append_local_ip_info(HOST, 0)
-            clusters[-1].append_remote_ip_info(HOST, port)
+            clusters[-1].append_local_ip_info(self._host, 0)
+            clusters[-1].append_remote_ip_info(socket.gethostbyname(address.host), address.port)
+        wait_ms = wait_ms or math.ceil(1000 * self._settings.policy._link_seconds)
         _, codes = self._datadist.link_clusters(clusters, wait_ms)
         return [Status(code.value) for code in codes]
 
@@ -159,20 +160,19 @@ class Engine:
         return Status.SUCCESS
 
 
-class EngineProcess(Child[Engine]):
+class EngineProcess:
     """An Engine in a process, whose methods are called as if it were here."""
 
-    def __init__(self, name: str, kind: type[Engine], subject: Subject, device: str) -> None:
-        super().__init__(name, kind, patience=PATIENCE)
+    def __init__(self, process: Process[Any], kind: type[Engine], *, hixl: bool) -> None:
         self.cluster = secrets.randbits(63) | 1 << 63
-        self.hixl = uses_hixl(subject.options)
-        self._kind, self._terms = kind, (subject, device, self.cluster)
+        self.hixl, self.kill = hixl, process.kill
+        self._process, self._kind = process, kind
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self.call, getattr(self._kind, name))
+        return partial(self._process.call, getattr(self._kind, name))
 
     def begin(self, port: int | None, wait_ms: int = _TIMEOUT_MS) -> Status:
-        return self.call(Engine.start, *self._terms, port, wait_ms)
+        return self._process.call(Engine.start, self.cluster, port, wait_ms)
 
 
 @contextmanager
@@ -180,9 +180,9 @@ def sides(
     subject: Subject, kind: type[Engine] = Engine
 ) -> Iterator[tuple[EngineProcess, EngineProcess]]:
     """A fresh prompt process and decode process."""
-    prompt, decode = (
-        EngineProcess(name, kind, subject, device)
-        for name, device in zip(("prompt", "decode"), subject.devices, strict=True)
-    )
-    with prompt, decode:
-        yield prompt, decode
+    hixl = uses_hixl(subject.decode.settings.backend_options)
+    with (
+        subject.prompt.start("prompt", kind) as prompt,
+        subject.decode.start("decode", kind) as decode,
+    ):
+        yield EngineProcess(prompt, kind, hixl=hixl), EngineProcess(decode, kind, hixl=hixl)

@@ -1,49 +1,47 @@
 """What only hardware can tell. An answer is a fault only where pdkv relies on the opposite."""
 
-import socket
+import math
+import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from pdkv.cache.memory import ALIGNMENT
-from pdkv.control.ports import free_ports
 from pdkv.core.limits import CLUSTERS_PER_CALL
-from pdkv.doctor.findings import Verdict
-from pdkv.doctor.library import HOST, EngineProcess, Subject, expect, sides
+from pdkv.doctor.findings import Answer
+from pdkv.doctor.library import EngineProcess, expect, sides
 from pdkv.doctor.probe import PAGE, Probe
+from pdkv.doctor.subject import Subject
 from pdkv.errors import PdkvError
 from pdkv.status import Status
 
 _SMALL, _LARGE = 8 << 20, 128 << 20  # the second is the total in Huawei's published curves
 _READ_SIZES = [PAGE << doubling for doubling in range(8)]
 _REPEATS = 3
+_LINKS = 5
+_LONGEST_LINK_MS = 100_000
 _WATCH_SECONDS = 0.5
 _PAUSE_SECONDS = 0.1  # that pdkv allows reads to stop in, after an unlink
 _DOCUMENTED_ADDRESSES = 240
 
 
-class Answer(NamedTuple):
-    verdict: Verdict
-    found: str
-    facts: dict[str, Any]
-
-
 class _Pair:
     """Two fresh processes."""
 
-    def __init__(self, prompt: EngineProcess, decode: EngineProcess) -> None:
+    def __init__(self, prompt: EngineProcess, decode: EngineProcess, link_timeout: float) -> None:
         self.prompt, self.decode, self.peer = prompt, decode, prompt.cluster
-        self.port = next(free_ports(HOST, None))
+        self.address = prompt.free_address()
+        self.link_timeout = link_timeout
 
     def start(self, nbytes: int, *, registered: bool = True, **terms: int) -> None:
-        for side, port in ((self.prompt, self.port), (self.decode, None)):
+        for side, port in ((self.prompt, self.address.port), (self.decode, None)):
             expect("init", side.begin(port, **terms))
             side.allocate(nbytes, filled=side is self.prompt)
             if registered:
                 expect("registering", side.view(0, [0], nbytes // PAGE))
 
-    def link(self) -> Status:
-        return Status(self.decode.link((self.peer, self.port))[0])
+    def link(self, **terms: int) -> Status:
+        return Status(self.decode.link((self.peer, self.address), **terms)[0])
 
     def then_pull(
         self, registering: Status, start: int, size: int, src: int = 0, model: int = 0
@@ -66,7 +64,30 @@ class _Pair:
 
 def ask(question: Callable[[_Pair], Answer], subject: Subject) -> Answer:
     with sides(subject, Probe) as both:
-        return question(_Pair(*both))
+        return question(_Pair(*both, subject.decode.settings.policy._link_seconds))
+
+
+def time_to_link(pair: _Pair) -> Answer:
+    """A process's first link may take much longer than its later ones."""
+    pair.start(_SMALL)
+    steps: dict[str, Callable[[], Status]] = {
+        "link": lambda: pair.link(wait_ms=_LONGEST_LINK_MS),
+        "first_pull": lambda: pair.decode.fetch(pair.peer, [0], [0]),
+        "unlink": lambda: pair.decode.unlink(pair.peer),
+    }
+    facts: dict[str, Any] = {f"{name}_seconds": [] for name in steps}
+    for _ in range(_LINKS):
+        for name, step in steps.items():
+            started = time.perf_counter()
+            expect(f"the {name.replace('_', ' ')}", step())
+            facts[f"{name}_seconds"].append(time.perf_counter() - started)
+    first, *later = links = facts["link_seconds"]
+    allowed = facts["link_timeout"] = pair.link_timeout
+    found = f"{first * 1000:,.0f} ms at first, then {statistics.median(later) * 1000:,.0f} ms"
+    if max(links) <= allowed / 2:
+        return Answer("ok", found, facts)
+    found += f"; raise link_timeout from {allowed:g} s to {math.ceil(3 * max(links))} s"
+    return Answer("FAIL" if max(links) > allowed else "warn", found, facts)
 
 
 def bandwidth(pair: _Pair) -> Answer:
@@ -153,10 +174,9 @@ def codes_that_the_source_never_returns(pair: _Pair) -> Answer:
     pair.start(_SMALL)
     expect("linking", pair.link())
     at_once = pair.decode.fetch_twice_at_once(pair.peer, list(range(_SMALL // PAGE)))
-    with socket.socket() as closed:
-        closed.bind((HOST, 0))
-        peers = [(1 + number, closed.getsockname()[1]) for number in range(CLUSTERS_PER_CALL + 1)]
-        too_many = pair.decode.link(*peers)
+    closed = pair.prompt.free_address()
+    peers = [(1 + number, closed) for number in range(CLUSTERS_PER_CALL + 1)]
+    too_many = pair.decode.link(*peers)
     codes = pair.decode.status_codes()
     unknown = sorted(name for name, code in codes.items() if Status(code) != code)
     facts: dict[str, Any] = {

@@ -76,7 +76,9 @@ def test_a_fault_fails_the_command_and_a_peers_text_stays_text(keep):
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        (["--hardware", "127.0.0.1:1"], "takes no ADDRESS"),
+        (["--listen", "127.0.0.1:0"], "--listen is for --hardware"),
+        (["--hardware", "--listen", "127.0.0.1:0", "127.0.0.1:1"], "--listen only waits"),
+        (["--hardware", "--listen", "nowhere"], "listen"),
         (["--devices", "cuda:0"], "--devices must be cpu, or NPUs"),
         (["--hardware", "--devices", "npu:1,npu:1"], "two different NPUs"),
         (["--hardware", "--devices", "cpu", "--report", "no/such.json"], "cannot write"),

@@ -3,16 +3,29 @@ import re
 
 import pytest
 
-from pdkv import PdkvError, Settings
-from pdkv.doctor import questions
+from pdkv import PdkvError, Policy, Settings
+from pdkv.cache.copier import NativeCopier
+from pdkv.cache.digest import Digester
+from pdkv.doctor import device, pulls, questions
 from pdkv.doctor.contract import CHECKS
 from pdkv.doctor.hardware import acceptance_run
-from pdkv.doctor.library import Subject
-from pdkv.doctor.pulls import verified_pull
+from pdkv.doctor.report import Report, this_host
+from pdkv.doctor.subject import Place, Subject
 from tests import ROOT
+from tests.backend import stand_in_npu
 from tests.observe.tools import run
+from tests.released import RECORDED
 
-CPUS = ["cpu", "cpu"]
+
+def assert_readable_as(ours, theirs, where="report"):
+    """Whatever read the last release's report finds each key, with a value of the same type."""
+    assert type(ours) is type(theirs), where
+    if isinstance(theirs, dict):
+        for key in theirs.keys() & ours.keys() if where == "report.contract" else theirs:
+            assert_readable_as(ours[key], theirs[key], f"{where}.{key}")
+    elif isinstance(theirs, list):
+        for pair in zip(ours, theirs, strict=False):
+            assert_readable_as(*pair, where)
 
 
 @pytest.mark.timeout(900)
@@ -26,6 +39,7 @@ def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulate
 
     report = json.loads(path.read_text())
     assert [report[key] for key in ("version", "simulated", "finished", "passed")] == [1] * 4
+    assert_readable_as(report, json.loads((RECORDED / "hardware-report.json").read_text()))
     assert report["environment"]["HCCL_RDMA_SL"] == "3"
     assert list(report["contract"]) == list(CHECKS)
     for way in ("direct", "staged"):
@@ -33,6 +47,12 @@ def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulate
         assert [(pull["paths"], pull["wrong_bytes"]) for pull in pulls] == [([way], 0)] * 3
     rates = report["link"]["bandwidth"]["gb_s_by_read_bytes"]
     assert len(rates) == 8 and 0 < rates["16384"] <= 0.7  # so the reads were not merged
+    share = report["link"]["share_of_the_link"]
+    assert share["peak_gb_s"] == max(rates.values()) and set(share["shares"]) == {"idle", "busy"}
+    assert len(report["link"]["time_to_link"]["link_seconds"]) == 5
+    verified = [pull["verified_bytes"] for pull in report["pulls"]["verify"]["pulls"]]
+    assert verified[0] == 48 << 20 > verified[3] > verified[6] == 0
+    assert [entry["verdict"] for entry in report["device"].values()] == ["ok", "ok"]
 
     answers = report["questions"]
     assert answers["writes_after_a_timeout"]["bytes_after_teardown"] == 0
@@ -42,29 +62,95 @@ def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulate
     assert answers["overlapping_registrations"]["registering"] == "FAILED"
     assert answers["one_address_over_the_limit"]["registering"] == "FAILED"
     assert answers["codes_that_the_source_never_returns"]["codes_unknown_to_pdkv"] == []
-    assert set(answers) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/ascend.md").read_text()))
+    described = set(re.findall(r"`(\w+)`", (ROOT / "docs/hardware-check.md").read_text()))
+    assert {*answers, *report["link"], *report["device"], *report["pulls"]} <= described
 
 
 def test_a_failed_step_is_in_the_report_before_the_next_begins(tmp_path, monkeypatch):
     monkeypatch.setenv("PDKV_SIM_FAULTS", "link:LINK_FAILED")
-    path = tmp_path / "report.json"
-    assert next(acceptance_run(Settings(), CPUS, [], path)).verdict == "FAIL"
+    path, subject = tmp_path / "report.json", Subject.on_this_host()
+    host = this_host(subject.decode, [])
+    steps = acceptance_run(subject, Report(path, host, host, two_hosts=False))
+    assert next(steps).verdict == "FAIL"
     report = json.loads(path.read_text())
     assert not report["finished"] and not report["passed"]
-    assert [entry["verdict"] for entry in report["contract"].values()] == ["FAIL"]
+    assert [entry["verdict"] for entry in report["link"].values()] == ["FAIL"]
 
 
 def test_a_write_after_teardown_is_a_fault():
-    answer = questions.ask(questions.writes_after_a_timeout, Subject("tests.doctor.leaky"))
+    answer = questions.ask(
+        questions.writes_after_a_timeout, Subject.on_this_host(module="tests.doctor.leaky")
+    )
     assert (answer.verdict, answer.facts) == ("FAIL", {"bytes_after_teardown": 7})
 
 
 def test_no_bandwidth_is_reported_for_wrong_bytes():
     with pytest.raises(PdkvError, match="16,384 wrong bytes"):
-        questions.ask(questions.bandwidth, Subject("tests.doctor.contract.careless"))
+        questions.ask(
+            questions.bandwidth, Subject.on_this_host(module="tests.doctor.contract.careless")
+        )
 
 
 def test_a_pull_that_fails_is_a_fault(monkeypatch):
     monkeypatch.setenv("PDKV_SIM_FAULTS", "pull:FEATURE_NOT_ENABLED")
-    answer = verified_pull("staged", Settings(), CPUS)
+    answer = pulls.by_path(Subject.on_this_host(), "staged")
     assert answer.verdict == "FAIL" and "FEATURE_NOT_ENABLED" in answer.found
+
+
+def test_verify_names_a_link_that_lies_once(monkeypatch):
+    monkeypatch.setenv("PDKV_SIM_FAULTS", "pull,flip,times=1")
+    answer = pulls.with_verify(Subject.on_this_host())
+    assert (answer.verdict, answer.found) == ("FAIL", "waves whose digests differed: 1")
+    assert answer.facts["pulls"][0]["wrong_bytes"] == 0  # the wave was read again
+
+
+def test_a_link_that_is_slower_than_its_timeout_gives_the_remedy(monkeypatch):
+    monkeypatch.setenv("PDKV_SIM_FAULTS", "link,delay=0.3,times=1")
+    subject = Subject.on_this_host(settings=Settings(policy=Policy(link_timeout=0.25)))
+    answer = questions.ask(questions.time_to_link, subject)
+    assert answer.verdict == "FAIL" and "raise link_timeout from 0.25 s to" in answer.found
+
+
+@pytest.fixture
+def cpu():
+    return device.Device(Place.of("cpu", Settings()))
+
+
+def test_a_copier_that_writes_a_whole_tensor_back_is_a_fault(cpu, monkeypatch):
+    copy, stale = NativeCopier.copy, cpu.layers[0].copy()
+    stale[0::2] = 0  # the engine's blocks, before its first step
+
+    def out_and_back(self, selection, slot, *, gather):
+        if not gather:
+            cpu.layers[0][...] = stale
+        copy(self, selection, slot, gather=gather)
+
+    monkeypatch.setattr(NativeCopier, "copy", out_and_back)
+    answer = device.the_copier_beside_a_writing_stream(cpu)
+    assert answer.verdict == "FAIL" and "pdkv is not safe here" in answer.found
+
+
+def test_a_copier_that_loses_bytes_is_a_fault(cpu, monkeypatch):
+    monkeypatch.setattr(NativeCopier, "copy", lambda *_, **__: None)
+    answer = device.the_copier_beside_a_writing_stream(cpu)
+    assert answer.verdict == "FAIL" and "wrong after a gather and a scatter" in answer.found
+
+
+def test_a_digest_that_is_blind_to_sign_bits_is_a_fault(cpu, monkeypatch):
+    padded = Digester._padded
+
+    def without_signs(self, nbytes):
+        scratch = padded(self, nbytes)
+        scratch[3::4] &= 0x7F
+        return scratch
+
+    monkeypatch.setattr(Digester, "_padded", without_signs)
+    answer = device.a_digest_sees_one_wrong_bit(cpu)
+    assert (answer.verdict, answer.facts["missed"]) == ("FAIL", 1)
+
+
+@pytest.mark.parametrize("check", device.CHECKS)
+def test_the_device_s_checks_run_their_npu_lines_on_cpu_tensors(check, monkeypatch):
+    npu = stand_in_npu.install(monkeypatch)
+    assert check(device.Device(Place.of("npu:1", Settings()))).verdict == "ok"
+    assert {"stream entered", "synchronize"} <= set(npu.calls)

@@ -2,9 +2,10 @@ import importlib.util
 
 import pytest
 
-from pdkv import PdkvError, Status
+from pdkv import PdkvError, Settings, Status
 from pdkv.doctor.contract import CHECKS, check_on, run_check
-from pdkv.doctor.library import Subject, sides
+from pdkv.doctor.library import sides
+from pdkv.doctor.subject import Subject
 from pdkv.sim.releases import RELEASES
 
 FIRST, *_, LAST = CHECKS
@@ -53,7 +54,7 @@ def answers(backend):
 def test_the_simulator_answers_the_contract_as_the_library_does(monkeypatch, release, backend):
     monkeypatch.setenv("PDKV_SIM_RELEASE", release)
     seen = {}
-    with sides(Subject("pdkv.sim", options=BACKENDS[backend])) as pair:
+    with sides(Subject.on_this_host(settings=Settings(backend_options=BACKENDS[backend]))) as pair:
         for name in CHECKS:
             seen[name] = [step.got for step in check_on(name, *pair)[2:]]
             for side in pair if name != LAST else ():  # which kills one
@@ -72,16 +73,17 @@ def test_the_real_library_keeps_the_contract(name, backend):
         importlib.import_module("llm_datadist").LLMConfig, "transfer_backend"
     ):
         pytest.skip("needs CANN 9.0")
-    steps = run_check(name, Subject("llm_datadist", ["npu:0", "npu:1"], BACKENDS[backend]))
+    settings = Settings(backend_options=BACKENDS[backend])
+    steps = run_check(name, Subject.on_this_host(["npu:0", "npu:1"], settings))
     # Hardware may give another of the allowed answers, but it must reach every step.
     assert len(steps[2:]) == len(answers(backend)[name])
 
 
 def test_a_library_that_loses_a_block_fails():
     with pytest.raises(PdkvError, match="counting wrong bytes gave 16384, not 0"):
-        run_check(FIRST, Subject("tests.doctor.contract.careless"))
+        run_check(FIRST, Subject.on_this_host(module="tests.doctor.contract.careless"))
 
 
 def test_any_exception_of_the_library_is_reported_with_its_words():
     with pytest.raises(PdkvError, match="No module named 'no_such_library'"):
-        run_check(FIRST, Subject("no_such_library"))
+        run_check(FIRST, Subject.on_this_host(module="no_such_library"))
