@@ -15,8 +15,7 @@ import yaml
 import pdkv
 from tests import ROOT
 from tests.cli.commands import started
-from tests.engines import eventually
-from tests.sides import Decode, Prompt
+from tests.engines import eventually, make_cache
 
 MANIFESTS = {
     path.stem: yaml.safe_load(path.read_text())
@@ -102,7 +101,9 @@ def test_only_engines_reach_pdkv_s_ports_and_a_stop_has_time_to_drain(role, tmp_
     assert pod.spec["terminationGracePeriodSeconds"] > drain + shutdown
 
 
-@pytest.mark.parametrize(("role", "kind"), [("prompt", Prompt), ("decode", Decode)])
+@pytest.mark.parametrize(
+    ("role", "kind"), [("prompt", pdkv.PromptAgent), ("decode", pdkv.DecodeAgent)]
+)
 def test_a_pod_starts_drains_and_dies_as_its_probes_say(role, kind, keep, tmp_path, monkeypatch):
     pod = Pod(role)
     (secret := tmp_path / "secret").write_text("ours\n")
@@ -116,7 +117,7 @@ def test_a_pod_starts_drains_and_dies_as_its_probes_say(role, kind, keep, tmp_pa
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     settings = pdkv.Settings.load()
-    engines = [keep(kind(**settings.for_engine(index))) for index in range(pod.engines)]
+    engines = [keep(kind(make_cache(), **settings.for_engine(i))) for i in range(pod.engines)]
     eventually(lambda: passes(ready))
 
     *shell, script = pod.hook
