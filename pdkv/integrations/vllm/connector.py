@@ -185,11 +185,7 @@ class PdkvConnector(KVConnectorBase_V1):
         return not self._prompt_side
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, block_size = self._vllm_config, self._prompts.groups[0].block_size
-        on_cpu = config.device_config.device_type == "cpu"
-        packing = versions.cpu_packing(config, block_size) if on_cpu else None
-        num_blocks = self._kv_cache_config.num_blocks
-        cache = layout.cache_of(config, kv_caches, num_blocks, block_size, packing)
+        cache = layout.cache_of(self._vllm_config, self._kv_cache_config, kv_caches)
         settings = options.with_endpoints(self._settings, self._vllm_config)
         self._worker = Worker(cache, settings, self._prompts, prompt_side=self._prompt_side)
 

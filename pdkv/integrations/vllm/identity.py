@@ -1,4 +1,4 @@
-"""All that decides a token's KV and is not in `layout.fingerprint` or in a prompt's context.
+"""All that decides a token's KV and is not in the cache's fingerprint or in a prompt's context.
 
 Those two are compared whole by every release, so anything new belongs here.
 """

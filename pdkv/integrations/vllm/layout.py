@@ -5,116 +5,170 @@ from collections.abc import Mapping
 from typing import Any
 
 import pdkv
-from pdkv.integrations.vllm.refusals import unsupported as unsupported
+from pdkv.integrations.vllm import attention, ranks, states
+from pdkv.integrations.vllm.groups import Group, groups_of, tokens_per_row
+from pdkv.integrations.vllm.refusals import NO_HYBRID_MANAGER, unsupported
 
-_KERNEL_BLOCK = 128  # tokens; vllm-ascend may cut the scheduler's blocks into blocks of this size
+_Layer = tuple[str, tuple[pdkv.CacheTensor, ...]]
 
 
 def check_config(config: Any) -> None:
-    parallel, model = config.parallel_config, config.model_config
+    cache = config.cache_config
     if config.kv_transfer_config.kv_role == "kv_both":
         raise unsupported(
             "kv_role 'kv_both', as LLM-DataDist allows a process one role",
             "use 'kv_producer' or 'kv_consumer'",
         )
-    for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
-        if getattr(parallel, size) > 1:
-            raise unsupported("context parallelism", f"set {size} to 1")
-    if model.enable_sleep_mode:
+    if config.model_config.enable_sleep_mode:
         raise unsupported("sleep mode, which moves the cache", "leave out --enable-sleep-mode")
-    if getattr(config.cache_config, "calculate_kv_scales", False):
+    if getattr(cache, "calculate_kv_scales", False):
         raise unsupported("scales that each engine works out", "leave out --calculate-kv-scales")
-    if getattr(model.hf_text_config, "compress_ratios", None):
-        raise unsupported("compressed caches (compress_ratios)", "use another connector")
+    if getattr(cache, "use_replayssm", False):
+        raise unsupported("ReplaySSM, whose state is partly outside the cache", "turn it off")
+    if cache.cache_dtype == "mxfp8":
+        raise unsupported(
+            "mxfp8 caches, which vllm-ascend allows only with its own connectors",
+            "choose another --kv-cache-dtype",
+        )
     if (config.additional_config or {}).get("enable_kv_nz"):
         raise unsupported("the NZ order", "turn enable_kv_nz off")
     if getattr(config.quant_config, "enable_c8_quant", False):
         raise unsupported("C8 caches, which are in the NZ order", "use weights without C8")
 
 
-def shard_of(config: Any) -> pdkv.Shard:
-    """vLLM deals the KV heads out in order, and repeats them where there are more ranks."""
-    parallel = config.parallel_config
-    size = parallel.tensor_parallel_size
-    world_size = size * parallel.pipeline_parallel_size
-    heads = _kv_heads(config.model_config)
-    first = parallel.rank % size * heads // size
-    return pdkv.Shard(
-        rank=parallel.rank % world_size,
-        world_size=world_size,
-        heads=range(first, first + max(1, heads // size)),
-    )
-
-
-def _kv_heads(model: Any) -> int:
-    return 1 if model.use_mla else int(model.get_total_num_kv_heads())
-
-
-def fingerprint(config: Any) -> str:
+def _meaning(config: Any) -> dict[str, Any]:
     """What gives the bytes their meaning and cannot be told from the shapes."""
-    model, parallel = config.model_config, config.parallel_config
-    fields = {
+    model = config.model_config
+    return {
         "name": model.served_model_name,
         "revision": model.revision,
         "quantization": model.quantization,
         "kv_cache_dtype": config.cache_config.cache_dtype,
-        "kv_heads": _kv_heads(model),
+        "kv_heads": ranks.kv_heads(model),
         "window": model.get_sliding_window(),
         "rope": getattr(model.hf_text_config, "rope_parameters", None),
     }
-    if draft := getattr(config.speculative_config, "draft_model_config", None):
-        sizes = [parallel.tensor_parallel_size, parallel.pipeline_parallel_size]
-        draft_size = config.speculative_config.draft_parallel_config.tensor_parallel_size
-        if (_kv_heads(draft), draft_size) != (_kv_heads(model), sizes[0]):
-            # The draft's heads do not follow the shard's, so only the same rank has the same ones.
-            fields["draft"] = {"kv_heads": _kv_heads(draft), "tp_pp_draft_tp": [*sizes, draft_size]}
+
+
+def _text(fields: dict[str, Any]) -> str:
     return json.dumps(fields, sort_keys=True, default=str)
 
 
-def cache_of(
-    config: Any, layers: Mapping[str, Any], num_blocks: int, block_size: int, packing: str | None
-) -> pdkv.KVCache:
-    """`layers` is what `register_kv_caches` gets. With no `packing`, it is vllm-ascend's."""
-    fa_quant = getattr(config.quant_config, "enable_fa_quant", False)
-    tensors, seen = {}, set()
-    for name, layer in layers.items():
+def _old_fingerprint(config: Any, groups: list[Group]) -> str:
+    """pdkv 0.1.0 compares this whole, and prints it if it differs."""
+    if any(group.window for group in groups) and not any(group.state for group in groups):
+        return f"cache groups with windows; beside pdkv 0.1.0, start with {NO_HYBRID_MANAGER}"
+    fields, parallel = _meaning(config), config.parallel_config
+    if draft := ranks.draft_of(config):
+        sizes = [parallel.tensor_parallel_size, parallel.pipeline_parallel_size]
+        draft_size = config.speculative_config.draft_parallel_config.tensor_parallel_size
+        if (heads := ranks.kv_heads(draft), draft_size) != (fields["kv_heads"], sizes[0]):
+            # That release knows only the shard's heads, so it needs the same rank on both sides.
+            fields["draft"] = {"kv_heads": heads, "tp_pp_draft_tp": [*sizes, draft_size]}
+    return _text(fields)
+
+
+def cache_of(config: Any, caches: Any, tensors: Mapping[str, Any]) -> pdkv.KVCache:
+    """From a VllmConfig, a KVCacheConfig and what `register_kv_caches` gets."""
+    groups = groups_of(config, caches)
+    shard = ranks.shard_of(config, max(group.context_size for group in groups))
+    layers = _Layers(config, tensors, caches.num_blocks, shard)
+    return pdkv.KVCache.of_groups(
+        [layers.group(group) for group in groups],
+        shard=shard,
+        model=_text(_meaning(config)),
+        old_model=_old_fingerprint(config, groups),
+    )
+
+
+class _Layers:
+    """One worker's layers."""
+
+    def __init__(
+        self, config: Any, tensors: Mapping[str, Any], num_blocks: int, shard: pdkv.Shard
+    ) -> None:
+        self._config = config
+        self._tensors = tensors
+        self._num_blocks = num_blocks
+        self._shard = shard
+        self._modules = config.compilation_config.static_forward_context
+        self._on_cpu = config.device_config.device_type == "cpu"
+
+    def group(self, group: Group) -> pdkv.CacheGroup:
+        names = [name for name in group.specs if not self._borrows(name)]
+        if group.state:
+            return pdkv.CacheGroup(dict(self._state(name, group) for name in names), state=True)
+        order, config = "NHD", self._config
+        if self._on_cpu:
+            head_size = config.model_config.get_head_size()
+            order = attention.cpu_packing(config, group.block_size, head_size)
+        return pdkv.CacheGroup(
+            dict(self._attention(name, group, order) for name in names),
+            block_size=group.block_size,
+            layout=order,
+            window=group.window,
+            # vLLM caches the first block of a loaded window, as though all of it had been loaded.
+            whole_blocks=bool(group.window and config.cache_config.enable_prefix_caching),
+        )
+
+    def _borrows(self, name: str) -> bool:
+        """Equal addresses prove nothing, since the layers of different groups share memory."""
+        return bool(getattr(self._modules.get(name), "kv_sharing_target_layer_name", None))
+
+    def _members(self, name: str) -> list[Any]:
+        layer = self._tensors.get(name)
         members = layer if isinstance(layer, list | tuple) else [layer]
-        members = [tensor for tensor in members if tensor is not None and tensor.numel()]
-        if not members or members[0].data_ptr() in seen:  # it uses an earlier layer's cache
-            continue
-        seen.add(members[0].data_ptr())
-        if fa_quant and str(members[0].dtype) == "torch.int8":
-            raise unsupported("int8 FA caches, which are in the NZ order", "use other weights")
-        if packing is None:
-            members = [_by_token(name, tensor, num_blocks, block_size) for tensor in members]
-        elif any(len(tensor) != num_blocks for tensor in members):
-            raise _misshapen(name, members[0], num_blocks, block_size)
-        tensors[name] = tuple(tensor[:num_blocks] for tensor in members)
-    return pdkv.KVCache(
-        tensors,
-        block_size=block_size,
-        layout=packing or "NHD",
-        shard=shard_of(config),
-        model=fingerprint(config),
-    )
+        if not (members := [each for each in members if each is not None and each.numel()]):
+            raise unsupported(f"the layer {name}, which has no tensor", "use another connector")
+        return members
 
+    def _state(self, name: str, group: Group) -> _Layer:
+        module, spec = self._modules.get(name), group.specs[name]
+        draft = ranks.is_draft(self._config, name, module)
+        name, parts = states.parts_of(
+            self._config, name, self._members(name), spec, module, self._num_blocks
+        )
+        return name, tuple(
+            pdkv.CacheTensor(part.tensor, heads=part.heads, optional=draft) for part in parts
+        )
 
-def _by_token(name: str, tensor: Any, num_blocks: int, block_size: int) -> Any:
-    """A view as [scheduler's block, token, head, value]."""
-    if tensor.dim() == 4 and len(tensor) >= num_blocks:
-        first, second = tensor.shape[1:3]
-        if first != second and block_size in (first, second):
-            return tensor if first == block_size else tensor.transpose(1, 2)
-        parts, rest = divmod(block_size, _KERNEL_BLOCK)
-        split = first == _KERNEL_BLOCK and parts > 1 and not rest
-        if split and tensor.is_contiguous() and len(tensor) >= num_blocks * parts:
-            return tensor[: num_blocks * parts].view(num_blocks, block_size, second, -1)
-    raise _misshapen(name, tensor, num_blocks, block_size)
+    def _attention(self, name: str, group: Group, order: str) -> _Layer:
+        config, spec, members = self._config, group.specs[name], self._members(name)
+        if self._on_cpu:
+            paged = [
+                attention.on_cpu(config, name, one, group, self._num_blocks) for one in members
+            ]
+        else:
+            paged = attention.on_ascend(config, name, members, group, self._num_blocks)
+        draft = ranks.is_draft(config, name, self._modules.get(name))
+        name, heads = self._own_heads(name, group, paged[0].heads, draft=draft)
+        unsplit = group.context_size < self._shard.context_size
+        return name, tuple(
+            pdkv.CacheTensor(
+                each.tensor,
+                heads=heads,
+                tokens_per_row=tokens_per_row(spec),
+                kernel_blocks=each.kernel_blocks,
+                replicated=each.replicated or unsplit,
+                optional=draft,
+                layout=None if each.packing == order else each.packing,
+            )
+            for each in paged
+        )
 
-
-def _misshapen(name: str, tensor: Any, num_blocks: int, block_size: int) -> Exception:
-    return unsupported(
-        f"the cache of {name}, whose shape {tuple(tensor.shape)} and strides {tensor.stride()} do "
-        f"not show where {num_blocks} blocks of {block_size} tokens lie",
-        f"try --block-size {_KERNEL_BLOCK}",
-    )
+    def _own_heads(
+        self, name: str, group: Group, count: int, *, draft: bool
+    ) -> tuple[str, range | None]:
+        """The name under which a layer is paired, and its heads unless they are the shard's."""
+        config = self._config
+        heads = ranks.heads_of(config, name, group.specs[name], count, draft=draft)
+        if heads == (self._shard.heads, ranks.kv_heads(config.model_config)):
+            return name, None
+        if heads:
+            return name, heads.held
+        if group.context_size > 1:
+            raise unsupported(
+                f"context parallelism with {name}, whose number of KV heads is unknown",
+                "set decode_context_parallel_size to 1",
+            )
+        return ranks.Rank.of(config).apart(name, count)

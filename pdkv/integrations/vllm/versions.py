@@ -66,14 +66,3 @@ def registered_access() -> Any:
     from vllm.config.kv_transfer import KVCacheAccess
 
     return KVCacheAccess.REGISTERS
-
-
-def cpu_packing(config: Any, block_size: int) -> str:
-    """The CPU backend's name, which is not public, for the way that it packs a head."""
-    from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
-
-    model = config.model_config
-    family = _get_attn_isa(
-        model.dtype, block_size, model.get_head_size(), config.cache_config.cache_dtype
-    )
-    return f"vllm-cpu-{family}"
