@@ -162,7 +162,8 @@ class Fleet:
             "secret": secrets.token_hex(32),
             "lease": LEASE,
             "staging_bytes": "1MiB",
-            "policy": policy | {"heartbeat": 0.25, "wave_blocks": 3},
+            "allow_dial": "0.0.0.0/0",  # the names are only ever the fleet's own
+            "policy": policy | {"heartbeat": 0.25, "wave_blocks": 3, "name_timeout": PULL_TIMEOUT},
         }
         self.prompts = [Engine(self, "prompt", n, *shape) for n, shape in enumerate(PROMPTS)]
         self.decodes = [Engine(self, "decode", n, *shape) for n, shape in enumerate(DECODES)]

@@ -37,6 +37,7 @@ class Record:
         self.violations = defaultdict(list)
         self.pulls, self.episodes = [], []
         self.statuses, self.releases, self.waves = Counter(), Counter(), Counter()
+        self.overlaps = Counter()
         self.partial = self.contests = self.lies = 0
         self.latest = -math.inf  # past a deadline
         self.footprints = {}  # name: (before, after)
@@ -101,6 +102,7 @@ class Record:
         lines = [
             f"pulls      {len(self.pulls):,}: {_counts(self.statuses)}",
             f"           {self.partial:,} kept only a part; {self.contests:,} offers had rivals",
+            f"           of those for offers that grew: {_counts(self.overlaps)}",
             f"waves      {_counts(self.waves)} (in the processes that were never killed)",
             f"           {self.lies:,} of them had wrong bytes, which verify caught",
             f"releases   {_counts(self.releases)}",

@@ -11,6 +11,7 @@ def test_no_fault_gives_a_wrong_byte_a_leak_or_a_hang():
     assert not record.violations, record.report()
     assert record.waves["direct"] and record.waves["staged"] and record.contests and record.lies
     assert record.partial and record.releases["expired"] and record.after_kills()
+    assert record.overlaps["followed"] and record.overlaps["followed a preemption"]
 
 
 @pytest.mark.timeout(400)

@@ -5,7 +5,7 @@ import itertools
 import time
 from typing import NamedTuple
 
-from tests.chaos.fleet import GoneError
+from tests.chaos.fleet import PULL_TIMEOUT, GoneError
 from tests.chaos.worker import MAX_TOKENS
 
 _LANES = 2  # for each pair of engines
@@ -57,32 +57,69 @@ class Traffic:
             serving = asyncio.create_task(self._serve(prompt, decode, offer))
             waiting = await self._offer(prompt)
             await serving
+            if offer and decode.head.up and self._dice.random() < 0.1:
+                await self._overlap(prompt, decode)
             offer = waiting
 
-    async def _offer(self, prompt):
-        request, kills = next(self._requests), prompt.kills
-        num_tokens = self._dice.randint(1, MAX_TOKENS)
-        readers = 2 if self._dice.random() < 0.05 else 1
+    async def _offer(self, prompt, request=None, num_tokens=None, **growing):
+        request, kills = request or next(self._requests), prompt.kills
+        num_tokens = num_tokens or self._dice.randint(1, MAX_TOKENS)
+        readers = 2 if self._dice.random() < 0.05 and not growing else 1
         count, free = -(-num_tokens // prompt.block_size), prompt.free
         if len(free) < count or not all(member.up for member in prompt.members):
             return None
         blocks = [free.pop() for _ in range(count)]
-        await _answers(
-            each.ask("prefill", request=request, blocks=blocks) for each in prompt.devices
-        )
+        await _prefill(prompt, request, blocks, growing.get("written", num_tokens))
         if prompt.kills != kills:
             free += blocks
             return None
         prompt.offered[request] = blocks, time.monotonic()
         terms = {"request": request, "blocks": blocks, "num_tokens": num_tokens, "readers": readers}
-        (answer,) = await _answers([prompt.head.ask("offer", **terms)])
+        (answer,) = await _answers([prompt.head.ask("offer", **terms, **growing)])
         if answer and not answer["ticket"]:
             del prompt.offered[request]
             free += blocks
         # A rank that has restarted meanwhile does not have this KV, and its engine would know.
         if not answer or not answer["ticket"] or prompt.kills != kills:
+            if growing:
+                prompt.head.tell("revoke", request=request)
             return None
         return Offer(request, answer["ticket"], readers)
+
+    async def _overlap(self, prompt, decode):
+        """The router calls both engines at once, and the pull follows the prefill."""
+        request, num_tokens = next(self._requests), self._dice.randint(1, MAX_TOKENS)
+        name = {"address": prompt.head.address, "name": str(request), "num_tokens": num_tokens}
+        async with self._turns[decode]:
+            pull = asyncio.create_task(self._pull(prompt, decode, Offer(request, name, 1)))
+            preemptions = 0
+            while await self._chunks_until_preempted(prompt, request, num_tokens):
+                preemptions += 1
+            await asyncio.wait([pull], timeout=_STUCK)
+        answers = await pull
+        if answers and all(each["status"] == "SUCCESS" and each["tokens"] for each in answers):
+            self._record.overlaps["followed a preemption" if preemptions else "followed"] += 1
+
+    async def _chunks_until_preempted(self, prompt, request, num_tokens):
+        dice, kills, written = self._dice, prompt.kills, 0
+        if not await self._offer(prompt, request, num_tokens, written=0, name=str(request)):
+            return False
+        while written < num_tokens and request in prompt.offered and prompt.kills == kills:
+            blocks, _ = prompt.offered[request]
+            written = min(num_tokens, written + dice.randint(1, MAX_TOKENS // 2))
+            await _prefill(prompt, request, blocks, written)
+            if prompt.kills != kills:
+                break
+            prompt.head.tell("extend", request=request, blocks=blocks, written=written)
+            await asyncio.sleep(dice.uniform(0, 0.01))
+            if dice.random() < 0.15 and request in prompt.offered:
+                prompt.head.tell("revoke", request=request, now=True)
+                while request in prompt.offered and prompt.kills == kills:
+                    await asyncio.sleep(0.002)
+                return prompt.kills == kills
+        if prompt.kills != kills:
+            prompt.head.tell("revoke", request=request)
+        return False
 
     async def _serve(self, prompt, decode, offer):
         dice = self._dice
@@ -118,12 +155,18 @@ class Traffic:
             "skip": dice.randint(0, offer.ticket["num_tokens"]) if dice.random() < 0.2 else 0,
             "pooled": dice.random() < 0.2,
             "cancel": dice.uniform(0, 0.02) if dice.random() < 0.02 else None,
+            "timeout": PULL_TIMEOUT if "name" in offer.ticket else None,
         }
         answers = await _answers(device.ask("pull", **terms) for device in decode.devices)
         for device, answer in zip(decode.devices, answers, strict=True):
             if answer:
                 self._record.pull(prompt, device, offer.request, answer)
         return [answer for answer in answers if answer]
+
+
+async def _prefill(prompt, request, blocks, written):
+    terms = {"request": request, "blocks": blocks, "written": written}
+    await _answers(each.ask("prefill", **terms) for each in prompt.devices)
 
 
 async def _answers(futures):

@@ -52,8 +52,9 @@ class Memory:
         kv = np.array([view[blocks] for view in self.views])
         return kv.reshape(len(kv), -1, *kv.shape[3:])
 
-    def prefill(self, request, blocks):
+    def prefill(self, request, blocks, written):
         right = self.right(request, 0, len(blocks) * self.block_size)
+        right[:, written:] = -1
         for view, kv in zip(self.views, right, strict=True):
             view[blocks] = kv.reshape(len(blocks), *view.shape[1:])
 
@@ -95,24 +96,27 @@ class Worker:
             if self.agent.stats()["state"] == "dead":
                 return
 
-    def prefill(self, _, request, blocks):
-        self.memory.prefill(request, blocks)
+    def prefill(self, _, request, blocks, written):
+        self.memory.prefill(request, blocks, written)
         return {}
 
     def reuse(self, _, blocks):
         self.memory.fill(blocks, -1)
 
-    def offer(self, _, request, blocks, num_tokens, readers):
+    def offer(self, _, request, blocks, num_tokens, **terms):
         try:
             ticket = self.agent.offer(
-                str(request), blocks, num_tokens, context=b"%d" % request, readers=readers
+                str(request), blocks, num_tokens, context=b"%d" % request, **terms
             )
         except pdkv.AgentUnhealthyError:
             return {"ticket": None}
         return {"ticket": ticket.to_dict()}
 
-    def revoke(self, _, request):
-        self.agent.revoke(str(request))
+    def extend(self, _, request, blocks, written):
+        self.agent.extend(str(request), blocks, written=written)
+
+    def revoke(self, _, request, now=False):
+        self.agent.revoke(str(request), now=now)
 
     def hold(self, _, ticket):
         self.agent.hold(ticket)
@@ -123,7 +127,7 @@ class Worker:
     def link(self, _, addresses):
         return {"all": not any(self.agent.link(addresses, atomic=False).values())}
 
-    def pull(self, number, request, ticket, reader, skip, pooled, cancel):
+    def pull(self, number, request, ticket, reader, skip, pooled, cancel, timeout):
         wrong, own = [], []
         if not pooled:
             own = self.pool.allocate(-(-ticket["num_tokens"] // self.memory.block_size))
@@ -132,7 +136,8 @@ class Worker:
                 wrong.append("a block was written while it was free")
         started = time.monotonic()
         pull = self.agent.pull(
-            ticket,
+            pdkv.OfferName(**ticket) if "name" in ticket else ticket,
+            timeout=timeout,
             into=self.pool if pooled else own,
             request_id=reader,
             skip_tokens=skip,
@@ -175,7 +180,14 @@ class Worker:
         me, stats = psutil.Process(), self.agent.stats()
         memory = me.memory_info()
         decodes = isinstance(self.agent, pdkv.DecodeAgent)
-        held = "offers_open", "holds", "staging_bytes_used", "pulls_running", "pulls_waiting"
+        held = (
+            "offers_open",
+            "holds",
+            "names_awaited",
+            "staging_bytes_used",
+            "pulls_running",
+            "pulls_waiting",
+        )
         return {
             "stats": stats,
             "held": {name: stats[name] for name in held if stats.get(name)}
