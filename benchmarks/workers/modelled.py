@@ -48,6 +48,17 @@ class Decode(Side):
             raise RuntimeError("the modelled link was charged for fewer bytes than were pulled")
         return started, ended, calls
 
+    def follow(self, ticket, into):
+        """Start the pull of an offer that grows."""
+        self._link.calls.clear()
+        self._running, self._ended = self.agent.pull(ticket, into=into), queue.SimpleQueue()
+        self._running.add_done_callback(lambda _: self._ended.put(time.perf_counter()))
+
+    def followed(self):
+        """Its end, and the link's calls."""
+        self._running.result().raise_for_status()
+        return self._ended.get(), sorted(self._link.calls)
+
     def open_loop(self, arrivals, timeout):
         """Start each (second, shared ticket, blocks) on time, however many are still running.
 

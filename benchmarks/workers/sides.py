@@ -103,3 +103,16 @@ class Prompt(Side):
             ).to_dict()
             for blocks in prompts
         ]
+
+    def offer_unwritten(self, num_tokens):
+        self._growing = uuid.uuid4().hex
+        return self.agent.offer(self._growing, [], num_tokens, written=0).to_dict()
+
+    def prefill(self, blocks, num_tokens, chunk, seconds):
+        """Extend that offer after every so many seconds. Gives when the last chunk was written."""
+        for written in [*range(chunk, num_tokens, chunk), num_tokens]:
+            time.sleep(seconds)
+            ended = time.perf_counter()
+            so_far = blocks[: -(-written // self._block_size)]
+            self.agent.extend(self._growing, so_far, written=written)
+        return ended

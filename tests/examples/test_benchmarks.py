@@ -94,6 +94,14 @@ def test_small_pulls_gives_each_figure_as_a_ratio_to_the_release(benchmark):
         assert ratio == today[name] / released[name] > 0
 
 
+def test_overlap_gives_the_time_after_the_prefill_beside_that_of_a_whole_pull(benchmark):
+    report = benchmark("overlap.py", "--rounds 1 --tokens 1000 --chunk 128 --rate 2000")
+    (each,) = report["results"]
+    assert report["modelled"] and (each["tokens"], each["chunks"]) == (1000, 8)
+    assert each["share_moved_before_the_end"] <= 7 * 128 / 1000
+    assert each["ratio"] == pytest.approx(each["modelled_ms_with"] / each["modelled_ms_without"])
+
+
 def test_verify_gives_each_mode_as_a_ratio_to_off(benchmark):
     off, sample, whole = benchmark("verify.py", "--rounds 1 -w tiny")["results"]
     assert [each["share_checked"] for each in (off, sample, whole)] == [0, 1, 1]
