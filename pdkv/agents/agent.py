@@ -19,6 +19,7 @@ from pdkv.driver.resources import naming_refusals
 from pdkv.driver.workers import Worker
 from pdkv.identity import parse_identity
 from pdkv.parse import invalid, parse_address, parse_seconds
+from pdkv.refusals import TicketError
 from pdkv.settings import Settings
 from pdkv.status import Status
 
@@ -135,6 +136,10 @@ class Agent:
     def show_weights(self, name: str) -> None:
         """Name the weights in `stats()` now. Otherwise they are the latest request's."""
         self._identity({"weights": name})
+
+    def _count_refusal(self, error: TicketError) -> None:
+        cause, message = error.cause, str(error)
+        self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
 
     def _check_ready(self) -> None:
         forks.check(self._depth)

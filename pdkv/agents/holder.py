@@ -60,10 +60,10 @@ class Holding(Agent):
             if not prompt.matches(admitted):
                 raise TicketError(OTHER_PROMPT, refusals.OTHER_TOKENS)
         except TicketError as error:
+            self._count_refusal(error)
             cause, message = error.cause, str(error)
         else:
             return admitted
-        self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
         line = f"{refusals.subject(request_id, offer)}: its ticket is refused ({cause}): {message}"
         if allowed := self._throttle.line(cause, line, time.monotonic()):
             log.warning("%s", printable(allowed))

@@ -16,6 +16,7 @@ from pdkv.core.prompt.offer import Released, Terms
 from pdkv.errors import InvalidArgumentError
 from pdkv.names import admit_invitation
 from pdkv.parse import invalid, parse_flag, parse_int, parse_name, parse_seconds
+from pdkv.refusals import TicketError
 from pdkv.ticket import PromptDigest, Ticket, signed
 
 
@@ -108,7 +109,11 @@ class PromptAgent(Agent):
             if terms.written > num_tokens:
                 raise InvalidArgumentError(f"written is {written}, but num_tokens is {num_tokens}")
         if invitation is not None:
-            invited = admit_invitation(invitation, self._ticket_keys, self._settings)
+            try:
+                invited = admit_invitation(invitation, self._ticket_keys, self._settings)
+            except TicketError as error:
+                self._count_refusal(error)
+                raise
             terms.invitation, terms.name = (invited.address, invited.id), invited.id
         if name is not None:
             terms.name = parse_name("name", name)

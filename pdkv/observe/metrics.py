@@ -60,6 +60,7 @@ _GAUGES = {
     "offers_open": ("offers_open", "Offers whose blocks are leased."),
     "offered_tokens": ("offers_open_tokens", "Tokens in those offers."),
     "claims_open": ("claims_open", "Readers that are reading an offer."),
+    "names_awaited": ("names_awaited", "Names that readers wait for, and that have no offer."),
     "holds": ("holds", "Tickets held for queued requests."),
     "pulls_running": ("pulls_running", "Pulls that are moving KV."),
     "pulls_waiting": ("pulls_waiting", "Pulls that have not begun to move KV."),

@@ -54,6 +54,7 @@ class Stats(Struct, frozen=True):
     offers_open: _Count | None = None
     offered_tokens: _Count | None = None
     claims_open: _Count | None = None
+    names_awaited: _Count | None = None
     pulls_running: _Count | None = None
     pulls_waiting: _Count | None = None
     pulling_tokens: _Count | None = None

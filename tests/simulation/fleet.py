@@ -6,6 +6,7 @@ import pdkv
 from pdkv.core.node import State
 from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
+from tests.simulation.mismatches import check_mismatches
 from tests.simulation.pools import LINGER, check_holds
 from tests.simulation.prefills import check_invitations, grow
 from tests.simulation.world import World, require
@@ -139,6 +140,7 @@ class Fleet:
         check_holds(self, healthy[0], self._requests)
         check_invitations(self, healthy[0], self._requests)
         check_drains(self, healthy[0], self._requests)
+        check_mismatches(self, healthy[0], self._requests)
 
     def _request(self, prompt, decode, on_result):
         request = next(self._requests)

@@ -16,6 +16,7 @@ from pdkv.core.decode.transfer import Transfer
 from pdkv.core.decode.verify import Check
 from pdkv.core.drain import DrainSwitch
 from pdkv.core.links.link import Link
+from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.reads import ReadQueue
 from pdkv.core.node import Node
@@ -31,7 +32,7 @@ from tests.simulation.world import Violation
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
-    kinds += ["two calls", "drain"]
+    kinds += ["two calls", "drain", "mismatch"]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -133,6 +134,15 @@ BUGS = {
     "an operator's drain refuses the requests that are on their way": (
         Node._serve, "return self._drain.serve(request)",
         "self.state = State.DRAINING; return self._drain.serve(request)", "fails no request",
+    ),
+    "a mismatch is sent to a peer that lacks the feature": (
+        Mismatches.caches_differ, "MISMATCHES in welcome.features", "True", "an old peer",
+    ),
+    "the prompt side is not told of a mismatch": (
+        Mismatches.caches_differ, "MISMATCHES in welcome.features", "False", "a mismatch shows",
+    ),
+    "a mismatch outlasts the engine that caused it": (
+        Mismatches.current, " if until > now", "", "a mismatch is forgotten",
     ),
     "a pull has no deadline": (
         Transfer.run, "order.timeout, self._time_out", "1e5, self._time_out", "no hang",

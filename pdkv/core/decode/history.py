@@ -34,16 +34,17 @@ class History:
         """`refusal` is the cause for which the ticket was refused, if that is known."""
         runtime, phases, ok = self._runtime, result.phases, result.ok
         runtime.counters.add_phases(phases)
+        # The time in which the prompt is still being computed is not the transfer's.
+        own = {name: seconds for name, seconds in phases.items() if name != "prefill"}
         if not ok and (refusal or result.status in _GONE):
             runtime.count_refusal(refusal or refusals.EXPIRED, result.message)
-        elif result.nbytes or not ok:
+        elif result.nbytes or result.status not in _NO_FAILURE:
             latest = self._latest.pop(ticket.address, None) or deque(maxlen=_PULLS)
-            latest.append(_Pull(runtime.now, result.status, result.nbytes, phases))
+            latest.append(_Pull(runtime.now, result.status, result.nbytes, own))
             self._latest[ticket.address] = latest
             if len(self._latest) > _PEERS:
                 del self._latest[next(iter(self._latest))]
-        # The time in which the prompt is still being computed is not the transfer's.
-        if result.seconds - phases.get("prefill", 0.0) >= runtime.slow_pull:
+        if sum(own.values()) >= runtime.slow_pull:
             spent = ", ".join(f"{name} {seconds:.3f}" for name, seconds in phases.items())
             runtime.note(
                 "warning",
