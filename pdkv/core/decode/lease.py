@@ -17,13 +17,13 @@ from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import PromptDigest, Ticket
 
 _CONFIRM_GRACE = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
+_Wait = Callable[[], object]  # hears each time that the offer is still to come, or still growing
 
 
 class Lease:
     """Its requests are given up when the pull is `stopped`.
 
-    The first `written` tokens of the prompt side's `tables` may be read. `on_wait` is called each
-    time that the desk says that the offer is still to come, or still growing.
+    The first `written` tokens of the prompt side's `tables` may be read.
     """
 
     def __init__(
@@ -33,7 +33,6 @@ class Lease:
         reader: Reader,
         stopped: Signal[Outcome],
         identity: dict[str, str],
-        on_wait: Callable[[], object],
     ) -> None:
         self.ticket = ticket  # it names no offer until `find` has found one
         self.tables: Tables = []
@@ -41,7 +40,7 @@ class Lease:
         self.attachment = b""
         self.refusal = ""  # the cause for which the desk refused the claim
         self._runtime, self._reader, self._stopped = runtime, reader, stopped
-        self._identity, self._on_wait = identity, on_wait
+        self._identity = identity
         self._epoch = 0
         self._awaited: dict[Signal[Reply], float] = {}
         self._released = False
@@ -50,13 +49,15 @@ class Lease:
     def _names(self) -> tuple[str, str, Reader]:
         return self.ticket.incarnation, self.ticket.offer, self._reader
 
-    async def find(self, peer: Peer, name: str, prompt: PromptDigest) -> Outcome:
+    async def find(self, peer: Peer, name: str, prompt: PromptDigest, on_wait: _Wait) -> Outcome:
         """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
         wanted = self.ticket
         if messages.GROWING not in peer.features:
             cause = "its release has no offers with names; upgrade it"
             return self._refused("find at", refuse(Status.FEATURE_NOT_ENABLED, cause, VERSION))
-        reply = await self._poll(messages.Find(name, self._runtime.policy.call_timeout / 2))
+        reply = await self._poll(
+            messages.Find(name, self._runtime.policy.call_timeout / 2), on_wait
+        )
         if not isinstance(reply, messages.Found):
             return self._refused("find at", reply)
         found = reply.ticket
@@ -66,13 +67,13 @@ class Lease:
         self.ticket = replace(found, address=wanted.address)
         return OK
 
-    async def claim(self, sources: Sequence[Source]) -> Outcome:
+    async def claim(self, sources: Sequence[Source], on_wait: _Wait) -> Outcome:
         """Until more is written than before."""
         ticket, patience = self.ticket, self._runtime.policy.call_timeout / 2
         terms = ticket.num_tokens, ticket.digest, messages.FEATURES, self._identity
         incarnation, offer, reader = self._names
         claim = messages.Claim(incarnation, offer, reader, *terms, self.written, patience)
-        reply = await self._poll(claim)
+        reply = await self._poll(claim, on_wait)
         if not isinstance(reply, messages.Claimed):
             return self._refused("claim at", reply)
         tables = [reply.blocks, *reply.tables]
@@ -83,17 +84,17 @@ class Lease:
         self.tables, self.written, self._epoch = tables, written, reply.epoch
         self.attachment = reply.attachment
         if reply.growing:
-            self._on_wait()
+            on_wait()
         return OK
 
-    async def _poll(self, request: messages.Find | messages.Claim) -> Reply:
+    async def _poll(self, request: messages.Find | messages.Claim, on_wait: _Wait) -> Reply:
         while True:
             self._awaited.clear()
             reply = await self.answer(self._runtime.requests.send(self.ticket.address, request), 0)
             if not isinstance(reply, messages.NotReady):
                 return reply
             if reply.growing:
-                self._on_wait()
+                on_wait()
 
     def _refused(self, step: str, reply: Reply) -> Outcome:
         self.refusal = "" if self._stopped.done else messages.cause_of(reply)

@@ -47,8 +47,7 @@ class Transfer:
         self._stopped: Signal[Outcome] = Signal(runtime)
         self._attempts = Attempts(runtime, subject(order.reader.name, order.ticket.offer))
         self._phases = Phases(runtime)
-        terms = order.ticket, order.reader, self._stopped, order.identity
-        self._lease = Lease(runtime, *terms, self._on_wait)
+        self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         self._progress = progress = order.progress
         self._into = Destination(runtime, puller.layout, order.tables, order.pool, progress)
         sizes = puller.area.size, order.reader.world_size, progress.total
@@ -176,7 +175,7 @@ class Transfer:
                     return lease.failure("link to", GONE if outcome.ok else outcome)
             if self.order.name and not self.ticket.offer:
                 self._phases.enter("claim")
-                outcome = await lease.find(ready[0], *self.order.name)
+                outcome = await lease.find(ready[0], *self.order.name, self._on_wait)
                 self._hold()
             elif self._progress.steps.below(lease.written) <= self._progress.verified:
                 outcome = await self._claim(ready[0])
@@ -187,7 +186,7 @@ class Transfer:
     async def _claim(self, peer: Peer) -> Outcome:
         first, pool = not self._lease.tables, self.order.pool
         self._phases.enter("claim" if first else "prefill")
-        outcome = await self._lease.claim(peer.sources)
+        outcome = await self._lease.claim(peer.sources, self._on_wait)
         if outcome.ok:
             self._attempts.progress()
             if first and pool is not None:

@@ -27,8 +27,6 @@ class Leg(NamedTuple):
 class Steps:
     """The caller has what lies before step `first`."""
 
-    __slots__ = ("_leg_of", "_skip", "divisible", "first", "groups", "legs", "num_tokens", "total")
-
     def __init__(self, groups: Sequence[Group], num_tokens: int, skip_tokens: int) -> None:
         self.groups, self.num_tokens, self._skip = groups, num_tokens, skip_tokens
         prefix = tuple([number for number, group in enumerate(groups) if group.prefix])
@@ -37,6 +35,7 @@ class Steps:
         self.legs = [Leg(prefix, 0, at, size, 0)]
         self._leg_of = dict.fromkeys(prefix, self.legs[0])
         self.divisible = len(prefix) == len(groups)  # or else it is all or nothing
+        self._are_blocks = self.divisible and len(groups) == groups[0].row_tokens == 1
         for number, group in enumerate(() if self.divisible else groups):
             if not group.prefix:
                 tokens, blocks = group.block_size or num_tokens or 1, group.blocks_for(num_tokens)
@@ -59,6 +58,8 @@ class Steps:
 
     def block(self, group: int, step: int) -> int:
         """The same, as an entry of its table."""
+        if self._are_blocks:
+            return step
         token, each = self.token(group, step), self.groups[group]
         return -(-(token - token % each.row_tokens) // (each.block_size or self.num_tokens or 1))
 
@@ -74,6 +75,8 @@ class Steps:
 
     def within(self, tables: Tables) -> int:
         """The steps that the tables have room for."""
+        if self._are_blocks:
+            return min(self.total, len(tables[0]))
         room = self.total
         for number, (group, table) in enumerate(zip(self.groups, tables, strict=True)):
             if shortage("", group, table, self.num_tokens, self.block(number, self.first)):

@@ -179,9 +179,9 @@ class Planner(Struct):
     def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
         if not model.curve or source.widest > source.slot_bytes:
             return False
-        theirs, mine = self.rows(source, start, stop)
-        blocks, tensors = len(mine.blocks), len(source.cut_pairs)
-        nbytes = blocks * source.here.rows * source.columns[2][-1]
+        here, block, tensors = source.here, self.steps.block, len(source.cut_pairs)
+        blocks = (block(here.group, stop) - block(here.group, start)) * here.entries
+        nbytes = blocks * here.rows * source.columns[2][-1]
 
         def lost(runs: dict[int, int]) -> float:
             return blocks * source.extra_ids * PER_ID + sum(
@@ -198,8 +198,9 @@ class Planner(Struct):
         if not source.merges:
             return lost({1: blocks}) > price
         # Blocks that lie at unlike distances cannot be in one run, which is quick to see.
+        theirs, mine = self.rows(source, start, stop)
         runs = len(set(map(operator.sub, theirs.blocks, mine.blocks)))
-        if lost({blocks // runs: runs}) > 2 * price:
+        if runs and lost({blocks // runs: runs}) > 2 * price:
             return True
         return lost(Counter(_runs(_pairs(theirs, mine)))) > price
 
