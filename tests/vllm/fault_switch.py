@@ -1,6 +1,10 @@
 """A vLLM worker extension, with which a test breaks things inside a running engine."""
 
 import contextlib
+import hashlib
+
+import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 import pdkv.sim
 
@@ -18,4 +22,30 @@ class FaultSwitch:
 
     def zero_cache(self):
         for layer in self.model_runner.kv_caches:
-            layer.data.zero_()
+            for tensor in layer if isinstance(layer, list | tuple) else [layer]:
+                tensor.data.zero_()
+
+    def pages(self):
+        """Digests of the blocks that are not blank, in a cache whose groups have a layer each.
+
+        All are views of the attention layer's pages. Block 0 is vLLM's scratch space.
+        """
+        layers = [each for each in self.model_runner.kv_caches if torch.is_tensor(each)]
+        pages = max(layers, key=lambda layer: layer[0].nbytes)[1:].flatten(1).view(torch.uint8)
+        return sorted(hashlib.sha256(page.numpy()).hexdigest() for page in pages if page.any())
+
+    def watch_loads(self):
+        """Keep `pages()` from when a load has ended, since the next step changes the state."""
+        connector = get_kv_transfer_group()
+        get_finished = connector.get_finished
+
+        def look(finished):
+            sent, received = get_finished(finished)
+            if received:
+                self.loaded_pages = self.pages()
+            return sent, received
+
+        connector.get_finished = look
+
+    def pages_after_the_load(self):
+        return self.loaded_pages

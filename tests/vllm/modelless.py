@@ -219,7 +219,7 @@ class Engine:
         tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         self._rules = [Rules.of(group) for group in caches.kv_cache_groups]
         self._heads = [[] for _ in self._rules]
-        names = [name for group in caches.kv_cache_groups for name in group.layer_names]
+        names = sorted(name for group in caches.kv_cache_groups for name in group.layer_names)
         for stage, rank in itertools.product(range(pp), range(tp)):
             parallel.rank = stage * tp + rank
             heads = range(HEADS) if tp == 1 else [rank // (tp // HEADS)]
@@ -260,6 +260,11 @@ class Engine:
 
     def abort(self, aborted):
         self.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def scribble(self):
+        """Overwrite the whole cache, as other requests may when none of it is in use."""
+        for view, _ in itertools.chain(*self._heads):
+            view.fill_(-2)
 
     def step(self):
         plan = self.scheduler.schedule()

@@ -48,8 +48,8 @@ def texts(answer):
 class Pair:
     """An engine that is replaced comes back on the same HTTP port and the same control port."""
 
-    def __init__(self, model, logs):
-        self.model, self._logs = model, logs
+    def __init__(self, model, logs, *, routed=True):
+        self.model, self._logs, self._routed = model, logs, routed
         self.prompt = self.decode = self.router = None
         self._ports = {side: servers.free_port() for side in ("prompt", "decode")}
         self.control_ports = {side: servers.free_port() for side in ("prompt", "decode")}
@@ -78,6 +78,8 @@ class Pair:
             )
         self.prompt = self._running["prompt"].wait_until_ready()
         self.decode = self._running["decode"].wait_until_ready()
+        if not self._routed:
+            return
         log = self._logs / f"router-{self._starts}.log"
         self._running["router"] = servers.router(self.prompt, self.decode, servers.free_port(), log)
         self.router = self._running["router"].wait_until_ready()

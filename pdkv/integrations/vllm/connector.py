@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 import pdkv
 from pdkv.integrations.vllm import layout, notices, options, versions
@@ -58,7 +58,7 @@ def _limits(config: Any, policy: pdkv.Policy, *, recomputes: bool) -> Limits:
     return Limits(most_tokens=1 + drafts, pull_timeout=timeout)
 
 
-class PdkvConnector(KVConnectorBase_V1):
+class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         if not log.hasHandlers():
@@ -67,8 +67,6 @@ class PdkvConnector(KVConnectorBase_V1):
         layout.check_config(vllm_config)
         self._settings = options.settings_of(vllm_config)
         self._prompts = Prompts.of(vllm_config, kv_cache_config)
-        if not self._prompts.divisible:
-            raise unsupported("several cache groups or recurrent state", "use another connector")
         self._prompt_side = vllm_config.kv_transfer_config.is_kv_producer
         self._scheduler = notices.scheduler_in_the_making()
         self._stats = Stats()

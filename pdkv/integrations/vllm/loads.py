@@ -220,10 +220,9 @@ class Loads:
 
     def _void(self, request: Any, hit: int) -> None:
         """The workers could say that the load has failed, but they may have reported already."""
-        if self._prompts.divisible and self._limits.most_tokens is None:
+        if hit and self._prompts.divisible and self._limits.most_tokens is None:
             # Once the load has ended, vLLM caches this many tokens and computes the rest.
             request.num_computed_tokens = min(request.num_computed_tokens, hit)
-            request.skip_reading_prefix_cache = True  # it has its blocks, and can take no hit
         else:  # vLLM then frees the blocks, and the request starts again
             request.num_computed_tokens = 0
             self._scheduler.failed_recving_kv_req_ids.add(request.request_id)

@@ -75,7 +75,7 @@ class Offers:
         if family_of(request.request_id):
             # All the samples bring one ticket, each to any engine of a pool.
             terms |= {"readers": None, "linger": _LINGER}
-        tables: Any = self._prompts.tables(blocks, prefill.num_tokens)[0]
+        tables = self._prompts.tables(blocks, prefill.num_tokens)
         try:
             ticket = self.agent.offer(name, tables, prefill.num_tokens, identity=identity, **terms)
         except pdkv.PdkvError as error:

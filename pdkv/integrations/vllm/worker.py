@@ -58,7 +58,7 @@ class Worker:
         assert isinstance(self.agent, pdkv.DecodeAgent)
         return self.agent.pull(
             load.ticket,
-            into=list(filter(None, load.tables[0])),
+            into=load.tables,
             request_id=load.reader,
             skip_tokens=load.tokens.start,
             after=after,
