@@ -4,6 +4,7 @@ import pytest
 
 import pdkv
 from pdkv import InvalidArgumentError, Status
+from pdkv.sim import Fault, inject
 from tests.agents.test_groups import HYBRID
 from tests.cache.hybrids import Engine
 from tests.engines import UNTOUCHED, Event, byte_views, eventually, filled_with, holds
@@ -134,6 +135,14 @@ def test_a_prefill_may_outlast_the_lease_and_the_pull_s_timeout(keep):
     assert decode.sound(pull).ok
     write(prompt, TOKENS, ELSEWHERE, "unread")
     assert prompt.ends(2) == {"req": "pulled", "unread": "expired"}
+
+
+def test_a_growing_offer_may_take_longer_than_the_timeout_to_move(keep, prompt):
+    decode = keep(Decode(policy={"pull_timeout": 3, "wave_blocks": 1}))
+    decode.link([prompt.address])
+    with inject(Fault("pull", delay=0.45)):
+        result = decode.load(prompt.put(written=TOKENS))
+    assert result.ok and result.seconds > 3
 
 
 def test_a_prefill_that_never_ends_is_given_up_at_the_longest_hold(keep):

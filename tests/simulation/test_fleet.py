@@ -145,7 +145,7 @@ BUGS = {
         Mismatches.current, " if until > now", "", "a mismatch is forgotten",
     ),
     "a pull has no deadline": (
-        Transfer.run, "order.timeout, self._time_out", "1e5, self._time_out", "no hang",
+        Transfer.run, "watch(self._time_out)", "watch(lambda: None)", "no hang",
     ),
 }  # fmt: skip
 VERIFY_BUGS = {

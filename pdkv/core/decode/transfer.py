@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pdkv.cache.tables import as_given
 from pdkv.control.messages import outcome_of
 from pdkv.core.decode.backlog import Entry
+from pdkv.core.decode.deadline import Deadline
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import RENEWALS
 from pdkv.core.decode.lease import Lease
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from pdkv.core.decode.puller import Puller
 
 
-_SOON = 1e-6
 _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back")
 
 
@@ -43,7 +43,8 @@ class Transfer:
 
     def __init__(self, puller: "Puller", order: Order, number: int) -> None:
         self.order, self._puller, runtime = order, puller, puller.runtime
-        self._runtime, self._number, self._deadline = runtime, number, runtime.now + order.timeout
+        self._runtime, self._number = runtime, number
+        self._deadline = Deadline(runtime, order.timeout)
         self._stopped: Signal[Outcome] = Signal(runtime)
         self._attempts = Attempts(runtime, subject(order.reader.name, order.ticket.offer))
         self._phases = Phases(runtime)
@@ -84,7 +85,7 @@ class Transfer:
     async def run(self) -> PullResult | None:
         """None means that something may still write to the blocks, so they are lost."""
         runtime, puller, order, lease = self._runtime, self._puller, self.order, self._lease
-        self._timer = runtime.after(order.timeout, self._time_out)
+        self._deadline.watch(self._time_out)
         holding = runtime.after(order.ticket.lease / RENEWALS, self._hold)
         if self._unfinished:
             breaker = puller.peers.breakers.refusal(order.ticket.address, order.ticket.incarnation)
@@ -95,7 +96,7 @@ class Transfer:
             self.stop(self._into.shortfall(self._progress))
             self._phases.enter("cleanup")
 
-        self._timer.cancel()
+        self._deadline.cancel()
         holding.cancel()
         puller.holds.drop(lease.ticket)
         lease.release()
@@ -123,22 +124,17 @@ class Transfer:
             self._puller.holds.hold(self.ticket)
 
     def _on_wait(self) -> None:
-        """The time that the prompt side takes to compute is not a stall."""
-        runtime, policy = self._runtime, self._runtime.policy
+        """The offer is still to come, or grows. From now on only a stall is too long."""
+        policy = self._runtime.policy
         self._phases.switch("claim", "prefill")
-        most = policy.max_hold if self.ticket.offer else policy.name_timeout
         if self.order.patient:
-            last = self._attempts.started + most
-            self._deadline = max(self._deadline, min(runtime.now + self.order.timeout, last))
+            self._deadline.limit = policy.max_hold if self.ticket.offer else policy.name_timeout
+            self._deadline.renew()
         self._attempts.progress()
 
     def _time_out(self) -> None:
-        runtime, log, ticket = self._runtime, self._attempts.log, self.ticket
-        if (left := self._deadline - runtime.now) > _SOON:
-            self._timer = runtime.after(left, self._time_out)
-            return
-        seconds = round(self._deadline - self._attempts.started, 6)
-        message = f"the deadline of {seconds:g} s has passed"
+        log, ticket = self._attempts.log, self.ticket
+        message = f"the deadline of {self._deadline.seconds:g} s has passed"
         if self._phases.current == "prefill" and not self._attempts.failing:
             what = "is still being written" if ticket.offer else "has not been made"
             cause = f"{message}, and the offer at {ticket.address} {what}"
@@ -224,7 +220,7 @@ class Transfer:
         """Waves are confirmed while later ones move."""
         runtime, into, mover = self._runtime, self._into, self._mover
         at, confirming = self._progress.verified, None
-        entry = Entry(min(frontier, into.room) - at, self._deadline, mover, self.stop)
+        entry = Entry(min(frontier, into.room) - at, self._deadline.at, mover, self.stop)
         backlog = self._puller.backlog(address, mover.place.large)
         mover.on_landed, self._queued = partial(backlog.landed, self._number), True
         self._phases.enter("queue")
@@ -275,4 +271,5 @@ class Transfer:
                 self._mover.fail(check.blame())
                 return
             self._progress = self._progress.verify(flight.stop)
+            self._deadline.renew()
             self._attempts.progress()
