@@ -2,6 +2,9 @@
 
 import contextlib
 import hashlib
+import itertools
+import os
+import time
 
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
@@ -33,6 +36,19 @@ class FaultSwitch:
         layers = [each for each in self.model_runner.kv_caches if torch.is_tensor(each)]
         pages = max(layers, key=lambda layer: layer[0].nbytes)[1:].flatten(1).view(torch.uint8)
         return sorted(hashlib.sha256(page.numpy()).hexdigest() for page in pages if page.any())
+
+    def hold_a_step(self, count, gate):
+        """The `count`-th chunk of a growing offer does not end until the file `gate` exists."""
+        connector, chunks = get_kv_transfer_group(), itertools.count(1)
+
+        def wait():
+            if connector._get_connector_metadata().number and next(chunks) == int(count):
+                del connector.wait_for_save
+                while not os.path.exists(gate):
+                    time.sleep(0.05)
+            type(connector).wait_for_save(connector)
+
+        connector.wait_for_save = wait
 
     def watch_loads(self):
         """Keep `pages()` from when a load has ended, since the next step changes the state."""

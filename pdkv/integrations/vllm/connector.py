@@ -13,6 +13,7 @@ from pdkv.integrations.vllm.messages import Handshake, Report, Step
 from pdkv.integrations.vllm.metrics import Prometheus, Stats
 from pdkv.integrations.vllm.offers import Offers
 from pdkv.integrations.vllm.prompts import Prompts
+from pdkv.integrations.vllm.proxy import Proxy
 from pdkv.integrations.vllm.refusals import unsupported
 from pdkv.integrations.vllm.worker import Worker
 
@@ -73,10 +74,13 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         self._ranks: list[str] = []
         self._side: Offers | Loads | None = None
         self._identity: Identity | None = None
+        self._proxy: Proxy | None = None
         self._worker: Worker | None = None
-        self._loaded = Report([])
+        self._report = Report()
 
     def shutdown(self) -> None:
+        if self._proxy:
+            self._proxy.close()
         if part := self._side or self._worker:
             part.agent.close()
 
@@ -98,7 +102,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         identity = self._identity = Identity(config, self._settings)
         if self._prompt_side:
             desk = pdkv.PromptAgent.for_ranks(ranks, **settings)
-            self._side = Offers(desk, self._prompts, self._stats, identity)
+            self._side = Offers(desk, self._prompts, self._stats, identity, self._scheduler)
         else:
             self._side = self._loads(pdkv.TicketHolder.for_ranks(ranks, **settings), identity)
         identity.show_in(self._side.agent)
@@ -118,7 +122,8 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
             if not (versions.FAILS_REQUESTS or self._prompts.divisible):
                 versions.take_requests_for_blocks(scheduler)
         limits = _limits(self._vllm_config, self._settings.policy, recomputes=recomputes)
-        return Loads(holder, self._prompts, self._stats, identity, limits, scheduler)
+        proxy = self._proxy = Proxy(holder, self._settings)
+        return Loads(holder, self._prompts, self._stats, identity, limits, proxy, scheduler)
 
     def on_new_request(self, request: Any) -> None:
         assert self._side
@@ -149,9 +154,11 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         return self._side.step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        report = connector_output.kv_connector_worker_meta or Report()
         if isinstance(self._side, Loads):
-            report = connector_output.kv_connector_worker_meta or Report([])
             self._side.hear(report.loads, connector_output.finished_recving or set())
+        elif self._side and report.step:
+            self._side.hear(report.step)
 
     def request_finished(
         self, request: Any, block_ids: list[int]
@@ -163,8 +170,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         if isinstance(self._side, Offers):
-            parameters = self._side.finish(request, block_ids)
-            return parameters is not None, parameters
+            return self._side.finish(request, block_ids)
         assert self._side
         self._side.finish(request)
         return False, None
@@ -196,6 +202,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         assert self._worker
         self._worker.start(connector_metadata)
+        self._report.step = connector_metadata.number
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """From 0.32 on this follows the forward pass, which a load would then have to wait for."""
@@ -207,15 +214,14 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         """The decode side reads the blocks where they are."""
 
     def wait_for_save(self) -> None:
-        """An offer follows a sampled token, which proves every layer written but a draft's."""
+        """The step's output leaves after this, even where its report was taken before."""
         assert self._worker
-        if self._vllm_config.speculative_config:
-            self._worker.wait_if_a_prompt_ends()
+        self._worker.wait_for_offered_kv(drafts=bool(self._vllm_config.speculative_config))
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         assert self._worker
         released, loaded = self._worker.poll(finished_req_ids)
-        self._loaded.loads += loaded
+        self._report.loads += loaded
         return released, {each.request_id for each in loaded}
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
@@ -229,8 +235,8 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         return {*self._worker.take_bad_blocks(), *failed}
 
     def build_connector_worker_meta(self) -> Report | None:
-        report, self._loaded = self._loaded, Report([])
-        return report if report.loads else None
+        report, self._report = self._report, Report()
+        return report if report.loads or report.step else None
 
     # In both, and in the API server
 

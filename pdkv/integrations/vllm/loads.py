@@ -12,11 +12,13 @@ from pdkv.integrations.vllm import versions
 from pdkv.integrations.vllm.identity import Identity, Requests
 from pdkv.integrations.vllm.messages import Load, Loaded, Step
 from pdkv.integrations.vllm.metrics import Stats
-from pdkv.integrations.vllm.prompts import Prompts, name_of, parameter
+from pdkv.integrations.vllm.prompts import Prompts, Tables, name_of, parameter
+from pdkv.integrations.vllm.proxy import URL, Call, Proxy
 
 log = logging.getLogger("pdkv")
 
 _REMEMBERED_TICKETS = 4096
+_IN_UPDATE = "it came while the engine was paused for new weights"
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,10 @@ class _Wanted:
     """A request with a ticket that it can use, until vLLM has taken over what was loaded."""
 
     request: Any
-    ticket: pdkv.Ticket
+    ticket: pdkv.Ticket | Call
     identity: dict[str, str]
     tokens: range = range(0)  # to load
+    tables: Tables = field(default_factory=list)
     ranks: list[Loaded] = field(default_factory=list)
     stale: bool = False
 
@@ -45,6 +48,9 @@ class Loads:
     Several requests may bring the same one: with `n > 1`, with a list of prompts, after a proxy's
     retry, and when vLLM reports a rejected request. One of them pulls it, once; only an offer that
     lingers is pulled by each, for what the prefix cache lacks.
+
+    Behind a proxy that calls this engine first, a call takes the ticket's place. The request gets
+    its blocks as if it had the ticket, and its load starts when that is delivered.
     """
 
     def __init__(
@@ -54,6 +60,7 @@ class Loads:
         stats: Stats,
         identity: Identity,
         limits: Limits,
+        proxy: Proxy,
         scheduler: Any,
     ) -> None:
         self.agent = agent
@@ -61,14 +68,16 @@ class Loads:
         self._stats = stats
         self._identity = identity
         self._limits = limits
+        self._proxy = proxy
         self._scheduler = scheduler
         identity.on_change = self._forget
         self._waiting: dict[str, _Wanted] = {}
         self._loading: dict[str, _Wanted] = {}
+        self._undelivered: dict[str, _Wanted] = {}  # those of them whose ticket has yet to come
         self._loaded: dict[str, _Wanted] = {}
         self._doomed: dict[str, range] = {}  # tokens that are promised, so that their load can fail
-        self._users: Counter[pdkv.Ticket] = Counter()  # waiting or loading
-        self._spent: OrderedDict[pdkv.Ticket, None] = OrderedDict()
+        self._users: Counter[pdkv.Ticket | Call] = Counter()  # waiting or loading
+        self._spent: OrderedDict[pdkv.Ticket | Call, None] = OrderedDict()
         self._step = Step()
 
     def arrive(self, request: Any) -> None:
@@ -76,7 +85,10 @@ class Loads:
             return
         self._identity.refresh()
         given, identity = parameter(request, "pdkv"), self._identity.of(request)
-        if request.abort_immediately:  # it stands in for a rejected request, and has no prompt
+        if given is None and parameter(request, URL) is not None:
+            if not request.abort_immediately:
+                self._arrive_first(request, identity)
+        elif request.abort_immediately:  # it stands in for a rejected request, and has no prompt
             weights = {"weights": identity["weights"]}
             if ticket := self.agent.check(given, identity=weights, request_id=name_of(request)):
                 self._let_go(ticket)
@@ -84,13 +96,27 @@ class Loads:
             self._refuse(request, obstacle)
         elif ticket := self._check(request, given, identity):
             if self._identity.in_update:
-                self._refuse(request, "it came while the engine was paused for new weights")
+                self._refuse(request, _IN_UPDATE)
                 self._let_go(ticket)
                 return
             self._waiting[request.request_id] = _Wanted(request, ticket, identity)
             self._users[ticket] += 1
             if ticket not in self._spent:
                 self.agent.hold(ticket)  # now, since a paused engine takes no step
+
+    def _arrive_first(self, request: Any, identity: dict[str, str]) -> None:
+        if obstacle := self._proxy.obstacle(request):
+            self._refuse(request, obstacle)
+            return
+        call = self._proxy.call_for(request, request.num_prompt_tokens - self._prompts.left_out)
+        obstacle = _IN_UPDATE if self._identity.in_update else self._prompts.obstacle(request)
+        if obstacle:
+            self._refuse(request, obstacle)
+        if obstacle or call.num_tokens < 1:
+            self._let_go(call)
+        else:
+            self._waiting[request.request_id] = _Wanted(request, call, identity)
+            self._users[call] += 1
 
     def _check(self, request: Any, given: object, identity: dict[str, str]) -> pdkv.Ticket | None:
         """A refused ticket's offer is left alone, since another request may be on its way to it."""
@@ -160,13 +186,42 @@ class Loads:
                 self._leave(wanted.ticket)
 
     def _start(self, wanted: _Wanted, blocks: Any) -> None:
-        request, ticket, tokens = wanted.request, wanted.ticket, wanted.tokens
-        tables = self._prompts.tables(blocks.get_block_ids(), tokens.stop)
-        terms = ticket, wanted.identity, self._limits.pull_timeout
-        self._step.loads.append(Load(request.request_id, name_of(request), tables, tokens, *terms))
-        self._loading[request.request_id] = wanted
+        request_id, ticket = wanted.request.request_id, wanted.ticket
+        wanted.tables = self._prompts.tables(blocks.get_block_ids(), wanted.tokens.stop)
+        self._loading[request_id] = wanted
         if not ticket.linger:
             self._spend(ticket)
+        if isinstance(ticket, Call):
+            self._proxy.invite(ticket)
+            self._undelivered[request_id] = wanted
+        else:
+            self._send(wanted, ticket)
+
+    def _send(self, wanted: _Wanted, ticket: pdkv.Ticket | None) -> None:
+        request, terms = wanted.request, (ticket, wanted.identity, self._limits.pull_timeout)
+        load = Load(request.request_id, name_of(request), wanted.tables, wanted.tokens, *terms)
+        self._step.loads.append(load)
+
+    def _await_ticket(self, wanted: _Wanted) -> None:
+        request, call, ticket = wanted.request, wanted.ticket, None
+        assert isinstance(call, Call)
+        if request.is_finished():
+            pass  # vLLM frees its blocks only when its load has ended
+        elif given := self._proxy.ticket(call):
+            ticket = self._check(request, given, wanted.identity)
+            if ticket and ticket.num_tokens != call.num_tokens:
+                ticket = None
+                self._refuse(request, "its ticket is not for the tokens that were asked for")
+        elif failure := self._proxy.failure(call):
+            self._refuse(request, failure)
+        else:
+            return
+        del self._undelivered[request.request_id]
+        self._send(wanted, ticket)
+        if not ticket:
+            del self._loading[request.request_id]
+            self._spend(call)
+            self._leave(call)
 
     def _fail(self, request: Any, blocks: Any, num_tokens: int, doomed: range | None) -> None:
         """Without `doomed`, the ticket was given up after vLLM had been promised its tokens."""
@@ -186,6 +241,8 @@ class Loads:
             )
 
     def step(self, plan: Any) -> Step:
+        for wanted in list(self._undelivered.values()):
+            self._await_ticket(wanted)
         step, self._step = self._step, Step()
         return step
 
@@ -227,18 +284,22 @@ class Loads:
             request.num_computed_tokens = 0
             self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
-    def _leave(self, ticket: pdkv.Ticket) -> None:
+    def _leave(self, ticket: pdkv.Ticket | Call) -> None:
         self._users[ticket] -= 1
         if not self._users[ticket]:
             del self._users[ticket]
             self._let_go(ticket)
 
-    def _let_go(self, ticket: pdkv.Ticket) -> None:
-        if ticket not in self._users:
-            self._spend(ticket)
+    def _let_go(self, ticket: pdkv.Ticket | Call) -> None:
+        if ticket in self._users:
+            return
+        self._spend(ticket)
+        if isinstance(ticket, Call):
+            self._proxy.end(ticket)
+        else:
             self.agent.discard(ticket)
 
-    def _spend(self, ticket: pdkv.Ticket) -> None:
+    def _spend(self, ticket: pdkv.Ticket | Call) -> None:
         self._spent[ticket] = None
         if len(self._spent) > _REMEMBERED_TICKETS:
             self._spent.popitem(last=False)

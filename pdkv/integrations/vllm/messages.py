@@ -37,6 +37,7 @@ class Step(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
     released: list[str] = field(default_factory=list)  # vLLM frees blocks only on workers' word
     ends_a_prompt: bool = False  # whose KV will be offered when the step is over
+    number: int = 0  # if it writes KV for an offer that grows; its end is then reported
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Loaded:
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
-    loads: list[Loaded]
+    loads: list[Loaded] = field(default_factory=list)
+    step: int = 0  # the number of a step whose KV is written
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.loads + other.loads)
+        return Report(self.loads + other.loads, max(self.step, other.step))

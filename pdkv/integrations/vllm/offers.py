@@ -8,7 +8,8 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 import pdkv
-from pdkv.integrations.vllm import versions
+from pdkv.integrations.vllm import proxy, versions
+from pdkv.integrations.vllm.growing import Growing
 from pdkv.integrations.vllm.identity import Identity, Requests
 from pdkv.integrations.vllm.messages import Step
 from pdkv.integrations.vllm.metrics import Stats
@@ -27,30 +28,50 @@ class _Prefill:
     request: Any
     num_tokens: int  # to offer
     context: bytes
+    invitation: object = None  # the decode engine was called first, and waits for the ticket
     unwritten: bool = False  # its prompt has steps to come
     stale: bool = False  # it has KV from before a change
 
 
+def _is_first_sample(request: Any) -> bool:
+    """All samples bring the same invitation, and one offer serves them."""
+    return not family_of(request.request_id) or request.request_id.startswith("0_")
+
+
 class Offers:
     def __init__(
-        self, agent: pdkv.PromptAgent, prompts: Prompts, stats: Stats, identity: Identity
+        self,
+        agent: pdkv.PromptAgent,
+        prompts: Prompts,
+        stats: Stats,
+        identity: Identity,
+        scheduler: Any,
     ) -> None:
         self.agent = agent
         self._prompts = prompts
         self._stats = stats
         self._identity = identity
+        self._scheduler = scheduler
         identity.on_change = self._forget
+        self._steps = 0
+        self._growing: dict[str, Growing] = {}  # by vLLM's id
         self._prefills: dict[str, _Prefill] = {}  # by vLLM's id
         self._offered: dict[str, Any] = {}  # requests that have ended, by the name of their offer
 
     def arrive(self, request: Any) -> None:
         if not parameter(request, "do_remote_decode"):
             return
-        num_tokens = request.num_prompt_tokens - self._prompts.left_out
-        if num_tokens < 1 or (context := self._prompts.context(request)) is None:
+        invitation, num_tokens = None, request.num_prompt_tokens - self._prompts.left_out
+        if proxy.is_relayed(request):
+            post = proxy.posted(request) or {}
+            invitation, num_tokens = post.get("invitation"), post.get("num_tokens")
+            if not (invitation and type(num_tokens) is int and _is_first_sample(request)):
+                return
+        context = self._prompts.context(request)
+        if context is None or not 0 < num_tokens < request.num_prompt_tokens:
             return
         if not self._prompts.stops_early or shorten(request, num_tokens):
-            self._prefills[request.request_id] = _Prefill(request, num_tokens, context)
+            self._prefills[request.request_id] = _Prefill(request, num_tokens, context, invitation)
 
     def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
         """The request starts, or starts again after it was preempted."""
@@ -58,32 +79,62 @@ class Offers:
             self._identity.refresh()
             self._identity.of(request)  # an adapter is sampled before it is used
             prefill.unwritten, prefill.stale = True, False
+            if prefill.invitation and request.request_id not in self._growing:
+                terms = self._terms(prefill) | {"invitation": prefill.invitation}
+                growing = Growing(self.agent, self._prompts, self._stats, request, terms)
+                self._growing[request.request_id] = growing
 
-    def finish(self, request: Any, blocks: Sequence[list[int]]) -> dict[str, Any] | None:
-        """The parameters for the decode engine, if the blocks are now on offer."""
+    def _terms(self, prefill: _Prefill) -> dict[str, Any]:
+        request = prefill.request
+        terms = {
+            "num_tokens": prefill.num_tokens,
+            "tokens": request.prompt_token_ids,
+            "context": prefill.context,
+            "identity": self._identity.of(request),
+        }
+        # All the samples bring one ticket, each to any engine of a pool.
+        return terms | (
+            {"readers": None, "linger": _LINGER} if family_of(request.request_id) else {}
+        )
+
+    def finish(
+        self, request: Any, blocks: Sequence[list[int]]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """Whether the blocks are now on offer, and the parameters for the decode engine."""
         if not self._prompts.stops_early and request.request_id not in self._prefills:
             self.arrive(request)  # nothing had to be done before it ran
         if not (prefill := self._prefills.get(request.request_id)):
-            return None
+            return False, None
         self._identity.refresh()
-        identity = self._identity.of(request)
+        terms = self._terms(prefill)
         del self._prefills[request.request_id]
+        if prefill.invitation:
+            return self._complete(prefill, blocks), None
         if not self._is_written(prefill):
-            return None
-        name = name_of(request)
-        terms: dict[str, Any] = {"tokens": request.prompt_token_ids, "context": prefill.context}
-        if family_of(request.request_id):
-            # All the samples bring one ticket, each to any engine of a pool.
-            terms |= {"readers": None, "linger": _LINGER}
-        tables = self._prompts.tables(blocks, prefill.num_tokens)
+            return False, None
+        if request.num_preemptions and not versions.PREEMPTED_KV_IS_SOUND:
+            return False, None
+        name, tables = name_of(request), self._prompts.tables(blocks, prefill.num_tokens)
         try:
-            ticket = self.agent.offer(name, tables, prefill.num_tokens, identity=identity, **terms)
+            ticket = self.agent.offer(name, tables, **terms)
         except pdkv.PdkvError as error:
             log.error("request %r gets no ticket: %s", name, error)
-            return None
+            return False, None
         self._offered[name] = request
         self._stats.add("offers")
-        return {"do_remote_prefill": True, "do_remote_decode": False, "pdkv": ticket.to_dict()}
+        flags = {"do_remote_prefill": True, "do_remote_decode": False}
+        return True, flags | {"pdkv": ticket.to_dict()}
+
+    def _complete(self, prefill: _Prefill, blocks: Sequence[list[int]]) -> bool:
+        if not (growing := self._growing.pop(prefill.request.request_id, None)):
+            return False
+        if self._is_written(prefill):
+            growing.complete(blocks)
+        else:
+            growing.abort()
+        if growing.name:
+            self._offered[growing.name] = prefill.request
+        return bool(growing.name)
 
     def _is_written(self, prefill: _Prefill) -> bool:
         request = prefill.request
@@ -92,33 +143,55 @@ class Offers:
             request.status in _ANSWERED
             and not prefill.stale
             and (beyond == 0 if self._prompts.stops_early else beyond >= 0)
-            and (versions.PREEMPTED_KV_IS_SOUND or not request.num_preemptions)
         )
 
     def step(self, plan: Any) -> Step:
         step = Step()
-        if self._offered:
+        if self._offered or self._growing:
             self._identity.refresh()
+        self._steps += 1
+        for request_id, growing in self._growing.items():
+            growing.follow_preemption()  # before the step that reuses its blocks is sent
+            if growing.name and (count := plan.num_scheduled_tokens.get(request_id)):
+                blocks = self._scheduler.kv_cache_manager.get_block_ids(request_id)
+                growing.scheduled(self._steps, count, blocks)
+                step.number = self._steps
         for request_id, count in plan.num_scheduled_tokens.items():
             if (prefill := self._prefills.get(request_id)) and prefill.unwritten:
                 request = prefill.request
                 if request.num_computed_tokens + count >= request.num_prompt_tokens:
                     prefill.unwritten, step.ends_a_prompt = False, True
         for released in self.agent.released():
-            request_id = self._offered.pop(released.request_id).request_id
-            step.released.append(request_id)
             self._stats.add("offers_released", label=released.reason)
-            if released.reason == "pulled" and (family := family_of(request_id)):
+            if not (request := self._offered.pop(released.request_id, None)):
+                self._stop_growing(released.request_id)
+                continue
+            step.released.append(request.request_id)
+            if released.reason == "pulled" and (family := family_of(request.request_id)):
                 # vLLM answers with one sample's ticket, so nobody has those of the others.
                 self._revoke_samples(family)
         return step
+
+    def _stop_growing(self, name: str) -> None:
+        """The offer has ended before its request, whose blocks vLLM will then free as ever."""
+        for growing in self._growing.values():
+            if growing.name == name:
+                growing.name = None
+
+    def hear(self, step: int) -> None:
+        """The workers have written all that was scheduled up to this step."""
+        for growing in self._growing.values():
+            growing.written(step)
 
     def _revoke_samples(self, family: str) -> None:
         self._revoke(lambda each: family_of(each.request_id) == family)
 
     def _forget(self, among: Requests) -> None:
-        for prefill in self._prefills.values():
-            prefill.stale |= among(prefill.request)
+        for request_id, prefill in self._prefills.items():
+            if among(prefill.request):
+                prefill.stale = True
+                if growing := self._growing.get(request_id):
+                    growing.abort()
         self._revoke(among)
 
     def _revoke(self, among: Requests) -> None:

@@ -66,8 +66,10 @@ class Worker:
             identity=load.identity,
         )
 
-    def wait_if_a_prompt_ends(self) -> None:
-        if self._step.ends_a_prompt and (event := self.event()):
+    def wait_for_offered_kv(self, *, drafts: bool) -> None:
+        """A sampled token proves every layer written but a draft's, and a chunk samples none."""
+        step = self._step
+        if (step.number or (drafts and step.ends_a_prompt)) and (event := self.event()):
             event.synchronize()
 
     def poll(self, finished_requests: set[str]) -> tuple[set[str], list[Loaded]]:
