@@ -80,7 +80,7 @@ def with_layers(group, names):
     if hasattr(group, "kv_cache_spec"):
         return dataclasses.replace(group, layer_names=names)
     own = {name: group.kv_cache_specs[name] for name in names}
-    return specs.KVCacheGroup(own, group.manager_config, group.block_size)
+    return dataclasses.replace(group, kv_cache_specs=own, unprojected_specs=group.distinct_specs)
 
 
 def state_group(layers, *, prefix_caching, **fields):
@@ -174,11 +174,12 @@ class Engine:
                 max_model_len=512,
                 is_encoder_decoder=False,
                 async_scheduling=False,
-                disable_hybrid_kv_cache_manager=None if hybrid_manager else True,
             ),
             kv_transfer_config=KVTransferConfig(kv_load_failure_policy=on_failure, **transfer),
         )
         config.additional_config = additional or {}
+        # 0.35 finds no platform here, and so would turn the manager off.
+        config.scheduler_config.disable_hybrid_kv_cache_manager = not hybrid_manager
         vars(config.model_config).update(model or {})
         config.cache_config.num_gpu_blocks = num_blocks
         caches = specs.KVCacheConfig(num_blocks, [], groups or [cache_group(LAYERS)])

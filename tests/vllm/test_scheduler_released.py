@@ -76,7 +76,7 @@ def new(keep):
     ids=["no window", "some windows", "only windows"],
 )
 def test_either_release_decodes_the_other_s_prompts(old, new, kind, hybrid_manager):
-    old.start(kind)
+    old.start(kind, hybrid_manager=False)
     new.start(kind, hybrid_manager=hybrid_manager)
     cases = [{}, {"cache_salt": "a"}, {"request_id": "0_sample"}]
     for prompt, decode in ((old, new), (new, old)):
@@ -92,7 +92,7 @@ def test_either_release_decodes_the_other_s_prompts(old, new, kind, hybrid_manag
 def test_windows_under_the_hybrid_manager_are_refused_with_the_remedy(
     old, new, caplog, there, here
 ):
-    old.start(there)
+    old.start(there, hybrid_manager=False)
     new.start(*here)
     for prompt, decode in ((old, new), (new, old)):
         assert decode.computed(TOKENS[:99], prompt.ticket(TOKENS[:99])) == 99
