@@ -16,7 +16,7 @@ from pdkv.parse import (
     WireAddress,
     is_loopback,
     parse_address,
-    parse_int,
+    parse_count,
     parse_name,
     quoted,
 )
@@ -36,7 +36,8 @@ class OfferName:
 
 def admit_name(given: OfferName, settings: Settings) -> Ticket:
     """What is known of its ticket so far. All of it may have come from an API client."""
-    host, _, port = str(given.address).strip().rpartition(":")
+    text = given.address if isinstance(given.address, str) else ""
+    host, _, port = text.strip().rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) <= 5):
         raise TicketError(f"malformed offer name: {quoted(given.address)} is not 'host:port'")
     if not settings.allows(host, int(port)):
@@ -46,7 +47,7 @@ def admit_name(given: OfferName, settings: Settings) -> Ticket:
         parse_name("name", given.name)
         address = str(parse_address("address", given.address))
         settings._check_reach(address)
-        num_tokens = parse_int("num_tokens", given.num_tokens, 1)
+        num_tokens = parse_count("num_tokens", given.num_tokens)
     except InvalidArgumentError as error:
         raise TicketError(f"malformed offer name: {error}") from None
     return Ticket(TICKET_VERSION, address, "", "", num_tokens, settings.lease)

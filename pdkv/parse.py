@@ -22,6 +22,7 @@ from pdkv.errors import InvalidArgumentError
 
 MAX_NAME = 1024
 MAX_PORT = 65535
+MAX_COUNT = 2**31 - 1
 WILDCARD = "0.0.0.0"
 
 _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -79,6 +80,13 @@ def parse_int(name: str, value: Any, least: int = 0) -> int:
         number = None
     if number is None or isinstance(value, bool) or number < least:
         raise invalid(name, value, f"a whole number, at least {least}")
+    return number
+
+
+def parse_count(name: str, value: Any, least: int = 1) -> int:
+    """A number that peers are told, and so must fit in a message."""
+    if (number := parse_int(name, value, least)) > MAX_COUNT:
+        raise invalid(name, value, f"a whole number, at most {MAX_COUNT}")
     return number
 
 

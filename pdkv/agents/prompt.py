@@ -15,7 +15,7 @@ from pdkv.core.prompt.frontier import check_extension
 from pdkv.core.prompt.offer import Released, Terms
 from pdkv.errors import InvalidArgumentError
 from pdkv.names import admit_invitation
-from pdkv.parse import invalid, parse_flag, parse_int, parse_name, parse_seconds
+from pdkv.parse import invalid, parse_count, parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.refusals import TicketError
 from pdkv.ticket import PromptDigest, Ticket, signed
 
@@ -91,7 +91,7 @@ class PromptAgent(Agent):
         `attachment` with its result.
         """
         parse_name("request_id", request_id)
-        num_tokens = parse_int("num_tokens", num_tokens, 1)
+        num_tokens = parse_count("num_tokens", num_tokens)
         terms = Terms(request_id, [], num_tokens, num_tokens, ready=self._event(ready))
         terms.readers = None if readers is None else parse_int("readers", readers, 1)
         terms.identity, terms.attachment = self._identity(identity), _parse_attachment(attachment)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pdkv.cache.layout import TOKEN_ORDERS, check_heads
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import invalid, parse_flag, parse_int
+from pdkv.parse import invalid, parse_count, parse_flag
 from pdkv.status import Status
 
 
@@ -32,7 +32,7 @@ class CacheTensor:
     def __post_init__(self) -> None:
         check_heads(self.heads)
         for name in ("tokens_per_row", "kernel_blocks"):
-            object.__setattr__(self, name, parse_int(name, getattr(self, name), 1))
+            object.__setattr__(self, name, parse_count(name, getattr(self, name)))
         for name in ("replicated", "optional"):
             object.__setattr__(self, name, parse_flag(name, getattr(self, name)))
         if self.layout is not None:
@@ -63,11 +63,11 @@ class CacheGroup:
         for name in ("whole_blocks", "state"):
             object.__setattr__(self, name, parse_flag(name, getattr(self, name)))
         if not self.state:
-            object.__setattr__(self, "block_size", parse_int("block_size", self.block_size, 1))
+            object.__setattr__(self, "block_size", parse_count("block_size", self.block_size))
         elif self.block_size is not None or self.window is not None:
             raise InvalidArgumentError("a state group has neither a block_size nor a window")
         if self.window is not None:
-            object.__setattr__(self, "window", parse_int("window", self.window, 1))
+            object.__setattr__(self, "window", parse_count("window", self.window))
 
 
 def parse_order(layout: object) -> str:

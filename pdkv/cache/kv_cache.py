@@ -57,11 +57,7 @@ class KVCache:
         ):
             raise invalid("groups", groups, "a list of pdkv.CacheGroup")
         cache = cls.__new__(cls)
-        cache.tensors = {}
-        for group in groups:
-            if twice := cache.tensors.keys() & group.layers.keys():
-                raise InvalidArgumentError(f"layer {twice.pop()!r} is in two groups")
-            cache.tensors.update(group.layers)
+        cache.tensors = {name: layer for group in groups for name, layer in group.layers.items()}
         if not cache.tensors:
             raise InvalidArgumentError("groups= has no layer")
         cache._survey(groups, shard, model, old_model, described=True)
@@ -89,7 +85,7 @@ class KVCache:
             model=model,
             old_model=old_model,
             named=isinstance(self.tensors, Mapping),
-            described=described,
+            described=described or any(each.given.tokens_per_row > 1 for each in self._placed),
         )
 
     @classmethod
@@ -157,9 +153,13 @@ class KVCache:
 
 
 def _place(groups: Sequence[CacheGroup]) -> list[Placed]:
-    placed = []
+    placed, homes = [], dict[str, int]()
     for number, group in enumerate(groups):
         for name, layer in group.layers.items():
+            if str(name) in homes:  # peers know a layer only by its name as text
+                where = "given twice" if homes[str(name)] == number else "in two groups"
+                raise InvalidArgumentError(f"layer {str(name)!r} is {where}")
+            homes[str(name)] = number
             members = layer if isinstance(layer, list | tuple) else [layer]
             if not members:
                 raise InvalidArgumentError(f"layer {name!r} has no tensors")

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import invalid, parse_int
+from pdkv.parse import MAX_COUNT, invalid, parse_count, parse_int
 
 TOKEN_ORDERS = ("NHD", "HND")
 
@@ -43,19 +43,19 @@ class Shard:
 
     def __post_init__(self) -> None:
         for rank, size in (("rank", "world_size"), ("context_rank", "context_size")):
-            object.__setattr__(self, size, parse_int(size, getattr(self, size), 1))
+            object.__setattr__(self, size, parse_count(size, getattr(self, size)))
             object.__setattr__(self, rank, parse_int(rank, getattr(self, rank)))
             if getattr(self, rank) >= getattr(self, size):
                 raise InvalidArgumentError(
                     f"{rank} {getattr(self, rank)} is outside a {size} of {getattr(self, size)}"
                 )
-        object.__setattr__(self, "interleave", parse_int("interleave", self.interleave, 1))
+        object.__setattr__(self, "interleave", parse_count("interleave", self.interleave))
         check_heads(self.heads)
 
 
 def check_heads(heads: object) -> None:
     if heads is not None and not (
-        isinstance(heads, range) and heads and heads.step == 1 and heads.start >= 0
+        isinstance(heads, range) and heads.step == 1 and 0 <= heads.start < heads.stop <= MAX_COUNT
     ):
         raise invalid("heads", heads, "a range of consecutive heads, such as range(4, 8)")
 
@@ -200,7 +200,7 @@ class Layout(Struct, frozen=True, dict=True):
     unregistrable: str = ""  # and then, why
     planes: tuple[Plane, ...] = ()  # in place of `groups`, where an allocation is one region
     plain: bool = True
-    described: tuple[Group, ...] = ()  # empty unless the caller made the cache of groups
+    described: tuple[Group, ...] = ()  # empty unless it was made of groups, or is compressed
     new_model: str | None = None  # in place of `model`, between peers that know this field
 
     def __post_init__(self) -> None:

@@ -97,6 +97,11 @@ def _tiling(each: Placed, group: CacheGroup, shard: Shard) -> Tiling:
     split = Split()
     if shard.context_size > 1 and not given.replicated:
         split = Split(shard.context_rank, shard.context_size, shard.interleave)
+    if split.size > 1 and split.run % given.tokens_per_row:
+        raise InvalidArgumentError(
+            f"{each} has rows of {given.tokens_per_row} tokens, which an interleave of {split.run} "
+            "would cut between devices; make the interleave a multiple of that"
+        )
     for divisor, what in (
         (split.size * split.run, "context_size times interleave"),
         (

@@ -62,12 +62,15 @@ def _is_table(entry: object) -> bool:
 
 
 def _parse_table(name: str, given: Any, group: Group) -> list[int]:
-    if not group.num_blocks:  # this device holds no layer of it, so any ids will do
-        return [ABSENT if at is None else at for at in given]
+    def parse(ids: object) -> list[int]:
+        if not group.num_blocks:  # this device holds no layer of it, so any ids will do
+            return parse_ints(name, ids).tolist()
+        return parse_blocks(name, ids, group.num_blocks)
+
     if group.window and isinstance(given, list | tuple):
-        ids = iter(parse_blocks(name, [at for at in given if at is not None], group.num_blocks))
+        ids = iter(parse([at for at in given if at is not None]))
         return [ABSENT if at is None else next(ids) for at in given]
-    table = parse_blocks(name, given, group.num_blocks)
+    table = parse(given)
     if group.state and len(table) > 1:
         raise InvalidArgumentError(f"{name}= has {len(table)} blocks, but a state is in one")
     return table
@@ -92,6 +95,8 @@ def common_groups(layouts: Sequence[Layout]) -> tuple[Group, ...]:
 
 def shortage(name: str, group: Group, table: list[int], tokens: int, start: int = 0) -> str:
     """Why a table cannot hold what `group` keeps of `tokens`, from block `start` on; if so."""
+    if not group.num_blocks:  # without its layers, the length of its rows is not known
+        return ""
     needed = group.blocks_for(tokens)
     if len(table) < needed.stop:
         if group.state:

@@ -168,3 +168,83 @@ def test_groups_may_share_memory_only_page_by_page():
         KVCache.of_groups([CacheGroup({"a": first}, block_size=4)] * 2)
     with pytest.raises(InvalidArgumentError, match="holds 2 heads"):
         KVCache([CacheTensor(first, heads=range(3))], block_size=4)
+
+
+def rows(count=4, fill=UNTOUCHED):
+    """Eight blocks of so many rows."""
+    return np.full((8, count, 2, 8), fill, np.uint8)
+
+
+def groups_of(*layers, **shard):
+    groups = [CacheGroup(each, block_size=8) for each in layers]
+    return KVCache.of_groups(groups, shard=pdkv.Shard(**shard))
+
+
+@pytest.mark.parametrize("layout", ["NHD", "packed"])
+@pytest.mark.parametrize("alone", ["prompt", "decode"])
+def test_a_compressed_layer_may_have_a_shorter_table_on_one_side(keep, layout, alone):
+    """Beside a layer that has a row for each token, it gets a block that holds no whole row."""
+
+    def side(role, fill):
+        tensor = rows(2, fill)
+        packed = {"a": CacheTensor(tensor, tokens_per_row=4, layout=layout)}
+        full, other = {"b": rows(8, fill)}, {"c": rows(8, fill)}
+        if role == alone:
+            return tensor, groups_of(packed, full | other), [[1], [2, 3]]
+        return tensor, groups_of(packed | full, other), [[1, 4], [2, 3]]
+
+    (_, source, src), (tensor, target, dst) = side("prompt", 1), side("decode", UNTOUCHED)
+    ticket = keep(pdkv.PromptAgent(source)).offer("r", src, 9)
+    assert keep(pdkv.DecodeAgent(target)).pull(ticket, into=dst).result().blocks == dst
+    assert (tensor[1] == 1).all() and (tensor[4] == (UNTOUCHED if alone == "decode" else 0)).all()
+
+
+def test_a_stage_needs_nothing_of_a_table_whose_layers_it_lacks(keep):
+    def layers(fill):
+        return {"a": rows(8, fill)}, {"b": CacheTensor(rows(2, fill), tokens_per_row=4)}
+
+    (a, b), tables = layers(UNTOUCHED), [[1, 2], [3]]
+    stages = groups_of(a, {}, world_size=2), groups_of({}, b, rank=1, world_size=2)
+    ticket = keep(pdkv.PromptAgent(groups_of(*layers(1)))).offer("r", tables, 9)
+    for stage in stages:
+        result = keep(pdkv.DecodeAgent(stage)).pull(ticket, into=tables, request_id="r").result()
+        assert (result.message, result.blocks) == ("", tables)
+    assert (a["a"][1] == 1).all() and (b["b"].tensor[3] == 1).all()
+
+
+def test_the_table_of_a_group_with_no_layers_is_parsed_like_any_other(keep):
+    prompt = keep(pdkv.PromptAgent(groups_of({"a": rows(8)}, {})))
+    decode = keep(pdkv.DecodeAgent(groups_of({"a": rows(8)}, {})))
+    for wrong in (["x"], [[1]], [2**70]):
+        with pytest.raises(InvalidArgumentError, match=r"blocks\[1\] must be a sequence of int"):
+            prompt.offer("r", [[1], wrong], 8)
+    tables = [np.array([1]), np.array([99])]
+    assert decode.pull(prompt.offer("r", tables, 8), into=tables).result().blocks == [[1], [99]]
+
+
+def test_a_plain_cache_of_compressed_tensors_takes_the_shorter_table_too(keep):
+    def cache():
+        return KVCache([CacheTensor(rows(2), tokens_per_row=4)], block_size=8)
+
+    ticket = keep(pdkv.PromptAgent(cache())).offer("r", [1], 9)
+    assert keep(pdkv.DecodeAgent(cache())).pull(ticket, into=[2]).result().loaded_tokens == 9
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: CacheGroup({}, block_size=4, window=2**64), "window must be .* at most"),
+        (lambda: CacheGroup({}, block_size=2**64), "block_size must be .* at most"),
+        (lambda: CacheTensor(rows(), heads=range(2**64, 2**64 + 2)), "heads must be"),
+        (lambda: pdkv.Shard(world_size=2**64), "world_size must be .* at most"),
+        (lambda: groups_of({1: rows(8)}, {"1": rows(8)}), "layer '1' is in two groups"),
+        (lambda: groups_of({1: rows(8), "1": rows(8)}), "layer '1' is given twice"),
+        (
+            lambda: groups_of({"a": CacheTensor(rows(1), tokens_per_row=4)}, context_size=2),
+            "rows of 4 tokens, which an interleave of 1 would cut",
+        ),
+    ],
+)
+def test_a_cache_that_peers_could_not_be_told_of_rightly_is_refused(make, words):
+    with pytest.raises(InvalidArgumentError, match=words):
+        make()

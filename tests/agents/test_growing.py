@@ -155,6 +155,11 @@ def test_a_prefill_that_never_ends_is_given_up_at_the_longest_hold(keep):
     assert prompt.ends(2)["unread"] == "expired"
 
 
+def test_an_offer_is_no_longer_than_a_ticket_can_say(prompt):
+    with pytest.raises(InvalidArgumentError, match="num_tokens must be .* at most"):
+        prompt.offer("req", [], 2**31, written=0, name="room")
+
+
 def test_a_plain_revoke_ends_an_unfinished_offer_at_once(prompt, decode):
     pull = decode.pull(prompt.put(written=10, name="room"), into=INTO)
     arrives(decode, 8)

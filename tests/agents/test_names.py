@@ -129,6 +129,7 @@ def test_a_wait_ends_with_its_pull_or_its_prompt_side(prompt, decode):
         OfferName("{}", "", 4),
         OfferName("{}", None, 4),
         OfferName("{}", "room", 0),
+        OfferName("{}", "room", 2**64),
     ],
 )
 def test_a_malformed_name_is_a_result_and_no_exception(prompt, decode, name):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pdkv.cache.layout import Cut, Layout, Split, Tiling
+from pdkv.cache.layout import Cut, Group, Layout, Split, Tiling
 from pdkv.control.messages import PAGES, RankInfo
 from pdkv.core.planning import checks
 from pdkv.core.planning.checks import IncompatibleError, name_of
@@ -26,6 +26,11 @@ class Source:
     cut_pairs: tuple[CutPair, ...]
     calls: tuple[Call, ...]  # empty if it may not be read directly
     slot_bytes: int  # 0 if it may not be staged
+
+    @functools.cached_property
+    def group(self) -> Group:
+        """On the prompt side."""
+        return self.rank.layout.cache_groups[self.there.group]
 
     @functools.cached_property
     def columns(self) -> tuple[tuple[Cut, ...], tuple[Cut, ...], list[int]]:

@@ -1,8 +1,10 @@
 """Cuts a pull into waves, and each wave into reads: direct or staged, by the cost model."""
 
 import bisect
+import math
 import operator
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
@@ -132,17 +134,23 @@ class Planner(Struct):
     def rows(self, source: Source, start: int, stop: int) -> Sequence[Selection]:
         """What the source supplies of some steps: the same rows, there and here."""
         there, here, (theirs, mine, _) = source.there, source.here, source.columns
-        first = max(self.steps.token(here.group, start), self._first_kept(source))
-        end = self.steps.token(here.group, stop)
-        tokens = range(first, max(first, end - end % self.steps.groups[here.group].row_tokens))
+        shared, token = self._shared(source), self.steps.token
+        first = max(token(here.group, start), shared.start)
+        tokens = range(first, max(first, min(token(here.group, stop), shared.stop)))
         sides = (there, theirs, self.src[there.group]), (here, mine, self.dst[here.group])
         if source.piece:
             return common_rows(sides, tokens, source.piece)
         return rows_of(*sides[0], tokens), rows_of(*sides[1], tokens)
 
-    def _first_kept(self, source: Source) -> int:
-        group = source.rank.layout.cache_groups[source.there.group]
-        return group.window and group.blocks_for(self.steps.num_tokens).start * group.block_size
+    def _shared(self, source: Source) -> range:
+        """The tokens that the prompt side keeps, and that both sides' tables reach."""
+        theirs, mine, end = (
+            source.group,
+            self.steps.groups[source.here.group],
+            self.steps.num_tokens,
+        )
+        start = theirs.window and theirs.blocks_for(end).start * theirs.block_size
+        return range(start, end - end % math.lcm(theirs.row_tokens, mine.row_tokens))
 
     def blanks(self, stop: int) -> Iterator[Selection]:
         """The rows in the blocks of the steps before `stop` to which no source gives a meaning.
@@ -153,21 +161,22 @@ class Planner(Struct):
         layout, steps = self.layout, self.steps
         if layout.simple and self.sources[0].rank.layout.simple:
             return
-        fronts = {
-            pair.mine.tensor: (self._first_kept(source), len(source.rank.layout.cache_groups))
-            for source in self.sources
-            for pair in source.cut_pairs
-        }
+        meant = {}  # for each tensor, the tokens whose rows are left as they are
+        for source in self.sources:
+            shared, groups = self._shared(source), source.rank.layout.cache_groups
+            mixed = source.group.block_size and max(len(groups), len(layout.cache_groups)) > 1
+            for pair in source.cut_pairs:
+                meant[pair.mine.tensor] = shared.start, shared.stop if mixed else sys.maxsize
         for tiling, cuts in layout.whole_tensors.items():
             number, size = tiling.group, layout.cache_groups[tiling.group].block_size
             start, end = steps.token(number, steps.first), steps.kept(number, stop) * (size or 1)
-            for front in dict.fromkeys(fronts.get(cut.tensor) for cut in cuts):
-                some = tuple(cut for cut in cuts if fronts.get(cut.tensor) == front)
-                gaps = [range(start, min(front[0], end) if front else end)]
-                if front and size and max(front[1], len(layout.cache_groups)) > 1:
-                    gaps.append(range(steps.num_tokens, end))
+            alike = defaultdict(list)
+            for cut in cuts:
+                alike[meant.get(cut.tensor, (end, end))].append(cut)
+            for (front, back), some in alike.items():
+                gaps = range(start, min(front, end)), range(max(start, min(back, end)), end)
                 for tokens in filter(None, gaps):
-                    yield from blank_rows(tiling, some, self.dst[number], tokens)
+                    yield from blank_rows(tiling, tuple(some), self.dst[number], tokens)
 
     def _range_bytes(self, source: Source, model: LinkModel) -> int:
         """An engine's ranks share our area as one, so that a frozen engine cannot hold it all."""
