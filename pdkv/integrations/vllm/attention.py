@@ -86,7 +86,8 @@ def _paged(
         raise _misshapen(name, given, num_blocks, tokens)
     parts = rows // kernel_rows
     tensor = tensor[: num_blocks * parts]
-    if not packing and tensor.is_contiguous():
+    # Left apart, a replicated tensor's kernel blocks match those of a side with another DCP size.
+    if tensor.is_contiguous() and not (packing or replicated):
         tensor, parts = tensor.view(num_blocks, rows, *tensor.shape[2:]), 1
     return Paged(tensor, heads, parts, packing, replicated)
 
