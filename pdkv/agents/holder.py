@@ -1,5 +1,6 @@
 """Looking after the tickets of requests that are still in a queue."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from pdkv.core import limits
 from pdkv.core.runtime.throttle import Throttle
 from pdkv.errors import AgentUnhealthyError
 from pdkv.identity import differing_from_hint
-from pdkv.names import Invitation
+from pdkv.names import Invitation, OfferName, admit_name
 from pdkv.parse import printable
 from pdkv.refusals import TicketError
 from pdkv.ticket import PromptDigest, Ticket, admit
@@ -85,9 +86,21 @@ class Holding(Agent):
         """Keep the offer from expiring until it is pulled or discarded."""
         self._post(self._node.hold, ticket)
 
-    def discard(self, ticket: object) -> None:
-        """Let the offer go unread. For an invitation, that is the one delivered now or later."""
-        if name := _invitation_id(ticket):
+    def discard(
+        self, ticket: object, *, tokens: Sequence[int] | None = None, context: bytes | None = None
+    ) -> None:
+        """Let the offer go unread. For an invitation, that is the one delivered now or later.
+
+        For an OfferName, it is the one made now or within a lease, if it has these `tokens` and
+        this `context`.
+        """
+        if isinstance(ticket, OfferName):
+            self._check_process()
+            prompt = PromptDigest(tokens, context)
+            with contextlib.suppress(TicketError):
+                wanted = admit_name(ticket, self._settings)
+                self._loop.post(lambda: self._node.holds.discard_named(wanted, ticket.name, prompt))
+        elif name := _invitation_id(ticket):
             self._check_process()
             self._loop.post(lambda: self._node.close_invitation(name))
         else:

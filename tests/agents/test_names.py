@@ -83,6 +83,40 @@ def test_a_guessed_name_opens_nothing_and_spends_nothing(prompt, decode, num_tok
     assert decode.load(room(prompt), tokens=PROMPT).ok
 
 
+@pytest.mark.parametrize("early", [False, True])
+def test_a_name_may_be_discarded_before_or_after_the_offer_is_made(keep, prompt, early):
+    holder = keep(pdkv.TicketHolder())
+    if early:
+        holder.discard(room(prompt), tokens=PROMPT)
+        asked_for(prompt)
+    prompt.put(written=0, name="room", tokens=PROMPT)
+    if not early:
+        holder.discard(room(prompt), tokens=PROMPT)
+    assert prompt.ends() == {"req": "discarded"}
+
+
+def test_a_guessed_name_discards_nothing(prompt, decode):
+    decode.discard(room(prompt))
+    decode.discard(room(prompt), tokens=PROMPT[::-1])
+    decode.discard(room(prompt, num_tokens=TOKENS - 1), tokens=PROMPT)
+    decode.discard(OfferName("no address", "room", TOKENS), tokens=PROMPT)
+    asked_for(prompt, 3)
+    prompt.put(name="room", tokens=PROMPT)
+    asked_for(prompt, 0)
+    assert decode.load(room(prompt), tokens=PROMPT).ok
+
+
+def test_the_time_before_the_first_chunk_counts_as_prefill(keep):
+    policy = {"call_timeout": 10}  # so that a question that waits is not given up meanwhile
+    prompt, decode = keep(Prompt(policy=policy)), keep(Decode(policy=policy))
+    prompt.offer("req", [], TOKENS, written=0, name="room")
+    pull = decode.pull(room(prompt), into=INTO)
+    eventually(lambda: prompt.claimed("req"))
+    assert keep(Decode()).load(prompt.put("other", ELSEWHERE), "other").ok  # which takes a while
+    write(prompt, TOKENS)
+    assert pull.result().phases["prefill"] > 0
+
+
 def test_a_name_serves_one_offer_at_a_time(prompt):
     prompt.put(name="room")
     with pytest.raises(InvalidArgumentError, match="'req' is on offer under that name"):

@@ -76,6 +76,10 @@ def grow(fleet, prompt, request, num_tokens):
         for asker in (request, -request) if world.chance(0.1) else (request,):  # or a stranger
             name = str(request), prompt_of(asker)
             world.after(random.random() * 0.02, decode.pull, asker, unknown, None, name)
+            if world.chance(0.1):  # the client leaves
+                holder = decode.processes[0]
+                discard = holder.node.holds.discard_named
+                world.after(random.random() * 0.02, holder.step, discard, unknown, *name)
         start = lambda: Prefill(prompt, request, num_tokens, name=str(request))  # noqa: E731
         world.after(random.random() * 0.02, start)
     else:

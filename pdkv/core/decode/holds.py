@@ -1,11 +1,14 @@
 """Keeps the offers of waiting requests from expiring, and lets go of those that are not wanted."""
 
+from msgspec.structs import replace
+
+from pdkv.control import messages
 from pdkv.control.messages import Discard, Hold, outcome_of
 from pdkv.core import limits
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Status
-from pdkv.ticket import Ticket
+from pdkv.ticket import PromptDigest, Ticket
 
 RENEWALS = 3  # in the time of one lease
 _FASTEST_RENEWAL = 0.01
@@ -17,6 +20,7 @@ class Holds:
         self.name = runtime.fresh_id()
         self._runtime = runtime
         self._held: dict[str, Signal[None]] = {}
+        self._sought = 0  # names whose offers are to be discarded
 
     def __len__(self) -> int:
         return len(self._held)
@@ -39,6 +43,29 @@ class Holds:
         if not ticket.shared:
             request = Discard(ticket.incarnation, ticket.offer, self.name)
             self._runtime.requests.send(ticket.address, request)
+
+    def discard_named(self, wanted: Ticket, name: str, prompt: PromptDigest) -> None:
+        """`wanted` is what is known of its ticket. It may be made up to one lease later."""
+        if self._sought < limits.AWAITED_NAMES:
+            self._sought += 1
+            self._runtime.spawn(self._seek(wanted, name, prompt))
+
+    async def _seek(self, wanted: Ticket, name: str, prompt: PromptDigest) -> None:
+        runtime, find = self._runtime, messages.Find(name, self._runtime.policy.call_timeout / 2)
+        until = runtime.now + wanted.lease
+        reply = await runtime.requests.send(wanted.address, messages.Hello())
+        asking = isinstance(reply, messages.Welcome) and messages.GROWING in reply.features
+        while asking:
+            reply = await runtime.requests.send(wanted.address, find)
+            asking = isinstance(reply, messages.NotReady) and runtime.now < until
+        self._sought -= 1
+        # Anyone may guess a name, so only one who knows the offer's tokens may end it.
+        if (
+            isinstance(reply, messages.Found)
+            and reply.ticket.num_tokens == wanted.num_tokens
+            and prompt.matches(reply.ticket, must_know=True)
+        ):
+            self.discard(replace(reply.ticket, address=wanted.address))
 
     async def _renew(self, ticket: Ticket, dropped: Signal[None]) -> None:
         """Until the desk refuses, or has been silent for so long that the offer has expired."""

@@ -16,6 +16,7 @@ from pdkv.refusals import OTHER_TOKENS, VERSION
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import PromptDigest, Ticket
 
+_AT_ONCE = 1e-6  # a patience cannot be 0
 _CONFIRM_GRACE = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
 _Wait = Callable[[], object]  # hears each time that the offer is still to come, or still growing
 
@@ -88,11 +89,14 @@ class Lease:
         return OK
 
     async def _poll(self, request: messages.Find | messages.Claim, on_wait: _Wait) -> Reply:
+        # A pull's first question is answered at once, so that a wait is known to be the prefill's.
+        asked = request if self.tables else replace(request, patience=_AT_ONCE)
         while True:
             self._awaited.clear()
-            reply = await self.answer(self._runtime.requests.send(self.ticket.address, request), 0)
+            reply = await self.answer(self._runtime.requests.send(self.ticket.address, asked), 0)
             if not isinstance(reply, messages.NotReady):
                 return reply
+            asked = request
             if reply.growing:
                 on_wait()
 
