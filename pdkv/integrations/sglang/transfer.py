@@ -1,0 +1,59 @@
+"""What a sender and a receiver have in common: one request's room, and how its transfer ended."""
+
+import enum
+from collections.abc import Sequence
+
+ABORTED = "Aborted by AbortReq."  # SGLang's own words, by which it knows an abort from a failure
+
+
+class Poll(enum.IntEnum):
+    """SGLang's `KVPoll`. The ranks of a server agree on the least of their answers."""
+
+    FAILED = 0
+    BOOTSTRAPPING = 1
+    WAITING_FOR_INPUT = 2
+    TRANSFERRING = 3
+    SUCCESS = 4
+
+
+class TransferError(Exception):
+    """With the attributes that SGLang's schedulers read."""
+
+    def __init__(self, reason: str | None) -> None:
+        self.is_from_another_rank = reason is None
+        self.failure_reason = reason or "the transfer failed on another rank"
+        super().__init__(self.failure_reason)
+
+
+class Transfer:
+    """The router gives both servers one number for a request, its room, which names the offer."""
+
+    def __init__(self, room: int | None) -> None:
+        self.bootstrap_room = room
+        self.name = f"room {room}"
+        self._state = Poll.BOOTSTRAPPING
+        self._failure: str | None = None
+
+    def open(self, request_id: str, prompt: Sequence[int]) -> None:
+        """Called right after the constructor."""
+        raise NotImplementedError
+
+    def fail(self, reason: str) -> None:
+        """The first reason stands."""
+        self._failure = self._failure or reason
+        self._stop()
+
+    def abort(self) -> None:
+        self.fail(ABORTED)
+
+    def failure_exception(self) -> None:
+        """SGLang frees the request's pages next, even if it is another rank that has failed."""
+        self.clear()
+        raise TransferError(self._failure)
+
+    def clear(self) -> None:
+        """After this, the transfer no longer depends on the request's pages."""
+        self._stop()
+
+    def _stop(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,44 @@
+"""A second plugin of the servers under test. Neither hook touches the transfer."""
+
+import time
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from tests import ROOT
+
+ATTENTION = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+
+
+def install(directory):
+    """Gives the variables with which a server finds this plugin."""
+    record = directory / "pdkv_tests-0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: pdkv-tests\nVersion: 0\n")
+    (record / "entry_points.txt").write_text(
+        "[sglang.srt.plugins]\npdkv_tests = tests.sglang.plugin:register\n"
+    )
+    return {"PYTHONPATH": f"{directory}:{ROOT}"}
+
+
+def register():
+    run_batch = "sglang.srt.managers.scheduler.Scheduler.run_batch"
+    HookRegistry.register(run_batch, dawdle, HookType.BEFORE)
+    for kind in ("extend", "decode"):
+        HookRegistry.register(
+            f"{ATTENTION}._run_sdpa_forward_{kind}", window_slots, HookType.BEFORE
+        )
+
+
+def dawdle(scheduler, batch, *args, **kwargs):
+    """So that a test can act in the middle of a prefill."""
+    if any(request.rid.startswith("slow") for request in batch.reqs):
+        time.sleep(2)
+
+
+def window_slots(backend, query, output, keys, values, slots, *args, **kwargs):
+    """SGLang's attention for a CPU reads the window's pool at the full pool's slot numbers."""
+    from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+
+    if backend.use_sliding_window_kv_pool and kwargs.get("sliding_window_size"):
+        slots = backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots)
+    return (backend, query, output, keys, values, slots, *args), kwargs
