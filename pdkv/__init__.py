@@ -28,7 +28,7 @@ from pdkv.status import Status
 from pdkv.ticket import Ticket
 from pdkv.weights import sample_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LATENCY_BOUNDS",
