@@ -38,7 +38,7 @@ def admit_name(given: OfferName, settings: Settings) -> Ticket:
     """What is known of its ticket so far. All of it may have come from an API client."""
     text = given.address if isinstance(given.address, str) else ""
     host, _, port = text.strip().rpartition(":")
-    if not (port.isascii() and port.isdigit() and len(port) <= 5):
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= MAX_PORT):
         raise TicketError(f"malformed offer name: {quoted(given.address)} is not 'host:port'")
     if not settings.allows(host, int(port)):
         cause = f"the offer's name has the address {quoted(given.address)}, which allow_dial lacks"

@@ -156,7 +156,7 @@ def test_a_prefill_that_never_ends_is_given_up_at_the_longest_hold(keep):
 
 
 def test_an_offer_is_no_longer_than_a_ticket_can_say(prompt):
-    with pytest.raises(InvalidArgumentError, match="num_tokens must be .* at most"):
+    with pytest.raises(InvalidArgumentError, match=r"num_tokens must be .* at most"):
         prompt.offer("req", [], 2**31, written=0, name="room")
 
 
