@@ -4,6 +4,7 @@ scripts/serve, tests/vllm and benchmarks/vllm_nixl.py all start theirs here.
 """
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -15,15 +16,16 @@ import time
 import urllib.request
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from prometheus_client.parser import text_string_to_metric_families
 
 HOST = "127.0.0.1"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 900  # seconds, for a start or a request on a busy machine
 
-_MODEL_FILES = ["config.json", "generation_config.json", "model.safetensors", "merges.txt"]
-_MODEL_FILES += ["special_tokens_map.json", "tokenizer*.json", "vocab.json"]
+_OPTIONAL_FILES = ["generation_config.json", "merges.txt", "special_tokens_map.json"]
+_OPTIONAL_FILES += ["tokenizer.json", "tokenizer_config.json", "vocab.json"]
 _ENGINE_ENVIRONMENT = {
     "VLLM_HOST_IP": HOST,
     "GLOO_SOCKET_IFNAME": "lo",
@@ -142,8 +144,16 @@ def engine(role, port, log, *, model=SMOLLM2, arguments=(), environment=None, **
     return Server(command, port, log, _ENGINE_ENVIRONMENT | (environment or {}))
 
 
+@functools.cache
 def model_directory(model):
-    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=_MODEL_FILES)
+    """A model on the hub is downloaded file by file, as transformers does it."""
+    if Path(model).is_dir():
+        return model
+    hf_hub_download(model, "config.json")
+    for name in _OPTIONAL_FILES:
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(model, name)
+    return str(Path(hf_hub_download(model, "model.safetensors")).parent)
 
 
 def router(prompt, decode, port, log):
