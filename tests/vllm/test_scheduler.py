@@ -77,6 +77,15 @@ def test_a_longer_prompt_uses_the_offer_as_its_prefix(prompt, decode):
     assert decode.computed == 200 - 99
 
 
+@pytest.mark.parametrize("lie", ["flip", "swap"])
+def test_with_verify_a_link_that_lies_gives_the_model_no_wrong_kv(engine, prompt, lie):
+    decode = engine("consumer", verify="all")
+    with inject(Fault("pull", **{lie: True})) as faults:
+        serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS)))
+    assert sum(faults.fired) == 1
+    assert decode.count("loaded_tokens") + decode.computed == 200
+
+
 def test_a_partial_pull_recomputes_only_the_tail(prompt, decode):
     with inject(Fault("pull", FAILED, skip=2, landed=0.5)):
         serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS)))

@@ -12,6 +12,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import pdkv
+from pdkv.integrations.vllm.identity import Identity
 from pdkv.sim import Fault, inject
 from tests.vllm.modelless import TOKENS, image, model_config, request, serve
 from tests.vllm.pair import BLOCK
@@ -125,6 +126,37 @@ def test_the_processing_of_media_is_bound_for_requests_that_have_some(engine, pr
     connector.on_new_request(asking)
     assert connector.get_num_new_matched_tokens(asking, 0) == (0, False)
     assert "'media_processing' differs" in caplog.text and loads(prompt, decode, 2)
+
+
+def differences(engine, asked, there, here):
+    """The parts that differ between two engines with these fields in their configuration."""
+
+    def identity(fields):
+        config = copy.copy(engine.config)
+        vars(config).update(fields)
+        return Identity(config, pdkv.Settings.load()).of(asked)
+
+    there, here = identity(there), identity(here)
+    return [part for part in there.keys() & here.keys() if there[part] != here[part]]
+
+
+@pytest.mark.parametrize(("weights", "parts"), [("1", []), ("2", ["draft_weights"]), (None, [])])
+def test_a_draft_s_files_are_compared_if_both_sides_have_one(prompt, files, weights, parts):
+    def drafting(name, weights):
+        draft = SimpleNamespace(model=files(name, weights), revision=None)
+        return {"speculative_config": SimpleNamespace(draft_model_config=draft)}
+
+    here = drafting("here", weights) if weights else {}
+    assert differences(prompt, request(TOKENS), drafting("there", "1"), here) == parts
+
+
+def test_the_modules_that_an_adapter_applies_to_are_bound_for_its_requests(prompt, files):
+    there, here = (
+        {"lora_config": SimpleNamespace(target_modules=[name])} for name in ("k_proj", "v_proj")
+    )
+    tuned = request(TOKENS, lora_request=LoRARequest("tuned", 1, files("a", "a")))
+    assert differences(prompt, tuned, there, here) == ["adapter_options"]
+    assert differences(prompt, request(TOKENS), there, here) == []
 
 
 def load_adapter(engine, path, number=1, **more):
