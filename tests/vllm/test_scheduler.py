@@ -82,8 +82,7 @@ def test_with_verify_a_link_that_lies_gives_the_model_no_wrong_kv(engine, prompt
     decode = engine("consumer", verify="all")
     with inject(Fault("pull", **{lie: True})) as faults:
         serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS)))
-    assert sum(faults.fired) == 1
-    assert decode.count("loaded_tokens") + decode.computed == 200
+    assert any(faults.fired) and (decode.count("loaded_tokens"), decode.computed) == (0, 200)
 
 
 def test_a_partial_pull_recomputes_only_the_tail(prompt, decode):
