@@ -91,7 +91,7 @@ class PromptAgent(Agent):
         `attachment` with its result.
         """
         parse_name("request_id", request_id)
-        num_tokens = parse_count("num_tokens", num_tokens)
+        num_tokens = parse_int("num_tokens", num_tokens, 1)
         terms = Terms(request_id, [], num_tokens, num_tokens, ready=self._event(ready))
         terms.readers = None if readers is None else parse_int("readers", readers, 1)
         terms.identity, terms.attachment = self._identity(identity), _parse_attachment(attachment)
@@ -123,6 +123,7 @@ class PromptAgent(Agent):
             self.check_health()
         terms.tables, terms.nested = self._tables(blocks)
         check_written(terms.tables, desk.groups, terms.written, terms.written == num_tokens)
+        parse_count("num_tokens", num_tokens)  # an offer that grows has no blocks yet to bound it
         return self._enter(desk, terms, prompt)
 
     def _enter(self, desk: Desk, terms: Terms, prompt: PromptDigest) -> Ticket:
