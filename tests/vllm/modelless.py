@@ -262,13 +262,14 @@ class Engine:
     def abort(self, aborted):
         self.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
 
-    def scribble(self):
-        """Overwrite the whole cache, as other requests may when none of it is in use."""
-        for view, _ in itertools.chain(*self._heads):
-            view.fill_(-2)
+    def step(self, scribble=False):
+        """`scribble` overwrites the whole cache, as other requests in this step may.
 
-    def step(self):
+        It follows the scheduling, since vLLM writes to a block only in a step that it has planned.
+        """
         plan = self.scheduler.schedule()
+        for view, _ in itertools.chain(*self._heads) if scribble else ():
+            view.fill_(-2)
         for worker in self.workers:
             worker.bind_connector_metadata(plan.kv_connector_metadata)
         ids = list(plan.num_scheduled_tokens)

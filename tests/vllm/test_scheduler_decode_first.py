@@ -80,8 +80,7 @@ def test_the_pull_survives_a_preemption_that_reuses_the_blocks(engine, proxy, ca
         decode.run_until(lambda: sum(read.fired))
         prompt.step()
         prompt.scheduler.reset_prefix_cache(reset_running_requests=True)
-        prompt.scribble()
-        prompt.step()
+        prompt.step(scribble=True)
     assert client.finish(prompt) == {ANSWERED} and prefill.num_preemptions == 1
     assert (decode.computed, decode.count("loaded_tokens")) == (1, 199)
 
