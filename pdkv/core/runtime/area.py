@@ -17,7 +17,7 @@ class Area:
         self.size = size
         self.used = 0
         self._kernel = kernel
-        self._borders = [(part * size.part_bytes, 0) for part in range(PARTS)]
+        self._borders = [part * size.part_bytes for part in range(PARTS)]
         self._lent: dict[int, int] = {}  # the bytes at each offset
         self._waiting: deque[tuple[int, int, Signal[int]]] = deque()
 
@@ -27,8 +27,10 @@ class Area:
         nbytes += -nbytes % page
         # A range that is aligned to more than a page might fit in no part.
         borders = self._borders if alignment <= page else self._borders[:1]
-        alignment = max(alignment, page)
-        for start, length in sorted([*self._lent.items(), *borders], reverse=True):
+        alignment, lent = max(alignment, page), self._lent.items()
+        # And so one may lie across a border, which then starts no free space.
+        free = [(at, 0) for at in borders if not any(x < at < x + length for x, length in lent)]
+        for start, length in sorted([*lent, *free], reverse=True):
             offset = (end - nbytes) // alignment * alignment
             if offset >= max(start + length, above):
                 return self._lend_at(offset, nbytes)
