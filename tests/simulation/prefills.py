@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from pdkv.control.messages import Hello, Welcome
 from pdkv.core.prompt.offer import Terms
 from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
 from tests.simulation.world import require
@@ -108,6 +109,11 @@ def check_invitations(fleet, prompt, requests):
     """In a calm fleet, an offer that nobody waits for any more ends at once."""
     holder, request = fleet.decodes[0].processes[0], next(requests)
     if not (prompt.old or holder.old):
+        replies, send = [], prompt.desk.runtime.requests.send
+        for _ in range(10):  # its connection may still be to an earlier process at that address
+            if not any(isinstance(reply, Welcome) for reply in replies):
+                prompt.desk.step(lambda: send(holder.address, Hello()).then(replies.append))
+                fleet.world.run(0.01)
         Prefill(prompt, request, 24, name="gone", invitation=(holder.address, "gone"))
         fleet.world.run(0.01)
         require(str(request) not in prompt.offers, "no leak", "an offer for a closed invitation")

@@ -121,6 +121,7 @@ class Desk:
 
     async def _deliver(self, offer: Offer, address: str, invitation: str) -> None:
         runtime, request = self.runtime, messages.Deliver(invitation, offer.ticket)
+        pause = runtime.policy.backoff
         while not (offer.ended.done or offer.readers.ever_claimed):
             status, why = messages.outcome_of(await runtime.requests.send(address, request))
             if status is Status.SUCCESS or offer.ended.done or offer.readers.ever_claimed:
@@ -130,7 +131,8 @@ class Desk:
                 return
             subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
             runtime.warn("deliver", f"{subject}: cannot deliver its ticket to {address}: {why}")
-            await runtime.wait(offer.ended, seconds=runtime.policy.max_backoff)
+            await runtime.wait(offer.ended, seconds=min(pause, runtime.policy.max_backoff))
+            pause *= 2
 
     def revoke(self, request_id: str, now: bool = False) -> None:
         """Refuse new readers. Those who are reading keep the blocks until their lease ends.
