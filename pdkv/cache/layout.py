@@ -290,7 +290,7 @@ class Cut(NamedTuple):
     heads: int
 
 
-class Selection(Struct, frozen=True, array_like=True, omit_defaults=True):
+class Selection(Struct, frozen=True, array_like=True):
     """What a copy moves: `count` rows from row `first` of `blocks`, for each cut.
 
     `blocks` are entries of axis 0; or with `piece`, pieces of so many rows, numbered through them.
@@ -300,7 +300,7 @@ class Selection(Struct, frozen=True, array_like=True, omit_defaults=True):
     blocks: list[int]
     first: int
     count: int
-    piece: _Count = 0
+    piece: _Count = 0  # 0.1.0 ignores it, and so is only ever sent 0
 
     def rows(self, layout: Layout) -> int:
         """In each of `blocks`."""

@@ -28,6 +28,8 @@ def test_a_recorded_frame_is_read_and_written_as_it_was(side, name):
     frame = bytes.fromhex(FRAMES[side][name])
     again = messages.encode(DECODERS[side](frame))
     ours, theirs = (msgspec.msgpack.decode(each[8:]) for each in (again, frame))
+    if name == "Stage":  # its selection is an array, so the new field has no name, and comes last
+        assert ours[0][1]["selection"].pop() == 0
     assert again[:8] == frame[:8] and without_new_fields(ours, theirs) == theirs
 
 
