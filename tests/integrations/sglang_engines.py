@@ -44,6 +44,7 @@ class Engine:
         self.buffers = [metadata_buffers(**rows or {}) for _ in range(tp)]
         settings = pdkv.Settings.load(**{"allow_dial": "127.0.0.1"} | settings)
         barrier, values = threading.Barrier(tp, timeout=120), [None] * tp
+        metrics = [Metrics(True) for _ in range(tp)]  # a real rank has a process of its own
 
         def start(number):
             def gather(value):
@@ -53,7 +54,9 @@ class Engine:
 
             buffers = self.buffers[number]
             first = FirstToken(buffers, [each.data_ptr() for each in vars(buffers).values()])
-            rank = Rank(self.pools[number], first, settings, Metrics(True), gather, 1000, "sample")
+            rank = Rank(
+                self.pools[number], first, settings, metrics[number], gather, 1000, "sample"
+            )
             if mode == "prefill":
                 return PrefillSide(rank, port, timeout)
             return DecodeSide(rank, timeout)

@@ -14,6 +14,7 @@ from sglang.srt.disaggregation.base import conn
 from sglang.srt.hardware_backend.npu import memory_pool_npu as npu
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
+from sglang.srt.runtime_context import get_parallel
 
 from pdkv.integrations.sglang import transfer
 from pdkv.integrations.sglang.decode import Receiver
@@ -29,7 +30,8 @@ MLA = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "layer_num": 2}
 
 def described(make):
     def pools(rank, ranks):
-        pool = make(ranks)
+        with get_parallel().override(attn_dcp_size=1, attn_dcp_rank=0):
+            pool = make(ranks)
         state = getattr(getattr(pool, "mamba_pool", None), "mamba_cache", None)
         for owner in (getattr(pool, "full_kv_pool", pool), state):
             for _, tensor in tensors_of(owner):

@@ -102,7 +102,8 @@ def expected(llama, tmp_path_factory):
 
 class TestOnePair:
     @pytest.fixture(scope="class")
-    def fleet(self, tmp_path_factory, llama, expected):
+    @classmethod
+    def fleet(cls, tmp_path_factory, llama, expected):
         decode = {"arguments": ["--disaggregation-decode-enable-radix-cache"]}
         with contextlib.ExitStack() as stack:
             yield Fleet(tmp_path_factory.mktemp("pair"), stack, llama, expected, decode=decode)
@@ -179,6 +180,7 @@ def test_unequal_tp(tmp_path, llama, expected, there, here):
 
 def test_a_model_with_windows(tmp_path):
     fields = {"sliding_window": 40, "num_hidden_layers": 4, "query_pre_attn_scalar": 32}
+    fields["hidden_act"] = "gelu_pytorch_tanh"  # Google's checkpoints have it, and SGLang reads it
     model = servers.make_model(tmp_path / "model", "gemma2", tie_word_embeddings=True, **fields)
     with contextlib.ExitStack() as stack:
         fleet = Fleet(tmp_path, stack, model)
