@@ -71,6 +71,8 @@ def cache_group(layers, kind="FullAttention", **fields):
     if hasattr(specs, "KVCacheGroupSpec"):
         return specs.KVCacheGroupSpec(layers, getattr(specs, f"{kind}Spec")(**page, **fields))
     spec = (specs.MambaSpec if kind == "Mamba" else specs.AttentionSpec)(**page)
+    if kind == "FullAttention":  # from 0.35 on, a layer that is kept whole forgets its window
+        fields.pop("sliding_window", None)
     manager = getattr(managers, f"{kind}Manager").config(**fields)
     return specs.KVCacheGroup(dict.fromkeys(layers, spec), manager, size)
 
