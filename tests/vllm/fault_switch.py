@@ -23,6 +23,10 @@ class FaultSwitch:
     def faults_fired(self):
         return sum(self.faults.fired)
 
+    def attention_block_size(self):
+        """Beside recurrent state, what vLLM chooses depends on the processor."""
+        return self.vllm_config.cache_config.block_size
+
     def zero_cache(self):
         for layer in self.model_runner.kv_caches:
             for tensor in layer if isinstance(layer, list | tuple) else [layer]:

@@ -41,15 +41,22 @@ def moved(pair, body):
     return ids(pair.decode.post("/v1/completions", pair.ticketed(body)))
 
 
-def boundaries(name):
+def call(engine, method):
+    return engine.post("/collective_rpc", {"method": method})["results"][0]
+
+
+def block_size(pair):
+    return int(call(pair.prompt, "attention_block_size"))
+
+
+def boundaries(size):
     """Prompts that end, or whose offers or windows do, on either side of a block's edge."""
-    size = MODELS[name].block_size
     edges = {size, 2 * size, 3 * size, WINDOW, WINDOW + size, WINDOW + 2 * size}
     return [2, 3, 5, *sorted({edge + more for edge in edges for more in (-1, 0, 1, 2)}), 333]
 
 
-def check_boundaries(pair, name):
-    lengths = boundaries(name)
+def check_boundaries(pair):
+    lengths = boundaries(block_size(pair))
     bodies = [body_of(pair, length) for length in lengths]
     expected = alone(pair, bodies)
     assert len(set(map(tuple, expected))) > len(bodies) // 2, "the model ignores its prompts"
@@ -59,25 +66,23 @@ def check_boundaries(pair, name):
 
 
 def test_qwen3_next_has_the_prompt_engine_s_bytes_when_its_load_ends(tmp_path):
-    def call(engine, method):
-        return engine.post("/collective_rpc", {"method": method})["results"][0]
-
     with engines(IN_BFLOAT16, tmp_path) as pair:
         call(pair.decode, "watch_loads")
-        for length in boundaries(IN_BFLOAT16):
+        size = block_size(pair)
+        for length in boundaries(size):
             for engine in (pair.prompt, pair.decode):
                 call(engine, "zero_cache")
             with pair.counting() as grown:
                 moved(pair, body_of(pair, length))
             pages = call(pair.prompt, "pages")
-            assert len(pages) == 3 + -(-(length - 1) // MODELS[IN_BFLOAT16].block_size)
+            assert len(pages) == 3 + -(-(length - 1) // size)
             assert call(pair.decode, "pages_after_the_load") == pages
             assert grown["loaded_tokens"] == length - 1
 
 
 def test_a_hybrid_moves_from_two_devices_to_one(tmp_path):
     with engines("nemotron-h", tmp_path, prompt="--tensor-parallel-size 2") as pair:
-        check_boundaries(pair, "nemotron-h")
+        check_boundaries(pair)
 
 
 @pytest.fixture(scope="module", params=[name for name in MODELS if name != IN_BFLOAT16])
@@ -91,15 +96,15 @@ def pair(name, tmp_path_factory):
         yield started
 
 
-def test_pulled_prompts_give_a_single_engine_s_tokens(pair, name):
-    check_boundaries(pair, name)
+def test_pulled_prompts_give_a_single_engine_s_tokens(pair):
+    check_boundaries(pair)
 
 
 def test_the_tokens_depend_on_the_bytes_that_were_pulled(pair):
     body = body_of(pair, 200)
     (expected,) = alone(pair, [body])
     ticketed = pair.ticketed(body)
-    pair.prompt.post("/collective_rpc", {"method": "zero_cache"})
+    call(pair.prompt, "zero_cache")
     assert ids(pair.decode.post("/v1/completions", ticketed)) != expected
     pair.forget(pair.prompt)
 

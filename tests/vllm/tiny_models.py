@@ -30,7 +30,6 @@ _SHARED = {
 @dataclass(frozen=True)
 class Model:
     family: str  # transformers' name for it
-    block_size: int  # the attention block that vLLM chooses for it
     config: dict = field(default_factory=dict)
     flags: str = ""
 
@@ -48,35 +47,35 @@ _YARN |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 512}
 
 # fmt: off
 MODELS = {
-    "gemma3": Model("gemma3_text", 32, _layers(_SLIDING, _SLIDING, _SLIDING, _FULL) | {
+    "gemma3": Model("gemma3_text", _layers(_SLIDING, _SLIDING, _SLIDING, _FULL) | {
         "sliding_window": WINDOW, "head_dim": 32, "query_pre_attn_scalar": 32,
     }),
-    "gpt-oss": Model("gpt_oss", 32, _layers(_SLIDING, _FULL, _SLIDING, _FULL) | {
+    "gpt-oss": Model("gpt_oss", _layers(_SLIDING, _FULL, _SLIDING, _FULL) | {
         "sliding_window": WINDOW, "head_dim": 64, "max_position_embeddings": 131072,
         "num_local_experts": 4, "num_experts_per_tok": 2,
     }),
-    "granite": Model("granitemoehybrid", 64, _layers("mamba", "attention", "mamba", "attention") | {
+    "granite": Model("granitemoehybrid", _layers("mamba", "attention", "mamba", "attention") | {
         "mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_groups": 1,
         "mamba_chunk_size": 32, "position_embedding_type": "rope", "attention_multiplier": 0.18,
         "num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 128,
     }, _NO_PREFIX_CACHE),
-    "nemotron-h": Model("nemotron_h", 64, {
+    "nemotron-h": Model("nemotron_h", {
         "hybrid_override_pattern": "M*M-", "head_dim": 32, "mamba_num_heads": 8,
         "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 32,
     }, _NO_PREFIX_CACHE),
-    "lfm2": Model("lfm2", 32, _layers("conv", _FULL, "conv", _FULL) | {
+    "lfm2": Model("lfm2", _layers("conv", _FULL, "conv", _FULL) | {
         "conv_dim": 128, "block_dim": 128, "block_auto_adjust_ff_dim": False,
         "tie_word_embeddings": True,
     }, f"{_NO_PREFIX_CACHE} --compilation-config {_PLAIN_ROPE}"),
     # The CPU's kernel for MLA knows only a latent of 512 + 64, and blocks of 16.
-    "deepseek-v3": Model("deepseek_v3", 16, {
+    "deepseek-v3": Model("deepseek_v3", {
         "num_hidden_layers": 2, "num_key_value_heads": 4, "rope_parameters": _YARN,
         "kv_lora_rank": 512, "qk_rope_head_dim": 64, "q_lora_rank": 64, "qk_nope_head_dim": 32,
         "v_head_dim": 32, "first_k_dense_replace": 2, "n_routed_experts": 4, "n_group": 1,
         "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "moe_layer_freq": 1,
     }, "--block-size 16"),
     # Its kernel for gated delta nets takes only bfloat16, and no heads smaller than these.
-    "qwen3-next": Model("qwen3_next", 96, _layers(_LINEAR, _LINEAR, _LINEAR, _FULL) | {
+    "qwen3-next": Model("qwen3_next", _layers(_LINEAR, _LINEAR, _LINEAR, _FULL) | {
         "head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
         "linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_experts": 4,
         "num_experts_per_tok": 2, "moe_intermediate_size": 64,
