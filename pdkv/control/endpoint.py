@@ -14,9 +14,10 @@ import zmq
 from zmq.utils import z85
 
 from pdkv import _native
-from pdkv.control import messages
+from pdkv.control import framing, messages
+from pdkv.control.framing import MalformedFrameError, VersionError
 from pdkv.control.keys import Keys
-from pdkv.control.messages import MalformedFrameError, Refusal, Reply, Request, VersionError
+from pdkv.control.messages import Refusal, Reply, Request
 from pdkv.control.ports import free_ports
 from pdkv.errors import InvalidArgumentError
 from pdkv.parse import Address
@@ -89,7 +90,7 @@ class Endpoint:
     def _socket(self, kind: int) -> _Socket:
         socket: _Socket = self._context.socket(kind)
         socket.setsockopt(zmq.LINGER, 0)
-        socket.setsockopt(zmq.MAXMSGSIZE, messages.MAX_MESSAGE_BYTES)
+        socket.setsockopt(zmq.MAXMSGSIZE, framing.MAX_MESSAGE_BYTES)
         socket.setsockopt(zmq.BACKLOG, 1024)
         socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # or a vanished host keeps its socket for ever
         socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
@@ -122,13 +123,13 @@ class Endpoint:
         """Send what has gathered, in one frame for each peer. A full queue drops it."""
         for address, batch in self._requests.items():
             peer = self._dialled.get(address) or self._dial(address, 0)
-            for frame in messages.frames(batch):
+            for frame in framing.frames(batch):
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
                 self._send(self._client, peer.name, frame)
         self._requests.clear()
         for sender, batch in self._replies.items():
-            for frame in messages.frames(batch):
+            for frame in framing.frames(batch):
                 self._send(self._server, sender, frame)
         self._replies.clear()
 
@@ -205,7 +206,7 @@ class Endpoint:
 
     def _on_replies(self, address: str, frame: bytes, receiver: Receiver) -> None:
         try:
-            replies = messages.decode_replies(frame)
+            replies = framing.decode_replies(frame)
         except VersionError as error:
             receiver.on_unreachable(address, Outcome(Status.CACHE_INCOMPATIBLE, str(error)))
         except MalformedFrameError as error:
@@ -216,9 +217,9 @@ class Endpoint:
 
     def _on_requests(self, sender: bytes, frame: bytes, receiver: Receiver) -> None:
         try:
-            requests = messages.decode_requests(frame)
+            requests = framing.decode_requests(frame)
         except VersionError:
-            self._send(self._server, sender, messages.encode([]))  # our header tells them why
+            self._send(self._server, sender, framing.encode([]))  # our header tells them why
         except MalformedFrameError as error:
             log.debug("dropped a control frame: %r", error)
         else:

@@ -7,7 +7,7 @@ from concurrent import futures
 from typing import Any
 
 from pdkv.cache.kv_cache import KVCache
-from pdkv.control import messages
+from pdkv.control import framing, messages
 from pdkv.control.messages import Attach, Detach, Hello, Inspect, RankInfo, Report, Welcome
 from pdkv.core.planning.cost import loss
 from pdkv.core.runtime.effects import Job, JobResult, LinkClusters, Measure, UnlinkClusters
@@ -93,7 +93,7 @@ class _Peer:
         if not isinstance(report, Report):
             yield Finding("FAIL", "version", message, "run the same release of pdkv on both sides")
             return False
-        yield Finding("ok", "version", f"it works with protocol {messages.VERSION}")
+        yield Finding("ok", "version", f"it works with protocol {framing.VERSION}")
         health = report.health
         if health.reason:
             fix = _HEALTH_FIXES.get(health.reason, "see its log")

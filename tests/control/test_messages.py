@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import pdkv
 from pdkv.cache.layout import Cut, Selection
-from pdkv.control import messages
-from pdkv.control.messages import MalformedFrameError, VersionError
+from pdkv.control import framing, messages
+from pdkv.control.framing import MalformedFrameError, VersionError
 from pdkv.core.node import Node
 from pdkv.core.prompt.draft import draft
 from pdkv.core.prompt.offer import Terms
@@ -62,17 +62,17 @@ batches = st.lists(st.tuples(numbers, requests), min_size=1, max_size=20)
 @seeded
 @given(batches)
 def test_requests_arrive_as_they_were_sent(batch):
-    assert messages.decode_requests(messages.encode(batch)) == batch
+    assert framing.decode_requests(framing.encode(batch)) == batch
 
 
 @seeded
 @given(batches, st.data())
 def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
-    frame = bytearray(messages.encode(batch))
+    frame = bytearray(framing.encode(batch))
     at = data.draw(st.integers(0, len(frame) - 1))
     frame[at : at + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
     try:
-        decoded = messages.decode_requests(bytes(frame))
+        decoded = framing.decode_requests(bytes(frame))
     except MalformedFrameError:
         return
     assert all(isinstance(request, messages.Request | messages.Refusal) for _, request in decoded)
@@ -112,7 +112,7 @@ def frame_of(version, oldest, body):
 
 def test_the_next_release_may_add_fields():
     frame = frame_of(2, 1, [[5, {"type": "Hold", "incarnation": "a", "offer": "b", "new": 1}]])
-    assert messages.decode_requests(frame) == [(5, messages.Hold("a", "b"))]
+    assert framing.decode_requests(frame) == [(5, messages.Hold("a", "b"))]
 
 
 def test_a_message_that_cannot_be_read_is_refused_and_its_neighbours_are_served(keep):
@@ -121,29 +121,29 @@ def test_a_message_that_cannot_be_read_is_refused_and_its_neighbours_are_served(
     peer.linger, peer.rcvtimeo = 0, 20_000
     peer.connect(f"tcp://{prompt.address}")
     peer.send(frame_of(1, 1, list(enumerate({"type": tag} for tag in ("New", "Hold", "Hello")))))
-    unknown, malformed, welcome = (reply for _, reply in messages.decode_replies(peer.recv()))
+    unknown, malformed, welcome = (reply for _, reply in framing.decode_replies(peer.recv()))
     assert unknown.outcome.status is pdkv.Status.FEATURE_NOT_ENABLED and "'New'" in unknown.message
     assert malformed.outcome.status is pdkv.Status.PARAM_INVALID
     assert welcome.features == welcome.ranks[0].features == messages.FEATURES
 
 
 def test_a_reply_of_an_unknown_type_fails_only_its_own_request():
-    replies = messages.decode_replies(frame_of(1, 1, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
+    replies = framing.decode_replies(frame_of(1, 1, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
     statuses = [(number, messages.outcome_of(reply).status) for number, reply in replies]
     assert statuses == [(1, pdkv.Status.FEATURE_NOT_ENABLED), (2, pdkv.Status.SUCCESS)]
 
 
 def test_frames_are_cut_by_their_bytes():
     large = [(number, messages.Claimed(list(range(100_000)))) for number in range(64)]
-    frames = list(messages.frames(large))
-    assert sum(map(len, frames)) > messages.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
-    assert [each for frame in frames for each in messages.decode_replies(frame)] == large
-    assert len(list(messages.frames([(number, messages.DONE) for number in range(1000)]))) == 1
+    frames = list(framing.frames(large))
+    assert sum(map(len, frames)) > framing.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
+    assert [each for frame in frames for each in framing.decode_replies(frame)] == large
+    assert len(list(framing.frames([(number, messages.DONE) for number in range(1000)]))) == 1
 
 
 def test_the_version_is_checked_before_the_rest_is_decoded():
     with pytest.raises(VersionError, match="9 there, 1 here"):
-        messages.decode_requests(frame_of(9, 8, "nothing that we could read"))
+        framing.decode_requests(frame_of(9, 8, "nothing that we could read"))
 
 
 def test_a_peer_of_another_version_is_refused_by_name(keep):
@@ -164,6 +164,6 @@ def test_an_agent_outlives_garbage_on_its_control_port(keep):
     stranger.connect(f"tcp://{prompt.address}")
     for parts in ([b""], [b"pdkv"], [b"a", b"b"], [frame_of(1, 1, {"x": 1})], [frame_of(9, 8, [])]):
         stranger.send_multipart(parts)
-    assert stranger.recv() == messages.encode([])
-    stranger.send(messages.encode([(1, messages.Hello())]))
-    assert isinstance(messages.decode_replies(stranger.recv())[0][1], messages.Welcome)
+    assert stranger.recv() == framing.encode([])
+    stranger.send(framing.encode([(1, messages.Hello())]))
+    assert isinstance(framing.decode_replies(stranger.recv())[0][1], messages.Welcome)

@@ -12,7 +12,7 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 import pdkv
-from pdkv.control import messages
+from pdkv.control import framing, messages
 from tests import ROOT
 from tests.sides import PATIENCE
 
@@ -108,9 +108,9 @@ class Impostor:
             try:
                 while True:
                     route, frame = socket.recv_multipart()
-                    asked = messages.decode_requests(frame)
+                    asked = framing.decode_requests(frame)
                     replies = [(number, self.replies[type(each)]) for number, each in asked]
-                    socket.send_multipart([route, self.rewrite(messages.encode(replies))])
+                    socket.send_multipart([route, self.rewrite(framing.encode(replies))])
             except zmq.ContextTerminated:
                 pass
 

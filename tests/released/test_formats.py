@@ -5,14 +5,14 @@ import json
 import msgspec
 import pytest
 
-from pdkv.control import messages
+from pdkv.control import framing
 from pdkv.control.keys import derive
 from pdkv.ticket import PromptDigest, admit
 from tests.released import RECORDED
 
 FRAMES = json.loads((RECORDED / "frames.json").read_text())
 TICKETS = json.loads((RECORDED / "tickets.json").read_text())
-DECODERS = {"requests": messages.decode_requests, "replies": messages.decode_replies}
+DECODERS = {"requests": framing.decode_requests, "replies": framing.decode_replies}
 
 
 def without_new_fields(ours, theirs):
@@ -26,7 +26,7 @@ def without_new_fields(ours, theirs):
 @pytest.mark.parametrize(("side", "name"), [(side, n) for side in FRAMES for n in FRAMES[side]])
 def test_a_recorded_frame_is_read_and_written_as_it_was(side, name):
     frame = bytes.fromhex(FRAMES[side][name])
-    again = messages.encode(DECODERS[side](frame))
+    again = framing.encode(DECODERS[side](frame))
     ours, theirs = (msgspec.msgpack.decode(each[8:]) for each in (again, frame))
     if name == "Stage":  # its selection is an array, so the new field has no name, and comes last
         assert ours[0][1]["selection"].pop() == 0
