@@ -41,14 +41,14 @@ def in_settings(settings: "Settings") -> Iterator[str]:
 
 
 def with_cache(settings: "Settings", layout: Layout, pulls: bool) -> Iterator[str]:
-    slot = AreaSize.of(settings.staging_bytes).slot_bytes
+    limit = AreaSize.of(settings.staging_bytes).block_limit
     least = max(layout.tensor_blocks)
-    if 0 < slot < least and settings.path != "direct":
+    if 0 < limit < least and settings.path != "direct":
         yield (
             f"staging_bytes={settings.staging_bytes} is too small to stage this cache: an eighth "
             f"of it must hold one block of one tensor, which is {least} bytes"
         )
-    if pulls and settings.path == "direct" and not layout.registered:
+    if pulls and settings.path == "direct" and not layout.planes:
         yield f"path=direct cannot load this cache, which must be staged ({layout.unregistrable})"
 
 

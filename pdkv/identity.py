@@ -37,13 +37,13 @@ def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     return next((name for name, value in ours.items() if theirs.get(name, value) != value), None)
 
 
-def hint(identity: Mapping[str, str], offer: str) -> str:
-    """For a ticket. API clients see tickets, so it holds salted digests and no value."""
+def for_ticket(identity: Mapping[str, str], offer: str) -> str:
+    """API clients see tickets, so this holds salted digests and no value."""
     return ",".join(map(":".join, _digests(identity, offer).items()))
 
 
-def differing_from_hint(identity: Mapping[str, str], offer: str, hinted: str) -> str | None:
-    theirs = dict(part.partition(":")[::2] for part in hinted.split(","))
+def differing_from_ticket(identity: Mapping[str, str], offer: str, digests: str) -> str | None:
+    theirs = dict(part.partition(":")[::2] for part in digests.split(","))
     return differing(_digests(identity, offer), theirs)
 
 

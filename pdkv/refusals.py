@@ -7,7 +7,7 @@ OTHER_TOKENS = "other_tokens"
 OTHER_MODEL = "other_model"  # other weights, any other part of the identity, or another layout
 MALFORMED = "malformed"
 EXPIRED = "expired"  # the offer's lease ran out, or it was revoked, or its engine restarted
-VERSION = "version"  # one side is too old for the other
+VERSION = "version"  # the two sides speak different versions of the protocol or the ticket
 MISSING = "missing"  # the request brought no ticket
 SPENT = "spent"  # another reader has had the offer
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import operator
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -13,15 +12,12 @@ from pdkv import refusals
 from pdkv.parse import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints, quoted
 from pdkv.refusals import TicketError
 
-TICKET_VERSION = 1
-# Every release signs exactly these. An older reader drops other keys, so they can be only hints.
-_signed_fields = operator.attrgetter(
-    "version", "address", "incarnation", "offer", "num_tokens", "lease", "shared", "digest"
-)
-_HINTS = ("identity", "linger")
+TICKET_VERSION = 2
 
 _Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
 _OptionalId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
+# The name and the digest of each part.
+_Identity = Annotated[str, Meta(pattern=r"\A([\w.-]{1,64}:[0-9a-f]{12},?)*\Z", max_length=4096)]
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -35,15 +31,13 @@ class Ticket(msgspec.Struct, frozen=True):
     lease: Annotated[float, Meta(gt=0, lt=1e9)]
     shared: bool = False
     digest: _OptionalId = ""
-    signature: _OptionalId = ""
-    # Hints, which are not signed. They save a reader a pull; the desk has the last word.
-    identity: Annotated[str, Meta(max_length=4096)] = ""
+    identity: _Identity = ""
     linger: Annotated[float, Meta(ge=0, lt=1e9)] = 0.0
+    signature: _OptionalId = ""  # over every other field
 
     def to_dict(self) -> dict[str, Any]:
         """The ticket as plain JSON values."""
-        fields = msgspec.structs.asdict(self)
-        return {name: value for name, value in fields.items() if value or name not in _HINTS}
+        return msgspec.structs.asdict(self)
 
     @staticmethod
     def from_dict(fields: object) -> "Ticket":
@@ -55,7 +49,7 @@ class Ticket(msgspec.Struct, frozen=True):
         if ticket.version != TICKET_VERSION:
             raise TicketError(
                 f"the ticket has format version {quoted(ticket.version)}, but this release reads "
-                f"{TICKET_VERSION}; upgrade the decode side first",
+                f"{TICKET_VERSION}; run the same release of pdkv on both sides",
                 refusals.VERSION,
             )
         if int(ticket.address.partition(":")[2]) > MAX_PORT:
@@ -68,7 +62,7 @@ def signed(ticket: Ticket, key: bytes) -> Ticket:
 
 
 def _signature(ticket: Ticket, key: bytes) -> str:
-    fields = "|".join(map(str, _signed_fields(ticket)))
+    fields = ascii(msgspec.structs.astuple(msgspec.structs.replace(ticket, signature="")))
     return hashlib.blake2b(fields.encode(), key=key, digest_size=16).hexdigest()
 
 

@@ -26,7 +26,11 @@ def byte_views(cache):
     for name, layer in layers.items() if isinstance(layers, dict) else enumerate(layers):
         for index, tensor in enumerate(layer):
             view = tensor.view(np.uint8)
-            yield name, index, view if cache._layout.order == "NHD" else view.swapaxes(1, 2)
+            yield (
+                name,
+                index,
+                view if cache._layout.tilings[0].order == "NHD" else view.swapaxes(1, 2),
+            )
 
 
 def kv_bytes(request, layer, index, tokens, heads, width):

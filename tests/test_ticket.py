@@ -1,6 +1,5 @@
 import json
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +12,7 @@ seeded = settings(max_examples=300, deadline=None, derandomize=True)
 ids = st.from_regex(r"[0-9a-f]{32}", fullmatch=True)
 tickets = st.builds(
     Ticket,
-    version=st.just(1),
+    version=st.just(2),
     address=st.integers(1, 65535).map("127.0.0.1:{}".format),
     incarnation=ids,
     offer=ids,
@@ -21,6 +20,8 @@ tickets = st.builds(
     lease=st.floats(0.001, 1e6),
     shared=st.booleans(),
     digest=ids | st.just(""),
+    identity=ids.map("weights:{:.12}".format) | st.just(""),
+    linger=st.floats(0, 1e6),
 )
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
@@ -43,7 +44,7 @@ def test_an_altered_ticket_is_refused_or_means_the_same(ticket, field, value):
     ticket = signed(ticket, KEY)
     try:
         admitted = admit(ticket.to_dict() | {field: value}, [KEY], insecure=False)
-        assert msgspec.structs.replace(admitted, identity="", linger=0.0) == ticket  # only hints
+        assert admitted == ticket
     except InvalidArgumentError as error:
         assert len(str(error)) < 1000
 
@@ -60,19 +61,27 @@ def test_anything_else_is_a_malformed_ticket(value):
 )
 def test_a_ticket_names_only_an_ip_address_and_a_port(address):
     with pytest.raises(InvalidArgumentError, match="malformed ticket"):
-        Ticket.from_dict(Ticket(1, address, "a", "b", 1, 1.0).to_dict())
+        Ticket.from_dict(Ticket(2, address, "a", "b", 1, 1.0).to_dict())
 
 
-def test_a_stored_ticket_of_format_1_still_opens():
-    stored = (
-        '{"version": 1, "address": "127.0.0.1:7000", "incarnation": "0a", "offer": "0b",'
-        ' "num_tokens": 3, "lease": 30.0, "shared": false,'
-        ' "digest": "9bc919affe30eff3fbaa68ed2ec1a548",'
-        ' "signature": "aeaeb71c67c40cf7bceebfd3888eeca1"}'
+@pytest.mark.parametrize(("field", "value"), [("identity", ""), ("linger", 9.0)])
+def test_what_a_ticket_says_of_its_weights_and_its_lingering_is_signed_too(field, value):
+    ticket = Ticket(2, "127.0.0.1:7000", "0a", "0b", 3, 30.0, identity="a:" + "0" * 12, linger=1.0)
+    with pytest.raises(InvalidArgumentError, match="not signed"):
+        admit(signed(ticket, KEY).to_dict() | {field: value}, [KEY], insecure=False)
+
+
+def test_a_ticket_matches_only_its_own_tokens_and_context():
+    ticket = Ticket(
+        2, "127.0.0.1:7000", "0a", "0b", 3, 30.0, digest="9bc919affe30eff3fbaa68ed2ec1a548"
     )
-    ticket = admit(json.loads(stored), [KEY], insecure=False)
     assert PromptDigest([1, 2, 3, 4], b"salt").matches(ticket)
     assert not PromptDigest([1, 2, 4], b"salt").matches(ticket)
     assert not PromptDigest([1, 2, 3], None).matches(ticket)
-    with pytest.raises(InvalidArgumentError, match="format version 2"):
-        Ticket.from_dict(json.loads(stored) | {"version": 2})
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_ticket_of_another_version_is_refused_by_name(version):
+    ticket = signed(Ticket(version, "127.0.0.1:7000", "0a", "0b", 3, 30.0), KEY)
+    with pytest.raises(InvalidArgumentError, match=f"format version {version}, but .* reads 2"):
+        admit(ticket.to_dict(), [KEY], insecure=False)

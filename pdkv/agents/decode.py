@@ -130,7 +130,7 @@ class DecodeAgent(Holding):
                 "a BlockPool serves a cache of one group that keeps every token; give into= a "
                 "table for each group"
             )
-        tables, nested = parse_tables("into", [] if pool else into, groups, bool(layout.described))
+        tables, nested = parse_tables("into", [] if pool else into, groups, layout.of_groups)
         if pool and pool.num_blocks > layout.num_blocks:
             raise InvalidArgumentError(
                 f"the pool has {pool.num_blocks} blocks, but the cache has {layout.num_blocks}"

@@ -12,7 +12,7 @@ from pdkv.agents.agent import Agent
 from pdkv.core import limits
 from pdkv.core.runtime.throttle import Throttle
 from pdkv.errors import AgentUnhealthyError
-from pdkv.identity import differing_from_hint
+from pdkv.identity import differing_from_ticket
 from pdkv.names import Invitation, OfferName, admit_name
 from pdkv.parse import printable
 from pdkv.refusals import TicketError
@@ -55,7 +55,7 @@ class Holding(Agent):
         try:
             admitted = self._admit(ticket)
             offer = admitted.offer
-            if part := differing_from_hint(parts, offer, admitted.identity):
+            if part := differing_from_ticket(parts, offer, admitted.identity):
                 why = f"{part!r} differs from {admitted.address}'s, and is '{parts[part]}' here"
                 raise TicketError(why, refusals.OTHER_MODEL)
             if not prompt.matches(admitted):

@@ -176,7 +176,7 @@ class PromptAgent(Agent):
 
     def _tables(self, blocks: object) -> tuple[Tables, bool]:
         desk = self._desk
-        return parse_tables("blocks", blocks, desk.groups, bool(desk.ranks[0].layout.described))
+        return parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
 
     def _event(self, ready: object) -> object:
         if parse_event("ready", ready) is not None and self._node.roster:

@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pdkv.backend import library as loading
@@ -57,11 +57,11 @@ class DataDist:
         self._cache = cache  # registration holds no reference to the memory
         self.port = 0
         self.staging: RegisteredStaging | None = None
-        self.hixl = loading.uses_hixl(settings.backend_options)
 
         device_id = loading.select_device(cache.device)
         role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
-        host = loading.listen_host(settings) if serves or self.hixl else None
+        listens = serves or loading.uses_hixl(settings.backend_options)
+        host = loading.listen_host(settings) if listens else None
         ports = settings.ports, settings._first_engine
         for tries, self.port in enumerate(free_ports(host, *ports) if host else [0]):
             generated = loading.options_for(
@@ -72,9 +72,9 @@ class DataDist:
                 timeout_ms=self._timeout_ms,
                 link_keys=[derive(secret).link for secret in settings.secret],
             )
-            self._engine = library.LLMDataDist(role, cluster)
+            self._instance = library.LLMDataDist(role, cluster)
             try:
-                self._engine.init(generated)
+                self._instance.init(generated)
                 break
             except PdkvError:
                 raise
@@ -82,8 +82,9 @@ class DataDist:
                 # A port that was taken since we looked is plain FAILED, like much else.
                 if not (host and tries < 2 and outcome_of_error(error).status is Status.FAILED):
                     raise _failure("start", error) from error
+        self.engine = _engine_of(generated)
         try:  # all that peers read, before any link: they copy our table only once
-            self._manager = self._engine.cache_manager
+            self._manager = self._instance.cache_manager
             self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
             if staging.nbytes:
                 device = None if cache.device == "cpu" else cache.device
@@ -104,16 +105,8 @@ class DataDist:
         desc, register = self._describe(len(addresses), shape), self._manager.register_blocks_cache
         return self._call(register, desc, addresses, key, remote_accessible=True)
 
-    def register_entries(self, address: int, *shape: int) -> Any:
-        desc = self._describe(1, shape)
-        return self._call(self._manager.register_cache, desc, [address], remote_accessible=True)
-
     def pull_blocks(self, *args: Any, **keywords: Any) -> None:
         self._call(self._manager.pull_blocks, *args, **keywords)
-
-    def pull_entry(self, cluster: int, cache_id: int, there: int, *into: Any) -> None:
-        key = self._library.CacheKeyByIdAndIndex(cluster, cache_id, there)
-        self._call(self._manager.pull_cache, key, *into, tensor_num_per_layer=1)
 
     def _call(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
         with self._lock:
@@ -138,7 +131,7 @@ class DataDist:
             cluster.append_remote_ip_info(host, int(port))
             clusters.append(cluster)
         milliseconds = _milliseconds(timeout, _LEAST_LINK_MS)
-        returned = self._call(self._engine.link_clusters, clusters, milliseconds)
+        returned = self._call(self._instance.link_clusters, clusters, milliseconds)
         return _each(returned, [f"link_clusters to data port {r.data_address}" for r in ranks])
 
     def unlink(self, clusters: Sequence[int]) -> list[Outcome]:
@@ -146,7 +139,7 @@ class DataDist:
             return [OK] * len(clusters)
         infos = [self._cluster_info(cluster) for cluster in clusters]
         milliseconds = max(self._timeout_ms, _LEAST_LINK_MS)
-        returned = self._call(self._engine.unlink_clusters, infos, milliseconds, force=True)
+        returned = self._call(self._instance.unlink_clusters, infos, milliseconds, force=True)
         return _each(returned, ["unlink_clusters"] * len(clusters))
 
     def _cluster_info(self, cluster: int) -> Any:
@@ -164,12 +157,19 @@ class DataDist:
                 return
             self._closed = True
             if self._running:
-                self._engine.finalize = lambda: None  # or the library's exit handler would hang
+                self._instance.finalize = lambda: None  # or the library's exit handler would hang
                 return
         self._finalize()
 
     def _finalize(self) -> None:
-        type(self._engine).finalize(self._engine)
+        type(self._instance).finalize(self._instance)
+
+
+def _engine_of(options: Mapping[str, str]) -> str:
+    """The transfer backend that the library's options select. Only equal ones can link."""
+    if "llm.TransferBackend" not in options:
+        return "default"
+    return "hixl_cs" if loading._selects_hixl_cs(options.get("llm.LocalCommRes")) else "hixl"
 
 
 def _milliseconds(seconds: float, least: int = 1) -> int:

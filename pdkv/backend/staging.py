@@ -19,7 +19,7 @@ _FIRST_PAGES = 16  # few enough for any link
 
 
 class RegisteredStaging:
-    """The library finds the source of a read by the destination's size of a block or an entry.
+    """The library finds the source of a read by the destination's size of a block.
 
     So the area is registered again under each size that a peer needs. The library adds no region
     for the same address and length, and allows that after linking.
@@ -35,35 +35,21 @@ class RegisteredStaging:
             memory_of("", at).address for at in (self.memory, self._probe_memory)
         )
         pages = library.register(_PAGES_ID, [self._address], nbytes // page_bytes, page_bytes)
-        self._views = {(True, page_bytes): pages}
-        self.cache_id: int = self._view(False, nbytes).cache_id  # readers of 0.1.0 read its start
+        self._views = {page_bytes: pages}
         self._probe = library.register(_PROBE_ID, [probe], _PROBE_PAGES, _PROBE_PAGE)
 
-    def _view(self, paged: bool, unit: int) -> Any:
-        if (paged, unit) not in self._views:
-            shape = len(self.memory) // unit, unit
-            self._views[paged, unit] = (
-                self._library.register(None, [self._address], *shape)
-                if paged
-                else self._library.register_entries(self._address, *shape)
-            )
-        return self._views[paged, unit]
+    def _view(self, page: int) -> Any:
+        if page not in self._views:
+            count = len(self.memory) // page
+            self._views[page] = self._library.register(None, [self._address], count, page)
+        return self._views[page]
 
     def read_pages(self, cluster: int, there: int, here: int, nbytes: int, page: int) -> None:
         """One run of pages, which the library merges into one read."""
         count = -(-nbytes // page)
         src, dst = (list(range(at // page, at // page + count)) for at in (there, here))
         key = self._library.blocks_key(cluster, _PAGES_ID)
-        self._library.pull_blocks(key, self._view(True, page), src, dst, tensor_num_per_layer=1)
-
-    def read_entries(
-        self, cluster: int, cache_id: int, there: int, here: int, nbytes: int, entry: int
-    ) -> None:
-        """From a peer of 0.1.0, whose area is not a blocks cache: a call for each entry."""
-        view = self._view(False, entry)
-        for at in range(0, nbytes, entry):
-            into = view, (here + at) // entry, min(entry, nbytes - at)
-            self._library.pull_entry(cluster, cache_id, (there + at) // entry, *into)
+        self._library.pull_blocks(key, self._view(page), src, dst, tensor_num_per_layer=1)
 
     def measure(self, cluster: int, seconds: float) -> Probe:
         """Time the same 2 MiB in reads of several sizes, against one read of all of it."""

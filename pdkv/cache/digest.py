@@ -1,6 +1,6 @@
 """The digest of some tokens of a cache, which is the same for any layout, copier and device.
 
-Peers of every release rely on this function. The tokens are gathered in pieces, each in staging's
+This function is a part of the protocol. The tokens are gathered in pieces, each in staging's
 order, and padded with zeroes to whole lines of int32 words. A piece's number is the sum of its
 words, each times the weights of its line and of its column, modulo 2**64. The pieces' numbers are
 the digits of one number, modulo a prime.

@@ -18,8 +18,7 @@ class KVCache:
     `tensors` is a list of layers, or a mapping from each layer's name in the whole model. A layer
     is a tuple of tensors with blocks on axis 0. `layout` is the order inside a block: "NHD",
     "HND", or the name of an opaque packing, which is never cut by token. `model` is a
-    fingerprint: two sides that both give one must agree. `old_model`, if given, is compared in
-    its place when the peer is release 0.1.0.
+    fingerprint: two sides that both give one must agree.
     """
 
     tensors: Any
@@ -33,14 +32,13 @@ class KVCache:
         layout: str = "NHD",
         shard: Shard | None = None,
         model: str | None = None,
-        old_model: str | None = None,
     ) -> None:
         if not isinstance(tensors, Mapping | list | tuple) or not tensors:
             raise invalid("tensors", type(tensors), "a list or a mapping of at least one layer")
         self.tensors = tensors
         layers: Any = tensors if isinstance(tensors, Mapping) else dict(enumerate(tensors))
         group = CacheGroup(layers, block_size=block_size, layout=layout)
-        self._survey([group], shard, model, old_model, described=False)
+        self._survey([group], shard, model, of_groups=False)
 
     @classmethod
     def of_groups(
@@ -49,7 +47,6 @@ class KVCache:
         *,
         shard: Shard | None = None,
         model: str | None = None,
-        old_model: str | None = None,
     ) -> "KVCache":
         """A cache with a block table for each group. Groups may be views of the same memory."""
         if not isinstance(groups, list | tuple) or not all(
@@ -60,7 +57,7 @@ class KVCache:
         cache.tensors = {name: layer for group in groups for name, layer in group.layers.items()}
         if not cache.tensors:
             raise InvalidArgumentError("groups= has no layer")
-        cache._survey(groups, shard, model, old_model, described=True)
+        cache._survey(groups, shard, model, of_groups=True)
         return cache
 
     def _survey(
@@ -68,14 +65,13 @@ class KVCache:
         groups: Sequence[CacheGroup],
         shard: Shard | None,
         model: str | None,
-        old_model: str | None,
-        described: bool,
+        *,
+        of_groups: bool,
     ) -> None:
         if not isinstance(shard, Shard | None):
             raise invalid("shard", shard, "a pdkv.Shard")
-        for name, value in (("model", model), ("old_model", old_model)):
-            if not isinstance(value, str | None):
-                raise invalid(name, value, "a string")
+        if not isinstance(model, str | None):
+            raise invalid("model", model, "a string")
         self.shard = shard or Shard()
         self._placed = _place(groups)
         self._layout, self._regions = survey(
@@ -83,9 +79,8 @@ class KVCache:
             groups,
             shard=self.shard,
             model=model,
-            old_model=old_model,
             named=isinstance(self.tensors, Mapping),
-            described=described or any(each.given.tokens_per_row > 1 for each in self._placed),
+            of_groups=of_groups,
         )
 
     @classmethod
@@ -143,12 +138,12 @@ class KVCache:
         return self._placed[0].memory.device
 
     def __repr__(self) -> str:
-        if groups := self._layout.described:
-            kinds = "; ".join(group.kind for group in groups)
+        if self._layout.of_groups:
+            kinds = "; ".join(group.kind for group in self._layout.cache_groups)
             return f"<KVCache: {len(self.tensors)} layers ({kinds}), on {self.device}>"
         return (
             f"<KVCache: {len(self.tensors)} layers, {self.num_blocks} blocks of "
-            f"{self.block_size} tokens, {self._layout.order}, on {self.device}>"
+            f"{self.block_size} tokens, {self._layout.tilings[0].order}, on {self.device}>"
         )
 
 

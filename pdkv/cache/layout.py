@@ -149,16 +149,9 @@ class TensorLayout(Struct, frozen=True, omit_defaults=True):
     width: int
     token_stride: int
     head_stride: int
+    tiling: Tiling
     first_head: _Count | None = None
     optional: bool = False
-    tiling: Tiling | None = None  # None: it is as the Layout's own fields say
-
-
-class PageSet(Struct, frozen=True):
-    """The pages of one size: one registered cache. A page lists its (tensor, byte offset)s."""
-
-    page_bytes: int
-    pages: tuple[tuple[tuple[int, int], ...], ...]
 
 
 class Plane(Struct, frozen=True):
@@ -183,11 +176,8 @@ class Units(NamedTuple):
 
 
 class Layout(Struct, frozen=True, dict=True):
-    """Release 0.1.0 knows the fields up to `unregistrable`, and reads a `plain` cache rightly."""
+    """One device's cache: its share of the model, its tensors, and what can be read in place."""
 
-    order: str
-    block_size: Annotated[int, Meta(ge=1)]
-    num_blocks: int
     model: str | None
     rank: int
     world_size: int
@@ -195,13 +185,11 @@ class Layout(Struct, frozen=True, dict=True):
     num_heads: int
     all_heads: bool
     all_layers: bool
-    tensors: tuple[TensorLayout, ...]
-    groups: tuple[PageSet, ...]  # empty unless every plane is registered as a region of its own
+    tensors: Annotated[tuple[TensorLayout, ...], Meta(min_length=1)]
+    cache_groups: tuple[Group, ...]
+    of_groups: bool  # its callers may give a list of tables, even for one group
+    planes: tuple[Plane, ...]  # all of the cache; or none, if the library cannot register it
     unregistrable: str = ""  # and then, why
-    planes: tuple[Plane, ...] = ()  # in place of `groups`, where an allocation is one region
-    plain: bool = True
-    described: tuple[Group, ...] = ()  # empty unless it was made of groups, or is compressed
-    new_model: str | None = None  # in place of `model`, between peers that know this field
 
     def __post_init__(self) -> None:
         """A peer's layout must not make the planner's arithmetic fail."""
@@ -212,8 +200,14 @@ class Layout(Struct, frozen=True, dict=True):
                 raise ValueError("a tensor's rows do not make up its group's blocks")
 
     @functools.cached_property
-    def cache_groups(self) -> tuple[Group, ...]:
-        return self.described or (Group(self.block_size, self.num_blocks),)
+    def block_size(self) -> int:
+        """Of the first group that is not a state."""
+        return next((group.block_size for group in self.cache_groups if group.block_size), 1)
+
+    @functools.cached_property
+    def num_blocks(self) -> int:
+        """Of the first group of which this device has a layer."""
+        return self.cache_groups[self.tensors[0].tiling.group].num_blocks
 
     @functools.cached_property
     def simple(self) -> bool:
@@ -224,25 +218,14 @@ class Layout(Struct, frozen=True, dict=True):
     @functools.cached_property
     def tilings(self) -> tuple[Tiling, ...]:
         """Of each tensor."""
-        rows = self.block_size if self.order in TOKEN_ORDERS else 1
-        usual = Tiling(0, self.order, rows, self.block_size // rows)
-        return tuple(tensor.tiling or usual for tensor in self.tensors)
+        return tuple(tensor.tiling for tensor in self.tensors)
 
     @functools.cached_property
     def whole_tensors(self) -> dict[Tiling, tuple["Cut", ...]]:
         found: dict[Tiling, list[Cut]] = {}
         for number, tensor in enumerate(self.tensors):
-            found.setdefault(self.tilings[number], []).append(Cut(number, 0, tensor.heads))
+            found.setdefault(tensor.tiling, []).append(Cut(number, 0, tensor.heads))
         return {tiling: tuple(cuts) for tiling, cuts in found.items()}
-
-    @property
-    def registered(self) -> tuple[Plane, ...]:
-        """Every plane that can be read in place: all of the cache, or none."""
-        return self.planes or tuple(
-            Plane(number, region, self.num_blocks * group.page_bytes, 0, group.page_bytes, page)
-            for number, group in enumerate(self.groups)
-            for region, page in enumerate(group.pages)
-        )
 
     @property
     def heads(self) -> range:
@@ -257,8 +240,7 @@ class Layout(Struct, frozen=True, dict=True):
     @property
     def tensor_blocks(self) -> list[int]:
         """The bytes in one block of each tensor."""
-        pairs = zip(self.tensors, self.tilings, strict=True)
-        return [tiling.block_rows * tensor.heads * tensor.width for tensor, tiling in pairs]
+        return [each.tiling.block_rows * each.heads * each.width for each in self.tensors]
 
     @property
     def block_bytes(self) -> int:
@@ -300,7 +282,7 @@ class Selection(Struct, frozen=True, array_like=True):
     blocks: list[int]
     first: int
     count: int
-    piece: _Count = 0  # 0.1.0 ignores it, and so is only ever sent 0
+    piece: _Count = 0
 
     def rows(self, layout: Layout) -> int:
         """In each of `blocks`."""

@@ -5,12 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pdkv.cache.layout import MAX_ADDRESSES, MAX_REGISTERED_BYTES, PageSet, Plane, Tiling
+from pdkv.cache.layout import MAX_ADDRESSES, MAX_REGISTERED_BYTES, Plane, Tiling
 from pdkv.cache.memory import ALIGNMENT
 from pdkv.cache.placed import Placed
-
-# Only a reader that does not know `Layout.planes` shows this.
-_NEEDS_PLANES = "it is registered by allocation, which only a newer pdkv can read in place"
 
 
 class Pages(NamedTuple):
@@ -36,7 +33,6 @@ class Registration(NamedTuple):
     """What to register, and the fields of `Layout` that describe it."""
 
     regions: Sequence[Regions] = ()
-    groups: tuple[PageSet, ...] = ()
     planes: tuple[Plane, ...] = ()
     unregistrable: str = ""
 
@@ -54,11 +50,13 @@ class _Region(NamedTuple):
         ]
 
 
-def register(placed: Sequence[Placed], tilings: Sequence[Tiling], plain: bool) -> Registration:
+def register(
+    placed: Sequence[Placed], tilings: Sequence[Tiling], *, by_allocation: bool
+) -> Registration:
     """`pull_blocks` knows no strides, so pages are what is registered, and not tensors.
 
-    A page is a run of memory that one block of one or more tensors fills exactly. Only in a cache
-    that is not `plain` may there be gaps between the pages.
+    A page is a run of memory that one block of one or more tensors fills exactly. With
+    `by_allocation`, each allocation is one region, and there may be gaps between the pages.
     """
     pages = []
     for numbers in _runs(placed, tilings):
@@ -67,12 +65,12 @@ def register(placed: Sequence[Placed], tilings: Sequence[Tiling], plain: bool) -
         size = max(each.memory.address + each.span(1) for each in members) - start
         filled = sum(math.prod(each.memory.shape[1:]) * each.memory.itemsize for each in members)
         stride = first.block_stride
-        if filled != size or size > stride or (plain and size < stride):
+        if filled != size or size > stride or (size < stride and not by_allocation):
             return Registration(unregistrable=f"the blocks of {first} are padded or not contiguous")
         end = start + (first.memory.shape[0] - 1) * stride + size
         offsets = tuple((number, placed[number].memory.address - start) for number in numbers)
         pages.append(Pages(start, size, stride, end, offsets, first.memory.allocation))
-    return _regions(pages, align=placed[0].memory.device != "cpu", whole=not plain)
+    return _regions(pages, align=placed[0].memory.device != "cpu", whole=by_allocation)
 
 
 def _runs(placed: Sequence[Placed], tilings: Sequence[Tiling]) -> list[list[int]]:
@@ -97,14 +95,13 @@ def _regions(pages: Sequence[Pages], *, align: bool, whole: bool) -> Registratio
     by_allocation = defaultdict(list)
     for each in pages:
         by_allocation[each.allocation].append(each)
-    regions, always = [], whole
+    regions = []
     for allocation, members in by_allocation.items():
         first = min(each.address for each in members)
         start = first // ALIGNMENT * ALIGNMENT
         if align and start in allocation and any(each.address % ALIGNMENT for each in members):
             regions.append(_whole(start, members, allocation))
-            whole = True
-        elif always:
+        elif whole:
             regions.append(_whole(first, members, allocation))
         else:
             regions += [_Region(at.address, at.end - at.address, [at]) for at in members]
@@ -120,12 +117,6 @@ def _regions(pages: Sequence[Pages], *, align: bool, whole: bool) -> Registratio
     for region in sorted(regions, key=lambda region: min(region.members[0].tensors)):
         alike[region.nbytes, math.gcd(*region.units())].append(region)
     caches = [Regions([each.address for each in same], *shape) for shape, same in alike.items()]
-    if not whole:
-        groups = tuple(
-            PageSet(page_bytes, tuple(region.members[0].tensors for region in same))
-            for (_, page_bytes), same in alike.items()
-        )
-        return Registration(caches, groups)
     planes = tuple(
         Plane(
             group,
@@ -140,7 +131,7 @@ def _regions(pages: Sequence[Pages], *, align: bool, whole: bool) -> Registratio
         for number, (address, nbytes, members) in enumerate(same)
         for each in members
     )
-    return Registration(caches, planes=planes, unregistrable=_NEEDS_PLANES)
+    return Registration(caches, planes)
 
 
 def _whole(start: int, members: list[Pages], allocation: range) -> _Region:

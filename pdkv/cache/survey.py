@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from pdkv.cache.groups import CacheGroup
 from pdkv.cache.layout import TOKEN_ORDERS, Group, Layout, Shard, Split, TensorLayout, Tiling
 from pdkv.cache.placed import Placed, check_agreement, find_pools
@@ -18,11 +16,10 @@ def survey(
     *,
     shard: Shard,
     model: str | None,
-    old_model: str | None,
     named: bool,
-    described: bool,
+    of_groups: bool,
 ) -> tuple[Layout, Sequence[Regions]]:
-    """The layout, and the memory to register for each of its `groups`."""
+    """The layout, and the memory to register for its planes."""
     sizes = check_agreement(placed)
     pools = find_pools(placed, len(groups))
     tilings = [_tiling(each, groups[each.group], shard) for each in placed]
@@ -40,24 +37,21 @@ def survey(
             f"the shard has {len(heads)} heads ({heads}), but the tensors hold {counts[0]}"
         )
     tensors = [
-        _tensor_layout(each, *pair, len(heads) if follow else len(each.given.heads or ()))
-        for each, pair, follow in zip(placed, axes, follows, strict=True)
+        _tensor_layout(
+            each, tiling, token, head, len(heads) if follow else len(each.given.heads or ())
+        )
+        for each, tiling, (token, head), follow in zip(placed, tilings, axes, follows, strict=True)
     ]
     size = next((group.block_size for group in groups if group.block_size), 1)
     rows = size if main.layout in TOKEN_ORDERS else 1
-    plain = (
+    uniform = (
         len(groups) == 1
         and set(tilings) == {Tiling(0, main.layout, rows, size // rows)}
-        and (old_model is not None or all(follows))
+        and all(follows)
     )
-    if not plain:
-        tensors = [replace(x, tiling=tiling) for x, tiling in zip(tensors, tilings, strict=True)]
-    registration = register(placed, tilings, plain)
+    registration = register(placed, tilings, by_allocation=not uniform)
     layout = Layout(
-        order=main.layout,
-        block_size=size,
-        num_blocks=sizes[placed[0].group],
-        model=model if old_model is None else old_model,
+        model=model,
         rank=shard.rank,
         world_size=shard.world_size,
         first_head=heads.start,
@@ -65,15 +59,13 @@ def survey(
         all_heads=shard.heads is None,
         all_layers=not named or shard.world_size == 1,
         tensors=tuple(tensors),
-        groups=registration.groups,
-        unregistrable=registration.unregistrable,
-        planes=registration.planes,
-        plain=plain,
-        described=tuple(
+        cache_groups=tuple(
             _group(group, sizes.get(at, 0), pools[at], [x for x in placed if x.group == at])
-            for at, group in enumerate(groups if described else ())
+            for at, group in enumerate(groups)
         ),
-        new_model=None if old_model is None else model or "",
+        of_groups=of_groups,
+        planes=registration.planes,
+        unregistrable=registration.unregistrable,
     )
     return layout, registration.regions
 
@@ -137,7 +129,9 @@ def _axes(each: Placed, tiling: Tiling) -> tuple[int, int]:
     )
 
 
-def _tensor_layout(each: Placed, token: int, head: int, num_heads: int) -> TensorLayout:
+def _tensor_layout(
+    each: Placed, tiling: Tiling, token: int, head: int, num_heads: int
+) -> TensorLayout:
     memory = each.memory
     if token and not head and memory.shape[2:] == (num_heads,):
         head = 2  # one scale for each token and head
@@ -164,6 +158,7 @@ def _tensor_layout(each: Placed, token: int, head: int, num_heads: int) -> Tenso
         # The stride of an axis of length 1 is arbitrary, and must not make layouts differ.
         token_stride=memory.strides[token] if token and memory.shape[token] > 1 else heads * width,
         head_stride=memory.strides[head] if heads > 1 else width,
+        tiling=tiling,
         first_head=own.start if own else None,
         optional=each.given.optional,
     )

@@ -32,10 +32,10 @@ def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
 
 
 def parse_tables(
-    name: str, given: Any, groups: Sequence[Group], described: bool
+    name: str, given: Any, groups: Sequence[Group], of_groups: bool
 ) -> tuple[Tables, bool]:
     """Also says whether the caller gave a list of tables, as only a cache of groups allows."""
-    if not described:
+    if not of_groups:
         return [parse_blocks(name, given, groups[0].num_blocks)], False
     listed = isinstance(given, list | tuple)
     nested = len(groups) > 1 or bool(listed and given and _is_table(given[0]))

@@ -3,19 +3,17 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from pdkv.cli.options import peer_options, plain, settings_from
-from pdkv.control.messages import DRAIN, Drain, Draining, Hello, Request, Welcome, outcome_of
+from pdkv.control.messages import Drain, Draining, outcome_of
 from pdkv.driver.client import ControlClient
 from pdkv.observe.pool import slice_of
 from pdkv.observe.readings import Observer, Reading
 from pdkv.parse import Address, parse_address, parse_int, parse_seconds
 from pdkv.settings import Settings
-
-R = TypeVar("R", Welcome, Draining)
 
 _POLL_SECONDS = 0.1
 
@@ -40,7 +38,7 @@ _POLL_SECONDS = 0.1
 @click.option(
     "--deadline", default="2m", show_default=True, metavar="TIME", help="When to stop waiting."
 )
-@click.option("--wait-only", is_flag=True, help="Only wait, as for engines of release 0.1.0.")
+@click.option("--wait-only", is_flag=True, help="Only wait until the engines are idle.")
 @click.option("--undo", is_flag=True, help="Put the engines back in service.")
 @peer_options
 def drain(
@@ -104,18 +102,13 @@ def _switch_all(settings: Settings, engines: list[Address], *, on: bool) -> dict
 
 
 def _switch(client: ControlClient, address: str, on: bool) -> None:
-    def ask(request: Request, expected: type[R]) -> R:
+    def ask(request: Drain) -> Draining:
         (reply,) = client.ask([address], request)
-        if isinstance(reply, expected):
+        if isinstance(reply, Draining):
             return reply
-        raise _NotSwitchedError(outcome_of(reply, expected).message)
+        raise _NotSwitchedError(outcome_of(reply, Draining).message)
 
-    if DRAIN not in ask(Hello(), Welcome).features:
-        raise _NotSwitchedError(
-            "it runs pdkv 0.1.0, which cannot be drained from outside; take it out of the "
-            "router, and then run this with --wait-only"
-        )
-    if ask(Drain(ask(Drain(), Draining).position, on), Draining).on != on:
+    if ask(Drain(ask(Drain()).position, on)).on != on:
         raise _NotSwitchedError("it was restarted or switched meanwhile; run this again")
 
 

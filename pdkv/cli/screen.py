@@ -137,7 +137,7 @@ def _fleet(readings: Sequence[Reading]) -> Iterator[str]:
     builds: dict[str, dict[str | None, list[str]]] = {}  # the addresses, by build and by weights
     for reading in readings:
         if stats := reading.stats:
-            build = f"pdkv {stats.version}, with features: {', '.join(stats.features) or 'none'}"
+            build = f"pdkv {stats.version}"
             builds.setdefault(build, {}).setdefault(stats.weights, []).append(str(reading.address))
     for build, engines in sorted(builds.items()):
         yield plain(build)

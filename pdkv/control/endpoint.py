@@ -40,6 +40,7 @@ class Receiver(Protocol):
     def on_request(self, sender: bytes, number: int, request: Request) -> None: ...
     def on_reply(self, address: str, number: int, reply: Reply) -> None: ...
     def on_unreachable(self, address: str, outcome: Outcome) -> None: ...
+    def on_other_version(self, why: str) -> None: ...
 
 
 @dataclass
@@ -218,7 +219,8 @@ class Endpoint:
     def _on_requests(self, sender: bytes, frame: bytes, receiver: Receiver) -> None:
         try:
             requests = framing.decode_requests(frame)
-        except VersionError:
+        except VersionError as error:
+            receiver.on_other_version(str(error))
             self._send(self._server, sender, framing.encode([]))  # our header tells them why
         except MalformedFrameError as error:
             log.debug("dropped a control frame: %r", error)

@@ -1,22 +1,19 @@
 """Turns control messages into frames, and back.
 
 A frame is a version header and a MessagePack list of (number, message); a reply carries the number
-of its request.
+of its request. Two agents speak the same version, or refuse each other.
 """
 
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from pdkv.control.messages import Refusal, Reply, Request, refuse
-from pdkv.parse import quoted
 from pdkv.status import Status
 
-VERSION = 1
-OLDEST_VERSION = 1  # that this release still works with
+VERSION = 2
 MAX_MESSAGE_BYTES = 16 << 20
 _FRAME_BYTES = 1 << 20  # a frame of several messages is cut at this size
 
@@ -29,8 +26,10 @@ class VersionError(MalformedFrameError):
     pass
 
 
+# This header never changes its shape, so that any two versions can name each other. Its numbers
+# are the newest and the oldest version that the sender speaks.
 _HEADER = struct.Struct("!4sHH")
-_OURS = _HEADER.pack(b"pdkv", VERSION, OLDEST_VERSION)
+_OURS = _HEADER.pack(b"pdkv", VERSION, VERSION)
 _encode = msgspec.msgpack.Encoder().encode
 _numbered = msgspec.msgpack.Decoder(list[tuple[int, msgspec.Raw]])
 
@@ -49,21 +48,16 @@ def frames(messages: list[tuple[int, Any]]) -> Iterator[bytes]:
         yield from frames(messages[half:])
 
 
-class _Tagged(Struct):
-    type: str
-
-
 class _Decoder:
     """A message that cannot be read becomes a Refusal, and the rest of its frame is kept."""
 
     def __init__(self, kinds: Any) -> None:
         self._all = msgspec.msgpack.Decoder(list[tuple[int, kinds]])
         self._one = msgspec.msgpack.Decoder(kinds)
-        self._tags = {kind.__struct_config__.tag for kind in get_args(kinds)}
 
     def decode(self, frame: bytes) -> list[Any]:
         if not frame.startswith(_OURS):
-            _check_header(frame)
+            raise _wrong_header(frame)
         body = frame[_HEADER.size :]
         try:
             try:
@@ -75,23 +69,20 @@ class _Decoder:
 
     def _message(self, raw: msgspec.Raw) -> Any:
         try:
-            tag = msgspec.msgpack.decode(raw, type=_Tagged).type
-            if tag in self._tags:
-                return self._one.decode(raw)
+            return self._one.decode(raw)
         except msgspec.ValidationError as error:
             return refuse(Status.PARAM_INVALID, f"malformed message: {str(error)[:200]}")
-        return refuse(Status.FEATURE_NOT_ENABLED, f"this release has no message {quoted(tag)}")
 
 
-def _check_header(frame: bytes) -> None:
-    if len(frame) < _HEADER.size or not frame.startswith(b"pdkv"):
-        raise MalformedFrameError("not a pdkv frame")
-    _, version, oldest = _HEADER.unpack_from(frame)
-    if version < OLDEST_VERSION or oldest > VERSION:
-        raise VersionError(
-            f"protocol version differs: {version} there, {VERSION} here; "
-            "upgrade one release at a time"
-        )
+def _wrong_header(frame: bytes) -> MalformedFrameError:
+    if len(frame) >= _HEADER.size:
+        magic, version, _ = _HEADER.unpack_from(frame)
+        if magic == b"pdkv" and version != VERSION:
+            return VersionError(
+                f"protocol version differs: {version} there, {VERSION} here; "
+                "run the same release of pdkv on both sides"
+            )
+    return MalformedFrameError("not a pdkv frame")
 
 
 decode_requests: Callable[[bytes], list[tuple[int, Request | Refusal]]] = _Decoder(Request).decode

@@ -1,9 +1,6 @@
 """Every control message. Only durations cross the wire, and every request may be repeated.
 
-Older releases read these messages, so tags and field names never change, whatever a class or an
-attribute is renamed to. A reader ignores fields that it does not know, which is safe only for a
-hint. Anything that changes a message's meaning, and any new message, goes only to a peer that has
-listed the feature.
+A change to any of them, or to what one means, needs a new `framing.VERSION`.
 """
 
 from typing import Annotated, Any
@@ -11,22 +8,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from pdkv import refusals
-from pdkv.cache.layout import Layout, Selection
+from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.parse import MAX_NAME, WireAddress
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
 
 RANGE_HEARTBEAT = 0.02  # seconds between the Heartbeats of a reader that holds a staging range
-
-# What this release can do and 0.1.0 cannot. Each side lists these to its peers.
-PAGES = "pages"  # a rank leases any range of its staging area, which is read as pages
-LINK_QUEUE = "link queue"  # a reader understands Attached
-DIGESTS = "digests"  # a rank answers Digest
-DRAIN = "drain"  # an agent answers Drain
-MISMATCHES = "mismatches"  # a desk understands Mismatch
-GROUPS = "groups"  # an agent knows caches that are not `Layout.plain`
-GROWING = "growing"  # a reader keeps below `Claimed.written`, and a desk answers Find
-FEATURES: tuple[str, ...] = (PAGES, LINK_QUEUE, DIGESTS, DRAIN, MISMATCHES, GROUPS, GROWING)
 
 MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
 OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
@@ -38,17 +25,18 @@ _Count = Annotated[int, Meta(ge=0)]
 
 
 class RankInfo(Struct, frozen=True):
-    """What a reader needs in order to link to one device. `cluster` is new at every start."""
+    """What a reader needs in order to link to one device. `cluster` is new at every start.
+
+    `engine` is the library's transfer backend: "default", "hixl" or "hixl_cs".
+    """
 
     address: WireAddress
     data_address: WireAddress
     cluster: _ClusterId
     layout: Layout
-    slot_bytes: _Count  # 0: no staging
-    staging_id: int
-    features: tuple[str, ...] = ()
-    staging_bytes: _Count = 0  # these two come with PAGES
-    page_bytes: _Count = 0
+    engine: _Name
+    staging_bytes: _Count  # 0: no staging
+    page_bytes: _Count
 
 
 class Health(Struct, frozen=True):
@@ -59,20 +47,20 @@ class Health(Struct, frozen=True):
     details: dict[str, Any] = {}
 
 
-class _Message(Struct, frozen=True, omit_defaults=True):
+class _Message(Struct, frozen=True, omit_defaults=True, tag=True):
     pass
 
 
-class Hello(_Message, frozen=True, tag="Hello"):
+class Hello(_Message, frozen=True):
     """Who is there? Answered with a Welcome."""
 
 
-class Inspect(_Message, frozen=True, tag="Inspect"):
+class Inspect(_Message, frozen=True):
     """How are you? Answered with a Report."""
 
 
-class Drain(_Message, frozen=True, tag="Drain"):
-    """To an agent with DRAIN: start or end a drain, if your switch is still at `position`.
+class Drain(_Message, frozen=True):
+    """To an agent: start or end a drain, if your switch is still at `position`.
 
     Answered with Draining. With no position, it only asks.
     """
@@ -81,8 +69,8 @@ class Drain(_Message, frozen=True, tag="Drain"):
     on: bool = True
 
 
-class Mismatch(_Message, frozen=True, tag="Mismatch"):
-    """To a desk with MISMATCHES: I cannot read your cache, which only my side can tell."""
+class Mismatch(_Message, frozen=True):
+    """To the desk: I cannot read your cache, which only my side can tell."""
 
     address: WireAddress
     why: _Name
@@ -97,10 +85,10 @@ class Reader(Struct, frozen=True, array_like=True):
     attempt: _Name
 
 
-class Claim(_Message, frozen=True, tag="Claim"):
+class Claim(_Message, frozen=True):
     """To the desk: pin this offer for me. Answered with Claimed, or after a while with NotReady.
 
-    With GROWING, it is answered once more than `beyond` tokens are written; otherwise, all.
+    Claimed comes once more than `beyond` tokens are written.
     """
 
     incarnation: str
@@ -108,13 +96,12 @@ class Claim(_Message, frozen=True, tag="Claim"):
     reader: Reader
     num_tokens: int
     digest: str
-    features: tuple[str, ...] = ()
     identity: dict[_Name, _Name] = {}  # compared where the offer has the same part
     beyond: _Count = 0
     patience: _Seconds = 1.0
 
 
-class Confirm(_Message, frozen=True, tag="Confirm"):
+class Confirm(_Message, frozen=True):
     """To the desk: has the offer been held without a break? With `release`, I have finished."""
 
     incarnation: str
@@ -124,21 +111,21 @@ class Confirm(_Message, frozen=True, tag="Confirm"):
     epoch: _Count = 0  # as Claimed gave it
 
 
-class Find(_Message, frozen=True, tag="Find"):
-    """To a desk with GROWING: which offer has this name? Answered with Found or NotReady."""
+class Find(_Message, frozen=True):
+    """To the desk: which offer has this name? Answered with Found or NotReady."""
 
     name: _Name
     patience: _Seconds
 
 
-class Deliver(_Message, frozen=True, tag="Deliver"):
+class Deliver(_Message, frozen=True):
     """To the agent that made an invitation: here is the ticket that you asked for."""
 
     invitation: _Name
     ticket: Ticket
 
 
-class Release(_Message, frozen=True, tag="Release"):
+class Release(_Message, frozen=True):
     """To the desk: I will read no more of this offer."""
 
     incarnation: str
@@ -146,7 +133,7 @@ class Release(_Message, frozen=True, tag="Release"):
     reader: Reader
 
 
-class Hold(_Message, frozen=True, tag="Hold"):
+class Hold(_Message, frozen=True):
     """To the desk: this offer's request is still wanted."""
 
     incarnation: str
@@ -154,7 +141,7 @@ class Hold(_Message, frozen=True, tag="Hold"):
     holder: _Name = ""  # the same as in its Discard
 
 
-class Discard(_Message, frozen=True, tag="Discard"):
+class Discard(_Message, frozen=True):
     """To the desk: one reader will not come."""
 
     incarnation: str
@@ -162,24 +149,26 @@ class Discard(_Message, frozen=True, tag="Discard"):
     holder: _Name
 
 
-class Attach(_Message, frozen=True, tag="Attach"):
-    """To a rank: I am about to link; drop your half if I fall silent for `silence` seconds."""
+class Attach(_Message, frozen=True):
+    """To a rank: I am about to link; drop your half if I fall silent for `silence` seconds.
+
+    Answered with Attached.
+    """
 
     cluster: int
     reader: _ClusterId
     generation: int
     silence: _Seconds
-    features: tuple[str, ...] = ()
 
 
-class Heartbeat(_Message, frozen=True, tag="Heartbeat"):
+class Heartbeat(_Message, frozen=True):
     """To a rank: are you still this cluster, and still linked to me?"""
 
     cluster: int
     reader: _ClusterId
 
 
-class Detach(_Message, frozen=True, tag="Detach"):
+class Detach(_Message, frozen=True):
     """To a rank: drop your half of this link."""
 
     cluster: int
@@ -187,45 +176,40 @@ class Detach(_Message, frozen=True, tag="Detach"):
     generation: int
 
 
-class Stage(_Message, frozen=True, tag="Stage"):
-    """To a rank: gather this into staging, leased for `lease` seconds. Answered with Staged.
-
-    Without `anywhere`, it goes to the start of the area: see Staged.
-    """
+class Stage(_Message, frozen=True):
+    """To a rank: gather this into staging, leased for `lease` seconds. Answered with Staged."""
 
     cluster: int
     reader: _ClusterId
     selection: Selection
     patience: _Seconds
     lease: _Seconds
-    anywhere: bool = False  # needs PAGES
     siblings: Annotated[int, Meta(ge=1)] = 1  # the ranks of my engine that read from you
 
 
-class Unstage(_Message, frozen=True, tag="Unstage"):
+class Unstage(_Message, frozen=True):
     """To a rank: was this range mine without a break? It is free from now on."""
 
     cluster: int
-    slot: int
     generation: int
 
 
-class Digest(_Message, frozen=True, tag="Digest"):
-    """To a rank with DIGESTS: what is the digest of these tokens? Answered with Digested."""
+class Digest(_Message, frozen=True):
+    """To a rank: what is the digest of these tokens? Answered with Digested."""
 
     cluster: int
     selection: Selection
     patience: _Seconds
 
 
-class Done(_Message, frozen=True, tag="Done"):
+class Done(_Message, frozen=True):
     """Yes."""
 
 
-class Refusal(_Message, frozen=True, tag="Refusal"):
+class Refusal(_Message, frozen=True):
     code: int
     message: str
-    cause: str = ""  # a hint for the metrics, from refusals.py
+    cause: str = ""  # for the metrics, from refusals.py
 
     @property
     def outcome(self) -> Outcome:
@@ -233,65 +217,59 @@ class Refusal(_Message, frozen=True, tag="Refusal"):
         return Outcome(Status.UNKNOWN_ERROR if status is Status.SUCCESS else status, self.message)
 
 
-class Welcome(_Message, frozen=True, tag="Welcome"):
+class Welcome(_Message, frozen=True):
     """`incarnation` is empty from a rank that has no desk."""
 
     incarnation: str
     ranks: tuple[RankInfo, ...]
-    features: tuple[str, ...] = ()
 
 
-class Report(_Message, frozen=True, tag="Report"):
+class Report(_Message, frozen=True):
     incarnation: str
     health: Health
     stats: dict[str, Any]
 
 
-class Draining(_Message, frozen=True, tag="Draining"):
+class Draining(_Message, frozen=True):
     on: bool
     position: _Name
 
 
-class Found(_Message, frozen=True, tag="Found"):
+class Found(_Message, frozen=True):
     ticket: Ticket
 
 
-class Claimed(_Message, frozen=True, tag="Claimed"):
-    """`blocks` is the first group's table. Each preemption starts a new `epoch`."""
+class Claimed(_Message, frozen=True):
+    """The first `written` tokens of `tables` may be read. Each preemption starts a new `epoch`."""
 
-    blocks: list[int]
-    tables: list[list[int]] = []  # of the other groups
-    written: _Count | None = None  # None: all of it
+    tables: Tables
+    written: _Count
     epoch: _Count = 0
     growing: bool = False
     attachment: bytes = b""
 
 
-class NotReady(_Message, frozen=True, tag="NotReady"):
+class NotReady(_Message, frozen=True):
     """The KV is still being written. Ask again; if it is `growing`, that may go on for long."""
 
     growing: bool = False
 
 
-class Staged(_Message, frozen=True, tag="Staged"):
-    """A rank with PAGES always names slot 0, and adds the offset.
+class Staged(_Message, frozen=True):
+    """The range at `offset` of the staging area holds what was asked for."""
 
-    A reader of 0.1.0 looks for a slot by its own slot size, so it is sure to find only slot 0.
-    """
-
-    slot: _Count
     generation: int
-    offset: _Count = 0
-    share: _Count = 0  # the bytes that this reader should hold at most, from now on
+    offset: _Count
+    share: _Count  # the bytes that this reader should hold at most, from now on
 
 
-class Attached(_Message, frozen=True, tag="Attached"):
+class Attached(_Message, frozen=True):
     """Yes, and up to `ahead` other readers are linking to this rank."""
 
     ahead: _Count
 
 
-class Digested(_Message, frozen=True, tag="Digested"):
+class Digested(_Message, frozen=True):
     value: bytes
 
 

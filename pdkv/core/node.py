@@ -7,7 +7,7 @@ from typing import Any
 
 from pdkv import refusals
 from pdkv.control import messages
-from pdkv.control.messages import FEATURES, Health, RankInfo, Reply, Request, Welcome, refuse
+from pdkv.control.messages import Health, RankInfo, Reply, Request, Welcome, refuse
 from pdkv.core import health
 from pdkv.core.counters import with_ranks
 from pdkv.core.decode.holds import Holds
@@ -57,7 +57,7 @@ class Node:
         self.invitations = Invitations(runtime, self.hold)
         self._drain = DrainSwitch(runtime, self.holds.name)
         self.mismatches = Mismatches(runtime, address)
-        self.about: dict[str, Any] = {"features": list(FEATURES)}  # any thread may change a value
+        self.about: dict[str, Any] = {}  # any thread may change a value
         self.rank: Rank | None = None
         self.desk: Desk | None = None
         self.puller: Puller | None = None
@@ -146,8 +146,8 @@ class Node:
             if self.state in (State.SLEEPING, State.DEAD) or (self.desk and self.desk.retired):
                 return refuse(Status.LINK_FAILED, self.health().message)
             if self.desk:
-                return Welcome(self.desk.incarnation, self.desk.ranks, FEATURES)
-            return Welcome("", (self.rank.info,) if self.rank else (), FEATURES)
+                return Welcome(self.desk.incarnation, self.desk.ranks)
+            return Welcome("", (self.rank.info,) if self.rank else ())
         elif self.rank:
             return self.rank.serve(request)
         return refuse(Status.KV_CACHE_NOT_EXIST, f"what listens there is a {self.role} agent")
@@ -158,6 +158,10 @@ class Node:
             self.puller.peers.links.on_unreachable(address, outcome)
         if self.roster:
             self.roster.on_unreachable(address)
+
+    def on_other_version(self, why: str) -> None:
+        """A request has come that cannot be read, so its sender's address is not known."""
+        self.runtime.warn(f"peer/{refusals.VERSION}", f"refused a peer: {why}")
 
     def hold(self, ticket: Ticket) -> None:
         if self.state in (State.READY, State.DRAINING):

@@ -177,7 +177,7 @@ class _Peer:
 
         names = rank.cluster, ours.puller_config().cluster, 1
         (attached,) = self._client.ask([rank.address], Attach(*names, silence=3 * patience))
-        if not (outcome := messages.outcome_of(attached)).ok:
+        if not (outcome := messages.outcome_of(attached, messages.Attached)).ok:
             return outcome
         try:
             linked = run(LinkClusters([rank], policy._link_seconds))
@@ -185,7 +185,7 @@ class _Peer:
             if not outcome.ok:
                 return outcome
             found = f"linked in {(linked.ended - linked.started) * 1000:.1f} ms"
-            if not (rank.slot_bytes and ours.puller_config().staging.nbytes):
+            if not (rank.staging_bytes and ours.puller_config().staging.nbytes):
                 return Outcome(Status.SUCCESS, f"{found}; with no staging there is nothing to read")
             measured = run(Measure(rank.cluster, self._timeout))
             if not measured.outcome.ok:
@@ -216,6 +216,6 @@ def _describe(rank: RankInfo) -> str:
     dtypes = "/".join(sorted({tensor.dtype for tensor in layout.tensors}))
     model = "" if layout.model is None else f", model {layout.model!r}"
     return (
-        f"{layers} layers, {layout.num_heads} heads, {dtypes}, {layout.order}, "
+        f"{layers} layers, {layout.num_heads} heads, {dtypes}, {layout.tilings[0].order}, "
         f"{layout.num_blocks} blocks of {layout.block_size} tokens{model}"
     )

@@ -11,7 +11,7 @@ from pdkv.cache.digest import Digester
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
 from pdkv.cache.torch_copier import TorchCopier
-from pdkv.control.messages import FEATURES, RankInfo
+from pdkv.control.messages import RankInfo
 from pdkv.core.decode.puller import PullerConfig
 from pdkv.core.planning.cost import HOST_COPY
 from pdkv.core.planning.pages import AreaSize
@@ -33,7 +33,7 @@ class Executor:
         if not isinstance(cache, KVCache):
             raise invalid("cache", type(cache), "a pdkv.KVCache")
         self._staging = staging = AreaSize.of(settings.staging_bytes)
-        if not cache._layout.registered and not staging.nbytes:
+        if not cache._layout.planes and not staging.nbytes:
             raise InvalidArgumentError(
                 f"the library cannot register this cache ({cache._layout.unregistrable}), so it "
                 f"must be staged, but staging_bytes is {settings.staging_bytes}"
@@ -58,9 +58,7 @@ class Executor:
             f"{self._settings.host}:{self._library.port}",
             self._cluster,
             self._cache._layout,
-            self._staging.slot_bytes,
-            self._library.staging.cache_id if self._library.staging else 0,
-            FEATURES,
+            self._library.engine,
             self._staging.nbytes,
             self._staging.page_bytes,
         )
@@ -73,7 +71,7 @@ class Executor:
             self._settings.path,
             self._settings.read_cost,
             self._copy_cost,
-            self._library.hixl,
+            self._library.engine,
             self._settings.verify,
         )
 
@@ -85,7 +83,7 @@ class Executor:
             ended = time.monotonic()
             if isinstance(job, effects.ReadRange):
                 copying = True
-                self._copy(job.selection, job.here + job.lead, gather=False)
+                self._copy(job.selection, job.here, gather=False)
         except BaseException as error:
             status, message = outcome_of_error(error)
             return JobResult(Outcome(Status.COPY_CACHE_FAILED if copying else status, message))
@@ -102,11 +100,7 @@ class Executor:
                 library.blocks.read(job.cluster, job.calls, job.pairs)
             case effects.ReadRange():
                 assert staging
-                place = job.there, job.here, job.nbytes, job.unit
-                if job.staging_id is None:
-                    staging.read_pages(job.cluster, *place)
-                else:
-                    staging.read_entries(job.cluster, job.staging_id, *place)
+                staging.read_pages(job.cluster, job.there, job.here, job.nbytes, job.unit)
             case effects.Gather():
                 self._copy(job.selection, job.offset, gather=True)
             case effects.Zero():

@@ -35,7 +35,7 @@ def caches(stages, heads, size, *, memory="separate", **shape):
         )
         if memory != "separate":
             tensors = {name: in_one_buffer(pair, memory) for name, pair in cache.tensors.items()}
-            order = cache._layout.order
+            order = cache._layout.tilings[0].order
             cache = pdkv.KVCache(tensors, block_size=cache.block_size, layout=order, shard=shard)
         made.append(cache)
     return made

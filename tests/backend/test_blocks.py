@@ -5,7 +5,6 @@ import itertools
 import math
 import sys
 
-import msgspec
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -115,21 +114,19 @@ def test_indexers_of_all_layers_are_read_together_in_whole_pages(keep, calls):
     assert calls == [(5, 2, 2)] * 4
 
 
-def test_a_reader_that_knows_no_planes_is_shown_no_pages_and_a_reason():
-    shown = msgspec.to_builtins(make(INDEXER, 8)[0]._layout)
-    assert not shown["groups"] and "newer pdkv" in shown["unregistrable"]
 
 
 def test_aligned_planes_of_one_allocation_stay_pages():
     cache, _ = make(ONE, 4096, 1, (128, 128))
-    assert [len(group.pages) for group in cache._layout.groups] == [2]
-    assert not cache._layout.planes and not cache._layout.unregistrable
+    places = [(plane.group, plane.region, plane.start) for plane in cache._layout.planes]
+    assert places == [(0, 0, 0), (0, 1, 0)] and not cache._layout.unregistrable
 
 
 def test_planes_on_a_cpu_stay_pages(monkeypatch):
     monkeypatch.undo()
     layout = make(ONE, 8)[0]._layout
-    assert [len(group.pages) for group in layout.groups] == [2] * 4 and not layout.planes
+    places = [(plane.group, plane.region, plane.start) for plane in layout.planes]
+    assert places == [(group, region, 0) for group in range(4) for region in range(2)]
 
 
 @pytest.mark.parametrize(("gap", "staged"), [(0, False), (1, True)])

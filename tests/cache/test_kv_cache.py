@@ -1,3 +1,5 @@
+from collections import Counter
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ def zeros(*shape, dtype="float16"):
 
 
 def pages(cache):
-    return [(group.page_bytes, len(group.pages)) for group in cache._layout.groups]
+    """For each cache that is registered, the bytes of a page and the number of its planes."""
+    counts = Counter((plane.group, plane.page_bytes) for plane in cache._layout.planes)
+    return [(page_bytes, count) for (_, page_bytes), count in counts.items()]
 
 
 def test_it_gives_the_tensors_back_as_given():

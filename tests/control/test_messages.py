@@ -30,15 +30,14 @@ FIELDS = {
     "holder": names,
     "name": names,
     "invitation": names,
-    "ticket": st.just(pdkv.Ticket(1, "127.0.0.1:7", "a", "b", 3, 1.0)),
+    "ticket": st.just(pdkv.Ticket(2, "127.0.0.1:7", "a", "b", 3, 1.0)),
     "position": names,
     "why": names,
     "address": st.just("127.0.0.1:7"),
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
-    **dict.fromkeys(["release", "anywhere", "on"], st.booleans()),
+    **dict.fromkeys(["release", "on"], st.booleans()),
     "siblings": st.integers(1, 3),
-    "features": st.just(messages.FEATURES) | st.just(()),
     "selection": st.builds(
         Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
     ),
@@ -84,7 +83,7 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
     node, released, layout = Node(runtime, "prompt", "here"), [], make_cache()._layout
     node.keep_desk(1.0, released.append)
-    node.start_rank(messages.RankInfo("here", "here", 1, layout, 4096, 1, (), 32768, 64))
+    node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64))
     terms = Terms("r", [[1]], 3, 3, readers=2, name="a")
     node.desk.add(draft(node.desk, {}, terms, PromptDigest(None, None)))
     for number, (_, request) in enumerate(batch):
@@ -106,13 +105,8 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     assert [done.request_id for done in released] == ["r"]
 
 
-def frame_of(version, oldest, body):
-    return struct.pack("!4sHH", b"pdkv", version, oldest) + msgspec.msgpack.encode(body)
-
-
-def test_the_next_release_may_add_fields():
-    frame = frame_of(2, 1, [[5, {"type": "Hold", "incarnation": "a", "offer": "b", "new": 1}]])
-    assert framing.decode_requests(frame) == [(5, messages.Hold("a", "b"))]
+def frame_of(version, body):
+    return struct.pack("!4sHH", b"pdkv", version, version) + msgspec.msgpack.encode(body)
 
 
 def test_a_message_that_cannot_be_read_is_refused_and_its_neighbours_are_served(keep):
@@ -120,21 +114,21 @@ def test_a_message_that_cannot_be_read_is_refused_and_its_neighbours_are_served(
     peer = keep(keep(zmq.Context()).socket(zmq.DEALER))
     peer.linger, peer.rcvtimeo = 0, 20_000
     peer.connect(f"tcp://{prompt.address}")
-    peer.send(frame_of(1, 1, list(enumerate({"type": tag} for tag in ("New", "Hold", "Hello")))))
+    peer.send(frame_of(2, list(enumerate({"type": tag} for tag in ("New", "Hold", "Hello")))))
     unknown, malformed, welcome = (reply for _, reply in framing.decode_replies(peer.recv()))
-    assert unknown.outcome.status is pdkv.Status.FEATURE_NOT_ENABLED and "'New'" in unknown.message
+    assert unknown.outcome.status is pdkv.Status.PARAM_INVALID and "'New'" in unknown.message
     assert malformed.outcome.status is pdkv.Status.PARAM_INVALID
-    assert welcome.features == welcome.ranks[0].features == messages.FEATURES
+    assert [rank.address for rank in welcome.ranks] == [prompt.address]
 
 
 def test_a_reply_of_an_unknown_type_fails_only_its_own_request():
-    replies = framing.decode_replies(frame_of(1, 1, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
+    replies = framing.decode_replies(frame_of(2, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
     statuses = [(number, messages.outcome_of(reply).status) for number, reply in replies]
-    assert statuses == [(1, pdkv.Status.FEATURE_NOT_ENABLED), (2, pdkv.Status.SUCCESS)]
+    assert statuses == [(1, pdkv.Status.PARAM_INVALID), (2, pdkv.Status.SUCCESS)]
 
 
 def test_frames_are_cut_by_their_bytes():
-    large = [(number, messages.Claimed(list(range(100_000)))) for number in range(64)]
+    large = [(number, messages.Claimed([list(range(100_000))], 1)) for number in range(64)]
     frames = list(framing.frames(large))
     assert sum(map(len, frames)) > framing.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
     assert [each for frame in frames for each in framing.decode_replies(frame)] == large
@@ -142,8 +136,8 @@ def test_frames_are_cut_by_their_bytes():
 
 
 def test_the_version_is_checked_before_the_rest_is_decoded():
-    with pytest.raises(VersionError, match="9 there, 1 here"):
-        framing.decode_requests(frame_of(9, 8, "nothing that we could read"))
+    with pytest.raises(VersionError, match="9 there, 2 here"):
+        framing.decode_requests(frame_of(9, "nothing that we could read"))
 
 
 def test_a_peer_of_another_version_is_refused_by_name(keep):
@@ -151,10 +145,22 @@ def test_a_peer_of_another_version_is_refused_by_name(keep):
     peer.linger, peer.rcvtimeo = 0, 20_000
     port = peer.bind_to_random_port("tcp://127.0.0.1")
     decode = keep(pdkv.DecodeAgent(make_cache(), policy={"call_timeout": 20}))
-    pull = decode.pull(pdkv.Ticket(1, f"127.0.0.1:{port}", "a", "b", 4, 30.0), into=[0])
-    peer.send_multipart([peer.recv_multipart()[0], frame_of(9, 8, [])])
+    pull = decode.pull(pdkv.Ticket(2, f"127.0.0.1:{port}", "a", "b", 4, 30.0), into=[0])
+    peer.send_multipart([peer.recv_multipart()[0], frame_of(9, [])])
     assert pull.result().status is pdkv.Status.CACHE_INCOMPATIBLE
-    assert "protocol version" in pull.result().message
+    assert "protocol version differs: 9 there, 2 here" in pull.result().message
+
+
+def test_a_client_of_another_version_is_told_ours_and_logged_at_a_bounded_rate(keep, caplog):
+    prompt = keep(pdkv.PromptAgent(make_cache()))
+    peer = keep(keep(zmq.Context()).socket(zmq.DEALER))
+    peer.linger, peer.rcvtimeo = 0, 20_000
+    peer.connect(f"tcp://{prompt.address}")
+    for _ in range(200):
+        peer.send(frame_of(9, []))
+        assert peer.recv() == frame_of(2, [])
+    prompt.close()
+    assert 1 <= caplog.text.count("protocol version differs: 9 there, 2 here") <= 20
 
 
 def test_an_agent_outlives_garbage_on_its_control_port(keep):
@@ -162,7 +168,7 @@ def test_an_agent_outlives_garbage_on_its_control_port(keep):
     stranger = keep(keep(zmq.Context()).socket(zmq.DEALER))
     stranger.linger, stranger.rcvtimeo = 0, 20_000
     stranger.connect(f"tcp://{prompt.address}")
-    for parts in ([b""], [b"pdkv"], [b"a", b"b"], [frame_of(1, 1, {"x": 1})], [frame_of(9, 8, [])]):
+    for parts in ([b""], [b"pdkv"], [b"a", b"b"], [frame_of(2, {"x": 1})], [frame_of(9, [])]):
         stranger.send_multipart(parts)
     assert stranger.recv() == framing.encode([])
     stranger.send(framing.encode([(1, messages.Hello())]))

@@ -47,7 +47,7 @@ def bound(keep):
 def claiming(keep, data_address):
     """A peer whose only rank has that data port."""
     peer = keep(Impostor())
-    rank = RankInfo(peer.address, data_address, 1, make_cache()._layout, 0, 0)
+    rank = RankInfo(peer.address, data_address, 1, make_cache()._layout, "default", 0, 0)
     peer.replies[Hello] = Welcome("incarnation", (rank,))
     return peer
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pdkv.cache.copier import NativeCopier
 from pdkv.cache.digest import Digester
-from pdkv.control.messages import FEATURES, RankInfo
+from pdkv.control.messages import RankInfo
 from pdkv.core.decode.puller import PullerConfig
 from pdkv.core.planning.cost import Probe
 from pdkv.core.planning.pages import AreaSize
@@ -45,7 +45,7 @@ class Device:
         self.layout, self._copier = cache._layout, NativeCopier(cache)
         self.size = AreaSize.of(staging_bytes)
         self.staging = np.zeros(self.size.nbytes, np.uint8)
-        self.path = path
+        self.path, self.engine = path, self.world.engine
         self.owners = {}
         self.hung = False
         self.verify, self.lies = "off", 0
@@ -64,13 +64,15 @@ class Device:
 
     def rank_info(self):
         address = self.process.address
-        nbytes, page_bytes, slot_bytes = self.size
-        new = () if self.process.old else (FEATURES, nbytes, page_bytes)
-        return RankInfo(address, address, self.cluster, self.layout, slot_bytes, 1, *new)
+        nbytes, page_bytes = self.size
+        return RankInfo(
+            address, address, self.cluster, self.layout, self.engine, nbytes, page_bytes
+        )
 
     def puller_config(self):
-        modes = {"hixl": self.world.hixl, "verify": self.verify}
-        return PullerConfig(self.cluster, self.layout, self.size, self.path, **modes)
+        return PullerConfig(
+            self.cluster, self.layout, self.size, self.path, engine=self.engine, verify=self.verify
+        )
 
     def scribble(self):
         self.memory[:] = GARBAGE
@@ -98,9 +100,9 @@ class Device:
         for block in blocks:
             require(block in self.owners, "no late write", f"block {block} is not a running pull's")
 
-    def _lie(self, peer):
+    def _lie(self):
         """How bytes go wrong under a call that succeeds, where `verify` promises to notice."""
-        if self.verify != "all" or peer.process.old or not self.world.chance(0.04):
+        if self.verify != "all" or not self.world.chance(0.04):
             return None
         lie = self.world.random.choice(("flip", "swap"))
         self.lies += 1
@@ -110,6 +112,8 @@ class Device:
     def LinkClusters(self, job, finish):
         require(len(job.ranks) <= 16, "at most 16 clusters in a call")
         peers = [self.world.devices[rank.cluster] for rank in job.ranks]
+        for peer in peers:
+            require(peer.engine == self.engine, "no link between backends", peer.engine)
         for rank in job.ranks:
             require(not self._calls[rank.cluster], "no link under a running call")
             self._calls[rank.cluster] += 1
@@ -173,7 +177,7 @@ class Device:
     def _layers_of(self, call, side):
         """Each page is one layer's. `side` is 0 for the source, and 1 for the destination."""
         registered, regions = call[2 * side : 2 * side + 2]
-        layers = {(x.group, x.region, x.start): x.tensors[0][0] for x in self.layout.registered}
+        layers = {(x.group, x.region, x.start): x.tensors[0][0] for x in self.layout.planes}
         starts = [each[side] * call.units.nbytes for each in call.units.starts]
         return [layers[registered, region, start] for region in regions for start in starts]
 
@@ -186,7 +190,7 @@ class Device:
                 for call in job.calls:
                     theirs, mine = peer._layers_of(call, 0), self._layers_of(call, 1)
                     self.memory[np.ix_(mine, dst)] = peer.memory[np.ix_(theirs, src)]
-                if (lie := self._lie(peer)) == "swap":
+                if (lie := self._lie()) == "swap":
                     self.memory[mine[0], dst] = self.memory[mine[0], dst[::-1]]
                 elif lie:
                     self.memory[mine[0], dst[0], 0, 0] ^= 1 << self.world.random.randrange(63)
@@ -200,19 +204,19 @@ class Device:
             here, there = (each[part] for each in ends)
             require(len(here) == len(there) == part.stop - part.start, "no wrong byte", "bounds")
             here[:] = there
-            if (lie := self._lie(peer)) == "swap":
+            if (lie := self._lie()) == "swap":
                 here[:] = np.roll(here, len(here) // 2)
             elif lie:
                 here[self.world.random.randrange(len(here))] ^= 0x80
 
         def scatter(result):
             if result.outcome.ok:
-                self._copy(job.selection, job.here + job.lead, result, finish, gather=False)
+                self._copy(job.selection, job.here, result, finish, gather=False)
             else:
                 finish(result)
 
         require(not job.here % job.unit and not job.there % job.unit, "no wrong byte", "alignment")
-        nbytes = job.nbytes if job.staging_id else job.nbytes + -job.nbytes % job.unit
+        nbytes = job.nbytes + -job.nbytes % job.unit
         self._read(job.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), scatter)
 
     def _read(self, cluster, land, first, second, finish):

@@ -1,6 +1,6 @@
 """What an operator counts on in `pdkv drain`, checked in a fleet that has become calm."""
 
-from pdkv.control.messages import DRAIN, Drain, Hello
+from pdkv.control.messages import Drain, Hello
 from tests.simulation.pools import loads
 from tests.simulation.world import Process, require
 
@@ -22,11 +22,10 @@ def check_drains(fleet, prompt, requests):
 
     sent = {}
     for process in (prompt.desk, *decode.processes):
-        if DRAIN in ask(process, Hello()).features:
-            sent[process] = Drain(ask(process, Drain()).position, on=True)
-            ask(process, sent[process])
-            require(draining(process), "a drain shows", process.address)
-            world.seen["drain"] += 1
+        sent[process] = Drain(ask(process, Drain()).position, on=True)
+        ask(process, sent[process])
+        require(draining(process), "a drain shows", process.address)
+        world.seen["drain"] += 1
 
     request, tickets = next(requests), []
     prompt.offer(request, 7, 1, tickets.append)
@@ -38,9 +37,9 @@ def check_drains(fleet, prompt, requests):
         ask(process, Drain(ask(process, drain).position, on=False))
         ask(process, drain)  # a copy that was delayed
         require(not draining(process), "a late drain changes nothing", "it was undone")
-    if (process := decode.processes[0]) in sent:
-        decode.restart(process)
-        world.run(0.6)
-        ask(process, Hello())  # which finds that the old connection has closed
-        ask(process, sent[process])
-        require(not draining(decode.processes[0]), "a late drain changes nothing", "a successor")
+    process = decode.processes[0]
+    decode.restart(process)
+    world.run(0.6)
+    ask(process, Hello())  # which finds that the old connection has closed
+    ask(process, sent[process])
+    require(not draining(decode.processes[0]), "a late drain changes nothing", "a successor")

@@ -13,7 +13,6 @@ from pdkv.core.prompt.offer import Terms
 from pdkv.ticket import PromptDigest
 from tests.simulation import caches
 from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
-from tests.simulation.released import Slots
 from tests.simulation.world import Process, require
 
 _NO_PROMPT = PromptDigest(None, None)
@@ -33,10 +32,9 @@ class Engine:
         self.shape, self.hybrid = SHAPES[shape], world.hybrid
         self.block_size = 4 if self.hybrid else block_size  # which is also the size of a state
         self.staging_bytes = world.random.choice((1024, 4096, 5700, 32768, 32768))
-        self.old = world.random.random() < 0.2 and not self.hybrid
 
     def boot_device(self, rank, role, address, path="auto"):
-        process = Process(self.world, address, role, self.policy, self.old)
+        process = Process(self.world, address, role, self.policy)
         layers, heads = self.shape[rank]
         layers = [*layers, *(layer + 2 for layer in layers if self.hybrid)]
         shard = pdkv.Shard(rank=rank, world_size=len(self.shape), heads=heads)
@@ -44,9 +42,6 @@ class Engine:
 
     def start_rank(self, process):
         process.node.start_rank(process.device.rank_info())
-        if self.old:
-            process.node.rank._staging.area = Slots(process.runtime, process.device.size)
-            return
         area, staging = process.node.rank._staging.area, process.device.staging
 
         def give(offset, give=area.give):
@@ -99,7 +94,7 @@ class PromptEngine(Engine):
             self.desk.node.keep_desk(self.lease, self._released)
             self.start_rank(self.desk)
             return
-        desk = self.desk = Process(self.world, self.name, "prompt", self.policy, self.old)
+        desk = self.desk = Process(self.world, self.name, "prompt", self.policy)
         desk.node.keep_desk(self.lease, self._released)
         for rank in self.ranks:
             rank.device.memory[:] = GARBAGE
@@ -151,8 +146,7 @@ class PromptEngine(Engine):
                     device.memory[place] = right
 
     def enter(self, terms, prompt=_NO_PROMPT):
-        # An old desk would ignore the reader's identity, as it does when it has none of its own.
-        terms.identity = {} if self.old else _WEIGHTS
+        terms.identity = _WEIGHTS
         self.desk.node.desk.add(offer := draft(self.desk.node.desk, {}, terms, prompt))
         return offer
 
@@ -195,7 +189,7 @@ class PromptEngine(Engine):
         require(not self.offers, "no leak", f"{self.name} still offers {list(self.offers)}")
         require(not self.desk.node.desk.stats()["names_awaited"], "no leak", "a name")
         for process in self.ranks:
-            require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a slot")
+            require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a range")
             for cluster in process.device.inbound:
                 reader = self.world.devices[cluster]
                 linked = reader.cluster == cluster and process.device.cluster in reader.links
@@ -205,7 +199,7 @@ class PromptEngine(Engine):
 class DecodeEngine(Engine):
     def __init__(self, world, name, shape, block_size, policy, verify):
         super().__init__(world, name, shape, block_size, policy)
-        self.verify = "off" if self.old else verify
+        self.verify = verify
         self.path = world.random.choice(("auto",) * 7 + ("staged",))
         self.processes = [self._boot(rank) for rank in range(len(self.shape))]
         self._attempts = itertools.count()
@@ -334,7 +328,7 @@ class DecodeEngine(Engine):
         )
         blamed = device.process.runtime.counters.verify_mismatches
         require(device.lies or not blamed, "an honest link is not blamed", result)
-        if order.identity != _WEIGHTS and order.ticket.identity and not self.old:
+        if order.identity != _WEIGHTS and order.ticket.identity:
             require(loaded == start, "no wrong byte", f"request {request} has other weights' KV")
         if order.name and result.ok:
             require(result.attachment == b"%d" % request, "no wrong byte", "the attachment")
@@ -357,7 +351,7 @@ class DecodeEngine(Engine):
         for process in self.processes:
             device, puller = process.device, process.node.puller
             require(not process.running, "no hang", process.running)
-            require(not device.owners and not puller.area.used, "no leak", "a block or a slot")
+            require(not device.owners and not puller.area.used, "no leak", "a block or a range")
             require(process.pool.available == process.pool.num_blocks, "no leak", "the pool")
             require(not len(process.node.holds), "no leak", "a hold")
             require(not len(process.node.invitations), "no leak", "an invitation")

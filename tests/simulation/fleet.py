@@ -22,6 +22,7 @@ class Fleet:
     def __init__(self, seed, trace=None):
         self.world = world = World(seed, trace)
         world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
+        world.engine = ("hixl", "hixl_cs")[seed // 4 % 2] if world.hixl else "default"
         world.hybrid, self._grows = seed % 100 in HYBRID, seed % 100 in GROWING
         choose = world.random.choice
         policy = pdkv.Policy(
@@ -57,7 +58,7 @@ class Fleet:
             deliver = lambda ticket: self.route(request, ticket, readers)  # noqa: E731
             linger = LINGER if readers == 2 and request % 2 else 0.0
             prompt, num_tokens = random.choice(self.prompts), random.randint(1, 24)
-            if self._grows and not prompt.old and request % 3:
+            if self._grows and request % 3:
                 grow(self, prompt, request, num_tokens)
             else:
                 prompt.offer(request, num_tokens, readers, deliver, linger)

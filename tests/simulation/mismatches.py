@@ -1,24 +1,26 @@
-"""A decode engine of another model meets a fleet that has become calm."""
-
-import dataclasses
+"""A decode engine of another model, or on another backend, meets a fleet that has become calm."""
 
 from msgspec.structs import replace
 
 from pdkv.core.links.mismatches import FORGET_AFTER
 from pdkv.status import Status
 from tests.simulation.pools import loads
-from tests.simulation.world import Process, require
+from tests.simulation.world import require
+
+_ENGINES = "default", "hixl", "hixl_cs"
 
 
 def check_mismatches(fleet, prompt, requests):
     """`prompt` and the last decode engine are healthy."""
     world, desk, decode = fleet.world, prompt.desk, fleet.decodes[-1]
-    stranger = Process(world, "stranger", "decode", prompt.policy)
-    config = decode.processes[0].device.puller_config()
-    tensors = tuple(replace(each, dtype="float64") for each in config.layout.tensors)
-    stranger.node.start_puller(
-        dataclasses.replace(config, layout=replace(config.layout, tensors=tensors))
-    )
+    device = decode.boot_device(0, "decode", "stranger")
+    stranger, field = device.process, world.random.choice(("dtype", "transfer_backend"))
+    if field == "dtype":
+        tensors = tuple(replace(each, dtype="float64") for each in device.layout.tensors)
+        device.layout = replace(device.layout, tensors=tensors)
+    else:
+        device.engine = world.random.choice([each for each in _ENGINES if each != world.engine])
+    stranger.node.start_puller(device.puller_config())
 
     def complains(process):
         process.step(lambda: None)  # which brings its clock up to date
@@ -29,11 +31,9 @@ def check_mismatches(fleet, prompt, requests):
     world.run(0.01)
     refused = [outcome.status for outcome in outcomes] == [Status.CACHE_INCOMPATIBLE]
     require(refused and complains(stranger), "a mismatch shows", outcomes)
-    if desk.old:  # it runs our code, and so would understand what the real one cannot
-        require(not complains(desk), "nothing new goes to an old peer", "Mismatch")
-        return
+    require(f"{field} differs" in outcomes[0].message, "a mismatch shows", outcomes)
     require(complains(desk), "a mismatch shows", "not on the prompt side")
-    world.seen["mismatch"] += 1
+    world.seen["mismatch", field] += 1
 
     request, tickets = next(requests), []
     prompt.offer(request, 7, 1, tickets.append)

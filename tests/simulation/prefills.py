@@ -67,7 +67,7 @@ def grow(fleet, prompt, request, num_tokens):
     """One request, behind one of three kinds of router."""
     world, random = fleet.world, fleet.world.random
     decode = random.choice(fleet.decodes)
-    router = "ticket" if decode.old else random.choice(("ticket", "name", "name", "invitation"))
+    router = random.choice(("ticket", "name", "name", "invitation"))
     world.seen[router] += 1
     if router == "ticket":
         terms = {"name": str(request)} if random.random() < 0.5 else {}
@@ -108,12 +108,11 @@ def _invite(prompt, decode, holder, request, num_tokens):
 def check_invitations(fleet, prompt, requests):
     """In a calm fleet, an offer that nobody waits for any more ends at once."""
     holder, request = fleet.decodes[0].processes[0], next(requests)
-    if not (prompt.old or holder.old):
-        replies, send = [], prompt.desk.runtime.requests.send
-        for _ in range(10):  # its connection may still be to an earlier process at that address
-            if not any(isinstance(reply, Welcome) for reply in replies):
-                prompt.desk.step(lambda: send(holder.address, Hello()).then(replies.append))
-                fleet.world.run(0.01)
-        Prefill(prompt, request, 24, name="gone", invitation=(holder.address, "gone"))
-        fleet.world.run(0.01)
-        require(str(request) not in prompt.offers, "no leak", "an offer for a closed invitation")
+    replies, send = [], prompt.desk.runtime.requests.send
+    for _ in range(10):  # its connection may still be to an earlier process at that address
+        if not any(isinstance(reply, Welcome) for reply in replies):
+            prompt.desk.step(lambda: send(holder.address, Hello()).then(replies.append))
+            fleet.world.run(0.01)
+    Prefill(prompt, request, 24, name="gone", invitation=(holder.address, "gone"))
+    fleet.world.run(0.01)
+    require(str(request) not in prompt.offers, "no leak", "an offer for a closed invitation")

@@ -11,13 +11,13 @@ import pytest
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.lease import Lease
-from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.transfer import Transfer
 from pdkv.core.decode.verify import Check
 from pdkv.core.drain import DrainSwitch
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
+from pdkv.core.links.peers import Peers
 from pdkv.core.links.reads import ReadQueue
 from pdkv.core.node import Node
 from pdkv.core.planning.steps import Steps
@@ -32,7 +32,7 @@ from tests.simulation.world import Violation
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
-    kinds += ["two calls", "drain", "mismatch"]
+    kinds += ["two calls", "drain", ("mismatch", "dtype"), ("mismatch", "transfer_backend")]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -76,12 +76,6 @@ BUGS = {
     ),
     "the hixl backend is asked to unlink from a frozen peer": (
         Link._tear_down, "if self._hixl and", "if False and", "no hang",
-    ),
-    "an old reader is given a range that is not the first": (
-        Staging._lend, "if wanted.request.anywhere:", "if True:", "no wrong byte",
-    ),
-    "an old rank's slot is scattered from where its first piece starts": (
-        Mover._range, "staging_id, lead,", "staging_id, 0,", "no wrong byte",
     ),
     "a cancelled pull does not wait for its running read": (
         ReadQueue.withdraw, "not read.started.done and read not in self._running", "True",
@@ -135,11 +129,16 @@ BUGS = {
         Node._serve, "return self._drain.serve(request)",
         "self.state = State.DRAINING; return self._drain.serve(request)", "fails no request",
     ),
-    "a mismatch is sent to a peer that lacks the feature": (
-        Mismatches.caches_differ, "MISMATCHES in welcome.features", "True", "an old peer",
+    "two sides on different backends are linked": (
+        Peers._hello, "check_engines(self.links.engine, reply.ranks)", "pass", "between backends",
+    ),
+    "the two hixl backends are taken for one": (
+        Peers._hello, "engine, reply.ranks)",
+        "engine, [x for x in reply.ranks if x.engine[:4] != self.links.engine[:4]])",
+        "between backends",
     ),
     "the prompt side is not told of a mismatch": (
-        Mismatches.caches_differ, "MISMATCHES in welcome.features", "False", "a mismatch shows",
+        Mismatches.caches_differ, "self._runtime.requests", "# ", "a mismatch shows",
     ),
     "a mismatch outlasts the engine that caused it": (
         Mismatches.current, " if until > now", "", "a mismatch is forgotten",
@@ -170,9 +169,6 @@ GROWING_BUGS = {
     ),
     "a chunk's event is taken for those before it": (
         Desk._write, "await earlier", "pass", "no wrong byte",
-    ),
-    "an old reader is answered before the offer is whole": (
-        Desk._claim, "messages.GROWING in claim.features", "True", "no wrong byte",
     ),
     "a read from before a preemption is confirmed by the new offer": (
         Desk.serve, " or request.epoch != offer.epoch", "", "no wrong byte",

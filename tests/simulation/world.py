@@ -14,7 +14,6 @@ from pdkv.core.node import Node
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Outcome, Status
-from tests.simulation.released import as_heard, as_sent
 
 CLOCK_OFFSET = 1e6  # every clock reads more than this, and no duration does
 
@@ -68,10 +67,9 @@ class World:
         if self.cuts and frozenset((sender.address, receiver.address)) in self.cuts:
             return
         *arguments, message = arguments
-        message = as_sent(sender, message) if sender.old else message
         if isinstance(message, Stage) and self.chance(0.02):
             message = replace(message, lease=0.001)  # as if the reader had been slow
-        arguments.append(as_heard(message) if receiver.old else message)
+        arguments.append(message)
         copies = 1
         if self.chance(0.03):
             copies = self.random.choice((0, 2, 2))
@@ -87,8 +85,7 @@ class World:
 class Process:
     """One agent's process: a real Node, with a clock of its own that drifts."""
 
-    def __init__(self, world, address, role, policy, old=False):
-        self.old = old
+    def __init__(self, world, address, role, policy):
         self.world = world
         self.address = address
         self.alive = True

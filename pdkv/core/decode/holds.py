@@ -53,11 +53,9 @@ class Holds:
     async def _seek(self, wanted: Ticket, name: str, prompt: PromptDigest) -> None:
         runtime, find = self._runtime, messages.Find(name, self._runtime.policy.call_timeout / 2)
         until = runtime.now + wanted.lease
-        reply = await runtime.requests.send(wanted.address, messages.Hello())
-        asking = isinstance(reply, messages.Welcome) and messages.GROWING in reply.features
-        while asking:
+        reply = await runtime.requests.send(wanted.address, find)
+        while isinstance(reply, messages.NotReady) and runtime.now < until:
             reply = await runtime.requests.send(wanted.address, find)
-            asking = isinstance(reply, messages.NotReady) and runtime.now < until
         self._sought -= 1
         # Anyone may guess a name, so only one who knows the offer's tokens may end it.
         if (

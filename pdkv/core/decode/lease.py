@@ -8,11 +8,10 @@ from msgspec.structs import replace
 from pdkv.cache.layout import Tables
 from pdkv.control import messages
 from pdkv.control.messages import RankInfo, Reader, Reply, outcome_of, refuse
-from pdkv.core.links.peers import Peer
 from pdkv.core.planning.sources import Source
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
-from pdkv.refusals import OTHER_TOKENS, VERSION
+from pdkv.refusals import OTHER_TOKENS
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import PromptDigest, Ticket
 
@@ -50,12 +49,9 @@ class Lease:
     def _names(self) -> tuple[str, str, Reader]:
         return self.ticket.incarnation, self.ticket.offer, self._reader
 
-    async def find(self, peer: Peer, name: str, prompt: PromptDigest, on_wait: _Wait) -> Outcome:
+    async def find(self, name: str, prompt: PromptDigest, on_wait: _Wait) -> Outcome:
         """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
         wanted = self.ticket
-        if messages.GROWING not in peer.features:
-            cause = "its release has no offers with names; upgrade it"
-            return self._refused("find at", refuse(Status.FEATURE_NOT_ENABLED, cause, VERSION))
         reply = await self._poll(
             messages.Find(name, self._runtime.policy.call_timeout / 2), on_wait
         )
@@ -71,14 +67,20 @@ class Lease:
     async def claim(self, sources: Sequence[Source], on_wait: _Wait) -> Outcome:
         """Until more is written than before."""
         ticket, patience = self.ticket, self._runtime.policy.call_timeout / 2
-        terms = ticket.num_tokens, ticket.digest, messages.FEATURES, self._identity
-        incarnation, offer, reader = self._names
-        claim = messages.Claim(incarnation, offer, reader, *terms, self.written, patience)
+        claim = messages.Claim(
+            ticket.incarnation,
+            ticket.offer,
+            self._reader,
+            ticket.num_tokens,
+            ticket.digest,
+            self._identity,
+            beyond=self.written,
+            patience=patience,
+        )
         reply = await self._poll(claim, on_wait)
         if not isinstance(reply, messages.Claimed):
             return self._refused("claim at", reply)
-        tables = [reply.blocks, *reply.tables]
-        written = ticket.num_tokens if reply.written is None else reply.written
+        tables, written = reply.tables, reply.written
         if not all(_fits(each, tables, written, ticket.num_tokens) for each in sources):
             wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
             return self.failure("claim at", wrong)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from pdkv.control.messages import PAGES, RankInfo, Reply, Stage, Staged, Unstage, outcome_of
+from pdkv.control.messages import RankInfo, Reply, Stage, Staged, Unstage, outcome_of
 from pdkv.core.decode.phases import Phases
 from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
 from pdkv.core.links.reads import GONE, Read, ReadJob
-from pdkv.core.planning.pages import SLOTS, AreaSize, read_unit
+from pdkv.core.planning.pages import AreaSize, read_unit
 from pdkv.core.planning.waves import DirectRead, Range, StagedRead, Wave
 from pdkv.core.policy import GRAVE
 from pdkv.core.runtime.effects import ReadBlocks, ReadRange
@@ -150,8 +150,8 @@ class Mover:
         runtime, rank, timeout = self._runtime, link.rank, self._runtime.policy.call_timeout
         if not link.up:
             return self._close_one(flight, link, GONE)
-        paged, siblings = PAGES in rank.features, max(1, self._world_size // rank.layout.world_size)
-        terms = timeout / 2, _RANGE_LEASE_CALLS * timeout, paged, siblings
+        siblings = max(1, self._world_size // rank.layout.world_size)
+        terms = timeout / 2, _RANGE_LEASE_CALLS * timeout, siblings
         asked = runtime.requests.send(
             rank.address, Stage(rank.cluster, link.reader, part.theirs, *terms)
         )
@@ -159,9 +159,7 @@ class Mover:
         def unstage(grant: Reply) -> Signal[Reply]:
             if not isinstance(grant, Staged):
                 return runtime.resolved(grant)
-            return runtime.requests.send(
-                rank.address, Unstage(rank.cluster, grant.slot, grant.generation)
-            )
+            return runtime.requests.send(rank.address, Unstage(rank.cluster, grant.generation))
 
         await runtime.wait(asked, self.halt)
         if not asked.done:
@@ -171,16 +169,11 @@ class Mover:
             return self._close_one(flight, link, outcome_of(grant, Staged))
         link.keep_ranges()
         link.reads.model.share = grant.share
-        there, unit = grant.slot * rank.slot_bytes + grant.offset, read_unit(rank, self._area)
-        if (paged and there % unit) or there + part.nbytes > (
-            rank.staging_bytes if paged else SLOTS * rank.slot_bytes
-        ):
+        there, unit = grant.offset, read_unit(rank, self._area)
+        if there % unit or there + part.nbytes > rank.staging_bytes:
             unstage(grant)  # the library does not check source bounds
             return self._close_one(flight, link, _MISPLACED)
-        lead, staging_id = there % unit, None if paged else rank.staging_id
-        job = ReadRange(
-            rank.cluster, there - lead, lead + part.nbytes, unit, staging_id, lead, part.mine
-        )
+        job = ReadRange(rank.cluster, there, part.nbytes, unit, part.mine)
         read = self._submit(flight, link, job, part.nbytes, 1)
         await runtime.wait(read.returned, read.done)
         flight.answers.append(unstage(grant))

@@ -44,7 +44,7 @@ class PullerConfig:
     path: str = "auto"
     read_cost: float | None = None
     copy_cost: CopyCost = HOST_COPY
-    hixl: bool = False  # the library's other backend
+    engine: str = "default"  # as in RankInfo
     verify: str = "off"
 
 
@@ -62,11 +62,11 @@ class Puller:
         find = functools.partial(
             find_sources,
             config.layout,
-            slot_bytes=config.staging.slot_bytes,
+            block_limit=config.staging.block_limit,
             path=config.path,
             salt=config.cluster,
         )
-        links = Links(runtime, config.cluster, config.staging, curve, config.hixl)
+        links = Links(runtime, config.cluster, config.staging, curve, config.engine)
         self.peers = Peers(runtime, links, find, mismatches)
         self._history = History(runtime, self.peers)
         self.area = self.peers.links.area

@@ -20,7 +20,7 @@ from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
 from pdkv.core.links.peers import Peer
 from pdkv.core.links.reads import GONE
-from pdkv.core.planning.waves import Planner, SlotTooSmallError
+from pdkv.core.planning.waves import Planner, StagingTooSmallError
 from pdkv.core.policy import Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Signal
@@ -171,7 +171,7 @@ class Transfer:
                     return lease.failure("link to", GONE if outcome.ok else outcome)
             if self.order.name and not self.ticket.offer:
                 self._phases.enter("claim")
-                outcome = await lease.find(ready[0], *self.order.name, self._on_wait)
+                outcome = await lease.find(*self.order.name, self._on_wait)
                 self._hold()
             elif self._progress.steps.below(lease.written) <= self._progress.verified:
                 outcome = await self._claim(ready[0])
@@ -202,7 +202,7 @@ class Transfer:
         ends = peer.sources, models, self._lease.tables, into.tables, steps
         self._planner = planner = Planner(puller.layout, puller.area.size, puller.copy_cost, *ends)
         if puller.verifier:
-            self._check = puller.verifier.check(peer.address, planner, links)
+            self._check = puller.verifier.check(planner, links)
         frontier = steps.below(self._lease.written)
         large = planner.large(self._progress.verified, min(frontier, into.goal))
         mover.begin(links, Place(large, self._number))
@@ -228,7 +228,7 @@ class Transfer:
         while at < (end := min(frontier, into.room)) and not mover.halt.done:
             try:
                 wave = planner.wave(at, min(at + mover.wave_limit, end))
-            except SlotTooSmallError as error:
+            except StagingTooSmallError as error:
                 mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)))
                 break
             await mover.start(wave, wave.stop == end)

@@ -6,7 +6,7 @@ Ours is taken from the destination blocks, so it covers the gather, the link and
 from collections.abc import Iterator, Sequence
 
 from pdkv.cache.layout import Layout, Selection
-from pdkv.control.messages import DIGESTS, DONE, Digest, Digested, Reply, outcome_of, refuse
+from pdkv.control.messages import DONE, Digest, Digested, Reply, outcome_of, refuse
 from pdkv.core import limits
 from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Flight
@@ -28,19 +28,11 @@ class Verifier:
     def __init__(self, runtime: Runtime, layout: Layout, mode: str) -> None:
         self.runtime, self.samples = runtime, mode == "sample"
         self.digests = Digests(runtime, layout)
-        self._warned: set[str] = set()
 
-    def check(self, address: str, planner: Planner, links: Sequence[Link]) -> "Check | None":
-        """None if none of the peer's ranks can take part."""
-        capable = {x.rank.cluster: x for x in links if DIGESTS in x.rank.features}
-        able = [(x, capable[x.rank.cluster]) for x in planner.sources if x.rank.cluster in capable]
-        if len(capable) < len(links) and address not in self._warned:
-            if len(self._warned) >= limits.PEERS:
-                self._warned.clear()
-            self._warned.add(address)
-            cause = f"{address} runs a release without verify; its KV is loaded unverified"
-            self.runtime.note("warning", cause)
-        return Check(self, planner, able) if able else None
+    def check(self, planner: Planner, links: Sequence[Link]) -> "Check":
+        by_cluster = {link.rank.cluster: link for link in links}
+        sources = [(source, by_cluster[source.rank.cluster]) for source in planner.sources]
+        return Check(self, planner, sources)
 
 
 class Check:

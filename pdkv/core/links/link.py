@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from pdkv.control.messages import PAGES, RANGE_HEARTBEAT, Detach, Heartbeat, RankInfo, outcome_of
+from pdkv.control.messages import RANGE_HEARTBEAT, Detach, Heartbeat, RankInfo, outcome_of
 from pdkv.core.links.reads import ReadQueue
 from pdkv.core.planning.cost import LinkModel
 from pdkv.core.planning.pages import PARTS
@@ -16,7 +16,6 @@ from pdkv.status import Outcome, Status
 # An abort does not stop reads that the device's AI CPU is still expanding. The library waits this
 # long for them, but only on its hixl backend, and only from CANN 9.1 on.
 _ABORT_SECONDS = 0.1
-_OLD_RANGES = 3  # a rank of 0.1.0 allows a reader four slots, and one may be on its way back
 _SILENT_PEER = Outcome(Status.UNLINK_FAILED, "the peer is silent")
 
 Unlink = Callable[[int, str, Signal[Outcome]], Awaitable[Outcome]]
@@ -35,8 +34,7 @@ class Link:
     ) -> None:
         self.rank, (self.reader, self.generation) = rank, names
         self.heartbeat = Heartbeat(rank.cluster, self.reader)
-        ranges = PARTS if PAGES in rank.features else _OLD_RANGES
-        self.reads = ReadQueue(runtime, rank.address, model, area, ranges, self._after_failed_read)
+        self.reads = ReadQueue(runtime, rank.address, model, area, PARTS, self._after_failed_read)
         self.up = self._keeping = False
         self.unsettled = False  # a read has failed, and may still write
         self.linking: Signal[Outcome] | None = None  # the library's call
@@ -55,7 +53,7 @@ class Link:
 
     def keep_ranges(self) -> None:
         """Tell the rank that we are alive for as long as we hold any of its ranges."""
-        if PAGES in self.rank.features and not self._keeping:
+        if not self._keeping:
             self._keeping = True
             self._runtime.after(RANGE_HEARTBEAT, self._beat)
 

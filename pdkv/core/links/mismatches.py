@@ -1,14 +1,7 @@
 """The peers that this engine cannot work with. The decode side finds out, and tells the other."""
 
 from pdkv import refusals
-from pdkv.control.messages import (
-    MISMATCHES,
-    OTHER_SECRET,
-    Mismatch,
-    Refusal,
-    Reply,
-    Welcome,
-)
+from pdkv.control.messages import OTHER_SECRET, Mismatch, Refusal, Reply
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.parse import MAX_NAME
 from pdkv.status import Status
@@ -38,10 +31,9 @@ class Mismatches:
         elif isinstance(reply, Refusal) and reply.code == Status.CACHE_INCOMPATIBLE:
             self.add(peer, refusals.VERSION, reply.message)
 
-    def caches_differ(self, peer: str, welcome: Welcome, why: str) -> None:
+    def caches_differ(self, peer: str, why: str) -> None:
         self.add(peer, refusals.OTHER_MODEL, why)
-        if MISMATCHES in welcome.features:
-            self._runtime.requests.send(peer, Mismatch(self._address, why[:MAX_NAME]))
+        self._runtime.requests.send(peer, Mismatch(self._address, why[:MAX_NAME]))
 
     def add(self, peer: str, cause: str, why: str) -> None:
         runtime = self._runtime

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from pdkv.control.messages import FEATURES, Attach, Attached, RankInfo, Reply, outcome_of
+from pdkv.control.messages import Attach, Attached, RankInfo, Reply, outcome_of
 from pdkv.core import limits
 from pdkv.core.links.batcher import Batcher
 from pdkv.core.links.link import Link
@@ -37,13 +37,15 @@ class Links:
         cluster: int,
         staging: AreaSize = AreaSize(),  # noqa: B008
         curve: Curve = (),
-        hixl: bool = False,
+        engine: str = "default",
     ) -> None:
         self.area = Area(runtime, staging)  # that staged reads land in
         self.by_cluster: dict[int, Link] = {}
         self.on_loss: Callable[[Link, Outcome], object] = lambda *_: None
         self.already_linked: dict[str, int] = {}  # on hixl: how often in a row each rank said so
-        self._runtime, self._cluster, self._hixl = runtime, cluster, hixl
+        self.engine = engine
+        self._hixl = engine != "default"
+        self._runtime, self._cluster = runtime, cluster
         self._probes = Probes(runtime, self.by_cluster.values(), curve)
         self._generations = itertools.count(1)
         self._linker = Batcher[tuple[RankInfo, float]](runtime, _link_job)
@@ -113,10 +115,10 @@ class Links:
             opened.append(runtime.resolved(BUSY) if link.closing.done else link.opened)
 
         # `link_clusters` hangs on a frozen peer, so it gets only those that have just answered.
-        terms = (MISSES + 1) * (policy.heartbeat + policy.call_timeout), FEATURES
+        silence = (MISSES + 1) * (policy.heartbeat + policy.call_timeout)
         replies = await runtime.all_of(
             runtime.requests.send(
-                x.rank.address, Attach(x.rank.cluster, x.reader, x.generation, *terms)
+                x.rank.address, Attach(x.rank.cluster, x.reader, x.generation, silence)
             )
             for x, _ in fresh
         )
@@ -150,13 +152,13 @@ class Links:
         if isinstance(attached, Attached):
             outcome, queued = OK, queued + attached.ahead
         else:
-            outcome = unreached(outcome_of(attached))
+            outcome = unreached(outcome_of(attached, Attached))
         if outcome.ok and not link.closing.done:
             outcome = await self._link(link, queued, batch)
         if outcome.ok and not link.closing.done:
             link.up = True
             runtime.note("info", f"linked to {link.rank.address}")
-            if source.calls and source.slot_bytes:
+            if source.calls and source.block_limit:
                 await self._probes.price(link)
         else:
             link.close()  # a failed link leaves a record, and an abandoned one may yet succeed

@@ -9,7 +9,7 @@ from pdkv.core.links.breaker import Breakers
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import BUSY, Links, unreached
-from pdkv.core.planning.checks import IncompatibleError
+from pdkv.core.planning.checks import IncompatibleError, check_engines
 from pdkv.core.planning.sources import Source, one_for_each_rank
 from pdkv.core.policy import EFFECTS, Action
 from pdkv.core.runtime.attempts import Attempts
@@ -23,7 +23,6 @@ ROLLED_BACK = Outcome(Status.NOT_YET_LINK, "rolled back, because another link of
 class Peer(NamedTuple):
     address: str
     incarnation: str
-    features: tuple[str, ...]
     sources: list[Source]
     ranks: list[Source]  # one for each link
 
@@ -93,11 +92,12 @@ class Peers:
             self._runtime.note("info", f"{address} has restarted; its old links are dropped")
             self._drop(address)
         try:
+            check_engines(self.links.engine, reply.ranks)
             sources = self._find_sources(reply.ranks)
         except IncompatibleError as error:
-            self._mismatches.caches_differ(address, reply, str(error))
+            self._mismatches.caches_differ(address, str(error))
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
-        peer = Peer(address, reply.incarnation, reply.features, sources, one_for_each_rank(sources))
+        peer = Peer(address, reply.incarnation, sources, one_for_each_rank(sources))
         if len(self._known) >= self._sweep_at:  # callers put back those that they are linking
             self._known = {at: old for at, old in self._known.items() if self.links.of(old.ranks)}
             self._sweep_at = 16 + 2 * len(self._known)

@@ -155,7 +155,7 @@ class ReadQueue:
 
     async def _take_range(self, read: Read, job: ReadRange) -> bool:
         """Ours is taken only now, so that a link that is stuck holds as few as can be."""
-        offset = await self._area.take(job.nbytes, job.unit, read.halt)
+        offset = await self._area.take(job.nbytes, read.halt)
         if offset is not None and not (self._closed or self._failing):
             job.here = offset
             return True

@@ -17,7 +17,7 @@ def _common(layout: Layout) -> dict[str, object]:
     """What every rank of an engine must say alike."""
     return {
         "block_size": layout.block_size,
-        "model": layout.new_model or layout.model,
+        "model": layout.model,
         "the list of groups": [group.kind for group in layout.cache_groups],
     }
 

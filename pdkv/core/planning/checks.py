@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pdkv.cache.layout import Layout, TensorLayout
-from pdkv.control.messages import GROUPS, RankInfo
+from pdkv.control.messages import RankInfo
 from pdkv.core.planning.rows import piece_tokens
 
 
@@ -22,24 +22,20 @@ def same(field: str, theirs: object, mine: object, where: str = "") -> None:
         )
 
 
-def check_cache(mine: Layout, rank: RankInfo) -> None:
-    new = GROUPS in rank.features
-    models = [
-        each.model if each.new_model is None or not new else each.new_model or None
-        for each in (rank.layout, mine)
-    ]
-    if None not in models:
-        same("model", models[0], models[1])
-    if not (new or mine.plain):
-        raise IncompatibleError(
-            "this cache has several groups, a state, or tensors with heads or rows of their own, "
-            "which the prompt side's release does not know; upgrade it"
-        )
+def check_engines(mine: str, ranks: Sequence[RankInfo]) -> None:
+    """The library's backends cannot link to each other, and it would not say why."""
+    for rank in ranks:
+        same("transfer_backend", rank.engine, mine)
+
+
+def check_model(mine: Layout, theirs: Layout) -> None:
+    if theirs.model is not None and mine.model is not None:
+        same("model", theirs.model, mine.model)
 
 
 def check_tensor(mine: Layout, number: int, theirs: Layout, their_number: int) -> None:
     ours, other = mine.tensors[number], theirs.tensors[their_number]
-    here, there = mine.tilings[number], theirs.tilings[their_number]
+    here, there = ours.tiling, other.tiling
     where = f" in {name_of(ours)}"
     group, kept = mine.cache_groups[here.group], theirs.cache_groups[there.group]
     if group.state != kept.state or (kept.window and not 0 < group.window <= kept.window):

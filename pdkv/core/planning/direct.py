@@ -33,7 +33,7 @@ class CutPair(NamedTuple):
 def direct_calls(mine: Layout, theirs: Layout, cut_pairs: tuple[CutPair, ...]) -> tuple[Call, ...]:
     """The library compares nothing, so each page is shown to be the same, byte for byte."""
     for side, layout in (("prompt", theirs), ("decode", mine)):
-        if not layout.registered:
+        if not layout.planes:
             raise IncompatibleError(f"the {side} cache is not registered: {layout.unregistrable}")
     there, here = theirs.tilings[cut_pairs[0].theirs.tensor], mine.tilings[cut_pairs[0].mine.tensor]
     same("block_size", there.entry_tokens, here.entry_tokens)
@@ -50,9 +50,9 @@ def direct_calls(mine: Layout, theirs: Layout, cut_pairs: tuple[CutPair, ...]) -
         same("layout (token and head strides)", strides[0], strides[1], where)
         twins[pair.mine.tensor] = pair.theirs.tensor
 
-    their_planes = {(plane.page_bytes, plane.tensors): plane for plane in theirs.registered}
+    their_planes = {(plane.page_bytes, plane.tensors): plane for plane in theirs.planes}
     starts = defaultdict(list)
-    for dst in mine.registered:
+    for dst in mine.planes:
         if not any(tensor in twins for tensor, _ in dst.tensors):
             continue
         wanted = tuple((twins.get(tensor, -1), offset) for tensor, offset in dst.tensors)

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from pdkv.control.messages import PAGES, RankInfo
+from pdkv.control.messages import RankInfo
 
 _PAGES = 512  # at least; each page that is read costs the library a little time
 _LEAST_PAGE = 64
-SLOTS = 8  # in the area of release 0.1.0
 # An area has this many parts, and a range is at most one. So a link can have one range being read,
 # one waiting to be read, and two on their way back to be gathered into again.
 PARTS = 4
@@ -17,18 +16,22 @@ def _power_of_two_within(limit: int) -> int:
 
 
 class AreaSize(NamedTuple):
-    """`slot_bytes` is what release 0.1.0 makes of the same setting. All are 0 with no staging."""
+    """Both are 0 with no staging."""
 
     nbytes: int = 0
     page_bytes: int = 0
-    slot_bytes: int = 0
 
     @classmethod
     def of(cls, staging_bytes: int) -> "AreaSize":
         """Pages are powers of two, so the smaller page of any two areas divides both."""
         page = _power_of_two_within(max(_LEAST_PAGE, staging_bytes // _PAGES))
-        slot = staging_bytes // SLOTS // _LEAST_PAGE * _LEAST_PAGE
-        return cls(staging_bytes // page * page, page, slot) if slot else cls()
+        size = cls(staging_bytes // page * page, page)
+        return size if size.block_limit else cls()
+
+    @property
+    def block_limit(self) -> int:
+        """The most bytes in one block of one tensor that can be staged: an eighth of the area."""
+        return self.nbytes // 8 // _LEAST_PAGE * _LEAST_PAGE
 
     @property
     def part_bytes(self) -> int:
@@ -37,8 +40,4 @@ class AreaSize(NamedTuple):
 
 def read_unit(rank: RankInfo, mine: AreaSize) -> int:
     """The pieces in which a peer's staging area is read. They must divide our own."""
-    if PAGES in rank.features:
-        return min(rank.page_bytes, mine.page_bytes)
-    return min(
-        _power_of_two_within(min(rank.slot_bytes, mine.slot_bytes)), mine.nbytes & -mine.nbytes
-    )
+    return min(rank.page_bytes, mine.page_bytes)

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pdkv.cache.layout import Cut, Group, Layout, Split, Tiling
-from pdkv.control.messages import PAGES, RankInfo
+from pdkv.control.messages import RankInfo
 from pdkv.core.planning import checks
 from pdkv.core.planning.checks import IncompatibleError, name_of
 from pdkv.core.planning.direct import Call, CutPair, direct_calls
+from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.rows import piece_tokens, share
 
 _Holders = list[tuple[RankInfo, int]]  # each with its number for the tensor
@@ -25,7 +26,7 @@ class Source:
     here: Tiling
     cut_pairs: tuple[CutPair, ...]
     calls: tuple[Call, ...]  # empty if it may not be read directly
-    slot_bytes: int  # 0 if it may not be staged
+    block_limit: int  # the smaller staging area's; 0 if it may not be staged
 
     @functools.cached_property
     def group(self) -> Group:
@@ -72,12 +73,12 @@ class Source:
 
 
 def find_sources(
-    mine: Layout, ranks: Sequence[RankInfo], *, slot_bytes: int, path: str, salt: int
+    mine: Layout, ranks: Sequence[RankInfo], *, block_limit: int, path: str, salt: int
 ) -> list[Source]:
     """`salt` spreads readers over replicas, and `path` is "auto", "direct" or "staged"."""
     holders: dict[tuple[str, int], _Holders] = defaultdict(list)
     for rank in ranks:
-        checks.check_cache(mine, rank)
+        checks.check_model(mine, rank.layout)
         for number, tensor in enumerate(rank.layout.tensors):
             holders[tensor.layer, tensor.index].append((rank, number))
     checks.check_nothing_is_left_over(mine, ranks)
@@ -98,10 +99,10 @@ def find_sources(
         raise IncompatibleError("layers differ: no prompt rank holds any of this device's")
     sources = []
     for rank in ranks:
-        slot = min(slot_bytes, rank.slot_bytes)
+        limit = min(block_limit, AreaSize(rank.staging_bytes, rank.page_bytes).block_limit)
         for tilings, pairs in found[rank.cluster].items():
-            calls = _calls(mine, rank, tuple(pairs), slot, path)
-            sources.append(Source(rank, *tilings, tuple(pairs), calls, slot * (path != "direct")))
+            calls = _calls(mine, rank, tuple(pairs), limit, path)
+            sources.append(Source(rank, *tilings, tuple(pairs), calls, limit * (path != "direct")))
     return sources
 
 
@@ -185,24 +186,20 @@ def _replica(mine: Layout, replicas: _Holders, salt: int) -> tuple[RankInfo, int
 
 
 def _calls(
-    mine: Layout, rank: RankInfo, cut_pairs: tuple[CutPair, ...], slot_bytes: int, path: str
+    mine: Layout, rank: RankInfo, cut_pairs: tuple[CutPair, ...], block_limit: int, path: str
 ) -> tuple[Call, ...]:
     """Those that read it directly, if it may be. There must be one way or the other."""
     page = rank.page_bytes
-    if (
-        PAGES in rank.features
-        and slot_bytes
-        and (page.bit_count() != 1 or rank.staging_bytes % page)
-    ):
+    if block_limit and (page.bit_count() != 1 or rank.staging_bytes % page):
         raise IncompatibleError(f"its staging area is not made of pages of {page} bytes")
     try:
         calls = direct_calls(mine, rank.layout, cut_pairs)
     except IncompatibleError as why:
         if path == "direct":
             raise IncompatibleError(f"{why}; that needs staging, but path is 'direct'") from None
-        if not slot_bytes:
+        if not block_limit:
             raise IncompatibleError(f"{why}; that needs staging_bytes on both sides") from None
         calls = ()
-    if path == "staged" and not slot_bytes:
+    if path == "staged" and not block_limit:
         raise IncompatibleError("path is 'staged', which needs staging_bytes on both sides")
     return () if path == "staged" else calls

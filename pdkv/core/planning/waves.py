@@ -11,7 +11,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pdkv.cache.layout import Layout, Selection, Tables
-from pdkv.control.messages import PAGES
 from pdkv.core import limits
 from pdkv.core.planning.cost import PER_ID, CopyCost, LinkModel, loss
 from pdkv.core.planning.pages import PARTS, AreaSize
@@ -63,7 +62,7 @@ class Wave(Struct):
     reads: list[DirectRead | StagedRead]
 
 
-class SlotTooSmallError(Exception):
+class StagingTooSmallError(Exception):
     pass
 
 
@@ -96,10 +95,10 @@ class Planner(Struct):
                 ranges.append(0)
                 stop = direct
                 continue
-            if (widest := source.widest) > source.slot_bytes:
-                raise SlotTooSmallError(
+            if (widest := source.widest) > source.block_limit:
+                raise StagingTooSmallError(
                     f"one block of one tensor is {widest} bytes, but an eighth of the smaller "
-                    f"staging area is {source.slot_bytes}; raise staging_bytes on both sides"
+                    f"staging area is {source.block_limit}; raise staging_bytes on both sides"
                 )
             ranges.append(self._range_bytes(source, model))
             # With at least two tensors to a range, no range is much smaller than it may be.
@@ -182,11 +181,11 @@ class Planner(Struct):
         """An engine's ranks share our area as one, so that a frozen engine cannot hold it all."""
         rank = source.rank
         theirs = AreaSize(rank.staging_bytes, rank.page_bytes).part_bytes
-        there = min(theirs, model.share // PARTS) if PAGES in rank.features else source.slot_bytes
+        there = min(theirs, model.share // PARTS)
         return max(1, min(there, self.area.part_bytes // len(self.models)))
 
     def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
-        if not model.curve or source.widest > source.slot_bytes:
+        if not model.curve or source.widest > source.block_limit:
             return False
         here, block, tensors = source.here, self.steps.block, len(source.cut_pairs)
         blocks = (block(here.group, stop) - block(here.group, start)) * here.entries

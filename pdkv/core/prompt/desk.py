@@ -39,7 +39,6 @@ class Desk:
         self.incarnation = runtime.fresh_id()
         self.ranks = tuple(ranks)
         self.groups = common_groups([rank.layout for rank in ranks])
-        self.plain = all(rank.layout.plain for rank in ranks)
         self.directory = Directory(runtime)
         self.retired = False
         self._on_release = on_release
@@ -216,10 +215,6 @@ class Desk:
                 f"'{offer.terms.identity[part]}' in the offer, '{claim.identity[part]}' in the pull"
             )
             return turn_away(refusals.OTHER_MODEL, f"{part!r} differs: {values}")
-        for feature in offer.needs:
-            if feature not in claim.features:
-                cause = f"the offer needs the feature {feature!r}; upgrade the decode side"
-                return turn_away(refusals.VERSION, cause)
         if attempt not in offer.readers.claims:
             if offer.state is REVOKED:
                 return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")
@@ -228,11 +223,10 @@ class Desk:
             offer.readers.claims[attempt] = offer.expiry
         offer.readers.ever_claimed = True
         self._renew(offer, attempt)
-        follows = messages.GROWING in claim.features
-        enough = min(claim.beyond + 1, ticket.num_tokens) if follows else ticket.num_tokens
+        enough = min(claim.beyond + 1, ticket.num_tokens)
         if offer.frontier >= enough:
-            return self._claimed(offer, claim)
-        slow = follows and (offer.terms.grows or offer.state is VACANT)
+            return self._claimed(offer)
+        slow = offer.terms.grows or offer.state is VACANT
         patience = min(claim.patience, self.runtime.policy.call_timeout)
         wait = self._when_written(claim, enough, patience if slow else _READY_PATIENCE)
         return self.runtime.spawn(wait)
@@ -247,11 +241,9 @@ class Desk:
             offer.changed = offer.changed or Signal(runtime)
             await runtime.wait(offer.changed, late)
         timer.cancel()
-        return self._claimed(offer, claim) if offer else self._too_late(claim)
+        return self._claimed(offer) if offer else self._too_late(claim)
 
-    def _claimed(self, offer: Offer, claim: Claim) -> Reply:
-        if offer.epoch and messages.GROWING not in claim.features:
-            return _MOVED  # it could not say which of the blocks it has read
+    def _claimed(self, offer: Offer) -> Reply:
         if offer.whole:
             offer.read_since = offer.read_since or self.runtime.now
         return frontier.claimed(offer, self.groups)

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from pdkv.cache.layout import ABSENT
-from pdkv.control.messages import GROUPS
+from pdkv import identity
 from pdkv.core import limits
 from pdkv.core.policy import Action
 from pdkv.core.prompt.offer import Offer, OfferState, Readers, Terms
 from pdkv.core.runtime.kernel import Signal
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
-from pdkv.identity import hint
 from pdkv.status import Status
 from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
 
@@ -54,14 +52,20 @@ def draft(desk: "Desk", existing: Mapping[str, Offer], terms: Terms, prompt: Pro
     if before and before.readers.limit == readers and _same_kv(before, terms, prompt):
         ticket, epoch = before.ticket, before.epoch + 1
     else:
-        name, tokens, epoch = runtime.fresh_id(), terms.num_tokens, 0
-        names = TICKET_VERSION, desk.address, desk.incarnation, name
-        signed = tokens, desk.lease, readers is None, prompt.digest(name, tokens)
-        ticket = Ticket(*names, *signed, identity=hint(terms.identity, name), linger=terms.linger)
-    # A window that is still growing may lose its first entries.
-    gaps = desk.groups[0].window and (terms.grows or ABSENT in terms.tables[0])
-    needs = (GROUPS,) if gaps or not desk.plain else ()
-    return Offer(terms, ticket, needs, Readers(readers), Signal(runtime), epoch)
+        name, epoch = runtime.fresh_id(), 0
+        ticket = Ticket(
+            version=TICKET_VERSION,
+            address=desk.address,
+            incarnation=desk.incarnation,
+            offer=name,
+            num_tokens=terms.num_tokens,
+            lease=desk.lease,
+            shared=readers is None,
+            digest=prompt.digest(name, terms.num_tokens),
+            identity=identity.for_ticket(terms.identity, name),
+            linger=terms.linger,
+        )
+    return Offer(terms, ticket, Readers(readers), Signal(runtime), epoch)
 
 
 def _same_kv(offer: Offer, terms: Terms, prompt: PromptDigest) -> bool:

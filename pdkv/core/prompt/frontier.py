@@ -31,9 +31,9 @@ def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, writt
 def claimed(offer: Offer, groups: Sequence[Group]) -> Claimed:
     """What a reader may know of it now."""
     terms, written, whole = offer.terms, offer.frontier, offer.whole
-    first, *others = [
+    tables = [
         table[: group.blocks_for(written).stop] if whole or group.prefix else []
         for group, table in zip(groups, terms.tables, strict=True)
     ]
     attachment = terms.attachment if whole else b""
-    return Claimed(first, others, None if whole else written, offer.epoch, terms.grows, attachment)
+    return Claimed(tables, written, offer.epoch, terms.grows, attachment)

@@ -12,8 +12,7 @@ def refuse_claim(runtime: Runtime, offer: Offer, claim: Claim, cause: str, why: 
     runtime.count_refusal(cause, why)
     subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
     runtime.warn(cause, f"{subject}: its reader {claim.reader.name!r} is refused: {why}")
-    too_old = cause == refusals.VERSION
-    return refuse(Status.FEATURE_NOT_ENABLED if too_old else Status.KV_CACHE_NOT_EXIST, why, cause)
+    return refuse(Status.KV_CACHE_NOT_EXIST, why, cause)
 
 
 def ended(runtime: Runtime, offer: Offer, reason: str) -> None:

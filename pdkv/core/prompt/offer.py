@@ -122,7 +122,6 @@ class Offer(Struct):
 
     terms: Terms
     ticket: Ticket
-    needs: tuple[str, ...]  # features without which a reader would misread it
     readers: Readers
     ended: Signal[None]  # its blocks are the caller's again
     epoch: int

@@ -76,8 +76,6 @@ class Rank:
             linked = _LinkedReader(*terms, Signal(runtime), Signal(runtime))
             self._readers[request.reader] = linked
             runtime.spawn(self._unlink_when_gone(request.reader, linked))
-        if messages.LINK_QUEUE not in request.features:
-            return DONE
         # The library does not tell this side when a link is made, so recent readers all count.
         since = runtime.now - runtime.policy._link_seconds
         others = (each for each in self._readers.values() if each is not linked)

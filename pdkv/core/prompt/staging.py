@@ -25,7 +25,7 @@ from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Status
 
 _RANGES_PER_READER = 16  # held or awaited
-# Seconds. A reader with PAGES says that it is alive while it holds a range, so a short silence
+# Seconds. A reader says that it is alive while it holds a range, so a short silence
 # means that it is frozen. One that is alive may still be stuck in the library.
 _SILENT, _STUCK, _LONG_SILENT = 3 * RANGE_HEARTBEAT, 0.5, 1.0
 _FULL = refuse(Status.DEVICE_OUT_OF_MEMORY, "no staging came free; see staging_bytes")
@@ -53,7 +53,7 @@ class _Range:
 
 class Staging:
     def __init__(self, runtime: Runtime, info: RankInfo) -> None:
-        self.area = Area(runtime, AreaSize(info.staging_bytes, info.page_bytes, info.slot_bytes))
+        self.area = Area(runtime, AreaSize(info.staging_bytes, info.page_bytes))
         self._runtime, self._layout = runtime, info.layout
         self._readers: dict[int, _Reader] = {}  # those that hold or await a range
         self._waiting: list[_Range] = []
@@ -91,7 +91,7 @@ class Staging:
         self._leased[generation] = wanted
         if not any(x.reader is reader and x is not wanted for x in self._leased.values()):
             reader.heard = reader.advanced = runtime.now  # until now it has waited for us
-        return Staged(0, generation, wanted.offset.value, self._share(reader))
+        return Staged(generation, wanted.offset.value, self._share(reader))
 
     def unstage(self, request: Unstage) -> Reply:
         if (leased := self._leased.get(request.generation)) is None:
@@ -117,32 +117,23 @@ class Staging:
 
     def _serve(self) -> None:
         """The engine that holds least is served first."""
-        kept = 0  # at the start, for a reader that waits for that place and lets others pass
         waiting = self._waiting[:]
         while waiting:
             wanted = min(waiting, key=lambda each: each.reader.held / each.reader.weight)
             waiting.remove(wanted)
-            while (offset := self._lend(wanted, kept)) is None and self._take_back(wanted):
+            while (offset := self.area.lend(wanted.nbytes)) is None and self._take_back(wanted):
                 pass
-            if offset is not None:
-                self._waiting.remove(wanted)
-                wanted.reader.held += wanted.nbytes
-                wanted.offset.set(offset)
-            elif wanted.request.anywhere:
+            if offset is None:
                 break
-            else:
-                kept = max(kept, wanted.nbytes)
+            self._waiting.remove(wanted)
+            wanted.reader.held += wanted.nbytes
+            wanted.offset.set(offset)
         if self._waiting and not self._next_look:  # a reader may fall silent
             self._next_look = self._runtime.after(RANGE_HEARTBEAT, self._look_again)
 
     def _look_again(self) -> None:
         self._next_look = None
         self._serve()
-
-    def _lend(self, wanted: _Range, kept: int) -> int | None:
-        if wanted.request.anywhere:
-            return self.area.lend(wanted.nbytes, above=kept)
-        return None if kept else self.area.lend_start(wanted.nbytes)
 
     def _take_back(self, wanted: _Range) -> bool:
         """End one lease of a silent reader, the newest first, for a reader below its share."""
@@ -151,12 +142,10 @@ class Staging:
             return False
         for generation, other in reversed(self._leased.items()):
             reader = other.reader
-            if reader is mine or not (
-                wanted.request.anywhere or other.offset.value < wanted.nbytes
-            ):
+            if reader is mine:
                 continue
             silent, stuck = now - reader.heard, now - reader.advanced > _STUCK
-            above = other.request.anywhere and reader.held > self._share(reader)
+            above = reader.held > self._share(reader)
             if silent > _LONG_SILENT or (above and (stuck or silent > _SILENT)):
                 self._end(self._leased.pop(generation))
                 return True

@@ -38,7 +38,7 @@ class ReadBlocks(Struct):
 
 
 class ReadRange(Struct):
-    """Reads from a peer's staging area into this device's, and scatters what follows `lead`.
+    """Reads from a peer's staging area into this device's, and scatters.
 
     Both offsets are multiples of `unit`.
     """
@@ -47,8 +47,6 @@ class ReadRange(Struct):
     there: int
     nbytes: int
     unit: int
-    staging_id: int | None  # only for a peer without PAGES
-    lead: int
     selection: Selection
     here: int = -1  # chosen when the call starts
 

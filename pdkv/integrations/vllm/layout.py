@@ -7,7 +7,7 @@ from typing import Any
 import pdkv
 from pdkv.integrations.vllm import attention, ranks, states
 from pdkv.integrations.vllm.groups import Group, groups_of, tokens_per_row
-from pdkv.integrations.vllm.refusals import NO_HYBRID_MANAGER, unsupported
+from pdkv.integrations.vllm.refusals import unsupported
 
 _Layer = tuple[str, tuple[pdkv.CacheTensor, ...]]
 
@@ -50,24 +50,6 @@ def _meaning(config: Any) -> dict[str, Any]:
     }
 
 
-def _text(fields: dict[str, Any]) -> str:
-    return json.dumps(fields, sort_keys=True, default=str)
-
-
-def _old_fingerprint(config: Any, groups: list[Group]) -> str:
-    """pdkv 0.1.0 compares this whole, and prints it if it differs."""
-    if any(group.window for group in groups) and not any(group.state for group in groups):
-        return f"cache groups with windows; beside pdkv 0.1.0, start with {NO_HYBRID_MANAGER}"
-    fields, parallel = _meaning(config), config.parallel_config
-    if draft := ranks.draft_of(config):
-        sizes = [parallel.tensor_parallel_size, parallel.pipeline_parallel_size]
-        draft_size = config.speculative_config.draft_parallel_config.tensor_parallel_size
-        if (heads := ranks.kv_heads(draft), draft_size) != (fields["kv_heads"], sizes[0]):
-            # That release knows only the shard's heads, so it needs the same rank on both sides.
-            fields["draft"] = {"kv_heads": heads, "tp_pp_draft_tp": [*sizes, draft_size]}
-    return _text(fields)
-
-
 def cache_of(config: Any, caches: Any, tensors: Mapping[str, Any]) -> pdkv.KVCache:
     """From a VllmConfig, a KVCacheConfig and what `register_kv_caches` gets."""
     groups = groups_of(config, caches)
@@ -76,8 +58,7 @@ def cache_of(config: Any, caches: Any, tensors: Mapping[str, Any]) -> pdkv.KVCac
     return pdkv.KVCache.of_groups(
         [layers.group(group) for group in groups],
         shard=shard,
-        model=_text(_meaning(config)),
-        old_model=_old_fingerprint(config, groups),
+        model=json.dumps(_meaning(config), sort_keys=True, default=str),
     )
 
 

@@ -15,7 +15,7 @@ def hold_through(frozen, thawed):
     """When the offer would expire, and whether it is still held, after 200 seconds."""
     runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "ab")
     holds, expiry, last = Holds(runtime), LEASE, None
-    holds.hold(pdkv.Ticket(1, "127.0.0.1:1", "a", "b", 1, LEASE))
+    holds.hold(pdkv.Ticket(2, "127.0.0.1:1", "a", "b", 1, LEASE))
     for tick in range(2000):
         now = runtime.now = tick / 10
         runtime.run()

@@ -4,7 +4,7 @@ import pytest
 
 import pdkv
 import pdkv.sim
-from pdkv.control.messages import FEATURES, RankInfo
+from pdkv.control.messages import RankInfo
 from pdkv.core.planning import waves as plan
 from pdkv.core.planning.cost import HOST_COPY, CopyCost, LinkModel, Pace, curve_of
 from pdkv.core.planning.pages import AreaSize
@@ -26,8 +26,8 @@ WORKLOADS = {
 def waves(workload, path, curve, copy_cost=DEVICE_COPY, *, scattered=True):
     shape, count = WORKLOADS[workload]
     layout = pdkv.KVCache.allocate(num_blocks=1, **shape)._layout
-    rank = RankInfo("", "", 1, layout, AREA.slot_bytes, 1, FEATURES, *AREA[:2])
-    sources = find_sources(layout, [rank], slot_bytes=AREA.slot_bytes, path=path, salt=0)
+    rank = RankInfo("", "", 1, layout, "default", AREA.nbytes, AREA.page_bytes)
+    sources = find_sources(layout, [rank], block_limit=AREA.block_limit, path=path, salt=0)
     src = random.Random(0).sample(range(4 * count), count) if scattered else list(range(count))
     model = LinkModel(pace(), pace(), AREA.nbytes, curve)
     ends = [src], [list(range(count))], Steps(layout.cache_groups, count * layout.block_size, 0)

@@ -1,4 +1,4 @@
-"""No two ranges of a staging area share a byte, whatever their sizes and alignments."""
+"""No two ranges of a staging area share a byte, whatever their sizes."""
 
 import random
 
@@ -7,15 +7,6 @@ import pytest
 from pdkv.core.planning.pages import PARTS, AreaSize
 from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.kernel import Kernel
-
-
-def test_a_range_that_lies_across_two_parts_is_not_lent_again():
-    """A released prompt side's slots are read in units larger than a page."""
-    area = Area(Kernel(0), AreaSize.of(1024))
-    last = area.lend(128)
-    assert area.lend(192, alignment=128) == 640
-    area.give(last)
-    assert area.lend(256) == 256
 
 
 @pytest.mark.parametrize("staging_bytes", [1024, 5700, 8 << 20, 3_000_000])
@@ -27,11 +18,10 @@ def test_ranges_never_overlap_and_all_the_parts_come_free(staging_bytes):
             area.give(offset := dice.choice(list(held)))
             del held[offset]
             continue
-        nbytes, alignment = dice.randint(1, size.part_bytes), size.page_bytes << dice.randrange(4)
-        first = dice.random() < 0.1
-        offset = area.lend_start(nbytes) if first else area.lend(nbytes, alignment=alignment)
+        nbytes = dice.randint(1, size.part_bytes)
+        offset = area.lend(nbytes)
         if offset is not None:
-            assert offset % alignment == 0 and 0 <= offset <= size.nbytes - nbytes
+            assert offset % size.page_bytes == 0 and 0 <= offset <= size.nbytes - nbytes
             assert all(offset + nbytes <= at or end <= offset for at, end in held.items())
             held[offset] = offset + nbytes
     for offset in held:
