@@ -11,7 +11,7 @@ import click
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))
 
-from tests import released  # noqa: E402
+from tests.builds import install  # noqa: E402
 from tests.remote import Remote  # noqa: E402
 
 TODAY = "today"
@@ -46,7 +46,7 @@ def _builds(_, __, commit):
     if found.returncode:
         raise click.BadParameter(f"{commit!r} is not a commit in this checkout's history")
     name = found.stdout.strip()
-    return [Build(TODAY), Build(name, released.install(name))]
+    return [Build(TODAY), Build(name, install(name))]
 
 
 against = click.option(

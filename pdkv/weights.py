@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from pdkv.parse import invalid
 
-# The samples of two releases are compared, so any change here makes them refuse each other.
+# Two sides compare these samples, so any change here needs a new version of the protocol.
 _READS = 1024  # at even distances, over all the files; and as many again, one in each tensor
 _READS_PER_FILE = 4  # at least
 _READ_BYTES = 4096

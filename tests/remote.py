@@ -15,6 +15,11 @@ from tests import ROOT
 _PR_SET_PDEATHSIG = 1
 
 
+def paths_without_site():
+    """The environment in which `python -S` still finds the tests and every package."""
+    return {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+
+
 class Child:
     """`python -m module`, after the words of `prefix`, with a pipe to it.
 
@@ -26,7 +31,7 @@ class Child:
         python = [sys.executable]
         if installed:  # an editable install is found through `site`, ahead of any path
             python.append("-S")
-            env = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])} | (env or {})
+            env = paths_without_site() | (env or {})
         with theirs:
             self.process = subprocess.Popen(
                 [*prefix, *python, "-m", module, str(theirs.fileno())],

@@ -1,4 +1,7 @@
-"""Public names are kept for good. To add one: python -m tests.test_public_api"""
+"""A public name goes only with a step in the changelog.
+
+To add one: python -m tests.test_public_api
+"""
 
 import ast
 import enum
@@ -16,7 +19,7 @@ import pdkv.sim
 from pdkv.sim.census import InstanceInfo, LinkInfo
 from pdkv.sim.faults import Injection
 from tests import ROOT
-from tests.released import COMMIT
+from tests.builds import RELEASED
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 RETURNED = {
@@ -33,6 +36,8 @@ MADE_BY_PDKV = {
     pdkv.sim.Cache,
 }
 MADE_BY_PDKV |= set(RETURNED.values())
+REMOVED_NAMES = ("pdkv.sim.CacheKeyByIdAndIndex",)
+REMOVED_PARAMETERS = ("old_model",)
 
 
 def call_of(function):
@@ -106,11 +111,19 @@ def still_works(released, today):
     return old <= new and all(default is not None for _, _, default in new - old)
 
 
-def test_nothing_that_was_released_is_gone():
-    command = ["git", "show", f"{COMMIT}:tests/public_api.txt"]
+def test_nothing_that_was_released_is_gone_but_the_listed_removals():
+    command = ["git", "show", f"{RELEASED}:tests/public_api.txt"]
     released, today = subprocess.check_output(command, cwd=ROOT, text=True), list(surface())
-    missing = set(released.splitlines()) - set(today)
+    for name in REMOVED_PARAMETERS:
+        released = released.replace(f", {name}=None", "")
+    kept = {line for line in released.splitlines() if not line.startswith(REMOVED_NAMES)}
+    missing = kept - set(today)
     assert [old for old in missing if not any(still_works(old, new) for new in today)] == []
+
+
+@pytest.mark.parametrize("name", [*REMOVED_NAMES, *REMOVED_PARAMETERS])
+def test_the_changelog_names_each_removal(name):
+    assert name in (ROOT / "CHANGELOG.md").read_text()
 
 
 @pytest.mark.parametrize(

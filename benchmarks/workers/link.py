@@ -58,7 +58,7 @@ class _Library(_Overlay):
     @property
     def cache_manager(self):
         manager, link = self._base.cache_manager, self._link
-        return _Overlay(manager, pull_blocks=link.pull_blocks, pull_cache=link.pull_cache)
+        return _Overlay(manager, pull_blocks=link.pull_blocks)
 
 
 class ModelledLink:
@@ -80,9 +80,6 @@ class ModelledLink:
             reads += (src, dst) != follower  # neighbours on both sides go in one read
             follower = src + 1, dst + 1
         self._occupy(dst_cache, reads, len(dst_blocks) * _row_bytes(dst_cache), options)
-
-    def pull_cache(self, cache_key, cache, batch_index=0, size=-1, **options):
-        self._occupy(cache, 1, size if size >= 0 else _row_bytes(cache), options)
 
     def _occupy(self, cache, reads, nbytes, options):
         """`reads` and `nbytes` are those of one tensor."""

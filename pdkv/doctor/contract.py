@@ -48,9 +48,6 @@ class _Pair:
     def try_pull(self, src: list[int], dst: list[int], **keywords: Any) -> Status:
         return Status(self.decode.pull(self.prompt.cluster, src, dst, **keywords))
 
-    def try_slot(self, cache_id: int, src: int, model: int, dst: int, size: int) -> Status:
-        return Status(self.decode.pull_slot(self.prompt.cluster, cache_id, src, model, dst, size))
-
     def pull(self, src: list[int], dst: list[int], **keywords: Any) -> None:
         self.expect("pull_blocks", self.try_pull(src, dst, **keywords))
         self.expected[:, dst] = self.source[:, src]
@@ -105,40 +102,18 @@ def the_last_run_from_a_ragged_source_is_cut_short(pair: _Pair) -> None:
     pair.compare(0, pair.expected)
 
 
-def pull_cache_finds_the_source_by_the_readers_slot_size(pair: _Pair) -> None:
-    there = _noise((1, 2, 8192))
-    small, large = np.zeros((1, 2, 2048), np.uint8), np.zeros((1, 2, 12288), np.uint8)
-    cache_id = pair.prompt.register(1, there, blocks=False)
-    pair.decode.register(1, small, blocks=False)
-    pair.decode.register(2, large, blocks=False)
-    pair.link()
-    pair.expect("pull_cache past the source's slots", pair.try_slot(cache_id, 5, 1, 1, 2000))
-    small[0, 1, :2000] = there.reshape(8, 2048)[5, :2000]
-    pair.expect("pull_cache from slot 0", pair.try_slot(cache_id, 0, 2, 1, 5000))
-    large[0, 1, :5000] = there[0, 0, :5000]
-    for model, size, whose in ((1, 2049, "the reader's"), (2, 8193, "the source's")):
-        status = pair.try_slot(cache_id, 0, model, 0, size)
-        pair.expect(f"pull_cache of more than {whose} slot", status, Status.PARAM_INVALID)
-    pair.compare(1, small)
-    pair.compare(2, large)
-
-
 def registered_memory_takes_other_shapes_even_after_linking(pair: _Pair) -> None:
-    slots = pair.prompt.alias(1, 0, (2, 16384), blocks=False)
     pair.link()
     pair.pull([1], [1])
     pair.decode.alias(1, 0, (32, 1024))
     pair.expect("pull_blocks into smaller blocks", pair.try_pull([21], [2], into=1))
     pair.expected[:, 0, 2048:3072] = pair.source[:, 5, 1024:2048]
-    pair.decode.alias(2, 0, (4, 8192), blocks=False)
-    pair.expect("pull_cache between two views", pair.try_slot(slots, 3, 2, 2, 100))
-    pair.expected[:, 4, :100] = pair.source[:, 6, :100]
     pair.compare(0, pair.expected)
 
 
 def another_shape_adds_no_address(pair: _Pair) -> None:
     for model in range(1, 81):  # 320 addresses, if they counted
-        pair.decode.alias(model, 0, (16, 2048), blocks=model % 2 == 0)
+        pair.decode.alias(model, 0, (16, 2048))
     pair.link()
     pair.expect("pull_blocks into the last view", pair.try_pull([3], [0], into=80))
     pair.expected[:, 0, :2048] = pair.source[:, 1, 2048:]
@@ -214,7 +189,6 @@ CHECKS = {
         the_model_id_names_the_source_cache,
         the_destination_alone_sets_the_size_of_a_block,
         the_last_run_from_a_ragged_source_is_cut_short,
-        pull_cache_finds_the_source_by_the_readers_slot_size,
         registered_memory_takes_other_shapes_even_after_linking,
         another_shape_adds_no_address,
         a_codes_value_is_its_status,

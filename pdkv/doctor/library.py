@@ -79,31 +79,27 @@ class Engine:
     def finalize(self) -> None:
         self._datadist.finalize()
 
-    def register(self, model: int, contents: Bytes, blocks: bool = True) -> int:
+    def register(self, model: int, contents: Bytes) -> None:
         on_npu = self._device != "cpu"
         tensors = []
         for content in contents.reshape(len(contents), -1):
             tensors.append(allocate_bytes(content.size, self._device if on_npu else None))
             write(tensors[-1], content)
-        return self._register(model, tensors, contents.shape[1:], blocks)
+        self._register(model, tensors, contents.shape[1:])
 
-    def _register(self, model: int, tensors: list[Any], shape: Sequence[int], blocks: bool) -> int:
+    def _register(self, model: int, tensors: list[Any], shape: Sequence[int]) -> None:
         library = self._library
         placement = library.Placement.HOST if self._device == "cpu" else library.Placement.DEVICE
         desc = library.CacheDesc(len(tensors), list(shape), library.DataType.DT_UINT8, placement)
         addresses = [memory_of("a tensor", tensor).address for tensor in tensors]
         manager = self._datadist.cache_manager
-        if blocks:
-            key = library.BlocksCacheKey(self._cluster, model)
-            cache = manager.register_blocks_cache(desc, addresses, key, remote_accessible=True)
-        else:
-            cache = manager.register_cache(desc, addresses, remote_accessible=True)
+        key = library.BlocksCacheKey(self._cluster, model)
+        cache = manager.register_blocks_cache(desc, addresses, key, remote_accessible=True)
         self._caches[model] = cache, tensors
-        return int(cache.cache_id)
 
-    def alias(self, model: int, of: int, shape: Sequence[int], blocks: bool = True) -> int:
+    def alias(self, model: int, of: int, shape: Sequence[int]) -> None:
         """Registers the memory of cache `of` again, under another shape."""
-        return self._register(model, self._caches[of][1], shape, blocks)
+        self._register(model, self._caches[of][1], shape)
 
     def contents(self, model: int) -> Bytes:
         cache, tensors = self._caches[model]
@@ -135,13 +131,6 @@ class Engine:
         key = self._library.BlocksCacheKey(cluster, model)
         pull = self._datadist.cache_manager.pull_blocks
         return self._status(pull, key, self._caches[into][0], src, dst, **keywords)
-
-    def pull_slot(
-        self, cluster: int, cache_id: int, src: int, model: int, dst: int, size: int
-    ) -> Status:
-        key = self._library.CacheKeyByIdAndIndex(cluster, cache_id, src)
-        pull = self._datadist.cache_manager.pull_cache
-        return self._status(pull, key, self._caches[model][0], dst, size, tensor_num_per_layer=1)
 
     def status_codes(self) -> dict[str, int]:
         """Before CANN 9.1 a code is not an int, so only its `value` can be relied on."""

@@ -9,6 +9,7 @@ from typing import Any
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control import framing, messages
 from pdkv.control.messages import Attach, Detach, Hello, Inspect, RankInfo, Report, Welcome
+from pdkv.core.planning.checks import IncompatibleError, check_engines
 from pdkv.core.planning.cost import loss
 from pdkv.core.runtime.effects import Job, JobResult, LinkClusters, Measure, UnlinkClusters
 from pdkv.doctor.findings import Finding
@@ -93,7 +94,7 @@ class _Peer:
         if not isinstance(report, Report):
             yield Finding("FAIL", "version", message, "run the same release of pdkv on both sides")
             return False
-        yield Finding("ok", "version", f"it works with protocol {framing.VERSION}")
+        yield Finding("ok", "version", f"it speaks protocol {framing.VERSION}")
         health = report.health
         if health.reason:
             fix = _HEALTH_FIXES.get(health.reason, "see its log")
@@ -157,6 +158,8 @@ class _Peer:
                     yield Finding("ok", check, message + " (simulated)" * (device == "cpu"))
                 else:
                     fix = _LINK_FIXES["sim" if device == "cpu" else "npu"]
+                    if status is Status.CACHE_INCOMPATIBLE:
+                        fix = "give both sides the same backend_options"
                     yield Finding("FAIL", check, f"{status}: {message}", fix)
                     break
         workers.close()
@@ -175,6 +178,10 @@ class _Peer:
                 return result.result()
             return JobResult(Outcome(Status.TIMEOUT, f"the library is silent after {patience:g} s"))
 
+        try:
+            check_engines(ours.puller_config().engine, [rank])
+        except IncompatibleError as error:
+            return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
         names = rank.cluster, ours.puller_config().cluster, 1
         (attached,) = self._client.ask([rank.address], Attach(*names, silence=3 * patience))
         if not (outcome := messages.outcome_of(attached, messages.Attached)).ok:

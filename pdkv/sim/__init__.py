@@ -6,7 +6,6 @@ from pdkv.sim.caches import (
     BlocksCacheKey,
     Cache,
     CacheDesc,
-    CacheKeyByIdAndIndex,
     DataType,
     Placement,
 )
@@ -24,7 +23,6 @@ __all__ = [
     "BlocksCacheKey",
     "Cache",
     "CacheDesc",
-    "CacheKeyByIdAndIndex",
     "DataType",
     "Fault",
     "LLMClusterInfo",

@@ -32,7 +32,7 @@ class DataType(Enum):
 
 
 class CacheDesc:
-    """`num_tensors` tensors of one shape, with blocks or batch entries on axis 0."""
+    """`num_tensors` tensors of one shape, with blocks on axis 0."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Cache:
     cache_id: int
     cache_desc: CacheDesc
     tensor_addrs: list[int]
-    is_blocks_cache: bool
+    is_blocks_cache: bool = True  # the library has other kinds too
 
 
 class BlocksCacheKey:
@@ -79,15 +79,3 @@ class BlocksCacheKey:
         check_int("model_id", model_id, UINT64)
         self.cluster_id = cluster_id
         self.model_id = model_id
-
-
-class CacheKeyByIdAndIndex:
-    """Names one batch entry of a peer's contiguous cache."""
-
-    def __init__(self, cluster_id: int, cache_id: int, batch_index: int = 0) -> None:
-        check_int("cluster_id", cluster_id, UINT64)
-        check_int("cache_id", cache_id, INT64)
-        check_int("batch_index", batch_index, UINT32)
-        self.cluster_id = cluster_id
-        self.cache_id = cache_id
-        self.batch_index = batch_index

@@ -27,6 +27,7 @@ from pdkv.status import Status
 # Here that wait is as awkward, but it does end.
 _HANDSHAKE_SECONDS = 60.0
 _CREDENTIALS = struct.Struct("iII")
+_NO_TIMING = Timing()
 
 _Message = TypeVar("_Message")
 
@@ -134,7 +135,7 @@ class Dialler:
                 local = self._connect(handshake.unix_address(call.greeting.listener))
                 call = calls.enter_context(closing(local))
             peer = self._ask(call, "describe")
-            if peer.hixl not in (None, self._settings.hixl):
+            if peer.hixl != self._settings.hixl:
                 with self._failing_as(Status.FAILED if peer.hixl else Status.PARAM_INVALID):
                     raise PermissionError('only one end has transfer_backend="hixl"')
             if peer.hixl and peer.listen and peer.listen != self._address:
@@ -217,7 +218,7 @@ class Dialler:
         self.reached = True
 
     def _ask(
-        self, call: _Call, verb: Any, transport: str = "", timing: Timing | None = None
+        self, call: _Call, verb: Any, transport: str = "", timing: Timing = _NO_TIMING
     ) -> Reply:
         proofs = handshake.prove(self._settings.keys, call.greeting)
         return call.ask(Request(verb, self._cluster_id, proofs, transport, timing))

@@ -3,8 +3,6 @@
 The listener greets each connection with a challenge. Every request then proves a link key, if the
 listener has any. The same exchange runs over TCP and, on one host, over a Unix socket, which also
 carries descriptors and tells the reader the listener's pid.
-
-Either end may be pdkv 0.1.0, which ignores the fields that it does not know and sends none of them.
 """
 
 import hmac
@@ -20,7 +18,7 @@ import msgspec
 from pdkv.sim.faults import LONGEST_DELAY
 from pdkv.sim.table import MAX_ADDRESSES, Entry, Positive
 
-VERSION = 1
+VERSION = 2
 LENGTH = struct.Struct("<I")
 MAX_REQUEST_BYTES = 4096
 MAX_REPLY_BYTES = 2**20
@@ -39,9 +37,9 @@ class Greeting(msgspec.Struct, frozen=True):
 class Timing(msgspec.Struct, frozen=True):
     """The reader's side of making a link's communicator, in seconds."""
 
-    takes: Seconds  # at each end
-    ready_in: float  # the reader's own, with its queue
-    patience: float  # of the end that is ready first
+    takes: Seconds = 0.0  # at each end
+    ready_in: float = 0.0  # the reader's own, with its queue
+    patience: float = 0.0  # of the end that is ready first
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -51,7 +49,7 @@ class Request(msgspec.Struct, frozen=True):
     cluster_id: int
     proofs: list[bytes]
     transport: str = ""
-    timing: Timing | None = None
+    timing: Timing = Timing()  # only for `link`
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -62,8 +60,8 @@ class Reply(msgspec.Struct, frozen=True):
     caches: list[Entry] = []
     files: list[tuple[Positive, Positive]] = []  # each shared allocation's address and size
     listen: tuple[str, int] | None = None  # as the listener was given it
-    hixl: bool | None = None
-    knows_caller: bool = True
+    hixl: bool = False
+    knows_caller: bool = False
     timed_out: bool = False  # the kind of refusal
 
 

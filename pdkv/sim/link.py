@@ -58,8 +58,7 @@ class Link:
         self.has_table = self.broken = self.closed = False
         self.fragile = False  # as on hixl, where any failed read ends the link
         self.bound = bound  # the last local cache that was registered before linking
-        self.by_id = {c.entry.cache_id: c for c in caches}
-        self.by_model = {c.entry.model_id: c for c in caches if c.entry.is_blocks}
+        self.by_model = {c.entry.model_id: c for c in caches}
         self.transport = max(routes, key=TRANSPORTS.index, default="none")  # the slowest in use
         self.ends: dict[object, Ends] = {}  # of earlier calls, so that a repeat is quick
         self.busy = threading.Lock()

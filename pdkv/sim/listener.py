@@ -149,8 +149,8 @@ class Listener:
         """The reply, and the seconds until this end's communicator is made."""
         instance, timing = self._instance, request.timing
         instance.dismiss(request.cluster_id)
-        wait = instance.communicators.join(timing.takes if timing else 0.0)
-        if timing and abs(wait - timing.ready_in) > timing.patience:
+        wait = instance.communicators.join(timing.takes)
+        if abs(wait - timing.ready_in) > timing.patience:
             refusal = f"one end waited over {timing.patience:g} s for the other's communicator"
             return Reply(refusal, timed_out=True), wait
         return Reply(instance.admit(request.cluster_id, request.transport)), wait

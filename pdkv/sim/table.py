@@ -24,11 +24,10 @@ class Entry(msgspec.Struct, frozen=True):
 
     cache_id: int
     model_id: int | None
-    is_blocks: bool
     accessible: bool
     addresses: Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1)]
     size: Positive  # of one tensor
-    stride: Positive  # of one block or batch entry
+    stride: Positive  # of one block
 
 
 class Local(NamedTuple):
@@ -61,7 +60,6 @@ class Table:
         desc: CacheDesc,
         addrs: list[int],
         *,
-        is_blocks: bool,
         model_id: int | None,
         accessible: bool | None,
     ) -> Cache:
@@ -71,7 +69,7 @@ class Table:
         with self._lock:
             cache_id = self.last_id + 1
             size, stride = desc.size, desc.size // desc.shape[0]
-            entry = Entry(cache_id, model_id, is_blocks, accessible, tuple(addrs), size, stride)
+            entry = Entry(cache_id, model_id, accessible, tuple(addrs), size, stride)
             _check_limits(_regions([*self.entries(), entry]), self.refusal)
             first = {
                 region: other.entry.cache_id
@@ -83,7 +81,7 @@ class Table:
             local = Local(entry, _native.Tensors(addrs, size), owners)
             self._replace({**self.caches, cache_id: local})
             self.last_id = cache_id
-        return Cache(cache_id, desc, list(addrs), is_blocks)
+        return Cache(cache_id, desc, list(addrs))
 
     def owns_memory(self, cache_id: int) -> bool:
         """Whether the cache registered memory for links to use, as a view does not."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pdkv import _native
 from pdkv.sim import codes
-from pdkv.sim.caches import BlocksCacheKey, Cache, CacheDesc, CacheKeyByIdAndIndex
+from pdkv.sim.caches import BlocksCacheKey, Cache, CacheDesc
 from pdkv.sim.codes import INT64, UINT32, LLMException, check_int, check_type, invalid
 from pdkv.sim.instance import Instance
 from pdkv.sim.link import Ends, Link
@@ -40,21 +40,7 @@ class CacheManager:
         model_id = blocks_cache_key.model_id if blocks_cache_key else None
         self._before_registering()
         return self._instance.table.add(
-            cache_desc, addrs, is_blocks=True, model_id=model_id, accessible=remote_accessible
-        )
-
-    def register_cache(
-        self,
-        cache_desc: CacheDesc,
-        addrs: list[int],
-        cache_keys: Sequence[object] = (),
-        remote_accessible: bool | None = None,
-    ) -> Cache:
-        if cache_keys:
-            raise invalid("pdkv.sim has no cache_keys: pull by CacheKeyByIdAndIndex")
-        self._before_registering()
-        return self._instance.table.add(
-            cache_desc, addrs, is_blocks=False, model_id=None, accessible=remote_accessible
+            cache_desc, addrs, model_id=model_id, accessible=remote_accessible
         )
 
     def unregister_cache(self, cache_id: int) -> None:
@@ -81,9 +67,7 @@ class CacheManager:
         if type(src_blocks) not in _LISTS or type(dst_blocks) not in _LISTS:
             raise TypeError("src_blocks and dst_blocks must be lists or tuples")
         layers = src_layer_range, dst_layer_range, tensor_num_per_layer
-        link, ends = self._find(
-            src_cache_key.cluster_id, src_cache_key.model_id, dst_cache, True, layers
-        )
+        link, ends = self._find(src_cache_key.cluster_id, src_cache_key.model_id, dst_cache, layers)
         try:
             plan = _native.plan_blocks(*ends.tensors, src_blocks, dst_blocks, ends.dst_stride)
         except TypeError:
@@ -93,41 +77,8 @@ class CacheManager:
                 raise invalid(str(error)) from None
             *others, plan = _plan_ragged(ends, src_blocks, dst_blocks)
             for other in others:
-                self._run(link, ends, other, label, dst_blocks, ends.dst_stride)
-        self._run(link, ends, plan, label, dst_blocks, ends.dst_stride)
-
-    def pull_cache(
-        self,
-        cache_key: CacheKeyByIdAndIndex,
-        cache: Cache,
-        batch_index: int = 0,
-        size: int = -1,
-        *,
-        src_layer_range: range | None = None,
-        dst_layer_range: range | None = None,
-        tensor_num_per_layer: int = 2,
-        label: str = "",
-        **ignored: object,
-    ) -> None:
-        """Reads the first `size` bytes of one batch entry of each tensor.
-
-        As in the library, the source's entry is found by the size of the destination's.
-        """
-        check_type("cache_key", cache_key, CacheKeyByIdAndIndex)
-        check_int("batch_index", batch_index, UINT32)
-        check_int("size", size, INT64)
-        layers = src_layer_range, dst_layer_range, tensor_num_per_layer
-        link, ends = self._find(cache_key.cluster_id, cache_key.cache_id, cache, False, layers)
-        there, here = ends.source.stride, ends.dst_stride
-        size = here if size == -1 else size
-        if not 0 < size <= min(there, here):
-            raise invalid(f"size is {size}, but an entry has {there} bytes there and {here} here")
-        try:
-            offsets = cache_key.batch_index * here, batch_index * here
-            plan = _native.plan_bytes(*ends.tensors, *offsets, size)
-        except (TypeError, ValueError) as error:
-            raise invalid(str(error)) from None
-        self._run(link, ends, plan, label, [batch_index], size)
+                self._run(link, ends, other, label, dst_blocks)
+        self._run(link, ends, plan, label, dst_blocks)
 
     def _check_live(self) -> None:
         if self._instance.closed:
@@ -137,15 +88,10 @@ class CacheManager:
         self._check_live()
         self._instance.faults.suffer("register")
 
-    def _find(
-        self, peer: int, name: int, cache: Cache, blocks: bool, layers: _Layers
-    ) -> tuple[Link, Ends]:
-        """`name` is the model id of the peer's blocks cache, or for pull_cache any cache's id."""
+    def _find(self, peer: int, model_id: int, cache: Cache, layers: _Layers) -> tuple[Link, Ends]:
         instance = self._instance
         if not isinstance(cache, Cache):
             raise TypeError(f"the destination must be a Cache, not {cache!r}")
-        if cache.is_blocks_cache != blocks:
-            raise invalid("pull_blocks is for blocks caches, and pull_cache for the others")
         if instance.closed:
             raise invalid("this LLMDataDist has been finalized")
         if peer == instance.cluster_id:
@@ -164,10 +110,10 @@ class CacheManager:
             )
         if link is None:
             raise LLMException(f"cluster {peer} is not linked", status_code=Status.NOT_YET_LINK)
-        key = name, cache.cache_id, layers
+        key = model_id, cache.cache_id, layers
         ends = link.ends.get(key)
         if ends is None:
-            ends = _match(link, name, local, layers, instance.settings.release)
+            ends = _match(link, model_id, local, layers, instance.settings.release)
             self._read_table(link, ends)
             link.ends[key] = ends
         return link, ends
@@ -186,9 +132,9 @@ class CacheManager:
             link.has_table = True
 
     def _run(
-        self, link: Link, ends: Ends, plan: _native.Plan, label: str, into: Sequence[int], size: int
+        self, link: Link, ends: Ends, plan: _native.Plan, label: str, into: Sequence[int]
     ) -> None:
-        """It writes `size` bytes of each of the blocks or entries `into`."""
+        """`into` is the blocks that it writes."""
         instance = self._instance
         reads, nbytes, modelled = plan.reads, plan.nbytes, 0.0
         if reads > ends.most_reads:
@@ -207,7 +153,8 @@ class CacheManager:
             strike = instance.faults.strike(call, link.peer, link.port)
             link.read(ends.route, plan, instance.settings.timeout, modelled, strike)
             if strike:
-                strike.spoil([ends.dst_address + at * ends.dst_stride for at in into[:2]], size)
+                size = ends.dst_stride
+                strike.spoil([ends.dst_address + at * size for at in into[:2]], size)
         # These need no lock: Python switches threads only at calls and loops.
         instance.calls += 1
         instance.reads += reads
@@ -215,11 +162,11 @@ class CacheManager:
         instance.modelled_seconds += modelled
 
 
-def _match(link: Link, name: int, local: Local, layers: _Layers, release: Release) -> Ends:
-    remote = (link.by_model if local.entry.is_blocks else link.by_id).get(name)
+def _match(link: Link, model_id: int, local: Local, layers: _Layers, release: Release) -> Ends:
+    remote = link.by_model.get(model_id)
     if remote is None:
         raise LLMException(
-            f"cluster {link.peer} had no cache {name} when it was linked",
+            f"cluster {link.peer} had no cache {model_id} when it was linked",
             status_code=Status.KV_CACHE_NOT_EXIST,
         )
     if remote.route is None or not local.entry.accessible:

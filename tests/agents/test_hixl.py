@@ -1,15 +1,20 @@
 """The library's hixl backend, on which an unlink waits for the peer and a link can get stuck."""
 
+import itertools
+
 import pytest
 
 import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
 from tests.engines import eventually
+from tests.observe.tools import run
 from tests.remote import Remote
 from tests.sides import ELSEWHERE, INTO, TOKENS, Decode, Prompt, health
 
 HIXL = {"backend_options": {"transfer_backend": "hixl"}}
+HIXL_CS = {"backend_options": {"transfer_backend": "hixl", "local_comm_res": {"version": "1.3"}}}
+ENGINES = {"default": {}, "hixl": HIXL, "hixl_cs": HIXL_CS}
 QUICK = {"heartbeat": 0.1, "call_timeout": 0.5}
 
 
@@ -100,3 +105,22 @@ def test_a_link_that_failed_half_way_is_a_health_reason_with_a_remedy(keep, deco
         decode.wake()
     assert decode.load(prompt.put("next"), "next").ok
     eventually(lambda: health(decode) == "")
+
+
+@pytest.mark.parametrize(("there", "here"), list(itertools.permutations(ENGINES, 2)))
+def test_two_sides_on_different_backends_refuse_each_other_before_any_link(keep, there, here):
+    prompt, decode = keep(Prompt(**ENGINES[there])), keep(Decode(**ENGINES[here]))
+    why = f"transfer_backend differs: '{there}' on the prompt side, '{here}' on the decode side"
+    result = decode.pull(prompt.put(), into=INTO).result()
+    assert result.status is Status.CACHE_INCOMPATIBLE and why in result.message
+    assert not decode.library().link_calls
+    eventually(lambda: health(prompt) == "peer_incompatible")
+    for side in (prompt, decode):
+        with pytest.raises(pdkv.AgentUnhealthyError, match=why):
+            side.check_health()
+
+
+def test_the_doctor_names_a_backend_that_differs(prompt):
+    code, output = run("doctor", prompt.address, "--devices", "cpu")
+    assert code == 1 and "transfer_backend differs: 'hixl' on the prompt side" in output
+    assert "fix: give both sides the same backend_options" in output

@@ -114,8 +114,6 @@ def test_indexers_of_all_layers_are_read_together_in_whole_pages(keep, calls):
     assert calls == [(5, 2, 2)] * 4
 
 
-
-
 def test_aligned_planes_of_one_allocation_stay_pages():
     cache, _ = make(ONE, 4096, 1, (128, 128))
     places = [(plane.group, plane.region, plane.start) for plane in cache._layout.planes]

@@ -5,7 +5,7 @@ import pty
 import signal
 
 import pdkv
-from pdkv.control.messages import FEATURES, Health
+from pdkv.control.messages import Health
 from tests.observe.tools import NASTY, TAMED, Impostor, run, start
 from tests.remote import Remote
 from tests.sides import ELSEWHERE, INTO, Decode, Prompt
@@ -30,8 +30,7 @@ def test_status_shows_what_has_flowed(keep):
     assert f"{decode.address}: 38 tokens loaded, 22 recomputed" in output
     assert "SEQ_LEN_OVER_LIMIT/recompute 1" in output
     assert output.endswith(
-        f"pdkv {pdkv.__version__}, with features: {', '.join(FEATURES)}\n"
-        f"  weights not named: {prompt.address} {decode.address}\n"
+        f"pdkv {pdkv.__version__}\n  weights not named: {prompt.address} {decode.address}\n"
     )
 
     code, output = run("status", "--json", decode.address)
@@ -59,12 +58,12 @@ def test_each_sick_engine_gets_its_reason_and_the_command_fails(keep):
 def test_a_peers_text_stays_text(keep):
     link = dict.fromkeys(("open", "pulls", "failed", "busy", "bytes"), 1)
     link |= {"linked": False, "failure": NASTY, "phases": {NASTY: 1.0}}
-    stats = {"role": NASTY, "version": NASTY, "features": [NASTY], "peers": {"127.0.0.1:1": link}}
+    stats = {"role": NASTY, "version": NASTY, "peers": {"127.0.0.1:1": link}}
     stats |= {name: {NASTY: 1} for name in ("decisions", "refused_tickets", "refused_links")}
     stats["last_refusals"] = {NASTY: {"seconds_ago": 1, "message": NASTY}}
     peer = keep(Impostor(Health(NASTY, NASTY, {"why": NASTY}), weights=NASTY, **stats))
     _, output = run("status", peer.address)
-    assert output.count(TAMED) == 12
+    assert output.count(TAMED) == 11
     for shown in (output, run("status", "--json", peer.address)[1]):
         assert shown.replace("\n", "").isprintable() and "\nforged" not in shown
 

@@ -16,8 +16,9 @@ _QUEUE_SECONDS = 0.02  # at most, between a request's two engines
 class Engine:
     """`running` is what its own metrics would say: the requests that are in it or on their way."""
 
-    def __init__(self, remote, release):
-        self.address, self.release, self.stop = remote.address, release, remote.kill
+    def __init__(self, remote, installed):
+        self.address, self.stop = remote.address, remote.kill
+        self.installed = installed  # where its release is, unless that is this checkout
         self.running = 0
         self._remote, self._pipe = remote, threading.Lock()
 

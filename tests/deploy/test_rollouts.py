@@ -1,13 +1,17 @@
 """The steps of docs/rollouts.md, followed under load."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
+from tests.builds import install
 from tests.deploy.engines import DecodeEngine, PromptEngine
 from tests.deploy.router import Engine, Router
 from tests.engines import eventually
 from tests.observe.tools import run
-from tests.released import install
-from tests.remote import Remote
+from tests.remote import Remote, paths_without_site
 
 KINDS = {"prompt": PromptEngine, "decode": DecodeEngine}
 PATIENT = {
@@ -20,19 +24,32 @@ PATIENT = {
 def start(keep, monkeypatch):
     monkeypatch.setenv("PDKV_SECRET", "the fleet's")
 
-    def start(role, release="new", weights="v1"):
-        terms = {"installed": install()} if release == "old" else {"weights": weights}
-        engine = Engine(keep(Remote(KINDS[role], weights, **terms, **PATIENT)), release)
-        assert run("status", "--timeout", "30", engine.address)[0] == 0
+    def start(role, installed=None, weights="v1"):
+        remote = Remote(KINDS[role], weights, weights=weights, installed=installed, **PATIENT)
+        engine = Engine(keep(remote), installed)
+        assert run_for(engine, "status", "--timeout", "30", engine.address)[0] == 0
         return engine
 
     return start
 
 
+def run_for(engine, *words):
+    """A command of the engine's own release."""
+    if not engine.installed:
+        return run(*words)
+    done = subprocess.run(
+        [sys.executable, "-S", "-m", "pdkv", *words],
+        cwd=engine.installed,
+        env=os.environ | paths_without_site(),
+        capture_output=True,
+        text=True,
+    )
+    return done.returncode, done.stdout + done.stderr
+
+
 def drain(engines, *options):
-    wait_only = ["--wait-only"] if engines[0].release == "old" else []
     addresses = [engine.address for engine in engines]
-    return run("drain", *addresses, *wait_only, "--timeout", "30", "--idle", "0.1", *options)
+    return run_for(engines[0], "drain", *addresses, "--timeout", "30", "--idle", "0.1", *options)
 
 
 def retire(*engines):
@@ -44,8 +61,8 @@ def retire(*engines):
         engine.stop()
 
 
-def test_an_upgrade_from_the_last_release_fails_no_request(start):
-    with Router(*([start(role, "old") for _ in range(2)] for role in KINDS)) as router:
+def test_replacing_engines_one_at_a_time_fails_no_request(start):
+    with Router(*([start(role) for _ in range(2)] for role in KINDS)) as router:
         for role in ("decode", "prompt"):
             for old in router.pools[role][:]:
                 new = start(role)
@@ -56,12 +73,14 @@ def test_an_upgrade_from_the_last_release_fails_no_request(start):
                     router.pools[role].remove(old)
                 retire(old)
     assert router.failures == []
-    ways = {(prompt.release, decode.release) for prompt, decode in router.served}
-    assert ways == {("old", "old"), ("old", "new"), ("new", "new")}
+    assert len({engine for pair in router.served for engine in pair}) == 8
 
 
-def test_new_weights_in_pools_of_their_own_fail_no_request(start):
-    old, new = ({role: [start(role, weights=name)] for role in KINDS} for name in ("v1", "v2"))
+@pytest.mark.parametrize("change", ["weights", "protocol"])
+def test_new_weights_or_a_new_protocol_in_pools_of_their_own_fail_no_request(start, change):
+    before = {"weights": "v0"} if change == "weights" else {"installed": install()}
+    old = {role: [start(role, **before)] for role in KINDS}
+    new = {role: [start(role)] for role in KINDS}
     (prompt,), (decode,) = old.values()
     with Router(*old.values()) as router:
         router.wait_for_every_pair()

@@ -14,11 +14,12 @@ from pdkv.doctor.subject import Place, Subject
 from tests import ROOT
 from tests.backend import stand_in_npu
 from tests.observe.tools import run
-from tests.released import RECORDED
+
+RECORDED = ROOT / "tests" / "doctor" / "hardware-report.json"
 
 
 def assert_readable_as(ours, theirs, where="report"):
-    """Whatever read the last release's report finds each key, with a value of the same type."""
+    """Whatever read a stored report of format 1 finds each key, with a value of the same type."""
     assert type(ours) is type(theirs), where
     if isinstance(theirs, dict):
         for key in theirs.keys() & ours.keys() if where == "report.contract" else theirs:
@@ -39,7 +40,7 @@ def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulate
 
     report = json.loads(path.read_text())
     assert [report[key] for key in ("version", "simulated", "finished", "passed")] == [1] * 4
-    assert_readable_as(report, json.loads((RECORDED / "hardware-report.json").read_text()))
+    assert_readable_as(report, json.loads(RECORDED.read_text()))
     assert report["environment"]["HCCL_RDMA_SL"] == "3"
     assert list(report["contract"]) == list(CHECKS)
     for way in ("direct", "staged"):

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests import ROOT
+from tests.builds import RELEASED
 from tests.cli.commands import run
-from tests.released import COMMIT
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -60,19 +60,19 @@ def test_compare_runs_pdkv_pyzmq_and_the_limits_and_draws_them(benchmark, tmp_pa
 
 
 def test_compare_measures_the_release_beside_today_without_the_peers(benchmark):
-    options = f"--no-peers -w mla --layers 1 --rounds 1 --seconds 0.01 --against {COMMIT}"
+    options = f"--no-peers -w mla --layers 1 --rounds 1 --seconds 0.01 --against {RELEASED}"
     report = benchmark("compare.py", options)
     assert {"NIXL", "Mooncake", "pyzmq"}.isdisjoint(each["contender"] for each in report["results"])
     transports = {each["transport"] for each in report["against"]}
     assert transports == {"shm", "cma", "tcp"} - report["left_out"].keys()
     for each in report["against"]:
         (ours,), (theirs,) = each["sample_bytes_per_second"], each["commit_sample_bytes_per_second"]
-        assert (each["commit"], each["ratio"]) == (COMMIT, ours / theirs)
+        assert (each["commit"], each["ratio"]) == (RELEASED, ours / theirs)
 
 
 @pytest.mark.parametrize(
     ("options", "builds"),
-    [("--shape mla", ["today"]), (f"--ranks --against {COMMIT}", ["today", COMMIT])],
+    [("--shape mla", ["today"]), (f"--ranks --against {RELEASED}", ["today", RELEASED])],
 )
 def test_link_fill_accounts_for_all_of_a_pulls_time(benchmark, tmp_path, options, builds):
     cell = "-p a3-hccs -e stepping -j 256MiB --rounds 2 --trace --chart chart.svg"
@@ -87,9 +87,9 @@ def test_link_fill_accounts_for_all_of_a_pulls_time(benchmark, tmp_path, options
 
 
 def test_small_pulls_gives_each_figure_as_a_ratio_to_the_release(benchmark):
-    report = benchmark("small_pulls.py", f"--rounds 1 --pulls 64 --against {COMMIT}")
+    report = benchmark("small_pulls.py", f"--rounds 1 --pulls 64 --against {RELEASED}")
     today, released = report["results"]
-    assert (today["build"], released["build"], len(report["ratios"])) == ("today", COMMIT, 4)
+    assert (today["build"], released["build"], len(report["ratios"])) == ("today", RELEASED, 4)
     for name, ratio in report["ratios"].items():
         assert ratio == today[name] / released[name] > 0
 

@@ -256,6 +256,6 @@ def test_a_shape_that_could_be_misread_is_refused(layer, num_blocks, block_size)
     ],
 )
 def test_a_kind_of_cache_that_is_not_understood_is_refused_by_name(given, name):
-    engine = config(scheduler_config=Fields(disable_hybrid_kv_cache_manager=False))
+    engine = config()
     with pytest.raises(pdkv.InvalidArgumentError, match=name):
         layout.cache_of(engine, caches({"0": given}), {"0": paged()})

@@ -28,7 +28,6 @@ def config(model_config=None, *, rank=0, tp=1, pp=1, dcp=1, pcp=1, modules=None,
     plain = dict.fromkeys(("speculative_config", "quant_config", "additional_config"))
     plain["kv_transfer_config"] = Fields(kv_role="kv_consumer")
     plain["cache_config"] = Fields(cache_dtype="auto", enable_prefix_caching=False)
-    plain["scheduler_config"] = Fields(disable_hybrid_kv_cache_manager=True)
     plain["device_config"] = Fields(device_type="npu")
     plain["compilation_config"] = Fields(static_forward_context=modules or {})
     return Fields(model_config=model_config or model(), parallel_config=parallel, **plain | more)

@@ -77,13 +77,10 @@ class Node:
         self.datadist.finalize()
 
     def register(self, shape, model=0, shared=True, accessible=True):
-        """A blocks cache, or with model=None a contiguous one."""
         size = int(np.prod(shape))
         array = _native.allocate_shared(size, False) if shared else np.zeros(size, np.uint8)
         self._kept.append(array := array.reshape(shape))
         what = describe(shape[0], shape[1:]), [tensor.ctypes.data for tensor in array]
-        if model is None:
-            return array, self.manager.register_cache(*what, remote_accessible=accessible)
         key = sim.BlocksCacheKey(self.cluster, model)
         return array, self.manager.register_blocks_cache(*what, key, accessible)
 

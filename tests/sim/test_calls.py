@@ -8,7 +8,7 @@ import pytest
 
 from pdkv import InvalidArgumentError, Status, _native, sim
 from tests import ROOT
-from tests.sim.nodes import describe, fails_with, noise, options
+from tests.sim.nodes import describe, fails_with, options
 
 OK = [Status.SUCCESS]
 
@@ -131,7 +131,7 @@ def test_registration_has_the_documented_limits(node):
     some = node()
     huge = _native.allocate_shared(50 * 2**30, False)
     with fails_with(Status.FAILED, "limits"):
-        some.manager.register_cache(describe(1, [50, 2**30]), [huge.ctypes.data])
+        some.manager.register_blocks_cache(describe(1, [50, 2**30]), [huge.ctypes.data])
     _, cache = some.register((236, 1, 64), model=1)
     with fails_with(Status.FAILED, "241 addresses"):
         some.register((1, 1, 64), model=2)
@@ -197,34 +197,13 @@ def test_the_last_run_from_a_ragged_source_is_cut_to_the_bytes_left_over(node):
         reader.pull(source, [9], [0])
 
 
-def test_pull_cache_finds_the_source_entry_by_the_size_of_the_destinations(node):
-    source, reader = node(source=True), node()
-    there, slots = source.register((1, 2, 800), model=None)
-    here, cache = reader.register((1, 2, 400), model=None)
-    there[:] = noise(there.shape)
-    assert reader.link(source) == OK
-    for index in range(4):  # the source has only two entries
-        key = sim.CacheKeyByIdAndIndex(source.cluster, slots.cache_id, index)
-        reader.manager.pull_cache(key, cache, 1)
-        assert np.array_equal(here[0, 1], there.reshape(4, 400)[index])
-
-
-def test_pull_cache_reads_a_blocks_cache_by_its_id(node):
-    source, reader = node(source=True), node()
-    here, cache = reader.register((4, 1, 1024), model=None)
-    assert reader.link(source) == OK
-    key = sim.CacheKeyByIdAndIndex(source.cluster, source.cache.cache_id, 3)
-    reader.manager.pull_cache(key, cache)
-    assert np.array_equal(here[:, 0], source.bytes[:, 3])
-
-
 def test_views_of_registered_memory_add_no_address(node):
     some = node()
     _, cache = some.register((236, 1, 64), model=1)
     addresses = [*cache.tensor_addrs[::-1]]
     views = [
         some.manager.register_blocks_cache(describe(236, [4, 16]), addresses, None, True),
-        some.manager.register_cache(describe(236, [2, 32]), addresses, remote_accessible=True),
+        some.manager.register_blocks_cache(describe(236, [2, 32]), addresses, None, True),
     ]
     assert [view.cache_id for view in views] == [3, 4]
 

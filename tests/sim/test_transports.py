@@ -21,7 +21,7 @@ import pytest
 from pdkv import Status, _native, sim
 from tests.engines import eventually
 from tests.sim.conftest import forbidden
-from tests.sim.nodes import LARGE, SMALL, Node, RemoteNode, fails_with, noise
+from tests.sim.nodes import LARGE, SMALL, Node, RemoteNode, fails_with
 
 OK = [Status.SUCCESS]
 MANY_PIECES = (3, 3000, 24)  # more than one vectored call takes
@@ -39,19 +39,14 @@ def test_scattered_blocks_arrive_from_another_process(transport, keep, node, sha
     assert [link.transport for link in reader.info.links] == [transport]
 
 
-def test_part_of_a_slot_arrives_in_one_read(transport, node):
-    source, reader = node(source=True), node()
-    there, slots = source.register((1, 3, 700_000), model=None)
-    here, cache = reader.register((1, 2, 900_000), model=None)
-    there[:] = noise(there.shape)
+def test_a_run_of_blocks_of_an_odd_size_arrives_in_one_read(transport, node):
+    shape = 1, 9, 100_001
+    source, reader = node(source=True, shape=shape), node(shape=shape)
     assert reader.link(source) == OK
-    key = sim.CacheKeyByIdAndIndex(source.cluster, slots.cache_id, 1)
-    reader.manager.pull_cache(key, cache, 1, 600_001)
-    assert np.array_equal(here[0, 1, :600_001], there.reshape(-1)[900_000:1_500_001])
-    assert (np.count_nonzero(here), reader.info.reads) == (600_001, 1)
-    for index, size in ((0, 700_001), (0, 0), (0, -1), (2, 1)):
-        with fails_with(Status.PARAM_INVALID):
-            reader.manager.pull_cache(key, cache, index, size)
+    reader.pull(source, range(2, 8), range(1, 7))
+    want = np.zeros(shape, np.uint8)
+    want[:, 1:7] = source.bytes[:, 2:8]
+    assert np.array_equal(reader.bytes, want) and reader.info.reads == 1
 
 
 def test_several_readers_pull_at_once(transport, node):
@@ -153,7 +148,7 @@ def test_an_idle_link_wakes_no_thread(transport, keep, node):
 
 def test_untouched_memory_stays_free_when_a_peer_links(node):
     source, reader = node(source=True), node()
-    staging, _ = source.register((1, 4, 2**25), model=None)
+    staging, _ = source.register((1, 4, 2**25), model=1)
     assert reader.link(source) == OK
     reader.pull(source)
     fd, _, _ = _native.find_shared(staging.ctypes.data, 1)

@@ -308,17 +308,15 @@ def test_a_write_that_cannot_be_stopped_stops_the_engine(engine, prompt):
     assert not decode.loads_ended
 
 
-def test_without_the_hybrid_manager_a_window_on_every_layer_limits_the_prompts(engine):
+def test_without_the_hybrid_manager_a_window_on_every_layer_moves_prompts_of_any_length(engine):
     options = {
         "groups": [cache_group(LAYERS, "SlidingWindow", sliding_window=100)],
         "hybrid_manager": False,
     }
     prompt, decode = engine("producer", **options), engine("consumer", **options)
-    serve(prompt, decode, request(TOKENS[:99], prompt.ticket(TOKENS[:99])))
-    assert decode.computed == 1 and prompt.ticket(TOKENS) is None
-    decode.add(request(TOKENS[::-1], prompt.ticket(TOKENS[::-1][:99])))
-    decode.drain()
-    assert (len(decode.loads_ended), decode.computed) == (1, 1 + 200)
+    for tokens in (TOKENS[:99], TOKENS[::-1]):
+        serve(prompt, decode, request(tokens, prompt.ticket(tokens)))
+    assert (len(decode.loads_ended), decode.computed) == (2, 2)
 
 
 def test_a_misspelt_setting_is_refused_with_the_right_name():

@@ -106,12 +106,6 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         else:
             self._side = self._loads(pdkv.TicketHolder.for_ranks(ranks, **settings), identity)
         identity.show_in(self._side.agent)
-        if limit := self._prompts.groups[0].limit:
-            log.warning(
-                "every layer has a window of %d tokens and the hybrid cache manager is off, so no "
-                "prompt of that length or more is moved",
-                limit,
-            )
         log.info("pdkv's control port is %s", self._side.agent.address)
 
     def _loads(self, holder: pdkv.TicketHolder, identity: Identity) -> Loads:

@@ -15,7 +15,6 @@ class Group:
     block_size: int  # the tokens that one block id covers, over all context-parallel ranks
     window: int | None  # how many of the last tokens it keeps
     state: bool
-    limit: int | None  # it is moved as a prefix, which holds only for prompts shorter than this
     compressed: bool  # several tokens to a row
     context_size: int  # the ranks that share its tokens
     specs: Mapping[str, Any]  # vLLM's, of each layer on this rank
@@ -58,16 +57,14 @@ def tokens_per_row(spec: Any) -> int:
 
 def groups_of(config: Any, caches: Any) -> list[Group]:
     """The groups that are transferred, from a VllmConfig and a KVCacheConfig."""
-    no_manager = getattr(config.scheduler_config, "disable_hybrid_kv_cache_manager", False)
-    plain = bool(no_manager) and len(caches.kv_cache_groups) == 1
     return [
-        _group(config, index, group, plain=plain)
+        _group(config, index, group)
         for index, group in enumerate(caches.kv_cache_groups)
         if getattr(group, "enable_kv_transfer", True)
     ]
 
 
-def _group(config: Any, index: int, group: Any, *, plain: bool) -> Group:
+def _group(config: Any, index: int, group: Any) -> Group:
     described = _describe(group)
     kinds, rules, specs = described.kinds, described.rules, described.all_specs
     if getattr(group, "host_resident", False) or any(
@@ -75,13 +72,11 @@ def _group(config: Any, index: int, group: Any, *, plain: bool) -> Group:
     ):
         raise unsupported("caches that are kept on the host", "turn sparse KV offloading off")
     state = bool(kinds & _STATES)
-    window = limit = None
-    if plain and kinds & {"SlidingWindow", "ChunkedLocalAttention"} and not state:
-        # Every layer has a window. pdkv 0.1.0 moves such a cache while no block has left it.
-        limit = getattr(rules, "sliding_window", None) or rules.attention_chunk_size
-    elif "ChunkedLocalAttention" in kinds:
-        raise unsupported("a cache group of chunked local attention", f"add {NO_HYBRID_MANAGER}")
-    elif "SlidingWindow" in kinds and not state:
+    window = None
+    if "ChunkedLocalAttention" in kinds:
+        remedy = f"if the model has layers of full attention too, add {NO_HYBRID_MANAGER}"
+        raise unsupported("a cache group of chunked local attention", remedy)
+    if "SlidingWindow" in kinds and not state:
         window = rules.sliding_window - 1 + getattr(rules, "extra_retained_tokens", 0)
     elif "FullAttention" not in kinds and not state:
         what = f"cache groups of the kinds {sorted(kinds - {'object', 'ABC'})}"
@@ -96,7 +91,6 @@ def _group(config: Any, index: int, group: Any, *, plain: bool) -> Group:
         block_size=block_size,
         window=window,
         state=state,
-        limit=limit,
         compressed=ratio > 1,
         context_size=context_size,
         specs=described.specs,

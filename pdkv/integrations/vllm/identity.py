@@ -1,7 +1,4 @@
-"""All that decides a token's KV and is not in the cache's fingerprint or in a prompt's context.
-
-Those two are compared whole by every release, so anything new belongs here.
-"""
+"""All that decides a token's KV and is not in the cache's fingerprint or in a prompt's context."""
 
 import json
 import logging

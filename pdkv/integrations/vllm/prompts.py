@@ -50,8 +50,6 @@ class Prompts:
             return "it needs the output of every prompt token, as for the prompt's logprobs"
         if request.mm_features and not self.hashes_media:
             return "vLLM does not hash its media, since both of its caches for them are off"
-        if any(each.limit and request.num_prompt_tokens >= each.limit for each in self.groups):
-            return "its prompt is as long as the window, and the hybrid cache manager is off"
         return None
 
     def starts_a_block(self, token: int) -> bool:

@@ -28,10 +28,7 @@ def answers(backend):
         "the_model_id_names_the_source_cache": [OK, *pulled, Status.KV_CACHE_NOT_EXIST],
         "the_destination_alone_sets_the_size_of_a_block": [OK, *pulled],
         "the_last_run_from_a_ragged_source_is_cut_short": [OK, *pulled],
-        "pull_cache_finds_the_source_by_the_readers_slot_size": (
-            [OK, OK, OK, INVALID, INVALID, RIGHT, RIGHT]
-        ),
-        "registered_memory_takes_other_shapes_even_after_linking": [OK, *pulled, OK, *pulled],
+        "registered_memory_takes_other_shapes_even_after_linking": [OK, *pulled, *pulled],
         "another_shape_adds_no_address": [OK, *pulled],
         "a_codes_value_is_its_status": [OK, FAILED, INVALID, UNLINKED, ALREADY, Status.TIMEOUT],
         "a_refused_pull_writes_nothing_and_spares_the_link": (

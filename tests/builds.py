@@ -1,18 +1,16 @@
-"""The last release, which this one must work with: its recorded formats, and its own code."""
+"""Builds of earlier commits, which tests and benchmarks run beside today's code."""
 
 import fcntl
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 from tests import ROOT
 
-COMMIT = "50ba518"
-RECORDED = Path(__file__).parent
+RELEASED = "0ca9d32"  # the last release, which speaks protocol 1
 
 
-def install(commit=COMMIT):
+def install(commit=RELEASED):
     """Build a commit from git history, once, and give the directory that it is in."""
     target = ROOT / "build" / f"released-{commit}-{sys.implementation.cache_tag}"
     target.mkdir(parents=True, exist_ok=True)
