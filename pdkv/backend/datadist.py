@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pdkv.backend import library as loading
@@ -59,6 +59,7 @@ class DataDist:
         self.staging: RegisteredStaging | None = None
 
         device_id = loading.select_device(cache.device)
+        settings = loading.settings_for(cache.device, settings)
         role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
         listens = serves or loading.uses_hixl(settings.backend_options)
         host = loading.listen_host(settings) if listens else None
@@ -82,7 +83,8 @@ class DataDist:
                 # A port that was taken since we looked is plain FAILED, like much else.
                 if not (host and tries < 2 and outcome_of_error(error).status is Status.FAILED):
                     raise _failure("start", error) from error
-        self.engine = _engine_of(generated)
+        self.engine = loading.engine_of(generated)
+        self.most_active_links = loading.most_active_links(generated)  # 0 if there is no bound
         try:  # all that peers read, before any link: they copy our table only once
             self._manager = self._instance.cache_manager
             self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
@@ -163,13 +165,6 @@ class DataDist:
 
     def _finalize(self) -> None:
         type(self._instance).finalize(self._instance)
-
-
-def _engine_of(options: Mapping[str, str]) -> str:
-    """The transfer backend that the library's options select. Only equal ones can link."""
-    if "llm.TransferBackend" not in options:
-        return "default"
-    return "hixl_cs" if loading._selects_hixl_cs(options.get("llm.LocalCommRes")) else "hixl"
 
 
 def _milliseconds(seconds: float, least: int = 1) -> int:

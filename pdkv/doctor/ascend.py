@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from pdkv.backend.library import is_950
 from pdkv.doctor.findings import Finding
 
 _OLDEST_CANN = 8, 5
@@ -21,7 +22,8 @@ import torch_npu, torch
 count = torch.npu.device_count()
 if not count:
     raise SystemExit("it imports, but sees no NPU")
-print(f"{torch_npu.__version__} with torch {torch.__version__}; NPUs: {count}")
+chip = torch.npu.get_device_name(0)
+print(f"{torch_npu.__version__} with torch {torch.__version__}; NPUs: {count} of {chip}")
 """
 
 
@@ -50,13 +52,18 @@ class Ascend:
             "it comes with CANN, not from PyPI: source CANN's set_env.sh, and use a Python that "
             "this CANN supports",
         )
-        yield _imports(
+        torch_npu = _imports(
             "torch-npu",
             _IMPORT_TORCH,
             "install pdkv's 'ascend' extra, with the torch-npu that matches torch and CANN; "
             "and check ASCEND_RT_VISIBLE_DEVICES",
         )
-        yield from self._network()
+        yield torch_npu
+        if is_950(torch_npu.found):
+            # The library takes its endpoints from the driver's topology, or from the user's file.
+            yield Finding("ok", "device IPs", f"an Ascend 950 needs none in /{_HCCN_CONF}")
+        else:
+            yield from self._network()
 
     def _driver(self) -> Finding:
         if not self._files:

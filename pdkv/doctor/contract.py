@@ -26,7 +26,7 @@ class _Pair:
         self.prompt, self.decode = prompt, decode
         self.steps: list[Step] = []
         self.address = prompt.free_address()
-        self.refused = Status.FAILED if decode.hixl else Status.LINK_FAILED  # by a closed port
+        self.refused = Status.FAILED if decode.hixl() else Status.LINK_FAILED  # by a closed port
         self.source, self.expected = _noise(_SHAPE), np.zeros(_SHAPE, np.uint8)
         self.expect("init with a listen port", prompt.begin(self.address.port))
         self.expect("init of the reader", decode.begin(None))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdkv.backend.datadist import outcome_of_error
-from pdkv.backend.library import listen_host, options_for, select_device, uses_hixl
+from pdkv.backend.library import listen_host, options_for, select_device, settings_for, uses_hixl
 from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
 from pdkv.control.keys import derive
 from pdkv.control.ports import free_ports
@@ -51,9 +51,12 @@ class Engine:
     """One instance of the library, in a process of its own. Caches are known by model id."""
 
     def __init__(self, place: Place) -> None:
-        self._device, self._settings = place.device, place.settings
+        self._device, self._settings = place.device, settings_for(place.device, place.settings)
         self._library = importlib.import_module(place.module)
-        self._host = listen_host(place.settings)
+        self._host = listen_host(self._settings)
+
+    def hixl(self) -> bool:
+        return uses_hixl(self._settings.backend_options)
 
     def free_address(self) -> Address:
         """One that the other side may dial, and at which nothing listens yet."""
@@ -63,7 +66,7 @@ class Engine:
         library, settings, self._cluster = self._library, self._settings, cluster
         self._caches: dict[int, tuple[Any, list[Any]]] = {}
         role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
-        if not port and uses_hixl(settings.backend_options):
+        if not port and self.hixl():
             port = self.free_address().port
         options = options_for(
             library,
@@ -152,9 +155,9 @@ class Engine:
 class EngineProcess:
     """An Engine in a process, whose methods are called as if it were here."""
 
-    def __init__(self, process: Process[Any], kind: type[Engine], *, hixl: bool) -> None:
+    def __init__(self, process: Process[Any], kind: type[Engine]) -> None:
         self.cluster = secrets.randbits(63) | 1 << 63
-        self.hixl, self.kill = hixl, process.kill
+        self.kill = process.kill
         self._process, self._kind = process, kind
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -169,9 +172,8 @@ def sides(
     subject: Subject, kind: type[Engine] = Engine
 ) -> Iterator[tuple[EngineProcess, EngineProcess]]:
     """A fresh prompt process and decode process."""
-    hixl = uses_hixl(subject.decode.settings.backend_options)
     with (
         subject.prompt.start("prompt", kind) as prompt,
         subject.decode.start("decode", kind) as decode,
     ):
-        yield EngineProcess(prompt, kind, hixl=hixl), EngineProcess(decode, kind, hixl=hixl)
+        yield EngineProcess(prompt, kind), EngineProcess(decode, kind)

@@ -1,7 +1,10 @@
-"""How links come and go, on the library's default backend and on its hixl backend."""
+"""How links come and go, on the library's default backend and on the two engines of hixl."""
 
 import math
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from pdkv.sim.codes import LLMException, invalid
 from pdkv.sim.config import LLMClusterInfo, Settings, ip_text
@@ -13,6 +16,7 @@ from pdkv.status import Status
 
 _HIXL_UNLINK_SECONDS = 30.0  # to connect, whatever the caller's timeout is
 _HIXL_PAUSE_SECONDS = 0.1
+_FAREWELL_SECONDS = 0.2
 
 
 class _Backend(Instance):
@@ -145,12 +149,8 @@ class HixlBackend(_Backend):
             self.keep_until_closed(link)
             if strike:
                 strike.wait()
-            dialler = self._dialler(link.address, _HIXL_UNLINK_SECONDS)
             try:
-                dialler.unlink()
-            except LLMException as error:
-                if dialler.reached:  # a peer that is gone is no failure, but one that is mute is
-                    raise LLMException(*error.args, status_code=Status.FAILED) from error
+                self._tell_peer(self._dialler(link.address, _HIXL_UNLINK_SECONDS))
             finally:
                 self._channels.pop(link.address, None)
                 self._tear_down(link, succeeds=not (strike and strike.fault.status))
@@ -167,6 +167,13 @@ class HixlBackend(_Backend):
             self.dismiss(next(iter(self.inbound)))
         return super().admit(reader, transport)
 
+    def _tell_peer(self, dialler: Dialler) -> None:
+        try:
+            dialler.unlink()
+        except LLMException as error:
+            if dialler.reached:  # a peer that is gone is no failure, but one that is mute is
+                raise LLMException(*error.args, status_code=Status.FAILED) from error
+
     def _tear_down(self, link: Link, *, succeeds: bool) -> None:
         if succeeds and link.broken and self.settings.release.hixl_pauses:
             time.sleep(_HIXL_PAUSE_SECONDS)
@@ -179,6 +186,55 @@ class HixlBackend(_Backend):
             raise LLMException(
                 f"{address[0]}:{address[1]} already has a channel", status_code=Status.ALREADY_LINK
             )
+
+
+class HixlCsBackend(HixlBackend):
+    """The hixl_cs engine. Only so many links can read at once, and an unlink needs no answer."""
+
+    def __init__(self, cluster_id: int, settings: Settings) -> None:
+        self._active_channels = threading.Semaphore(settings.channels)
+        super().__init__(cluster_id, settings)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A read that finds every channel active fails at once, and leaves its link sound."""
+        if not self._active_channels.acquire(blocking=False):
+            raise LLMException(
+                f"all {self.settings.channels} channels of hixl_cs are active: read from fewer "
+                "peers at once, or raise max_active_channels",
+                status_code=Status.FAILED,
+            )
+        try:
+            yield
+        finally:
+            self._active_channels.release()
+
+    def _connect(self, dialler: Dialler, info: LLMClusterInfo, strike: Strike | None) -> Link:
+        link = super()._connect(dialler, info, strike)
+        link.reading = self._reading
+        try:
+            with self.table_buffer, self._reading():  # linking reads the peer's table
+                return link
+        except LLMException:
+            link.close()
+            raise
+
+    def _tell_peer(self, dialler: Dialler) -> None:
+        """The library just closes a socket. Here a peer that can answer has a moment to do so."""
+
+        def tell() -> None:
+            with suppress(LLMException):
+                dialler.unlink()
+
+        thread = threading.Thread(target=tell, name="pdkv-sim-unlink", daemon=True)
+        thread.start()
+        thread.join(_FAREWELL_SECONDS)
+
+
+def backend_for(settings: Settings) -> type[DefaultBackend | HixlBackend]:
+    if settings.hixl_cs:
+        return HixlCsBackend
+    return HixlBackend if settings.hixl else DefaultBackend
 
 
 def _address(info: LLMClusterInfo) -> tuple[str, int]:

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from pdkv.sim.releases import Release, current_release
 TRANSPORTS = ("shm", "cma", "tcp")  # fastest first
 _LINK_KEYS = "pdkv.LinkKeys"
 _KEY_BYTES = 32
+_CHANNELS_KEY = "comm_resource_config.max_active_channels"
+_DEFAULT_CHANNELS = 128
 
 
 class LLMRole(IntEnum):
@@ -140,6 +143,8 @@ class Settings:
 
     release: Release
     hixl: bool
+    hixl_cs: bool  # the engine of that backend
+    channels: int  # how many links can read at once on hixl_cs
     listen: tuple[str, int] | None
     timeout: float
     keys: tuple[bytes, ...]
@@ -180,18 +185,45 @@ class Settings:
                 f"PDKV_SIM_TRANSPORT is {transport!r}: use shm, cma, tcp or auto"
             )
         profile = os.environ.get("PDKV_SIM_PROFILE")
+        config = _global_config(options, release) if backend else {}
+        if resources:
+            wants_cs = '"1.3"' in resources
+        else:
+            wants_cs = bool(config.get("comm_resource_config.protocol_desc"))
+        hixl_cs = wants_cs and bool(backend) and release.has_hixl_cs
         return cls(
             release=release,
             hixl=bool(backend),
+            hixl_cs=hixl_cs,
+            channels=_channels(config),
             listen=_listen_address(listen) if listen else None,
             timeout=int(options.get(LLMConfig.sync_kv_timeout.key, "1000")) / 1000,
             keys=tuple(bytes.fromhex(key) for key in options.get(_LINK_KEYS, "").split()),
             transport=None if transport == "auto" else transport,
             profile=find_profile(profile, "PDKV_SIM_PROFILE") if profile else None,
             needs_local_ip=not resources,
-            # Version 1.3 of the resources selects hixl_cs, which only the hixl backend has.
-            can_link=(bool(backend) and release.has_hixl_cs) or '"1.3"' not in (resources or ""),
+            can_link=hixl_cs or not wants_cs,
         )
+
+
+def _global_config(options: Mapping[str, str], release: Release) -> Mapping[str, Any]:
+    text = options.get(LLMConfig.global_resource_config.key)
+    if not text or "global_resource_config" in release.missing_options:
+        return {}
+    try:
+        config = json.loads(text)
+    except ValueError:
+        config = None
+    if not isinstance(config, dict):
+        raise invalid(f"global_resource_config is {text!r}, but must be a JSON object")
+    return config
+
+
+def _channels(config: Mapping[str, Any]) -> int:
+    text = str(config.get(_CHANNELS_KEY, _DEFAULT_CHANNELS))
+    if not text.isdecimal() or int(text) not in UINT32[1:]:
+        raise invalid(f"{_CHANNELS_KEY} is {text}, but must be a whole number of at least 1")
+    return int(text)
 
 
 def _listen_address(text: str) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pdkv.sim import codes
-from pdkv.sim.backends import DefaultBackend, HixlBackend
+from pdkv.sim.backends import DefaultBackend, HixlBackend, backend_for
 from pdkv.sim.codes import INT32, LLMException, check_int, check_type, invalid
 from pdkv.sim.config import LLMClusterInfo, LLMRole, Settings
 from pdkv.sim.faults import Strike
@@ -50,7 +50,7 @@ class LLMDataDist:
     def init(self, options: dict[str, str]) -> None:
         if self._instance is None:
             settings = Settings.read(options)
-            backend = HixlBackend if settings.hixl else DefaultBackend
+            backend = backend_for(settings)
             self._instance = backend(self._cluster_id, settings)
             _to_finalize.add(self)
 

@@ -138,7 +138,8 @@ class Dialler:
             if peer.hixl != self._settings.hixl:
                 with self._failing_as(Status.FAILED if peer.hixl else Status.PARAM_INVALID):
                     raise PermissionError('only one end has transfer_backend="hixl"')
-            if peer.hixl and peer.listen and peer.listen != self._address:
+            exact = peer.hixl and not self._settings.hixl_cs
+            if exact and peer.listen and peer.listen != self._address:
                 raise MisdialledError(self._address, peer.listen) from PermissionError()
             routes: dict[str, _native.Route] = {}
             caches = []

@@ -4,8 +4,8 @@ import errno
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple
 
 from pdkv import _native
@@ -57,6 +57,7 @@ class Link:
         self.profile = profile
         self.has_table = self.broken = self.closed = False
         self.fragile = False  # as on hixl, where any failed read ends the link
+        self.reading: Callable[[], AbstractContextManager[None]] = nullcontext  # around each read
         self.bound = bound  # the last local cache that was registered before linking
         self.by_model = {c.entry.model_id: c for c in caches}
         self.transport = max(routes, key=TRANSPORTS.index, default="none")  # the slowest in use
@@ -98,6 +99,17 @@ class Link:
         strike: Strike | None,
     ) -> None:
         """Runs one call, which takes at least `modelled` seconds."""
+        with self.reading():
+            self._read_or_break(route, plan, timeout, modelled, strike)
+
+    def _read_or_break(
+        self,
+        route: _native.Route,
+        plan: _native.Plan,
+        timeout: float,
+        modelled: float,
+        strike: Strike | None,
+    ) -> None:
         try:
             if strike is not None:
                 self._read_with_fault(route, plan, timeout, modelled, strike)

@@ -18,6 +18,10 @@ class Npu:
     def __init__(self):
         self.calls = []
         self.current = threading.local()
+        self.chip = "Ascend910B2"
+
+    def get_device_name(self, device):
+        return self.chip
 
     def set_device(self, device):
         self.current.device = str(device)

@@ -185,6 +185,14 @@ def test_the_hosts_faults_each_have_a_fix(keep, monkeypatch):
     }
 
 
+TORCH = """
+__version__ = "2.9"
+class npu:
+    device_count = lambda: 2
+    get_device_name = lambda device: "{chip}"
+"""
+
+
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     """The files of a sound Ascend host, as Huawei's documents describe them."""
@@ -198,7 +206,7 @@ def root(tmp_path, monkeypatch):
         f"{cann}/set_env.sh": "",
         f"{cann}/aarch64-linux/ascend_toolkit_install.info": "package_name=x\nversion=8.5.RC1\n",
         "python/llm_datadist.py": "class LLMConfig: local_comm_res = ''\nLLMDataDist = None",
-        "python/torch.py": "__version__ = '2.9'\nclass npu: device_count = lambda: 2",
+        "python/torch.py": TORCH.format(chip="Ascend910B2"),
         "python/torch_npu.py": "__version__ = '2.9.1'",
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -226,6 +234,13 @@ def test_each_part_of_an_ascend_host_can_be_at_fault(root):
     (root / "etc/hccn.conf").write_text("address_0=127.0.1.0\n")
     broken = ["driver", "CANN", "llm_datadist", "torch-npu", "device 3 IP"]
     assert faults(Ascend(root).check()) == dict.fromkeys(broken, "FAIL")
+
+
+def test_an_ascend_950_needs_no_device_ips(root):
+    (root / "etc/hccn.conf").unlink()
+    assert faults(Ascend(root).check()) == {"device IPs": "FAIL"}
+    (root / "python/torch.py").write_text(TORCH.format(chip="Ascend950PR_9579"))
+    assert faults(Ascend(root).check()) == {}
 
 
 def test_a_container_that_lacks_the_environment_and_the_ips_is_told_so(root, monkeypatch):

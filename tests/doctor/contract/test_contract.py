@@ -9,7 +9,9 @@ from pdkv.doctor.subject import Subject
 from pdkv.sim.releases import RELEASES
 
 FIRST, *_, LAST = CHECKS
-BACKENDS = {"default": {}, "hixl": {"transfer_backend": "hixl"}}
+HIXL = {"transfer_backend": "hixl"}
+BACKENDS = {"default": {}, "hixl": HIXL, "hixl_cs": HIXL | {"local_comm_res": {"version": "1.3"}}}
+ABSENT = {("8.5", "hixl"), ("8.5", "hixl_cs"), ("9.0", "hixl_cs")}
 
 OK, INVALID, FAILED = Status.SUCCESS, Status.PARAM_INVALID, Status.FAILED
 UNLINKED, ALREADY = Status.NOT_YET_LINK, Status.ALREADY_LINK
@@ -19,7 +21,7 @@ RIGHT = 0  # wrong bytes
 def answers(backend):
     """What the library's own code gives at each step after the two inits, run on a CPU."""
     refused, stale = (
-        (FAILED, ALREADY) if backend == "hixl" else (Status.LINK_FAILED, Status.TIMEOUT)
+        (Status.LINK_FAILED, Status.TIMEOUT) if backend == "default" else (FAILED, ALREADY)
     )
     pulled = [OK, RIGHT]
     return {
@@ -46,7 +48,7 @@ def answers(backend):
 
 @pytest.mark.parametrize(
     ("release", "backend"),
-    [(r, b) for r in RELEASES for b in BACKENDS if (r, b) != ("8.5", "hixl")],
+    [(r, b) for r in RELEASES for b in BACKENDS if (r, b) not in ABSENT],
 )
 def test_the_simulator_answers_the_contract_as_the_library_does(monkeypatch, release, backend):
     monkeypatch.setenv("PDKV_SIM_RELEASE", release)
@@ -66,10 +68,13 @@ def test_the_real_library_keeps_the_contract(name, backend):
         pytest.skip("needs CANN and torch-npu")
     if importlib.import_module("torch_npu").npu.device_count() < 2:
         pytest.skip("needs two NPUs")
-    if backend == "hixl" and not hasattr(
+    if backend != "default" and not hasattr(
         importlib.import_module("llm_datadist").LLMConfig, "transfer_backend"
     ):
         pytest.skip("needs CANN 9.0")
+    codes = importlib.import_module("llm_datadist").LLMStatusCode
+    if backend == "hixl_cs" and not issubclass(codes, int):  # as they are from that release on
+        pytest.skip("needs CANN 9.1")
     settings = Settings(backend_options=BACKENDS[backend])
     steps = run_check(name, Subject.on_this_host(["npu:0", "npu:1"], settings))
     # Hardware may give another of the allowed answers, but it must reach every step.
