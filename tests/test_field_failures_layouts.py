@@ -78,11 +78,12 @@ def test_another_protocol_version_is_named_before_its_message_is_decoded(keep):
     assert_refused(keep(Decode()), relay.address, relay.divert(prompt.put()), "version")
 
 
-def test_the_next_release_is_understood(keep):
+def test_another_protocol_version_is_refused_though_its_messages_could_be_read(keep):
     prompt = keep(Prompt())
     relay = keep(Relay(prompt.address))
     relay.rewrite = lambda frame: b"pdkv" + struct.pack("!HH", VERSION + 1, VERSION) + frame[8:]
-    assert keep(Decode()).load(relay.divert(prompt.put())).ok
+    versions = f"{VERSION + 1} there, {VERSION} here"
+    assert_refused(keep(Decode()), relay.address, relay.divert(prompt.put()), versions)
 
 
 def test_every_layer_of_uneven_stages_is_filled(keep):
