@@ -36,7 +36,7 @@ class Probe(Engine):
     def view(self, model: int, offsets: list[int], blocks: int, page: int = PAGE) -> Status:
         """Register a tensor at each offset of the buffer."""
         tensors = [self._buffer[offset : offset + blocks * page] for offset in offsets]
-        return self._status(self._register, model, tensors, (blocks, page), blocks=True)
+        return self._status(self._register, model, tensors, (blocks, page))
 
     def fetch(self, cluster: int, src: list[int], dst: list[int], model: int = 0) -> Status:
         """From the peer's first view into one of ours."""
