@@ -16,7 +16,6 @@ find_package(Threads REQUIRED)
 add_library(dataplane STATIC
   csrc/sim/cma.cpp
   csrc/kernels/copy.cpp
-  csrc/kernels/gather.cpp
   csrc/sim/plan.cpp
   csrc/sim/second_thread.cpp
   csrc/sim/server.cpp
@@ -32,13 +31,30 @@ target_compile_options(dataplane PRIVATE -Wall -Wextra)
 set_target_properties(dataplane PROPERTIES
   CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
+add_library(pump STATIC
+  csrc/driver/sockets.cpp
+  csrc/driver/zeromq.cpp
+  csrc/pump/copier.cpp
+  csrc/pump/device_copier.cpp
+  csrc/pump/messages.cpp
+  csrc/pump/stream.cpp
+  csrc/pump/torch.cpp)
+# The two state machines are built apart, so that a change to one of them builds quickly.
+target_sources(pump PRIVATE csrc/pump/rank.cpp csrc/pump/reader.cpp)
+set_source_files_properties(csrc/pump/rank.cpp csrc/pump/reader.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(pump PUBLIC dataplane ${CMAKE_DL_LIBS})
+target_compile_options(pump PRIVATE -Wall -Wextra)
+set_target_properties(pump PROPERTIES
+  CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
 if(PDKV_TESTS)
   target_compile_options(dataplane PUBLIC -Wall -Wextra -Wshadow -Wconversion -Werror)
   add_subdirectory(tests/native)
 else()
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/driver/zeromq.cpp)
-  target_link_libraries(_native PRIVATE dataplane ${CMAKE_DL_LIBS})
+  nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/pump/bindings.cpp)
+  target_link_libraries(_native PRIVATE pump)
   install(TARGETS _native LIBRARY DESTINATION pdkv)
 endif()

@@ -10,67 +10,17 @@
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
-#include "driver/wait.h"
-#include "driver/zeromq.h"
 #include "kernels/blocks.h"
 #include "kernels/copy.h"
-#include "kernels/gather.h"
+#include "python.h"
 #include "sim/server.h"
 #include "sim/shared_memory.h"
 #include "sim/transport.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 using namespace pdkv;
 
 namespace {
-
-using u64 = uint64_t;
-using Words = std::vector<u64>;
-using Pair = std::pair<u64, u64>;
-
-class WithoutGil {
- public:
-  WithoutGil() : state_(PyEval_SaveThread()) {}
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      // An exiting interpreter ends its daemon threads by unwinding them, which would abort the
-      // process from inside a binding. Wait here for the exit instead.
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_;
-};
-
-template <class Work>
-auto without_gil(Work work) {
-  WithoutGil released;
-  return work();
-}
-
-[[noreturn]] void raise(const Error& error) {
-  if (error.code == EINVAL) throw nb::value_error(error.message.c_str());
-  if (error.code == ENOMEM) {
-    PyErr_SetString(PyExc_MemoryError, error.message.c_str());
-  } else {
-    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code, error.message.c_str()).ptr());
-  }
-  throw nb::python_error();
-}
-
-void check(const Failure& failure) {
-  if (failure) raise(*failure);
-}
-
-template <class T>
-T unwrap(Result<T> result) {
-  if (auto* error = std::get_if<Error>(&result)) raise(*error);
-  return std::move(std::get<T>(result));
-}
 
 void require(bool holds, const char* message) {
   if (!holds) throw nb::value_error(message);
@@ -92,16 +42,12 @@ struct Route {
   std::shared_ptr<Transport> transport;
 };
 
-// All of these but the wait keep the GIL.
+// All of these keep the GIL.
 void bind_driver(nb::module_& m) {
   m.def("ring", [](int eventfd) { eventfd_write(eventfd, 1); });
   m.def("post", [](nb::handle inbox, nb::handle work, int eventfd) {
     inbox.attr("append")(work);
     if (nb::len(inbox) == 1) eventfd_write(eventfd, 1);
-  });
-  m.def("wait_for_news", [](int epoll, int awake, int milliseconds) {
-    WithoutGil released;
-    return wait_for_news(epoll, std::chrono::microseconds(awake), milliseconds);
   });
   m.def("make_timer", [] {
     const int fd = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
@@ -112,23 +58,6 @@ void bind_driver(nb::module_& m) {
     const itimerspec when{{}, {time_t(nanoseconds / 1000000000), long(nanoseconds % 1000000000)}};
     if (timerfd_settime(fd, 0, &when, nullptr) < 0) raise(last_error("setting a timer"));
   });
-  nb::class_<ZeroMQ>(m, "ZeroMQ")
-      .def(nb::new_([](const char* path) { return unwrap(ZeroMQ::in(path)); }))
-      .def("send",
-           [](const ZeroMQ& zmq, u64 socket, nb::bytes peer, nb::bytes frame) {
-             check(zmq.send(pointer(socket), {peer.c_str(), peer.size()},
-                            {frame.c_str(), frame.size()}));
-           })
-      .def("receive", [](const ZeroMQ& zmq, u64 socket, int limit) {
-        std::vector<ZeroMQ::Message> messages;
-        const bool emptied = zmq.receive(pointer(socket), limit, messages);
-        nb::list found;
-        for (const auto& [first, second] : messages) {
-          found.append(nb::make_tuple(nb::bytes(first.data(), first.size()),
-                                      nb::bytes(second.data(), second.size())));
-        }
-        return std::pair(found, emptied);
-      });
 }
 
 void bind_memory(nb::module_& m) {
@@ -157,21 +86,11 @@ void bind_memory(nb::module_& m) {
       },
       "marks"_a, "blocks"_a.noconvert(), "value"_a);
   m.def("copy_kernel", [] { return kernels().front().name; });
-  m.def(
-      "copy_tokens",
-      [](bool gather, u64 staging,
-         const std::vector<std::tuple<u64, u64, u64, u64, u64, u64>>& items, const Words& blocks,
-         u64 block_size, u64 first, u64 count) {
-        require(block_size > 0 && Region{0, blocks.size() * block_size}.holds(first, count),
-                "the tokens are not all inside the blocks");
-        std::vector<TokenLayout> tensors;
-        for (const auto& [address, block, token, head, heads, width] : items) {
-          tensors.push_back({address, block, token, head, heads, width});
-        }
-        WithoutGil released;
-        copy_tokens(gather, staging, tensors, {blocks, block_size, first, count});
-      },
-      "gather"_a, "staging"_a, "items"_a, "blocks"_a, "block_size"_a, "first"_a, "count"_a);
+  m.def("sort_pairs", [](std::vector<int64_t> src, std::vector<int64_t> dst) {
+    require(src.size() == dst.size(), "the lists of blocks differ in length");
+    const uint64_t runs = sort_pairs(src, dst);
+    return std::tuple(std::move(src), std::move(dst), runs);
+  });
   m.def(
       "memcpy_blocks",
       [](const Words& sources, const Words& destinations, const Words& page_bytes,
@@ -257,6 +176,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a daemon thread may rightly hold a link at exit
   bind_driver(m);
   bind_memory(m);
+  bind_pump(m);
   bind_plans(m);
   bind_transports(m);
 }

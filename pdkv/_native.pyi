@@ -1,14 +1,17 @@
-"""The CPU data plane, built from csrc/. Whatever copies or waits releases the GIL.
+"""The pump, the control sockets and the simulator's transports, built from csrc/.
 
-Addresses and sizes are in bytes. Descriptors that are passed in stay the caller's.
+Whatever copies or waits releases the GIL. Addresses and sizes are in bytes. Descriptors that are
+passed in stay the caller's.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pdkv.cache.layout import Selection
 
 def allocate_shared(nbytes: int, populate: bool) -> NDArray[np.uint8]:
     """Zeroed, 2 MiB aligned memory that peers can map. Unless populated, it is free until used."""
@@ -28,41 +31,15 @@ def ring(eventfd: int, /) -> None:
 def post(inbox: deque[Any], work: object, eventfd: int, /) -> None:
     """Appends, and rings if the inbox was empty. No signal handler can run between the two."""
 
-def wait_for_news(epoll: int, awake_us: int, milliseconds: int, /) -> list[int]:
-    """The descriptors that have news. It polls for the first `awake_us`, yielding its core."""
-
 def make_timer() -> int:
     """A descriptor that becomes readable when the time that was last set has passed."""
 
 def set_timer(fd: int, nanoseconds: int, /) -> None: ...
-
-class ZeroMQ:
-    """Calls on the address of one of pyzmq's sockets. They keep the GIL, and never block."""
-
-    def __init__(self, path: str, /) -> None:
-        """`path` is pyzmq's compiled module."""
-
-    def send(self, socket: int, peer: bytes, frame: bytes, /) -> None: ...
-    def receive(self, socket: int, limit: int, /) -> tuple[list[tuple[bytes, bytes]], bool]:
-        """The waiting messages of two parts, and whether the socket was then found empty."""
-
 def copy_kernel() -> str:
     """The kernel chosen for this CPU: avx2, neon or portable."""
 
-def copy_tokens(
-    gather: bool,
-    staging: int,
-    items: Sequence[tuple[int, int, int, int, int, int]],
-    blocks: Sequence[int],
-    block_size: int,
-    first: int,
-    count: int,
-) -> None:
-    """Gathers tokens into staging, or scatters them from it. The caller checks the bounds.
-
-    An item is (address, block_stride, token_stride, head_stride, heads, width). Staging holds the
-    items one after another, each packed as [count, heads, width].
-    """
+def sort_pairs(src: Sequence[int], dst: Sequence[int], /) -> tuple[list[int], list[int], int]:
+    """The pairs (src[i], dst[i]) in order, and the number of runs in which both step by one."""
 
 def memcpy_blocks(
     sources: Sequence[int],
@@ -72,6 +49,177 @@ def memcpy_blocks(
     dst_blocks: Sequence[int],
 ) -> None:
     """One libc memcpy for each block of each tensor, on this thread: the benchmarks' baseline."""
+
+_Frames = list[tuple[bytes, bytes]]  # each with the peer that it is from or for
+
+class Sockets:
+    """An endpoint's two ROUTER sockets, shared with the pump. See csrc/driver/sockets.h."""
+
+    def __init__(
+        self, path: str, server: tuple[int, int], client: tuple[int, int], epoll: int, /
+    ) -> None:
+        """`path` is pyzmq's compiled module. A socket is its address and its descriptor."""
+
+    @property
+    def bell(self) -> int:
+        """The descriptor that stands for the pump's news."""
+
+    def wait(self, awake_us: int, milliseconds: int, /) -> list[int]:
+        """The descriptors that have news for Python. Only this call lets go of the GIL."""
+
+    def dial(self, address: str, name: str, options: Sequence[tuple[int, bytes]], /) -> None: ...
+    def hang_up(self, address: str, /) -> None: ...
+    def request(self, address: str, frame: bytes, /) -> None: ...
+    def reply(self, sender: bytes, frame: bytes, /) -> None: ...
+    def requests(self, unchecked: bool, /) -> _Frames: ...
+    def replies(self, unchecked: bool, /) -> _Frames: ...
+    def close(self) -> None: ...
+
+class Copier:
+    """See csrc/pump/copier.h. It works on the calling thread, until it is given one of its own.
+
+    It raises ValueError for a selection outside the cache, MemoryError for a failure that may be
+    tried again, and OSError for any other.
+    """
+
+    def copy(self, selection: Selection, offset: int, *, gather: bool) -> None: ...
+    def zero(self, selections: Iterable[Selection], /) -> None: ...
+    def digest(self, selection: Selection, /) -> bytes: ...
+    def use_thread(self) -> None:
+        """From now on, its work waits for the thread that calls `serve`."""
+
+    def serve(self) -> None:
+        """Does that work until `close`."""
+
+    def close(self) -> None: ...
+
+_Places = Sequence[tuple[int, ...]]  # as in pdkv/pump/places.py
+_Memory = tuple[int, int, object, object | None]  # as in pdkv/pump/device.py
+
+def host_copier(cache: _Places, staging: int, staging_bytes: int, /) -> Copier: ...
+def digest_piece_bytes(cache: _Places, /) -> int: ...
+def device_copier(
+    *,
+    path: str,
+    cache: _Places,
+    allocations: Sequence[_Memory],
+    staging: _Memory,
+    zeroes: _Memory,
+    piece: _Memory,
+    scratch: _Memory,
+    scratch_longs: object,
+    index: object,
+    host_index: object,
+    host_numbers: tuple[int, int],
+    stream_wait: tuple[int, int],
+    window: int,
+) -> Copier:
+    """See csrc/pump/device_copier.h. It takes over the tensors' handles."""
+
+class Read:
+    call: int
+    cluster: int
+    waves: list[int]
+    there: int
+    here: int
+    units: int
+    unit: int
+
+class WaveEnd:
+    wave: int
+    code: int
+    message: str
+    call_failed: bool
+    unsettled: bool
+    touched: bool
+    calls: int
+    nbytes: int
+    queued: float
+    staging: float
+    timed_bytes: int
+    timed_seconds: float
+
+class Work:
+    number: int
+    link: int
+    copy: bool
+    seconds: float
+
+@type_check_only
+class Half:
+    """Either half of the pump. csrc/pump/rank.h and reader.h say what each call means.
+
+    They all keep the GIL. A `Stepped` half has no thread and no clock, for simulations.
+    """
+
+    def staging_used(self) -> int: ...
+    def fault(self) -> str | None: ...
+    def running(self) -> list[Work]: ...
+
+@type_check_only
+class RankHalf(Half):
+    def forget(self, reader: int, /) -> None: ...
+    def retire(self) -> None: ...
+
+@type_check_only
+class ReaderHalf(Half):
+    def open_link(
+        self,
+        link: int,
+        *,
+        cluster: int,
+        address: str,
+        staging_bytes: int,
+        page_bytes: int,
+        siblings: int,
+    ) -> None: ...
+    def close_link(self, link: int, /) -> None: ...
+    def resume_link(self, link: int, /) -> None: ...
+    def forget_link(self, link: int, /) -> None: ...
+    def start_direct(
+        self, link: int, wave: int, nbytes: int, shape: int, call_bytes: int, overlaps: bool, /
+    ) -> None: ...
+    def start_staged(
+        self,
+        link: int,
+        wave: int,
+        theirs: Selection,
+        mine: Selection,
+        range_bytes: int,
+        overlaps: bool,
+        /,
+    ) -> None: ...
+    def stop(self, link: int, wave: int, /) -> None: ...
+    def take_ends(self) -> list[WaveEnd]: ...
+    def has_ends(self) -> bool: ...
+    def can_read(self) -> bool: ...
+    def touched(self, link: int, wave: int, /) -> bool: ...
+    def room(self) -> int: ...
+
+class RankPump(RankHalf):
+    def __init__(self, copier: Copier, cluster: int, area: tuple[int, int], /) -> None:
+        """`area` is the staging area's bytes, and those of one page."""
+
+    def attach(self, sockets: Sockets, /) -> None: ...
+    def close(self) -> None: ...
+
+class ReaderPump(ReaderHalf):
+    def __init__(
+        self,
+        copier: Copier,
+        cluster: int,
+        area: tuple[int, int],
+        call_timeout: float,
+        most_links: int,
+        /,
+    ) -> None: ...
+    def attach(self, sockets: Sockets, /) -> None: ...
+    def close(self) -> None: ...
+    def take_read(self) -> Read | None:
+        """If there is more for Python to do, it rings the bell for another thread."""
+
+    def finish_read(self, call: int, code: int, message: bytes, unsettled: bool, /) -> Read | None:
+        """Gives the next read as `take_read` does. With none, the caller must look for ends."""
 
 class Tensors:
     def __init__(self, addresses: Sequence[int], size: int, /) -> None: ...

@@ -1,46 +1,52 @@
 #include "driver/zeromq.h"
 
-#include <dlfcn.h>
+#include "kernels/symbols.h"
 
 namespace pdkv {
 namespace {
 
 // These belong to ZeroMQ's ABI.
 constexpr int kDontWait = 1, kSendMore = 2;
-struct alignas(8) Part {
+struct alignas(8) MessagePart {
   char opaque[64];
 };
 
-template <class Function>
-bool find(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
-  return function != nullptr;
+template <class Call>
+Failure despite_signals(const char* doing, Call call) {
+  while (call() < 0) {
+    if (errno != EINTR) return last_error(doing);
+  }
+  return {};
 }
 
 }  // namespace
 
 Result<ZeroMQ> ZeroMQ::in(const char* path) {
-  void* library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+  const Symbols symbols(path);
   ZeroMQ zmq;
-  if (library && find(library, "zmq_send", zmq.send_) && find(library, "zmq_msg_init", zmq.init_) &&
-      find(library, "zmq_msg_recv", zmq.receive_) && find(library, "zmq_msg_data", zmq.data_) &&
-      find(library, "zmq_msg_more", zmq.more_) && find(library, "zmq_msg_close", zmq.close_)) {
+  if (symbols.find("zmq_send", zmq.send_) && symbols.find("zmq_msg_init", zmq.init_) &&
+      symbols.find("zmq_msg_recv", zmq.receive_) && symbols.find("zmq_msg_data", zmq.data_) &&
+      symbols.find("zmq_msg_more", zmq.more_) && symbols.find("zmq_msg_close", zmq.close_) &&
+      symbols.find("zmq_setsockopt", zmq.set_option_) &&
+      symbols.find("zmq_connect", zmq.connect_) &&
+      symbols.find("zmq_disconnect", zmq.disconnect_)) {
     return zmq;
   }
   return Error{ENOENT, std::string("ZeroMQ's functions are not in ") + path};
 }
 
 Failure ZeroMQ::send(void* socket, std::string_view peer, std::string_view frame) const {
-  for (const auto& [part, flags] : {std::pair(peer, kSendMore), std::pair(frame, 0)}) {
-    while (send_(socket, part.data(), part.size(), flags | kDontWait) < 0) {
-      if (errno != EINTR) return last_error("sending a control frame");
-    }
-  }
-  return {};
+  const auto send_part = [&](std::string_view part, int flags) {
+    return despite_signals("sending a control frame", [&] {
+      return send_(socket, part.data(), part.size(), flags | kDontWait);
+    });
+  };
+  if (Failure failure = send_part(peer, kSendMore)) return failure;
+  return send_part(frame, 0);
 }
 
 std::optional<std::string> ZeroMQ::receive_part(void* socket, bool& more) const {
-  Part part;
+  MessagePart part;
   init_(&part);
   int size = 0;
   do {
@@ -53,16 +59,28 @@ std::optional<std::string> ZeroMQ::receive_part(void* socket, bool& more) const 
   return bytes;
 }
 
-bool ZeroMQ::receive(void* socket, int limit, std::vector<Message>& messages) const {
-  for (bool more = false; limit > 0; --limit) {
+std::optional<ZeroMQ::Message> ZeroMQ::receive(void* socket) const {
+  for (bool more = false;;) {
     auto first = receive_part(socket, more);
-    if (!first) return true;
+    if (!first) return {};
     if (!more) continue;
     auto second = receive_part(socket, more);
-    if (second && !more) messages.emplace_back(std::move(*first), std::move(*second));
+    if (second && !more) return Message(std::move(*first), std::move(*second));
     while (more) receive_part(socket, more);
   }
-  return false;
+}
+
+Failure ZeroMQ::set_option(void* socket, int option, std::string_view value) const {
+  return despite_signals("setting a socket's option",
+                         [&] { return set_option_(socket, option, value.data(), value.size()); });
+}
+
+Failure ZeroMQ::connect(void* socket, const std::string& endpoint) const {
+  return despite_signals("dialling", [&] { return connect_(socket, endpoint.c_str()); });
+}
+
+Failure ZeroMQ::disconnect(void* socket, const std::string& endpoint) const {
+  return despite_signals("hanging up", [&] { return disconnect_(socket, endpoint.c_str()); });
 }
 
 }  // namespace pdkv

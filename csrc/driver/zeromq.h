@@ -1,12 +1,11 @@
-// Calls on pyzmq's sockets that never block. pyzmq lets go of the GIL for each, and beside a busy
-// thread it then waits to get it back: several times for one message.
+// Calls on pyzmq's sockets that never block, and need no GIL. pyzmq lets go of the GIL for each of
+// its own, and beside a busy thread it then waits to get it back: several times for one message.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "kernels/system.h"
 
@@ -22,9 +21,12 @@ class ZeroMQ {
   // Sends a message of two parts. If the peer's queue is full, it is dropped.
   Failure send(void* socket, std::string_view peer, std::string_view frame) const;
 
-  // Adds waiting messages of two parts and drops any other, up to `limit` in all. Gives whether
-  // the socket was then found empty.
-  bool receive(void* socket, int limit, std::vector<Message>& messages) const;
+  // The next waiting message of two parts. Any other is dropped.
+  std::optional<Message> receive(void* socket) const;
+
+  Failure set_option(void* socket, int option, std::string_view value) const;
+  Failure connect(void* socket, const std::string& endpoint) const;
+  Failure disconnect(void* socket, const std::string& endpoint) const;
 
  private:
   std::optional<std::string> receive_part(void* socket, bool& more) const;
@@ -35,6 +37,9 @@ class ZeroMQ {
   void* (*data_)(void*) = nullptr;
   int (*more_)(const void*) = nullptr;
   int (*close_)(void*) = nullptr;
+  int (*set_option_)(void*, int, const void*, size_t) = nullptr;
+  int (*connect_)(void*, const char*) = nullptr;
+  int (*disconnect_)(void*, const char*) = nullptr;
 };
 
 }  // namespace pdkv

@@ -15,11 +15,11 @@ from pdkv.core.node import Node, State
 from pdkv.driver import forks
 from pdkv.driver.executor import Executor
 from pdkv.driver.loop import Loop
-from pdkv.driver.resources import naming_refusals
 from pdkv.driver.workers import Worker
 from pdkv.identity import parse_identity
 from pdkv.parse import invalid, parse_address, parse_seconds
 from pdkv.refusals import TicketError
+from pdkv.resources import naming_refusals
 from pdkv.settings import Settings
 from pdkv.status import Status
 
@@ -31,7 +31,9 @@ class Agent:
 
     _role: str
 
-    def _start(self, settings: dict[str, Any], then: Callable[[], object]) -> None:
+    def _start(
+        self, settings: dict[str, Any], then: Callable[[], object], device: str = "cpu"
+    ) -> None:
         self._settings = Settings.load(**settings)
         self._ticket_keys = [derive(secret).ticket for secret in self._settings.secret]
         self._cache: KVCache | None = None
@@ -39,10 +41,10 @@ class Agent:
         self._started = False
         # Starting, sleeping, waking and closing have many steps. On a thread of their own they
         # come one at a time, and no signal stops one halfway.
-        self._life = Worker(f"pdkv-{self._role}-life")
+        self._life = Worker(f"pdkv-{self._role}-life", device)
 
         def start() -> None:
-            self._loop = Loop(self._settings, self._role)
+            self._loop = Loop(self._settings, self._role, device=device)
             self._node, self._started = self._loop.node, True
             self._node.about |= {"version": pdkv.__version__, "weights": None}
             with contextlib.suppress(errors.InvalidArgumentError):  # the file may come later
@@ -80,7 +82,7 @@ class Agent:
         self._loop.ask(lambda: self._install(self._node, executor))
 
     def _install(self, node: Node, executor: Executor) -> None:
-        node.start_rank(executor.rank_info(node.address))
+        node.start_rank(executor.rank_info(node.address), executor.rank_pump(self._loop.sockets))
 
     def _watch_ranks(self, addresses: Iterable[str]) -> None:
         given = self._addresses(addresses)
@@ -212,6 +214,11 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at {self.address}, {self._node.state.value}>"
+
+
+def device_of(cache: object) -> str:
+    """Anything that is not a cache is refused later, by name."""
+    return cache.device if isinstance(cache, KVCache) else "cpu"
 
 
 def parse_event(name: str, event: object) -> object:

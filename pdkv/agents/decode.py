@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pdkv import _native, refusals
-from pdkv.agents.agent import parse_event
+from pdkv.agents.agent import device_of, parse_event
 from pdkv.agents.holder import OTHER_PROMPT, Holding
 from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache
@@ -41,7 +41,7 @@ class DecodeAgent(Holding):
     _role = "decode"
 
     def __init__(self, cache: KVCache, **settings: Any) -> None:
-        self._callbacks = Worker("pdkv-callbacks")
+        self._callbacks = Worker("pdkv-callbacks", device_of(cache))
         self._attempts = itertools.count()
 
         def start() -> None:
@@ -53,10 +53,10 @@ class DecodeAgent(Holding):
             # The blocks that a running pull may write to, in each pool of memory in turn.
             self._busy = bytearray(self._most_blocks * len(groups))
 
-        self._start(settings, start)
+        self._start(settings, start, device_of(cache))
 
     def _install(self, node: Node, executor: Executor) -> None:
-        node.start_puller(executor.puller_config())
+        node.start_puller(executor.puller_config(self._loop.sockets))
 
     @property
     def _puller(self) -> Puller:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pdkv.agents.agent import Agent, parse_event
+from pdkv.agents.agent import Agent, device_of, parse_event
 from pdkv.agents.ledger import Ledger
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Tables
@@ -26,7 +26,7 @@ class PromptRank(Agent):
     _role = "rank"
 
     def __init__(self, cache: KVCache, **settings: Any) -> None:
-        self._start(settings, lambda: self._open_device(cache))
+        self._start(settings, lambda: self._open_device(cache), device_of(cache))
 
 
 class PromptAgent(Agent):
@@ -44,7 +44,7 @@ class PromptAgent(Agent):
             self._keep_desk()
             self._open_device(cache)
 
-        self._start(settings, start)
+        self._start(settings, start, device_of(cache))
 
     @classmethod
     def for_ranks(cls, addresses: Iterable[str], **settings: Any) -> "PromptAgent":

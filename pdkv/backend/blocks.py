@@ -60,9 +60,10 @@ class RegisteredBlocks:
         self,
         cluster: int,
         calls: Iterable[tuple[int, range, int, range, Units]],
-        pairs: Sequence[tuple[int, int]],
+        src_entries: list[int],
+        dst_entries: list[int],
     ) -> None:
-        blocks = tuple(zip(*pairs, strict=True))
+        blocks = src_entries, dst_entries
         for src_group, src_pages, dst_group, dst_pages, units in calls:
             key, view = self._key(cluster, src_group), self._view(dst_group, units.nbytes)
             runs = (_ENTRIES_PER_CALL - len(self._groups[dst_group].addresses)) // 2

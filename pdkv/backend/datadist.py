@@ -36,10 +36,13 @@ def outcome_of_error(error: BaseException) -> Outcome:
 
 
 class DataDist:
-    """Its calls block, and raise what the library raises. The core decides when to make them."""
+    """Its calls block, and raise what the library raises. The core decides when to make them.
+
+    `staging` is the staging area's bytes.
+    """
 
     def __init__(
-        self, cache: KVCache, settings: Settings, cluster: int, staging: AreaSize, *, serves: bool
+        self, cache: KVCache, settings: Settings, cluster: int, staging: Any, *, serves: bool
     ) -> None:
         self._library = library = loading.load(settings.backend, cache.device)
         if getattr(library.LLMDataDist, "llm_engine_instance", None) is not None:
@@ -88,9 +91,11 @@ class DataDist:
         try:  # all that peers read, before any link: they copy our table only once
             self._manager = self._instance.cache_manager
             self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
-            if staging.nbytes:
+            if len(staging):
                 device = None if cache.device == "cpu" else cache.device
-                self.staging = RegisteredStaging(self, device, staging.nbytes, staging.page_bytes)
+                size = AreaSize.of(settings.staging_bytes)
+                pages = (plane.page_bytes for plane in cache._layout.planes)
+                self.staging = RegisteredStaging(self, device, staging, size, pages)
         except Exception as error:
             self.close()
             raise _failure("register the cache", error) from error

@@ -30,10 +30,8 @@ _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
 # perhaps after the address has been dialled again.
 _CLOSED, _RETRIED = int(zmq.EVENT_CLOSED), int(zmq.EVENT_CONNECT_RETRIED)
 _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
-_FRAMES_PER_TURN = 256  # so that a flood cannot starve the timers
 
 _Socket = zmq.Socket[bytes]
-_zeromq = _native.ZeroMQ(inspect.getfile(zmq.backend.Socket))
 
 
 class Receiver(Protocol):
@@ -45,7 +43,6 @@ class Receiver(Protocol):
 
 @dataclass
 class _Dialled:
-    name: bytes  # by which our socket knows it
     key: int
     unanswered: list[bytes] | None  # kept until the handshake, to send again under the next key
     closed: bool = False
@@ -56,16 +53,20 @@ class Endpoint:
 
     A socket's descriptor only says that it may have news, and any call on the socket can swallow
     that sign. So after either a socket stays unchecked, until it has been found empty.
+
+    From `start` on, the two that carry frames are shared with the pump, through `sockets`.
     """
+
+    sockets: _native.Sockets
 
     def __init__(self, keys: Sequence[Keys]) -> None:
         self._keys = keys
         self._dialled: dict[str, _Dialled] = {}
-        self._addresses: dict[bytes, str] = {}
         self._names = itertools.count()
         self._requests: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         self._replies: dict[bytes, list[tuple[int, Any]]] = defaultdict(list)
         self._context = zmq.Context()
+        self._started = False
         try:
             self._open_sockets(keys)
         except BaseException:
@@ -114,6 +115,23 @@ class Endpoint:
             "choose another in listen=, or port 0 for any"
         )
 
+    @property
+    def own_descriptors(self) -> list[int]:
+        """Those that `start` does not add to the epoll."""
+        shared = self._server, self._client
+        return [number for number, socket in self.descriptors.items() if socket not in shared]
+
+    def start(self, epoll: int) -> None:
+        """After `listen`. Whoever drives it then waits with `sockets.wait`, on this epoll."""
+        server, client = self._server, self._client
+        self.sockets = _native.Sockets(
+            inspect.getfile(zmq.backend.Socket),
+            (server.underlying, server.fileno()),
+            (client.underlying, client.fileno()),
+            epoll,
+        )
+        self._started = True
+
     def send(self, address: str, number: int, request: Request) -> None:
         self._requests[address].append((number, request))
 
@@ -127,47 +145,49 @@ class Endpoint:
             for frame in framing.frames(batch):
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
-                self._send(self._client, peer.name, frame)
+                self._request(address, frame)
         self._requests.clear()
         for sender, batch in self._replies.items():
             for frame in framing.frames(batch):
-                self._send(self._server, sender, frame)
+                self._reply(sender, frame)
         self._replies.clear()
 
-    def _send(self, socket: _Socket, peer: bytes, frame: bytes) -> None:
-        self._unchecked.add(socket)
-        _zeromq.send(socket.underlying, peer, frame)
+    def _request(self, address: str, frame: bytes) -> None:
+        self._unchecked.add(self._client)
+        self.sockets.request(address, frame)
+
+    def _reply(self, sender: bytes, frame: bytes) -> None:
+        self._unchecked.add(self._server)
+        self.sockets.reply(sender, frame)
 
     def _dial(self, address: str, key: int) -> _Dialled:
-        name = b"%d" % next(self._names)
+        options: list[tuple[int, bytes]] = []
         if self._keys:
-            self._client.curve_serverkey = self._keys[key].server_public
-            self._client.curve_publickey = self._keys[key].client_public
-            self._client.curve_secretkey = self._keys[key].client_secret
-        self._client.setsockopt(zmq.CONNECT_ROUTING_ID, name)
-        self._client.connect(f"tcp://{address}")
-        self._addresses[name] = address
-        peer = self._dialled[address] = _Dialled(name, key, [])
+            options = [
+                (zmq.CURVE_SERVERKEY, self._keys[key].server_public),
+                (zmq.CURVE_PUBLICKEY, self._keys[key].client_public),
+                (zmq.CURVE_SECRETKEY, self._keys[key].client_secret),
+            ]
+        self._unchecked.add(self._client)
+        self.sockets.dial(address, str(next(self._names)), options)
+        peer = self._dialled[address] = _Dialled(key, [])
         return peer
 
     def hang_up(self, address: str) -> None:
-        if peer := self._dialled.pop(address, None):
-            del self._addresses[peer.name]
+        if self._dialled.pop(address, None):
             self._unchecked.add(self._client)
-            try:
-                self._client.disconnect(f"tcp://{address}")
-            except zmq.ZMQError as error:
-                if error.errno != errno.ENOENT:  # a failed handshake ends the connection by itself
-                    raise
+            self.sockets.hang_up(address)
 
     def busy(self) -> bool:
         """Whether anything is left to flush or to receive. No descriptor would say so."""
         return bool(self._requests or self._replies or self._unchecked)
 
-    def _read(self, socket: _Socket) -> list[tuple[bytes, bytes]]:
-        found, emptied = _zeromq.receive(socket.underlying, _FRAMES_PER_TURN)
-        (self._unchecked.discard if emptied else self._unchecked.add)(socket)
-        return found
+    def _read_events(self) -> list[list[bytes]]:
+        self._unchecked.discard(self._monitor)
+        events = []
+        while self._monitor.poll(0):
+            events.append(self._monitor.recv_multipart())
+        return events
 
     def receive(self, descriptors: Iterable[int], receiver: Receiver) -> None:
         """`descriptors` have become readable. Those that are not ours are ignored."""
@@ -176,14 +196,15 @@ class Endpoint:
             if descriptor in self.descriptors:
                 unchecked.add(self.descriptors[descriptor])
         # Connection events are read before replies and handled after: a peer may answer and close.
-        events = self._read(self._monitor) if self._monitor in unchecked else ()
-        if events or self._client in unchecked:
-            for sender, frame in self._read(self._client):
-                if address := self._addresses.get(sender):
-                    self._on_replies(address, frame, receiver)
-        if self._server in unchecked:
-            for sender, frame in self._read(self._server):
-                self._on_requests(sender, frame, receiver)
+        events = self._read_events() if self._monitor in unchecked else ()
+        replies = self.sockets.replies(bool(events) or self._client in unchecked)
+        requests = self.sockets.requests(self._server in unchecked)
+        unchecked.discard(self._client)
+        unchecked.discard(self._server)
+        for address, frame in replies:
+            self._on_replies(address.decode(), frame, receiver)
+        for sender, frame in requests:
+            self._on_requests(sender, frame, receiver)
         if events:
             self._on_events(events, receiver)
         if self._keys and self._authenticator in unchecked:
@@ -191,7 +212,7 @@ class Endpoint:
             while self._authenticator.poll(0):
                 self._admit()
 
-    def _on_events(self, events: Iterable[tuple[bytes, bytes]], receiver: Receiver) -> None:
+    def _on_events(self, events: Iterable[list[bytes]], receiver: Receiver) -> None:
         failed: set[str] = set()  # the events that follow a failure are about the old connection
         for event, endpoint in events:
             address = endpoint.decode().removeprefix("tcp://")
@@ -221,7 +242,7 @@ class Endpoint:
             requests = framing.decode_requests(frame)
         except VersionError as error:
             receiver.on_other_version(str(error))
-            self._send(self._server, sender, framing.encode([]))  # our header tells them why
+            self._reply(sender, framing.encode([]))  # our header tells them why
         except MalformedFrameError as error:
             log.debug("dropped a control frame: %r", error)
         else:
@@ -242,7 +263,7 @@ class Endpoint:
             again = self._dial(address, peer.key + 1)
             again.unanswered = peer.unanswered
             for frame in peer.unanswered:
-                self._send(self._client, again.name, frame)
+                self._request(address, frame)
             return
         else:
             cause = messages.OTHER_SECRET
@@ -259,6 +280,8 @@ class Endpoint:
     def close(self) -> None:
         if self._context.closed:
             return
+        if self._started:
+            self.sockets.close()
         self._server.setsockopt(zmq.LINGER, 100)  # the last replies
         self._client.disable_monitor()
         self._context.destroy()

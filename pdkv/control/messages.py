@@ -13,8 +13,6 @@ from pdkv.parse import MAX_NAME, WireAddress
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
 
-RANGE_HEARTBEAT = 0.02  # seconds between the Heartbeats of a reader that holds a staging range
-
 MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
 OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
 
@@ -176,24 +174,6 @@ class Detach(_Message, frozen=True):
     generation: int
 
 
-class Stage(_Message, frozen=True):
-    """To a rank: gather this into staging, leased for `lease` seconds. Answered with Staged."""
-
-    cluster: int
-    reader: _ClusterId
-    selection: Selection
-    patience: _Seconds
-    lease: _Seconds
-    siblings: Annotated[int, Meta(ge=1)] = 1  # the ranks of my engine that read from you
-
-
-class Unstage(_Message, frozen=True):
-    """To a rank: was this range mine without a break? It is free from now on."""
-
-    cluster: int
-    generation: int
-
-
 class Digest(_Message, frozen=True):
     """To a rank: what is the digest of these tokens? Answered with Digested."""
 
@@ -255,14 +235,6 @@ class NotReady(_Message, frozen=True):
     growing: bool = False
 
 
-class Staged(_Message, frozen=True):
-    """The range at `offset` of the staging area holds what was asked for."""
-
-    generation: int
-    offset: _Count
-    share: _Count  # the bytes that this reader should hold at most, from now on
-
-
 class Attached(_Message, frozen=True):
     """Yes, and up to `ahead` other readers are linking to this rank."""
 
@@ -274,20 +246,10 @@ class Digested(_Message, frozen=True):
 
 
 DeskRequest = Claim | Confirm | Release | Hold | Discard
-RankRequest = Attach | Heartbeat | Detach | Stage | Unstage | Digest
+RankRequest = Attach | Heartbeat | Detach | Digest
 Request = Hello | Inspect | Drain | Mismatch | Find | Deliver | DeskRequest | RankRequest
 Reply = (
-    Done
-    | Refusal
-    | Welcome
-    | Report
-    | Draining
-    | Found
-    | Claimed
-    | NotReady
-    | Staged
-    | Attached
-    | Digested
+    Done | Refusal | Welcome | Report | Draining | Found | Claimed | NotReady | Attached | Digested
 )
 
 DONE = Done()

@@ -23,17 +23,22 @@ def is_about_a_peer(health: Health) -> bool:
 
 def gravest(
     runtime: Runtime,
+    pump_work: list[tuple[str, float]],
     roster: Roster | None,
     desk_retired: bool,
     peers: Peers | None,
     mismatches: Mismatches,
 ) -> Health:
     """What is wrong with a peer never hides what is wrong here."""
-    found = [*_own(runtime, roster, desk_retired), *_of_peers(peers, mismatches)]
+    found = [
+        *_of_ranks(roster, desk_retired),
+        *_of_calls(runtime, pump_work),
+        *_of_peers(peers, mismatches),
+    ]
     return min(found, key=is_about_a_peer, default=Health())
 
 
-def _own(runtime: Runtime, roster: Roster | None, desk_retired: bool) -> Iterator[Health]:
+def _of_ranks(roster: Roster | None, desk_retired: bool) -> Iterator[Health]:
     if roster and (roster.missing or desk_retired):
         names = ", ".join(roster.missing) or "a rank that has restarted"
         dead = [at for at, report in roster.reports.items() if report.health.reason == "dead"]
@@ -44,9 +49,13 @@ def _own(runtime: Runtime, roster: Roster | None, desk_retired: bool) -> Iterato
             message = f"rank at {address}: {health.message}"
             yield Health(health.reason, message, health.details | {"rank": address})
 
+
+def _of_calls(runtime: Runtime, pump_work: list[tuple[str, float]]) -> Iterator[Health]:
+    calls = [(call, age, 0.0) for call, age in pump_work]
     for job, started, _ in runtime.jobs.running.values():
-        age, call = runtime.now - started, type(job).__name__
-        allowed = job.timeout if isinstance(job, LinkClusters) else 0
+        allowed = job.timeout if isinstance(job, LinkClusters) else 0.0
+        calls.append((type(job).__name__, runtime.now - started, allowed))
+    for call, age, allowed in calls:
         if age > allowed + _STUCK_CALLS * runtime.policy.call_timeout:
             message = f"{call} has run for {age:.1f} s"
             yield Health("stuck_worker", message, {"call": call, "seconds": round(age, 3)})

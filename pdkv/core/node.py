@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pdkv import refusals
 from pdkv.control import messages
@@ -26,6 +26,9 @@ from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
 
+if TYPE_CHECKING:
+    from pdkv import _native
+
 CLOSED = Outcome(Status.ENGINE_FINALIZED, "the agent was closed")
 _ASLEEP = Outcome(Status.LINK_BUSY, "the agent was put to sleep")
 
@@ -38,8 +41,9 @@ class State(Enum):
 
 
 class Node:
-    """To drive one: set `runtime.now`, deliver events, `runtime.run()`, then carry out and clear
-    `runtime.outputs`. Run it again by `runtime.next_due()`.
+    """To drive one: set `runtime.now`, deliver events, `hear_pumps()`, `runtime.run()`, then
+    carry out and clear `runtime.outputs`. Run it again by `runtime.next_due()`, or when a pump has
+    news.
 
     A role is made by starting parts: a rank and a desk, a rank alone, a desk over a roster, a
     puller, or none but the holds.
@@ -67,8 +71,8 @@ class Node:
         self._retiring: Signal[None] = runtime.resolved(None)
         runtime.dead.then(self._on_death)
 
-    def start_rank(self, info: RankInfo) -> None:
-        self.rank = Rank(self.runtime, info, Links(self.runtime, info.cluster))
+    def start_rank(self, info: RankInfo, pump: "_native.RankHalf") -> None:
+        self.rank = Rank(self.runtime, info, Links(self.runtime, info.cluster), pump)
         if self._open_desk:
             self.desk = self._open_desk([info])
 
@@ -116,6 +120,12 @@ class Node:
         """Enter the offers that callers have made. Their tickets may already be out."""
         while self.arrivals:
             self.arrivals.popleft()()
+
+    def hear_pumps(self) -> None:
+        if self.puller:
+            self.puller.pumping.take_ends()
+        if self.rank:
+            self.rank.check_pump()
 
     def on_request(self, sender: bytes, number: int, request: Request) -> None:
         self.catch_up()
@@ -243,7 +253,16 @@ class Node:
             return DRAINING
         retired = bool(self.desk and self.desk.retired)
         peers = self.puller.peers if self.puller else None
-        return health.gravest(self.runtime, self.roster, retired, peers, self.mismatches)
+        return health.gravest(
+            self.runtime, self._pump_work(), self.roster, retired, peers, self.mismatches
+        )
+
+    def _pump_work(self) -> list[tuple[str, float]]:
+        """The name and the age of each call and copy that a pump is running."""
+        work = [("Gather", each.seconds) for each in self.rank.pump.running()] if self.rank else []
+        for each in self.puller.pumping.native.running() if self.puller else ():
+            work.append(("Scatter" if each.copy else "ReadBlocks", each.seconds))
+        return work
 
     def stats(self) -> dict[str, Any]:
         stats = {"role": self.role, "address": self.address, "state": self.state.value}

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from pdkv.backend.library import select_device
-from pdkv.cache.copier import copier_for
-from pdkv.cache.digest import Digester
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
 from pdkv.cache.memory import allocate_bytes, torch_for
@@ -18,6 +16,7 @@ from pdkv.doctor.findings import Answer
 from pdkv.doctor.library import Bytes, read, write
 from pdkv.doctor.probe import noise
 from pdkv.doctor.subject import Place
+from pdkv.pump.copier import Copier
 
 _LAYERS = 4
 _SHAPE = 128, 2, 128, 1, 256  # blocks, K and V, tokens, heads, bytes
@@ -37,11 +36,12 @@ class Device:
         self.expected: Bytes = noise(1, _LAYERS * int(np.prod(_SHAPE))).reshape(_LAYERS, *_SHAPE)
         self.layers = [self._holding(content) for content in self.expected]
         cache = KVCache([(each[:, 0], each[:, 1]) for each in self.layers], block_size=_SHAPE[2])
-        self.layout, self.copier = cache._layout, copier_for(cache)
+        self.layout = cache._layout
         (cuts,) = self.layout.whole_tensors.values()
         self.blocks = np.random.default_rng().permutation(range(1, _SHAPE[0], 2)).tolist()
         self.selection = Selection(cuts, self.blocks, 0, len(self.blocks) * _SHAPE[2])
         self.staging = allocate_bytes(self.selection.nbytes(self.layout), self._npu)
+        self.copier = Copier(cache, self.staging)
 
     def _holding(self, content: Bytes) -> Any:
         tensor = allocate_bytes(content.size, self._npu).reshape(content.shape)
@@ -51,11 +51,11 @@ class Device:
     def copy_round(self) -> float:
         """Out to staging and back, with zeroing between. Gives the GB/s of the two copies."""
         started = time.perf_counter()
-        self.copier.copy(self.selection, self.staging, gather=True)
+        self.copier.copy(self.selection, 0, gather=True)
         seconds = time.perf_counter() - started
-        self.copier.zero(Selection(self.selection.cuts, self.blocks, 0, _SHAPE[2]))
+        self.copier.zero([self.selection])
         started = time.perf_counter()
-        self.copier.copy(self.selection, self.staging, gather=False)
+        self.copier.copy(self.selection, 0, gather=False)
         return 2 * len(self.staging) / (seconds + time.perf_counter() - started) / 1e9
 
     def count_in(self, blocks: slice) -> None:
@@ -120,7 +120,7 @@ def the_copier_beside_a_writing_stream(device: Device) -> Answer:
 
 def a_digest_sees_one_wrong_bit(device: Device) -> Answer:
     """A sound link never shows that `verify` can fail, so this spoils the bytes itself."""
-    digester, random = Digester(device.layout, device.copier), np.random.default_rng()
+    digester, random = device.copier, np.random.default_rng()
     right, missed = digester.digest(device.selection), 0
     bits = range(32)  # each of the word that the digest multiplies
     for bit in bits:

@@ -11,6 +11,9 @@ import pdkv
 from pdkv import _native, sim
 from pdkv.doctor.findings import Finding
 from pdkv.parse import is_loopback
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import Cut, Selection
+from pdkv.pump.places import host_copier
 from pdkv.settings import Settings
 
 _SHORTEST_SECRET = 16
@@ -35,10 +38,10 @@ def check_host(settings: Settings, warnings: Iterable[str]) -> Iterator[Finding]
 
 
 def _native_module() -> Finding:
-    blocks = np.arange(4 * 4096, dtype=np.uint32).reshape(4, -1)
-    copied, size = np.zeros_like(blocks[:2]), blocks[0].nbytes
-    item = blocks.ctypes.data, size, size, size, 1, size
-    _native.copy_tokens(True, copied.ctypes.data, [item], [3, 1], 1, 0, 2)
+    blocks = np.arange(4 * 4096, dtype=np.uint32).reshape(4, 1, -1)
+    copied = np.zeros_like(blocks[:2])
+    copier = host_copier(KVCache([blocks], block_size=1), copied.reshape(-1).view(np.uint8))
+    copier.copy(Selection((Cut(0, 0, 1),), [3, 1], 0, 2), 0, gather=True)
     kernel = f"the {_native.copy_kernel()} kernel"
     if np.array_equal(copied, blocks[[3, 1]]):
         return Finding("ok", "native module", f"{kernel} gathers the right bytes")

@@ -2,16 +2,18 @@
 
 import contextlib
 import socket
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
 from typing import Any
 
+from pdkv.backend.datadist import outcome_of_error
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control import framing, messages
 from pdkv.control.messages import Attach, Detach, Hello, Inspect, RankInfo, Report, Welcome
 from pdkv.core.planning.checks import IncompatibleError, check_engines
 from pdkv.core.planning.cost import loss
-from pdkv.core.runtime.effects import Job, JobResult, LinkClusters, Measure, UnlinkClusters
+from pdkv.core.runtime.effects import JobResult, LinkClusters, UnlinkClusters
 from pdkv.doctor.findings import Finding
 from pdkv.driver.client import ControlClient
 from pdkv.driver.executor import Executor
@@ -19,7 +21,7 @@ from pdkv.driver.workers import Worker
 from pdkv.errors import PdkvError
 from pdkv.parse import Address, parse_address
 from pdkv.settings import Settings
-from pdkv.status import Outcome, Status
+from pdkv.status import OK, Outcome, Status
 
 _ZEROMQ_GREETING = b"\xff"
 _TYPICAL_READ = 32 << 10
@@ -169,32 +171,41 @@ class _Peer:
         policy = self._settings.policy
         patience = policy._link_seconds + self._timeout
         running = futures.Future[JobResult]()
+        library = ours.library
 
-        def run(job: Job) -> JobResult:
+        def run(call: Callable[[], JobResult]) -> JobResult:
             nonlocal running
             running = result = futures.Future[JobResult]()
-            workers.submit(lambda: result.set_result(ours.run(job)))
+            workers.submit(lambda: result.set_result(call()))
             if futures.wait([result], patience).done:
                 return result.result()
             return JobResult(Outcome(Status.TIMEOUT, f"the library is silent after {patience:g} s"))
 
+        def measure() -> JobResult:
+            assert library.staging
+            try:
+                return JobResult(OK, library.staging.measure(rank.cluster, self._timeout))
+            except Exception as error:
+                return JobResult(outcome_of_error(error))
+
         try:
-            check_engines(ours.puller_config().engine, [rank])
+            check_engines(library.engine, [rank])
         except IncompatibleError as error:
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
-        names = rank.cluster, ours.puller_config().cluster, 1
+        names = rank.cluster, ours.cluster, 1
         (attached,) = self._client.ask([rank.address], Attach(*names, silence=3 * patience))
         if not (outcome := messages.outcome_of(attached, messages.Attached)).ok:
             return outcome
         try:
-            linked = run(LinkClusters([rank], policy._link_seconds))
+            started = time.perf_counter()
+            linked = run(lambda: ours.run(LinkClusters([rank], policy._link_seconds)))
             outcome = linked.value[0] if linked.outcome.ok else linked.outcome
             if not outcome.ok:
                 return outcome
-            found = f"linked in {(linked.ended - linked.started) * 1000:.1f} ms"
-            if not (rank.staging_bytes and ours.puller_config().staging.nbytes):
+            found = f"linked in {(time.perf_counter() - started) * 1000:.1f} ms"
+            if not (rank.staging_bytes and library.staging):
                 return Outcome(Status.SUCCESS, f"{found}; with no staging there is nothing to read")
-            measured = run(Measure(rank.cluster, self._timeout))
+            measured = run(measure)
             if not measured.outcome.ok:
                 status, message = measured.outcome
                 return Outcome(status, f"{found}, but a read failed: {message}")
@@ -205,7 +216,7 @@ class _Peer:
             return Outcome(Status.SUCCESS, found)
         finally:
             if running.done():  # an unlink waits for a running call
-                run(UnlinkClusters([rank.cluster]))
+                run(lambda: ours.run(UnlinkClusters([rank.cluster])))
             self._client.ask([rank.address], Detach(*names))
 
 

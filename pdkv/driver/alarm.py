@@ -21,7 +21,7 @@ class Alarm:
         self.due = math.inf
         self._reminded_by = 0.0
         with contextlib.ExitStack() as stack:
-            self._epoll = stack.enter_context(select.epoll())
+            self.epoll = stack.enter_context(select.epoll())
             self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             stack.callback(os.close, self._wakeup)
             self._timer = _native.make_timer()
@@ -29,12 +29,8 @@ class Alarm:
             self._reminder = _native.make_timer()
             stack.callback(os.close, self._reminder)
             for descriptor in (self._wakeup, self._timer, self._reminder, *descriptors):
-                self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLET)
+                self.epoll.register(descriptor, select.EPOLLIN | select.EPOLLET)
             self._resources = stack.pop_all()
-
-    def wait(self, seconds: float, awake_us: int) -> list[int]:
-        """The descriptors that have become readable, or none if the time has passed."""
-        return _native.wait_for_news(self._epoll.fileno(), awake_us, int(seconds * 1000))
 
     def wake(self) -> None:
         _native.ring(self._wakeup)

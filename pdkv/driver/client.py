@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pdkv.control.messages import Reply, Request
 from pdkv.driver.loop import Loop
-from pdkv.driver.resources import naming_refusals
+from pdkv.resources import naming_refusals
 from pdkv.settings import Settings
 
 

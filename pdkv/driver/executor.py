@@ -1,33 +1,33 @@
 """One device's side of the core's jobs: the library, the copies and the caller's own hooks."""
 
+import contextlib
 import secrets
-import time
+from collections.abc import Mapping
 from typing import Any
 
+from pdkv import _native
 from pdkv.backend.datadist import DataDist, outcome_of_error
 from pdkv.backend.library import select_device
-from pdkv.cache.copier import copier_for
-from pdkv.cache.digest import Digester
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cache.layout import Selection
-from pdkv.cache.torch_copier import TorchCopier
+from pdkv.cache.memory import allocate_bytes
 from pdkv.control.messages import RankInfo
 from pdkv.core.decode.puller import PullerConfig
-from pdkv.core.planning.cost import HOST_COPY
+from pdkv.core.links.queue import Part
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.runtime import effects
 from pdkv.core.runtime.effects import Job, JobResult
-from pdkv.driver.copy_cost import measure_copies
-from pdkv.errors import InvalidArgumentError
+from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.parse import invalid
+from pdkv.pump.copier import Copier
+from pdkv.pump.reads import make_reads
 from pdkv.settings import Settings
 from pdkv.status import OK, Outcome, Status
-
-_COPIES = effects.Gather, effects.Zero, effects.DigestTokens
 
 
 class Executor:
     """Lives from a start or a wake to a sleep or a close, under a cluster id of its own."""
+
+    reader_pump: _native.ReaderPump | None = None
 
     def __init__(self, cache: KVCache, settings: Settings, *, serves: bool) -> None:
         if not isinstance(cache, KVCache):
@@ -40,79 +40,82 @@ class Executor:
             )
         self._cache = cache
         self._settings = settings
-        self._cluster = 1 + secrets.randbits(62)
+        self.cluster = 1 + secrets.randbits(62)
         select_device(cache.device)  # or this new thread would open device 0
-        self._copier = copier_for(cache)  # first, so that its failure leaves no library open
-        # A prompt rank cannot know whether its readers verify, so it makes its own when asked.
-        verifies = settings.verify != "off" and not serves
-        self._digester = Digester(cache._layout, self._copier) if verifies else None
-        self._copy_cost = HOST_COPY
-        chooses = not serves and staging.nbytes and settings.path == "auto"
-        if chooses and isinstance(self._copier, TorchCopier):
-            self._copy_cost = measure_copies(cache, staging.part_bytes)
-        self._library = DataDist(cache, settings, self._cluster, staging, serves=serves)
+        device = None if cache.device == "cpu" else cache.device
+        memory = allocate_bytes(staging.nbytes, device, populate=False)
+        with contextlib.ExitStack() as stack:
+            # The copier comes first, so that its failure leaves no library open.
+            self._copier = stack.enter_context(contextlib.closing(Copier(cache, memory)))
+            if settings.verify != "off" and not serves:
+                self._copier.check_digests()
+            self.library = DataDist(cache, settings, self.cluster, memory, serves=serves)
+            stack.callback(self.library.close)
+            self._resources = stack.pop_all()
+
+    def rank_pump(self, sockets: _native.Sockets) -> _native.RankPump:
+        pump = _native.RankPump(self._copier.native, self.cluster, self._staging)
+        self._resources.callback(pump.close)
+        pump.attach(sockets)
+        return pump
 
     def rank_info(self, address: str) -> RankInfo:
         return RankInfo(
             address,
-            f"{self._settings.host}:{self._library.port}",
-            self._cluster,
+            f"{self._settings.host}:{self.library.port}",
+            self.cluster,
             self._cache._layout,
-            self._library.engine,
+            self.library.engine,
             self._staging.nbytes,
             self._staging.page_bytes,
         )
 
-    def puller_config(self) -> PullerConfig:
-        return PullerConfig(
-            self._cluster,
-            self._cache._layout,
+    def puller_config(self, sockets: _native.Sockets) -> PullerConfig:
+        settings = self._settings
+        self.reader_pump = pump = _native.ReaderPump(
+            self._copier.native,
+            self.cluster,
             self._staging,
-            self._settings.path,
-            self._settings.read_cost,
-            self._copy_cost,
-            self._library.engine,
-            self._settings.verify,
+            settings.policy.call_timeout,
+            self.library.most_active_links,
         )
+        self._resources.callback(pump.close)
+        pump.attach(sockets)
+        return PullerConfig(
+            cluster=self.cluster,
+            layout=self._cache._layout,
+            staging=self._staging,
+            pump=pump,
+            path=settings.path,
+            read_cost=settings.read_cost,
+            copy_cost=self._copier.cost,
+            engine=self.library.engine,
+            verify=settings.verify,
+        )
+
+    def read(self, parts: Mapping[int, Part], first: _native.Read) -> None:
+        assert self.reader_pump
+        make_reads(self.library, self.reader_pump, parts, first)
 
     def run(self, job: Job) -> JobResult:
         """The core must hear of the end of every job, so this never raises."""
-        started, copying = time.monotonic(), isinstance(job, _COPIES)
         try:
-            value = self._run(job)
-            ended = time.monotonic()
-            if isinstance(job, effects.ReadRange):
-                copying = True
-                self._copy(job.selection, job.here, gather=False)
+            return JobResult(OK, self._run(job))
         except BaseException as error:
             status, message = outcome_of_error(error)
-            return JobResult(Outcome(Status.COPY_CACHE_FAILED if copying else status, message))
-        return JobResult(OK, value, started, ended)
-
-    def _copy(self, selection: Selection, offset: int, *, gather: bool) -> None:
-        assert self._library.staging
-        self._copier.copy(selection, self._library.staging.memory[offset:], gather=gather)
+            if isinstance(job, effects.Zero | effects.DigestTokens):
+                status = _status_of_copy(error)
+            return JobResult(Outcome(status, message))
 
     def _run(self, job: Job) -> Any:
-        library, staging = self._library, self._library.staging
+        library = self.library
         match job:
-            case effects.ReadBlocks():
-                library.blocks.read(job.cluster, job.calls, job.pairs)
-            case effects.ReadRange():
-                assert staging
-                staging.read_pages(job.cluster, job.there, job.here, job.nbytes, job.unit)
-            case effects.Gather():
-                self._copy(job.selection, job.offset, gather=True)
             case effects.Zero():
-                for selection in job.selections:
-                    self._copier.zero(selection)
+                self._copier.zero(job.selections)
             case effects.LinkClusters():
                 return library.link(job.ranks, job.timeout)
             case effects.UnlinkClusters():
                 return library.unlink(job.clusters)
-            case effects.Measure():
-                assert staging
-                return staging.measure(job.cluster, job.seconds)
             case effects.TakeBlocks():
                 return job.pool._take(job.count, job.reclaim)
             case effects.FreeBlocks():
@@ -120,12 +123,19 @@ class Executor:
             case effects.QueryEvents():
                 return [_query(event) for event in job.events]
             case effects.DigestTokens():
-                self._digester = self._digester or Digester(self._cache._layout, self._copier)
-                return self._digester.digest(job.selection)
+                return self._copier.digest(job.selection)
         return None
 
     def close(self) -> None:
-        self._library.close()
+        self._resources.close()
+
+
+def _status_of_copy(error: BaseException) -> Status:
+    if isinstance(error, PdkvError):
+        return error.status
+    if isinstance(error, MemoryError):
+        return Status.DEVICE_OUT_OF_MEMORY
+    return Status.COPY_CACHE_FAILED
 
 
 def _query(event: Any) -> Outcome | None:

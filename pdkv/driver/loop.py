@@ -12,16 +12,17 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
+from pdkv import _native, resources
 from pdkv.control.endpoint import Endpoint
 from pdkv.control.keys import derive
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
 from pdkv.core.runtime.runtime import Runtime
-from pdkv.driver import forks, resources, switching
+from pdkv.driver import forks, switching
 from pdkv.driver.alarm import Alarm
 from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
-from pdkv.driver.workers import Worker
+from pdkv.driver.workers import Worker, join_device
 from pdkv.errors import AgentDeadError
 from pdkv.parse import printable
 from pdkv.settings import Settings
@@ -31,26 +32,29 @@ T = TypeVar("T")
 
 log = logging.getLogger("pdkv")
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_IDLE_SECONDS, _LOG_SECONDS = 5.0, 1.0
+_IDLE_MILLISECONDS, _LOG_SECONDS = 5000, 1.0
 _FIRST_THREADS, _SPARE_THREADS = 2, 4
 # The switch interval stays short for this long after a transfer: its caller has yet to wake, and a
 # rank does not see a pull coming.
 _LINGER = 0.5
 _AWAKE_US = 300  # in a transfer, news is likely to come within a round trip
 
-_Task = tuple[Executor, Run]
+_Task = Callable[[], Callable[[], object] | None]  # it gives what tells the node of its end
 
 
 class Loop:
     """Other threads `post` work to it and never take its lock, since a signal may stop them.
 
     A turn delivers the news, runs the node and sends what it asks for. All the loop's threads are
-    alike: whichever hears some news takes the turn, and then runs the job that came of it. So a
-    pull seldom changes threads, which beside a busy Python thread means waiting for the GIL. One
-    thread is always left to listen, since a job may never return.
+    alike: whichever hears some news takes the turn, and then runs the job or makes the reads
+    that came of it. So a pull seldom changes threads, which beside a busy Python thread means
+    waiting for the GIL. One thread is always left to listen, since a job may never return.
     """
 
-    def __init__(self, settings: Settings, role: str, *, listen: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, role: str, *, listen: bool = True, device: str = "cpu"
+    ) -> None:
+        self._device = device
         self.executor: Executor | None = None
         self.depth = forks.depth
         with contextlib.ExitStack() as stack:
@@ -59,8 +63,10 @@ class Loop:
             stack.callback(self._endpoint.close)
             where = settings.listen, settings.ports, settings._first_engine
             port = self._endpoint.listen(*where) if listen else 0
-            self._alarm = Alarm(self._endpoint.descriptors)
+            self._alarm = Alarm(self._endpoint.own_descriptors)
             stack.callback(self._alarm.close)
+            self._endpoint.start(self._alarm.epoll.fileno())
+            self.sockets = self._endpoint.sockets
             self._resources = stack.pop_all()
         jitter, fresh_id = random.Random().random, partial(_fresh_id, [])
         self._runtime = Runtime(time.monotonic(), settings.policy, jitter, fresh_id)
@@ -77,7 +83,7 @@ class Loop:
         self._awaited: dict[Promise[Any], bool] = {}
         self._stopping = False
         # A handler may be slow, or wait for a lock that a signal has caught the caller holding.
-        self._logger = Worker("pdkv-log")
+        self._logger = Worker("pdkv-log", device)
         try:
             self._logger.start()
             with self._lock:
@@ -155,17 +161,19 @@ class Loop:
 
     def _work(self) -> None:
         me = threading.current_thread()
+        join_device(self._device)
+        pump_news = [self.sockets.bell]
         while not self._stopping:
-            news = self._alarm.wait(_IDLE_SECONDS, _AWAKE_US if self._transferring else 0)
+            news = self.sockets.wait(_AWAKE_US if self._transferring else 0, _IDLE_MILLISECONDS)
             if not news and self._retire(me):
                 return
-            task = self._turn(me, news)
+            task = self._turn(me, None if news == pump_news else news)
             while task:
-                executor, run = task
-                report = partial(self._runtime.jobs.on_result, run.number, executor.run(run.job))
-                task = self._turn(me, (), report)
-                del executor, run, report  # a closed agent lets go of its cache
+                task = self._turn(me, None, task())
         self._alarm.wake()  # the next thread
+
+    def _run_job(self, executor: Executor, run: Run) -> Callable[[], object]:
+        return partial(self._runtime.jobs.on_result, run.number, executor.run(run.job))
 
     def _retire(self, me: threading.Thread) -> bool:
         with self._lock:
@@ -176,9 +184,15 @@ class Loop:
             return True
 
     def _turn(
-        self, me: threading.Thread, news: Iterable[int], report: Callable[[], object] | None = None
+        self,
+        me: threading.Thread,
+        news: Iterable[int] | None,
+        report: Callable[[], object] | None = None,
     ) -> _Task | None:
-        """Gives this thread its next job, if there is one."""
+        """Gives this thread its next task, if there is one.
+
+        With neither news nor a report, it is the pump that has woken it, most often for a read.
+        """
         try:
             with self._lock:
                 self._free.add(me)
@@ -186,9 +200,11 @@ class Loop:
                     return None
                 if report:
                     report()
-                self._run_node(news)
-                self._set_alarm()
-                return self._take_task(me)
+                pump = self.executor.reader_pump if self.executor else None
+                if news is not None or report or not pump or pump.has_ends():
+                    self._run_node(news or ())
+                    self._set_alarm()
+                return self._take_task(me, pump)
         except BaseException as error:
             self._fail(error)
             return None
@@ -203,6 +219,7 @@ class Loop:
             inbox.popleft()()
         endpoint.receive(news, self.node)
         for _ in range(2):  # a send can swallow the sign of other news
+            self.node.hear_pumps()
             runtime.run()
             for output in runtime.outputs:
                 if isinstance(output, Send):
@@ -211,7 +228,7 @@ class Loop:
                     endpoint.reply(output.sender, output.number, output.reply)
                 elif isinstance(output, Run):
                     assert self.executor
-                    self._tasks.append((self.executor, output))
+                    self._tasks.append(partial(self._run_job, self.executor, output))
                 elif isinstance(output, HangUp):
                     endpoint.hang_up(output.address)
                 else:
@@ -234,18 +251,27 @@ class Loop:
             switching.restore(self)
         self._alarm.wake_at(min(self._runtime.next_due(), self._hurried_until), now)
 
-    def _take_task(self, me: threading.Thread) -> _Task | None:
-        if not self._tasks:
-            return None
-        if len(self._free) == 1:
+    def _take_task(self, me: threading.Thread, pump: _native.ReaderPump | None) -> _Task | None:
+        """A read comes first, since the link waits for it."""
+        if len(self._free) == 1 and (self._tasks or (pump and pump.can_read())):
             try:
                 self._add_thread()
-            except RuntimeError:  # the job waits for a thread that is running another
+            except RuntimeError:  # the task waits for a thread that is running another
                 return None
+        task: _Task
+        if pump and len(self._free) > 1 and (read := pump.take_read()):
+            assert self.executor and self.node.puller
+            task = partial(self.executor.read, self.node.puller.pumping.parts, read)
+        elif self._tasks:
+            task = self._tasks.popleft()
+        else:
+            if pump and pump.has_ends():
+                self._alarm.wake()
+            return None
         self._free.discard(me)
-        if len(self._tasks) > 1:
+        if self._tasks:
             self._alarm.wake()
-        return self._tasks.popleft()
+        return task
 
     def _fail(self, error: BaseException) -> None:
         with self._lock:

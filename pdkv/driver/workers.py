@@ -1,14 +1,26 @@
 """A thread for calls that block."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from pdkv.driver import resources
+from pdkv import resources
+from pdkv.backend.library import select_device
 from pdkv.driver.promise import Promise
 
 T = TypeVar("T")
+
+
+def join_device(device: str) -> None:
+    """The first thing that each of an agent's threads does.
+
+    Any of them may drop the last reference to a caller's event. torch_npu destroys an event on the
+    thread's current device, which is NPU 0 until another is set, and opens that device to do so.
+    """
+    with contextlib.suppress(Exception):  # the agent's start meets the same error, and raises it
+        select_device(device)
 
 
 class Worker:
@@ -17,7 +29,8 @@ class Worker:
     Not a ThreadPoolExecutor, whose threads are joined at exit: a library call may never return.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: str = "cpu") -> None:
+        self._device = device
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended = False
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
@@ -57,6 +70,7 @@ class Worker:
         self._tasks.put(None)
 
     def _work(self) -> None:
+        join_device(self._device)
         while task := self._tasks.get():
             task()
             del task

@@ -3,10 +3,10 @@
 import itertools
 
 import pytest
+from pdkv.cache.copier import NativeCopier
 
 import pdkv
 from pdkv import Action, Status
-from pdkv.cache.copier import NativeCopier
 from pdkv.control.messages import Claim, Confirm
 from pdkv.sim import Fault, inject
 from tests.engines import eventually, holds

@@ -4,12 +4,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-
-import pdkv
-from pdkv import Action, Status
 from pdkv.cache.copier import NativeCopier
 from pdkv.cache.digest import Digester
 from pdkv.cache.torch_copier import TorchCopier
+
+import pdkv
+from pdkv import Action, Status
 from pdkv.core import limits
 from pdkv.sim import Fault, inject
 from tests.agents.test_resharding import caches, transfer

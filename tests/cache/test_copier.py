@@ -5,12 +5,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pdkv.cache.copier import NativeCopier, TorchCopier, copier_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pdkv
 import pdkv.sim
 from pdkv.cache import torch_copier
-from pdkv.cache.copier import NativeCopier, TorchCopier, copier_for
 from pdkv.cache.layout import Cut, Selection
 from tests.cache.forms import BLOCKS, FORMS, SIZE, make
 from tests.engines import make_cache

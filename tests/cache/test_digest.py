@@ -2,12 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
+from pdkv.cache.copier import NativeCopier
+from pdkv.cache.torch_copier import TorchCopier
 
 import pdkv
 from pdkv.cache import digest
-from pdkv.cache.copier import NativeCopier
 from pdkv.cache.layout import Cut, Selection
-from pdkv.cache.torch_copier import TorchCopier
 
 each_copier = pytest.mark.parametrize("copier", [NativeCopier, TorchCopier])
 

@@ -2,10 +2,10 @@ import json
 import re
 
 import pytest
-
-from pdkv import PdkvError, Policy, Settings
 from pdkv.cache.copier import NativeCopier
 from pdkv.cache.digest import Digester
+
+from pdkv import PdkvError, Policy, Settings
 from pdkv.doctor import device, pulls, questions
 from pdkv.doctor.contract import CHECKS
 from pdkv.doctor.hardware import acceptance_run

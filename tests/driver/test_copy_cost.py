@@ -1,8 +1,8 @@
 import time
 
 import pytest
-
 from pdkv.cache.torch_copier import TorchCopier
+
 from tests.engines import UNTOUCHED, filled_with
 from tests.sides import Decode, Prompt
 

@@ -1,24 +1,28 @@
 """A device and its transfer library, as unkind as the real one may be."""
 
+import errno
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from pdkv.cache.copier import NativeCopier
-from pdkv.cache.digest import Digester
+from pdkv import _native
 from pdkv.control.messages import RankInfo
 from pdkv.core.decode.puller import PullerConfig
+from pdkv.core.links.queue import Measure
 from pdkv.core.planning.cost import Probe
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.policy import UNSETTLED
 from pdkv.core.runtime.effects import JobResult
+from pdkv.pump.places import host_copier
 from pdkv.status import OK, Outcome, Status
 from tests.simulation.caches import cache_over
+from tests.simulation.pumps import SteppedPump
 from tests.simulation.world import require
 
 BLOCKS = 48
+_HIXL_CS_CHANNELS = 3
 GARBAGE, UNTOUCHED = -1, -2
 _FATAL = (Status.ENGINE_FINALIZED, Status.DEVICE_MEM_ERROR)
 _CODES = [status for status in Status if status and status not in _FATAL] + [Status.TIMEOUT] * 8
@@ -42,14 +46,15 @@ class Device:
         self.layers, self.block_size, self.heads = layers, block_size, shard.heads
         self.memory = np.full((len(layers), BLOCKS, block_size, len(shard.heads)), UNTOUCHED, "i8")
         cache = cache_over(self.memory, layers, block_size, shard, self.world.hybrid)
-        self.layout, self._copier = cache._layout, NativeCopier(cache)
+        self.layout = cache._layout
         self.size = AreaSize.of(staging_bytes)
         self.staging = np.zeros(self.size.nbytes, np.uint8)
+        self._copier = host_copier(cache, self.staging)
         self.path, self.engine = path, self.world.engine
         self.owners = {}
         self.hung = False
         self.verify, self.lies = "off", 0
-        self._digester, self._digesting = None, False
+        self._digesting = False
         self.boot()
 
     def boot(self):
@@ -57,8 +62,9 @@ class Device:
         self.cluster = self.world.random.getrandbits(62)
         self.links = {}  # cluster -> its Link
         self.inbound = set()
+        self.pump = None
         self._calls = Counter()
-        self._linking_until = 0.0
+        self._linking, self._linking_until = set(), 0.0
         self.world.devices[self.cluster] = self
         self.process.device = self
 
@@ -69,9 +75,27 @@ class Device:
             address, address, self.cluster, self.layout, self.engine, nbytes, page_bytes
         )
 
+    def rank_pump(self):
+        self.pump = SteppedPump(
+            self, _native.SteppedRankPump(self._copier, self.cluster, self.size)
+        )
+        return self.pump.native
+
     def puller_config(self):
+        timeout = self.process.runtime.policy.call_timeout
+        most_links = self.most_links = _HIXL_CS_CHANNELS if self.engine == "hixl_cs" else 0
+        native = _native.SteppedReaderPump(
+            self._copier, self.cluster, self.size, timeout, most_links
+        )
+        self.pump = SteppedPump(self, native, reads=True)
         return PullerConfig(
-            self.cluster, self.layout, self.size, self.path, engine=self.engine, verify=self.verify
+            self.cluster,
+            self.layout,
+            self.size,
+            native,
+            self.path,
+            engine=self.engine,
+            verify=self.verify,
         )
 
     def scribble(self):
@@ -117,9 +141,11 @@ class Device:
         for rank in job.ranks:
             require(not self._calls[rank.cluster], "no link under a running call")
             self._calls[rank.cluster] += 1
+            self._linking.add(rank.cluster)
 
         def link(cluster, peer):
             self._calls[cluster] -= 1
+            self._linking.discard(cluster)
             if cluster in self.links:
                 return Outcome(Status.ALREADY_LINK, "a record exists")
             if not peer.process.alive or peer.cluster != cluster:
@@ -157,7 +183,7 @@ class Device:
                     self._later(0.5, stray)
             return outcome
 
-        for link in filter(None, map(self.links.get, job.clusters)) if self.world.hixl else ():
+        for link in filter(None, map(self.links.get, job.clusters)) if self.engine == "hixl" else ():
             peer = link.peer.process
             frozen = peer.alive and peer.paused_since + 2 < self.world.now < peer.paused_until
             lagging = self.process.paused_until > peer.paused_since
@@ -166,13 +192,22 @@ class Device:
             )
         self._later(0.003, lambda: finish(JobResult(OK, [unlink(c) for c in job.clusters])))
 
-    def Measure(self, job, finish):
+    def read(self, read, finish):
+        """A call that the pump has asked for."""
+        parts = self.process.node.puller.pumping.parts
+        plans = [parts[number].read for number in read.waves]
+        if read.units:
+            self._read_range(read, finish)
+        elif isinstance(plans[0], Measure):
+            self._measure(plans[0], finish)
+        else:
+            self._read_blocks(read.cluster, plans, finish)
+
+    def _measure(self, measure, finish):
         lost = self.world.random.choice((0.0, 1e-3))
-        self._later(
-            0.001,
-            finish,
-            JobResult(self._fault("probe", 0.05), Probe(((8, lost), (1024, 0.0)), 1e6)),
-        )
+        outcome = self._fault("probe", 0.05)
+        measure.found = Probe(((8, lost), (1024, 0.0)), 1e6) if outcome.ok else None
+        self._later(0.001, finish, outcome)
 
     def _layers_of(self, call, side):
         """Each page is one layer's. `side` is 0 for the source, and 1 for the destination."""
@@ -181,13 +216,13 @@ class Device:
         starts = [each[side] * call.units.nbytes for each in call.units.starts]
         return [layers[registered, region, start] for region in regions for start in starts]
 
-    def ReadBlocks(self, job, finish):
+    def _read_blocks(self, cluster, plans, finish):
         def land(peer, pairs):
             if pairs:
                 src, dst = map(list, zip(*pairs, strict=True))
                 require(0 <= min(src) <= max(src) < BLOCKS, "no wrong byte", "source bounds")
                 self._writes(dst)
-                for call in job.calls:
+                for call in plans[0].source.calls:
                     theirs, mine = peer._layers_of(call, 0), self._layers_of(call, 1)
                     self.memory[np.ix_(mine, dst)] = peer.memory[np.ix_(theirs, src)]
                 if (lie := self._lie()) == "swap":
@@ -195,12 +230,18 @@ class Device:
                 elif lie:
                     self.memory[mine[0], dst[0], 0, 0] ^= 1 << self.world.random.randrange(63)
 
-        half = len(job.pairs) // 2
-        self._read(job.cluster, land, job.pairs[:half], job.pairs[half:], finish)
+        require(all(each.source is plans[0].source for each in plans), "no wrong byte", "a merge")
+        self.world.seen["merged"] += len(plans) > 1
+        pairs = sorted(pair for each in plans for pair in zip(each.src, each.dst, strict=True))
+        half = len(pairs) // 2
+        self._read(cluster, land, pairs[:half], pairs[half:], finish)
 
-    def ReadRange(self, job, finish):
+    def _read_range(self, read, finish):
         def land(peer, part):
-            ends = (each.staging[at:] for each, at in ((self, job.here), (peer, job.there)))
+            ends = (
+                each.staging[at * read.unit :]
+                for each, at in ((self, read.here), (peer, read.there))
+            )
             here, there = (each[part] for each in ends)
             require(len(here) == len(there) == part.stop - part.start, "no wrong byte", "bounds")
             here[:] = there
@@ -209,24 +250,21 @@ class Device:
             elif lie:
                 here[self.world.random.randrange(len(here))] ^= 0x80
 
-        def scatter(result):
-            if result.outcome.ok:
-                self._copy(job.selection, job.here, result, finish, gather=False)
-            else:
-                finish(result)
-
-        require(not job.here % job.unit and not job.there % job.unit, "no wrong byte", "alignment")
-        nbytes = job.nbytes + -job.nbytes % job.unit
-        self._read(job.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), scatter)
+        if self.world.chance(0.02) and (rank := self.world.devices[read.cluster]).pump:
+            self.world.after(0, rank.process.step, rank.pump.take_back, self.cluster)
+        nbytes = read.units * read.unit
+        self._read(read.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), finish)
 
     def _read(self, cluster, land, first, second, finish):
         """Reads are one-sided: they succeed whatever has become of the peer and its memory."""
         link = self.links.get(cluster)
         if link is None:
-            self._later(0.0001, finish, JobResult(Outcome(Status.NOT_YET_LINK, "no link")))
+            self._later(0.0001, finish, Outcome(Status.NOT_YET_LINK, "no link"))
             return
         self._calls[cluster] += 1
         require(self._calls[cluster] <= 2, "at most two calls on a link", cluster)
+        active = sum(self._calls[each] > 0 for each in self.links if each not in self._linking)
+        require(not self.most_links or active <= self.most_links, "a bound on channels", active)
         self.world.seen["two calls"] += self._calls[cluster] == 2
         link.waiting.append((cluster, land, first, second, finish))
         self._later(0.0001, self._take_mutex, link)
@@ -239,7 +277,7 @@ class Device:
         cluster, land, first, second, finish = link.waiting.pop(
             world.random.randrange(len(link.waiting))
         )
-        outcome, started = self._fault("read", 0.08), self.process.clock()
+        outcome = self._fault("read", 0.08)
         seconds = 0.0002 + world.random.random() * 0.003
         if world.chance(0.04):
             seconds = world.random.random() * self.process.runtime.policy.call_timeout
@@ -257,8 +295,7 @@ class Device:
                 land(link.peer, second)
             link.busy = False
             self._take_mutex(link)
-            result = JobResult(outcome, None, started, self.process.clock())
-            self._later(world.random.random() * world.random.choice((0, 0, 0.01)), report, result)
+            self._later(world.random.random() * world.random.choice((0, 0, 0.01)), report, outcome)
 
         def report(result):
             self._calls[cluster] -= 1
@@ -272,38 +309,47 @@ class Device:
         else:
             self._later(seconds, end)
 
-    def Gather(self, job, finish):
-        self._copy(job.selection, job.offset, JobResult(OK), finish, gather=True)
+    def copy(self, pump, blocks, finish):
+        """A gather or a scatter. It reads its source at any time before it returns."""
+
+        def run():
+            if pump.reads:
+                self._writes(blocks)
+            if code := self._copy_fault():
+                self.world.seen["copy", errno.errorcode[code]] += 1
+            else:
+                pump.native.run_copy()
+            self._later(self.world.random.random() * 0.0005, finish, code)
+
+        slow = self.world.chance(0.02)
+        self._later(self.world.random.random() * (0.1 if slow else 0.0005), run)
+
+    def _copy_fault(self):
+        if not self.world.chance(0.005):
+            return 0
+        return errno.EIO if self.world.chance(0.05) else errno.ENOMEM
 
     def DigestTokens(self, job, finish):
         def digest():
             self._digesting = False
-            self._digester = self._digester or Digester(self.layout, self._copier)
-            failure = JobResult(Outcome(Status.COPY_CACHE_FAILED, "injected"))
-            failed = self.world.chance(0.01)
-            finish(failure if failed else JobResult(OK, self._digester.digest(job.selection)))
+            if code := self._copy_fault():
+                status = (
+                    Status.COPY_CACHE_FAILED if code == errno.EIO else Status.DEVICE_OUT_OF_MEMORY
+                )
+                finish(JobResult(Outcome(status, "injected")))
+            else:
+                finish(JobResult(OK, self._copier.digest(job.selection)))
 
         require(job.selection.fits(self.layout), "no wrong byte", "a digest out of bounds")
         require(not self._digesting, "one digest at a time")
         self._digesting = True
         self._later(self.world.random.random() * 0.001, digest)
 
-    def _copy(self, selection, offset, result, finish, *, gather):
-        def copy():
-            require(selection.fits(self.layout), "no wrong byte", "a copy out of bounds")
-            if not gather:
-                self._writes(selection.blocks)
-            self._copier.copy(selection, self.staging[offset:], gather=gather)
-            failed = self.world.chance(0.01)
-            finish(JobResult(Outcome(Status.COPY_CACHE_FAILED, "injected")) if failed else result)
-
-        self._later(self.world.random.random() * 0.001, copy)
-
     def Zero(self, job, finish):
         def zero():
             for selection in job.selections:
                 self._writes(selection.blocks)
-                self._copier.zero(selection)
+            self._copier.zero(job.selections)
             finish(JobResult(OK))
 
         self._later(0.0005, zero)

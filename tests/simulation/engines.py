@@ -41,14 +41,7 @@ class Engine:
         return Device(process, layers, self.block_size, shard, self.staging_bytes, path)
 
     def start_rank(self, process):
-        process.node.start_rank(process.device.rank_info())
-        area, staging = process.node.rank._staging.area, process.device.staging
-
-        def give(offset, give=area.give):
-            staging[offset] = 0xEE  # as if it were reused at once
-            give(offset)
-
-        area.give = give
+        process.node.start_rank(process.device.rank_info(), process.device.rank_pump())
 
     def nap(self, process, start_again):
         """Sleep, lose the cache's contents, and wake."""
@@ -351,7 +344,11 @@ class DecodeEngine(Engine):
         for process in self.processes:
             device, puller = process.device, process.node.puller
             require(not process.running, "no hang", process.running)
-            require(not device.owners and not puller.area.used, "no leak", "a block or a range")
+            require(
+                not device.owners and not puller.pumping.native.staging_used(),
+                "no leak",
+                "a block or a range",
+            )
             require(process.pool.available == process.pool.num_blocks, "no leak", "the pool")
             require(not len(process.node.holds), "no leak", "a hold")
             require(not len(process.node.invitations), "no leak", "an invitation")

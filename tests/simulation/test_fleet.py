@@ -7,6 +7,8 @@ import textwrap
 from collections import Counter
 
 import pytest
+from pdkv.core.links.reads import ReadQueue
+from pdkv.core.prompt.staging import Staging
 
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import Holds
@@ -18,12 +20,10 @@ from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
-from pdkv.core.links.reads import ReadQueue
 from pdkv.core.node import Node
 from pdkv.core.planning.steps import Steps
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
-from pdkv.core.prompt.staging import Staging
 from tests import ROOT
 from tests.simulation.fleet import GROWING, HYBRID, VERIFYING, simulate
 from tests.simulation.world import Violation

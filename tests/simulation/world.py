@@ -7,9 +7,6 @@ import random
 import zlib
 from collections import Counter
 
-from msgspec.structs import replace
-
-from pdkv.control.messages import Stage
 from pdkv.core.node import Node
 from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
 from pdkv.core.runtime.runtime import Runtime
@@ -33,6 +30,7 @@ class World:
         self.now = 0.0
         self.processes = {}
         self.cuts = set()
+        self.boots = itertools.count()
         self.hostility = 0.0  # scales the chance of every fault
         self.seen = Counter()
         self.fingerprint = 0
@@ -58,18 +56,14 @@ class World:
         if self._trace:
             self._trace(f"{self.now:12.6f} {text}")
 
-    def carry(self, sender, receiver, method, *arguments):
-        """One control message, which may come late, twice or never."""
+    def carry(self, sender, receiver, deliver, *arguments):
+        """One control message or one of the pump's frames, which may come late, twice or never."""
         for field in ("silence", "patience", "lease"):
             require(getattr(arguments[-1], field, 0) < CLOCK_OFFSET, "no trust in clocks", field)
         if self._trace:
             self._trace(f"{self.now:12.6f} {sender.address} > {receiver.address} {arguments[-1]}")
         if self.cuts and frozenset((sender.address, receiver.address)) in self.cuts:
             return
-        *arguments, message = arguments
-        if isinstance(message, Stage) and self.chance(0.02):
-            message = replace(message, lease=0.001)  # as if the reader had been slow
-        arguments.append(message)
         copies = 1
         if self.chance(0.03):
             copies = self.random.choice((0, 2, 2))
@@ -79,7 +73,7 @@ class World:
             if self.chance(0.02):
                 delay = self.random.expovariate(1 / 0.4)
                 self.seen["late"] += 1
-            self.after(delay, receiver.step, getattr(receiver.node, method), *arguments)
+            self.after(delay, receiver.step, deliver, *arguments)
 
 
 class Process:
@@ -88,6 +82,7 @@ class Process:
     def __init__(self, world, address, role, policy):
         self.world = world
         self.address = address
+        self.name = f"{address}#{next(world.boots)}".encode()
         self.alive = True
         self.device = None
         self.paused_since = self.paused_until = self.paused_for = 0.0
@@ -101,6 +96,10 @@ class Process:
         self.node = Node(self.runtime, role, address)
         world.processes[address] = self
 
+    @property
+    def pump(self):
+        return self.device and self.device.pump
+
     def clock(self):
         return self._offset + self.world.now * self.rate
 
@@ -113,12 +112,18 @@ class Process:
             world.after(self.paused_until - world.now, self.step, action, *arguments)
             return
         runtime.now = self.clock()
+        if pump := self.pump:
+            pump.native.now = runtime.now
         action(*arguments)
-        runtime.run()
-        outputs = runtime.outputs[:]
-        runtime.outputs.clear()
-        for output in outputs:
-            self._carry_out(output)
+        while True:
+            self.node.hear_pumps()
+            runtime.run()
+            outputs = runtime.outputs[:]
+            runtime.outputs.clear()
+            for output in outputs:
+                self._carry_out(output)
+            if not (self.pump and self.pump.carry_out()):
+                break
         due = runtime.next_due()
         if due < self._alarm:
             self._alarm = due
@@ -138,17 +143,31 @@ class Process:
             if peer.alive:
                 self._dialled[output.address] = peer
                 peer._callers[self] = None
-                world.carry(self, peer, "on_request", self, output.number, output.request)
+                world.carry(self, peer, peer.node.on_request, self, output.number, output.request)
             elif not world.chance(0.2):  # or its host is gone too, and nothing comes back
                 self._unreachable(output.address)
         elif isinstance(output, Answer):
-            world.carry(self, output.sender, "on_reply", self.address, output.number, output.reply)
+            peer = output.sender
+            world.carry(self, peer, peer.node.on_reply, self.address, output.number, output.reply)
         elif isinstance(output, Run):
             self.device.start(output.job, lambda result: self._finish(output.number, result))
         elif isinstance(output, HangUp):
             self._dialled.pop(output.address, None)
         elif isinstance(output, Note):
             world.log(f"{self.address} {output.text}")
+
+    def send_frame(self, peer, frame):
+        """The pump's frames take the control connection, if there is one."""
+        if self.pump.reads:
+            receiver = self._dialled.get(peer.decode())
+        else:
+            receiver = next(each for each in self._callers if each.name == peer)
+        if receiver:
+            self.world.carry(self, receiver, receiver.receive_frame, self.name, frame)
+
+    def receive_frame(self, peer, frame):
+        if self.pump:
+            self.pump.native.receive(peer, frame)
 
     def _finish(self, number, result):
         self.step(self.runtime.jobs.on_result, number, result)

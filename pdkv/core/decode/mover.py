@@ -1,112 +1,110 @@
-"""Moves a pull's waves. The next one starts as soon as the last one's reads are under way."""
+"""Hands a pull's waves to the queues of its links, and notes which have landed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from pdkv.control.messages import RankInfo, Reply, Stage, Staged, Unstage, outcome_of
+from pdkv.control.messages import RankInfo
+from pdkv.core.decode.deadline import Deadline
 from pdkv.core.decode.phases import Phases
-from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
-from pdkv.core.links.reads import GONE, Read, ReadJob
-from pdkv.core.planning.pages import AreaSize, read_unit
-from pdkv.core.planning.waves import DirectRead, Range, StagedRead, Wave
+from pdkv.core.links.queue import Part, Place
+from pdkv.core.planning.waves import DirectRead, Planner, StagedRead, Wave
 from pdkv.core.policy import GRAVE
-from pdkv.core.runtime.effects import ReadBlocks, ReadRange
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
-from pdkv.status import OK, Outcome, Status
-
-_RANGE_LEASE_CALLS = 3  # a range may wait for the calls ahead of it, and then be read
-_SMALL_RANGE = 4  # times smaller
-_MISPLACED = Outcome(Status.PARAM_INVALID, "it named a range outside its own staging area")
+from pdkv.status import Outcome, Status
 
 
 class Flight(Struct):
-    """A wave that has been started. It has landed when none of its reads is open or has failed."""
+    """A wave that has been started. It has landed when none of its parts is open or has failed."""
 
     start: int
     stop: int
+    open: int
     read_directly: list[RankInfo] = []
-    answers: list[Signal[Reply]] = []  # for each staged range: was it ours throughout?
-    open: int = 1
+    staged: bool = False
     failed: bool = False
 
 
 class Mover:
-    """`halt` stops the reads that have not started. `lost` means that some may still write.
+    """`halted` is why no more waves start. `lost` means that some may still write.
 
     With `Policy.wave_blocks`, and after a failure, waves go one at a time.
     """
 
-    def __init__(
-        self, runtime: Runtime, area: AreaSize, world_size: int, total: int, phases: Phases
-    ) -> None:
-        self._phases = phases
-        self.halt: Signal[Outcome] = Signal(runtime)
-        self.failure: Outcome | None = None
-        self.lost = self._under_way = False
-        self.touched = 0  # the step after the last that a read may have written to
-        self.nbytes = self.reads = 0
-        self._runtime, self._area, self._world_size = runtime, area, world_size
+    place: Place
+    _planner: Planner
+    _end: int  # the step at which this attempt stops
+
+    halted: Outcome | None = None
+    failure: Outcome | None = None
+    refusal: Outcome | None = None  # a queue's, for a pull that cannot end in time
+    lost = under_way = False
+    touched = 0  # the step after the last that a read may have written to
+    nbytes = reads = 0
+    _last_wave = 0
+    _waiting = 0  # parts that are not yet in a pump
+    _changed: Signal[None] | None = None
+
+    def __init__(self, runtime: Runtime, total: int, phases: Phases, deadline: Deadline) -> None:
+        self._runtime, self._phases, self._deadline = runtime, phases, deadline
         self._most = self.wave_limit = runtime.policy.wave_blocks or total  # in steps
-        self._last_wave = 0
         self.overlaps = runtime.policy.wave_blocks is None
         self._flights: list[Flight] = []
-        self._submitted: dict[Read, tuple[Flight, Link]] = {}  # those that are not done
-        self.on_landed: Callable[[int], object] = lambda _: None  # is told the steps of each wave
-        self._open = 0
-        self._settled: Signal[None] | None = None
+        self._open: dict[Part, Flight] = {}
 
     @property
     def reading(self) -> bool:
-        """Whether any of its reads is in the library."""
-        return any(read.started.done for read in self._submitted)
+        """Whether the library has any of its reads."""
+        return any(part.queue.touched(part) for part in self._open)
 
-    @property
-    def under_way(self) -> bool:
-        """Whether it has had a turn on a link."""
-        return self._under_way or self.reading
-
-    def begin(self, links: Sequence[Link], place: Place) -> None:
+    def begin(self, links: Sequence[Link], planner: Planner, place: Place, end: int) -> None:
         """For each attempt. The last one has settled."""
-        self._links, self.place = {link.rank.cluster: link for link in links}, place
-        if self.halt.done:
-            self.halt, self.failure = Signal(self._runtime), None
+        self._queues = {link.rank.cluster: link.queue for link in links}
+        self._planner, self.place, self._end = planner, place, end
+        if self.halted:
+            self.halted = self.failure = None
             self._flights.clear()
 
-    def stop(self, cause: Outcome) -> None:
-        self.halt.set(cause)
-        for read, (_, link) in self._submitted.items():
-            link.reads.withdraw(read)
+    def start(self, wave: Wave) -> None:
+        flight = Flight(wave.start, wave.stop, open=len(wave.reads))
+        self._flights.append(flight)
+        self._last_wave = wave.stop - wave.start
+        parts = []
+        for read in wave.reads:
+            rank = read.source.rank
+            queue, overlaps = self._queues[rank.cluster], self.overlaps and self.place.large
+            if isinstance(read, DirectRead):
+                flight.read_directly.append(rank)
+                overlaps = overlaps and queue.model.direct.fits(read.nbytes)
+            else:
+                flight.staged = True
+            parts.append(part := Part(queue, read, self, overlaps=overlaps))
+            self._open[part] = flight
+        self._waiting += len(parts)
+        for part in parts:
+            if not part.over:  # as it is when an earlier one has found its link gone
+                part.queue.submit(part)
 
-    def shrink(self) -> bool:
-        blocks = self._last_wave
-        if blocks:
-            self.wave_limit = self._last_wave = max(1, blocks // 2)
-        return blocks > 1
-
-    async def start(self, wave: Wave, last: bool) -> None:
-        """Returns when it is time to plan the next wave."""
-        runtime = self._runtime
-        self._flights.append(flight := Flight(wave.start, wave.stop))
-        self._last_wave, self._open = wave.stop - wave.start, self._open + 1
-        starts = [
-            self._direct(flight, self._links[read.source.rank.cluster], read, last)
-            if isinstance(read, DirectRead)
-            else self._staged(flight, self._links[read.source.rank.cluster], read)
-            for read in wave.reads
-        ]
-        await (starts[0] if len(starts) == 1 else runtime.all_of(map(runtime.spawn, starts)))
-        self._close_one(flight)
-        if not self.overlaps:
+    async def next_turn(self) -> None:
+        """Until it is time to plan another wave."""
+        # Until a wave has been timed, nobody knows how large the next should be.
+        if not (self.overlaps and all(part.queue.pace_of(part).measured for part in self._open)):
             await self.settle()
+        while self._waiting:
+            await self.changed()
 
     async def settle(self) -> None:
-        """Until no read is open."""
-        if self._open:
-            self._settled = Signal(self._runtime)
-            await self._settled
+        """Until no part is open."""
+        while self._open:
+            await self.changed()
+
+    def changed(self) -> Signal[None]:
+        """It is set when the last waiting part has gone in, the last open one ends, or it halts."""
+        if self._changed is None or self._changed.done:
+            self._changed = Signal(self._runtime)
+        return self._changed
 
     def take_landed(self) -> list[Flight]:
         """The next waves in order that have landed."""
@@ -115,106 +113,78 @@ class Mover:
             landed.append(flights.pop(0))
         return landed
 
-    def fail(self, outcome: Outcome) -> None:
+    def stop(self, cause: Outcome, first: int = 0) -> None:
+        """Start no more waves, and stop those from step `first` on."""
+        self.halted = self.halted or cause
+        for part, flight in list(self._open.items()):
+            if flight.start >= first:
+                part.queue.withdraw(part)
+        self._announce()
+
+    def fail(self, outcome: Outcome, first: int = 0) -> None:
         # A read that found its link gone says less than the failure that took it down.
         grave = self._runtime.policy.action(outcome.status) in GRAVE
         if grave or not self.failure or self.failure.status is Status.NOT_YET_LINK:
             self.failure = outcome
         self.overlaps = False
-        self.stop(outcome)
+        self.stop(outcome, first)
 
-    async def _direct(self, flight: Flight, link: Link, plan: DirectRead, last: bool) -> None:
-        flight.read_directly.append(link.rank)
-        job = ReadBlocks(link.rank.cluster, plan.source.calls, plan.pairs)
-        read = self._submit(flight, link, job, plan.nbytes, plan.reads)
-        read.overlaps &= not last or link.reads.model.direct.fits(plan.nbytes)
-        if not last:  # until a call has been timed, nobody knows how large the next should be
-            early = read.started if link.reads.model.direct.measured else read.done
-            await self._runtime.wait(early, read.done)
+    def shrink(self) -> bool:
+        blocks = self._last_wave
+        if blocks:
+            self.wave_limit = self._last_wave = max(1, blocks // 2)
+        return blocks > 1
 
-    async def _staged(self, flight: Flight, link: Link, plan: StagedRead) -> None:
-        turns, at = link.reads.ranges, 0
-        while at < len(plan.source.cut_pairs):
-            # The first range is small to be ready sooner. So are all on a link not yet timed.
-            small = self.place.large and (turns.idle or not link.reads.model.staged.measured)
-            part = plan.range_from(at, plan.range_bytes // (_SMALL_RANGE if small else 1))
-            if not await turns.take(self.place, part.nbytes, self.halt):
-                flight.failed = True
-                return
-            self._phases.switch("queue", "stage")
-            self._under_way, flight.open, at = True, flight.open + 1, at + len(part.mine.cuts)
-            self._runtime.spawn(self._range(flight, link, part)).then(lambda _: turns.give())
+    def _announce(self) -> None:
+        if self._changed:
+            self._changed.set(None)
 
-    async def _range(self, flight: Flight, link: Link, part: Range) -> None:
-        """It returns when the rank's range is given back, which may be before the read counts."""
-        runtime, rank, timeout = self._runtime, link.rank, self._runtime.policy.call_timeout
-        if not link.up:
-            return self._close_one(flight, link, GONE)
-        siblings = max(1, self._world_size // rank.layout.world_size)
-        terms = timeout / 2, _RANGE_LEASE_CALLS * timeout, siblings
-        asked = runtime.requests.send(
-            rank.address, Stage(rank.cluster, link.reader, part.theirs, *terms)
+    # What the queues ask and tell
+
+    def seconds_left(self) -> float:
+        return self._deadline.at - self._runtime.now
+
+    def bytes_left(self, part: Part) -> float:
+        assert isinstance(part.read, DirectRead | StagedRead)
+        return self._planner.nbytes(
+            part.read.source.rank.cluster, self._open[part].start, self._end
         )
 
-        def unstage(grant: Reply) -> Signal[Reply]:
-            if not isinstance(grant, Staged):
-                return runtime.resolved(grant)
-            return runtime.requests.send(rank.address, Unstage(rank.cluster, grant.generation))
+    def refuse(self, cause: Outcome) -> None:
+        self.refusal = cause
+        self.stop(cause)
 
-        await runtime.wait(asked, self.halt)
-        if not asked.done:
-            asked.then(unstage)
-            return self._close_one(flight, link, None)
-        if not isinstance(grant := asked.value, Staged):
-            return self._close_one(flight, link, outcome_of(grant, Staged))
-        link.keep_ranges()
-        link.reads.model.share = grant.share
-        there, unit = grant.offset, read_unit(rank, self._area)
-        if there % unit or there + part.nbytes > rank.staging_bytes:
-            unstage(grant)  # the library does not check source bounds
-            return self._close_one(flight, link, _MISPLACED)
-        job = ReadRange(rank.cluster, there, part.nbytes, unit, part.mine)
-        read = self._submit(flight, link, job, part.nbytes, 1)
-        await runtime.wait(read.returned, read.done)
-        flight.answers.append(unstage(grant))
-        return self._close_one(flight)
+    def on_entered(self, part: Part) -> None:
+        self.under_way = True
+        self._waiting -= 1
+        if not self._waiting:
+            self._announce()
 
-    def _submit(self, flight: Flight, link: Link, job: ReadJob, nbytes: int, reads: int) -> Read:
-        read = Read(self._runtime, job, nbytes, self.place, self.halt)
-        read.overlaps = self.overlaps and self.place.large
-        flight.open += 1
-        self._submitted[read] = flight, link
-        read.done.then(lambda outcome: self._ended(read, reads, outcome))
-        if self._phases.current != "read":
-            self._phases.switch("stage", "queue")
-            read.started.then(self._phases.on_read_started)
-        link.reads.submit(read)
-        return read
-
-    def _ended(self, read: Read, reads: int, outcome: Outcome | None) -> None:
-        flight, link = self._submitted.pop(read)
-        self.lost |= read.lost
-        if read.started.done:
-            self._under_way, self.touched = True, max(self.touched, flight.stop)
-        if outcome and outcome.ok:
-            self.nbytes, self.reads = self.nbytes + read.nbytes, self.reads + reads
-        self._close_one(flight, link, outcome)
-
-    def _close_one(
-        self, flight: Flight, link: Link | None = None, outcome: Outcome | None = OK
-    ) -> None:
-        """One of the wave's reads has ended. An outcome of None means that it was halted."""
-        flight.failed |= not (outcome and outcome.ok)
-        if link and outcome and not outcome.ok:
-            self.fail(Outcome(outcome.status, f"read from {link.rank.address}: {outcome.message}"))
+    def on_ended(self, part: Part, outcome: Outcome | None) -> None:
+        flight, end = self._open.pop(part), part.end
         flight.open -= 1
-        if flight.open:
-            return
-        if not flight.failed:
-            self._runtime.counters.waves["staged" if flight.answers else "direct"] += 1
-            self.wave_limit = min(2 * self.wave_limit, self._most)
-            self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure
-            self.on_landed(flight.stop - flight.start)
-        self._open -= 1
-        if self._settled and not self._open:
-            self._settled.set(None)
+        self._waiting -= not part.number
+        self.lost |= part.lost
+        if part.lost or (end and end.touched):
+            self.touched = max(self.touched, flight.stop)
+        if end and end.touched:
+            self._phases.on_first_read(part.entered + end.queued, end.staging)
+        if end and end.calls:
+            self.nbytes += end.nbytes
+            self.reads += part.read.reads if isinstance(part.read, DirectRead) else end.calls
+        if outcome and outcome.ok:
+            if not (flight.open or flight.failed):
+                self._on_landed(flight)
+        else:
+            flight.failed = True
+            stopped = end and end.code == Status.REQUEST_ALREADY_COMPLETED and not end.call_failed
+            if outcome and not (stopped and self.halted):
+                cause = f"read from {part.queue.address}: {outcome.message}"
+                self.fail(Outcome(outcome.status, cause), flight.start)
+        if not self._open or not self._waiting:
+            self._announce()
+
+    def _on_landed(self, flight: Flight) -> None:
+        self._runtime.counters.waves["staged" if flight.staged else "direct"] += 1
+        self.wave_limit = min(2 * self.wave_limit, self._most)
+        self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure

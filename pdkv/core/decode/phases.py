@@ -26,9 +26,17 @@ class Phases:
         if self.current == old:
             self.enter(new)
 
-    def on_read_started(self, _: object) -> None:
-        if self.current in ("queue", "stage"):
-            self.enter("read")
+    def on_first_read(self, dequeued: float, staging: float) -> None:
+        """The pump tells afterwards when a wave had its turn, and how long the rank then took."""
+        if self.current == "queue":
+            self._enter_at("stage", dequeued)
+            self._enter_at("read", dequeued + staging)
+
+    def _enter_at(self, name: str, then: float) -> None:
+        if (then := min(then, self._kernel.now)) > self._since:
+            self._seconds[self.current] = self._seconds.get(self.current, 0.0) + then - self._since
+            self._since = then
+        self.current = name
 
     def end(self) -> dict[str, float]:
         self.enter(self.current)

@@ -4,13 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from pdkv.cache.layout import Layout, Tables
 from pdkv.cache.tables import as_given
 from pdkv.core import limits
-from pdkv.core.decode.backlog import Backlog
 from pdkv.core.decode.history import History
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.order import Order
@@ -21,6 +20,7 @@ from pdkv.core.decode.verify import Verifier
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
+from pdkv.core.links.pumping import Pumping
 from pdkv.core.planning.cost import HOST_COPY, CopyCost, curve_of
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.sources import find_sources
@@ -32,6 +32,9 @@ from pdkv.refusals import TicketError
 from pdkv.status import Outcome, Status
 from pdkv.ticket import Ticket
 
+if TYPE_CHECKING:
+    from pdkv import _native
+
 # A pull that ends in one of these says nothing against its peer.
 _OUR_OWN = (Status.NO_FREE_BLOCK, Status.BLOCKS_OUT_OF_MEMORY)
 
@@ -41,6 +44,7 @@ class PullerConfig:
     cluster: int
     layout: Layout
     staging: AreaSize
+    pump: "_native.ReaderHalf"
     path: str = "auto"
     read_cost: float | None = None
     copy_cost: CopyCost = HOST_COPY
@@ -66,12 +70,11 @@ class Puller:
             path=config.path,
             salt=config.cluster,
         )
-        links = Links(runtime, config.cluster, config.staging, curve, config.engine)
+        self.pumping = Pumping(runtime, config.pump, config.staging, config.layout.world_size)
+        links = Links(runtime, config.cluster, self.pumping, curve, config.engine)
         self.peers = Peers(runtime, links, find, mismatches)
         self._history = History(runtime, self.peers)
-        self.area = self.peers.links.area
         self._numbers = itertools.count(1)
-        self._backlogs: dict[tuple[str, bool], Backlog] = {}  # by peer, of large pulls or of small
         self.transfers: dict[str, Transfer] = {}  # by attempt
         self.offers: dict[str, int] = {}  # how many pulls of each are running
         self._pools: WeakKeyDictionary[Any, Semaphore] = WeakKeyDictionary()
@@ -120,16 +123,6 @@ class Puller:
     def turns_at(self, pool: Any) -> Semaphore:
         return self._pools.setdefault(pool, Semaphore(self.runtime, 1))
 
-    def backlog(self, address: str, large: bool) -> Backlog:
-        if (address, large) not in self._backlogs:
-            self._backlogs[address, large] = Backlog(self.runtime)
-        return self._backlogs[address, large]
-
-    def leave(self, address: str, large: bool, number: int) -> None:
-        self._backlogs[address, large].leave(number)
-        if not self._backlogs[address, large].entries:
-            del self._backlogs[address, large]
-
     def blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
         """A pull has given up. If its peer is at fault, that counts towards the breaker."""
         policy = self.runtime.policy
@@ -170,7 +163,7 @@ class Puller:
             "pulls_running": moving,
             "pulls_waiting": len(transfers) - moving,
             "pulling_tokens": sum(transfer.order.ticket.num_tokens for transfer in transfers),
-            "staging_bytes": self.area.size.nbytes,
-            "staging_bytes_used": self.area.used,
+            "staging_bytes": self.pumping.area.nbytes,
+            "staging_bytes_used": self.pumping.native.staging_used(),
             "peers": self._history.stats(transfer.order.ticket.address for transfer in transfers),
         }

@@ -5,8 +5,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pdkv.cache.tables import as_given
-from pdkv.control.messages import outcome_of
-from pdkv.core.decode.backlog import Entry
 from pdkv.core.decode.deadline import Deadline
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import RENEWALS
@@ -16,10 +14,9 @@ from pdkv.core.decode.order import Order
 from pdkv.core.decode.phases import Phases
 from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.verify import Check
-from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
 from pdkv.core.links.peers import Peer
-from pdkv.core.links.reads import GONE
+from pdkv.core.links.queue import GONE, Place
 from pdkv.core.planning.waves import Planner, StagingTooSmallError
 from pdkv.core.policy import Action
 from pdkv.core.runtime.attempts import Attempts
@@ -51,8 +48,7 @@ class Transfer:
         self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         self._progress = progress = order.progress
         self._into = Destination(runtime, puller.layout, order.tables, order.pool, progress)
-        sizes = puller.area.size, order.reader.world_size, progress.total
-        self._mover = Mover(runtime, *sizes, self._phases)
+        self._mover = Mover(runtime, progress.total, self._phases, self._deadline)
 
     @property
     def ticket(self) -> Ticket:
@@ -198,47 +194,59 @@ class Transfer:
             outcome = await self._runtime.events.wait_for(self.order.after, self._stopped)
             if not outcome.ok or self._stopped.done:
                 return outcome
-        models = {link.rank.cluster: link.reads.model for link in links}
-        ends = peer.sources, models, self._lease.tables, into.tables, steps
-        self._planner = planner = Planner(puller.layout, puller.area.size, puller.copy_cost, *ends)
+        self._planner = planner = Planner(
+            puller.layout,
+            puller.pumping.area,
+            puller.copy_cost,
+            peer.sources,
+            models={link.rank.cluster: link.queue.model for link in links},
+            src=self._lease.tables,
+            dst=into.tables,
+            steps=steps,
+        )
         if puller.verifier:
             self._check = puller.verifier.check(planner, links)
-        frontier = steps.below(self._lease.written)
-        large = planner.large(self._progress.verified, min(frontier, into.goal))
-        mover.begin(links, Place(large, self._number))
-        while self._progress.verified < min(frontier, into.goal) and not mover.halt.done:
+        end = min(steps.below(self._lease.written), into.goal)
+        place = Place(planner.large(self._progress.verified, end), self._number)
+        mover.begin(links, planner, place, end)
+        while self._progress.verified < min(end, into.goal) and not mover.halted:
             if self._progress.verified == into.room:
                 self._phases.enter("blocks")
-                await self._runtime.wait(into.changed, mover.halt)
+                await self._runtime.wait(into.changed, mover.changed())
             else:
-                await self._move(planner, peer.address, frontier)
-        if mover.failure:
+                await self._move(planner, end, follows=place.large and links[0].queue.busy)
+        if mover.refusal:
+            self.stop(mover.refusal)
+        elif mover.failure:
             self._phases.enter("retry")
         return mover.failure or OK
 
-    async def _move(self, planner: Planner, address: str, frontier: int) -> None:
+    async def _move(self, planner: Planner, end: int, *, follows: bool) -> None:
         """Waves are confirmed while later ones move."""
         runtime, into, mover = self._runtime, self._into, self._mover
         at, confirming = self._progress.verified, None
-        entry = Entry(min(frontier, into.room) - at, self._deadline.at, mover, self.stop)
-        backlog = self._puller.backlog(address, mover.place.large)
-        mover.on_landed, self._queued = partial(backlog.landed, self._number), True
+        self._queued = True
         self._phases.enter("queue")
-        backlog.join(self._number, entry)
-        while at < (end := min(frontier, into.room)) and not mover.halt.done:
+        while at < min(end, into.room) and not mover.halted:
+            stop, room = (
+                min(at + mover.wave_limit, end, into.room),
+                self._puller.pumping.native.room(),
+            )
             try:
-                wave = planner.wave(at, min(at + mover.wave_limit, end))
+                wave = planner.wave(at, stop, room=room, follows=follows)
             except StagingTooSmallError as error:
-                mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)))
+                mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)), at)
                 break
-            await mover.start(wave, wave.stop == end)
-            if confirming and not mover.overlaps:
-                await confirming
-            if (at := wave.stop) < end and (not confirming or confirming.done):
-                confirming = runtime.spawn(self._confirm())
+            mover.start(wave)
+            at, follows = wave.stop, False
+            if at < min(end, into.room):
+                await mover.next_turn()
+                if confirming and not mover.overlaps:
+                    await confirming
+                if not confirming or confirming.done:
+                    confirming = runtime.spawn(self._confirm())
         await mover.settle()
         self._phases.enter("confirm")
-        self._puller.leave(address, mover.place.large, self._number)
         self._queued = False
         if mover.lost:
             self.stop(mover.failure or runtime.dead.value, Action.DEAD)
@@ -252,8 +260,7 @@ class Transfer:
         if not landed or landed[0].start != self._progress.verified:
             return
         ranks = [rank for flight in landed for rank in flight.read_directly]
-        # If a rank has taken a range back, the offer is needed for another try.
-        last = landed[-1].stop == self._into.goal and not any(each.answers for each in landed)
+        last = landed[-1].stop == self._into.goal
         # The desk is asked afterwards, so that a lapsed offer is not taken for a bad link.
         if (check := self._check) and not await check.compare(landed, lease):
             last = False
@@ -263,10 +270,6 @@ class Transfer:
             self._mover.stop(_TAKEN_BACK)
             return
         for flight in landed if outcome and outcome.ok else ():
-            for answer in flight.answers:
-                if not (kept := outcome_of(await lease.answer(answer))).ok:
-                    self._mover.fail(lease.failure("stage with a rank of", kept))
-                    return
             if check and flight.stop > check.agreed:
                 self._mover.fail(check.blame())
                 return

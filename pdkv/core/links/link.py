@@ -2,12 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 
-from pdkv.control.messages import RANGE_HEARTBEAT, Detach, Heartbeat, RankInfo, outcome_of
-from pdkv.core.links.reads import ReadQueue
+from pdkv.control.messages import Detach, Heartbeat, RankInfo, outcome_of
+from pdkv.core.links.pumping import Pumping
+from pdkv.core.links.queue import LinkQueue
 from pdkv.core.planning.cost import LinkModel
-from pdkv.core.planning.pages import PARTS
 from pdkv.core.policy import EFFECTS, UNSETTLED
-from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.core.runtime.watch import SILENT
@@ -26,16 +25,34 @@ class Link:
         self,
         runtime: Runtime,
         rank: RankInfo,
-        names: tuple[int, int],
-        unlink: Unlink,
-        hixl: bool,
+        pumping: Pumping,
         model: LinkModel,
-        area: Area,
+        unlink: Unlink,
+        *,
+        reader: int,
+        generation: int,
+        hixl: bool,
     ) -> None:
-        self.rank, (self.reader, self.generation) = rank, names
-        self.heartbeat = Heartbeat(rank.cluster, self.reader)
-        self.reads = ReadQueue(runtime, rank.address, model, area, PARTS, self._after_failed_read)
-        self.up = self._keeping = False
+        self.rank, self.reader, self.generation = rank, reader, generation
+        self.heartbeat = Heartbeat(rank.cluster, reader)
+        pumping.native.open_link(
+            generation,
+            cluster=rank.cluster,
+            address=rank.address,
+            staging_bytes=rank.staging_bytes,
+            page_bytes=rank.page_bytes,
+            siblings=max(1, pumping.world_size // max(1, rank.layout.world_size)),
+        )
+        self.queue = LinkQueue(
+            runtime,
+            pumping,
+            generation,
+            rank.address,
+            self.heartbeat,
+            model,
+            self._after_failed_read,
+        )
+        self.up = False
         self.unsettled = False  # a read has failed, and may still write
         self.linking: Signal[Outcome] | None = None  # the library's call
         self.opened: Signal[Outcome] = Signal(runtime)
@@ -51,35 +68,26 @@ class Link:
         """Whether the library has yet to return from linking."""
         return bool(self.linking and not self.linking.done)
 
-    def keep_ranges(self) -> None:
-        """Tell the rank that we are alive for as long as we hold any of its ranges."""
-        if not self._keeping:
-            self._keeping = True
-            self._runtime.after(RANGE_HEARTBEAT, self._beat)
-
-    def _beat(self) -> None:
-        self._keeping = self.up and not self.reads.ranges.idle
-        if self._keeping:
-            told = self._runtime.requests.send(self.rank.address, self.heartbeat)
-            told.then(lambda _: self._runtime.after(RANGE_HEARTBEAT, self._beat))
-
     def close(self) -> None:
         if not self.closing.done:
             self.closing.set(None)
             self.up = False
-            self.reads.close()
+            self.queue.close()
             self._runtime.spawn(self._tear_down())
 
     async def _tear_down(self) -> None:
         rank = self.rank
-        for call in (self.linking, *self.reads.calls):
-            if call:  # an unlink under a running call would stall every other link
-                await call
+        # An unlink under a running call would stall every other link.
+        if self.linking:
+            await self.linking
+        await self.queue.drained
         if self._hixl and not await self._peer_can_be_unlinked():
             self._aborted.set(outcome := _SILENT_PEER)
         else:
             outcome = await self._unlink(rank.cluster, rank.address, self._aborted)
         self.closed.set(outcome)
+        if not self.unsettled:
+            self.queue.forget()
         request = Detach(rank.cluster, self.reader, self.generation)
         told = outcome_of(await self._runtime.requests.send(rank.address, request))
         if outcome.ok and not told.ok:
@@ -115,6 +123,7 @@ class Link:
         status, why = self._aborted.value if self._aborted.done else _SILENT_PEER
         if status is Status.SUCCESS:
             await runtime.wait(seconds=_ABORT_SECONDS)
+            self.queue.forget()
             return True
         read = f"a read from {self.rank.address} failed ({failure.status})"
         runtime.die(Outcome(status, f"{read}, and its link could not be torn down: {why}"))

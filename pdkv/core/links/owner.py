@@ -8,11 +8,10 @@ from pdkv.core import limits
 from pdkv.core.links.batcher import Batcher
 from pdkv.core.links.link import Link
 from pdkv.core.links.probe import Probes
-from pdkv.core.links.reads import GONE
-from pdkv.core.planning.cost import Curve, LinkModel, Pace
-from pdkv.core.planning.pages import AreaSize
+from pdkv.core.links.pumping import Pumping
+from pdkv.core.links.queue import GONE
+from pdkv.core.planning.cost import Curve, LinkModel
 from pdkv.core.planning.sources import Source
-from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.effects import LinkClusters, UnlinkClusters
 from pdkv.core.runtime.kernel import Signal
@@ -35,11 +34,11 @@ class Links:
         self,
         runtime: Runtime,
         cluster: int,
-        staging: AreaSize = AreaSize(),  # noqa: B008
+        pumping: Pumping | None = None,
         curve: Curve = (),
         engine: str = "default",
     ) -> None:
-        self.area = Area(runtime, staging)  # that staged reads land in
+        self._pumping = pumping  # a prompt rank has none, since it only unlinks
         self.by_cluster: dict[int, Link] = {}
         self.on_loss: Callable[[Link, Outcome], object] = lambda *_: None
         self.already_linked: dict[str, int] = {}  # on hixl: how often in a row each rank said so
@@ -132,13 +131,21 @@ class Links:
 
     def _add(self, rank: RankInfo, caller: object) -> Link:
         runtime, policy = self._runtime, self._runtime.policy
-        names = self._cluster, next(self._generations)
-        terms = self.area.size.nbytes, policy.wave_seconds, policy.call_timeout
-        fresh = LinkModel(Pace(*terms), Pace(*terms), rank.staging_bytes)
+        assert self._pumping
+        fresh = LinkModel(self._pumping.area.nbytes, policy.wave_seconds, policy.call_timeout)
         model = self._models[rank.cluster] = self._models.pop(rank.cluster, fresh)
         if len(self._models) > limits.PEERS:
             del self._models[next(iter(self._models))]
-        link = Link(runtime, rank, names, self.unlink, self._hixl, model, self.area)
+        link = Link(
+            runtime,
+            rank,
+            self._pumping,
+            model,
+            self.unlink,
+            reader=self._cluster,
+            generation=next(self._generations),
+            hixl=self.engine == "hixl",  # hixl_cs unlinks without its peer
+        )
         self.by_cluster[rank.cluster] = link
         if caller:
             self._provisional[link] = caller

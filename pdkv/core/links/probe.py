@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pdkv.core.links.line import Place
 from pdkv.core.links.link import Link
-from pdkv.core.links.reads import Read
+from pdkv.core.links.queue import Measure, Part, Place
 from pdkv.core.planning.cost import Curve, Probe
-from pdkv.core.runtime.effects import Measure
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.status import Outcome
 
 _KNOWN_HOSTS = 1024
 _BUDGET = 0.25  # of a call timeout
@@ -20,6 +19,21 @@ class _Host:
     next_probe: float
     pause: float = 10.0  # after a probe that found nothing; it doubles each time
     found: Probe = Probe()  # noqa: RUF009
+
+
+class _Measuring:
+    """Stands in a link's queue where a pull would, ahead of them all."""
+
+    place = Place(large=False, number=0)
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.ended: Signal[None] = Signal(runtime)
+
+    def on_entered(self, part: Part) -> None:
+        pass
+
+    def on_ended(self, part: Part, outcome: Outcome | None) -> None:
+        self.ended.set(None)
 
 
 class Probes:
@@ -34,7 +48,7 @@ class Probes:
         host = self._hosts.setdefault(_name(link), _Host(runtime.now, found=Probe(self._given)))
         if len(self._hosts) > _KNOWN_HOSTS:
             del self._hosts[next(iter(self._hosts))]
-        _teach(link, host.found)
+        link.queue.model.teach(host.found)
         tried: Signal[None] = Signal(runtime)
         runtime.spawn(self._probe(link, host, tried)).then(tried.set)
         await runtime.wait(tried, seconds=2 * _BUDGET * runtime.policy.call_timeout)
@@ -47,20 +61,13 @@ class Probes:
                 await runtime.wait(link.closing, seconds=host.next_probe - runtime.now)
                 continue
             host.next_probe, host.pause = runtime.now + host.pause, 2 * host.pause
-            job = Measure(link.rank.cluster, _BUDGET * runtime.policy.call_timeout)
-            link.reads.submit(read := Read(runtime, job, 0, Place(False, 0), Signal(runtime)))
-            await read.done
-            host.found = read.value or host.found
+            measure, owner = Measure(_BUDGET * runtime.policy.call_timeout), _Measuring(runtime)
+            link.queue.submit(Part(link.queue, measure, owner, overlaps=False))
+            await owner.ended
+            host.found = measure.found or host.found
             for other in self._links:
                 if _name(other) == _name(link):
-                    _teach(other, host.found)
-
-
-def _teach(link: Link, found: Probe) -> None:
-    model = link.reads.model
-    model.curve = found.curve
-    model.direct.expect(found.bytes_per_second)
-    model.staged.expect(found.bytes_per_second)
+                    other.queue.model.teach(host.found)
 
 
 def _name(link: Link) -> str:

@@ -1,35 +1,51 @@
-"""The cost model: what small reads lose on a link, what staging costs, and how long a wave is."""
+"""The cost model: which way is quicker for a wave, and how large a wave is.
+
+Each way has a price from first principles: the link's rate, what small reads lose on it, and what
+copies cost. That price is hopeful, since it leaves out the waits for the interpreter and the
+device. So each link also learns by how much whole waves have overrun their price, and chooses by
+the two together. What it has learnt of the way that it does not take fades. It therefore tries that
+way again now and then, but only if the hopeful price says that it could win.
+"""
 
 import bisect
-from dataclasses import dataclass
 from typing import NamedTuple
 
 Curve = tuple[tuple[int, float], ...]  # (bytes per read, seconds lost on each such read)
 
-_ROCE_PEAK = 24e9  # bytes a second; turns a configured cost per read into a curve
+_ROCE_PEAK = 24e9  # bytes a second, for a link whose rate has not been measured
 _FIRST_WAVE = 64 << 20  # on a device with no staging area to go by
 _HEADROOM = 0.75  # so that a wave that is slower than the last still ends in time
-CALLS_AT_ONCE = 2  # on a link: one that runs, and one that waits at the library's own mutex
+_FULL_WAVES = 2  # in a link's pump: one that moves, and one that is ready to
+WAVES_IN_PUMP = _FULL_WAVES / _HEADROOM  # the same with its headroom, which is `wave_seconds`
 PER_ID = 0.4e-6  # the library's work on the host for each block id that a call lists
-_ROUND_TRIP = 300e-6  # the one more that a staged wave waits for
+CALL = 100e-6  # to wake a thread and enter the library, which any wave waits for
+ROUND_TRIP = 300e-6  # to the rank and back, twice, which a staged wave waits for too
+
+# Staging takes memory bandwidth from both engines, so it must be clearly quicker.
+_STAGING_MARGIN = 0.93
+_LEARNING, _FORGETTING = 0.3, 1 / 32  # how far one wave moves what is known of each way
 
 
 class CopyCost(NamedTuple):
-    """One gather or one scatter."""
+    """The seconds of one gather or one scatter."""
 
-    bytes_per_second: float
     per_range: float
     per_tensor: float
     per_block: float = 0.0  # for each block of each tensor
+    per_byte: float = 0.0
+    beside_the_link: bool = False  # or else the copies and the link take turns
 
-    def staging(self, nbytes: int, blocks: int, tensors: int, ranges: int = 1) -> float:
-        """The seconds that staging adds to a wave. The copies are counted as if in series."""
-        fixed = ranges * self.per_range + tensors * (self.per_tensor + blocks * self.per_block)
-        return _ROUND_TRIP + 2 * (nbytes / self.bytes_per_second + fixed)
+    def staging(self, on_link: float, nbytes: int, blocks: int, tensors: int, ranges: int) -> float:
+        """The price of a staged wave whose reads take `on_link` seconds."""
+        copy = ranges * self.per_range + tensors * (self.per_tensor + blocks * self.per_block)
+        copy += nbytes * self.per_byte
+        if self.beside_the_link:
+            return CALL + ROUND_TRIP + max(on_link, copy) + min(on_link, copy) / ranges
+        return CALL + ROUND_TRIP + on_link + 2 * copy
 
 
-# The native copier, which shares a CPU's memory with the simulated link. A device's is measured.
-HOST_COPY = CopyCost(8e9, 50e-6, 1e-6, 0.05e-6)
+# The host's copier, which shares a CPU's memory with the simulated link. A device's is measured.
+HOST_COPY = CopyCost(per_range=50e-6, per_tensor=1e-6, per_block=0.05e-6, per_byte=1 / 8e9)
 
 
 class Probe(NamedTuple):
@@ -54,23 +70,23 @@ def loss(curve: Curve, nbytes: int) -> float:
 
 
 class Pace:
-    """The bytes in a wave, kept so that the calls in flight end within `wave_seconds`."""
+    """The bytes in a wave, kept so that the waves in the pump end within `wave_seconds`."""
 
     def __init__(self, staging_bytes: int, wave_seconds: float, call_timeout: float) -> None:
         self.first = self.nbytes = staging_bytes // 2 or _FIRST_WAVE
         self.measured = False
-        self._seconds, self._timeout = wave_seconds * _HEADROOM / CALLS_AT_ONCE, call_timeout
+        self._seconds, self._timeout = wave_seconds * _HEADROOM / _FULL_WAVES, call_timeout
 
     def fits(self, nbytes: int) -> bool:
-        """Whether one of the calls in flight may be so large, if the headroom is spent."""
+        """Whether two waves of this size would still end within `wave_seconds`."""
         return nbytes * _HEADROOM <= self.nbytes
 
     def blocks(self, left: int, block_bytes: int, whole: bool = False) -> int:
         """How many of those left go in the next wave. The headroom is spent to save a last one.
 
-        A `whole` pull may take the time of both calls, since cutting it would part its neighbours.
+        A `whole` pull may take the time of two waves, since cutting it would part its neighbours.
         """
-        if self.fits(left * block_bytes // (CALLS_AT_ONCE if whole and self.measured else 1)):
+        if self.fits(left * block_bytes // (_FULL_WAVES if whole and self.measured else 1)):
             return left
         return max(1, self.nbytes // block_bytes)
 
@@ -100,16 +116,49 @@ class Pace:
         return max(1, int(max(least, bytes_per_second * self._seconds)))
 
 
-@dataclass
 class LinkModel:
     """What is known of the way to one rank. It outlives a link, for the next one."""
 
-    direct: Pace
-    staged: Pace
-    share: int  # the bytes of the rank's staging area that this reader should hold at most
-    curve: Curve = ()  # empty if there is no choice to make
+    def __init__(self, staging_bytes: int, wave_seconds: float, call_timeout: float) -> None:
+        self.direct = Pace(staging_bytes, wave_seconds, call_timeout)
+        self.staged = Pace(staging_bytes, wave_seconds, call_timeout)
+        self.curve: Curve = ()  # empty if there is no choice to make
+        self.bytes_per_second = _ROCE_PEAK
+        self._measured = False  # or else the curve is the user's, and its word is final
+        # Of whole waves, their time over their price: by whether they were staged, and by size.
+        self._overruns: dict[tuple[bool, int], float] = {}
 
     @property
     def small_bytes(self) -> int:
         """A pull of up to this size goes ahead of larger ones."""
         return min(self.direct.first // 8, self.direct.nbytes // 4, self.staged.nbytes // 4)
+
+    def teach(self, found: Probe) -> None:
+        self.curve = found.curve
+        if found.bytes_per_second:
+            self.bytes_per_second, self._measured = found.bytes_per_second, True
+            self.direct.expect(found.bytes_per_second)
+            self.staged.expect(found.bytes_per_second)
+
+    def staging_pays(self, nbytes: int, direct: float, staged: float) -> bool:
+        """For a wave that has these two prices."""
+        size = _size_class(nbytes)
+        if staged >= direct * _STAGING_MARGIN:
+            return False
+        staged *= self._overruns.get((True, size), 1.0)
+        return staged < direct * self._overruns.get((False, size), 1.0) * _STAGING_MARGIN
+
+    def learn(self, nbytes: int, overrun: float, *, staged: bool) -> None:
+        """A wave has taken `overrun` times its price. One stall must not turn the choice."""
+        if not self._measured:
+            return
+        taken, other = (staged, _size_class(nbytes)), (not staged, _size_class(nbytes))
+        known = self._overruns.get(taken, 1.0)
+        self._overruns[taken] = known + (min(overrun, 2 * known) - known) * _LEARNING
+        if other in self._overruns:
+            self._overruns[other] += (1 - self._overruns[other]) * _FORGETTING
+
+
+def _size_class(nbytes: int) -> int:
+    """Fixed waits are most of a small wave's time, and little of a large one's."""
+    return nbytes.bit_length() // 3

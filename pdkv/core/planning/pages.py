@@ -1,14 +1,12 @@
-"""How a staging area is cut into pages, and in which pieces a peer's is read."""
+"""How a staging area is cut into pages."""
 
 from typing import NamedTuple
 
-from pdkv.control.messages import RankInfo
-
 _PAGES = 512  # at least; each page that is read costs the library a little time
 _LEAST_PAGE = 64
-# An area has this many parts, and a range is at most one. So a link can have one range being read,
-# one waiting to be read, and two on their way back to be gathered into again.
-PARTS = 4
+# As in csrc/pump/area.h. A range is at most one part. So a link can have one range being read, one
+# waiting to be read, and two on their way back to be gathered into again.
+_PARTS = 4
 
 
 def _power_of_two_within(limit: int) -> int:
@@ -35,9 +33,4 @@ class AreaSize(NamedTuple):
 
     @property
     def part_bytes(self) -> int:
-        return self.nbytes // PARTS // (self.page_bytes or 1) * self.page_bytes
-
-
-def read_unit(rank: RankInfo, mine: AreaSize) -> int:
-    """The pieces in which a peer's staging area is read. They must divide our own."""
-    return min(rank.page_bytes, mine.page_bytes)
+        return self.nbytes // _PARTS // (self.page_bytes or 1) * self.page_bytes

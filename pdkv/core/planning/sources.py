@@ -45,6 +45,11 @@ class Source:
         return self.here.block_rows * self.columns[2][-1] * share(self.there.split, self.here.split)
 
     @functools.cached_property
+    def entry_bytes(self) -> int:
+        """What it supplies of one whole entry here."""
+        return self.here.rows * self.columns[2][-1]
+
+    @functools.cached_property
     def widest(self) -> int:
         """The most bytes in one decode block of one cut."""
         return self.here.block_rows * max(pair.row_bytes for pair in self.cut_pairs)
@@ -60,6 +65,10 @@ class Source:
         for *_, regions, units in self.calls:
             pages[units.nbytes * units.per_page] += len(regions) * len(units.starts)
         return tuple(pages.items())
+
+    @functools.cached_property
+    def page_count(self) -> int:
+        return sum(count for _, count in self.pages)
 
     @functools.cached_property
     def merges(self) -> bool:

@@ -1,57 +1,45 @@
 """Cuts a pull into waves, and each wave into reads: direct or staged, by the cost model."""
 
-import bisect
 import math
-import operator
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from pdkv import _native
 from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.core import limits
-from pdkv.core.planning.cost import PER_ID, CopyCost, LinkModel, loss
-from pdkv.core.planning.pages import PARTS, AreaSize
+from pdkv.core.planning.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkModel, loss
+from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.rows import blank_rows, common_rows, rows_of
 from pdkv.core.planning.sources import Source
 from pdkv.core.planning.steps import Steps
 
+_SHORT_WAVE = 8  # times smaller than a full one
+_UNTIMED_RANGE = 4  # times smaller, on a link whose rate is not known yet
+
 
 class DirectRead(Struct):
+    """Entry `src[i]` of the source goes to entry `dst[i]` here."""
+
     source: Source
-    pairs: list[tuple[int, int]]
+    src: list[int]
+    dst: list[int]
     nbytes: int
-    reads: int
-
-
-class Range(Struct):
-    """Some tensors of a staged read: gathered there, read in one piece, and scattered here."""
-
-    theirs: Selection
-    mine: Selection
-    nbytes: int
+    reads: int  # once the library has merged neighbours
+    expected: float = 0.0  # its price in seconds, if there was a choice of way
 
 
 class StagedRead(Struct):
-    """It is cut into ranges by tensor, since a copy may cost a call for each tensor in it."""
+    """Gathered there, read in ranges of at most `range_bytes`, and scattered here."""
 
     source: Source
     theirs: Selection
     mine: Selection
-    range_bytes: int  # at most
-
-    def range_from(self, at: int, nbytes: int) -> Range:
-        """The tensors from number `at` on that fit in `nbytes`, and at least one."""
-        theirs, mine, before = self.source.columns
-        rows = self.mine.count
-        stop = max(at + 1, bisect.bisect_right(before, before[at] + nbytes // rows) - 1)
-        return Range(
-            replace(self.theirs, cuts=theirs[at:stop]),
-            replace(self.mine, cuts=mine[at:stop]),
-            (before[stop] - before[at]) * rows,
-        )
+    nbytes: int
+    range_bytes: int
+    expected: float = 0.0
 
 
 class Wave(Struct):
@@ -78,48 +66,57 @@ class Planner(Struct):
     dst: Tables
     steps: Steps
 
-    def wave(self, start: int, stop: int) -> Wave:
-        """The next wave: the steps from `start`, up to `stop` at most."""
+    def wave(self, start: int, stop: int, *, room: int, follows: bool = False) -> Wave:
+        """The next wave: the steps from `start`, up to `stop` at most.
+
+        `room` is the largest range that our staging area can take. If the wave `follows` another
+        pull's, that pull cannot end until our first call returns, so a direct wave is short.
+        """
         steps, leg = self.steps, self.steps.leg(start)
         stop = min(stop, leg.stop)
         sources = [source for source in self.sources if source.here.group in leg.groups]
         loads = self._step_bytes(sources, leg.tokens)
-        ranges = []  # the bytes in each source's ranges, or 0 to read it directly
+        ways = []  # whether each source is staged, and whether that was a choice
         for source in sources:
             here, cluster = source.here, source.rank.cluster
             model, load = self.models[cluster], loads[cluster]
             ids = here.entries * (here.entry_tokens // source.piece if source.piece else 1)
             stop = min(stop, steps.after(here.group, start, max(1, limits.BLOCKS_PER_CALL // ids)))
-            direct = start + model.direct.blocks(stop - start, load, stop - start >= steps.total)
-            if source.calls and not self._staging_pays(source, model, start, direct):
-                ranges.append(0)
-                stop = direct
-                continue
-            if (widest := source.widest) > source.block_limit:
-                raise StagingTooSmallError(
-                    f"one block of one tensor is {widest} bytes, but an eighth of the smaller "
-                    f"staging area is {source.block_limit}; raise staging_bytes on both sides"
-                )
-            ranges.append(self._range_bytes(source, model))
-            # With at least two tensors to a range, no range is much smaller than it may be.
-            most = max(1, ranges[-1] // (widest * min(2, len(source.cut_pairs))))
-            paced = start + model.staged.blocks(stop - start, load)
-            stop = min(paced, steps.after(here.group, start, most))
+            staged_stop = start + model.staged.blocks(stop - start, load)
+            if not source.calls:
+                self._check_staging(source, room)
+                staged, chosen = True, False
+            else:
+                chosen = self._may_stage(source, model, room, start, staged_stop)
+                staged = chosen and self._staging_pays(source, model, start, staged_stop)
+            ways.append((staged, chosen))
+            short = max(1, model.direct.nbytes // _SHORT_WAVE // load)
+            if staged:
+                stop = staged_stop
+            elif follows and stop - start > 2 * short:
+                stop = start + short
+            else:
+                stop = start + model.direct.blocks(stop - start, load, stop - start >= steps.total)
         reads: list[DirectRead | StagedRead] = []
-        for source, nbytes in zip(sources, ranges, strict=True):
+        for source, (staged, chosen) in zip(sources, ways, strict=True):
             theirs, mine = self.rows(source, start, stop)
             if mine.count > 0:
-                way = StagedRead(source, theirs, mine, nbytes) if nbytes else None
-                reads.append(way or _direct(source, theirs, mine))
+                read = self._staged if staged else self._direct
+                reads.append(read(source, theirs, mine, priced=chosen))
         return Wave(start, stop, reads)
 
     def large(self, start: int, stop: int) -> bool:
         """Whether some steps are more than the first link moves in a moment."""
-        first, block = self.sources[0].rank.cluster, self.steps.block
-        return stop - start > 1 and self.models[first].small_bytes < sum(
+        first = self.sources[0].rank.cluster
+        return stop - start > 1 and self.models[first].small_bytes < self.nbytes(first, start, stop)
+
+    def nbytes(self, cluster: int, start: int, stop: int) -> float:
+        """About what one rank supplies of some steps."""
+        block = self.steps.block
+        return sum(
             source.block_bytes * (block(source.here.group, stop) - block(source.here.group, start))
             for source in self.sources
-            if source.rank.cluster == first
+            if source.rank.cluster == cluster
         )
 
     def _step_bytes(self, sources: Sequence[Source], tokens: int) -> dict[int, int]:
@@ -177,62 +174,84 @@ class Planner(Struct):
                 for tokens in filter(None, gaps):
                     yield from blank_rows(tiling, tuple(some), self.dst[number], tokens)
 
-    def _range_bytes(self, source: Source, model: LinkModel) -> int:
-        """An engine's ranks share our area as one, so that a frozen engine cannot hold it all."""
-        rank = source.rank
-        theirs = AreaSize(rank.staging_bytes, rank.page_bytes).part_bytes
-        there = min(theirs, model.share // PARTS)
-        return max(1, min(there, self.area.part_bytes // len(self.models)))
+    def _direct(
+        self, source: Source, theirs: Selection, mine: Selection, *, priced: bool
+    ) -> DirectRead:
+        src, dst, runs = _native.sort_pairs(theirs.blocks, mine.blocks)
+        runs = runs if source.merges else len(src)
+        read = DirectRead(source, src, dst, len(src) * source.entry_bytes, runs * source.page_count)
+        if priced:
+            read.expected = self._direct_price(source, len(src), runs)
+        return read
 
-    def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
-        if not model.curve or source.widest > source.block_limit:
-            return False
-        here, block, tensors = source.here, self.steps.block, len(source.cut_pairs)
-        blocks = (block(here.group, stop) - block(here.group, start)) * here.entries
-        nbytes = blocks * here.rows * source.columns[2][-1]
+    def _staged(
+        self, source: Source, theirs: Selection, mine: Selection, *, priced: bool
+    ) -> StagedRead:
+        nbytes = mine.count * source.columns[2][-1]
+        read = StagedRead(source, theirs, mine, nbytes, self._range_bytes(source))
+        if priced:
+            read.expected = self._staged_price(source, len(mine.blocks))
+        return read
 
-        def lost(runs: dict[int, int]) -> float:
-            return blocks * source.extra_ids * PER_ID + sum(
-                times * count * loss(model.curve, length * size)
-                for length, times in runs.items()
-                for size, count in source.pages
+    def _range_bytes(self, source: Source) -> int:
+        timed = self.models[source.rank.cluster].staged.measured
+        return self.area.part_bytes // (1 if timed else _UNTIMED_RANGE)
+
+    def _is_crowded(self, source: Source, room: int) -> bool:
+        """Whether links that have stalled leave too little of our staging area."""
+        return room < min(self.area.part_bytes, source.widest + self.area.page_bytes)
+
+    def _check_staging(self, source: Source, room: int) -> None:
+        if source.widest > source.block_limit:
+            raise StagingTooSmallError(
+                f"one block of one tensor is {source.widest} bytes, but an eighth of the smaller "
+                f"staging area is {source.block_limit}; raise staging_bytes on both sides"
+            )
+        if self._is_crowded(source, room):
+            raise StagingTooSmallError(
+                "reads from peers that have stalled hold this device's staging area, and these "
+                "caches cannot be read directly; resume or kill those peers, or raise staging_bytes"
             )
 
-        if lost({1: blocks}) <= self.copy_cost.staging(nbytes, blocks, tensors):
+    def _entries(self, source: Source, start: int, stop: int) -> int:
+        group, block = source.here.group, self.steps.block
+        return (block(group, stop) - block(group, start)) * source.here.entries
+
+    def _may_stage(
+        self, source: Source, model: LinkModel, room: int, start: int, stop: int
+    ) -> bool:
+        """Whether there is a choice: it can be staged, and direct reads could lose enough."""
+        if not model.curve or source.widest > source.block_limit or self._is_crowded(source, room):
             return False
-        ranges = -(-nbytes // self._range_bytes(source, model))
-        price = self.copy_cost.staging(nbytes, blocks, tensors, ranges)
-        price += ranges * loss(model.curve, nbytes // ranges)
-        if not source.merges:
-            return lost({1: blocks}) > price
-        # Blocks that lie at unlike distances cannot be in one run, which is quick to see.
+        entries = self._entries(source, start, stop)
+        return entries > 0 and _lost(source, model, entries, runs=entries) > ROUND_TRIP
+
+    def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
         theirs, mine = self.rows(source, start, stop)
-        runs = len(set(map(operator.sub, theirs.blocks, mine.blocks)))
-        if runs and lost({blocks // runs: runs}) > 2 * price:
-            return True
-        return lost(Counter(_runs(_pairs(theirs, mine)))) > price
+        if not (entries := len(mine.blocks)):
+            return False
+        runs = _native.sort_pairs(theirs.blocks, mine.blocks)[2] if source.merges else entries
+        direct, staged = (
+            self._direct_price(source, entries, runs),
+            self._staged_price(source, entries),
+        )
+        return model.staging_pays(entries * source.entry_bytes, direct, staged)
+
+    def _direct_price(self, source: Source, entries: int, runs: int) -> float:
+        model = self.models[source.rank.cluster]
+        on_link = entries * source.entry_bytes / model.bytes_per_second
+        return CALL + on_link + _lost(source, model, entries, runs)
+
+    def _staged_price(self, source: Source, entries: int) -> float:
+        model, nbytes = self.models[source.rank.cluster], entries * source.entry_bytes
+        ranges = -(-nbytes // self.area.part_bytes)
+        on_link = nbytes / model.bytes_per_second + ranges * loss(model.curve, nbytes // ranges)
+        return self.copy_cost.staging(on_link, nbytes, entries, len(source.cut_pairs), ranges)
 
 
-def _pairs(theirs: Selection, mine: Selection) -> list[tuple[int, int]]:
-    # The library merges neighbours, but only in the order given.
-    return sorted(zip(theirs.blocks, mine.blocks, strict=True))
-
-
-def _direct(source: Source, theirs: Selection, mine: Selection) -> DirectRead:
-    pairs = _pairs(theirs, mine)
-    runs = len(_runs(pairs) if source.merges else pairs)
-    nbytes = len(pairs) * source.here.rows * source.columns[2][-1]
-    return DirectRead(source, pairs, nbytes, runs * sum(count for _, count in source.pages))
-
-
-def _runs(pairs: list[tuple[int, int]]) -> list[int]:
-    """The lengths of the runs in which source and destination both step by one."""
-    runs: list[int] = []
-    next_src = next_dst = -1
-    for src, dst in pairs:
-        if src == next_src and dst == next_dst:
-            runs[-1] += 1
-        else:
-            runs.append(1)
-        next_src, next_dst = src + 1, dst + 1
-    return runs
+def _lost(source: Source, model: LinkModel, entries: int, runs: int) -> float:
+    """The seconds that direct reads take beyond one large read, if the runs are equally long."""
+    lost = entries * source.extra_ids * PER_ID
+    for size, count in source.pages:
+        lost += runs * count * loss(model.curve, size * entries // runs)
+    return lost

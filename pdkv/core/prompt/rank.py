@@ -1,18 +1,22 @@
-"""The prompt side of one device: who is linked to it, and its staging area."""
+"""The prompt side of one device: who is linked to it. Its pump serves their staged waves."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pdkv.control import messages
 from pdkv.control.messages import DONE, Attach, Detach, RankInfo, RankRequest, Reply, refuse
 from pdkv.core import limits
 from pdkv.core.links.owner import Links
-from pdkv.core.prompt.staging import Staging
 from pdkv.core.runtime.digests import Digests
-from pdkv.core.runtime.effects import Gather
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime.watchdog import Watchdog, copier_fault
 from pdkv.status import Outcome, Status
+
+if TYPE_CHECKING:
+    from pdkv import _native
+
+_POLL = 0.001  # for the last gather of a rank that retires
 
 
 @dataclass
@@ -26,15 +30,28 @@ class _LinkedReader:
 
 
 class Rank:
-    def __init__(self, runtime: Runtime, info: RankInfo, links: Links) -> None:
-        self.info = info
+    def __init__(
+        self, runtime: Runtime, info: RankInfo, links: Links, pump: "_native.RankHalf"
+    ) -> None:
+        self.info, self.pump = info, pump
         self.served_at = 0.0  # when it last heard of a pull
         self._runtime = runtime
-        self._staging = Staging(runtime, info)
         self._digests = Digests(runtime, info.layout)
         self._links = links
         self._readers: dict[int, _LinkedReader] = {}
-        self._retired = False
+        self._retired = self._finished = False
+        runtime.spawn(self._watch_gathers())
+
+    def check_pump(self) -> None:
+        if why := self.pump.fault():
+            self._runtime.die(copier_fault(why))
+
+    async def _watch_gathers(self) -> None:
+        watchdog = Watchdog(self._runtime, self.pump)
+        while not self._finished:
+            if await watchdog.stuck_work():
+                self._runtime.die_stuck("a gather")
+                self._finished = True
 
     def serve(self, request: RankRequest) -> Reply | Signal[Reply]:
         if request.cluster != self.info.cluster or self._retired:
@@ -44,7 +61,6 @@ class Rank:
         if not isinstance(request, messages.Heartbeat) or not request.reader:
             self.served_at = self._runtime.now
         if isinstance(request, messages.Heartbeat):
-            self._staging.hear(request.reader)
             linked = self._readers.get(request.reader)
             if linked is None or linked.leaving.done:
                 return refuse(Status.NOT_YET_LINK, "the rank has dropped its half of the link")
@@ -54,11 +70,7 @@ class Rank:
             return self._runtime.spawn(self._attach(request))
         if isinstance(request, Detach):
             return self._runtime.spawn(self._detach(request))
-        if isinstance(request, messages.Stage):
-            return self._runtime.spawn(self._staging.stage(request))
-        if isinstance(request, messages.Digest):
-            return self._runtime.spawn(self._digests.serve(request))
-        return self._staging.unstage(request)
+        return self._runtime.spawn(self._digests.serve(request))
 
     async def _attach(self, request: Attach) -> Reply:
         runtime = self._runtime
@@ -101,7 +113,7 @@ class Rank:
                 runtime.counters.reaped_peers += 1
                 runtime.note("warning", f"reaping cluster {reader}, which has fallen silent")
                 linked.leaving.set(None)
-        self._staging.forget(reader)
+        self.pump.forget(reader)
         outcome = await self._links.unlink(reader, f"cluster {reader}")
         del self._readers[reader]
         linked.left.set(outcome)
@@ -109,15 +121,14 @@ class Rank:
     async def retire(self) -> None:
         runtime = self._runtime
         self._retired = True
-        self._staging.retire()
+        self.pump.retire()
         for linked in self._readers.values():
             linked.leaving.set(None)
         await self._digests.retire()
         await runtime.all_of(linked.left for linked in self._readers.values())
-        gathers = [
-            result for job, _, result in runtime.jobs.running.values() if isinstance(job, Gather)
-        ]
-        await runtime.finishes(runtime.all_of(gathers), "a gather")
+        while self.pump.running() and not self._finished:
+            await runtime.wait(seconds=_POLL)
+        self._finished = True
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -125,5 +136,5 @@ class Rank:
             "block_size": self.info.layout.block_size,
             "links": len(self._readers),
             "staging_bytes": self.info.staging_bytes,
-            "staging_bytes_used": self._staging.area.used,
+            "staging_bytes_used": self.pump.staging_used(),
         }

@@ -1,4 +1,4 @@
-"""One device's digest jobs. They share a scratch buffer, so they take turns."""
+"""One device's digest jobs. They take turns, so that no copy waits behind many of them."""
 
 from pdkv.cache.layout import Layout, Selection
 from pdkv.control.messages import Digest, Digested, Reply, refuse
@@ -6,6 +6,7 @@ from pdkv.core import limits
 from pdkv.core.runtime.effects import DigestTokens, JobResult
 from pdkv.core.runtime.kernel import Semaphore, Signal
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime.watchdog import copier_fault
 from pdkv.status import Status
 
 _BUSY = refuse(Status.LINK_BUSY, "too many digests are waiting for the device")
@@ -46,6 +47,8 @@ class Digests:
             else:
                 outcome = job.value.outcome
                 reply = Digested(job.value.value) if outcome.ok else refuse(*outcome)
+                if outcome.status is Status.COPY_CACHE_FAILED:
+                    runtime.die(copier_fault(outcome.message))
         self.turns.give()
         return reply
 

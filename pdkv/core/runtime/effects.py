@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from pdkv.cache.layout import Selection
 from pdkv.control.messages import RankInfo, Reply, Request
-from pdkv.core.planning.direct import Call
 from pdkv.status import Outcome
 
 
@@ -22,40 +21,6 @@ class UnlinkClusters(Struct):
     """By force. Gives an Outcome for each cluster."""
 
     clusters: Sequence[int]
-
-
-class Measure(Struct):
-    """Times reads on a link for about `seconds` at most, and gives a Probe."""
-
-    cluster: int
-    seconds: float
-
-
-class ReadBlocks(Struct):
-    cluster: int
-    calls: tuple[Call, ...]
-    pairs: list[tuple[int, int]]  # (source block, destination block), sorted
-
-
-class ReadRange(Struct):
-    """Reads from a peer's staging area into this device's, and scatters.
-
-    Both offsets are multiples of `unit`.
-    """
-
-    cluster: int
-    there: int
-    nbytes: int
-    unit: int
-    selection: Selection
-    here: int = -1  # chosen when the call starts
-
-
-class Gather(Struct):
-    """A gather into a range of this device's staging area."""
-
-    selection: Selection
-    offset: int
 
 
 class DigestTokens(Struct):
@@ -89,26 +54,12 @@ class QueryEvents(Struct):
     events: list[Any]
 
 
-Job = (
-    LinkClusters
-    | UnlinkClusters
-    | Measure
-    | ReadBlocks
-    | ReadRange
-    | Gather
-    | DigestTokens
-    | Zero
-    | TakeBlocks
-    | FreeBlocks
-    | QueryEvents
-)
+Job = LinkClusters | UnlinkClusters | DigestTokens | Zero | TakeBlocks | FreeBlocks | QueryEvents
 
 
 class JobResult(Struct):
     outcome: Outcome
     value: Any = None
-    started: float = 0.0  # of a library call, by the node's clock
-    ended: float = 0.0
 
 
 class Run(Struct):

@@ -45,6 +45,14 @@ class Requests:
         self._outputs.append(Send(address, number, request))
         return reply
 
+    def keep_open(self, address: str) -> bool:
+        """Whether there is a connection on which the peer has answered. It then counts as used."""
+        connection = self._connections.get(address)
+        if connection is None or not connection.replies:
+            return False
+        connection.used = self._kernel.now
+        return True
+
     def _time_out(self, address: str) -> None:
         kernel, connection = self._kernel, self._connections[address]
         silence = Outcome(Status.WAIT_PROC_TIMEOUT, f"no answer in {self._timeout:g} s")

@@ -13,7 +13,7 @@ from pdkv.core.runtime.requests import Requests
 from pdkv.core.runtime.throttle import Throttle
 from pdkv.status import Outcome, Status
 
-_STUCK_CALLS = 5  # a job that outlasts this many call timeouts is taken never to return
+STUCK_CALLS = 5  # a job that outlasts this many call timeouts is taken never to return
 
 
 class Runtime(Kernel):
@@ -53,10 +53,13 @@ class Runtime(Kernel):
     async def finishes(self, call: Signal[Any], what: str) -> bool:
         """Wait for a job that cannot be abandoned. If it never returns, the agent dies."""
         # Counted in steps, so that a pause of this whole process uses up only one of them.
-        for _ in range(_STUCK_CALLS):
+        for _ in range(STUCK_CALLS):
             await self.wait(call, seconds=self.policy.call_timeout)
             if call.done:
                 return True
-        seconds = _STUCK_CALLS * self.policy.call_timeout
-        self.die(Outcome(Status.TIMEOUT, f"{what} has not returned in {seconds:g} s"))
+        self.die_stuck(what)
         return False
+
+    def die_stuck(self, what: str) -> None:
+        seconds = STUCK_CALLS * self.policy.call_timeout
+        self.die(Outcome(Status.TIMEOUT, f"{what} has not returned in {seconds:g} s"))

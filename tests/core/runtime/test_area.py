@@ -3,9 +3,9 @@
 import random
 
 import pytest
+from pdkv.core.runtime.area import Area
 
 from pdkv.core.planning.pages import PARTS, AreaSize
-from pdkv.core.runtime.area import Area
 from pdkv.core.runtime.kernel import Kernel
 
 

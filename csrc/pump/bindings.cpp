@@ -1,0 +1,449 @@
+// The pump's part of pdkv._native. pdkv/_native.pyi documents the calls.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "pump/device_copier.h"
+#include "pump/rank.h"
+#include "pump/reader.h"
+#include "pump/running.h"
+#include "python.h"
+
+using namespace nanobind::literals;
+
+namespace pdkv {
+namespace {
+
+using PlaceFields = std::tuple<u64, u64, u64, u64, u64, u64, u64, u64, u64>;
+using MemoryFields = std::tuple<u64, u64, nb::capsule, std::optional<nb::capsule>>;
+
+// These are shared with threads that never take the GIL, so Python holds them through a pointer.
+struct CopierHandle {
+  std::shared_ptr<CacheCopier> copier;
+  std::shared_ptr<CopyThread> thread{};
+
+  template <class Work>
+  auto run(Work work) const {
+    const auto [own, where] = *this;
+    if (!own) raise(CopyThread::closed());
+    const auto task = [work = std::move(work), kept = own] { return work(*kept); };
+    WithoutGil released;
+    return where ? where->call(task) : task();
+  }
+};
+
+struct SocketsHandle {
+  std::shared_ptr<Sockets> sockets;
+};
+
+template <class Half>
+struct Driven {
+  std::shared_ptr<Running<Half>> running;
+
+  auto with(auto change) const { return running->with(change); }
+};
+
+// A half that its owner drives by hand, on a clock of its own.
+template <class Half>
+struct Stepped {
+  Half half;
+  std::shared_ptr<CacheCopier> copier;
+  Seconds now = 0;
+  std::optional<Copy> copy{};
+
+  auto with(auto change) { return change(half, now); }
+};
+
+CacheMap cache_of(const std::vector<PlaceFields>& fields) {
+  CacheMap cache;
+  for (const PlaceFields& each : fields) cache.push_back(std::make_from_tuple<TensorPlace>(each));
+  return cache;
+}
+
+Selection selection_of(nb::handle given) {
+  Selection selection;
+  for (const nb::handle cut : given.attr("cuts")) {
+    const auto field = [&](Py_ssize_t at) {
+      return nb::cast<uint32_t>(nb::handle(PyTuple_GetItem(cut.ptr(), at)));
+    };
+    selection.cuts.push_back({field(0), field(1), field(2)});
+  }
+  selection.blocks = nb::cast<Words>(given.attr("blocks"));
+  selection.first = nb::cast<u64>(given.attr("first"));
+  selection.count = nb::cast<u64>(given.attr("count"));
+  selection.piece = nb::cast<u64>(given.attr("piece"));
+  return selection;
+}
+
+nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// A peer may send any bytes as a message.
+nb::object text_of(const std::string& bytes) {
+  const auto size = static_cast<Py_ssize_t>(bytes.size());
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), size, "replace"));
+}
+
+nb::list frames_of(const std::vector<Frame>& frames) {
+  nb::list found;
+  for (const Frame& each : frames) {
+    found.append(nb::make_tuple(bytes_of(each.peer), bytes_of(each.bytes)));
+  }
+  return found;
+}
+
+CopierHandle device_copier(const char* path, const std::vector<PlaceFields>& cache,
+                           const std::vector<MemoryFields>& allocations,
+                           const MemoryFields& staging, const MemoryFields& zeroes,
+                           const MemoryFields& piece, const MemoryFields& scratch,
+                           nb::capsule scratch_longs, nb::capsule index, nb::capsule host_index,
+                           Pair host_numbers, Pair stream_wait, u64 window) {
+  Torch torch = unwrap(Torch::in(path));
+  const auto memory = [&](const MemoryFields& fields) {
+    const auto& [address, size, bytes, words] = fields;
+    return DeviceMemory{address, size, torch.adopt(bytes.data()),
+                        words ? torch.adopt(words->data()) : nullptr};
+  };
+  DeviceBuffers buffers{{},
+                        memory(staging),
+                        memory(zeroes),
+                        memory(piece),
+                        memory(scratch),
+                        torch.adopt(scratch_longs.data()),
+                        torch.adopt(index.data()),
+                        torch.adopt(host_index.data()),
+                        {reinterpret_cast<int64_t*>(host_numbers.first), host_numbers.second}};
+  for (const MemoryFields& each : allocations) buffers.allocations.push_back(memory(each));
+  const auto wait = [function = reinterpret_cast<int (*)(void*)>(stream_wait.first),
+                     stream = pointer(stream_wait.second)]() -> Failure {
+    const int code = function ? function(stream) : 0;
+    if (code == 0) return {};
+    return Error{EIO, "waiting for the stream failed with code " + std::to_string(code)};
+  };
+  return {std::make_shared<DeviceCopier>(cache_of(cache), torch, std::move(buffers), wait, window)};
+}
+
+void bind_copiers(nb::module_& m) {
+  nb::class_<CopierHandle>(m, "Copier")
+      .def(
+          "copy",
+          [](const CopierHandle& self, nb::handle given, u64 offset, bool gather) {
+            check(self.run([=, selection = selection_of(given)](CacheCopier& copier) {
+              return copier.copy_all(selection, offset, gather);
+            }));
+          },
+          "selection"_a, "offset"_a, nb::kw_only(), "gather"_a)
+      .def("zero",
+           [](const CopierHandle& self, nb::iterable given) {
+             std::vector<Selection> selections;
+             for (const nb::handle each : given) selections.push_back(selection_of(each));
+             check(self.run([=](CacheCopier& copier) { return copier.zero(selections); }));
+           })
+      .def("digest",
+           [](const CopierHandle& self, nb::handle given) {
+             const Words numbers =
+                 unwrap(self.run([selection = selection_of(given)](CacheCopier& copier) {
+                   return copier.digest(selection);
+                 }));
+             return nb::bytes(numbers.data(), numbers.size() * sizeof(u64));
+           })
+      .def("use_thread", [](CopierHandle& self) { self.thread = std::make_shared<CopyThread>(); })
+      .def("serve",
+           [](const CopierHandle& self) {
+             without_gil([thread = self.thread] { thread->serve(); });
+           })
+      .def("close", [](CopierHandle& self) {
+        if (self.thread) self.thread->close();
+        self.copier.reset();
+      });
+  m.def("host_copier", [](const std::vector<PlaceFields>& cache, u64 staging, u64 staging_bytes) {
+    return CopierHandle{std::make_shared<HostCopier>(cache_of(cache), staging, staging_bytes)};
+  });
+  m.def("digest_piece_bytes", [](const std::vector<PlaceFields>& cache) {
+    return CacheCopier::piece_bytes(cache_of(cache));
+  });
+  m.def("device_copier", device_copier, nb::kw_only(), "path"_a, "cache"_a, "allocations"_a,
+        "staging"_a, "zeroes"_a, "piece"_a, "scratch"_a, "scratch_longs"_a, "index"_a,
+        "host_index"_a, "host_numbers"_a, "stream_wait"_a, "window"_a);
+}
+
+void bind_sockets(nb::module_& m) {
+  using Self = const SocketsHandle&;
+  using Router = std::pair<u64, int>;
+  nb::class_<SocketsHandle>(m, "Sockets")
+      .def(nb::new_([](const char* path, Router server, Router client, int epoll) {
+        return SocketsHandle{
+            unwrap(Sockets::open(unwrap(ZeroMQ::in(path)), {pointer(server.first), server.second},
+                                 {pointer(client.first), client.second}, epoll))};
+      }))
+      .def_prop_ro("bell", [](Self self) { return self.sockets->bell(); })
+      .def("dial",
+           [](Self self, const std::string& address, const std::string& name,
+              const std::vector<std::pair<int, nb::bytes>>& given) {
+             std::vector<std::pair<int, std::string>> options;
+             for (const auto& [option, value] : given)
+               options.emplace_back(option, string_of(value));
+             check(self.sockets->dial(address, name, options));
+           })
+      .def("hang_up",
+           [](Self self, const std::string& address) { check(self.sockets->hang_up(address)); })
+      .def("request",
+           [](Self self, std::string address, const nb::bytes& frame) {
+             check(self.sockets->send(Sockets::kClient, {std::move(address), string_of(frame)}));
+           })
+      .def("reply",
+           [](Self self, const nb::bytes& sender, const nb::bytes& frame) {
+             check(self.sockets->send(Sockets::kServer, {string_of(sender), string_of(frame)}));
+           })
+      .def("requests",
+           [](Self self, bool unchecked) {
+             return frames_of(self.sockets->receive(Sockets::kServer, unchecked));
+           })
+      .def("replies",
+           [](Self self, bool unchecked) {
+             return frames_of(self.sockets->receive(Sockets::kClient, unchecked));
+           })
+      .def("wait",
+           [](Self self, int awake, int longest) {
+             WithoutGil released;
+             return self.sockets->wait(std::chrono::microseconds(awake),
+                                       std::chrono::milliseconds(longest));
+           })
+      .def("close", [](Self self) { self.sockets->close(); });
+}
+
+template <class Pump>
+void bind_either_half(nb::class_<Pump>& type) {
+  type.def("staging_used",
+           [](Pump& self) {
+             return self.with([](auto& half, Seconds) { return half.area().used(); });
+           })
+      .def("fault", [](Pump& self) -> nb::object {
+        const auto fault = self.with([](auto& half, Seconds) { return half.fault(); });
+        return fault ? text_of(fault->message) : nb::none();
+      });
+}
+
+template <class Pump>
+nb::class_<Pump> bind_rank(nb::module_& m, const char* name) {
+  nb::class_<Pump> type(m, name);
+  bind_either_half(type);
+  type.def("forget",
+           [](Pump& self, u64 reader) {
+             self.with([&](RankPump& half, Seconds) { half.forget(reader); });
+           })
+      .def("retire", [](Pump& self) { self.with([](RankPump& half, Seconds) { half.retire(); }); })
+      .def("running", [](Pump& self) {
+        return self.with([](RankPump& half, Seconds now) { return half.running(now); });
+      });
+  return type;
+}
+
+template <class Pump>
+nb::class_<Pump> bind_reader(nb::module_& m, const char* name) {
+  nb::class_<Pump> type(m, name);
+  bind_either_half(type);
+  type.def(
+          "open_link",
+          [](Pump& self, u64 link, u64 cluster, const std::string& address, u64 staging_bytes,
+             u64 page_bytes, u64 siblings) {
+            self.with([&](ReaderPump& half, Seconds) {
+              half.open_link(link, {cluster, address, staging_bytes, page_bytes, siblings});
+            });
+          },
+          "link"_a, nb::kw_only(), "cluster"_a, "address"_a, "staging_bytes"_a, "page_bytes"_a,
+          "siblings"_a)
+      .def("close_link",
+           [](Pump& self, u64 link) {
+             self.with([&](ReaderPump& half, Seconds now) { half.close_link(link, now); });
+           })
+      .def("resume_link",
+           [](Pump& self, u64 link) {
+             self.with([&](ReaderPump& half, Seconds) { half.resume_link(link); });
+           })
+      .def("forget_link",
+           [](Pump& self, u64 link) {
+             self.with([&](ReaderPump& half, Seconds) { half.forget_link(link); });
+           })
+      .def("start_direct",
+           [](Pump& self, u64 link, u64 wave, u64 bytes, u64 shape, u64 call_bytes, bool overlaps) {
+             self.with([&](ReaderPump& half, Seconds now) {
+               half.start_direct(link, wave, bytes, shape, call_bytes, overlaps, now);
+             });
+           })
+      .def("start_staged",
+           [](Pump& self, u64 link, u64 wave, nb::handle theirs, nb::handle mine, u64 range_bytes,
+              bool overlaps) {
+             Selection there = selection_of(theirs), here = selection_of(mine);
+             self.with([&](ReaderPump& half, Seconds now) {
+               half.start_staged(link, wave, std::move(there), std::move(here), range_bytes,
+                                 overlaps, now);
+             });
+           })
+      .def("stop",
+           [](Pump& self, u64 link, u64 wave) {
+             self.with([&](ReaderPump& half, Seconds now) { half.stop(link, wave, now); });
+           })
+      .def("take_ends",
+           [](Pump& self) {
+             return self.with([](ReaderPump& half, Seconds) { return half.take_ends(); });
+           })
+      .def("has_ends",
+           [](Pump& self) {
+             return self.with([](ReaderPump& half, Seconds) { return half.has_ends(); });
+           })
+      .def("can_read",
+           [](Pump& self) {
+             return self.with([](ReaderPump& half, Seconds now) { return half.can_read(now); });
+           })
+      .def("touched",
+           [](Pump& self, u64 link, u64 wave) {
+             return self.with([&](ReaderPump& half, Seconds) { return half.touched(link, wave); });
+           })
+      .def("room",
+           [](Pump& self) {
+             return self.with([](ReaderPump& half, Seconds now) { return half.room(now); });
+           })
+      .def("running", [](Pump& self) {
+        return self.with([](ReaderPump& half, Seconds now) { return half.running(now); });
+      });
+  return type;
+}
+
+template <class Half>
+void bind_driven(nb::class_<Driven<Half>>& type, Sockets::Side side) {
+  type.def("attach",
+           [side](Driven<Half>& self, const SocketsHandle& given) {
+             self.running->attach(given.sockets, side);
+           })
+      .def("close", [](Driven<Half>& self) { self.running->close(); });
+}
+
+template <class Half>
+void bind_stepped(nb::class_<Stepped<Half>>& type) {
+  using Self = Stepped<Half>&;
+  type.def_rw("now", &Stepped<Half>::now)
+      .def_prop_ro("active", [](Self self) { return self.half.active(); })
+      .def("tick", [](Self self) { self.half.tick(self.now); })
+      .def("receive",
+           [](Self self, const nb::bytes& peer, const nb::bytes& frame) {
+             self.half.receive({string_of(peer), string_of(frame)}, self.now);
+           })
+      .def("take_frames", [](Self self) { return frames_of(self.half.take_frames()); })
+      .def("lent",
+           [](Self self) {
+             const auto& lent = self.half.area().lent();
+             return std::vector<Pair>(lent.begin(), lent.end());
+           })
+      .def("take_copy",
+           [](Self self) -> std::optional<Words> {
+             const std::optional<Copy> copy = self.half.take_copy(self.now);
+             if (!copy) return {};
+             self.copy = copy;
+             return copy->stream->selection().blocks;
+           })
+      .def("run_copy", [](Self self) { check(self.copier->copy(self.copy.value())); })
+      .def("finish_copy", [](Self self, int code) {
+        self.half.finish_copy(code ? Failure(Error{code, "injected"}) : Failure(), self.now);
+      });
+}
+
+void bind_halves(nb::module_& m) {
+  nb::class_<Read>(m, "Read")
+      .def_ro("call", &Read::call)
+      .def_ro("cluster", &Read::cluster)
+      .def_ro("waves", &Read::waves)
+      .def_ro("there", &Read::there)
+      .def_ro("here", &Read::here)
+      .def_ro("units", &Read::units)
+      .def_ro("unit", &Read::unit);
+  nb::class_<WaveEnd>(m, "WaveEnd")
+      .def_ro("wave", &WaveEnd::wave)
+      .def_prop_ro("code", [](const WaveEnd& end) { return end.outcome.code; })
+      .def_prop_ro("message", [](const WaveEnd& end) { return text_of(end.outcome.message); })
+      .def_ro("call_failed", &WaveEnd::call_failed)
+      .def_ro("unsettled", &WaveEnd::unsettled)
+      .def_ro("touched", &WaveEnd::touched)
+      .def_ro("calls", &WaveEnd::calls)
+      .def_ro("nbytes", &WaveEnd::bytes)
+      .def_ro("queued", &WaveEnd::queued)
+      .def_ro("staging", &WaveEnd::staging)
+      .def_ro("timed_bytes", &WaveEnd::timed_bytes)
+      .def_ro("timed_seconds", &WaveEnd::timed_seconds);
+  nb::class_<Work>(m, "Work")
+      .def_ro("number", &Work::number)
+      .def_ro("link", &Work::link)
+      .def_ro("copy", &Work::copy)
+      .def_ro("seconds", &Work::seconds);
+
+  const auto rank_half = [](const CopierHandle& given, u64 cluster, Pair area) {
+    return RankPump(cluster, given.copier->cache(), Area(area.first, area.second));
+  };
+  auto rank = bind_rank<Driven<RankPump>>(m, "RankPump");
+  bind_driven(rank, Sockets::kServer);
+  rank.def(nb::new_([=](const CopierHandle& given, u64 cluster, Pair area) {
+    return Driven<RankPump>{std::make_shared<Running<RankPump>>(rank_half(given, cluster, area),
+                                                                given.copier, given.thread)};
+  }));
+  auto stepped_rank = bind_rank<Stepped<RankPump>>(m, "SteppedRankPump");
+  bind_stepped(stepped_rank);
+  stepped_rank.def(nb::new_([=](const CopierHandle& given, u64 cluster, Pair area) {
+    return Stepped<RankPump>{rank_half(given, cluster, area), given.copier};
+  }));
+
+  const auto reader_half = [](const CopierHandle& given, u64 cluster, Pair area, Seconds timeout,
+                              u64 most_links) {
+    return ReaderPump(cluster, given.copier->cache(), Area(area.first, area.second), timeout,
+                      most_links);
+  };
+  auto reader = bind_reader<Driven<ReaderPump>>(m, "ReaderPump");
+  bind_driven(reader, Sockets::kClient);
+  reader
+      .def(nb::new_([=](const CopierHandle& given, u64 cluster, Pair area, Seconds timeout,
+                        u64 most_links) {
+        return Driven<ReaderPump>{std::make_shared<Running<ReaderPump>>(
+            reader_half(given, cluster, area, timeout, most_links), given.copier, given.thread)};
+      }))
+      .def("take_read",
+           [](Driven<ReaderPump>& self) {
+             auto read =
+                 self.with([](ReaderPump& half, Seconds now) { return half.take_read(now); });
+             self.running->pass_on_news();
+             return read;
+           })
+      .def("finish_read",
+           [](Driven<ReaderPump>& self, u64 call, int64_t code, nb::bytes message, bool unsettled) {
+             auto read = self.with([&](ReaderPump& half, Seconds now) {
+               half.finish_read(call, {code, string_of(message)}, unsettled, now);
+               return half.take_read(now);
+             });
+             if (read) self.running->pass_on_news();
+             return read;
+           });
+  using SteppedReader = Stepped<ReaderPump>;
+  auto stepped_reader = bind_reader<SteppedReader>(m, "SteppedReaderPump");
+  bind_stepped(stepped_reader);
+  stepped_reader
+      .def(nb::new_([=](const CopierHandle& given, u64 cluster, Pair area, Seconds timeout,
+                        u64 most_links) {
+        return SteppedReader{reader_half(given, cluster, area, timeout, most_links), given.copier};
+      }))
+      .def("take_read", [](SteppedReader& self) { return self.half.take_read(self.now); })
+      .def("finish_read",
+           [](SteppedReader& self, u64 call, int64_t code, nb::bytes message, bool unsettled) {
+             self.half.finish_read(call, {code, string_of(message)}, unsettled, self.now);
+           });
+}
+
+}  // namespace
+
+void bind_pump(nb::module_& m) {
+  bind_copiers(m);
+  bind_sockets(m);
+  bind_halves(m);
+}
+
+}  // namespace pdkv

@@ -1,0 +1,76 @@
+// Copies between a cache and its staging area. Each has finished when its method returns.
+//
+// One thread at a time may use a copier. A failure with the code ENOMEM may be tried again; after
+// any other, the copier refuses all work.
+#pragma once
+
+#include <span>
+
+#include "pump/stream.h"
+
+namespace pdkv {
+
+// The digest of some tokens is the same for any layout, copier and device.
+//
+// Their stream is cut into pieces, and each is padded with zeroes to whole lines of int32 words. A
+// piece's number is the sum of its words, each times the weights of its line and of its column,
+// modulo 2**64. The weights are odd, so a change within one word always changes the number. The sum
+// is twice as wide as a word, so that even a word's sign bit moves 33 bits of it. Other changes,
+// swaps among them, are therefore missed about once in a billion times at the worst.
+inline constexpr uint64_t kDigestPiece = 2 * kMiB;  // unless one row of one cut is larger
+inline constexpr uint64_t kLineWords = 1024, kLineBytes = 4 * kLineWords;
+
+class CacheCopier {
+ public:
+  explicit CacheCopier(CacheMap cache) : cache_(std::move(cache)) {}
+  virtual ~CacheCopier() = default;
+
+  const CacheMap& cache() const { return cache_; }
+
+  virtual Failure copy(const Copy& copy) = 0;
+
+  // All of a selection, to or from `offset` of the staging area.
+  Failure copy_all(Selection selection, uint64_t offset, bool gather);
+
+  Failure zero(std::vector<Selection> selections);
+
+  // A number for each piece.
+  Result<std::vector<uint64_t>> digest(Selection selection);
+
+  // The bytes that a digest of this cache needs for one piece.
+  static uint64_t piece_bytes(const CacheMap& cache);
+
+ protected:
+  static uint64_t column_weight(uint64_t column);
+
+  virtual uint64_t staging_bytes() const = 0;
+  virtual Failure zero_stream(const Stream& stream) = 0;
+
+  // Sets each of `sums` to the weighted sum of one line of the stream's bytes [begin, end).
+  virtual Failure sum_lines(const Stream& stream, uint64_t begin, uint64_t end,
+                            std::span<uint64_t> sums) = 0;
+
+ private:
+  CacheMap cache_;
+};
+
+// For a cache in the host's memory.
+class HostCopier : public CacheCopier {
+ public:
+  HostCopier(CacheMap cache, uint64_t staging, uint64_t staging_bytes)
+      : CacheCopier(std::move(cache)), staging_(staging), staging_bytes_(staging_bytes) {}
+
+  Failure copy(const Copy& copy) override;
+
+ protected:
+  uint64_t staging_bytes() const override { return staging_bytes_; }
+  Failure zero_stream(const Stream& stream) override;
+  Failure sum_lines(const Stream& stream, uint64_t begin, uint64_t end,
+                    std::span<uint64_t> sums) override;
+
+ private:
+  uint64_t staging_, staging_bytes_;
+  std::vector<int32_t> scratch_;
+};
+
+}  // namespace pdkv

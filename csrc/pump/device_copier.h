@@ -1,0 +1,102 @@
+// The device's copier: gathers, scatters, zeroing and digests as tensor operators.
+//
+// It sees an allocation as a table of equal lines, lists on the host the lines that a copy moves,
+// and moves them with one operator. Four facts about Ascend shape it.
+// - CANN copies a strided view out and back whole in order to index it, which can undo what the
+//   engine wrote meanwhile. So only contiguous tables are indexed. None spans two allocations,
+//   since what lies between them may not be mapped.
+// - Its vector cores index int32 and int8, but leave int16 and uint8 to a slow CPU.
+// - An operator costs the host far more than an index does. So tensors of one allocation share an
+//   operator, and allocations that are laid out alike share an index.
+// - Nobody says how large an indexed view may be, so none is larger than `window` bytes.
+#pragma once
+
+#include <functional>
+
+#include "pump/copier.h"
+#include "pump/torch.h"
+
+namespace pdkv {
+
+// Some memory as flat tensors. `words` is absent where its address does not allow int32.
+struct DeviceMemory {
+  uint64_t address = 0, size = 0;
+  Torch::Tensor bytes, words;
+};
+
+struct DeviceBuffers {
+  std::vector<DeviceMemory> allocations;  // of the cache
+  DeviceMemory staging;
+  DeviceMemory zeroes;              // one word, which is never written
+  DeviceMemory piece;               // `piece_bytes`, for a digest
+  DeviceMemory scratch;             // twice that
+  Torch::Tensor scratch_longs;      // the same as int64
+  Torch::Tensor index, host_index;  // int64; the second is in pinned host memory
+  std::span<int64_t> host_numbers;  // the memory of `host_index`
+};
+
+class DeviceCopier : public CacheCopier {
+ public:
+  // `wait` returns when the calling thread's stream has run all that was launched on it.
+  DeviceCopier(CacheMap cache, Torch torch, DeviceBuffers buffers, std::function<Failure()> wait,
+               uint64_t window);
+
+  Failure copy(const Copy& copy) override;
+
+ protected:
+  uint64_t staging_bytes() const override { return buffers_.staging.size; }
+  Failure zero_stream(const Stream& stream) override;
+  Failure sum_lines(const Stream& stream, uint64_t begin, uint64_t end,
+                    std::span<uint64_t> sums) override;
+
+ private:
+  enum class Action { kGather, kScatter, kZero };
+
+  // Stretches that follow each other in a stream, and lie in one table of lines of `unit` bytes.
+  struct Table {
+    std::vector<Stretch> stretches;
+    uint64_t begin, end;   // addresses
+    uint64_t unit, bytes;  // the second is what is moved
+  };
+
+  // Where the lines of a table go to or come from, packed.
+  struct Packed {
+    const DeviceMemory* memory;
+    uint64_t offset;
+  };
+
+  struct Launch {
+    bool select;  // or else it puts
+    View table, index, values;
+  };
+
+  std::vector<Table> tables_of(const Stream& stream, std::vector<Stretch> stretches) const;
+  void move(const Stream& stream, std::vector<Stretch> stretches, Action action, Packed packed);
+  void move_table(const Stream& stream, const Table& table, Action action, Packed packed);
+  View move_near(const Table& table, std::span<const int64_t> lines, Action action, Packed packed);
+  void move_far(const Table& table, std::span<const int64_t> lines, Action action, Packed packed);
+  void launch_near(const Table& table, View index, Action action, Packed packed);
+  uint64_t word_for(const Table& table, Packed packed) const;
+  View zero_of(uint64_t word) const;
+
+  void make_room(size_t numbers);
+  View add_index(std::span<const int64_t> numbers);
+  void launch();
+  void wait();
+  Failure finish();
+
+  Torch torch_;
+  DeviceBuffers buffers_;
+  std::function<Failure()> wait_;
+  uint64_t window_;
+
+  // What has been planned since the last launch.
+  size_t index_used_ = 0;
+  std::vector<Launch> launches_;
+  std::vector<std::pair<Table, View>> indexed_;
+
+  std::vector<int64_t> lines_;
+  Failure failure_;  // of the work in hand; or for good, unless it is a lack of memory
+};
+
+}  // namespace pdkv

@@ -1,0 +1,86 @@
+#include "pump/stream.h"
+
+#include <numeric>
+
+namespace pdkv {
+namespace {
+
+// Far more than any wave has, and small enough that no product of sizes overflows.
+constexpr uint64_t kMostRows = uint64_t{1} << 32;
+constexpr uint64_t kMostStreamBytes = uint64_t{1} << 56;
+
+Error outside() { return {EINVAL, "the selection is outside the cache"}; }
+
+}  // namespace
+
+Result<StreamPtr> Stream::of(const CacheMap& cache, Selection selection, uint64_t grain) {
+  const auto& [cuts, blocks, first, count, piece] = selection;
+  if (cuts.empty() || blocks.empty() || cuts[0].tensor >= cache.size()) return outside();
+  if (count == 0 || count > kMostRows || first > kMostRows || grain == 0) return outside();
+
+  const uint64_t entry_rows = cache[cuts[0].tensor].rows;
+  const uint64_t block_rows = piece ? piece : entry_rows;
+  if (entry_rows % block_rows != 0 || first + count > blocks.size() * block_rows) return outside();
+  const uint64_t last_entry = *std::ranges::max_element(blocks) / (entry_rows / block_rows);
+
+  auto stream = std::make_shared<Stream>();
+  stream->grain_ = std::min(grain, count);
+  stream->places_.reserve(cuts.size());
+  stream->starts_.reserve(cuts.size() + 1);
+  stream->starts_.push_back(0);
+  for (const Cut& cut : cuts) {
+    if (cut.tensor >= cache.size()) return outside();
+    TensorPlace place = cache[cut.tensor];
+    if (cut.heads == 0 || uint64_t{cut.head} + cut.heads > place.heads) return outside();
+    if (place.rows != entry_rows || last_entry >= place.entries) return outside();
+    place.address += cut.head * place.head_stride;
+    place.heads = cut.heads;
+    const uint64_t start = stream->starts_.back(), row_bytes = place.heads * place.width;
+    if (row_bytes > (kMostStreamBytes - start) / count) return outside();
+    stream->places_.push_back(place);
+    stream->starts_.push_back(start + count * row_bytes);
+    stream->least_range_ = std::max(stream->least_range_, stream->grain_ * row_bytes);
+  }
+  stream->block_rows_ = block_rows;
+  stream->selection_ = std::move(selection);
+  return StreamPtr(std::move(stream));
+}
+
+uint64_t Stream::natural_grain(const CacheMap& cache, const Selection& selection) {
+  if (selection.cuts.empty() || selection.cuts[0].tensor >= cache.size()) return 1;
+  const uint64_t rows = selection.piece ? selection.piece : cache[selection.cuts[0].tensor].rows;
+  return std::gcd(rows, std::gcd(selection.first, selection.count));
+}
+
+size_t Stream::cut_at(uint64_t position) const {
+  return static_cast<size_t>(std::ranges::upper_bound(starts_, position) - starts_.begin()) - 1;
+}
+
+bool Stream::is_boundary(uint64_t position) const {
+  if (position >= bytes()) return position == bytes();
+  const size_t cut = cut_at(position);
+  return (position - starts_[cut]) % (grain_ * row_bytes(cut)) == 0;
+}
+
+uint64_t Stream::range_end(uint64_t begin, uint64_t most) const {
+  if (most >= bytes() - begin) return bytes();
+  const size_t cut = cut_at(begin + most);
+  const uint64_t into = begin + most - starts_[cut];
+  // To split a cut costs a device one more operator, which a few more bytes do not repay.
+  if (starts_[cut] > begin && into <= most / 8) return starts_[cut];
+  const uint64_t step = grain_ * row_bytes(cut);
+  const uint64_t end = starts_[cut] + into / step * step;
+  return end > begin ? end : std::min(begin + step, starts_[cut + 1]);
+}
+
+std::vector<Stretch> Stream::stretches(uint64_t begin, uint64_t end) const {
+  std::vector<Stretch> found;
+  for (size_t cut = cut_at(begin); starts_[cut] < end; ++cut) {
+    const uint64_t from = std::max(begin, starts_[cut]) - starts_[cut];
+    const uint64_t to = std::min(end, starts_[cut + 1]) - starts_[cut];
+    found.push_back({places_[cut], from / row_bytes(cut), to / row_bytes(cut)});
+  }
+  return found;
+}
+
+}  // namespace pdkv

@@ -1,0 +1,117 @@
+// The bytes of a staged wave, in the order in which they cross the link.
+//
+// A selection names some rows of some cuts, where a cut is some heads of one tensor. Its stream is
+// the cuts one after another, each packed as [row, head, byte]. Two caches of different layouts
+// give the same stream for the same tokens, which is how staging converts between them. A range is
+// any stretch of the stream between two boundaries, so each side may cut it as its memory allows.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kernels/system.h"
+
+namespace pdkv {
+
+// Where one tensor lies, seen as [entry, row, head, width bytes]. Strides are in bytes.
+struct TensorPlace {
+  uint64_t allocation;  // its number among the cache's allocations
+  uint64_t address, entry_stride, row_stride, head_stride;
+  uint64_t entries, rows, heads, width;
+
+  bool heads_touch() const { return heads == 1 || head_stride == width; }
+  bool rows_touch() const { return heads_touch() && row_stride == heads * width; }
+};
+
+using CacheMap = std::vector<TensorPlace>;
+
+struct Cut {
+  uint32_t tensor, head, heads;
+};
+
+// `count` rows from row `first` of `blocks`, for each cut. A block is an entry of the tensor; or,
+// where `piece` is not 0, so many rows, numbered through the entries.
+struct Selection {
+  std::vector<Cut> cuts;
+  std::vector<uint64_t> blocks;
+  uint64_t first = 0, count = 0, piece = 0;
+};
+
+// Rows [from, to) of one cut of a stream. `place` is the tensor, narrowed to the cut's heads.
+struct Stretch {
+  TensorPlace place;
+  uint64_t from, to;
+
+  uint64_t row_bytes() const { return place.heads * place.width; }
+  uint64_t bytes() const { return (to - from) * row_bytes(); }
+};
+
+class Stream;
+using StreamPtr = std::shared_ptr<const Stream>;
+
+class Stream {
+ public:
+  // Refuses a selection with any byte outside the cache. Within a cut, a boundary lies at every
+  // `grain` rows.
+  static Result<StreamPtr> of(const CacheMap& cache, Selection selection, uint64_t grain);
+
+  // The most rows that never straddle a block's edge, wherever the selection is cut into so many.
+  // It is 1 for a selection that is outside the cache.
+  static uint64_t natural_grain(const CacheMap& cache, const Selection& selection);
+
+  const Selection& selection() const { return selection_; }
+  uint64_t bytes() const { return starts_.back(); }
+  uint64_t grain() const { return grain_; }
+  uint64_t block_rows() const { return block_rows_; }
+
+  // Every range can be made this short.
+  uint64_t least_range() const { return least_range_; }
+
+  bool is_boundary(uint64_t position) const;
+
+  // The end of the longest range from `begin` that has at most `most` bytes; or, if no range is so
+  // short, the next boundary.
+  uint64_t range_end(uint64_t begin, uint64_t most) const;
+
+  std::vector<Stretch> stretches(uint64_t begin, uint64_t end) const;
+
+  // Calls `visit(offset, rows)` for each run of at most `most` rows that lies in one block. The
+  // offset is in bytes from the stretch's address.
+  template <class Visit>
+  void for_each_run(const Stretch& stretch, uint64_t most, Visit visit) const {
+    const TensorPlace& place = stretch.place;
+    uint64_t block = (selection_.first + stretch.from) / block_rows_;
+    uint64_t row = (selection_.first + stretch.from) % block_rows_;
+    for (uint64_t left = stretch.to - stretch.from; left > 0; ++block, row = 0) {
+      const uint64_t start = selection_.blocks[block] * block_rows_;
+      const uint64_t offset =
+          start / place.rows * place.entry_stride + start % place.rows * place.row_stride;
+      while (left > 0 && row < block_rows_) {
+        const uint64_t rows = std::min({most, block_rows_ - row, left});
+        visit(offset + row * place.row_stride, rows);
+        row += rows;
+        left -= rows;
+      }
+    }
+  }
+
+ private:
+  size_t cut_at(uint64_t position) const;
+  uint64_t row_bytes(size_t cut) const { return places_[cut].heads * places_[cut].width; }
+
+  Selection selection_;
+  std::vector<TensorPlace> places_;  // of each cut
+  std::vector<uint64_t> starts_;     // of each cut in the stream, and then the stream's end
+  uint64_t grain_ = 1, block_rows_ = 1, least_range_ = 0;
+};
+
+// A gather of a stream's bytes [begin, end) to `offset` of the staging area, or a scatter from it.
+struct Copy {
+  StreamPtr stream;
+  uint64_t begin, end, offset;
+  bool gather;
+};
+
+}  // namespace pdkv

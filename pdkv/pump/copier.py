@@ -1,0 +1,93 @@
+"""Makes a cache's copier, and the thread that it runs on.
+
+The copies themselves are native and never take the GIL: plain memory copies for a cache on a CPU,
+and tensor operators for one on an NPU. PDKV_SIM_COPIER=torch runs the second kind on a CPU too.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from pdkv import _native, resources
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import Selection
+from pdkv.core.planning.cost import HOST_COPY
+from pdkv.errors import PdkvError
+from pdkv.parse import parse_choice
+from pdkv.pump.device import Workspace, own_stream
+from pdkv.pump.places import host_copier
+from pdkv.pump.trial import Trial
+from pdkv.status import Status
+
+_CLOSING_SECONDS = 2.0  # after which a copy that has not returned is left behind
+
+
+def uses_operators(cache: KVCache) -> bool:
+    chosen = os.environ.get("PDKV_SIM_COPIER", "").strip() or "native"
+    asked = parse_choice("PDKV_SIM_COPIER", chosen, ["native", "torch"]) == "torch"
+    return asked or cache.device != "cpu"
+
+
+class Copier:
+    """Any thread may call it. `staging` is flat bytes on the cache's device.
+
+    A copy that fails raises MemoryError if it may be tried again. After an OSError, none can be.
+    """
+
+    native: _native.Copier
+
+    def __init__(self, cache: KVCache, staging: Any) -> None:
+        self.cost = HOST_COPY
+        self.digest_fault = ""  # why this device cannot compute digests, if it cannot
+        started: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._run,
+            args=(cache, staging, uses_operators(cache), started),
+            name="pdkv-copier",
+            daemon=True,
+        )
+        resources.start(self._thread)
+        started.result()
+
+    def _run(self, cache: KVCache, staging: Any, operators: bool, started: Future[None]) -> None:
+        """Its arguments keep the memory alive for as long as a copy may touch it."""
+        with contextlib.ExitStack() as stack:
+            try:
+                if operators:
+                    workspace = Workspace(cache, stack.enter_context(own_stream(cache.device)))
+                    trial = Trial(workspace, cache)
+                    self.digest_fault = trial.digest_fault()
+                    trial.check_copies()
+                    self.cost = trial.cost()
+                    del trial
+                    self.native = workspace.copier(cache, staging)
+                else:
+                    self.native = host_copier(cache, staging)
+                self.native.use_thread()
+            except BaseException as error:
+                started.set_exception(error)
+                return
+            started.set_result(None)
+            self.native.serve()
+
+    def copy(self, selection: Selection, offset: int, *, gather: bool) -> None:
+        """To or from `offset` of the staging area. The pump makes its own copies natively."""
+        self.native.copy(selection, offset, gather=gather)
+
+    def zero(self, selections: Iterable[Selection]) -> None:
+        self.native.zero(selections)
+
+    def digest(self, selection: Selection) -> bytes:
+        self.check_digests()
+        return self.native.digest(selection)
+
+    def check_digests(self) -> None:
+        if self.digest_fault:
+            raise PdkvError(self.digest_fault, status=Status.FEATURE_NOT_ENABLED)
+
+    def close(self) -> None:
+        self.native.close()
+        self._thread.join(_CLOSING_SECONDS)

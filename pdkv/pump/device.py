@@ -1,0 +1,104 @@
+"""Sets up the device's copier (csrc/pump/device_copier.h): its stream, buffers and views."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdkv import _native
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.memory import flat_bytes, torch_for
+from pdkv.errors import PdkvError
+from pdkv.pump.places import allocations_of, places_of
+from pdkv.status import Status
+
+LARGEST_VIEW = 2**31 - 1  # bytes
+_INDEX_NUMBERS = 1 << 17
+
+
+class StreamWait(NamedTuple):
+    """The addresses of a C function that waits for a stream, and of that stream. 0 on a CPU."""
+
+    function: int = 0
+    stream: int = 0
+
+
+@contextlib.contextmanager
+def own_stream(device: str) -> Iterator[StreamWait]:
+    """Gives the calling thread a stream of its own on `device`.
+
+    An ordinary stream of torch_npu launches through the one task queue that it shares with the
+    engine, and waits until that is empty. This kind launches from the calling thread. It also
+    raises each failure there, where the queue would raise only its first and drop what follows.
+    """
+    torch = torch_for(device)
+    # Engines make their caches in inference mode, and only that mode may write to them.
+    with torch.inference_mode():
+        if device == "cpu":
+            yield StreamWait()
+            return
+        torch.npu.set_device(device)
+        stream = torch.npu.SyncLaunchStream(device)
+        wait = ctypes.CDLL("libascendcl.so").aclrtSynchronizeStream
+        with torch.npu.stream(stream):
+            yield StreamWait(ctypes.cast(wait, ctypes.c_void_p).value or 0, stream.npu_stream)
+
+
+class Workspace:
+    """All the memory that a device's copier takes, beside the staging area.
+
+    Make it, and use its copiers, on a thread that is inside `own_stream`.
+    """
+
+    def __init__(self, cache: KVCache, wait: StreamWait) -> None:
+        self.device, self._wait = cache.device, wait
+        self.torch = torch = torch_for(self.device)
+        if torch.__version__ < (2, 10):
+            raise PdkvError(
+                f"copies on a device need torch 2.10 or later, and this is {torch.__version__}",
+                status=Status.FEATURE_NOT_ENABLED,
+            )
+        piece_bytes = _native.digest_piece_bytes(places_of(cache))
+        self._zeroes = torch.zeros(4, dtype=torch.int8, device=self.device)
+        self._piece = torch.zeros(piece_bytes, dtype=torch.int8, device=self.device)
+        self._scratch = torch.zeros(2 * piece_bytes, dtype=torch.int8, device=self.device)
+        self._index = torch.zeros(_INDEX_NUMBERS, dtype=torch.int64, device=self.device)
+        self._host_index = torch.zeros(
+            _INDEX_NUMBERS, dtype=torch.int64, device="cpu", pin_memory=self.device != "cpu"
+        )
+
+    def copier(self, cache: KVCache, staging: Any, window: int = LARGEST_VIEW) -> _native.Copier:
+        """Copiers of one workspace must take turns."""
+        # The narrowest dtype comes last and is kept, since only it surely reaches the last byte.
+        members = sorted(cache._placed, key=lambda placed: -placed.memory.itemsize)
+        tensors = {placed.memory.allocation: placed.given.tensor for placed in members}
+        if isinstance(staging, np.ndarray):
+            staging = self.torch.from_numpy(staging)
+        return _native.device_copier(
+            path=self.torch._C.__file__,
+            cache=places_of(cache),
+            allocations=[self._flat(flat_bytes(tensors[at], at)) for at in allocations_of(cache)],
+            staging=self._flat(staging.view(self.torch.int8)),
+            zeroes=self._flat(self._zeroes),
+            piece=self._flat(self._piece),
+            scratch=self._flat(self._scratch),
+            scratch_longs=self._handle(self._scratch.view(self.torch.int64)),
+            index=self._handle(self._index),
+            host_index=self._handle(self._host_index),
+            host_numbers=(self._host_index.data_ptr(), _INDEX_NUMBERS),
+            stream_wait=self._wait,
+            window=window,
+        )
+
+    def _flat(self, flat: Any) -> tuple[int, int, object, object | None]:
+        """An int8 vector's address and size, and its handles as int8 and, if it can be, int32."""
+        words = None
+        if len(flat) >= 4 and flat.data_ptr() % 4 == 0 and flat.storage_offset() % 4 == 0:
+            words = self._handle(flat[: len(flat) // 4 * 4].view(self.torch.int32))
+        return flat.data_ptr(), len(flat), self._handle(flat), words
+
+    def _handle(self, tensor: Any) -> object:
+        """A reference to it for torch's C interface, which native code will own."""
+        return self.torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor)

@@ -1,0 +1,97 @@
+"""Proves a device's copier at start-up, on scratch memory and never on the cache.
+
+That also warms it, since an operator may be compiled at its first use, and times it.
+"""
+
+import math
+import time
+
+import numpy as np
+
+from pdkv import _native
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import Selection
+from pdkv.core.planning.cost import CopyCost
+from pdkv.errors import PdkvError
+from pdkv.pump.device import Workspace
+from pdkv.pump.places import allocations_of, host_copier
+from pdkv.status import Status
+
+_BLOCKS, _ROWS = 16, 4
+_WIDTHS = 8192, 8192, 8192, 8192, 3  # the last cannot be moved as int32
+_REPEATS = 5
+
+
+class Trial:
+    """A small cache on the device, and its twin on the host, which must stay equal."""
+
+    def __init__(self, workspace: Workspace, served: KVCache) -> None:
+        self._served, self._workspace = served, workspace
+        random = np.random.default_rng(0)
+        shapes = [(_BLOCKS, _ROWS, 1, width) for width in _WIDTHS]
+        self._expected = [random.integers(-128, 128, shape, np.int8) for shape in shapes]
+        self._expected.append(np.zeros(sum(each.size for each in self._expected), np.int8))
+        self._actual = [
+            workspace.torch.from_numpy(each.copy()).to(workspace.device) for each in self._expected
+        ]
+        *tensors, staging = self._expected
+        twin = KVCache([tensors], block_size=_ROWS)
+        self._on_host = host_copier(twin, staging)
+        self._on_device = self._new_copier()
+        (self._cuts,) = twin._layout.whole_tensors.values()
+
+    def _new_copier(self) -> _native.Copier:
+        *tensors, staging = self._actual
+        return self._workspace.copier(KVCache([tensors], block_size=_ROWS), staging)
+
+    def _blocks(self, blocks: list[int], tensors: int = len(_WIDTHS)) -> Selection:
+        return Selection(self._cuts[:tensors], blocks, 0, len(blocks) * _ROWS)
+
+    def check_copies(self) -> None:
+        try:
+            for copier in (self._on_host, self._on_device):
+                copier.copy(self._blocks([5, 0, 9]), 0, gather=True)
+                copier.copy(self._blocks([2, 15, 7]), 0, gather=False)
+                copier.zero([self._blocks([9, 3])])
+        except OSError as error:
+            raise _unusable(error.strerror or str(error)) from error
+        for expected, actual in zip(self._expected, self._actual, strict=True):
+            if not np.array_equal(expected, actual.cpu().numpy()):
+                raise _unusable("a gather, a scatter or zeroing gave wrong bytes")
+
+    def digest_fault(self) -> str:
+        """A device whose products saturated would agree with its peer about different bytes."""
+        everything = self._blocks(list(range(_BLOCKS)))
+        try:
+            right = self._new_copier().digest(everything) == self._on_host.digest(everything)
+        except OSError as error:
+            return f"verify needs operators that this device lacks: {error.strerror}"
+        return "" if right else "verify needs a device whose int64 arithmetic wraps around"
+
+    def cost(self) -> CopyCost:
+        """What a copy costs the host. The device's own time is learnt later, from whole waves."""
+        one, several = self._seconds(tensors=1), self._seconds(tensors=4)
+        per_operator = max(0.0, several - one) / 3
+        operators_per_tensor = len(allocations_of(self._served)) / len(self._served._placed)
+        return CopyCost(
+            per_range=max(0.0, one - per_operator),
+            per_tensor=per_operator * operators_per_tensor,
+            beside_the_link=True,
+        )
+
+    def _seconds(self, tensors: int) -> float:
+        """Of one small copy: the mean of a gather and a scatter."""
+        selection, best = Selection(self._cuts[:tensors], [1], 0, 1), math.inf
+        for _ in range(_REPEATS):
+            started = time.perf_counter()
+            self._on_device.copy(selection, 0, gather=True)
+            self._on_device.copy(selection, 0, gather=False)
+            best = min(best, (time.perf_counter() - started) / 2)
+        return best
+
+
+def _unusable(why: str) -> PdkvError:
+    return PdkvError(
+        f"this device cannot make pdkv's copies ({why}); `pdkv doctor` checks this host",
+        status=Status.COPY_CACHE_FAILED,
+    )
