@@ -262,12 +262,12 @@ class Loop:
         if pump and len(self._free) > 1 and (read := pump.take_read()):
             assert self.executor and self.node.puller
             task = partial(self.executor.read, self.node.puller.pumping.parts, read)
-        elif self._tasks:
-            task = self._tasks.popleft()
         else:
-            if pump and pump.has_ends():
+            if pump and pump.has_ends():  # they must not wait for this thread's job
                 self._alarm.wake()
-            return None
+            if not self._tasks:
+                return None
+            task = self._tasks.popleft()
         self._free.discard(me)
         if self._tasks:
             self._alarm.wake()
