@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
+
 from pdkv import _native, refusals
 from pdkv.agents.agent import device_of, parse_event
 from pdkv.agents.holder import OTHER_PROMPT, Holding
@@ -33,6 +35,25 @@ from pdkv.ticket import PromptDigest
 
 _LOST = "; a write may still land, so the blocks of this pull must never be reused"
 _OTHER_PROMPT = Outcome(Status.KV_CACHE_NOT_EXIST, OTHER_PROMPT)
+
+_OnEnd = Callable[[PullResult | None], None]
+
+
+class _Running(Struct):
+    """What the agent keeps of a pull: its name, the marks of its blocks, and its result to come."""
+
+    agent: "DecodeAgent"
+    attempt: str
+    written: list[int]
+    promise: Promise[PullResult]
+
+    def cancel(self) -> None:
+        self.agent._cancel(self.attempt)
+
+    def end(self, result: PullResult | None) -> None:
+        loop = self.agent._loop
+        _native.mark_blocks(self.agent._busy, self.written, False)
+        loop.resolve(self.promise, result or loop.death(_LOST))
 
 
 class DecodeAgent(Holding):
@@ -157,19 +178,47 @@ class DecodeAgent(Holding):
             sized = [len(x) * group.block_size for x, group in zip(tables, groups, strict=True)]
             room = pool.num_blocks * layout.block_size if pool else max(sized)
             total = room if prompt.tokens is None else len(prompt.tokens)
-            why = name, error, tables, nested, Progress.start(groups, total, skip)
-            return self._launch(lambda end: end(self._puller.refuse(*why)), attempt, [], None)
+            nothing = Progress.start(groups, total, skip)
+            refuse = partial(self._refuse, name, error, tables, nested, nothing)
+            return self._launch(refuse, attempt, [], None)
 
         progress = Progress.start(groups, admitted.num_tokens, skip)
         reader = Reader(name, layout.rank, layout.world_size, attempt)
-        terms = seconds, timeout is None, nested, pool, after, parts
-        order = Order(admitted, reader, tables, progress, *terms)
+        order = Order(
+            admitted,
+            reader,
+            tables,
+            progress,
+            timeout=seconds,
+            patient=timeout is None,
+            nested=nested,
+            pool=pool,
+            after=after,
+            identity=parts,
+        )
         if named:
             order.name = named.name, prompt
         elif not prompt.matches(admitted):
             order.refusal, order.cause = _OTHER_PROMPT, refusals.OTHER_TOKENS
         written = self._marks(tables, progress.steps)
-        return self._launch(lambda end: self._puller.pull(order, end), attempt, written, pool)
+        return self._launch(partial(self._run, order), attempt, written, pool)
+
+    def _run(self, order: Order, on_end: _OnEnd) -> None:
+        self._puller.pull(order, on_end)
+
+    def _refuse(
+        self,
+        name: str,
+        error: refusals.TicketError,
+        tables: Tables,
+        nested: bool,
+        progress: Progress,
+        on_end: _OnEnd,
+    ) -> None:
+        on_end(self._puller.refuse(name, error, tables, nested, progress))
+
+    def _cancel(self, attempt: str) -> None:
+        self._loop.post(lambda: self._puller.cancel(attempt))
 
     def _marks(self, tables: Tables, steps: Steps) -> list[int]:
         """Where in `_busy` the blocks are that a pull may write to."""
@@ -183,7 +232,7 @@ class DecodeAgent(Holding):
 
     def _launch(
         self,
-        start: Callable[[Callable[[PullResult | None], None]], None],
+        start: Callable[[_OnEnd], None],
         attempt: str,
         written: list[int],
         pool: BlockPool | None,
@@ -191,14 +240,14 @@ class DecodeAgent(Holding):
         """If this raises, for an interrupt at any point too, nothing is left of the pull."""
         loop = self._loop
         promise: Promise[PullResult] = Promise()
+        running = _Running(self, attempt, written, promise)
         clash: list[int] = []
         decision: dict[str, bool] = {}  # by whichever comes first, the loop or a failure here
 
         def begin() -> None:
             if decision.setdefault("runs", True):
-                start(partial(self._end, promise, written))
+                start(running.end)
 
-        cancel = partial(loop.post, lambda: self._puller.cancel(attempt))
         try:
             # Through `extend`, so that no signal comes between the marks and our note of them.
             clash.extend(map(_native.mark_blocks, (self._busy,), (written,), (True,)))
@@ -211,10 +260,10 @@ class DecodeAgent(Holding):
             loop.post(begin, promise)
             if self._node.state is State.DEAD and not decision.setdefault("runs", False):
                 raise loop.death()
-            return Pull(promise, cancel, self._callbacks)
+            return Pull(promise, running.cancel, self._callbacks)
         except BaseException:
             if decision.setdefault("runs", False):
-                cancel()
+                running.cancel()
                 while not promise.done:
                     with contextlib.suppress(KeyboardInterrupt):  # it has no Pull to wait on
                         promise.wait()
@@ -224,12 +273,6 @@ class DecodeAgent(Holding):
                 _native.mark_blocks(self._busy, written, False)
             loop.post(lambda: loop.resolve(promise, loop.death()))
             raise
-
-    def _end(
-        self, promise: Promise[PullResult], written: list[int], result: PullResult | None
-    ) -> None:
-        _native.mark_blocks(self._busy, written, False)
-        self._loop.resolve(promise, result or self._loop.death(_LOST))
 
     def close(self) -> None:
         super().close()

@@ -122,7 +122,9 @@ class Tiling(Struct, frozen=True):
 
     def rows_in(self, tokens: int) -> int:
         """That so many of a device's tokens fill. A packing is whole from its first token."""
-        return -(-tokens // self.row_tokens) if self.opaque else tokens // self.row_tokens
+        if self.order in TOKEN_ORDERS:
+            return tokens // self.row_tokens
+        return -(-tokens // self.row_tokens)
 
     @property
     def entry_tokens(self) -> int:
@@ -272,7 +274,7 @@ class Cut(NamedTuple):
     heads: int
 
 
-class Selection(Struct, frozen=True, array_like=True):
+class Selection(Struct, frozen=True, array_like=True, gc=False):
     """What a copy moves: `count` rows from row `first` of `blocks`, for each cut.
 
     `blocks` are entries of axis 0; or with `piece`, pieces of so many rows, numbered through them.

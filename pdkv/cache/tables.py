@@ -78,8 +78,11 @@ def _parse_table(name: str, given: Any, group: Group) -> list[int]:
 
 def as_given(tables: Tables, nested: bool) -> list[Any]:
     """Tables in the form in which the caller gave them."""
-    shown = [[None if at == ABSENT else at for at in x] if ABSENT in x else x for x in tables]
-    return shown if nested else shown[0]
+    return [_shown(table) for table in tables] if nested else _shown(tables[0])
+
+
+def _shown(table: list[int]) -> list[Any]:
+    return [None if at == ABSENT else at for at in table] if ABSENT in table else table
 
 
 def common_groups(layouts: Sequence[Layout]) -> tuple[Group, ...]:

@@ -45,7 +45,7 @@ class Health(Struct, frozen=True):
     details: dict[str, Any] = {}
 
 
-class _Message(Struct, frozen=True, omit_defaults=True, tag=True):
+class _Message(Struct, frozen=True, omit_defaults=True, tag=True, gc=False):
     pass
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pdkv.core import limits
 from pdkv.parse import printable
+from pdkv.status import Status
 
 LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 PHASES = (
@@ -30,7 +31,7 @@ class Counters:
     released: Counter[str] = field(default_factory=Counter)
     late_messages: int = 0
     reaped_peers: int = 0
-    pulls: Counter[str] = field(default_factory=Counter)
+    pulls: Counter[Status] = field(default_factory=Counter)
     decisions: Counter[str] = field(default_factory=Counter)
     waves: Counter[str] = field(default_factory=Counter)
     loaded_tokens: int = 0
@@ -68,6 +69,7 @@ class Counters:
             name: dict(value) if isinstance(value, dict) else value
             for name, value in vars(self).items()
         } | {
+            "pulls": {status.name: count for status, count in self.pulls.items()},
             "pull_latency": dict(zip(_BUCKETS, self.pull_latency, strict=True)),
             "phase_latency": {
                 name: dict(zip(_BUCKETS, counts, strict=True))

@@ -24,26 +24,24 @@ class Destination:
     caller's business, and the table starts with padding.
     """
 
+    _dry: Outcome | None = None
+    _taking: Signal[int] | None = None
+    changed: Signal[None]  # only with a pool
+
     def __init__(
         self, runtime: Runtime, layout: Layout, tables: Tables, pool: Any, progress: Progress
     ) -> None:
-        first, total = progress.first, progress.total
         self._runtime, self._layout = runtime, layout
         self._pool = pool
-        self._dry: Outcome | None = None
-        self._taking: Signal[int] | None = None
-        self.changed: Signal[None] = Signal(runtime)
         if pool is None:
             self.tables, self._own, self.goal = tables, 0, progress.steps.within(tables)
         else:
-            self.tables, self._own = [[ABSENT] * first], first
-            self.goal = min(total, first + pool.num_blocks)
+            self.tables, self._own = [[ABSENT] * progress.first], progress.first
+            self.goal = min(progress.total, progress.first + pool.num_blocks)
+            self.changed = Signal(runtime)
         self.blocks = self.tables[0]
-
-    @property
-    def room(self) -> int:
-        """The steps that there are blocks for now."""
-        return self.goal if self._pool is None else len(self.blocks)
+        # The steps that there are blocks for now.
+        self.room = self.goal if pool is None else len(self.blocks)
 
     def kept(self, progress: Progress) -> Tables:
         return [table[self._own : progress.kept(at)] for at, table in enumerate(self.tables)]
@@ -98,6 +96,7 @@ class Destination:
     async def _take(self, count: int) -> int:
         taken = (await self._runtime.jobs.start(TakeBlocks(self._pool, count, False))).value or []
         self.blocks += taken
+        self.room = len(self.blocks)
         return len(taken)
 
     async def clean_up(self, progress: Progress, blanks: list[Selection]) -> bool:

@@ -2,7 +2,9 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from pdkv import refusals
 from pdkv.core.decode.result import PullResult
@@ -18,7 +20,7 @@ _GONE = (Status.KV_CACHE_NOT_EXIST, Status.PREFIX_NOT_EXIST)
 _NO_FAILURE = (Status.SUCCESS, Status.REQUEST_ALREADY_COMPLETED)  # the second is a cancel
 
 
-class _Pull(NamedTuple):
+class _Pull(Struct, frozen=True, gc=False):
     ended: float
     status: Status
     nbytes: int
@@ -35,7 +37,8 @@ class History:
         runtime, phases, ok = self._runtime, result.phases, result.ok
         runtime.counters.add_phases(phases)
         # The time in which the prompt is still being computed is not the transfer's.
-        own = {name: seconds for name, seconds in phases.items() if name != "prefill"}
+        own = dict(phases)
+        prefill = own.pop("prefill", 0.0)
         if not ok and (refusal or result.status in _GONE):
             runtime.count_refusal(refusal or refusals.EXPIRED, result.message)
         elif result.nbytes or result.status not in _NO_FAILURE:
@@ -44,7 +47,7 @@ class History:
             self._latest[ticket.address] = latest
             if len(self._latest) > _PEERS:
                 del self._latest[next(iter(self._latest))]
-        if sum(own.values()) >= runtime.slow_pull:
+        if result.seconds - prefill >= runtime.slow_pull:
             spent = ", ".join(f"{name} {seconds:.3f}" for name, seconds in phases.items())
             runtime.note(
                 "warning",

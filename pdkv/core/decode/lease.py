@@ -26,6 +26,13 @@ class Lease:
     The first `written` tokens of the prompt side's `tables` may be read.
     """
 
+    tables: Sequence[list[int]] = ()
+    written = 0  # back to 0 when the blocks are taken back
+    attachment = b""
+    refusal = ""  # the cause for which the desk refused the claim
+    _epoch = 0
+    _released = False
+
     def __init__(
         self,
         runtime: Runtime,
@@ -35,26 +42,16 @@ class Lease:
         identity: dict[str, str],
     ) -> None:
         self.ticket = ticket  # it names no offer until `find` has found one
-        self.tables: Tables = []
-        self.written = 0  # back to 0 when the blocks are taken back
-        self.attachment = b""
-        self.refusal = ""  # the cause for which the desk refused the claim
         self._runtime, self._reader, self._stopped = runtime, reader, stopped
         self._identity = identity
-        self._epoch = 0
         self._awaited: dict[Signal[Reply], float] = {}
-        self._released = False
-
-    @property
-    def _names(self) -> tuple[str, str, Reader]:
-        return self.ticket.incarnation, self.ticket.offer, self._reader
 
     async def find(self, name: str, prompt: PromptDigest, on_wait: _Wait) -> Outcome:
         """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
         wanted = self.ticket
-        reply = await self._poll(
-            messages.Find(name, self._runtime.policy.call_timeout / 2), on_wait
-        )
+        reply = await self._ask(messages.Find(name, _AT_ONCE))
+        if isinstance(reply, messages.NotReady):
+            reply = await self._keep_asking(messages.Find(name, _AT_ONCE), reply, on_wait)
         if not isinstance(reply, messages.Found):
             return self._refused("find at", reply)
         found = reply.ticket
@@ -66,7 +63,9 @@ class Lease:
 
     async def claim(self, sources: Sequence[Source], on_wait: _Wait) -> Outcome:
         """Until more is written than before."""
-        ticket, patience = self.ticket, self._runtime.policy.call_timeout / 2
+        ticket = self.ticket
+        # A pull's first question is answered at once, so that a wait is known to be the prefill's.
+        patience = self._patience if self.tables else _AT_ONCE
         claim = messages.Claim(
             ticket.incarnation,
             ticket.offer,
@@ -74,33 +73,42 @@ class Lease:
             ticket.num_tokens,
             ticket.digest,
             self._identity,
-            beyond=self.written,
-            patience=patience,
+            self.written,
+            patience,
         )
-        reply = await self._poll(claim, on_wait)
+        reply = await self._ask(claim)
+        if isinstance(reply, messages.NotReady):
+            reply = await self._keep_asking(claim, reply, on_wait)
         if not isinstance(reply, messages.Claimed):
             return self._refused("claim at", reply)
         tables, written = reply.tables, reply.written
-        if not all(_fits(each, tables, written, ticket.num_tokens) for each in sources):
-            wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
-            return self.failure("claim at", wrong)
+        for source in sources:
+            if not _fits(source, tables, written, ticket.num_tokens):
+                wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
+                return self.failure("claim at", wrong)
         self.tables, self.written, self._epoch = tables, written, reply.epoch
         self.attachment = reply.attachment
         if reply.growing:
             on_wait()
         return OK
 
-    async def _poll(self, request: messages.Find | messages.Claim, on_wait: _Wait) -> Reply:
-        # A pull's first question is answered at once, so that a wait is known to be the prefill's.
-        asked = request if self.tables else replace(request, patience=_AT_ONCE)
-        while True:
-            self._awaited.clear()
-            reply = await self.answer(self._runtime.requests.send(self.ticket.address, asked), 0)
-            if not isinstance(reply, messages.NotReady):
-                return reply
-            asked = request
+    @property
+    def _patience(self) -> float:
+        return self._runtime.policy.call_timeout / 2
+
+    def _ask(self, request: messages.Find | messages.Claim) -> Signal[Reply]:
+        self._awaited.clear()
+        return self.answer(self._runtime.requests.send(self.ticket.address, request), 0)
+
+    async def _keep_asking(
+        self, request: messages.Find | messages.Claim, reply: Reply, on_wait: _Wait
+    ) -> Reply:
+        request = replace(request, patience=self._patience)
+        while isinstance(reply, messages.NotReady):
             if reply.growing:
                 on_wait()
+            reply = await self._ask(request)
+        return reply
 
     def _refused(self, step: str, reply: Reply) -> Outcome:
         self.refusal = "" if self._stopped.done else messages.cause_of(reply)
@@ -111,15 +119,23 @@ class Lease:
 
         If its blocks were taken back but may be offered again, that is no failure: `written` is 0.
         """
-        address, send = self.ticket.address, self._runtime.requests.send
+        ticket, send = self.ticket, self._runtime.requests.send
         # An agent that is both desk and rank need not be asked twice.
-        ranks = {rank.cluster: rank.address for rank in read_directly if rank.address != address}
+        ranks = {}
+        for rank in read_directly:
+            if rank.address != ticket.address:
+                ranks[rank.cluster] = rank.address
         # All are asked at once. A release must follow the ranks' answers, or a drain could end
         # between the two.
         release = release and not ranks
         self._awaited.clear()
-        alive = [self.answer(send(at, messages.Heartbeat(name, 0))) for name, at in ranks.items()]
-        held = self.answer(send(address, messages.Confirm(*self._names, release, self._epoch)))
+        alive = []
+        for cluster, address in ranks.items():
+            alive.append(self.answer(send(address, messages.Heartbeat(cluster, 0))))
+        request = messages.Confirm(
+            ticket.incarnation, ticket.offer, self._reader, release, self._epoch
+        )
+        held = self.answer(send(ticket.address, request))
         for reply in alive:
             outcome = outcome_of(await reply)
             # NOT_YET_LINK is from the same cluster, whose memory is all that matters here.
@@ -128,13 +144,16 @@ class Lease:
         if isinstance(answer := await held, messages.Refusal) and answer.cause == messages.MOVED:
             self.written = 0
             return OK
-        outcome = outcome_of(answer)
-        self._released = release and outcome.ok
-        return outcome if outcome.ok else self.failure("confirm at", outcome)
+        if not isinstance(answer, messages.Done):
+            return self.failure("confirm at", outcome_of(answer))
+        self._released = release
+        return OK
 
     def release(self) -> None:
         if self.ticket.offer and not self._released:
-            self._runtime.requests.send(self.ticket.address, messages.Release(*self._names))
+            ticket = self.ticket
+            release = messages.Release(ticket.incarnation, ticket.offer, self._reader)
+            self._runtime.requests.send(ticket.address, release)
 
     def failure(self, step: str, outcome: Outcome) -> Outcome:
         ticket, (status, message) = self.ticket, outcome

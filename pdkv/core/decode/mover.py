@@ -1,14 +1,13 @@
 """Hands a pull's waves to the queues of its links, and notes which have landed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from msgspec import Struct
 
 from pdkv.control.messages import RankInfo
 from pdkv.core.decode.deadline import Deadline
 from pdkv.core.decode.phases import Phases
-from pdkv.core.links.link import Link
-from pdkv.core.links.queue import Part, Place
+from pdkv.core.links.queue import LinkQueue, Part, Place
 from pdkv.core.planning.waves import DirectRead, Planner, StagedRead, Wave
 from pdkv.core.policy import GRAVE
 from pdkv.core.runtime.kernel import Signal
@@ -34,6 +33,7 @@ class Mover:
     """
 
     place: Place
+    _queues: Mapping[int, LinkQueue]  # by cluster
     _planner: Planner
     _end: int  # the step at which this attempt stops
 
@@ -59,10 +59,11 @@ class Mover:
         """Whether the library has any of its reads."""
         return any(part.queue.touched(part) for part in self._open)
 
-    def begin(self, links: Sequence[Link], planner: Planner, place: Place, end: int) -> None:
+    def begin(
+        self, queues: Mapping[int, LinkQueue], planner: Planner, place: Place, end: int
+    ) -> None:
         """For each attempt. The last one has settled."""
-        self._queues = {link.rank.cluster: link.queue for link in links}
-        self._planner, self.place, self._end = planner, place, end
+        self._queues, self._planner, self.place, self._end = queues, planner, place, end
         if self.halted:
             self.halted = self.failure = None
             self._flights.clear()
@@ -90,15 +91,15 @@ class Mover:
     async def next_turn(self) -> None:
         """Until it is time to plan another wave."""
         # Until a wave has been timed, nobody knows how large the next should be.
-        if not (self.overlaps and all(part.queue.pace_of(part).measured for part in self._open)):
-            await self.settle()
-        while self._waiting:
+        timed = all(part.queue.pace_of(part).measured for part in self._open)
+        alone = not (self.overlaps and timed)
+        while self._waiting or (alone and self._open):
             await self.changed()
 
-    async def settle(self) -> None:
-        """Until no part is open."""
-        while self._open:
-            await self.changed()
+    @property
+    def settled(self) -> bool:
+        """Whether no part is open."""
+        return not self._open
 
     def changed(self) -> Signal[None]:
         """It is set when the last waiting part has gone in, the last open one ends, or it halts."""
@@ -142,7 +143,7 @@ class Mover:
     # What the queues ask and tell
 
     def seconds_left(self) -> float:
-        return self._deadline.at - self._runtime.now
+        return self._deadline.left
 
     def bytes_left(self, part: Part) -> float:
         assert isinstance(part.read, DirectRead | StagedRead)
@@ -157,7 +158,7 @@ class Mover:
     def on_entered(self, part: Part) -> None:
         self.under_way = True
         self._waiting -= 1
-        if not self._waiting:
+        if self._changed and not self._waiting:
             self._announce()
 
     def on_ended(self, part: Part, outcome: Outcome | None) -> None:
@@ -165,9 +166,10 @@ class Mover:
         flight.open -= 1
         self._waiting -= not part.number
         self.lost |= part.lost
-        if part.lost or (end and end.touched):
-            self.touched = max(self.touched, flight.stop)
-        if end and end.touched:
+        touched = end is not None and end.touched
+        if (touched or part.lost) and flight.stop > self.touched:
+            self.touched = flight.stop
+        if end and touched:
             self._phases.on_first_read(part.entered + end.queued, end.staging)
         if end and end.calls:
             self.nbytes += end.nbytes
@@ -186,5 +188,6 @@ class Mover:
 
     def _on_landed(self, flight: Flight) -> None:
         self._runtime.counters.waves["staged" if flight.staged else "direct"] += 1
-        self.wave_limit = min(2 * self.wave_limit, self._most)
+        if self.wave_limit < self._most:
+            self.wave_limit = min(2 * self.wave_limit, self._most)
         self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure

@@ -7,6 +7,7 @@ from msgspec import Struct
 from pdkv.cache.layout import Tables
 from pdkv.control.messages import Reader
 from pdkv.core.decode.progress import Progress
+from pdkv.refusals import subject
 from pdkv.status import Outcome
 from pdkv.ticket import PromptDigest, Ticket
 
@@ -27,3 +28,6 @@ class Order(Struct):
     name: tuple[str, PromptDigest] | None = None  # by which to find the rest of the ticket
     refusal: Outcome | None = None  # why it must not be tried at all
     cause: str = ""  # of `refusal`, if that is the ticket's fault
+
+    def __str__(self) -> str:
+        return subject(self.reader.name, self.ticket.offer)

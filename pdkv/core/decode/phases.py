@@ -1,5 +1,7 @@
 """Where a pull's time goes. It is in one phase at a time, so the phases add up to the whole."""
 
+import math
+
 from pdkv.core.runtime.kernel import Kernel
 
 _ALWAYS = dict.fromkeys(("queue", "link", "claim", "read", "confirm"), 0.0)
@@ -15,8 +17,12 @@ class Phases:
         self._seconds = _ALWAYS.copy()
         self.current = "queue"
 
-    def enter(self, name: str) -> None:
-        if (now := self._kernel.now) != self._since:
+    def enter(self, name: str, since: float = math.inf) -> None:
+        """From now on; or from `since`, if that is earlier."""
+        now = self._kernel.now
+        if since < now:
+            now = since
+        if now > self._since:
             seconds, current = self._seconds, self.current
             seconds[current] = seconds.get(current, 0.0) + now - self._since
             self._since = now
@@ -29,14 +35,9 @@ class Phases:
     def on_first_read(self, dequeued: float, staging: float) -> None:
         """The pump tells afterwards when a wave had its turn, and how long the rank then took."""
         if self.current == "queue":
-            self._enter_at("stage", dequeued)
-            self._enter_at("read", dequeued + staging)
-
-    def _enter_at(self, name: str, then: float) -> None:
-        if (then := min(then, self._kernel.now)) > self._since:
-            self._seconds[self.current] = self._seconds.get(self.current, 0.0) + then - self._since
-            self._since = then
-        self.current = name
+            if staging:
+                self.enter("stage", dequeued)
+            self.enter("read", dequeued + staging)
 
     def end(self) -> dict[str, float]:
         self.enter(self.current)

@@ -9,7 +9,7 @@ from pdkv.cache.layout import Group
 from pdkv.core.planning.steps import Steps
 
 
-class Progress(Struct, frozen=True):
+class Progress(Struct, frozen=True, gc=False):
     """Positions are in steps, and first <= verified <= touched <= total.
 
     The caller had the steps before `first`. Those before `verified` count. Those from there to
@@ -28,10 +28,11 @@ class Progress(Struct, frozen=True):
         return cls(steps, steps.total, steps.first, steps.first, steps.first)
 
     def touch(self, stop: int) -> "Progress":
-        return replace(self, touched=max(self.touched, stop))
+        return replace(self, touched=stop) if stop > self.touched else self
 
     def verify(self, stop: int) -> "Progress":
-        return replace(self, verified=stop, touched=max(self.touched, stop))
+        touched = stop if stop > self.touched else self.touched
+        return Progress(self.steps, self.total, self.first, stop, touched)
 
     def void(self) -> "Progress":
         """Nothing that was read counts."""

@@ -78,7 +78,7 @@ class Puller:
         self.transfers: dict[str, Transfer] = {}  # by attempt
         self.offers: dict[str, int] = {}  # how many pulls of each are running
         self._pools: WeakKeyDictionary[Any, Semaphore] = WeakKeyDictionary()
-        self.idle = runtime.resolved(None)
+        self._idle: Signal[None] | None = None  # while somebody waits for it
         self._retired: Outcome | None = None
 
     def pull(self, order: Order, on_end: Callable[[PullResult | None], object]) -> None:
@@ -86,8 +86,6 @@ class Puller:
             message = f"this agent already has {limits.PULLS} pulls, which is its limit"
             order.refusal = Outcome(Status.LINK_BUSY, message)
         order.refusal = self._retired or order.refusal
-        if not self.transfers:
-            self.idle = Signal(self.runtime)
         transfer = self.transfers[order.reader.attempt] = Transfer(self, order, next(self._numbers))
         self.offers[order.ticket.offer] = self.offers.get(order.ticket.offer, 0) + 1
         self.runtime.spawn(self._run(transfer, on_end))
@@ -97,13 +95,22 @@ class Puller:
         del self.transfers[order.reader.attempt]
         if others := self.offers.pop(order.ticket.offer) - 1:
             self.offers[order.ticket.offer] = others
-        if result and result.ok and result.nbytes:
-            self.peers.breakers.forget(order.ticket.address)
         if result:
+            if result.nbytes and result.ok:
+                self.peers.breakers.forget(order.ticket.address)
             self._history.add(order.reader.name, transfer.ticket, result, transfer.refusal)
         on_end(result)
+        if self._idle and not self.transfers:
+            self._idle.set(None)
+            self._idle = None
+
+    @property
+    def idle(self) -> Signal[None]:
+        """It is set when no pull is running."""
         if not self.transfers:
-            self.idle.set(None)
+            return self.runtime.resolved(None)
+        self._idle = self._idle or Signal(self.runtime)
+        return self._idle
 
     def refuse(
         self, name: str, error: TicketError, tables: Tables, nested: bool, progress: Progress

@@ -61,8 +61,9 @@ def conclude(
 ) -> PullResult:
     """Count a pull that has ended, and make its result."""
     counters, seconds = runtime.counters, runtime.now - attempts.started
-    loaded, skipped, rest = progress.loaded_tokens, progress.skipped_tokens, progress.recompute
-    counters.pulls[outcome.status.name] += 1
+    loaded, skipped = progress.loaded_tokens, progress.skipped_tokens
+    rest = range(loaded, progress.steps.num_tokens)
+    counters.pulls[outcome.status] += 1
     counters.skipped_tokens += skipped
     counters.loaded_tokens += loaded - skipped
     counters.recomputed_tokens += len(rest)

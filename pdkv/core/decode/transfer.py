@@ -1,10 +1,10 @@
 """The sequence of one pull: link, find, claim, move and confirm waves, release, clean up."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from pdkv.cache.tables import as_given
+from pdkv.control.messages import RankInfo
 from pdkv.core.decode.deadline import Deadline
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import RENEWALS
@@ -14,14 +14,12 @@ from pdkv.core.decode.order import Order
 from pdkv.core.decode.phases import Phases
 from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.verify import Check
-from pdkv.core.links.link import Link
-from pdkv.core.links.peers import Peer
 from pdkv.core.links.queue import GONE, Place
+from pdkv.core.links.route import Route
 from pdkv.core.planning.waves import Planner, StagingTooSmallError
 from pdkv.core.policy import Action
 from pdkv.core.runtime.attempts import Attempts
-from pdkv.core.runtime.kernel import Signal
-from pdkv.refusals import subject
+from pdkv.core.runtime.kernel import Signal, Timer
 from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
 
@@ -29,6 +27,7 @@ if TYPE_CHECKING:
     from pdkv.core.decode.puller import Puller
 
 
+_SOON = 1e-6
 _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back")
 
 
@@ -37,13 +36,14 @@ class Transfer:
     _planner: Planner | None = None
     _queued = False  # for its links
     _distrust: Outcome | None = None
+    _alarm: Timer
 
     def __init__(self, puller: "Puller", order: Order, number: int) -> None:
         self.order, self._puller, runtime = order, puller, puller.runtime
         self._runtime, self._number = runtime, number
         self._deadline = Deadline(runtime, order.timeout)
         self._stopped: Signal[Outcome] = Signal(runtime)
-        self._attempts = Attempts(runtime, subject(order.reader.name, order.ticket.offer))
+        self._attempts = Attempts(runtime, order)
         self._phases = Phases(runtime)
         self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         self._progress = progress = order.progress
@@ -81,39 +81,60 @@ class Transfer:
     async def run(self) -> PullResult | None:
         """None means that something may still write to the blocks, so they are lost."""
         runtime, puller, order, lease = self._runtime, self._puller, self.order, self._lease
-        self._deadline.watch(self._time_out)
-        holding = runtime.after(order.ticket.lease / RENEWALS, self._hold)
+        self._alarm = runtime.after(min(order.timeout, order.ticket.lease / RENEWALS), self._ring)
         if self._unfinished:
             breaker = puller.peers.breakers.refusal(order.ticket.address, order.ticket.incarnation)
             if refusal := order.refusal or breaker:
                 self.stop(refusal)
-            await self._repeat(self._advance)
+            self._give_up_on(
+                await self._attempts.repeat(self._advance, self._stopped, self._mover.shrink)
+            )
         if unfinished := self._unfinished or not self._progress.complete:
             self.stop(self._into.shortfall(self._progress))
             self._phases.enter("cleanup")
 
-        self._deadline.cancel()
-        holding.cancel()
+        self._alarm.cancel()
         puller.holds.drop(lease.ticket)
         lease.release()
         mover, progress = self._mover, self._progress.touch(self._mover.touched)
         progress = progress.void() if self._distrust else progress
         ok = progress.complete and not unfinished
-        blanks = list(self._planner.blanks(progress.verified)) if self._planner else []
+        blanks = self._planner.blanks(progress.verified) if self._planner else []
         if mover.lost or ((blanks or not ok) and not await self._into.clean_up(progress, blanks)):
             return None
         outcome = OK if ok else self._distrust or self._stopped.value
         blocks = as_given(self._into.kept(progress), order.nested)
-        rest = mover.nbytes, mover.reads, self._phases, lease.attachment if ok else b""
-        return conclude(runtime, outcome, progress, blocks, self._attempts, *rest)
+        attachment = lease.attachment if ok else b""
+        return conclude(
+            runtime,
+            outcome,
+            progress,
+            blocks,
+            self._attempts,
+            mover.nbytes,
+            mover.reads,
+            self._phases,
+            attachment,
+        )
 
     @property
     def _unfinished(self) -> bool:
         """A reader by name that has every token still waits, for the attachment."""
         if self._progress.verified < self._into.goal:
             return True
-        named = self.order.name and self._progress.complete
-        return bool(named) and self._lease.written < self.ticket.num_tokens
+        if self.order.name is None:
+            return False
+        return self._progress.complete and self._lease.written < self.ticket.num_tokens
+
+    def _ring(self) -> None:
+        """One timer serves twice: a pull that lasts must hold its offer, and has a deadline."""
+        if self._runtime.now - self._attempts.started > self.order.ticket.lease / RENEWALS - _SOON:
+            self._hold()
+        if self._deadline.left <= _SOON:
+            self._time_out()
+        else:
+            seconds = min(self._deadline.left, self.order.ticket.lease / RENEWALS)
+            self._alarm = self._runtime.after(seconds, self._ring)
 
     def _hold(self) -> None:
         if self.ticket.offer:
@@ -146,49 +167,52 @@ class Transfer:
                 self._puller.blame(ticket, outcome, Action.RECOMPUTE)
             self.stop(outcome)
 
-    async def _repeat(self, step: Callable[[], Awaitable[Outcome]]) -> Outcome | None:
-        outcome = await self._attempts.repeat(step, self._stopped, self._mover.shrink)
+    def _give_up_on(self, outcome: Outcome | None) -> None:
+        """Unless it is a success, the policy has tried all that it will."""
         if outcome and not outcome.ok:
             self.stop(outcome, None)
             self._puller.blame(self.ticket, outcome, self._attempts.log[-1].action)
-        return outcome
 
     async def _advance(self) -> Outcome:
         """Go on from the last verified step until the end, or until something fails."""
-        runtime, peers, lease, outcome = self._runtime, self._puller.peers, self._lease, OK
-        while outcome.ok and self._unfinished and not self._stopped.done:
-            names = self.ticket.address, self.ticket.incarnation
-            if (ready := peers.ready(*names)) is None:
+        peers, lease, route = self._puller.peers, self._lease, None
+        while self._unfinished and not self._stopped.done:
+            ticket = lease.ticket
+            if not (route and route.up):
+                route = peers.ready(ticket.address, ticket.incarnation)
+            if route is None:
                 self._phases.enter("link")
-                connecting = runtime.spawn(peers.connect(*names))
+                connecting = self._runtime.spawn(peers.connect(ticket.address, ticket.incarnation))
                 self._stopped.then(connecting.set)  # the link is still made
                 outcome = await connecting
-                if not outcome.ok or (ready := peers.ready(*names)) is None:
+                route = peers.ready(ticket.address, ticket.incarnation) if outcome.ok else None
+                if route is None:
                     return lease.failure("link to", GONE if outcome.ok else outcome)
-            if self.order.name and not self.ticket.offer:
+            if self.order.name and not ticket.offer:
                 self._phases.enter("claim")
                 outcome = await lease.find(*self.order.name, self._on_wait)
                 self._hold()
-            elif self._progress.steps.below(lease.written) <= self._progress.verified:
-                outcome = await self._claim(ready[0])
+                route = None  # the ticket now names an incarnation, which may be a new one
+            elif (written := self._progress.steps.below(lease.written)) <= self._progress.verified:
+                first = not lease.tables
+                self._phases.enter("claim" if first else "prefill")
+                if (outcome := await lease.claim(route.sources, self._on_wait)) is OK:
+                    self._on_claimed(first=first)
             else:
-                outcome = await self._waves(*ready)
-        return outcome
+                outcome = await self._waves(route, written)
+            if not outcome.ok:
+                return outcome
+        return OK
 
-    async def _claim(self, peer: Peer) -> Outcome:
-        first, pool = not self._lease.tables, self.order.pool
-        self._phases.enter("claim" if first else "prefill")
-        outcome = await self._lease.claim(peer.sources, self._on_wait)
-        if outcome.ok:
-            self._attempts.progress()
-            if first and pool is not None:
-                turns = self._puller.turns_at(pool)
-                self._runtime.spawn(self._into.fill(turns, self._attempts, self._stopped))
-        return outcome
+    def _on_claimed(self, *, first: bool) -> None:
+        self._attempts.progress()
+        if first and self.order.pool is not None:
+            turns = self._puller.turns_at(self.order.pool)
+            self._runtime.spawn(self._into.fill(turns, self._attempts, self._stopped))
 
-    async def _waves(self, peer: Peer, links: list[Link]) -> Outcome:
-        """Move what is written and has room. With a pool, more blocks may come free."""
-        puller, into, mover, steps = self._puller, self._into, self._mover, self._progress.steps
+    async def _waves(self, route: Route, end: int) -> Outcome:
+        """Move the steps before `end` that have room. With a pool, more blocks may come free."""
+        puller, into, mover = self._puller, self._into, self._mover
         if self.order.after is not None:
             self._phases.enter("device")
             outcome = await self._runtime.events.wait_for(self.order.after, self._stopped)
@@ -198,23 +222,25 @@ class Transfer:
             puller.layout,
             puller.pumping.area,
             puller.copy_cost,
-            peer.sources,
-            models={link.rank.cluster: link.queue.model for link in links},
+            route.sources,
+            route.models,
             src=self._lease.tables,
             dst=into.tables,
-            steps=steps,
+            steps=self._progress.steps,
+            known=route.supplies,
         )
         if puller.verifier:
-            self._check = puller.verifier.check(planner, links)
-        end = min(steps.below(self._lease.written), into.goal)
-        place = Place(planner.large(self._progress.verified, end), self._number)
-        mover.begin(links, planner, place, end)
-        while self._progress.verified < min(end, into.goal) and not mover.halted:
-            if self._progress.verified == into.room:
+            self._check = puller.verifier.check(planner, route.links)
+        if end > into.goal:
+            end = into.goal
+        large = planner.large(self._progress.verified, end)
+        mover.begin(route.queues, planner, Place(large, self._number), end)
+        while (at := self._progress.verified) < end and at < into.goal and not mover.halted:
+            if at == into.room:
                 self._phases.enter("blocks")
                 await self._runtime.wait(into.changed, mover.changed())
             else:
-                await self._move(planner, end, follows=place.large and links[0].queue.busy)
+                await self._move(planner, end, follows=large and route.links[0].queue.busy)
         if mover.refusal:
             self.stop(mover.refusal)
         elif mover.failure:
@@ -227,25 +253,25 @@ class Transfer:
         at, confirming = self._progress.verified, None
         self._queued = True
         self._phases.enter("queue")
-        while at < min(end, into.room) and not mover.halted:
-            stop, room = (
-                min(at + mover.wave_limit, end, into.room),
-                self._puller.pumping.native.room(),
-            )
+        while at < end and at < into.room and not mover.halted:
+            stop = min(at + mover.wave_limit, end, into.room)
             try:
-                wave = planner.wave(at, stop, room=room, follows=follows)
+                wave = planner.wave(
+                    at, stop, room=self._puller.pumping.native.room(), follows=follows
+                )
             except StagingTooSmallError as error:
                 mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)), at)
                 break
             mover.start(wave)
             at, follows = wave.stop, False
-            if at < min(end, into.room):
+            if at < end and at < into.room:
                 await mover.next_turn()
                 if confirming and not mover.overlaps:
                     await confirming
                 if not confirming or confirming.done:
                     confirming = runtime.spawn(self._confirm())
-        await mover.settle()
+        while not mover.settled:
+            await mover.changed()
         self._phases.enter("confirm")
         self._queued = False
         if mover.lost:
@@ -259,13 +285,18 @@ class Transfer:
         lease, landed = self._lease, self._mover.take_landed()
         if not landed or landed[0].start != self._progress.verified:
             return
-        ranks = [rank for flight in landed for rank in flight.read_directly]
+        ranks: list[RankInfo] = []
+        for flight in landed:
+            ranks += flight.read_directly
         last = landed[-1].stop == self._into.goal
         # The desk is asked afterwards, so that a lapsed offer is not taken for a bad link.
         if (check := self._check) and not await check.compare(landed, lease):
             last = False
-        confirm = partial(lease.confirm, ranks, last)
-        outcome = await (confirm() if self._stopped.done else self._repeat(confirm))
+        outcome: Outcome | None = await lease.confirm(ranks, last)
+        if outcome is not OK and not self._stopped.done:
+            again = partial(lease.confirm, ranks, last)
+            outcome = await self._attempts.repeat(again, self._stopped, self._mover.shrink, outcome)
+            self._give_up_on(outcome)
         if not lease.written:
             self._mover.stop(_TAKEN_BACK)
             return

@@ -1,7 +1,8 @@
 """The prompt engines that a decode device knows: greeting, linking with rollback, unlinking."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from pdkv.control.messages import Hello, RankInfo, Welcome, outcome_of
 from pdkv.core import limits
@@ -9,6 +10,7 @@ from pdkv.core.links.breaker import Breakers
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import BUSY, Links, unreached
+from pdkv.core.links.route import Route
 from pdkv.core.planning.checks import IncompatibleError, check_engines
 from pdkv.core.planning.sources import Source, one_for_each_rank
 from pdkv.core.policy import EFFECTS, Action
@@ -20,11 +22,12 @@ from pdkv.status import OK, Outcome, Status
 ROLLED_BACK = Outcome(Status.NOT_YET_LINK, "rolled back, because another link of the call failed")
 
 
-class Peer(NamedTuple):
+class Peer(Struct):
     address: str
     incarnation: str
     sources: list[Source]
     ranks: list[Source]  # one for each link
+    route: Route | None = None
 
 
 def _first_failure(outcomes: Sequence[Outcome]) -> Outcome:
@@ -50,17 +53,21 @@ class Peers:
     def linked(self) -> list[str]:
         return [peer.address for peer in self._known.values() if self.links.up(peer.ranks)]
 
-    def ready(self, address: str, incarnation: str) -> tuple[Peer, list[Link]] | None:
-        """The peer and its links, if a pull can start at once. They are no longer rolled back.
+    def ready(self, address: str, incarnation: str) -> Route | None:
+        """The way to a peer, if a pull can start at once. Its links are no longer rolled back.
 
         An empty `incarnation` means any.
         """
         peer = self._known.get(address)
-        links = peer and incarnation in ("", peer.incarnation) and self.links.up(peer.ranks)
-        if not peer or not links:
+        if peer is None or (incarnation and incarnation != peer.incarnation):
             return None
-        self.links.keep(links)
-        return peer, links
+        if peer.route is None or not peer.route.up:
+            if not (links := self.links.up(peer.ranks)):
+                peer.route = None
+                return None
+            self.links.keep(links)
+            peer.route = Route(peer.sources, links)
+        return peer.route
 
     async def connect(self, address: str, incarnation: str | None = None) -> Outcome:
         """One try at linking on demand."""

@@ -13,7 +13,7 @@ complete. A pull that has begun is never refused.
 import heapq
 import itertools
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from msgspec import Struct
 
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 
 GONE = Outcome(Status.NOT_YET_LINK, "the link was taken down")
 
-# However small a wave is, it takes this part of a full one's place in the pump.
+# Beside its bytes, any wave takes this part of a full one's place in the pump.
 _LEAST_DIRECT, _LEAST_STAGED = 1 / 512, 1 / 24
 _MARGIN = 1.1  # of a pull's own time: one that only just fits is likely to waste it all
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True, order=True, gc=False):
     """A pull's place in every queue. Those that compare lower go first."""
 
     large: bool
@@ -217,11 +217,11 @@ class LinkQueue:
     def _has_room(self, part: Part) -> bool:
         read, model = part.read, self.model
         if isinstance(read, StagedRead):
-            part.load = max(read.nbytes / model.staged.nbytes, _LEAST_STAGED)
+            part.load = read.nbytes / model.staged.nbytes + _LEAST_STAGED
             if not self._is_connected():
                 return False
         else:
-            part.load = max(read.nbytes / model.direct.nbytes, _LEAST_DIRECT)
+            part.load = read.nbytes / model.direct.nbytes + _LEAST_DIRECT
         return not self.in_pump or self._load + part.load <= WAVES_IN_PUMP
 
     def _is_connected(self) -> bool:

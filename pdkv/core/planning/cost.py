@@ -11,6 +11,7 @@ import bisect
 from typing import NamedTuple
 
 Curve = tuple[tuple[int, float], ...]  # (bytes per read, seconds lost on each such read)
+Pages = tuple[tuple[int, int], ...]  # (bytes, how many)
 
 _ROCE_PEAK = 24e9  # bytes a second, for a link whose rate has not been measured
 _FIRST_WAVE = 64 << 20  # on a device with no staging area to go by
@@ -127,6 +128,7 @@ class LinkModel:
         self._measured = False  # or else the curve is the user's, and its word is final
         # Of whole waves, their time over their price: by whether they were staged, and by size.
         self._overruns: dict[tuple[bool, int], float] = {}
+        self._lost: dict[Pages, float] = {}
 
     @property
     def small_bytes(self) -> int:
@@ -135,10 +137,17 @@ class LinkModel:
 
     def teach(self, found: Probe) -> None:
         self.curve = found.curve
+        self._lost.clear()
         if found.bytes_per_second:
             self.bytes_per_second, self._measured = found.bytes_per_second, True
             self.direct.expect(found.bytes_per_second)
             self.staged.expect(found.bytes_per_second)
+
+    def lost_on(self, pages: Pages) -> float:
+        """The seconds that these lose if each is a read of its own."""
+        if (lost := self._lost.get(pages)) is None:
+            lost = self._lost[pages] = sum(count * loss(self.curve, size) for size, count in pages)
+        return lost
 
     def staging_pays(self, nbytes: int, direct: float, staged: float) -> bool:
         """For a wave that has these two prices."""

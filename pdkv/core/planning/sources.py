@@ -27,6 +27,7 @@ class Source:
     cut_pairs: tuple[CutPair, ...]
     calls: tuple[Call, ...]  # empty if it may not be read directly
     block_limit: int  # the smaller staging area's; 0 if it may not be staged
+    shares_every_token: bool  # or else a window, or rows of several tokens, leave some out
 
     @functools.cached_property
     def group(self) -> Group:
@@ -109,9 +110,23 @@ def find_sources(
     sources = []
     for rank in ranks:
         limit = min(block_limit, AreaSize(rank.staging_bytes, rank.page_bytes).block_limit)
-        for tilings, pairs in found[rank.cluster].items():
+        for (there, here), pairs in found[rank.cluster].items():
             calls = _calls(mine, rank, tuple(pairs), limit, path)
-            sources.append(Source(rank, *tilings, tuple(pairs), calls, limit * (path != "direct")))
+            theirs_kept, mine_kept = (
+                rank.layout.cache_groups[there.group],
+                mine.cache_groups[here.group],
+            )
+            source = Source(
+                rank,
+                there,
+                here,
+                tuple(pairs),
+                calls,
+                block_limit=0 if path == "direct" else limit,
+                shares_every_token=not theirs_kept.window
+                and theirs_kept.row_tokens == mine_kept.row_tokens == 1,
+            )
+            sources.append(source)
     return sources
 
 

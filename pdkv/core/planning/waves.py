@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ from pdkv.core.planning.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkMode
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.rows import blank_rows, common_rows, rows_of
 from pdkv.core.planning.sources import Source
-from pdkv.core.planning.steps import Steps
+from pdkv.core.planning.steps import Leg, Steps
 
 _SHORT_WAVE = 8  # times smaller than a full one
 _UNTIMED_RANGE = 4  # times smaller, on a link whose rate is not known yet
@@ -50,6 +50,26 @@ class Wave(Struct):
     reads: list[DirectRead | StagedRead]
 
 
+class Supply(Struct, frozen=True):
+    """What is the same of one source for every wave of one leg."""
+
+    source: Source
+    model: LinkModel
+    step_bytes: int  # that its rank supplies of one step, over all of the rank's sources
+    most_blocks: int  # in one wave
+
+
+KnownSupplies = dict[tuple[int, ...], list[Supply]]  # by the groups of a leg
+
+
+class _Way(Struct, frozen=True):
+    staged: bool
+    chosen: bool  # by price, and so the link learns from how long the wave takes
+
+
+_MUST_STAGE, _PLAINLY_DIRECT = _Way(staged=True, chosen=False), _Way(staged=False, chosen=False)
+
+
 class StagingTooSmallError(Exception):
     pass
 
@@ -62,9 +82,10 @@ class Planner(Struct):
     copy_cost: CopyCost
     sources: Sequence[Source]
     models: Mapping[int, LinkModel]
-    src: Tables
+    src: Sequence[list[int]]
     dst: Tables
     steps: Steps
+    known: KnownSupplies = {}  # planners of the same sources and models may share it
 
     def wave(self, start: int, stop: int, *, room: int, follows: bool = False) -> Wave:
         """The next wave: the steps from `start`, up to `stop` at most.
@@ -72,38 +93,49 @@ class Planner(Struct):
         `room` is the largest range that our staging area can take. If the wave `follows` another
         pull's, that pull cannot end until our first call returns, so a direct wave is short.
         """
-        steps, leg = self.steps, self.steps.leg(start)
-        stop = min(stop, leg.stop)
-        sources = [source for source in self.sources if source.here.group in leg.groups]
-        loads = self._step_bytes(sources, leg.tokens)
-        ways = []  # whether each source is staged, and whether that was a choice
-        for source in sources:
-            here, cluster = source.here, source.rank.cluster
-            model, load = self.models[cluster], loads[cluster]
-            ids = here.entries * (here.entry_tokens // source.piece if source.piece else 1)
-            stop = min(stop, steps.after(here.group, start, max(1, limits.BLOCKS_PER_CALL // ids)))
-            staged_stop = start + model.staged.blocks(stop - start, load)
-            if not source.calls:
-                self._check_staging(source, room)
-                staged, chosen = True, False
-            else:
-                chosen = self._may_stage(source, model, room, start, staged_stop)
-                staged = chosen and self._staging_pays(source, model, start, staged_stop)
-            ways.append((staged, chosen))
-            short = max(1, model.direct.nbytes // _SHORT_WAVE // load)
-            if staged:
-                stop = staged_stop
-            elif follows and stop - start > 2 * short:
-                stop = start + short
-            else:
-                stop = start + model.direct.blocks(stop - start, load, stop - start >= steps.total)
+        leg = self.steps.leg(start)
+        if stop > leg.stop:
+            stop = leg.stop
+        supplies = self.known.get(leg.groups) or self._find_supplies(leg)
+        ways = []
+        for supply in supplies:
+            way = self._way(supply, start, stop, room)
+            ways.append(way)
+            if stop - start > 1:
+                stop = self._stop(supply, way, start, stop, follows=follows)
         reads: list[DirectRead | StagedRead] = []
-        for source, (staged, chosen) in zip(sources, ways, strict=True):
-            theirs, mine = self.rows(source, start, stop)
+        for at, supply in enumerate(supplies):
+            theirs, mine = self.rows(supply.source, start, stop)
             if mine.count > 0:
-                read = self._staged if staged else self._direct
-                reads.append(read(source, theirs, mine, priced=chosen))
+                read = self._staged if ways[at].staged else self._direct
+                reads.append(read(supply.source, theirs, mine, priced=ways[at].chosen))
         return Wave(start, stop, reads)
+
+    def _way(self, supply: Supply, start: int, stop: int, room: int) -> _Way:
+        source, model = supply.source, supply.model
+        if not source.calls:
+            self._check_staging(source, room)
+            return _MUST_STAGE
+        if not model.curve:
+            return _PLAINLY_DIRECT
+        most_lost = model.lost_on(source.pages) + source.extra_ids * PER_ID  # for each entry
+        if most_lost * self._entries(source, start, stop) <= ROUND_TRIP:
+            return _PLAINLY_DIRECT
+        if source.widest > source.block_limit or self._is_crowded(source, room):
+            return _PLAINLY_DIRECT
+        stop = self._stop(supply, _MUST_STAGE, start, stop, follows=False)
+        return _Way(staged=self._staging_pays(source, model, start, stop), chosen=True)
+
+    def _stop(self, supply: Supply, way: _Way, start: int, stop: int, *, follows: bool) -> int:
+        """Where the wave must end, for this source's sake."""
+        steps, model, load = self.steps, supply.model, supply.step_bytes
+        left = min(stop, steps.after(supply.source.here.group, start, supply.most_blocks)) - start
+        if way.staged:
+            return start + model.staged.blocks(left, load)
+        short = max(1, model.direct.nbytes // _SHORT_WAVE // load)
+        if follows and left > 2 * short:
+            return start + short
+        return start + model.direct.blocks(left, load, whole=left >= steps.total)
 
     def large(self, start: int, stop: int) -> bool:
         """Whether some steps are more than the first link moves in a moment."""
@@ -119,36 +151,41 @@ class Planner(Struct):
             if source.rank.cluster == cluster
         )
 
-    def _step_bytes(self, sources: Sequence[Source], tokens: int) -> dict[int, int]:
-        """What each rank supplies of one step of so many tokens."""
-        loads, groups = dict.fromkeys(self.models, 0), self.layout.cache_groups
+    def _find_supplies(self, leg: Leg) -> list[Supply]:
+        sources = [source for source in self.sources if source.here.group in leg.groups]
+        loads = dict.fromkeys(self.models, 0)
         for source in sources:
-            size = groups[source.here.group].block_size or tokens
-            loads[source.rank.cluster] += max(1, int(source.block_bytes * tokens / size))
-        return loads
+            size = self.layout.cache_groups[source.here.group].block_size or leg.tokens
+            loads[source.rank.cluster] += max(1, int(source.block_bytes * leg.tokens / size))
+        supplies = self.known[leg.groups] = []
+        for source in sources:
+            here, cluster = source.here, source.rank.cluster
+            ids = here.entries * (here.entry_tokens // source.piece if source.piece else 1)
+            most_blocks = max(1, limits.BLOCKS_PER_CALL // ids)
+            supplies.append(Supply(source, self.models[cluster], loads[cluster], most_blocks))
+        return supplies
 
     def rows(self, source: Source, start: int, stop: int) -> Sequence[Selection]:
         """What the source supplies of some steps: the same rows, there and here."""
         there, here, (theirs, mine, _) = source.there, source.here, source.columns
-        shared, token = self._shared(source), self.steps.token
-        first = max(token(here.group, start), shared.start)
-        tokens = range(first, max(first, min(token(here.group, stop), shared.stop)))
-        sides = (there, theirs, self.src[there.group]), (here, mine, self.dst[here.group])
+        first, last = self.steps.token(here.group, start), self.steps.token(here.group, stop)
+        if not source.shares_every_token:
+            shared = self._shared(source)
+            first = max(first, shared.start)
+            last = max(first, min(last, shared.stop))
+        tokens, src, dst = range(first, last), self.src[there.group], self.dst[here.group]
         if source.piece:
-            return common_rows(sides, tokens, source.piece)
-        return rows_of(*sides[0], tokens), rows_of(*sides[1], tokens)
+            return common_rows(((there, theirs, src), (here, mine, dst)), tokens, source.piece)
+        return rows_of(there, theirs, src, tokens), rows_of(here, mine, dst, tokens)
 
     def _shared(self, source: Source) -> range:
         """The tokens that the prompt side keeps, and that both sides' tables reach."""
-        theirs, mine, end = (
-            source.group,
-            self.steps.groups[source.here.group],
-            self.steps.num_tokens,
-        )
+        theirs, mine = source.group, self.steps.groups[source.here.group]
+        end = self.steps.num_tokens
         start = theirs.window and theirs.blocks_for(end).start * theirs.block_size
         return range(start, end - end % math.lcm(theirs.row_tokens, mine.row_tokens))
 
-    def blanks(self, stop: int) -> Iterator[Selection]:
+    def blanks(self, stop: int) -> list[Selection]:
         """The rows in the blocks of the steps before `stop` to which no source gives a meaning.
 
         Those past the last token are left alone in a cache of one group, where they are only stale.
@@ -156,7 +193,8 @@ class Planner(Struct):
         """
         layout, steps = self.layout, self.steps
         if layout.simple and self.sources[0].rank.layout.simple:
-            return
+            return []
+        blanks: list[Selection] = []
         meant = {}  # for each tensor, the tokens whose rows are left as they are
         for source in self.sources:
             shared, groups = self._shared(source), source.rank.layout.cache_groups
@@ -172,7 +210,8 @@ class Planner(Struct):
             for (front, back), some in alike.items():
                 gaps = range(start, min(front, end)), range(max(start, min(back, end)), end)
                 for tokens in filter(None, gaps):
-                    yield from blank_rows(tiling, tuple(some), self.dst[number], tokens)
+                    blanks += blank_rows(tiling, tuple(some), self.dst[number], tokens)
+        return blanks
 
     def _direct(
         self, source: Source, theirs: Selection, mine: Selection, *, priced: bool
@@ -216,15 +255,6 @@ class Planner(Struct):
     def _entries(self, source: Source, start: int, stop: int) -> int:
         group, block = source.here.group, self.steps.block
         return (block(group, stop) - block(group, start)) * source.here.entries
-
-    def _may_stage(
-        self, source: Source, model: LinkModel, room: int, start: int, stop: int
-    ) -> bool:
-        """Whether there is a choice: it can be staged, and direct reads could lose enough."""
-        if not model.curve or source.widest > source.block_limit or self._is_crowded(source, room):
-            return False
-        entries = self._entries(source, start, stop)
-        return entries > 0 and _lost(source, model, entries, runs=entries) > ROUND_TRIP
 
     def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
         theirs, mine = self.rows(source, start, stop)

@@ -24,7 +24,9 @@ class Attempt:
 
 
 class Attempts:
-    def __init__(self, runtime: Runtime, subject: str) -> None:
+    """`subject` names the work in the log. It is turned into text only for a line that needs it."""
+
+    def __init__(self, runtime: Runtime, subject: object) -> None:
         self.log: list[Attempt] = []
         self._runtime = runtime
         self._subject = subject
@@ -45,14 +47,16 @@ class Attempts:
         step: Callable[[], Awaitable[Outcome]],
         stopped: Signal[Outcome] | None = None,
         shrink: Callable[[], bool] = lambda: False,
+        tried: Outcome | None = None,
     ) -> Outcome | None:
         """The one retry loop: OK, the failure that the policy gave up on, or None if stopped.
 
-        `shrink` halves the work, and says whether there was more than one block of it.
+        `shrink` halves the work, and says whether there was more than one block of it. `tried`
+        is the outcome of a first try that the caller has made already.
         """
         runtime, stopped = self._runtime, stopped or Signal(self._runtime)
         while not stopped.done:
-            outcome = await step()
+            outcome, tried = tried or await step(), None
             if outcome.ok:
                 return outcome
             action = runtime.policy.action(outcome.status)
@@ -101,7 +105,7 @@ class Attempts:
     def _report(self, outcome: Outcome) -> None:
         runtime = self._runtime
         report = {
-            "subject": self._subject[:_REPORT_TEXT],
+            "subject": str(self._subject)[:_REPORT_TEXT],
             "status": outcome.status.name,
             "message": outcome.message[:_REPORT_TEXT],
             "seconds": round(runtime.now - self.started, 6),

@@ -69,13 +69,13 @@ class Run(Struct):
     job: Job
 
 
-class Send(Struct):
+class Send(Struct, gc=False):
     address: str
     number: int
     request: Request
 
 
-class Answer(Struct):
+class Answer(Struct, gc=False):
     sender: bytes
     number: int
     reply: Reply

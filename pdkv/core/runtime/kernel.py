@@ -10,8 +10,9 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -24,19 +25,22 @@ class Signal(Generic[T]):
 
     def __init__(self, kernel: "Kernel") -> None:
         self._ready = kernel._ready
-        self._waiters: list[Callable[[T], object]] = []
+        self._waiters: list[Callable[[T], object]] | None = None  # most signals never get one
         self.done = False
 
     def set(self, value: T) -> None:
         if not self.done:
             self.done, self.value = True, value
-            for waiter in self._waiters:
-                self._ready.append((waiter, value))
-            self._waiters.clear()
+            if self._waiters:
+                for waiter in self._waiters:
+                    self._ready.append((waiter, value))
+                self._waiters = None
 
     def then(self, waiter: Callable[[T], object]) -> None:
         if self.done:
             self._ready.append((waiter, self.value))
+        elif self._waiters is None:
+            self._waiters = [waiter]
         else:
             self._waiters.append(waiter)
 
@@ -46,8 +50,7 @@ class Signal(Generic[T]):
         return self.value
 
 
-@dataclass(slots=True)
-class Timer:
+class Timer(Struct):
     callback: Callable[[], object] | None
 
     def cancel(self) -> None:
@@ -106,13 +109,13 @@ class Kernel:
         woken: Signal[Any] = Signal(self)
         wake = woken.set
         for signal in signals:
-            signal._waiters.append(wake)
+            signal.then(wake)
         timer = None if seconds is None else self.after(seconds, lambda: wake(None))
         await woken
         if timer:
             timer.cancel()
         for signal in signals:
-            if not signal.done:
+            if signal._waiters:
                 signal._waiters.remove(wake)
 
     def all_of(self, signals: Iterable[Signal[T]]) -> Signal[list[T]]:
@@ -123,9 +126,10 @@ class Kernel:
 
     def run(self) -> None:
         """Run all that is ready, then all that is due by `now`."""
+        ready = self._ready
         while True:
-            while self._ready:
-                waiter, value = self._ready.popleft()
+            while ready:
+                waiter, value = ready.popleft()
                 waiter(value)
             if self._last:
                 self._last.popleft()()
