@@ -41,6 +41,8 @@ class Sockets {
   // `epoll` is what Python's threads wait on. Nothing else may use the sockets until `close`.
   static Result<std::shared_ptr<Sockets>> open(ZeroMQ zmq, Router server, Router client, int epoll);
   ~Sockets() { close(); }
+
+  // Once a pump is attached, the owner must call this: the last to let go could be the listener.
   void close();
 
   // `options` are set on the client socket first, and `name` must be new.

@@ -33,8 +33,9 @@ void RankPump::receive(const Frame& frame, Seconds now) {
     for (const Message& message : batch->messages) {
       const auto* stage = std::get_if<Stage>(&message);
       if (!stage) continue;
-      say(id, frame.peer, Refused{stage->wave, gone ? rank_is_gone() : staging_is_full()});
-      outbox_[{frame.peer, id}].rank = batch->rank;  // the name that its reader knows
+      // It answers under the name that the reader has used, which may be an earlier rank's.
+      outbox_[{frame.peer, id, batch->rank}].emplace_back(
+          Refused{stage->wave, gone ? rank_is_gone() : staging_is_full()});
     }
     return;
   }
@@ -175,7 +176,7 @@ bool RankPump::take_back_for(uint64_t id, Seconds now) {
 
 void RankPump::finish_copy(const Failure& failure, Seconds now) {
   const Gather gather = *std::exchange(gather_, std::nullopt);
-  const Outcome outcome = outcome_of(failure);
+  const Outcome outcome = fault_.value_or(outcome_of(failure));
   if (outcome.code == kCopyFailed) fault_ = outcome;
 
   // Its wave may have ended meanwhile. The memory was kept until now, as the gather wrote to it.
@@ -235,13 +236,15 @@ void RankPump::drop(Reader& reader, uint64_t number) {
 }
 
 void RankPump::say(uint64_t id, const std::string& peer, Message message) {
-  Batch& batch = outbox_.try_emplace({peer, id}, Batch{id, cluster_, {}}).first->second;
-  batch.messages.push_back(std::move(message));
+  outbox_[{peer, id, cluster_}].push_back(std::move(message));
 }
 
 std::vector<Frame> RankPump::take_frames() {
   std::vector<Frame> frames;
-  for (auto& [to, batch] : outbox_) frames.push_back({to.first, encode(std::move(batch))});
+  for (auto& [route, messages] : outbox_) {
+    const auto& [peer, reader, rank] = route;
+    frames.push_back({peer, encode({reader, rank, std::move(messages)})});
+  }
   outbox_.clear();
   return frames;
 }

@@ -10,6 +10,7 @@
 
 #include <map>
 #include <optional>
+#include <tuple>
 
 #include "pump/area.h"
 #include "pump/messages.h"
@@ -40,7 +41,7 @@ class RankPump {
 
   std::vector<Work> running(Seconds now) const;
 
-  // Why the copier can no longer be trusted; or nothing.
+  // Why the copier can no longer be trusted; or nothing. Every later copy fails for this cause.
   const std::optional<Outcome>& fault() const { return fault_; }
   bool has_news(Seconds) const { return fault_ && !retired_; }
 
@@ -91,7 +92,8 @@ class RankPump {
   Area area_;
   std::map<uint64_t, Reader> readers_;  // by cluster id; those with a wave
   std::optional<Gather> gather_;
-  std::map<std::pair<std::string, uint64_t>, Batch> outbox_;  // by peer and reader
+  // By peer, reader and rank.
+  std::map<std::tuple<std::string, uint64_t, uint64_t>, std::vector<Message>> outbox_;
   uint64_t serials_ = 0, copies_ = 0;
   std::optional<Outcome> fault_;
   bool retired_ = false;

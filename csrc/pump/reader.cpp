@@ -23,6 +23,15 @@ int gravity(const Outcome& outcome, bool unsettled) {
   return outcome.code == kDeviceMemoryError || outcome.code == kSuspectRemote ? 4 : 3;
 }
 
+// The core acts on some codes as the library's word about this device, so a rank may not give
+// those.
+Outcome refusal_of(const Outcome& said) {
+  for (const int64_t code : {kWaitTimeout, kCacheGone, kNotLinked, kNoDeviceMemory, kCopyFailed}) {
+    if (said.code == code) return said;
+  }
+  return {kInvalid, said.message};
+}
+
 uint64_t in_microseconds(Seconds seconds) { return static_cast<uint64_t>(seconds * 1e6); }
 
 }  // namespace
@@ -98,6 +107,9 @@ void ReaderPump::start_staged(uint64_t id, uint64_t number, Selection theirs, Se
     fail(id, number, {kInvalid, error->message});
   } else if (link.closed) {
     fail(id, number, link_is_gone());
+  } else if (const uint64_t step = unit(link);
+             step == 0 || area_.page() % step != 0 || link.terms.staging_bytes % step != 0) {
+    fail(id, number, {kInvalid, "its staging area and ours have no page size in common"});
   } else {
     wave.stream = std::get<StreamPtr>(stream);
     wave.bytes = wave.stream->bytes();
@@ -130,13 +142,15 @@ std::optional<ReaderPump::Choice> ReaderPump::choose(Seconds now) const {
   bool memory_awaited = false;  // by a link whose turn comes first
   for (const uint64_t id : turns_) {
     const Link& link = links_.at(id);
-    if (!may_call(link) || (crowded && link.in_library.empty())) continue;
+    if (!may_call(link)) continue;
     for (const auto& [number, wave] : link.waves) {
       if (wave.failed() || wave.taken >= wave.bytes) continue;
       const auto range = std::ranges::find_if(
           wave.ranges, [](const auto& each) { return each.second.next < each.second.end; });
       if (wave.stream && range == wave.ranges.end()) continue;  // the rank is still gathering
       if (!link.in_library.empty() && !wave.overlaps) break;
+      // A link that always has a second call would never give up its place, so none gets one now.
+      if (crowded && link.in_library.empty()) return {};
       if (!wave.stream) return Choice{id, number, {}};
       if (memory_awaited) continue;
       if (!memory) memory = budget(now);
@@ -346,7 +360,7 @@ std::optional<Copy> ReaderPump::take_copy(Seconds now) {
 void ReaderPump::finish_copy(const Failure& failure, Seconds now) {
   const uint64_t number = *std::exchange(scatter_, std::nullopt);
   Call& call = calls_.at(number);
-  const Outcome outcome = outcome_of(failure);
+  const Outcome outcome = fault_.value_or(outcome_of(failure));
   if (outcome.code == kCopyFailed) fault_ = outcome;
   if (!outcome.ok()) fail(call.link, call.waves.front(), outcome);
   call.scattering = false;
@@ -437,12 +451,16 @@ void ReaderPump::receive(const Frame& frame, Seconds now) {
     } else if (const auto* kept = std::get_if<Kept>(&message)) {
       Wave* wave = staged(kept->wave);
       if (!wave || wave->serial != kept->serial) continue;
-      wave->kept = true;
+      if (wave->taken >= wave->bytes && !wave->has_unread_range()) {
+        wave->kept = true;
+      } else {
+        fail(id, kept->wave, {kInvalid, "it ended the wave before all of it was read"});
+      }
       end_if_done(id, kept->wave, now);
     } else if (const auto* refused = std::get_if<Refused>(&message)) {
       const Wave* wave = staged(refused->wave);
-      if (!wave || wave->kept || refused->outcome.ok()) continue;
-      fail(id, refused->wave, refused->outcome);
+      if (!wave || wave->kept) continue;
+      fail(id, refused->wave, refusal_of(refused->outcome));
       end_if_done(id, refused->wave, now);
     }
   }
@@ -486,9 +504,7 @@ void ReaderPump::tick(Seconds now) {
     for (auto later = std::next(oldest); later != link.waves.end(); ++later) {
       later->second.heard = now;
     }
-    const bool unread = std::ranges::any_of(wave.ranges, [](const auto& each) {
-      return each.second.next < each.second.end || each.second.unreturned > 0;
-    });
+    const bool unread = wave.has_unread_range();
     if (unread) wave.heard = now;
     if (now - wave.heard > call_timeout_) {
       fail(id, number, {kWaitTimeout, "no answer about a staged wave within the call timeout"});

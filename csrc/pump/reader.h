@@ -103,7 +103,7 @@ class ReaderPump {
   // The largest range that fits beside the memory that sick links hold.
   uint64_t room(Seconds now) const;
 
-  // Why the copier can no longer be trusted; or nothing.
+  // Why the copier can no longer be trusted; or nothing. Every later copy fails for this cause.
   const std::optional<Outcome>& fault() const { return fault_; }
   bool has_news(Seconds now) const { return !ends_.empty() || can_read(now); }
   bool has_ends() const { return !ends_.empty(); }
@@ -133,6 +133,11 @@ class ReaderPump {
     WaveEnd end;
 
     bool failed() const { return !end.outcome.ok(); }
+    bool has_unread_range() const {
+      return std::ranges::any_of(ranges, [](const auto& each) {
+        return each.second.next < each.second.end || each.second.unreturned > 0;
+      });
+    }
   };
 
   struct Link {

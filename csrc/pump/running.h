@@ -65,8 +65,10 @@ class Running : public FrameSink, public std::enable_shared_from_this<Running<Ha
 
   // Lets go of the cache. A copy that is still running keeps it until it returns.
   void close() {
+    // torch may give up the GIL to free a tensor, and a thread that has the GIL may want our lock.
+    std::shared_ptr<CacheCopier> freed_after_the_lock;
     const std::lock_guard lock(mutex_);
-    copier_.reset();
+    freed_after_the_lock.swap(copier_);
   }
 
  private:

@@ -4,12 +4,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <string_view>
 
-#include "check.h"
-#include "kernels/gather.h"
-#include "kernels/system.h"
+#include "caches.h"
+#include "pump/copier.h"
 
 using namespace pdkv;
 
@@ -78,42 +76,33 @@ void merges_only_pieces_that_are_contiguous_on_both_sides() {
   CHECK((sizes == std::vector<size_t>{15, 7, 3}));
 }
 
-void gather_and_scatter_equal_a_plain_loop() {
-  std::mt19937_64 random(4);
+void gather_scatter_and_zero_equal_a_plain_loop() {
+  Dice dice(4);
   for (int round = 0; round < 300; ++round) {
-    const uint64_t block_size = 1 + random() % 5, all_heads = 1 + random() % 3;
-    const uint64_t heads = 1 + random() % all_heads, width = 1 + random() % 300;
-    const bool heads_first = random() % 2;
-    const uint64_t block = block_size * all_heads * width + random() % 2 * 7;
-    const uint64_t token = heads_first ? width : all_heads * width;
-    const uint64_t head = heads_first ? block_size * width : width;
-    std::vector<uint64_t> blocks(4);
-    std::iota(blocks.begin(), blocks.end(), 0);
-    if (random() % 2) std::ranges::shuffle(blocks, random);
-    const uint64_t first = random() % (4 * block_size);
-    const Tokens tokens{blocks, block_size, first, random() % (4 * block_size - first + 1)};
-
-    const Bytes cache = random_bytes(8 * block, random());
-    Bytes packed, scattered(cache.size());
-    for (uint64_t tensor : {uint64_t{0}, 4 * block}) {
-      for (uint64_t t = first; t < first + tokens.count; ++t) {
-        for (uint64_t i = 0; i < heads * width; ++i) {
-          const uint64_t at = tensor + blocks[t / block_size] * block + t % block_size * token +
-                              i / width * head + i % width;
-          packed.push_back(scattered[at] = cache[at]);
-        }
-      }
-    }
-    const auto layouts = [&](const Bytes& memory) {
-      const uint64_t at = address_of(memory.data());
-      return std::vector<TokenLayout>{{at, block, token, head, heads, width},
-                                      {at + 4 * block, block, token, head, heads, width}};
+    const Shape shape = Shape::random(dice);
+    TestCache cache(shape, dice);
+    const Selection selection = random_selection(shape, dice);
+    const std::vector<std::byte*> places = cache.places_of(selection);
+    const std::vector<Bytes> before = cache.allocations;
+    const auto after_writing = [&](const Bytes& bytes) {
+      for (size_t at = 0; at < places.size(); ++at) *places[at] = bytes[at];
+      const std::vector<Bytes> after = cache.allocations;
+      cache.restore(before);
+      return after;
     };
-    Bytes staging(packed.size()), other(cache.size());
-    copy_tokens(true, address_of(staging.data()), layouts(cache), tokens);
-    CHECK(staging == packed);
-    copy_tokens(false, address_of(staging.data()), layouts(other), tokens);
-    CHECK(other == scattered);
+    const Bytes other = random_bytes(places.size(), dice.any());
+    const auto scattered = after_writing(other), zeroed = after_writing(Bytes(places.size()));
+
+    Bytes staging(places.size());
+    HostCopier copier(cache.map, address_of(staging.data()), staging.size());
+    CHECK(copier.copy_all(selection, 1, /*gather=*/true).value().code == EINVAL);
+    CHECK(!copier.copy_all(selection, 0, /*gather=*/true));
+    CHECK(staging == cache.stream_of(selection));
+    std::ranges::copy(other, staging.begin());
+    CHECK(!copier.copy_all(selection, 0, /*gather=*/false));
+    CHECK(cache.allocations == scattered);
+    CHECK(!copier.zero({selection}));
+    CHECK(cache.allocations == zeroed);
   }
 }
 
@@ -127,5 +116,5 @@ int main() {
     RUN(touches_nothing_beyond_either_end(kernel));
   }
   RUN(merges_only_pieces_that_are_contiguous_on_both_sides());
-  RUN(gather_and_scatter_equal_a_plain_loop());
+  RUN(gather_scatter_and_zero_equal_a_plain_loop());
 }

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 import pdkv
 from pdkv import _native
+from pdkv.cache.layout import Cut, Selection
+from pdkv.pump.places import host_copier
 
 MIB = 2**20
 
@@ -66,29 +68,37 @@ def test_gather_and_scatter_equal_numpy(data, heads_first, block_size, width):
             return make((2, 6, 3, block_size, width)).swapaxes(2, 3)
         return make((2, 6, block_size, 3, width))
 
-    def items(tensors):
-        return [(t.ctypes.data, *t.strides[:3], heads, width) for t in tensors[:, :, :, -heads:]]
+    def copy(tensors, *, gather):
+        native = [each.swapaxes(1, 2) if heads_first else each for each in tensors]
+        layout = "HND" if heads_first else "NHD"
+        copier = host_copier(pdkv.KVCache([native], block_size=block_size, layout=layout), flat)
+        cuts = tuple(Cut(tensor, 3 - heads, heads) for tensor in range(2))
+        copier.copy(Selection(cuts, blocks, first, count), 0, gather=gather)
 
     heads = data.draw(st.integers(1, 3))
     blocks = data.draw(st.permutations(range(6)))[:4]
-    first = data.draw(st.integers(0, 4 * block_size))
-    count = data.draw(st.integers(0, 4 * block_size - first))
+    first = data.draw(st.integers(0, 4 * block_size - 1))
+    count = data.draw(st.integers(1, 4 * block_size - first))
     tokens = np.arange(first, first + count)
     where = np.s_[:, np.array(blocks)[tokens // block_size], tokens % block_size, -heads:]
     source = cache(lambda shape: np.random.default_rng(0).integers(1, 256, shape, np.uint8))
     got, want = (cache(lambda shape: np.zeros(shape, np.uint8)) for _ in range(2))
     want[where] = source[where]
     staging = np.zeros((2, count, heads, width), np.uint8)
+    flat = staging.reshape(-1)
 
-    _native.copy_tokens(True, staging.ctypes.data, items(source), blocks, block_size, first, count)
+    copy(source, gather=True)
     assert np.array_equal(staging, source[where])
-    _native.copy_tokens(False, staging.ctypes.data, items(got), blocks, block_size, first, count)
+    copy(got, gather=False)
     assert np.array_equal(got, want)
 
 
 def test_tokens_beyond_the_block_list_are_refused():
-    with pytest.raises(ValueError, match="not all inside the blocks"):
-        _native.copy_tokens(True, 0, [], [0, 1], 16, 30, 3)
+    cache = pdkv.KVCache([[np.zeros((4, 16, 1, 8), np.uint8)]], block_size=16)
+    copier = host_copier(cache, staging := np.ones(4096, np.uint8))
+    with pytest.raises(ValueError, match="cache"):
+        copier.copy(Selection((Cut(0, 0, 1),), [0, 1], 30, 3), 0, gather=True)
+    assert staging.all()
 
 
 def test_the_baseline_copies_each_block_of_each_tensor():

@@ -18,11 +18,11 @@ from pdkv.core.runtime.effects import JobResult
 from pdkv.pump.places import host_copier
 from pdkv.status import OK, Outcome, Status
 from tests.simulation.caches import cache_over
-from tests.simulation.pumps import SteppedPump
+from tests.simulation.pumps import SteppedRank, SteppedReader
 from tests.simulation.world import require
 
 BLOCKS = 48
-_HIXL_CS_CHANNELS = 3
+_HIXL_CS_CHANNELS = 2
 GARBAGE, UNTOUCHED = -1, -2
 _FATAL = (Status.ENGINE_FINALIZED, Status.DEVICE_MEM_ERROR)
 _CODES = [status for status in Status if status and status not in _FATAL] + [Status.TIMEOUT] * 8
@@ -35,6 +35,7 @@ class Link:
     waiting: list = field(default_factory=list)  # calls, for its mutex
     busy: bool = False
     aborted: bool = False
+    known_to_have_failed: bool = False  # the pump has heard of a failure that leaves reads running
     strays: list = field(default_factory=list)  # writes of calls that have returned
 
 
@@ -53,6 +54,8 @@ class Device:
         self.path, self.engine = path, self.world.engine
         self.owners = {}
         self.hung = False
+        self.broken = False  # a copy has failed for another cause than a lack of memory
+        self._drops_copies = False
         self.verify, self.lies = "off", 0
         self._digesting = False
         self.boot()
@@ -62,11 +65,15 @@ class Device:
         self.cluster = self.world.random.getrandbits(62)
         self.links = {}  # cluster -> its Link
         self.inbound = set()
-        self.pump = None
+        self.process.pump = None
         self._calls = Counter()
         self._linking, self._linking_until = set(), 0.0
         self.world.devices[self.cluster] = self
         self.process.device = self
+
+    @property
+    def pump(self):
+        return self.process.pump
 
     def rank_info(self):
         address = self.process.address
@@ -76,7 +83,7 @@ class Device:
         )
 
     def rank_pump(self):
-        self.pump = SteppedPump(
+        self.process.pump = SteppedRank(
             self, _native.SteppedRankPump(self._copier, self.cluster, self.size)
         )
         return self.pump.native
@@ -87,7 +94,7 @@ class Device:
         native = _native.SteppedReaderPump(
             self._copier, self.cluster, self.size, timeout, most_links
         )
-        self.pump = SteppedPump(self, native, reads=True)
+        self.process.pump = SteppedReader(self, native)
         return PullerConfig(
             self.cluster,
             self.layout,
@@ -183,7 +190,9 @@ class Device:
                     self._later(0.5, stray)
             return outcome
 
-        for link in filter(None, map(self.links.get, job.clusters)) if self.engine == "hixl" else ():
+        for link in (
+            filter(None, map(self.links.get, job.clusters)) if self.engine == "hixl" else ()
+        ):
             peer = link.peer.process
             frozen = peer.alive and peer.paused_since + 2 < self.world.now < peer.paused_until
             lagging = self.process.paused_until > peer.paused_since
@@ -238,6 +247,7 @@ class Device:
 
     def _read_range(self, read, finish):
         def land(peer, part):
+            require(pump.is_lent_to(read), "no late write", "to staging that is not the read's")
             ends = (
                 each.staging[at * read.unit :]
                 for each, at in ((self, read.here), (peer, read.there))
@@ -250,8 +260,9 @@ class Device:
             elif lie:
                 here[self.world.random.randrange(len(here))] ^= 0x80
 
+        pump = self.pump
         if self.world.chance(0.02) and (rank := self.world.devices[read.cluster]).pump:
-            self.world.after(0, rank.process.step, rank.pump.take_back, self.cluster)
+            self.world.after(0, rank.process.step, rank.pump.take_back, self)
         nbytes = read.units * read.unit
         self._read(read.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), finish)
 
@@ -310,13 +321,19 @@ class Device:
             self._later(seconds, end)
 
     def copy(self, pump, blocks, finish):
-        """A gather or a scatter. It reads its source at any time before it returns."""
+        """A gather or a scatter. It reads its source at any time before it returns.
+
+        After one has failed, the rest do nothing and report success, as on torch_npu.
+        """
 
         def run():
             if pump.reads:
                 self._writes(blocks)
-            if code := self._copy_fault():
+            if self._drops_copies:
+                code = 0
+            elif code := self._copy_fault():
                 self.world.seen["copy", errno.errorcode[code]] += 1
+                self._drops_copies = self.broken
             else:
                 pump.native.run_copy()
             self._later(self.world.random.random() * 0.0005, finish, code)
@@ -325,9 +342,10 @@ class Device:
         self._later(self.world.random.random() * (0.1 if slow else 0.0005), run)
 
     def _copy_fault(self):
-        if not self.world.chance(0.005):
+        if not self.broken and not self.world.chance(0.005):
             return 0
-        return errno.EIO if self.world.chance(0.05) else errno.ENOMEM
+        self.broken = self.broken or self.world.chance(0.05)
+        return errno.EIO if self.broken else errno.ENOMEM
 
     def DigestTokens(self, job, finish):
         def digest():
@@ -349,8 +367,11 @@ class Device:
         def zero():
             for selection in job.selections:
                 self._writes(selection.blocks)
-            self._copier.zero(job.selections)
-            finish(JobResult(OK))
+            if self.broken:
+                finish(JobResult(Outcome(Status.COPY_CACHE_FAILED, "an earlier copy has failed")))
+            else:
+                self._copier.zero(job.selections)
+                finish(JobResult(OK))
 
         self._later(0.0005, zero)
 

@@ -31,7 +31,8 @@ class Engine:
         self.world, self.name, self.policy = world, name, policy
         self.shape, self.hybrid = SHAPES[shape], world.hybrid
         self.block_size = 4 if self.hybrid else block_size  # which is also the size of a state
-        self.staging_bytes = world.random.choice((1024, 4096, 5700, 32768, 32768))
+        sizes = (1024, 1024, 1536) if world.crowded else (1024, 4096, 5700, 32768, 32768)
+        self.staging_bytes = world.random.choice(sizes)
 
     def boot_device(self, rank, role, address, path="auto"):
         process = Process(self.world, address, role, self.policy)
@@ -182,6 +183,7 @@ class PromptEngine(Engine):
         require(not self.offers, "no leak", f"{self.name} still offers {list(self.offers)}")
         require(not self.desk.node.desk.stats()["names_awaited"], "no leak", "a name")
         for process in self.ranks:
+            require(not process.device.broken, "a failed copy ends its agent", process.address)
             require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a range")
             for cluster in process.device.inbound:
                 reader = self.world.devices[cluster]
@@ -193,7 +195,7 @@ class DecodeEngine(Engine):
     def __init__(self, world, name, shape, block_size, policy, verify):
         super().__init__(world, name, shape, block_size, policy)
         self.verify = verify
-        self.path = world.random.choice(("auto",) * 7 + ("staged",))
+        self.path = "staged" if world.crowded else world.random.choice(("auto",) * 7 + ("staged",))
         self.processes = [self._boot(rank) for rank in range(len(self.shape))]
         self._attempts = itertools.count()
 
@@ -343,6 +345,7 @@ class DecodeEngine(Engine):
     def check_idle(self):
         for process in self.processes:
             device, puller = process.device, process.node.puller
+            require(not device.broken, "a failed copy ends its agent", process.address)
             require(not process.running, "no hang", process.running)
             require(
                 not device.owners and not puller.pumping.native.staging_used(),

@@ -1,6 +1,9 @@
 """One seeded run: a storm, a calm in which everything must heal, and a check for leaks."""
 
+import gc
 import itertools
+import re
+import warnings
 
 import pdkv
 from pdkv.core.node import State
@@ -9,13 +12,15 @@ from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.mismatches import check_mismatches
 from tests.simulation.pools import LINGER, check_holds
 from tests.simulation.prefills import check_invitations, grow
-from tests.simulation.world import World, require
+from tests.simulation.world import Violation, World, require
 
 _ARRIVALS = 0.02  # mean seconds between requests
 _TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
-# Of every hundred seeds: those whose decode engines verify, those in which offers also grow, and
-# those whose caches have a window and a state too.
-VERIFYING, GROWING, HYBRID = range(40, 60), range(60, 100), range(80, 100)
+# Of every hundred seeds: those in which requests come in bursts and all pass through small staging
+# areas, those whose decode engines verify, those in which offers also grow, and those whose caches
+# have a window and a state too.
+CROWDED, VERIFYING, GROWING, HYBRID = range(20, 40), range(40, 60), range(60, 100), range(80, 100)
+_BURST = 8  # requests, on average
 
 
 class Fleet:
@@ -24,6 +29,7 @@ class Fleet:
         world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
         world.engine = ("hixl", "hixl_cs")[seed // 4 % 2] if world.hixl else "default"
         world.hybrid, self._grows = seed % 100 in HYBRID, seed % 100 in GROWING
+        world.crowded = seed % 100 in CROWDED
         choose = world.random.choice
         policy = pdkv.Policy(
             call_timeout=choose((0.2, 0.5)),
@@ -53,7 +59,7 @@ class Fleet:
     def _arrive(self):
         if self._stormy:
             random = self.world.random
-            self.world.after(random.expovariate(1 / _ARRIVALS), self._arrive)
+            self.world.after(self._until_next_arrival(), self._arrive)
             request, readers = next(self._requests), random.choice((1,) * 8 + (2, None))
             deliver = lambda ticket: self.route(request, ticket, readers)  # noqa: E731
             linger = LINGER if readers == 2 and request % 2 else 0.0
@@ -62,6 +68,18 @@ class Fleet:
                 grow(self, prompt, request, num_tokens)
             else:
                 prompt.offer(request, num_tokens, readers, deliver, linger)
+
+    def _until_next_arrival(self):
+        random = self.world.random
+        if not self.world.crowded:
+            return random.expovariate(1 / _ARRIVALS)
+        if random.random() > 1 / _BURST:
+            return 0.0
+        # A reader stalls in the middle of the burst, while ranks keep ranges for it.
+        if self.world.chance(0.3):
+            process = random.choice(random.choice(self.decodes).processes)
+            self.world.after(0.005 + random.random() * 0.01, process.pause, random.random() * 0.4)
+        return random.expovariate(1 / (_BURST * _ARRIVALS))
 
     def route(self, request, ticket, readers):
         world, random = self.world, self.world.random
@@ -154,3 +172,24 @@ def simulate(seed, seconds=12.0, trace=None):
     fleet.storm(seconds)
     fleet.calm()
     return fleet.world
+
+
+def first_violation(invariant, seeds):
+    """The first that matches the pattern `invariant`, or nothing.
+
+    A bug may break another invariant first, as when a late write lands in the next pull's block.
+    """
+    for seed in seeds:
+        with warnings.catch_warnings():
+            # A violation stops the world in mid-step, where some coroutines have yet to start.
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+            try:
+                simulate(seed)
+            except Violation as violation:
+                found = f"seed {seed}: {violation}"
+            else:
+                continue
+            gc.collect()
+        if re.search(invariant, found):
+            return found
+    return ""

@@ -1,14 +1,11 @@
 import inspect
 import os
-import re
 import subprocess
 import sys
 import textwrap
 from collections import Counter
 
 import pytest
-from pdkv.core.links.reads import ReadQueue
-from pdkv.core.prompt.staging import Staging
 
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import Holds
@@ -20,13 +17,14 @@ from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
+from pdkv.core.links.pumping import Pumping
+from pdkv.core.links.queue import LinkQueue
 from pdkv.core.node import Node
 from pdkv.core.planning.steps import Steps
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from tests import ROOT
-from tests.simulation.fleet import GROWING, HYBRID, VERIFYING, simulate
-from tests.simulation.world import Violation
+from tests.simulation.fleet import CROWDED, GROWING, HYBRID, VERIFYING, first_violation, simulate
 
 
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
@@ -36,6 +34,13 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
+
+
+def test_bursts_through_small_staging_areas_keep_them():
+    seen = sum((simulate(seed).seen for seed in CROWDED[:6]), Counter())
+    kinds = ["a wave's later range", "a range's later piece", "taken back for another", "pinned"]
+    kinds += ["served twice", ("copy", "ENOMEM"), ("copy", "EIO")]
+    assert [kind for kind in kinds if not seen[kind]] == []
 
 
 def test_engines_that_verify_keep_them_over_a_library_that_lies():
@@ -78,18 +83,12 @@ BUGS = {
         Link._tear_down, "if self._hixl and", "if False and", "no hang",
     ),
     "a cancelled pull does not wait for its running read": (
-        ReadQueue.withdraw, "not read.started.done and read not in self._running", "True",
+        LinkQueue.withdraw, "part.number)", "part.number); part.finish(None)",
         "no late write|no wrong byte",
     ),
-    "a range counts before its rank has answered for it": (
-        Transfer._confirm, "in flight.answers:", "in ():", "no wrong byte",
-    ),
-    "a call counts though the other in the library with it has failed": (
-        ReadQueue._call, "in call.partners:\n", "in ():\n", "no wrong byte|no late write",
-    ),
     "a call that waits at the library's mutex is withdrawn, and writes after its pull": (
-        ReadQueue.withdraw, "not read.started.done and read not in self._running",
-        "not read.started.done or read in self._running[1:]", "no late write",
+        LinkQueue.withdraw, "part.number)",
+        "part.number); part is next(iter(self.in_pump)) or part.finish(None)", "no late write",
     ),
     "a wave counts although the one before it does not": (
         Transfer._confirm, " or landed[0].start != self._progress.verified", "", "no wrong byte",
@@ -99,9 +98,6 @@ BUGS = {
     ),
     "a rank that has died is not asked to confirm": (
         Lease.confirm, "rank.address != address", "False", "no wrong byte",
-    ),
-    "a staging range is confirmed after its lease has run out": (
-        Staging.unstage, "return refuse(", "return DONE or refuse(", "no wrong byte",
     ),
     "an offer that nobody comes for never expires": (
         Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
@@ -145,6 +141,17 @@ BUGS = {
     ),
     "a pull has no deadline": (
         Transfer.run, "watch(self._time_out)", "watch(lambda: None)", "no hang",
+    ),
+}  # fmt: skip
+CROWDED_BUGS = {
+    "pinned memory comes free before the link's reads have stopped": (
+        Link._tear_down, "if not self.unsettled:", "if True:", "no late write",
+    ),
+    "a failed gather does not end its agent": (
+        Rank.check_pump, "self._runtime.die(copier_fault(why))", "pass", "a failed copy",
+    ),
+    "a failed scatter does not end its agent": (
+        Pumping.take_ends, "self._runtime.die(copier_fault(why))", "pass", "a failed copy",
     ),
 }  # fmt: skip
 VERIFY_BUGS = {
@@ -194,19 +201,12 @@ HYBRID_BUGS = {
 }  # fmt: skip
 SEEDS_OF = [
     (BUGS, range(40)),
+    (CROWDED_BUGS, CROWDED),
     (VERIFY_BUGS, VERIFYING),
     (GROWING_BUGS, GROWING),
     (HYBRID_BUGS, HYBRID),
 ]
 PLANTED = {name: (*bug, seeds) for bugs, seeds in SEEDS_OF for name, bug in bugs.items()}
-
-
-def violation_in(seed):
-    try:
-        simulate(seed)
-    except Violation as violation:
-        return str(violation)
-    return ""
 
 
 @pytest.mark.parametrize("bug", PLANTED)
@@ -218,5 +218,4 @@ def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
     exec(source.replace(right, wrong), method.__globals__, planted)
     owner = method.__globals__[method.__qualname__.partition(".")[0]]
     monkeypatch.setattr(owner, method.__name__, planted[method.__name__])
-    # A bug may break another invariant first, as when a late write lands in the next pull's block.
-    assert any(re.search(invariant, violation_in(seed)) for seed in seeds)
+    assert first_violation(invariant, seeds)

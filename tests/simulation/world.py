@@ -1,5 +1,6 @@
 """Time, the network and processes: everything that can be late, lost, paused or killed."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -22,6 +23,11 @@ class Violation(AssertionError):
 def require(condition, invariant, detail=""):
     if not condition:
         raise Violation(f"{invariant}: {detail}")
+
+
+@functools.cache
+def _durations_in(kind):
+    return [field for field in ("silence", "patience", "lease") if hasattr(kind, field)]
 
 
 class World:
@@ -58,10 +64,11 @@ class World:
 
     def carry(self, sender, receiver, deliver, *arguments):
         """One control message or one of the pump's frames, which may come late, twice or never."""
-        for field in ("silence", "patience", "lease"):
-            require(getattr(arguments[-1], field, 0) < CLOCK_OFFSET, "no trust in clocks", field)
+        message = arguments[-1]
+        for field in _durations_in(type(message)):
+            require(getattr(message, field) < CLOCK_OFFSET, "no trust in clocks", field)
         if self._trace:
-            self._trace(f"{self.now:12.6f} {sender.address} > {receiver.address} {arguments[-1]}")
+            self._trace(f"{self.now:12.6f} {sender.address} > {receiver.address} {message}")
         if self.cuts and frozenset((sender.address, receiver.address)) in self.cuts:
             return
         copies = 1
@@ -84,7 +91,7 @@ class Process:
         self.address = address
         self.name = f"{address}#{next(world.boots)}".encode()
         self.alive = True
-        self.device = None
+        self.device = self.pump = None
         self.paused_since = self.paused_until = self.paused_for = 0.0
         self.rate = world.random.choice((1.0, 1.0, 0.7, 1.4))
         self._offset = CLOCK_OFFSET + world.random.uniform(0, 1e5)
@@ -95,10 +102,6 @@ class Process:
         self.runtime = Runtime(self.clock(), policy, world.random.random, fresh_id)
         self.node = Node(self.runtime, role, address)
         world.processes[address] = self
-
-    @property
-    def pump(self):
-        return self.device and self.device.pump
 
     def clock(self):
         return self._offset + self.world.now * self.rate
@@ -118,10 +121,11 @@ class Process:
         while True:
             self.node.hear_pumps()
             runtime.run()
-            outputs = runtime.outputs[:]
-            runtime.outputs.clear()
-            for output in outputs:
-                self._carry_out(output)
+            if runtime.outputs:
+                outputs = runtime.outputs[:]
+                runtime.outputs.clear()
+                for output in outputs:
+                    self._carry_out(output)
             if not (self.pump and self.pump.carry_out()):
                 break
         due = runtime.next_due()
@@ -167,7 +171,7 @@ class Process:
 
     def receive_frame(self, peer, frame):
         if self.pump:
-            self.pump.native.receive(peer, frame)
+            self.pump.receive(peer, frame)
 
     def _finish(self, number, result):
         self.step(self.runtime.jobs.on_result, number, result)
