@@ -15,6 +15,8 @@ _TITLES = {
 _COLOURS = {"pdkv": "#0b62c4", "NIXL": "#e69f00", "Mooncake": "#009e73", "pyzmq": "#a3a9b0"}
 _LIMIT = "limit, 2 threads"
 _LIMIT_STYLE = {"color": "#222222", "linestyle": (0, (2, 1.5)), "linewidth": 1.2}
+_DIRECT_STYLE = {"color": "#d55e00", "linewidth": 1.6}
+_VARIANT_COLOURS = (_COLOURS["pdkv"], "#b9bec4", "#009e73", "#56b4e9", "#6b7077", "#cc79a7")
 
 
 def draw(best, machine, path):
@@ -64,13 +66,14 @@ def _panel(axes, workloads):
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw_link_fill(results, labels, shape, path):
-    """`results` are the cells of link_fill.py, with today's build first; `labels` name builds."""
-    profiles, engines, jobs, builds = (
-        list(dict.fromkeys(each[key] for each in results))
-        for key in ("profile", "engine", "job", "build")
+def draw_link_fill(results, labels, models, path):
+    """`results` are the cells of link_fill.py. `labels` names each (build, path), in order."""
+    profiles, engines, jobs = (
+        list(dict.fromkeys(each[key] for each in results)) for key in ("profile", "engine", "job")
     )
-    size = (max(8.5, 1.4 + 3.2 * len(profiles)), 1.9 + 0.4 * len(engines) * len(jobs))
+    variants = list(labels)
+    row_inches = max(0.34, 0.2 * len(variants))
+    size = (max(8.5, 1.4 + 2.7 * len(profiles)), 2.1 + row_inches * len(engines) * len(jobs))
     figure = Figure(figsize=size, layout="constrained", facecolor="white")
     panels = figure.subplots(1, len(profiles), squeeze=False, sharey=True)[0]
     places = {
@@ -78,16 +81,19 @@ def draw_link_fill(results, labels, shape, path):
         for group, engine in enumerate(engines)
         for row, job in enumerate(jobs)
     }
-    colours = dict(zip(builds, (_COLOURS["pdkv"], "#b9bec4"), strict=False))
-    height = 0.84 / len(builds)
+    colours = dict(zip(variants, _VARIANT_COLOURS, strict=False))
+    height = 0.84 / len(variants)
     for each in results:
         axes, share = panels[profiles.index(each["profile"])], each["modelled_share_of_peak"]
         y = places[each["engine"], each["job"]] - 0.42
-        y += (builds.index(each["build"]) + 0.5) * height
-        bar = axes.barh(y, 100 * share, height * 0.92, color=colours[each["build"]])
+        variant = each["build"], each["path"]
+        y += (variants.index(variant) + 0.5) * height
+        bar = axes.barh(y, 100 * share, height * 0.92, color=colours[variant])
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.3}
         axes.bar_label(bar, [f"{share:.0%}"], padding=3, fontsize=8.5, bbox=backing)
+    direct = {each["profile"]: each["modelled_direct_share_of_peak"] for each in results}
     for axes, profile in zip(panels, profiles, strict=True):
+        axes.axvline(100 * direct[profile], **_DIRECT_STYLE)
         axes.set_title(f"{profile} (modelled)", loc="left", fontsize=11)
         axes.axvline(100, zorder=0, **_LIMIT_STYLE)
         axes.set_xlim(0, 112)
@@ -102,11 +108,13 @@ def draw_link_fill(results, labels, shape, path):
     groups.set_yticks(middles, [f"{engine}\nengines" for engine in engines], weight="bold")
     groups.tick_params(length=0, pad=76)
     keys = [Patch(color=colour, label=labels[name]) for name, colour in colours.items()]
+    keys.append(Line2D([], [], label="the most without gathering", **_DIRECT_STYLE))
     keys.append(Line2D([], [], label="the link's peak", **_LIMIT_STYLE))
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(
         "How much of an Ascend link a pull fills, beside the engines' own Python\n"
-        f"Modelled on a CPU, not measured on an NPU. Scattered {shape} blocks, pull() to result.",
+        "Modelled on a CPU, not measured on an NPU. "
+        f"Scattered {' and '.join(models)} blocks, pull() to result.",
         fontsize=12,
     )
     _save(figure, path)

@@ -36,6 +36,14 @@ def print_table(words, numbers, rows):
     console.print(table(words, numbers, rows), "")
 
 
+def print_markdown(titles, rows):
+    """A table that can be pasted into the docs."""
+    print("| " + " | ".join(titles) + " |")
+    print("|" + "---|" * len(titles))
+    for row in rows:
+        print("| " + " | ".join(row) + " |")
+
+
 def print_figures(figures):
     rows = [
         [

@@ -1,12 +1,14 @@
 """The share of an Ascend link's peak that whole pulls reach beside an engine's Python. Modelled.
 
-Both sides are real agents in processes of their own, at 1/64 of the real size, and the link is a
-model that moves no bytes. No NPU is used. A share is the time that the bytes would take at the
-link's peak, over the time from pull() to the last result. Each cell drops its slowest round.
+Both sides are real agents in processes of their own, with the copier that an NPU runs and torch
+caches at 1/256 of the real size. The link is a model of Huawei's published rates. No NPU is used.
+
+A share is the time that the bytes would take at the link's peak, over the time from pull() to the
+last result. Each model's slowest round is dropped, and a cell is the mean of the models. "direct"
+is calculated: the most that a connector can reach if it reads each scattered page by itself.
 """
 
 import itertools
-import random
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import mean
@@ -14,17 +16,18 @@ from statistics import mean
 import click
 
 from builds import against
-from figures import print_table, write_json
+from figures import print_markdown, print_table, write_json
+from modelled import CACHE_BYTES, Engines, profile_option
 from pdkv.rig import machine
-from pdkv.rig.workloads import WORKLOADS
-from workers.link import SCALE, STAGING_BYTES, peak, scaled_shape
-from workers.modelled import Decode
-from workers.sides import ENGINES, Prompt, Rank
+from workers.link import Profile
+from workers.scaled import MODELS, SCALE, ScaledShape
+from workers.sides import ENGINES
 
-PROFILES = ("a2-roce", "a2-roce-hixl_cs", "a3-hccs")
-MORE_PROFILES = ("a3-hccs-hixl_cs", "a3-roce", "a3-roce-hixl_cs")
+DEFAULT_MODELS = ("mla", "gqa")
+PATHS = ("auto", "direct", "staged")
 JOBS = {"256MiB": (1, 256 << 20), "2GiB": (1, 2 << 30), "8x256MiB": (8, 256 << 20)}
-CACHE_BYTES = 4 << 30
+JOB_TITLES = {"256MiB": "256 MiB", "2GiB": "2 GiB", "8x256MiB": "8 x 256 MiB"}
+CELL_KEYS = ("profile", "engine", "job", "build", "path")
 PARTS = {
     "reading_seconds": "reading",
     "before_first_read_seconds": "idle before the first read",
@@ -34,60 +37,24 @@ PARTS = {
 }
 
 
-class Engines:
-    """A prompt engine and a decode engine of one build, with a modelled link between them."""
-
-    def __init__(self, stack, build, profile, workload, ranks):
-        self._block_bytes = sum(workload.page_bytes)
-        self._blocks = CACHE_BYTES // self._block_bytes
-        self._peak, self._random = peak(profile), random.Random(0)
-        shape = scaled_shape(workload) | {"num_blocks": self._blocks}
-        self._decode = build.start(stack, Decode, shape, profile)
-        self._sides = [self._decode]
-        if ranks:
-            rank = build.start(stack, Rank, shape, staging_bytes=STAGING_BYTES)
-            self._sides.append(rank)
-            self._prompt = build.start(stack, Prompt, shape, ranks=[rank.address])
-        else:
-            self._prompt = build.start(stack, Prompt, shape, staging_bytes=STAGING_BYTES)
-        self._sides.append(self._prompt)
-        for _ in range(3):  # pdkv links, and learns what the link costs
-            self.sample("idle", "2GiB")
-
-    def _scattered(self, count, blocks):
-        ids = self._random.sample(range(self._blocks), count * blocks)
-        return [ids[first::count] for first in range(count)]
-
-    def set_engine(self, name):
-        for side in self._sides:
-            side.set_engine(name)
-
-    def sample(self, engine, job):
-        count, nbytes = JOBS[job]
-        blocks = nbytes // self._block_bytes
-        tickets = self._prompt.offer(self._scattered(count, blocks))
-        self.set_engine(engine)
-        # An idle engine's thread sees the change, and the pull starts at any point of a step.
-        pause = 0.05 + self._random.uniform(0.005, 0.035)
-        started, ended, calls = self._decode.together(
-            tickets, self._scattered(count, blocks), pause
-        )
-        self.set_engine("idle")
-        return {
-            "seconds": ended - started,
-            "seconds_at_peak": count * blocks * self._block_bytes / self._peak,
-            "calls": len(calls),
-            "reads": sum(call.reads for call in calls),
-            "reading_seconds": sum(call.end - call.start for call in calls),
-            "before_first_read_seconds": calls[0].start - started,
-            "between_reads_seconds": sum(b.start - a.end for a, b in itertools.pairwise(calls)),
-            "after_last_read_seconds": ended - calls[-1].end,
-            "late_return_seconds": sum(call.back - call.end for call in calls),
-            "timeline": [
-                [call.start - started, call.end - started, call.reads, call.nbytes]
-                for call in calls
-            ],
-        }
+def sample(pair, profile, model, engine, job):
+    count, nbytes = JOBS[job]
+    blocks = nbytes // model.block_bytes
+    started, ended, calls = pair.pull(count, blocks, engine)
+    return {
+        "seconds": ended - started,
+        "seconds_at_peak": count * blocks * model.block_bytes / profile.peak,
+        "calls": len(calls),
+        "reads": sum(call.reads for call in calls),
+        "reading_seconds": sum(call.end - call.start for call in calls),
+        "before_first_read_seconds": calls[0].start - started,
+        "between_reads_seconds": sum(b.start - a.end for a, b in itertools.pairwise(calls)),
+        "after_last_read_seconds": ended - calls[-1].end,
+        "late_return_seconds": sum(call.back - call.end for call in calls),
+        "timeline": [
+            [call.start - started, call.end - started, call.reads, call.nbytes] for call in calls
+        ],
+    }
 
 
 def summary(samples):
@@ -102,27 +69,59 @@ def summary(samples):
     }
 
 
-def measure(builds, profile, engines, jobs, workload, ranks, rounds):
+def measure(variants, profile, model, engines, jobs, *, ranks, rounds):
+    """Maps (engine, job, build, path) to a summary. The variants, (build, path), take turns."""
+    shape, summaries = ScaledShape(model, CACHE_BYTES // model.block_bytes), {}
+    direct = {"modelled_direct_share_of_peak": profile.direct_share(model)}
     with ExitStack() as stack:
-        pairs = [Engines(stack, build, profile, workload, ranks) for build in builds]
+        pairs = [
+            Engines(stack, build, shape, profile, ranks=ranks, path=path)
+            for build, path in variants
+        ]
+        for pair in pairs:
+            pair.warm_up(shape.num_blocks // 2)
         for engine, job in itertools.product(engines, jobs):
-            turns = [[pair.sample(engine, job) for pair in pairs] for _ in range(rounds)]
-            for build, samples in zip(builds, zip(*turns, strict=True), strict=True):
-                cell = {"profile": profile, "engine": engine, "job": job, "build": build.name}
-                yield cell | summary(samples)
+            turns = [
+                [sample(pair, profile, model, engine, job) for pair in pairs] for _ in range(rounds)
+            ]
+            for (build, path), samples in zip(variants, zip(*turns, strict=True), strict=True):
+                summaries[engine, job, build.name, path] = direct | summary(samples)
+    return summaries
 
 
-def print_shares(results, jobs):
-    rows = {}
-    for each in results:
-        row = rows.setdefault((each["profile"], each["engine"], each["build"]), [])
-        row.append(f"{each['modelled_share_of_peak']:.2f}")
-    click.echo("Share of the link's peak (modelled, no NPU)")
-    print_table(["modelled link", "engines", "build"], jobs, [[*k, *v] for k, v in rows.items()])
+def cell_of(models):
+    """The means of the models' summaries, with all their samples and the first one's timeline."""
+    first = next(iter(models.values()))
+    means = {
+        key: mean(each[key] for each in models.values())
+        for key in first
+        if key not in ("sample_seconds", "timeline")
+    }
+    samples = [seconds for each in models.values() for seconds in each["sample_seconds"]]
+    return means | {"sample_seconds": samples, "timeline": first["timeline"], "models": models}
 
 
-def print_trace(cell):
-    name = ", ".join(cell[key] for key in ("profile", "engine", "job", "build"))
+def print_shares(results, jobs, models):
+    """A build or a path has a column only where there is one besides the default."""
+    defaults = {"build": results[0]["build"], "path": "auto"}
+    varied = [key for key, usual in defaults.items() if any(x[key] != usual for x in results)]
+    rows, shown = {}, set()
+    for cell in results:
+        names = cell["engine"], *(cell[key] for key in varied)
+        link = [f"`{cell['profile']}`", f"{cell['modelled_direct_share_of_peak']:.2f}"]
+        if cell["profile"] in shown:
+            link = ["", ""]
+        shown.add(cell["profile"])
+        row = rows.setdefault((cell["profile"], names), [*link, *names])
+        row.append(f"{cell['modelled_share_of_peak']:.2f}")
+    click.echo(f"Share of the link's peak, mean of {' and '.join(models)} (modelled, no NPU)\n")
+    titles = [JOB_TITLES[job] for job in jobs]
+    print_markdown(
+        ["Modelled link", "Direct", "Engines", *map(str.title, varied), *titles], rows.values()
+    )
+
+
+def print_trace(name, cell):
     click.echo(f"{name}: {cell['seconds'] * 1e3:.2f} ms a round (modelled)")
     rows = [
         [part, f"{cell[key] * 1e3:.2f}", f"{cell[key] / cell['seconds']:.0%}"]
@@ -142,46 +141,78 @@ def print_trace(cell):
     print_table([], ["at, ms", "idle before, ms", "reading, ms", "reads", "MiB"], rows)
 
 
-def _some(*names, of):
-    return click.option(*names, multiple=True, type=click.Choice(list(of)))
+def _some(*names, of, default):
+    """An option that may be repeated."""
+    return click.option(
+        *names,
+        multiple=True,
+        type=click.Choice(list(of)),
+        default=list(default),
+        callback=lambda _, __, values: list(dict.fromkeys(values)),
+    )
+
+
+def _label(build, path):
+    return build.label if path == "auto" else f'{build.label}, path="{path}"'
 
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@_some("-p", "--profile", "profiles", of=PROFILES + MORE_PROFILES)
-@_some("-e", "--engine", "engines", of=ENGINES)
-@_some("-j", "--job", "jobs", of=JOBS)
-@click.option("--shape", type=click.Choice(["llama8b", "mla", "tp8-small"]), default="llama8b")
+@profile_option
+@_some("-e", "--engine", "engines", of=ENGINES, default=ENGINES)
+@_some("-j", "--job", "jobs", of=JOBS, default=JOBS)
+@_some("-m", "--model", "--shape", "models", of=MODELS, default=DEFAULT_MODELS)
+@_some("--path", "paths", of=PATHS, default=["auto"])
 @click.option("--ranks", is_flag=True, help="The prompt's rank and desk in two processes.")
 @click.option("--rounds", type=click.IntRange(1), default=9)
 @against
 @click.option("--trace", is_flag=True, help="Show where the link is idle, for each chosen cell.")
 @click.option("--json", "json_to", type=_FILE)
 @click.option("--chart", "chart_to", type=_FILE, help="SVG or PNG.")
-def main(profiles, engines, jobs, shape, ranks, rounds, builds, trace, json_to, chart_to):
+def main(profiles, engines, jobs, models, paths, ranks, rounds, builds, trace, json_to, chart_to):
     if chart_to:
         if chart_to.suffix not in (".svg", ".png"):
             raise click.UsageError("--chart must name an .svg or a .png file")
         import chart  # only a chart needs matplotlib
 
-    engines, jobs = list(dict.fromkeys(engines or ENGINES)), list(dict.fromkeys(jobs or JOBS))
     heading, results = machine.heading(), []
-    for profile in dict.fromkeys(profiles or PROFILES):
-        click.echo(f"{profile} ...", err=True)
-        results += measure(builds, profile, engines, jobs, WORKLOADS[shape], ranks, rounds)
+    variants = list(itertools.product(builds, paths))
+    for name in profiles:
+        profile, measured = Profile.named(name), {}
+        for model in models:
+            click.echo(f"{name}, {model} ...", err=True)
+            measured[model] = measure(
+                variants, profile, MODELS[model], engines, jobs, ranks=ranks, rounds=rounds
+            )
+        for key in measured[models[0]]:
+            cell = cell_of({model: measured[model][key] for model in models})
+            results.append(dict(zip(CELL_KEYS, (name, *key), strict=True)) | cell)
     for cell in results:
         if trace:
-            print_trace(cell)
+            for model, figures in cell["models"].items():
+                print_trace(", ".join([*(cell[key] for key in CELL_KEYS), model]), figures)
         else:
-            del cell["timeline"]
-    print_shares(results, jobs)
+            for figures in (cell, *cell["models"].values()):
+                del figures["timeline"]
+    print_shares(results, jobs, models)
     if json_to:
-        setup = {"modelled": True, "scale": SCALE, "shape": shape, "ranks": ranks, "rounds": rounds}
-        write_json(json_to, heading, [], **setup, results=results)
+        write_json(
+            json_to,
+            heading,
+            [],
+            modelled=True,
+            scale=SCALE,
+            copier="torch",
+            shape="+".join(models),
+            ranks=ranks,
+            rounds=rounds,
+            results=results,
+        )
     if chart_to:
-        chart.draw_link_fill(results, {each.name: each.label for each in builds}, shape, chart_to)
+        labels = {(build.name, path): _label(build, path) for build, path in variants}
+        chart.draw_link_fill(results, labels, models, chart_to)
 
 
 if __name__ == "__main__":

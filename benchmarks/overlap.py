@@ -10,13 +10,15 @@ from statistics import median
 
 import click
 
+import pdkv.sim
 from builds import TODAY, Build
 from figures import number, print_table, write_json
-from link_fill import CACHE_BYTES, PROFILES
+from modelled import CACHE_BYTES
 from pdkv.rig import machine
 from pdkv.rig.workloads import WORKLOADS
-from workers.link import SCALE, STAGING_BYTES, scaled_shape
+from workers.link import Profile
 from workers.modelled import Decode
+from workers.scaled import MODELS, SCALE, STAGING_BYTES, ScaledShape
 from workers.sides import ENGINES, Prompt
 
 WORKLOAD = WORKLOADS["llama8b"]
@@ -47,7 +49,7 @@ def measure(prompt, decode, tokens, chunk, rate, rounds):
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("-p", "--profile", type=click.Choice(PROFILES), default="a2-roce")
+@click.option("-p", "--profile", type=click.Choice(pdkv.sim.PROFILES), default="a2-roce")
 @click.option("-e", "--engine", type=click.Choice(list(ENGINES)), default="idle")
 @click.option("--tokens", type=click.IntRange(1, MOST_TOKENS), multiple=True, default=[4096, 32768])
 @click.option("--chunk", type=click.IntRange(1), default=512, help="Tokens in each.")
@@ -56,10 +58,10 @@ def measure(prompt, decode, tokens, chunk, rate, rounds):
 @click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
 def main(profile, engine, tokens, chunk, rate, rounds, json_to):
     heading, build = machine.heading(), Build(TODAY)
-    shape = scaled_shape(WORKLOAD) | {"num_blocks": BLOCKS}
+    shape = ScaledShape(MODELS["llama8b"], BLOCKS, block_size=WORKLOAD.block_size)
     with ExitStack() as stack:
         prompt = build.start(stack, Prompt, shape, staging_bytes=STAGING_BYTES)
-        decode = build.start(stack, Decode, shape, profile)
+        decode = build.start(stack, Decode, shape, Profile.named(profile))
         for side in (prompt, decode):
             side.set_engine(engine)
         results = [measure(prompt, decode, each, chunk, rate, rounds) for each in tokens]

@@ -18,14 +18,14 @@ import pdkv
 from builds import against
 from figures import number, print_table, write_json
 from pdkv.rig import machine
-from pdkv.rig.workloads import WORKLOADS
-from workers.link import SCALE, STAGING_BYTES, peak, scaled_shape
-from workers.modelled import Decode
+from workers.link import Profile
+from workers.modelled import NO_BLOCKS, Decode
+from workers.scaled import MODELS, SCALE, STAGING_BYTES, Model, ScaledShape
 from workers.sides import Prompt
 
 PROFILE, SLOWDOWN = "a2-roce", 4
-WORKLOAD = WORKLOADS["llama8b"]
-SHAPE, BLOCK_BYTES = scaled_shape(WORKLOAD), sum(WORKLOAD.page_bytes)
+LINK = Profile.named(PROFILE, SLOWDOWN)
+MODEL = MODELS["llama8b"]
 LONG, BURST = 1024, 20  # the blocks of a 2 GiB prompt; the prompts in a burst
 PROBE_SECONDS = 0.1
 FROZEN_RANKS = 4
@@ -47,8 +47,8 @@ def _scattered(blocks):
     return random.Random(blocks).sample(range(2 * LONG), blocks)
 
 
-def _start_prompt(stack, build, shape):
-    shape = shape | {"num_blocks": 2 * LONG}
+def _start_prompt(stack, build, kv_heads=1):
+    shape = ScaledShape(MODEL, 2 * LONG, kv_heads=kv_heads)
     return build.start(stack, Prompt, shape, staging_bytes=STAGING_BYTES, lease=600)
 
 
@@ -56,15 +56,18 @@ class Engines:
     """New for each case, so that none inherits another's backlog or open breaker."""
 
     def __init__(self, stack, build, blocks):
-        self._decode = build.start(stack, Decode, SHAPE | {"num_blocks": blocks}, PROFILE, SLOWDOWN)
-        prompt, sizes = _start_prompt(stack, build, SHAPE), (1, LONG)
+        self._decode = build.start(stack, Decode, ScaledShape(MODEL, blocks), LINK)
+        prompt, sizes = _start_prompt(stack, build), (1, LONG)
         tickets = prompt.offer([_scattered(size) for size in sizes], readers=None)
         self._tickets = dict(zip(sizes, tickets, strict=True))
         self.run([(0, LONG)], 60)  # pdkv links, and learns what the link costs
 
     def run(self, arrivals, timeout):
         tickets = [(second, self._tickets[blocks], blocks) for second, blocks in sorted(arrivals)]
-        return self._decode.open_loop(tickets, timeout)
+        outcomes, opened = self._decode.open_loop(tickets, timeout)
+        if any(each.status == NO_BLOCKS for each in outcomes):
+            raise click.ClickException("the pulls in flight have filled the decode cache")
+        return outcomes, opened
 
 
 def capacity(build, pulls):
@@ -125,17 +128,18 @@ def burst(build, rate, timeout):
 
 def isolation(build, timeout):
     """A staged one-block pull: alone, and just after another engine's ranks froze in mid-pull."""
-    shape = SHAPE | {"head_dim": [dim // FROZEN_RANKS for dim in SHAPE["head_dim"]]}
-    every_head = shape | {"kv_heads": FROZEN_RANKS}
+    pages = tuple((nbytes // FROZEN_RANKS,) for nbytes in MODEL.page_bytes)
+    one_head = Model(MODEL.layers, pages)
+    crawling = Profile.named(PROFILE, 200)  # so that the ranks are still reading when they freeze
     with ExitStack() as stack:
-        prompt = _start_prompt(stack, build, every_head)
-        other = build.start(stack, Decode, every_head | {"num_blocks": 1}, PROFILE, path="staged")
+        prompt = _start_prompt(stack, build, FROZEN_RANKS)
+        every_head = ScaledShape(MODEL, 1, kv_heads=FROZEN_RANKS)
+        other = build.start(stack, Decode, every_head, Profile.named(PROFILE), path="staged")
         ranks = []
         for rank in range(FROZEN_RANKS):
             shard = pdkv.Shard(rank=rank, world_size=FROZEN_RANKS, heads=range(rank, rank + 1))
-            own = shape | {"num_blocks": 2 * LONG, "shard": shard}
-            # Their link is so slow that they are sure to be reading when they freeze.
-            ranks.append(build.start(stack, Decode, own, PROFILE, 200, path="staged"))
+            own = ScaledShape(one_head, 2 * LONG, shard=shard)
+            ranks.append(build.start(stack, Decode, own, crawling, path="staged"))
         for rank in ranks:
             rank.link(prompt.address)
         (small,) = prompt.offer([[0]], readers=None)
@@ -187,7 +191,7 @@ def main(loads, timeout, timeouts, builds, json_to):
             results.append({"case": name, "load": load, "build": build.name} | figures)
     frozen = [{"build": build.name} | isolation(build, 5 * timeout) for build in builds]
 
-    at_peak = peak(PROFILE) / SLOWDOWN / (LONG * BLOCK_BYTES)
+    at_peak = LINK.peak / (LONG * MODEL.block_bytes)
     click.echo(f"Modelled, no NPU: {PROFILE}, {SLOWDOWN} times slower; timeouts of {timeout:g} s")
     rows = [[name, number(rate), number(rate / at_peak)] for name, rate in rates.items()]
     print_table(["capacity"], ["pulls a second", "of the link's peak"], rows)

@@ -1,9 +1,10 @@
 """Staged against direct pulls on modelled Ascend links, and whether the planner chooses well.
 
-Name some parts, or none for all. No NPU is measured: the bytes move on this CPU, and each read
-is held back to the time that Huawei publishes for its size.
+Name some parts, or none for all. No NPU is measured. "roce" and "planner" run on link_fill.py's
+scale model, with idle engines. In "plain" and "memory", bytes of the real size move on this CPU.
 """
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from statistics import median
@@ -12,23 +13,30 @@ import click
 from msgspec.structs import replace
 
 import pdkv.sim
+from builds import TODAY, Build
 from figures import Figure, number, print_figures, print_table, write_json
+from modelled import Engines
 from pdkv.bench.tables import duration, path_taken, size
-from pdkv.core.planning.cost import HOST_COPY
 from pdkv.rig import machine
 from pdkv.rig.decode import Job, Reader, Way
 from pdkv.rig.gauge import Gauge
 from pdkv.rig.pair import Pair
 from pdkv.rig.prompt import Host, Offering
 from pdkv.rig.workloads import WORKLOADS, Side
+from workers.link import Profile
+from workers.scaled import SCALE, Model, ScaledShape
 
 MIB = 1 << 20
 PARTS = ("roce", "planner", "plain", "memory")
+PATHS = ("direct", "staged", "auto")
 
 
 @dataclass
 class Run:
-    """One workload, profile and setting of `path`. Times are for one pull."""
+    """One workload, profile and setting of `path`. Times are for one pull.
+
+    The scale model runs in real time, so a pull's modelled time is its wall time.
+    """
 
     workload: str
     profile: str | None
@@ -40,31 +48,42 @@ class Run:
     wall_seconds: float
 
 
-def run(pair, profile, path, pulls):
-    """A new agent measures the link afresh. Two pulls let the size of its waves settle."""
-    work = pair.workload
-    pair.connect(Way(profile=profile, path=path))
-    pair.pull(2, check=False)
-    sample = pair.pull(pulls)
-    link, copies = sample.modelled_seconds / pulls, 0.0
-    if waves := sample.waves["staged"] / pulls:
-        # Where only some waves were staged, all of the bytes are charged, which never flatters.
-        per_wave = work.pull_bytes / waves, work.pull_blocks / waves, len(work.page_bytes)
-        copies = waves * HOST_COPY.staging(*per_wave)
-    taken, read_bytes = path_taken(sample.waves), sample.nbytes / sample.reads
+def start(stack, workload):
+    pages = workload.page_bytes[: len(workload.head_dims)]
+    model = Model(workload.layers, tuple((nbytes,) for nbytes in pages))
+    shape = ScaledShape(model, workload.pool_blocks)
+    return Engines(stack, Build(TODAY), shape, Profile.named("a2-roce"))
+
+
+def run(engines, workload, profile, path, pulls):
+    """A new agent measures the link afresh. Its first pulls let the size of its waves settle."""
+    engines.decode.restart(Profile.named(profile), path=path)
+    engines.warm_up(workload.pull_blocks)
+    before = Counter(engines.decode.waves())
+    rounds = [engines.pull(1, workload.pull_blocks) for _ in range(pulls)]
+    calls = [call for _, _, each in rounds for call in each]
+    seconds = median(ended - started for started, ended, _ in rounds)
     return Run(
-        work.name, profile, path, taken, read_bytes, link, link + copies, median(sample.seconds)
+        workload.name,
+        profile,
+        path,
+        taken=path_taken(Counter(engines.decode.waves()) - before),
+        read_bytes=sum(call.nbytes for call in calls) / sum(call.reads for call in calls),
+        link_seconds=sum(call.end - call.start for call in calls) / pulls,
+        modelled_seconds=seconds,
+        wall_seconds=seconds,
     )
 
 
 def roce(workload, pulls):
     with ExitStack() as stack:
-        pair = Pair(stack, Side(workload))
-        direct, chosen = (run(pair, "a2-roce", path, pulls) for path in ("direct", "auto"))
+        engines = start(stack, workload)
+        direct = run(engines, workload, "a2-roce", "direct", pulls)
+        chosen = run(engines, workload, "a2-roce", "auto", pulls)
     nbytes, name = workload.pull_bytes, "modelled a2-roce, 32 KiB blocks"
     detail = f"the planner went {chosen.taken}; direct reads are {size(direct.read_bytes)}"
     yield Figure(f"{name}: mean read", chosen.read_bytes / MIB, 1, "MiB", True, detail)
-    peak = pdkv.sim.modelled_seconds("a2-roce", 1 << 30) * nbytes / (1 << 30)
+    peak = nbytes / Profile.named("a2-roce").peak
     detail = f"{duration(chosen.link_seconds)}, and {duration(peak)} at the link's peak"
     yield Figure(
         f"{name}: link time over peak", chosen.link_seconds / peak, 1.1, "x", False, detail
@@ -78,27 +97,18 @@ def planner(workloads, profiles, pulls, runs):
     rows, worst = [], (0.0, "")
     for workload in workloads:
         with ExitStack() as stack:
-            pair = Pair(stack, Side(workload))
+            engines = start(stack, workload)
             for profile in profiles:
                 click.echo(f"  {workload.name} on {profile}", err=True)
-                three = [run(pair, profile, path, pulls) for path in ("direct", "staged", "auto")]
+                three = [run(engines, workload, profile, path, pulls) for path in PATHS]
                 runs += three
-                row = [workload.name, profile, three[2].taken]
-                ratios = []
-                for times in zip(
-                    *((r.modelled_seconds, r.wall_seconds) for r in three), strict=True
-                ):
-                    ratios.append(times[2] / min(times[:2]))
-                    row += [*map(duration, times), number(ratios[-1])]
-                rows.append(row)
-                worst = max(worst, (ratios[0], f"{workload.name} on {profile}"))
-    columns = ("direct", "staged", "auto", "auto / best")
-    numbers = [f"{kind}\n{column}" for kind in ("modelled", "wall") for column in columns]
-    print_table(["workload", "profile", "auto went"], numbers, rows)
-    click.echo(
-        "Modelled: the profile's link time, plus two copies at the prices in pdkv/core/cost.py if "
-        "staged.\nWall: the whole pull, with this CPU moving the bytes over the modelled link.\n"
-    )
+                direct, staged, auto = (each.modelled_seconds for each in three)
+                ratio = auto / min(direct, staged)
+                times = map(duration, (direct, staged, auto))
+                rows.append([workload.name, profile, three[2].taken, *times, number(ratio)])
+                worst = max(worst, (ratio, f"{workload.name} on {profile}"))
+    click.echo("From pull() to the result (modelled, no NPU)")
+    print_table(["workload", "profile", "auto went"], [*PATHS, "auto / best"], rows)
     detail = f"the worst of {len(rows)}: {worst[1]}"
     yield Figure("planner's modelled time over the better way", worst[0], 1.1, "x", False, detail)
 
@@ -167,7 +177,9 @@ def main(parts, workload, profile, layers, pulls, json_to):
         figures += measurements[part]
     print_figures(figures)
     if json_to:
-        write_json(json_to, heading, figures, layers=layers, runs=list(map(asdict, runs)))
+        write_json(
+            json_to, heading, figures, layers=layers, scale=SCALE, runs=list(map(asdict, runs))
+        )
 
 
 if __name__ == "__main__":

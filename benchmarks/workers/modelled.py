@@ -1,38 +1,78 @@
 """A decode device that pulls over a modelled link."""
 
 import queue
+import random
+import threading
 import time
 import uuid
 from typing import NamedTuple
 
-import numpy as np
-
 import pdkv
-from workers.link import SCALE, STAGING_BYTES, ModelledLink
+from workers.link import ModelledLink
+from workers.scaled import SCALE, STAGING_BYTES
 from workers.sides import Side
+
+NO_BLOCKS = "NO_BLOCKS"  # in place of a status, for a request that found the decode cache full
+_SHUFFLED_BLOCKS = 2048
 
 
 class Outcome(NamedTuple):
     """A pull of an open loop. Its times count from the loop's start."""
 
     blocks: int
+    due: float
     started: float
     ended: float
     status: str
 
 
+def _free_blocks(count):
+    """Scattered ids, to be used as a stack.
+
+    Each stretch is shuffled by itself, so that a short backlog stays in a small part of a large
+    cache. Otherwise this CPU would miss its TLB on every page, which a device's large pages do not.
+    """
+    dice, free = random.Random(0), []
+    for first in range(0, count, _SHUFFLED_BLOCKS):
+        stretch = range(first, min(first + _SHUFFLED_BLOCKS, count))
+        free += dice.sample(stretch, len(stretch))
+    return free
+
+
 class Decode(Side):
-    def __init__(self, shape, profile, slowdown=1, **settings):
+    def __init__(self, shape, profile, **settings):
         super().__init__(shape)
-        self._link = ModelledLink(profile, slowdown)
-        settings |= {"backend": self._link.backend, "staging_bytes": STAGING_BYTES}
-        self.open(pdkv.DecodeAgent(self.cache, **settings))
+        self._connect(profile, settings)
+
+    def _connect(self, profile, settings):
+        self._link = ModelledLink(profile)
+        backend = self._link.backend
+        self.open(
+            pdkv.DecodeAgent(self.cache, backend=backend, staging_bytes=STAGING_BYTES, **settings)
+        )
+
+    def restart(self, profile, **settings):
+        """A new agent, which knows nothing of its link, on the same cache."""
+        self.close()
+        self._connect(profile, settings)
+
+    def waves(self):
+        """How many have gone each way."""
+        return self.agent.stats()["waves"]
+
+    def pull_and_check(self, address, ticket, src, dst):
+        """The one pull whose bytes move. It links first, so that pdkv probes the model alone."""
+        self.link(address)
+        self._link.moves_bytes = True
+        self.together([ticket], [dst])
+        self._link.moves_bytes = False
+        self.check(src, dst)
 
     def together(self, tickets, targets, pause=0):
         """Start them at once. Gives the start, the last one's end and the link's calls."""
         time.sleep(pause)
         ends = queue.SimpleQueue()
-        self._link.calls.clear()
+        self._link.take_calls()
         started = time.perf_counter()
         pulls = [
             self.agent.pull(ticket, into=into, timeout=60)
@@ -42,7 +82,7 @@ class Decode(Side):
             pull.add_done_callback(lambda _: ends.put(time.perf_counter()))
         for pull in pulls:
             pull.result().raise_for_status()
-        ended, calls = max(ends.get() for _ in pulls), sorted(self._link.calls)
+        ended, calls = max(ends.get() for _ in pulls), self._link.take_calls()
         wanted = sum(map(len, targets)) * self.cache.block_bytes * SCALE
         if sum(call.nbytes for call in calls) < wanted:
             raise RuntimeError("the modelled link was charged for fewer bytes than were pulled")
@@ -50,46 +90,54 @@ class Decode(Side):
 
     def follow(self, ticket, into):
         """Start the pull of an offer that grows."""
-        self._link.calls.clear()
+        self._link.take_calls()
         self._running, self._ended = self.agent.pull(ticket, into=into), queue.SimpleQueue()
         self._running.add_done_callback(lambda _: self._ended.put(time.perf_counter()))
 
     def followed(self):
         """Its end, and the link's calls."""
         self._running.result().raise_for_status()
-        return self._ended.get(), sorted(self._link.calls)
+        return self._ended.get(), self._link.take_calls()
 
-    def open_loop(self, arrivals, timeout):
-        """Start each (second, shared ticket, blocks) on time, however many are still running.
+    def open_loop(self, arrivals, timeout, stalls=()):
+        """Start each (second, ticket, blocks) on time, however many are still running.
 
-        Gives the outcomes, and whether a breaker was ever seen open.
+        `stalls` are the (second, length) of the link's stalls. Gives the outcomes, and whether a
+        breaker was ever seen open.
         """
-        free = np.random.default_rng(0).permutation(self.cache.num_blocks).tolist()
+        free = _free_blocks(self.cache.num_blocks)
+        names = [uuid.uuid4().hex for _ in arrivals]
         ended, outcomes, opened = queue.SimpleQueue(), [], False
         zero = time.perf_counter()
 
-        def start(ticket, into):
+        def start(due, ticket, name, into):
             started = time.perf_counter() - zero
-            pull = self.agent.pull(ticket, into=into, request_id=uuid.uuid4().hex, timeout=timeout)
+            pull = self.agent.pull(ticket, into=into, request_id=name, timeout=timeout)
             pull.add_done_callback(
-                lambda _: ended.put((into, started, time.perf_counter() - zero, pull))
+                lambda _: ended.put((pull, into, due, started, time.perf_counter() - zero))
             )
 
         def collect():
             nonlocal opened
-            into, *times, pull = ended.get()
+            pull, into, *times = ended.get()
             free.extend(into)
             result = pull.result()
             outcomes.append(Outcome(len(into), *times, result.status.name))
             opened = opened or (not result.ok and self.agent.stats()["open_breakers"] > 0)
 
-        for second, ticket, blocks in arrivals:
-            time.sleep(max(zero + second - time.perf_counter(), 0))
+        for second, length in stalls:
+            threading.Timer(second, self._link.stall, [length]).start()
+        for (due, ticket, blocks), name in zip(arrivals, names, strict=True):
+            # Even a sleep of no length gives up the GIL, which would spread a burst out.
+            if (wait := zero + due - time.perf_counter()) > 0:
+                time.sleep(wait)
             while not ended.empty():
                 collect()
             if len(free) < blocks:
-                raise RuntimeError("the pulls in flight have filled the decode cache")
-            start(ticket, free[-blocks:])
+                now = time.perf_counter() - zero
+                outcomes.append(Outcome(blocks, due, now, now, NO_BLOCKS))
+                continue
+            start(due, ticket, name, free[-blocks:])
             del free[-blocks:]
         while len(outcomes) < len(arrivals):
             collect()

@@ -13,19 +13,25 @@ import numpy as np
 
 import pdkv
 from pdkv import KVCache
+from workers.scaled import ScaledShape
 
 # The seconds of each step with the GIL, and then without it.
 ENGINES = {"idle": (0, 0.05), "stepping": (0.01, 0.02), "busy": (0.05, 0)}
 
 
 class Side(contextlib.ExitStack):
-    """`shape` is for `KVCache.allocate`. A `private` cache is in memory that no peer can map."""
+    """`shape` is a ScaledShape, or the arguments of `KVCache.allocate`.
+
+    A `private` cache is in memory that no peer can map, as a scaled one always is.
+    """
 
     def __init__(self, shape, private=False):
         super().__init__()
         logging.getLogger("pdkv").addHandler(logging.NullHandler())  # failures are in the results
         self.cache = None
-        if shape:
+        if isinstance(shape, ScaledShape):
+            self.cache = shape.allocate()
+        elif shape:
             self.cache = _private_cache(**shape) if private else KVCache.allocate(**shape)
         self._engine = None
 
@@ -52,18 +58,24 @@ class Side(contextlib.ExitStack):
 
     def words(self):
         """Each tensor as a row of 16-bit words for each block."""
-        tensors = (tensor for layer in self.cache.tensors for tensor in layer)
+        tensors = (np.asarray(tensor) for layer in self.cache.tensors for tensor in layer)
         return [tensor.view(np.uint16).reshape(self.cache.num_blocks, -1) for tensor in tensors]
 
     def fill(self):
-        """Every word of a block is the block's number, plus one."""
-        for rows in self.words():
-            rows[:] = np.arange(1, len(rows) + 1)[:, None]
+        for tensor, rows in enumerate(self.words()):
+            rows[:] = _pattern(tensor, range(len(rows)), rows.shape[1])
 
     def check(self, src, dst):
-        for rows in self.words():
-            if (rows[dst] != np.array(src)[:, None] + 1).any():
+        """That the blocks `dst` hold what `fill` puts in the blocks `src`."""
+        for tensor, rows in enumerate(self.words()):
+            if (rows[dst] != _pattern(tensor, src, rows.shape[1])).any():
                 raise RuntimeError("a pull loaded wrong bytes")
+
+
+def _pattern(tensor, blocks, width):
+    """Words that differ with the tensor, the block and the place in the block."""
+    firsts = np.array(blocks) * 40_503 + tensor * 977 + 1
+    return firsts.astype(np.uint16)[:, None] + np.arange(width).astype(np.uint16)
 
 
 def _private_cache(layers, num_blocks, block_size, kv_heads, head_dim):
@@ -88,20 +100,21 @@ class Prompt(Side):
 
     def __init__(self, shape, private=False, ranks=(), **settings):
         super().__init__(None if ranks else shape, private)
-        self._block_size = shape["block_size"]
+        self._block_size = (
+            shape.block_size if isinstance(shape, ScaledShape) else shape["block_size"]
+        )
         if ranks:
             self.open(pdkv.PromptAgent.for_ranks(ranks, **settings))
         else:
             self.open(pdkv.PromptAgent(self.cache, **settings))
 
-    def offer(self, prompts, readers=1):
-        """A ticket for each list of blocks."""
+    def offer(self, prompts, readers=1, lengths=None):
+        """A ticket for each list of blocks. They are full, unless `lengths` gives the tokens."""
         self.agent.released()
+        lengths = lengths or [len(blocks) * self._block_size for blocks in prompts]
         return [
-            self.agent.offer(
-                uuid.uuid4().hex, blocks, len(blocks) * self._block_size, readers=readers
-            ).to_dict()
-            for blocks in prompts
+            self.agent.offer(uuid.uuid4().hex, blocks, tokens, readers=readers).to_dict()
+            for blocks, tokens in zip(prompts, lengths, strict=True)
         ]
 
     def offer_unwritten(self, num_tokens):

@@ -1,0 +1,86 @@
+"""A prompt engine and a decode engine in miniature, with a modelled link between them."""
+
+import random
+
+import click
+
+import pdkv.sim
+from workers.modelled import Decode
+from workers.scaled import STAGING_BYTES
+from workers.sides import Prompt, Rank
+
+PROFILES = ("a2-roce", "a2-roce-hixl_cs", "a3-hccs-two-hosts", "a3-hccs-hixl_cs")
+CACHE_BYTES = 4 << 30  # at the real size
+_WARM_UP_PULLS = 3
+_ENGINE_CHANGE_SECONDS = 0.06  # an idle engine's thread looks for a change this often
+
+profile_option = click.option(
+    "-p",
+    "--profile",
+    "profiles",
+    multiple=True,
+    type=click.Choice(pdkv.sim.PROFILES),
+    default=PROFILES,
+    callback=lambda _, __, names: list(dict.fromkeys(names)),
+)
+
+
+class Engines:
+    """Both are of one build. With `ranks`, the prompt side's desk and device are two processes.
+
+    `decode_shape` is for a decode cache that is larger. `settings` are the prompt agent's.
+    """
+
+    def __init__(
+        self,
+        stack,
+        build,
+        shape,
+        profile,
+        *,
+        ranks=False,
+        path="auto",
+        decode_shape=None,
+        **settings,
+    ):
+        self._num_blocks = shape.num_blocks
+        self._random = random.Random(0)
+        self.decode = build.start(stack, Decode, decode_shape or shape, profile, path=path)
+        if ranks:
+            device = build.start(stack, Rank, shape, staging_bytes=STAGING_BYTES)
+            self.prompt = build.start(stack, Prompt, shape, ranks=[device.address], **settings)
+            self._sides = [self.decode, self.prompt, device]
+        else:
+            device = build.start(stack, Prompt, shape, staging_bytes=STAGING_BYTES, **settings)
+            self.prompt = device
+            self._sides = [self.decode, self.prompt]
+        device.fill()
+
+    def scattered(self, count, blocks):
+        """So many lists of so many block ids, with no id twice."""
+        ids = self._random.sample(range(self._num_blocks), count * blocks)
+        return [ids[first::count] for first in range(count)]
+
+    def set_engine(self, name):
+        for side in self._sides:
+            side.set_engine(name)
+
+    def warm_up(self, blocks):
+        """One pull moves real bytes, which are checked. In a few more, pdkv learns the link."""
+        (src,), (dst,) = self.scattered(1, blocks), self.scattered(1, blocks)
+        (ticket,) = self.prompt.offer([src])
+        self.decode.pull_and_check(self.prompt.address, ticket, src, dst)
+        for _ in range(_WARM_UP_PULLS):
+            self.pull(1, blocks)
+
+    def pull(self, count, blocks, engine="idle"):
+        """Start so many pulls at once. Gives the start, the last one's end and the link's calls.
+
+        The engines are idle again afterwards, so that they do not disturb another pair's turn.
+        """
+        tickets = self.prompt.offer(self.scattered(count, blocks))
+        self.set_engine(engine)
+        pause = _ENGINE_CHANGE_SECONDS + self._random.uniform(0, 0.03)  # any point of a step
+        timed = self.decode.together(tickets, self.scattered(count, blocks), pause)
+        self.set_engine("idle")
+        return timed
