@@ -9,10 +9,10 @@ import numpy as np
 
 import pdkv
 from pdkv import _native, sim
-from pdkv.doctor.findings import Finding
-from pdkv.parse import is_loopback
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Cut, Selection
+from pdkv.doctor.findings import Finding
+from pdkv.parse import is_loopback
 from pdkv.pump.places import host_copier
 from pdkv.settings import Settings
 

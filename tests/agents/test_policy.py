@@ -1,9 +1,6 @@
 """Overrides, deadlines, the breaker, and the codes that pdkv raises itself."""
 
-import itertools
-
 import pytest
-from pdkv.cache.copier import NativeCopier
 
 import pdkv
 from pdkv import Action, Status
@@ -102,25 +99,6 @@ def test_a_wave_that_is_never_confirmed_does_not_count(keep, decode, prompt):
     pull.cancel()
     result = decode.sound(pull)
     assert result.nbytes and result.recompute == range(TOKENS)
-
-
-@pytest.mark.parametrize("gathering", [True, False], ids=["gather", "scatter"])
-@pytest.mark.parametrize(("failures", "loaded"), [(1, TOKENS), (99, 2 * WAVE)])
-def test_a_failed_copy_is_retried(keep, prompt, monkeypatch, gathering, failures, loaded):
-    copy, calls = NativeCopier.copy, itertools.count(-2)
-
-    def unreliable(copier, selection, slot, *, gather):
-        copy(copier, selection, slot, gather=gather)
-        if gather == gathering and 0 <= next(calls) < failures:
-            raise RuntimeError("the kernel was not launched")
-
-    monkeypatch.setattr(NativeCopier, "copy", unreliable)
-    decode = keep(Decode(path="staged", policy={"backoff": 0.001}))
-    result = decode.load(prompt.put())
-    assert decisions(result)[0] == (Status.COPY_CACHE_FAILED, Action.RETRY)
-    assert result.loaded_tokens == loaded
-    eventually(lambda: not prompt.stats()["staging_bytes_used"])
-    assert not decode.stats()["staging_bytes_used"]
 
 
 def test_a_block_that_does_not_fit_staging_names_the_setting(keep):

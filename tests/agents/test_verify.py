@@ -4,13 +4,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from pdkv.cache.copier import NativeCopier
-from pdkv.cache.digest import Digester
-from pdkv.cache.torch_copier import TorchCopier
+from msgspec.structs import replace
 
 import pdkv
 from pdkv import Action, Status
 from pdkv.core import limits
+from pdkv.core.links.queue import LinkQueue
+from pdkv.pump.copier import Copier
 from pdkv.sim import Fault, inject
 from tests.agents.test_resharding import caches, transfer
 from tests.engines import byte_views, holds
@@ -24,22 +24,21 @@ REPORTED = Status.FAILED, Action.REPORT
 @pytest.fixture(params=["native", "torch"])
 def copier(request, monkeypatch):
     monkeypatch.setenv("PDKV_SIM_COPIER", request.param)
-    return {"native": NativeCopier, "torch": TorchCopier}[request.param]
 
 
 @pytest.fixture
 def hold_digests(monkeypatch):
     """Holds the digests of one agent until `go` is set."""
-    begun, go, digest = threading.Event(), threading.Event(), Digester.digest
+    begun, go, digest = threading.Event(), threading.Event(), Copier.digest
 
     def hold(agent):
-        def held(digester, selection):
-            if digester._layout is agent.cache._layout:
+        def held(copier, selection):
+            if copier is agent._loop.executor._copier:
                 begun.set()
                 assert go.wait(PATIENCE)
-            return digest(digester, selection)
+            return digest(copier, selection)
 
-        monkeypatch.setattr(Digester, "digest", held)
+        monkeypatch.setattr(Copier, "digest", held)
         return begun, go
 
     yield hold
@@ -82,12 +81,11 @@ def test_a_link_that_goes_on_lying_leaves_the_prefix_before_it(keep, prompt, pat
 
 
 def test_a_wrong_scatter_is_caught(keep, copier, monkeypatch):
-    def copy(self, selection, slot, *, gather, right=copier.copy):
-        if not gather:
-            selection = type(selection)(selection.cuts[::-1], selection.blocks, 0, selection.count)
-        right(self, selection, slot, gather=gather)
+    def into_the_wrong_tensors(queue, part, submit=LinkQueue.submit):
+        part.read.mine = replace(part.read.mine, cuts=part.read.mine.cuts[::-1])
+        submit(queue, part)
 
-    monkeypatch.setattr(copier, "copy", copy)
+    monkeypatch.setattr(LinkQueue, "submit", into_the_wrong_tensors)
     prompt, decode = keep(Prompt()), keep(Decode(path="staged", verify="all"))
     result = decode.load(prompt.put())
     assert (result.status, result.loaded_tokens) == (Status.FAILED, 0)

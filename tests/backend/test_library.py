@@ -10,7 +10,6 @@ import pdkv.sim
 from pdkv import InvalidArgumentError, Settings, Status
 from pdkv.backend import library
 from pdkv.backend.datadist import DataDist
-from pdkv.core.planning.pages import AreaSize
 from pdkv.doctor.library import Engine
 from pdkv.doctor.subject import Place
 from tests.backend import stand_in_npu
@@ -35,7 +34,7 @@ def start(monkeypatch):
 
     def start(options, cache=None, **more):
         settings = Settings.load(backend_options=options, **more)
-        started.append(DataDist(cache or make_cache(), settings, 1, AreaSize(), serves=False))
+        started.append(DataDist(cache or make_cache(), settings, 1, b"", serves=False))
         return started[-1], sent
 
     monkeypatch.setattr(pdkv.sim.LLMDataDist, "init", noting_init)
@@ -46,7 +45,6 @@ def start(monkeypatch):
 
 @pytest.fixture
 def npu(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llm_datadist", pdkv.sim)
     npu = stand_in_npu.install(monkeypatch)
     npu.chip = "Ascend950PR_9579"
     return npu

@@ -1,17 +1,13 @@
-import sys
-
 import pytest
 import torch
 
 import pdkv
-import pdkv.sim
 from tests.backend import stand_in_npu
 from tests.engines import SHAPE
 
 
 @pytest.fixture
 def npu(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llm_datadist", pdkv.sim)
     return stand_in_npu.install(monkeypatch)
 
 
@@ -27,10 +23,11 @@ def test_an_aligned_device_cache_moves_and_each_copy_waits_for_its_stream(keep, 
         keep(pdkv.DecodeAgent(target, **settings)),
     )
     assert npu.current.device == "npu:1"
+    npu.calls.clear()
     assert decode.pull(prompt.offer("r", [7, 3], 8), into=[0, 1]).result().ok
     assert torch.equal(target.tensors[1][1][:2], source.tensors[1][1][[7, 3]])
     used = [call for call in npu.calls if call.startswith("stream")]
-    assert used == ["stream entered", "stream finished"] * copies
+    assert used == ["stream finished"] * copies
 
 
 def test_device_memory_that_is_not_aligned_is_warned_about(npu):

@@ -174,7 +174,7 @@ def test_the_hosts_faults_each_have_a_fix(keep, monkeypatch):
     door, taken = bound(keep)
     door.listen()
     monkeypatch.setenv("PDKV_SIM_TRANSPORT", "rdma")
-    monkeypatch.setattr("pdkv._native.copy_tokens", lambda *_: None)
+    monkeypatch.setattr("pdkv._native.Copier.copy", lambda *_, **__: None)
     settings = Settings.load(listen=taken, ports=taken.partition(":")[2], secret="short")
     assert faults(check_host(settings, [])).items() >= {
         ("native module", "FAIL"),

@@ -2,8 +2,6 @@ import json
 import re
 
 import pytest
-from pdkv.cache.copier import NativeCopier
-from pdkv.cache.digest import Digester
 
 from pdkv import PdkvError, Policy, Settings
 from pdkv.doctor import device, pulls, questions
@@ -11,6 +9,7 @@ from pdkv.doctor.contract import CHECKS
 from pdkv.doctor.hardware import acceptance_run
 from pdkv.doctor.report import Report, this_host
 from pdkv.doctor.subject import Place, Subject
+from pdkv.pump.copier import Copier
 from tests import ROOT
 from tests.backend import stand_in_npu
 from tests.observe.tools import run
@@ -118,34 +117,36 @@ def cpu():
 
 
 def test_a_copier_that_writes_a_whole_tensor_back_is_a_fault(cpu, monkeypatch):
-    copy, stale = NativeCopier.copy, cpu.layers[0].copy()
+    copy, stale = Copier.copy, cpu.layers[0].copy()
     stale[0::2] = 0  # the engine's blocks, before its first step
 
-    def out_and_back(self, selection, slot, *, gather):
+    def out_and_back(self, selection, offset, *, gather):
         if not gather:
             cpu.layers[0][...] = stale
-        copy(self, selection, slot, gather=gather)
+        copy(self, selection, offset, gather=gather)
 
-    monkeypatch.setattr(NativeCopier, "copy", out_and_back)
+    monkeypatch.setattr(Copier, "copy", out_and_back)
     answer = device.the_copier_beside_a_writing_stream(cpu)
     assert answer.verdict == "FAIL" and "pdkv is not safe here" in answer.found
 
 
 def test_a_copier_that_loses_bytes_is_a_fault(cpu, monkeypatch):
-    monkeypatch.setattr(NativeCopier, "copy", lambda *_, **__: None)
+    monkeypatch.setattr(Copier, "copy", lambda *_, **__: None)
     answer = device.the_copier_beside_a_writing_stream(cpu)
     assert answer.verdict == "FAIL" and "wrong after a gather and a scatter" in answer.found
 
 
 def test_a_digest_that_is_blind_to_sign_bits_is_a_fault(cpu, monkeypatch):
-    padded = Digester._padded
+    def without_signs(self, selection, digest=Copier.digest):
+        held = [layer.copy() for layer in cpu.layers]
+        for layer in cpu.layers:
+            layer[..., 3::4] &= 0x7F
+        blind = digest(self, selection)
+        for layer, content in zip(cpu.layers, held, strict=True):
+            layer[...] = content
+        return blind
 
-    def without_signs(self, nbytes):
-        scratch = padded(self, nbytes)
-        scratch[3::4] &= 0x7F
-        return scratch
-
-    monkeypatch.setattr(Digester, "_padded", without_signs)
+    monkeypatch.setattr(Copier, "digest", without_signs)
     answer = device.a_digest_sees_one_wrong_bit(cpu)
     assert (answer.verdict, answer.facts["missed"]) == ("FAIL", 1)
 
