@@ -1,5 +1,7 @@
 """Overrides, deadlines, the breaker, and the codes that pdkv raises itself."""
 
+import itertools
+
 import pytest
 
 import pdkv

@@ -1,7 +1,6 @@
 """Which engine of the library is selected, and the options that pdkv adds for it."""
 
 import json
-import sys
 
 import pytest
 
