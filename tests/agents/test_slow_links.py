@@ -39,7 +39,10 @@ def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt):
     policy = {"link_timeout": 1, "pull_timeout": PATIENCE}
     decodes, ticket = [keep(Decode(policy=policy)) for _ in range(8)], prompt.put(readers=8)
     with inject(Fault("link", delay=0.5)):
-        pulls = [decode.pull(ticket, into=INTO) for decode in decodes]
+        pulls = []
+        for decode in decodes:  # a reader allows for those before it, so none may overtake
+            pulls.append(decode.pull(ticket, into=INTO))
+            eventually(lambda decode=decode: decode.library().link_calls)
         assert all(pull.result().ok and not pull.result().attempts for pull in pulls)
 
 

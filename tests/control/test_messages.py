@@ -1,26 +1,29 @@
-import math
 import struct
 import typing
 
 import msgspec
+import numpy as np
 import pytest
 import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pdkv
+from pdkv import _native
 from pdkv.cache.layout import Cut, Selection
 from pdkv.control import framing, messages
 from pdkv.control.framing import MalformedFrameError, VersionError
 from pdkv.core.node import Node
 from pdkv.core.prompt.draft import draft
 from pdkv.core.prompt.offer import Terms
-from pdkv.core.runtime.effects import Answer, DigestTokens, Gather, JobResult, Run, UnlinkClusters
+from pdkv.core.runtime.effects import Answer, DigestTokens, JobResult, Run, UnlinkClusters
 from pdkv.core.runtime.runtime import Runtime
+from pdkv.pump.places import host_copier
 from pdkv.status import OK
 from pdkv.ticket import PromptDigest
 from tests.engines import make_cache
 
+AN_HOUR = 3600  # longer than any lease here; a rank's watchdog never stops
 seeded = settings(max_examples=200, deadline=None, derandomize=True)
 numbers, names = st.integers(0, 3), st.sampled_from(["a", "b", "ü"])
 edges = st.integers(-1, 5) | st.sampled_from([32, 2**62])
@@ -37,11 +40,10 @@ FIELDS = {
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
     **dict.fromkeys(["release", "on"], st.booleans()),
-    "siblings": st.integers(1, 3),
     "selection": st.builds(
         Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
     ),
-    **dict.fromkeys(["silence", "patience", "lease"], st.floats(0.001, 5)),
+    **dict.fromkeys(["silence", "patience"], st.floats(0.001, 5)),
 }
 
 
@@ -81,15 +83,17 @@ def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
 @given(batches)
 def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
-    node, released, layout = Node(runtime, "prompt", "here"), [], make_cache()._layout
+    node, released, cache = Node(runtime, "prompt", "here"), [], make_cache()
+    layout, staging = cache._layout, np.zeros(32768, np.int8)
+    pump = _native.SteppedRankPump(host_copier(cache, staging), 1, (32768, 64))
     node.keep_desk(1.0, released.append)
-    node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64))
+    node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64), pump)
     terms = Terms("r", [[1]], 3, 3, readers=2, name="a")
     node.desk.add(draft(node.desk, {}, terms, PromptDigest(None, None)))
     for number, (_, request) in enumerate(batch):
         node.on_request(b"route", number, request)
     answered = []
-    while runtime.outputs or runtime.next_due() < math.inf:
+    while runtime.outputs or runtime.next_due() < AN_HOUR:
         runtime.now = runtime.now if runtime.outputs else runtime.next_due()
         runtime.run()
         while runtime.outputs:
@@ -97,8 +101,7 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
             if isinstance(output, Answer):
                 answered.append(output.number)
             elif isinstance(output, Run):
-                copies = isinstance(output.job, Gather | DigestTokens)
-                assert not copies or output.job.selection.fits(layout)
+                assert not isinstance(output.job, DigestTokens) or output.job.selection.fits(layout)
                 each = output.job.clusters if isinstance(output.job, UnlinkClusters) else ()
                 runtime.jobs.on_result(output.number, JobResult(OK, [OK] * len(each)))
     assert sorted(answered) == list(range(len(batch)))
