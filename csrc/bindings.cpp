@@ -19,6 +19,7 @@
 
 using namespace nanobind::literals;
 using namespace pdkv;
+using namespace pdkv::sim;
 
 namespace {
 

@@ -2,7 +2,7 @@
 #include "sim/second_thread.h"
 #include "sim/transport.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 namespace {
 
 constexpr Sharing kCmaSharing{.chunk = kMiB, .worth_it = 2 * kMiB};
@@ -45,4 +45,4 @@ Result<std::unique_ptr<Transport>> open_cma(pid_t pid, uint64_t probe, Fd lifeli
   return std::make_unique<Cma>(pid, std::move(lifeline));
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace pdkv {
+namespace pdkv::sim {
 namespace {
 
 using std::to_string;
@@ -120,4 +120,4 @@ void Plan::fill(uint8_t value) const {
   }
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

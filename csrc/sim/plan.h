@@ -10,7 +10,7 @@
 
 #include "kernels/system.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 
 struct Region {
   uint64_t start, size;
@@ -120,4 +120,4 @@ struct Plan {
   void fill(uint8_t value) const;
 };
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

@@ -8,7 +8,7 @@
 #include <memory>
 #include <mutex>
 
-namespace pdkv {
+namespace pdkv::sim {
 namespace {
 
 using namespace std::chrono_literals;
@@ -146,4 +146,4 @@ Failure read_chunks(Range range, const Sharing& sharing, Deadline deadline,
   return job->finish();
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

@@ -5,7 +5,7 @@
 
 #include "sim/plan.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 
 struct Sharing {
   uint64_t chunk;     // the bytes that a thread takes at a time
@@ -20,4 +20,4 @@ using ChunkReader = std::function<Failure(size_t lane, Range chunk)>;
 Failure read_chunks(Range range, const Sharing& sharing, Deadline deadline,
                     const ChunkReader& read);
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

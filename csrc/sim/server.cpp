@@ -9,7 +9,7 @@
 
 #include "sim/wire.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 namespace {
 
 constexpr size_t kWorkers = 2;
@@ -221,4 +221,4 @@ size_t Server::stream_count() {
   return streams_.size();
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

@@ -8,7 +8,7 @@
 
 #include "sim/plan.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 
 class Stream;
 
@@ -40,4 +40,4 @@ class Server {
   std::vector<std::thread> workers_;
 };
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

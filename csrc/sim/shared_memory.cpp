@@ -10,7 +10,7 @@
 
 #include "sim/plan.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 namespace {
 
 constexpr uint64_t kHugePage = 2 * kMiB;
@@ -127,4 +127,4 @@ bool is_mapped(uint64_t address, uint64_t size) {
   return msync(pointer(address - inside), inside + size, MS_ASYNC) == 0;
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

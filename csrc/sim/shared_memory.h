@@ -5,7 +5,7 @@
 
 #include "kernels/system.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 
 // A file mapped at a 2 MiB boundary.
 class Mapping {
@@ -45,4 +45,4 @@ class SharedMemory {
 // Whether this process has memory at all of [address, address + size).
 bool is_mapped(uint64_t address, uint64_t size);
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

@@ -8,7 +8,7 @@
 #include "sim/shared_memory.h"
 #include "sim/transport.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 namespace {
 
 constexpr Sharing kShmSharing{.chunk = kMiB, .worth_it = 4 * kMiB};
@@ -73,4 +73,4 @@ Result<std::unique_ptr<Transport>> open_shm(std::span<const SharedFile> files, F
   return std::make_unique<Shm>(std::move(views), std::move(lifeline));
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

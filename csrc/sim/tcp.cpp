@@ -9,7 +9,7 @@
 #include "sim/transport.h"
 #include "sim/wire.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 namespace {
 
 constexpr Sharing kTcpSharing{.chunk = 8 * kMiB, .worth_it = 9 * kMiB};
@@ -91,4 +91,4 @@ std::unique_ptr<Transport> open_tcp(Fd first, Fd second) {
   return std::make_unique<Tcp>(std::move(first), std::move(second));
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

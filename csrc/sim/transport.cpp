@@ -4,7 +4,7 @@
 
 #include <thread>
 
-namespace pdkv {
+namespace pdkv::sim {
 
 Failure check_alive(const Fd& lifeline) {
   pollfd watch{lifeline.get(), POLLIN, 0};
@@ -30,4 +30,4 @@ Failure paced_read(Transport& transport, const Plan& plan, Range range, Clock::d
   return {};
 }
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

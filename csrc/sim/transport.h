@@ -7,7 +7,7 @@
 
 #include "sim/plan.h"
 
-namespace pdkv {
+namespace pdkv::sim {
 
 class Transport {
  public:
@@ -39,4 +39,4 @@ Failure check_alive(const Fd& lifeline);
 Failure paced_read(Transport& transport, const Plan& plan, Range range, Clock::duration timeout,
                    Clock::duration at_least);
 
-}  // namespace pdkv
+}  // namespace pdkv::sim

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstring>
 
-namespace pdkv::wire {
+namespace pdkv::sim::wire {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
@@ -70,4 +70,4 @@ bool is_inside(const Extents& source, std::span<const Region> regions) {
   });
 }
 
-}  // namespace pdkv::wire
+}  // namespace pdkv::sim::wire

@@ -5,7 +5,7 @@
 
 #include "sim/plan.h"
 
-namespace pdkv::wire {
+namespace pdkv::sim::wire {
 
 enum class Verdict : uint8_t { kGranted = 'G', kRefused = 'R' };
 
@@ -30,4 +30,4 @@ std::optional<Request> parse(std::span<const std::byte> bytes);
 // Whether each tensor's runs lie inside one of `regions`, which are sorted and do not overlap.
 bool is_inside(const Extents& source, std::span<const Region> regions);
 
-}  // namespace pdkv::wire
+}  // namespace pdkv::sim::wire

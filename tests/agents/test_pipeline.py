@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 
 import pytest
 
@@ -16,6 +17,8 @@ SHAPE = {"num_blocks": 256, "layers": 4}  # blocks of 1 KiB
 STAGING = 16 << 10
 LONG, TO, TOKENS = list(range(255, 55, -1)), list(range(40, 240)), 799
 PATIENT = {"wave_blocks": None, "call_timeout": PATIENCE, "pull_timeout": 100}
+# Waves that aim at no time at all stay at their least size, so there are many.
+SMALL_WAVES = PATIENT | {"wave_seconds": 1e-6, "backoff": 0.001}
 each_path = pytest.mark.parametrize("path", ["direct", "staged"])
 
 
@@ -26,18 +29,18 @@ def prompt(keep):
 
 @pytest.fixture
 def decode(keep, path):
-    # Waves that aim at no time at all stay at their least size, so there are many.
-    policy = PATIENT | {"wave_seconds": 1e-6, "backoff": 0.001}
-    return keep(Decode(SHAPE, staging_bytes=STAGING, path=path, policy=policy))
+    return keep(Decode(SHAPE, staging_bytes=STAGING, path=path, policy=SMALL_WAVES))
 
 
 def calls_in_flight(decode):
-    return len(decode._node.runtime.jobs.running)
+    return sum(not work.copy for work in decode._puller.pumping.native.running())
 
 
 @each_path
-def test_a_second_call_waits_at_the_library_and_the_pull_waits_for_it(prompt, decode):
-    with inject(Fault("pull", skip=6, times=1, pause=True)) as faults:
+def test_a_second_call_waits_at_the_library_and_the_pull_waits_for_it(keep, prompt, path):
+    # With this area, the least wave is one block.
+    decode = keep(Decode(SHAPE, staging_bytes=128 << 10, path=path, policy=SMALL_WAVES))
+    with inject(Fault("pull", skip=30, times=1, pause=True)) as faults:
         pull = decode.pull(prompt.put("req", LONG, TOKENS), into=TO)
         faults.wait_paused(PATIENCE)
         eventually(lambda: calls_in_flight(decode) == 2)
@@ -98,13 +101,10 @@ def test_after_a_timeout_merged_calls_are_smaller_across_the_relink(keep, monkey
         if len(src) > 100:
             raise pdkv.sim.LLMException("too slow", status_code=Status.TIMEOUT)
         pull_blocks(manager, key, cache, src, dst, **more)
-        clock.append(len(src) * 0.02 * (len(sizes) > 1))
+        time.sleep(len(src) * 0.004)
 
-    sizes, clock, pull_blocks = [], [], CacheManager.pull_blocks
+    sizes, pull_blocks = [], CacheManager.pull_blocks
     monkeypatch.setattr(CacheManager, "pull_blocks", slow)
-    # After the first call the link takes 20 ms for a block, by the clock that times calls.
-    timing = type("time", (), {"monotonic": lambda: sum(clock)})
-    monkeypatch.setattr(pdkv.driver.executor, "time", timing)
     shape = {"num_blocks": 1200}
     prompt, decode = keep(Prompt(shape)), keep(Decode(shape, policy={"pull_timeout": 100}))
     tickets = [prompt.put(f"r{n}", [n], 4) for n in range(1200)]
@@ -130,7 +130,7 @@ def test_a_frozen_engine_of_four_ranks_keeps_no_other_from_staging(keep):
         ticket = prompt.put("req", LONG, TOKENS)
         pulls = [rank.pull(ticket, into=TO, request_id="engine") for rank in ranks]
         faults.wait_paused(PATIENCE)
-        eventually(lambda: prompt._node.rank._staging._waiting)
+        eventually(lambda: prompt.stats()["staging_bytes_used"] > STAGING * 3 // 4)
         result = other.load(prompt.put("other", ELSEWHERE), "other", INTO)
         assert result.ok and not result.attempts
     assert all(rank.sound(pull, into=TO).ok for rank, pull in zip(ranks, pulls, strict=True))
@@ -164,5 +164,23 @@ def test_a_reader_may_leave_with_its_ranges_while_others_wait(keep, prompt):
         pulls = [first.pull(ticket, into=TO)]
         faults.wait_paused(PATIENCE)
         pulls += [each.pull(ticket, into=TO) for each in others]
-        prompt._loop.ask(lambda: prompt._node.rank._staging.forget(first.cluster))
+        prompt._node.rank.pump.forget(first.cluster)
     assert all(each.sound(p, into=TO).ok for each, p in zip([first, *others], pulls, strict=True))
+
+
+def test_reads_that_stall_on_many_links_leave_staging_for_a_healthy_one(keep):
+    sizes = {"staging_bytes": 256 << 10}  # four of these pulls would fill it
+    healthy, *sick = (keep(Prompt(SHAPE, **sizes)) for _ in range(17))
+    shape = SHAPE | {"num_blocks": 64 * (len(sick) + 1)}
+    decode = keep(Decode(shape, path="staged", policy=PATIENT, **sizes))
+    blocks, pulls = LONG[:64], []
+    with inject(*(Fault("pull", peer=each.cluster, pause=True) for each in sick)):
+        for number, each in enumerate(sick, start=1):
+            into = list(range(64 * number, 64 * number + 64))
+            pulls.append(decode.pull(each.put("req", blocks, 256), into=into))
+            eventually(lambda: calls_in_flight(decode) == len(pulls))
+        result = decode.pull(healthy.put("well", blocks, 256), into=list(range(64))).result()
+        assert result.ok and not result.attempts
+        assert holds(decode.cache, "well", list(range(64)), range(256))
+        assert not any(pull.done() for pull in pulls)
+    assert all(pull.result().ok for pull in pulls)

@@ -40,6 +40,7 @@ struct Pair {
   std::deque<Frame> to_reader, to_rank;
   std::vector<Read> reads;
   std::optional<Copy> gather, scatter;
+  bool scatters_return = true;
 
   explicit Pair(uint64_t seed, Area mine = {1024, 64}, Area theirs = {1024, 64})
       : dice(seed),
@@ -73,7 +74,7 @@ struct Pair {
     if (event == 0 && gather) {
       CHECK(gather->offset + gather->end - gather->begin <= there.staging.size());
       rank.finish_copy(there.copier.copy(*std::exchange(gather, std::nullopt)), now);
-    } else if (event == 1 && scatter) {
+    } else if (event == 1 && scatter && scatters_return) {
       reader.finish_copy(here.copier.copy(*std::exchange(scatter, std::nullopt)), now);
     } else if (event == 2 && !reads.empty()) {
       std::swap(reads[dice.below(reads.size())], reads.back());
@@ -261,7 +262,9 @@ void no_copy_is_believed_after_one_has_failed(bool gather) {
   pair.start(1);
   pair.start(2);
   pair.collect();
+  pair.scatters_return = false;
   while (!(gather ? pair.gather : pair.scatter) || (!gather && pair.rank.active())) pair.step();
+  pair.scatters_return = true;
   const Error error{EIO, "a launch failed"};
   if (gather) {
     pair.gather.reset();

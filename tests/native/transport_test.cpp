@@ -14,6 +14,7 @@
 #include "sim/wire.h"
 
 using namespace pdkv;
+using namespace pdkv::sim;
 using namespace std::chrono_literals;
 
 namespace {

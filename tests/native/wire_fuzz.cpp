@@ -6,6 +6,7 @@
 #include "sim/wire.h"
 
 using namespace pdkv;
+using namespace pdkv::sim;
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static constexpr Region kRegistered[] = {{0x1000, 0x1000}, {0x2000, 0x800}, {0x10000, 0x10000}};

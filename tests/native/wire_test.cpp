@@ -6,6 +6,7 @@
 #include "check.h"
 
 using namespace pdkv;
+using namespace pdkv::sim;
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
 
