@@ -14,10 +14,9 @@ import pdkv
 from pdkv import Status, sim
 from pdkv.control import framing, messages
 from pdkv.core import limits
-from pdkv.sim import Fault, inject
 from tests.engines import Event, eventually
 from tests.remote import Remote
-from tests.sides import ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, Prompt
+from tests.sides import ELSEWHERE, PATIENCE, TOKENS, Decode, Prompt
 
 OLD, NEW, WRONG = "the old secret", "the new secret", "a stranger's secret"
 FAR_AWAY = "192.0.2.1:26000"
@@ -202,18 +201,6 @@ def test_peers_past_the_limit_are_refused_on_both_sides(keep, decode, prompt, mo
         result = reader.load(source.put("refused"))
         assert result.recompute == range(TOKENS) and "limit" in result.message
     assert decode.load(prompt.put()).ok
-
-
-def test_gathers_past_the_limit_are_out_of_memory(keep, prompt, monkeypatch):
-    first, second = keep(Decode(path="staged")), keep(Decode(path="staged"))
-    with inject(Fault("pull", local=first.cluster, pause=True)) as faults:
-        pull = first.pull(prompt.put(), into=INTO)
-        faults.wait_paused(PATIENCE)
-        with monkeypatch.context() as patch:
-            patch.setattr(limits, "QUEUED_GATHERS", 0)
-            result = second.load(prompt.put("second", ELSEWHERE))
-        assert result.status is Status.DEVICE_OUT_OF_MEMORY
-    assert first.sound(pull).ok
 
 
 def test_an_offer_too_old_to_be_remembered_is_still_refused(decode, prompt, monkeypatch):

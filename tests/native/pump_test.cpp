@@ -279,6 +279,21 @@ void no_copy_is_believed_after_one_has_failed(bool gather) {
   for (const WaveEnd& end : ends) CHECK(end.outcome.code == kCopyFailed);
 }
 
+void waves_past_a_ranks_limit_are_out_of_memory() {
+  Pair pair(1);
+  const auto refusal = [&](uint64_t reader, uint64_t wave) -> int64_t {
+    const Stage stage{wave, whole_blocks(kShape, {0}), 1, 256, 1, 1'000'000, 1'000'000};
+    pair.rank.receive({"peer", encode({reader, kRank, {stage}})}, 0);
+    const std::vector<Frame> frames = pair.rank.take_frames();
+    if (frames.empty()) return kSuccess;
+    return std::get<Refused>(decode(frames[0].bytes)->messages[0]).outcome.code;
+  };
+  for (uint64_t wave = 0; wave < 256; ++wave) CHECK(refusal(0, wave) == kSuccess);
+  CHECK(refusal(0, 256) == kNoDeviceMemory);
+  for (uint64_t reader = 1; reader < 4096; ++reader) CHECK(refusal(reader, 0) == kSuccess);
+  CHECK(refusal(4096, 0) == kNoDeviceMemory);
+}
+
 void a_link_beyond_the_bound_gets_a_turn() {
   ReaderPump reader(kReader, {}, Area(0, 0), kCallTimeout, /*most_links=*/1);
   for (const uint64_t link : {1U, 2U}) {
@@ -312,5 +327,6 @@ int main() {
   RUN(a_request_for_an_earlier_rank_does_not_disturb_this_ones_answers());
   RUN(no_copy_is_believed_after_one_has_failed(/*gather=*/true));
   RUN(no_copy_is_believed_after_one_has_failed(/*gather=*/false));
+  RUN(waves_past_a_ranks_limit_are_out_of_memory());
   RUN(a_link_beyond_the_bound_gets_a_turn());
 }

@@ -16,7 +16,9 @@ Pages = tuple[tuple[int, int], ...]  # (bytes, how many)
 _ROCE_PEAK = 24e9  # bytes a second, for a link whose rate has not been measured
 _FIRST_WAVE = 64 << 20  # on a device with no staging area to go by
 _HEADROOM = 0.75  # so that a wave that is slower than the last still ends in time
-_FULL_WAVES = 2  # in a link's pump: one that moves, and one that is ready to
+# In a link's pump: one that moves, one that waits in the library, and one whose call has returned
+# but is not settled until the next has too.
+_FULL_WAVES = 3
 WAVES_IN_PUMP = _FULL_WAVES / _HEADROOM  # the same with its headroom, which is `wave_seconds`
 PER_ID = 0.4e-6  # the library's work on the host for each block id that a call lists
 CALL = 100e-6  # to wake a thread and enter the library, which any wave waits for
@@ -79,13 +81,13 @@ class Pace:
         self._seconds, self._timeout = wave_seconds * _HEADROOM / _FULL_WAVES, call_timeout
 
     def fits(self, nbytes: int) -> bool:
-        """Whether two waves of this size would still end within `wave_seconds`."""
+        """Whether a pump full of such waves would still end within `wave_seconds`."""
         return nbytes * _HEADROOM <= self.nbytes
 
     def blocks(self, left: int, block_bytes: int, whole: bool = False) -> int:
         """How many of those left go in the next wave. The headroom is spent to save a last one.
 
-        A `whole` pull may take the time of two waves, since cutting it would part its neighbours.
+        A `whole` pull may take the time of all the pump's waves, since a cut would part neighbours.
         """
         if self.fits(left * block_bytes // (_FULL_WAVES if whole and self.measured else 1)):
             return left

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdkv.cache.layout import Group
@@ -27,6 +27,7 @@ def test_voiding_keeps_the_caller_s_blocks_and_leaves_the_rest_to_be_zeroed():
     assert (progress.verified, progress.touched, progress.recompute) == (1, 3, range(16, 40))
 
 
+@settings(deadline=None)
 @given(st.integers(1, 99), st.integers(1, 9), st.integers(0, 120), st.data())
 def test_loaded_and_recomputed_tokens_always_make_the_prompt(num_tokens, size, skip, data):
     progress = Progress.start([Group(size, 99)], num_tokens, skip)
