@@ -100,7 +100,12 @@ class _Launching(Interception):
             return operator(*args, **options)
         if operator is torch.ops.aten.copy_.default:
             self._npu.note_copy(*args[1:])
-        self._stream.launch(operator, args, options)
+        try:
+            self._stream.launch(operator, args, options)
+        except RuntimeError as error:
+            # torch's C++ then throws, with this text in its message, as torch_npu's would. An
+            # exception of Python's would lose its text on the way, and stay set on the thread.
+            return str(error)
         return options.get("out", args[0])
 
 

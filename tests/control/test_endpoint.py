@@ -1,7 +1,6 @@
 """ZeroMQ gives one sign for any amount of news, and a send can swallow it."""
 
 import contextlib
-import select
 import socket
 import time
 from types import SimpleNamespace
@@ -11,12 +10,13 @@ import pytest
 from pdkv import Settings, Status
 from pdkv.control.endpoint import Endpoint
 from pdkv.control.messages import DONE, Hello
+from pdkv.driver.alarm import Alarm
 from pdkv.driver.client import ControlClient
 from pdkv.parse import Address
 
 
 def wait(endpoint):
-    return select.select(list(endpoint.descriptors), [], [], 30)[0]
+    return endpoint.sockets.wait(0, 30_000)
 
 
 def take_turns(endpoint, receiver, until):
@@ -31,7 +31,11 @@ def take_turns(endpoint, receiver, until):
 @pytest.fixture
 def ends(keep):
     server, client = (keep(contextlib.closing(Endpoint([]))) for _ in range(2))
-    return server, client, f"127.0.0.1:{server.listen(Address('127.0.0.1', 0), None)}"
+    port = server.listen(Address("127.0.0.1", 0), None)
+    for endpoint in server, client:
+        alarm = keep(contextlib.closing(Alarm(endpoint.own_descriptors)))
+        endpoint.start(alarm.epoll.fileno())
+    return server, client, f"127.0.0.1:{port}"
 
 
 def test_more_frames_than_one_turn_reads_all_arrive(ends):
@@ -57,8 +61,7 @@ def test_a_reply_whose_sign_a_send_has_swallowed_is_still_read(ends):
         client.receive((), asking)
         server.reply(routes[0], number, DONE)
         server.flush()
-        assert wait(client)
-        time.sleep(0.005)  # a send looks at the signs only if the last look was a while ago
+        time.sleep(0.02)  # for the reply to come, unseen
         client.send(address, 0, Hello())
         client.flush()
         take_turns(client, asking, lambda number=number: number in replies)

@@ -132,9 +132,13 @@ def test_an_agent_whose_launch_has_failed_dies_and_no_pull_succeeds(
 ):
     prompt, decode = agents = pair(verify="all" if operator == DIGEST else "off")
     npu.streams[side].fail(operator, skip=wave)  # a wave is one operator here
-    result = decode.pull(prompt.put(), into=INTO).result()
-    assert not result.ok and result.loaded_tokens <= wave * WAVE
-    assert holds(decode.cache, "req", INTO, range(result.loaded_tokens))
+    pull = decode.pull(prompt.put(), into=INTO)
+    if side == DECODE:  # what it has written can no longer be zeroed
+        assert isinstance(pull.exception(), pdkv.AgentDeadError)
+    else:
+        result = pull.result()
+        assert not result.ok and result.loaded_tokens <= wave * WAVE
+        assert holds(decode.cache, "req", INTO, range(result.loaded_tokens))
     assert_died_of(agents[side], LAUNCH_FAILED)
     assert agents[1 - side].stats()["state"] != "dead"
 
@@ -143,8 +147,8 @@ def test_an_agent_whose_zeroing_has_failed_dies(npu, pair):
     prompt, decode = pair("direct")
     npu.streams[DECODE].fail(SCATTER)
     with inject(Fault("pull", Status.FEATURE_NOT_ENABLED, skip=1, landed=0.5)):
-        result = decode.pull(prompt.put(), into=INTO).result()
-    assert not result.ok
+        error = decode.pull(prompt.put(), into=INTO).exception()
+    assert isinstance(error, pdkv.AgentDeadError)
     assert_died_of(decode, LAUNCH_FAILED)
 
 
@@ -152,7 +156,8 @@ def test_an_agent_whose_zeroing_has_failed_dies(npu, pair):
 def test_an_agent_whose_stream_cannot_be_waited_for_dies(npu, pair, side):
     prompt, decode = agents = pair()
     npu.streams[side].wait_code = 507011
-    assert decode.pull(prompt.put(), into=INTO).result().loaded_tokens == 0
+    pull = decode.pull(prompt.put(), into=INTO)
+    assert pull.exception() if side == DECODE else pull.result().loaded_tokens == 0
     assert_died_of(agents[side], "507011")
 
 

@@ -112,13 +112,24 @@ class Destination:
                 size = groups[tiling.group].block_size
                 tokens = range(spoiled.start * size, spoiled.stop * size)
                 blanks += blank_rows(tiling, cuts, self.tables[tiling.group], tokens)
-        if blanks:
-            zero = runtime.jobs.start(Zero(blanks))
-            if not await runtime.finishes(zero, "zeroing blocks") or not zero.value.outcome.ok:
-                runtime.die(zero.value.outcome if zero.done else runtime.dead.value)
-                return False
+        if blanks and not (outcome := await self._zero(blanks)).ok:
+            runtime.die(outcome)
+            return False
         if self._pool is not None and (spare := self.blocks[progress.verified :]):
             await runtime.finishes(
                 runtime.jobs.start(FreeBlocks(self._pool, spare)), "freeing blocks"
             )
         return True
+
+    async def _zero(self, blanks: list[Selection]) -> Outcome:
+        """Only a lack of memory leaves the copier fit for another try."""
+        runtime, policy = self._runtime, self._runtime.policy
+        for attempt in range(policy.max_attempts):
+            if attempt:
+                await runtime.wait(seconds=min(policy.backoff * attempt, policy.max_backoff))
+            job = runtime.jobs.start(Zero(blanks))
+            if not await runtime.finishes(job, "zeroing blocks"):
+                return runtime.dead.value
+            if job.value.outcome.status is not Status.DEVICE_OUT_OF_MEMORY:
+                break
+        return job.value.outcome
