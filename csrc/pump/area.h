@@ -20,8 +20,11 @@ class Area {
   };
 
   Area(uint64_t bytes, uint64_t page)
-      : page_(std::max<uint64_t>(page, 1)), part_(bytes / kParts / page_ * page_) {}
+      : registered_(bytes),
+        page_(std::max<uint64_t>(page, 1)),
+        part_(bytes / kParts / page_ * page_) {}
 
+  uint64_t registered() const { return registered_; }  // which may be a few pages more
   uint64_t page() const { return page_; }
   uint64_t part() const { return part_; }
   uint64_t bytes() const { return kParts * part_; }
@@ -55,7 +58,7 @@ class Area {
   void give_back(uint64_t offset) { used_ -= lent_.extract(offset).mapped(); }
 
  private:
-  uint64_t page_, part_, used_ = 0;
+  uint64_t registered_, page_, part_, used_ = 0;
   std::map<uint64_t, uint64_t> lent_;  // the bytes at each offset
 };
 

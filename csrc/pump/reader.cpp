@@ -1,5 +1,7 @@
 #include "pump/reader.h"
 
+#include <numeric>
+
 namespace pdkv {
 namespace {
 
@@ -30,6 +32,17 @@ Outcome refusal_of(const Outcome& said) {
     if (said.code == code) return said;
   }
   return {kInvalid, said.message};
+}
+
+// The library spends time on each unit that a call lists, so they are made as large as the read and
+// both areas allow. A full range is then one unit.
+void coarsen(Read& read, uint64_t area_bytes) {
+  while ((read.there | read.here | read.units) % 2 == 0 && area_bytes % (2 * read.unit) == 0) {
+    read.there /= 2;
+    read.here /= 2;
+    read.units /= 2;
+    read.unit *= 2;
+  }
 }
 
 uint64_t in_microseconds(Seconds seconds) { return static_cast<uint64_t>(seconds * 1e6); }
@@ -260,6 +273,7 @@ std::optional<Read> ReaderPump::take_read(Seconds now) {
     read.there = (range.offset + piece->begin - piece->range) / read.unit;
     read.here = piece->here.offset / read.unit;
     read.units = (piece->lead + piece->end - piece->begin + read.unit - 1) / read.unit;
+    coarsen(read, std::gcd(area_.registered(), link.terms.staging_bytes));
     return read;
   }
   enter(call, choice->wave, first.bytes, now);

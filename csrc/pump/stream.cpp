@@ -66,8 +66,6 @@ uint64_t Stream::range_end(uint64_t begin, uint64_t most) const {
   if (most >= bytes() - begin) return bytes();
   const size_t cut = cut_at(begin + most);
   const uint64_t into = begin + most - starts_[cut];
-  // To split a cut costs a device one more operator, which a few more bytes do not repay.
-  if (starts_[cut] > begin && into <= most / 8) return starts_[cut];
   const uint64_t step = grain_ * row_bytes(cut);
   const uint64_t end = starts_[cut] + into / step * step;
   return end > begin ? end : std::min(begin + step, starts_[cut + 1]);

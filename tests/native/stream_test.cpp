@@ -45,8 +45,7 @@ void ranges_end_at_boundaries_and_add_up_to_the_stream() {
       const uint64_t shortest = *boundaries.upper_bound(begin);
       const uint64_t longest = std::max(shortest, *--boundaries.upper_bound(begin + most));
       CHECK(shortest - begin <= stream->least_range());
-      CHECK(boundaries.contains(end) && shortest <= end && end <= longest);
-      CHECK(longest - end <= most / 8);
+      CHECK(end == longest);
       CHECK(!copier.copy({stream, begin, end, begin, /*gather=*/true}));
       begin = end;
     }
