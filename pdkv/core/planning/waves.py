@@ -123,7 +123,9 @@ class Planner(Struct):
             return _PLAINLY_DIRECT
         if source.widest > source.block_limit or self._is_crowded(source, room):
             return _PLAINLY_DIRECT
-        stop = self._stop(supply, _MUST_STAGE, start, stop, follows=False)
+        # The way that is not in use still has small waves, on which a round trip would weigh more.
+        ways = _MUST_STAGE, _PLAINLY_DIRECT
+        stop = max(self._stop(supply, way, start, stop, follows=False) for way in ways)
         return _Way(staged=self._staging_pays(source, model, start, stop), chosen=True)
 
     def _stop(self, supply: Supply, way: _Way, start: int, stop: int, *, follows: bool) -> int:

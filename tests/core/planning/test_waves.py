@@ -23,7 +23,7 @@ WORKLOADS = {
 }
 
 
-def waves(workload, path, probe, copy_cost=DEVICE_COPY, *, scattered=True):
+def waves(workload, path, probe, copy_cost=DEVICE_COPY, *, scattered=True, direct_wave=0):
     shape, count = WORKLOADS[workload]
     layout = pdkv.KVCache.allocate(num_blocks=1, **shape)._layout
     rank = RankInfo("", "", 1, layout, "default", AREA.nbytes, AREA.page_bytes)
@@ -31,6 +31,7 @@ def waves(workload, path, probe, copy_cost=DEVICE_COPY, *, scattered=True):
     src = random.Random(0).sample(range(4 * count), count) if scattered else list(range(count))
     model = link_model(probe)
     model.staged.measured = True
+    model.direct.nbytes = direct_wave or model.direct.nbytes
     ends = [src], [list(range(count))], Steps(layout.cache_groups, count * layout.block_size, 0)
     planner = plan.Planner(layout, AREA, copy_cost, sources, {1: model}, *ends)
     start, made = 0, []
@@ -109,6 +110,13 @@ def test_dear_reads_are_staged_in_large_pieces_unless_the_blocks_are_neighbours(
     assert sizes == [32 << 20] * 8
     for wave in waves("llama8b", "auto", dear, scattered=False):
         assert [(type(read), read.reads) for read in wave.reads] == [(plan.DirectRead, 64)]
+
+
+def test_a_link_that_has_only_read_directly_prices_staging_at_the_size_of_those_waves():
+    fast = Probe(((32 << 10, 0.25e-6), (2 << 20, 0.0)), 165e9)
+    for direct_wave, way in ((64 << 20, plan.DirectRead), (256 << 20, plan.StagedRead)):
+        first, *_ = waves("llama8b", "auto", fast, direct_wave=direct_wave)
+        assert isinstance(first.reads[0], way)
 
 
 def choices(model, count, *, staged_overrun, nbytes=256 << 20):
