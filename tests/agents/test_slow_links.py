@@ -16,7 +16,7 @@ from pdkv.sim import Fault, inject
 from tests.chaos.network import Namespaces
 from tests.engines import eventually
 from tests.remote import Remote
-from tests.sides import INTO, PATIENCE, Decode, Prompt, health
+from tests.sides import ELSEWHERE, INTO, PATIENCE, Decode, Prompt, health
 
 
 def test_eight_peers_link_at_the_first_try_though_each_takes_half_a_second(keep, decode):
@@ -44,6 +44,23 @@ def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt):
             pulls.append(decode.pull(ticket, into=INTO))
             eventually(lambda decode=decode: decode.library().link_calls)
         assert all(pull.result().ok and not pull.result().attempts for pull in pulls)
+
+
+@pytest.mark.parametrize("linked", [False, True], ids=["linking", "their first reads"])
+def test_a_first_read_that_waits_behind_peers_with_no_fabric_is_not_stuck(keep, prompt, linked):
+    policy = {"call_timeout": 0.5, "link_timeout": PATIENCE, "pull_timeout": PATIENCE}
+    decode, cut_off = keep(Decode(policy=policy)), [keep(Prompt()) for _ in range(5)]
+    decode.link([each.address for each in [prompt, *cut_off[: 5 * linked]]])
+    # Together they hold the library's one table buffer for eight call timeouts.
+    with inject(*(Fault("table", peer=each.cluster, delay=0.8, times=1) for each in cut_off)):
+        pulls = [
+            decode.pull(each.put("r", [0], 4), into=[block])
+            for each, block in zip(cut_off, ELSEWHERE, strict=False)
+        ]
+        time.sleep(0.3)
+        assert decode.pull(prompt.put(), into=INTO).result().ok
+        assert all(pull.result().ok for pull in pulls)
+    assert decode.stats()["state"] == "ready"
 
 
 def test_a_link_outlives_the_pull_that_asked_for_it(keep, prompt):

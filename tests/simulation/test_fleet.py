@@ -17,7 +17,6 @@ from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
-from pdkv.core.links.pumping import Pumping
 from pdkv.core.links.queue import LinkQueue
 from pdkv.core.node import Node
 from pdkv.core.planning.steps import Steps
@@ -67,8 +66,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
 BUGS = {
     "a wave counts before it is confirmed": (
-        Transfer._move, "if confirming and not mover.overlaps:",
-        "self._progress = self._progress.verify(wave.stop)\n        if False:", "no wrong byte",
+        Transfer._confirm, "await lease.confirm(ranks, last)", "OK", "no wrong byte",
     ),
     "a timed-out read ends before its link is torn down": (
         Link._after_failed_read, "self.unsettled = True", "return True", "no late write",
@@ -97,7 +95,7 @@ BUGS = {
         Destination.clean_up, "progress.spoiled(tiling.group)", "None", "not zeroed",
     ),
     "a rank that has died is not asked to confirm": (
-        Lease.confirm, "rank.address != address", "False", "no wrong byte",
+        Lease.confirm, "rank.address != ticket.address", "False", "no wrong byte",
     ),
     "an offer that nobody comes for never expires": (
         Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
@@ -140,7 +138,7 @@ BUGS = {
         Mismatches.current, " if until > now", "", "a mismatch is forgotten",
     ),
     "a pull has no deadline": (
-        Transfer.run, "watch(self._time_out)", "watch(lambda: None)", "no hang",
+        Transfer._ring, "self._time_out()", "pass", "no hang",
     ),
 }  # fmt: skip
 CROWDED_BUGS = {
@@ -149,9 +147,6 @@ CROWDED_BUGS = {
     ),
     "a failed gather does not end its agent": (
         Rank.check_pump, "self._runtime.die(copier_fault(why))", "pass", "a failed copy",
-    ),
-    "a failed scatter does not end its agent": (
-        Pumping.take_ends, "self._runtime.die(copier_fault(why))", "pass", "a failed copy",
     ),
 }  # fmt: skip
 VERIFY_BUGS = {

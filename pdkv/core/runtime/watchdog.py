@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from pdkv.core.runtime.effects import LinkClusters
 from pdkv.core.runtime.runtime import STUCK_CALLS, Runtime
 from pdkv.status import Outcome, Status
 
@@ -20,8 +21,29 @@ class Watchdog:
         """Wait for one call timeout, and look."""
         await self._runtime.wait(seconds=self._runtime.policy.call_timeout)
         running = {(work.number, work.copy): work for work in self._pump.running()}
-        self._looks = {key: self._looks.get(key, 0) + 1 for key in running}
-        return [work for key, work in running.items() if self._looks[key] > STUCK_CALLS]
+        reads = [work for work in running.values() if not work.copy]
+        oldest = min(reads, key=lambda work: work.number, default=None)
+        looks = {}
+        for key, work in running.items():
+            excused = oldest and not work.copy and self._may_be_waiting(work, oldest)
+            looks[key] = self._looks.get(key, 0) + (0 if excused else 1)
+        self._looks = looks
+        return [work for key, work in running.items() if looks[key] > STUCK_CALLS]
+
+    def _may_be_waiting(self, read: "_native.Work", oldest: "_native.Work") -> bool:
+        """The library has one buffer for its peers' tables, which a link's first read needs.
+
+        An earlier link call or read holds it until that times out, if its peer's fabric is down.
+        """
+        runtime = self._runtime
+        if runtime.dead.done:
+            return False
+        if read.link != oldest.link:
+            return True
+        return any(
+            isinstance(job, LinkClusters) and read.seconds < runtime.now - started < job.timeout
+            for job, started, _ in runtime.jobs.running.values()
+        )
 
 
 def copier_fault(why: str) -> Outcome:
