@@ -240,6 +240,7 @@ class Device:
                     self.memory[mine[0], dst[0], 0, 0] ^= 1 << self.world.random.randrange(63)
 
         require(all(each.source is plans[0].source for each in plans), "no wrong byte", "a merge")
+        self.world.on_read(cluster)
         self.world.seen["merged"] += len(plans) > 1
         pairs = sorted(pair for each in plans for pair in zip(each.src, each.dst, strict=True))
         half = len(pairs) // 2

@@ -20,6 +20,7 @@ _TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
 # areas, those whose decode engines verify, those in which offers also grow, and those whose caches
 # have a window and a state too.
 CROWDED, VERIFYING, GROWING, HYBRID = range(20, 40), range(40, 60), range(60, 100), range(80, 100)
+DYING = range(16, 20)  # and those in which ranks often crash just as they are read
 _BURST = 8  # requests, on average
 
 
@@ -30,6 +31,7 @@ class Fleet:
         world.engine = ("hixl", "hixl_cs")[seed // 4 % 2] if world.hixl else "default"
         world.hybrid, self._grows = seed % 100 in HYBRID, seed % 100 in GROWING
         world.crowded = seed % 100 in CROWDED
+        world.on_read = self._crash_now_and_then if seed % 100 in DYING else lambda _: None
         choose = world.random.choice
         policy = pdkv.Policy(
             call_timeout=choose((0.2, 0.5)),
@@ -95,6 +97,12 @@ class Fleet:
                 world.after(wait, decode.pull, request, ticket)
             else:
                 world.after(wait, holder.step, holder.node.holds.drop, ticket)
+
+    def _crash_now_and_then(self, cluster):
+        if self._stormy and self.world.chance(0.02):
+            for engine, process in self._members():
+                if process is self.world.devices[cluster].process:
+                    self.world.after(0, engine.restart, process)
 
     def _trouble(self):
         if not self._stormy:

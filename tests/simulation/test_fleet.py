@@ -10,6 +10,7 @@ import pytest
 from pdkv.core.decode.destination import Destination
 from pdkv.core.decode.holds import Holds
 from pdkv.core.decode.lease import Lease
+from pdkv.core.decode.mover import Mover
 from pdkv.core.decode.transfer import Transfer
 from pdkv.core.decode.verify import Check
 from pdkv.core.drain import DrainSwitch
@@ -23,7 +24,15 @@ from pdkv.core.planning.steps import Steps
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from tests import ROOT
-from tests.simulation.fleet import CROWDED, GROWING, HYBRID, VERIFYING, first_violation, simulate
+from tests.simulation.fleet import (
+    CROWDED,
+    DYING,
+    GROWING,
+    HYBRID,
+    VERIFYING,
+    first_violation,
+    simulate,
+)
 
 
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
@@ -40,6 +49,10 @@ def test_bursts_through_small_staging_areas_keep_them():
     kinds = ["a wave's later range", "a range's later piece", "taken back for another", "pinned"]
     kinds += ["served twice", ("copy", "ENOMEM"), ("copy", "EIO")]
     assert [kind for kind in kinds if not seen[kind]] == []
+
+
+def test_ranks_that_crash_as_they_are_read_keep_them():
+    assert all(simulate(seed).pulls for seed in DYING[:2])
 
 
 def test_engines_that_verify_keep_them_over_a_library_that_lies():
@@ -89,13 +102,11 @@ BUGS = {
         "part.number); part is next(iter(self.in_pump)) or part.finish(None)", "no late write",
     ),
     "a wave counts although the one before it does not": (
-        Transfer._confirm, " or landed[0].start != self._progress.verified", "", "no wrong byte",
+        Mover.take_landed, "return landed",
+        "return landed + [x for x in flights if not (x.open or x.failed)]", "no wrong byte",
     ),
     "blocks that do not count are not zeroed": (
         Destination.clean_up, "progress.spoiled(tiling.group)", "None", "not zeroed",
-    ),
-    "a rank that has died is not asked to confirm": (
-        Lease.confirm, "rank.address != ticket.address", "False", "no wrong byte",
     ),
     "an offer that nobody comes for never expires": (
         Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
@@ -139,6 +150,11 @@ BUGS = {
     ),
     "a pull has no deadline": (
         Transfer._ring, "self._time_out()", "pass", "no hang",
+    ),
+}  # fmt: skip
+DYING_BUGS = {
+    "a rank that has died is not asked to confirm": (
+        Lease.confirm, "rank.address != ticket.address", "False", "no wrong byte",
     ),
 }  # fmt: skip
 CROWDED_BUGS = {
@@ -196,6 +212,7 @@ HYBRID_BUGS = {
 }  # fmt: skip
 SEEDS_OF = [
     (BUGS, range(40)),
+    (DYING_BUGS, DYING),
     (CROWDED_BUGS, CROWDED),
     (VERIFY_BUGS, VERIFYING),
     (GROWING_BUGS, GROWING),
