@@ -5,6 +5,7 @@ import os
 import random
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -107,7 +108,8 @@ def run(model: str | None, prompt: str | None) -> None:
         stack.enter_context(out.listening())
         wave = max(2, -(-engines.blocks // _WAVES))  # a wave of one block could not shrink
         policy = pdkv.Policy(wave_blocks=wave, max_attempts=3)
-        decode = pdkv.DecodeAgent(engines.cache, policy=policy, path="direct", **LOOPBACK)
+        path = "direct" if model is None else "staged"  # a model's cache is torch's, as on an NPU
+        decode = pdkv.DecodeAgent(engines.cache, policy=policy, path=path, **LOOPBACK)
         stack.enter_context(decode)
         for number, scenario in enumerate(_SCENARIOS, start=1):
             skip = -(-engines.blocks // wave) // 2 if scenario.halfway else 0
@@ -142,12 +144,13 @@ def _pull(
             tensor[...] = 0  # so that no scenario passes on the bytes of the one before
     dst = random.Random(number).sample(range(engines.cache.num_blocks), engines.blocks)
     out.say(f"pulling blocks {_some(src)} into {_some(dst)}")
-    waves = sum(decode.stats()["waves"].values())
+    before = Counter(decode.stats()["waves"])
     with pdkv.sim.inject(*faults):
         result = decode.pull(ticket, into=dst).result()
     if result.status not in [fault.status for fault in faults if fault.times is None]:
         result.raise_for_status()
-    waves = sum(decode.stats()["waves"].values()) - waves
+    moved = Counter(decode.stats()["waves"]) - before
+    waves = " and ".join(f"{count} {path}" for path, count in moved.items()) or "0"
     loaded, total = result.loaded_tokens, result.recompute.stop
     bar = ("#" * (_WAVES * 4 * loaded // total)).ljust(_WAVES * 4, ".")
     rest = f"recompute {result.recompute}" if result.recompute else "nothing to recompute"

@@ -52,7 +52,9 @@ def test_it_leaves_no_process_behind(ending):
 
 @pytest.mark.timeout(600)
 def test_a_real_model_answers_the_users_prompt_through_every_fault():
-    story = run(*PDKV, "demo", "--model", SMOLLM, "--prompt", "What is the capital of France?")
+    asked = "--model", SMOLLM, "--prompt", "What is the capital of France?"
+    story = run(*PDKV, "demo", *asked, env={"PDKV_SIM_COPIER": "torch"})
+    assert story.count(" staged wave(s)") == 4 and "direct" not in story
     assert re.findall(r"\w+ -> \w+", story) == DECISIONS
     assert story.count("Paris") >= 4
     assert story.count("all 32 greedy tokens equal those of one process alone") == 4

@@ -118,8 +118,8 @@ struct Pair {
     while (const auto read =
                reader->with([](ReaderPump& half, Seconds now) { return half.take_read(now); })) {
       reader->pass_on_news();
-      std::memcpy(&here.staging[read->here * kPage], &there.staging[read->there * kPage],
-                  read->units * kPage);
+      std::memcpy(&here.staging[read->here * read->unit], &there.staging[read->there * read->unit],
+                  read->units * read->unit);
       reader->with([&](ReaderPump& half, Seconds now) {
         half.finish_read(read->call, {}, /*unsettled=*/false, now);
       });

@@ -1,11 +1,15 @@
 """A real prompt engine and a real decode engine behind vllm-router."""
 
 import contextlib
+import json
 import random
+import subprocess
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pdkv
 from scripts import vllm_servers as servers
 from tests import ROOT
 
@@ -48,7 +52,10 @@ def texts(answer):
 class Pair:
     """An engine that is replaced comes back on the same HTTP port and the same control port."""
 
-    def __init__(self, model, logs, *, routed=True):
+    def __init__(self, model, logs, *, routed=True, environment=None):
+        self._environment = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)} | (
+            environment or {}
+        )
         self.model, self._logs, self._routed = model, logs, routed
         self.prompt = self.decode = self.router = None
         self._ports = {side: servers.free_port() for side in ("prompt", "decode")}
@@ -73,7 +80,7 @@ class Pair:
                     *("--worker-extension-cls", "tests.vllm.fault_switch.FaultSwitch"),
                     *command_line.split(),
                 ],
-                environment={"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)},
+                environment=self._environment,
                 kv_connector_extra_config=SETTINGS | {"listen": self.control_address(side)},
             )
         self.prompt = self._running["prompt"].wait_until_ready()
@@ -147,6 +154,13 @@ class Pair:
         finally:
             self._call_workers("stop_faults")
         assert self.faults_fired(), f"{rules} struck nothing"
+
+    def decode_stats(self):
+        """As `pdkv status` gives them, once a heartbeat has brought them from the workers."""
+        time.sleep(2 * pdkv.Policy().heartbeat)
+        command = [sys.executable, "-m", "pdkv", "status", "--json", "--timeout", "60s"]
+        status = json.loads(subprocess.check_output([*command, self.control_address("decode")]))
+        return status["engines"][0]["stats"]
 
     def faults_fired(self):
         return sum(map(int, self._call_workers("faults_fired")))
