@@ -177,7 +177,9 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a daemon thread may rightly hold a link at exit
   bind_driver(m);
   bind_memory(m);
-  bind_pump(m);
+  bind_copiers(m);
+  bind_sockets(m);
+  bind_halves(m);
   bind_plans(m);
   bind_transports(m);
 }

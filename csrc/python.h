@@ -58,6 +58,8 @@ T unwrap(Result<T> result) {
   return std::move(std::get<T>(result));
 }
 
-void bind_pump(nb::module_& m);
+void bind_copiers(nb::module_& m);
+void bind_sockets(nb::module_& m);
+void bind_halves(nb::module_& m);
 
 }  // namespace pdkv

@@ -1,42 +1,13 @@
-// The pump's part of pdkv._native. pdkv/_native.pyi documents the calls.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include "pump/device_copier.h"
+// The pump's two halves in pdkv._native. pdkv/_native.pyi documents the calls.
+#include "pump/handles.h"
 #include "pump/rank.h"
 #include "pump/reader.h"
 #include "pump/running.h"
-#include "python.h"
 
 using namespace nanobind::literals;
 
 namespace pdkv {
 namespace {
-
-using PlaceFields = std::tuple<u64, u64, u64, u64, u64, u64, u64, u64, u64>;
-using MemoryFields = std::tuple<u64, u64, nb::capsule, std::optional<nb::capsule>>;
-
-// These are shared with threads that never take the GIL, so Python holds them through a pointer.
-struct CopierHandle {
-  std::shared_ptr<CacheCopier> copier;
-  std::shared_ptr<CopyThread> thread{};
-
-  template <class Work>
-  auto run(Work work) const {
-    const auto [own, where] = *this;
-    if (!own) raise(CopyThread::closed());
-    const auto task = [work = std::move(work), kept = own] { return work(*kept); };
-    WithoutGil released;
-    return where ? where->call(task) : task();
-  }
-};
-
-struct SocketsHandle {
-  std::shared_ptr<Sockets> sockets;
-};
 
 template <class Half>
 struct Driven {
@@ -56,163 +27,10 @@ struct Stepped {
   auto with(auto change) { return change(half, now); }
 };
 
-CacheMap cache_of(const std::vector<PlaceFields>& fields) {
-  CacheMap cache;
-  for (const PlaceFields& each : fields) cache.push_back(std::make_from_tuple<TensorPlace>(each));
-  return cache;
-}
-
-Selection selection_of(nb::handle given) {
-  Selection selection;
-  for (const nb::handle cut : given.attr("cuts")) {
-    const auto field = [&](Py_ssize_t at) {
-      return nb::cast<uint32_t>(nb::handle(PyTuple_GetItem(cut.ptr(), at)));
-    };
-    selection.cuts.push_back({field(0), field(1), field(2)});
-  }
-  selection.blocks = nb::cast<Words>(given.attr("blocks"));
-  selection.first = nb::cast<u64>(given.attr("first"));
-  selection.count = nb::cast<u64>(given.attr("count"));
-  selection.piece = nb::cast<u64>(given.attr("piece"));
-  return selection;
-}
-
-nb::bytes bytes_of(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
-std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 // A peer may send any bytes as a message.
 nb::object text_of(const std::string& bytes) {
   const auto size = static_cast<Py_ssize_t>(bytes.size());
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), size, "replace"));
-}
-
-nb::list frames_of(const std::vector<Frame>& frames) {
-  nb::list found;
-  for (const Frame& each : frames) {
-    found.append(nb::make_tuple(bytes_of(each.peer), bytes_of(each.bytes)));
-  }
-  return found;
-}
-
-CopierHandle device_copier(const char* path, const std::vector<PlaceFields>& cache,
-                           const std::vector<MemoryFields>& allocations,
-                           const MemoryFields& staging, const MemoryFields& zeroes,
-                           const MemoryFields& piece, const MemoryFields& scratch,
-                           nb::capsule scratch_longs, nb::capsule index, nb::capsule host_index,
-                           Pair host_numbers, Pair stream_wait, u64 window) {
-  Torch torch = unwrap(Torch::in(path));
-  const auto memory = [&](const MemoryFields& fields) {
-    const auto& [address, size, bytes, words] = fields;
-    return DeviceMemory{address, size, torch.adopt(bytes.data()),
-                        words ? torch.adopt(words->data()) : nullptr};
-  };
-  DeviceBuffers buffers{{},
-                        memory(staging),
-                        memory(zeroes),
-                        memory(piece),
-                        memory(scratch),
-                        torch.adopt(scratch_longs.data()),
-                        torch.adopt(index.data()),
-                        torch.adopt(host_index.data()),
-                        {reinterpret_cast<int64_t*>(host_numbers.first), host_numbers.second}};
-  for (const MemoryFields& each : allocations) buffers.allocations.push_back(memory(each));
-  const auto wait = [function = reinterpret_cast<int (*)(void*)>(stream_wait.first),
-                     stream = pointer(stream_wait.second)]() -> Failure {
-    const int code = function ? function(stream) : 0;
-    if (code == 0) return {};
-    return Error{EIO, "waiting for the stream failed with code " + std::to_string(code)};
-  };
-  return {std::make_shared<DeviceCopier>(cache_of(cache), torch, std::move(buffers), wait, window)};
-}
-
-void bind_copiers(nb::module_& m) {
-  nb::class_<CopierHandle>(m, "Copier")
-      .def(
-          "copy",
-          [](const CopierHandle& self, nb::handle given, u64 offset, bool gather) {
-            check(self.run([=, selection = selection_of(given)](CacheCopier& copier) {
-              return copier.copy_all(selection, offset, gather);
-            }));
-          },
-          "selection"_a, "offset"_a, nb::kw_only(), "gather"_a)
-      .def("zero",
-           [](const CopierHandle& self, nb::iterable given) {
-             std::vector<Selection> selections;
-             for (const nb::handle each : given) selections.push_back(selection_of(each));
-             check(self.run([=](CacheCopier& copier) { return copier.zero(selections); }));
-           })
-      .def("digest",
-           [](const CopierHandle& self, nb::handle given) {
-             const Words numbers =
-                 unwrap(self.run([selection = selection_of(given)](CacheCopier& copier) {
-                   return copier.digest(selection);
-                 }));
-             return nb::bytes(numbers.data(), numbers.size() * sizeof(u64));
-           })
-      .def("use_thread", [](CopierHandle& self) { self.thread = std::make_shared<CopyThread>(); })
-      .def("serve",
-           [](const CopierHandle& self) {
-             without_gil([thread = self.thread] { thread->serve(); });
-           })
-      .def("close", [](CopierHandle& self) {
-        if (self.thread) self.thread->close();
-        self.copier.reset();
-      });
-  m.def("host_copier", [](const std::vector<PlaceFields>& cache, u64 staging, u64 staging_bytes) {
-    return CopierHandle{std::make_shared<HostCopier>(cache_of(cache), staging, staging_bytes)};
-  });
-  m.def("digest_piece_bytes", [](const std::vector<PlaceFields>& cache) {
-    return CacheCopier::piece_bytes(cache_of(cache));
-  });
-  m.def("device_copier", device_copier, nb::kw_only(), "path"_a, "cache"_a, "allocations"_a,
-        "staging"_a, "zeroes"_a, "piece"_a, "scratch"_a, "scratch_longs"_a, "index"_a,
-        "host_index"_a, "host_numbers"_a, "stream_wait"_a, "window"_a);
-}
-
-void bind_sockets(nb::module_& m) {
-  using Self = const SocketsHandle&;
-  using Router = std::pair<u64, int>;
-  nb::class_<SocketsHandle>(m, "Sockets")
-      .def(nb::new_([](const char* path, Router server, Router client, int epoll) {
-        return SocketsHandle{
-            unwrap(Sockets::open(unwrap(ZeroMQ::in(path)), {pointer(server.first), server.second},
-                                 {pointer(client.first), client.second}, epoll))};
-      }))
-      .def_prop_ro("bell", [](Self self) { return self.sockets->bell(); })
-      .def("dial",
-           [](Self self, const std::string& address, const std::string& name,
-              const std::vector<std::pair<int, nb::bytes>>& given) {
-             std::vector<std::pair<int, std::string>> options;
-             for (const auto& [option, value] : given)
-               options.emplace_back(option, string_of(value));
-             check(self.sockets->dial(address, name, options));
-           })
-      .def("hang_up",
-           [](Self self, const std::string& address) { check(self.sockets->hang_up(address)); })
-      .def("request",
-           [](Self self, std::string address, const nb::bytes& frame) {
-             check(self.sockets->send(Sockets::kClient, {std::move(address), string_of(frame)}));
-           })
-      .def("reply",
-           [](Self self, const nb::bytes& sender, const nb::bytes& frame) {
-             check(self.sockets->send(Sockets::kServer, {string_of(sender), string_of(frame)}));
-           })
-      .def("requests",
-           [](Self self, bool unchecked) {
-             return frames_of(self.sockets->receive(Sockets::kServer, unchecked));
-           })
-      .def("replies",
-           [](Self self, bool unchecked) {
-             return frames_of(self.sockets->receive(Sockets::kClient, unchecked));
-           })
-      .def("wait",
-           [](Self self, int awake, int longest) {
-             WithoutGil released;
-             return self.sockets->wait(std::chrono::microseconds(awake),
-                                       std::chrono::milliseconds(longest));
-           })
-      .def("close", [](Self self) { self.sockets->close(); });
 }
 
 template <class Pump>
@@ -351,6 +169,8 @@ void bind_stepped(nb::class_<Stepped<Half>>& type) {
       });
 }
 
+}  // namespace
+
 void bind_halves(nb::module_& m) {
   nb::class_<Read>(m, "Read")
       .def_ro("call", &Read::call)
@@ -436,14 +256,6 @@ void bind_halves(nb::module_& m) {
            [](SteppedReader& self, u64 call, int64_t code, nb::bytes message, bool unsettled) {
              self.half.finish_read(call, {code, string_of(message)}, unsettled, self.now);
            });
-}
-
-}  // namespace
-
-void bind_pump(nb::module_& m) {
-  bind_copiers(m);
-  bind_sockets(m);
-  bind_halves(m);
 }
 
 }  // namespace pdkv
