@@ -1,5 +1,6 @@
 #include "pump/device_copier.h"
 
+#include <array>
 #include <bit>
 #include <cstring>
 #include <map>
@@ -312,6 +313,21 @@ void DeviceCopier::wait() {
   } else if (!failure_) {
     failure_ = launching;
   }
+  // A lack of memory is the one failure that leaves a device at work.
+  if (failure_ && failure_->code == Torch::kUnexplained) {
+    failure_->code = still_computes() ? ENOMEM : EIO;
+  }
+}
+
+// Whether two numbers go up to the device and their product comes back.
+bool DeviceCopier::still_computes() {
+  void *here = buffers_.host_index.get(), *there = buffers_.index.get();
+  std::ranges::copy(std::array<int64_t, 3>{3, 5, 0}, buffers_.host_numbers.begin());
+  torch_.copy({there, 0, 2}, {here, 0, 2});
+  torch_.multiply({there, 0, 1}, {there, 1, 1});
+  torch_.copy({here, 2, 1}, {there, 0, 1});
+  const Failure launching = torch_.take_failure(), waiting = wait_();
+  return !launching && !waiting && buffers_.host_numbers[2] == 3 * 5;
 }
 
 // After a launch has failed, torch_npu may drop every later operator and say nothing. So no later

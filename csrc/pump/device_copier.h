@@ -83,6 +83,7 @@ class DeviceCopier : public CacheCopier {
   View add_index(std::span<const int64_t> numbers);
   void launch();
   void wait();
+  bool still_computes();
   Failure finish();
 
   Torch torch_;

@@ -95,7 +95,8 @@ void Torch::check(int32_t code, const char* doing) {
   const char* said = last_message_ ? last_message_() : nullptr;
   const std::string why = said ? said : "torch has logged the cause";
   const bool no_memory = why.find("out of memory") != std::string::npos;
-  failure_ = Error{no_memory ? ENOMEM : EIO, std::string(doing) + " failed: " + why};
+  const int kind = !said ? kUnexplained : no_memory ? ENOMEM : EIO;
+  failure_ = Error{kind, std::string(doing) + " failed: " + why};
 }
 
 }  // namespace pdkv

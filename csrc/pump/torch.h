@@ -23,6 +23,9 @@ class Torch {
   // Owns one reference to a tensor.
   using Tensor = std::shared_ptr<void>;
 
+  // The code of a failure whose cause torch does not tell, as before 2.13.
+  static constexpr int kUnexplained = ENODATA;
+
   // Finds the functions in a shared object that is already loaded, or in those that it links.
   static Result<Torch> in(const char* path);
 

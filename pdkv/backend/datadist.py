@@ -170,6 +170,7 @@ class DataDist:
 
     def _finalize(self) -> None:
         type(self._instance).finalize(self._instance)
+        self.staging = None  # so that an agent that sleeps gives its memory back
 
 
 def _milliseconds(seconds: float, least: int = 1) -> int:

@@ -1,7 +1,7 @@
 """Bounds on what peers and callers can make an agent hold. All are well above real use."""
 
 CLUSTERS_PER_CALL = 16  # LLM-DataDist's documented limit, which it does not enforce
-BLOCKS_PER_CALL = 60_000  # in one job; the backend cuts that into calls that every release takes
+BLOCKS_PER_CALL = 60_000  # in one direct read; the backend cuts it into calls that fit any release
 OFFERS = 65_536
 PULLS = 65_536
 HOLDS = 65_536

@@ -4,6 +4,7 @@ import gc
 import json
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +13,11 @@ import pytest
 
 import pdkv
 from pdkv import Status
+from pdkv.cache.memory import allocate_bytes
 from pdkv.core.planning.cost import Pace
 from pdkv.core.prompt.desk import Desk
+from pdkv.pump.copier import Copier
+from pdkv.pump.places import host_copier
 from pdkv.sim import Fault, inject, instances
 from tests import ROOT
 from tests.engines import eventually, make_cache
@@ -86,6 +90,44 @@ def test_a_closed_agent_lets_go_of_its_cache(kind):
     agent.close()
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("kind", [pdkv.PromptAgent, pdkv.DecodeAgent])
+def test_an_agent_that_sleeps_lets_go_of_its_staging_area(keep, monkeypatch, kind):
+    def allocate(*arguments, **options):
+        areas.append(weakref.ref(area := allocate_bytes(*arguments, **options)))
+        return area
+
+    areas = []
+    monkeypatch.setattr("pdkv.driver.executor.allocate_bytes", allocate)
+    agent = keep(kind(make_cache()))
+    gc.disable()
+    try:
+        agent.sleep()
+        assert areas[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_a_copy_that_never_returns_ends_the_pulls_of_every_link(keep, monkeypatch):
+    def stuck(self, cache, staging, _, started):
+        self.native = host_copier(cache, staging)
+        self.native.use_thread()
+        started.set_result(None)
+        over.wait()
+        self.native.serve()
+
+    prompts, over = [keep(Prompt()) for _ in range(2)], threading.Event()
+    monkeypatch.setattr(Copier, "_run", stuck)
+    decode = keep(Decode(path="staged", policy={"call_timeout": 0.5, "pull_timeout": PATIENCE}))
+    try:
+        pulls = [
+            decode.pull(prompt.put(), into=into)
+            for prompt, into in zip(prompts, (INTO, ELSEWHERE), strict=True)
+        ]
+        assert all(isinstance(pull.exception(), pdkv.AgentDeadError) for pull in pulls)
+    finally:
+        over.set()
 
 
 def test_a_program_that_forgets_to_close_still_exits():

@@ -115,10 +115,12 @@ void only_a_lack_of_memory_may_be_tried_again(const char* message, int code) {
   for (int round = 0; round < 100; ++round) {
     Device each({4, 60, 8, 2, 6}, dice, dice.among({256, kWholeWindow}));
     const uint64_t before = fake_torch::launches;
+    fake_torch::drops_after_failure = false;
     CHECK(!each.gather(each.device));
     const uint64_t launches = fake_torch::launches - before;
     fake_torch::failing_launch = fake_torch::launches + dice.between(1, launches);
     fake_torch::failure = message;
+    fake_torch::drops_after_failure = code == EIO;
     CHECK(each.gather(each.device).value().code == code);
     CHECK(fake_torch::stream.empty());
     std::ranges::fill(each.staging, std::byte{0xEE});
@@ -140,4 +142,6 @@ int main() {
   RUN(equals_the_hosts_copier(/*window=*/64));
   RUN(only_a_lack_of_memory_may_be_tried_again("NPU out of memory", ENOMEM));
   RUN(only_a_lack_of_memory_may_be_tried_again("the launch failed", EIO));
+  RUN(only_a_lack_of_memory_may_be_tried_again(/*message=*/nullptr, ENOMEM));
+  RUN(only_a_lack_of_memory_may_be_tried_again(/*message=*/nullptr, EIO));
 }

@@ -46,7 +46,8 @@ inline std::set<void*> handles;
 inline std::vector<Operator> stream;
 inline uint64_t launches = 0, largest_indexed = 0;
 inline uint64_t failing_launch = 0;  // counted from 1
-inline const char* failure = "";
+inline const char* failure = "";     // null, as before torch 2.13, if it does not say
+inline bool drops_after_failure = false;
 
 inline void* handle_for(Tensor tensor) { return *handles.insert(new Tensor(tensor)).first; }
 
@@ -132,7 +133,7 @@ int32_t torch_call_dispatcher(const char* name, const char*, uint64_t* stack, ui
   const Tensor self = take_tensor(stack[0]);
   const Operator launched = operator_for(name, self, stack);
   if (++launches == failing_launch) return 1;
-  stream.push_back(launched);
+  if (!drops_after_failure || launches < failing_launch) stream.push_back(launched);
   stack[0] = pdkv::address_of(handle_for(self));
   return 0;
 }

@@ -44,8 +44,9 @@ class Pumping:
         watchdog = Watchdog(self._runtime, self.native)
         while any(not part.over for part in self.parts.values()):
             for work in await watchdog.stuck_work():
-                queues = {x.queue: None for x in self.parts.values() if x.queue.number == work.link}
-                for queue in queues:
+                for queue in dict.fromkeys(part.queue for part in self.parts.values()):
+                    if not work.copy and queue.number != work.link:  # all links share the copier
+                        continue
                     what = "a scatter" if work.copy else f"a read from {queue.address}"
                     self._runtime.die_stuck(what)
                     queue.abandon(self._runtime.dead.value)

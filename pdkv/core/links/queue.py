@@ -235,6 +235,13 @@ class LinkQueue:
         return False
 
     def _on_dialled(self, _: object) -> None:
+        runtime = self._runtime
+        if runtime.requests.keep_open(self.address):
+            self._try_again()
+        else:  # a refusal of our own comes at once, and must not be asked for again at once
+            runtime.after(runtime.policy.backoff, self._try_again)
+
+    def _try_again(self) -> None:
         self._dialling = False
         self._schedule()
 
