@@ -38,9 +38,9 @@ def calls_in_flight(decode):
 
 @each_path
 def test_a_second_call_waits_at_the_library_and_the_pull_waits_for_it(keep, prompt, path):
-    # With this area, the least wave is one block.
+    # With this area, the least wave is one block. The first wave takes many staged calls.
     decode = keep(Decode(SHAPE, staging_bytes=128 << 10, path=path, policy=SMALL_WAVES))
-    with inject(Fault("pull", skip=30, times=1, pause=True)) as faults:
+    with inject(Fault("pull", skip=1 if path == "direct" else 30, times=1, pause=True)) as faults:
         pull = decode.pull(prompt.put("req", LONG, TOKENS), into=TO)
         faults.wait_paused(PATIENCE)
         eventually(lambda: calls_in_flight(decode) == 2)
