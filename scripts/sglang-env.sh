@@ -21,9 +21,9 @@ PYTHON
 
 install_sglang() {
     local env=$1 packages
-    local install=("$env/bin/uv" pip install --quiet --native-tls --python "$env/bin/python")
+    local install=("$env/bin/uv" pip install --quiet --system-certs --python "$env/bin/python")
     "${PYTHON:-python3}" -m venv --clear "$env"
-    "$env/bin/pip" install --quiet uv
+    "$env/bin/pip" install --quiet uv==0.14.0
     # With pip, whose configuration may know where a CPU build of PyTorch is.
     "$env/bin/pip" install --quiet --no-compile torch==2.13.0
     "${install[@]}" --no-deps "sglang==$SGLANG_VERSION" sglang-router==0.3.2 triton==3.9.0 \
@@ -62,7 +62,7 @@ use_sglang() {
     fingerprint=$(find pyproject.toml CMakeLists.txt csrc -type f | sort | xargs cat | cksum)
     if [ "$(cat "$SGLANG_ENV/installed-pdkv" 2>/dev/null)" != "$fingerprint" ]; then
         echo "Installing pdkv into $SGLANG_ENV ..." >&2
-        "$SGLANG_ENV/bin/uv" pip install --quiet --native-tls --python "$SGLANG_ENV/bin/python" \
+        "$SGLANG_ENV/bin/uv" pip install --quiet --system-certs --python "$SGLANG_ENV/bin/python" \
             --config-setting "build-dir=$SGLANG_ENV/build" --reinstall-package pdkv --editable .
         echo "$fingerprint" > "$SGLANG_ENV/installed-pdkv"
     fi
