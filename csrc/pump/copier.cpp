@@ -37,7 +37,8 @@ void for_each_span(const Stream& stream, uint64_t begin, uint64_t end, Visit vis
 }  // namespace
 
 Failure CacheCopier::copy_all(Selection selection, uint64_t offset, bool gather) {
-  const auto stream = Stream::of(cache_, std::move(selection), 1);
+  const uint64_t grain = Stream::natural_grain(cache_, selection);
+  const auto stream = Stream::of(cache_, std::move(selection), grain);
   if (const auto* error = std::get_if<Error>(&stream)) return *error;
   const StreamPtr& made = std::get<StreamPtr>(stream);
   if (offset > staging_bytes() || made->bytes() > staging_bytes() - offset) {
@@ -88,6 +89,12 @@ uint64_t CacheCopier::piece_bytes(const CacheMap& cache) {
 uint64_t CacheCopier::column_weight(uint64_t column) { return digest_weight(column); }
 
 Failure HostCopier::copy(const Copy& copy) {
+  move(copy);
+  const StreamPtr blanks = copy.blanks(staging_);
+  return blanks ? zero_stream(*blanks) : Failure();
+}
+
+void HostCopier::move(const Copy& copy) const {
   Copier kernel;
   std::byte* staged = pointer(staging_ + copy.offset);
   for_each_span(*copy.stream, copy.begin, copy.end, [&](uint64_t address, uint64_t bytes) {
@@ -98,7 +105,6 @@ Failure HostCopier::copy(const Copy& copy) {
     }
     staged += bytes;
   });
-  return {};
 }
 
 Failure HostCopier::zero_stream(const Stream& stream) {

@@ -69,6 +69,8 @@ class HostCopier : public CacheCopier {
                     std::span<uint64_t> sums) override;
 
  private:
+  void move(const Copy& copy) const;
+
   uint64_t staging_, staging_bytes_;
   std::vector<int32_t> scratch_;
 };

@@ -54,6 +54,10 @@ Failure DeviceCopier::copy(const Copy& copy) {
   if (failure_) return failure_;
   move(*copy.stream, copy.stream->stretches(copy.begin, copy.end),
        copy.gather ? Action::kGather : Action::kScatter, {&buffers_.staging, copy.offset});
+  if (const StreamPtr blanks = copy.blanks(buffers_.staging.address)) {
+    indexed_.clear();  // an index serves only one stream
+    move(*blanks, blanks->stretches(0, blanks->bytes()), Action::kZero, {&buffers_.zeroes, 0});
+  }
   launch();
   return finish();
 }
@@ -213,7 +217,7 @@ View DeviceCopier::move_near(const Table& table, std::span<const int64_t> lines,
 }
 
 void DeviceCopier::launch_near(const Table& table, View index, Action action, Packed packed) {
-  const DeviceMemory& memory = buffers_.allocations[table.stretches[0].place.allocation];
+  const DeviceMemory& memory = memory_of(table);
   const uint64_t unit = table.unit, word = word_for(table, packed);
   const View all =
       lines_at(memory, table.begin - memory.address, (table.end - table.begin) / unit, unit, word);
@@ -227,7 +231,7 @@ void DeviceCopier::launch_near(const Table& table, View index, Action action, Pa
 // packed ones, so they pass through scratch memory.
 void DeviceCopier::move_far(const Table& table, std::span<const int64_t> lines, Action action,
                             Packed packed) {
-  const DeviceMemory& memory = buffers_.allocations[table.stretches[0].place.allocation];
+  const DeviceMemory& memory = memory_of(table);
   const uint64_t unit = table.unit, word = word_for(table, packed);
   const uint64_t all_lines = (table.end - table.begin) / unit, window_lines = window_ / unit;
   struct Window {
@@ -262,8 +266,13 @@ void DeviceCopier::move_far(const Table& table, std::span<const int64_t> lines, 
   }
 }
 
+const DeviceMemory& DeviceCopier::memory_of(const Table& table) const {
+  const uint64_t allocation = table.stretches[0].place.allocation;
+  return allocation == kStagingArea ? buffers_.staging : buffers_.allocations[allocation];
+}
+
 uint64_t DeviceCopier::word_for(const Table& table, Packed packed) const {
-  const DeviceMemory& memory = buffers_.allocations[table.stretches[0].place.allocation];
+  const DeviceMemory& memory = memory_of(table);
   const bool aligned = (table.unit | (table.begin - memory.address) | packed.offset) % 4 == 0;
   return aligned && memory.words && packed.memory->words ? 4 : 1;
 }

@@ -76,6 +76,7 @@ class DeviceCopier : public CacheCopier {
   View move_near(const Table& table, std::span<const int64_t> lines, Action action, Packed packed);
   void move_far(const Table& table, std::span<const int64_t> lines, Action action, Packed packed);
   void launch_near(const Table& table, View index, Action action, Packed packed);
+  const DeviceMemory& memory_of(const Table& table) const;
   uint64_t word_for(const Table& table, Packed packed) const;
   View zero_of(uint64_t word) const;
 

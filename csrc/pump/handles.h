@@ -45,6 +45,7 @@ inline Selection selection_of(nb::handle given) {
   selection.first = nb::cast<u64>(given.attr("first"));
   selection.count = nb::cast<u64>(given.attr("count"));
   selection.piece = nb::cast<u64>(given.attr("piece"));
+  selection.blank = nb::cast<u64>(given.attr("blank"));
   return selection;
 }
 

@@ -14,7 +14,7 @@ constexpr std::string_view kMagic = "pump";
 // Each message's fields are listed once, for an Encoder to write and a Decoder to fill.
 void fields(auto& io, Stage& m) {
   Selection& s = m.selection;
-  io(m.wave, s.cuts, s.blocks, s.first, s.count, s.piece);
+  io(m.wave, s.cuts, s.blocks, s.first, s.count, s.piece, s.blank);
   io(m.grain, m.range_bytes, m.siblings, m.patience_us, m.lease_us);
 }
 void fields(auto& io, Credit& m) { io(m.wave, m.serial, m.begin); }

@@ -14,9 +14,10 @@ Error outside() { return {EINVAL, "the selection is outside the cache"}; }
 }  // namespace
 
 Result<StreamPtr> Stream::of(const CacheMap& cache, Selection selection, uint64_t grain) {
-  const auto& [cuts, blocks, first, count, piece] = selection;
+  const auto& [cuts, blocks, first, count, piece, blank] = selection;
   if (cuts.empty() || blocks.empty() || cuts[0].tensor >= cache.size()) return outside();
   if (count == 0 || count > kMostRows || first > kMostRows || grain == 0) return outside();
+  if (blank > 0 && (blank >= grain || count % grain != 0)) return outside();
 
   const uint64_t entry_rows = cache[cuts[0].tensor].rows;
   const uint64_t block_rows = piece ? piece : entry_rows;
@@ -79,6 +80,32 @@ std::vector<Stretch> Stream::stretches(uint64_t begin, uint64_t end) const {
     found.push_back({places_[cut], from / row_bytes(cut), to / row_bytes(cut)});
   }
   return found;
+}
+
+StreamPtr Copy::blanks(uint64_t address) const {
+  const Selection& selection = stream->selection();
+  if (!gather || selection.blank == 0) return nullptr;
+  // Each cut's blank rows lie together, so they are described as a tensor of one row.
+  CacheMap spans;
+  Selection all{.cuts = {}, .blocks = {0}, .count = 1};
+  uint64_t stretch_end = address + offset;
+  for (const Stretch& stretch : stream->stretches(begin, end)) {
+    stretch_end += stretch.bytes();
+    if (stretch.to < selection.count) continue;
+    const uint64_t bytes = selection.blank * stretch.row_bytes();
+    all.cuts.push_back({static_cast<uint32_t>(spans.size()), 0, 1});
+    spans.push_back({.allocation = kStagingArea,
+                     .address = stretch_end - bytes,
+                     .entry_stride = bytes,
+                     .row_stride = bytes,
+                     .head_stride = bytes,
+                     .entries = 1,
+                     .rows = 1,
+                     .heads = 1,
+                     .width = bytes});
+  }
+  if (spans.empty()) return nullptr;
+  return std::get<StreamPtr>(Stream::of(spans, std::move(all), 1));
 }
 
 }  // namespace pdkv

@@ -32,11 +32,12 @@ struct Cut {
 };
 
 // `count` rows from row `first` of `blocks`, for each cut. A block is an entry of the tensor; or,
-// where `piece` is not 0, so many rows, numbered through the entries.
+// where `piece` is not 0, so many rows, numbered through the entries. A gather gives zeroes in
+// place of the last `blank` of those rows.
 struct Selection {
   std::vector<Cut> cuts;
   std::vector<uint64_t> blocks;
-  uint64_t first = 0, count = 0, piece = 0;
+  uint64_t first = 0, count = 0, piece = 0, blank = 0;
 };
 
 // Rows [from, to) of one cut of a stream. `place` is the tensor, narrowed to the cut's heads.
@@ -54,7 +55,7 @@ using StreamPtr = std::shared_ptr<const Stream>;
 class Stream {
  public:
   // Refuses a selection with any byte outside the cache. Within a cut, a boundary lies at every
-  // `grain` rows.
+  // `grain` rows, and the blank ones must all be after the last.
   static Result<StreamPtr> of(const CacheMap& cache, Selection selection, uint64_t grain);
 
   // The most rows that never straddle a block's edge, wherever the selection is cut into so many.
@@ -107,11 +108,17 @@ class Stream {
   uint64_t grain_ = 1, block_rows_ = 1, least_range_ = 0;
 };
 
+// What the staging area has for its `allocation`.
+inline constexpr uint64_t kStagingArea = UINT64_MAX;
+
 // A gather of a stream's bytes [begin, end) to `offset` of the staging area, or a scatter from it.
 struct Copy {
   StreamPtr stream;
   uint64_t begin, end, offset;
   bool gather;
+
+  // What a gather must zero in the staging area at `address`. Null if it has no blank rows.
+  StreamPtr blanks(uint64_t address) const;
 };
 
 }  // namespace pdkv

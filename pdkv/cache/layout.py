@@ -278,6 +278,7 @@ class Selection(Struct, frozen=True, array_like=True, gc=False):
     """What a copy moves: `count` rows from row `first` of `blocks`, for each cut.
 
     `blocks` are entries of axis 0; or with `piece`, pieces of so many rows, numbered through them.
+    A gather gives zeroes in place of the last `blank` of the `count` rows.
     """
 
     cuts: tuple[Cut, ...]
@@ -285,6 +286,7 @@ class Selection(Struct, frozen=True, array_like=True, gc=False):
     first: int
     count: int
     piece: _Count = 0
+    blank: _Count = 0
 
     def rows(self, layout: Layout) -> int:
         """In each of `blocks`."""

@@ -110,6 +110,36 @@ void equals_the_hosts_copier(uint64_t window) {
   CHECK(fake_torch::handles.empty());
 }
 
+void a_gather_gives_zeroes_for_blank_rows(uint64_t window) {
+  Dice dice(window);
+  uint64_t with_blanks = 0;
+  fake_torch::largest_indexed = 0;
+  for (int round = 0; round < 400; ++round) {
+    Device each(Shape::random(dice), dice, window);
+    Selection& selection = each.selection;
+    const uint64_t grain = Stream::natural_grain(each.cache.map, selection);
+    selection.blank = dice.below(grain);
+    with_blanks += selection.blank > 0;
+    Bytes right;
+    for (const Cut& cut : selection.cuts) {
+      Selection rows = selection;
+      rows.cuts = {cut};
+      rows.count -= selection.blank;
+      std::ranges::copy(each.cache.stream_of(rows), std::back_inserter(right));
+      right.resize(right.size() + selection.blank * cut.heads * each.cache.map[cut.tensor].width);
+    }
+
+    const auto stream = std::get<StreamPtr>(Stream::of(each.cache.map, selection, grain));
+    for (uint64_t begin = 0; begin < stream->bytes();) {
+      const uint64_t end = stream->range_end(begin, dice.below(stream->bytes()));
+      each.compare([&](CacheCopier& copier) { return copier.copy({stream, begin, end, 3, true}); });
+      CHECK(std::equal(right.data() + begin, right.data() + end, each.staging.data() + 3));
+      begin = end;
+    }
+  }
+  CHECK(with_blanks > 50 && fake_torch::largest_indexed <= window);
+}
+
 void only_a_lack_of_memory_may_be_tried_again(const char* message, int code) {
   Dice dice(1);
   for (int round = 0; round < 100; ++round) {
@@ -140,6 +170,8 @@ int main() {
   RUN(equals_the_hosts_copier(kWholeWindow));
   RUN(equals_the_hosts_copier(/*window=*/1000));
   RUN(equals_the_hosts_copier(/*window=*/64));
+  RUN(a_gather_gives_zeroes_for_blank_rows(kWholeWindow));
+  RUN(a_gather_gives_zeroes_for_blank_rows(/*window=*/64));
   RUN(only_a_lack_of_memory_may_be_tried_again("NPU out of memory", ENOMEM));
   RUN(only_a_lack_of_memory_may_be_tried_again("the launch failed", EIO));
   RUN(only_a_lack_of_memory_may_be_tried_again(/*message=*/nullptr, ENOMEM));

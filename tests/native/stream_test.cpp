@@ -77,6 +77,9 @@ void a_selection_with_any_byte_outside_the_cache_is_refused() {
   CHECK(is_refused([](Selection& s) { s.count = 0; }));
   CHECK(is_refused([](Selection& s) { s.piece = 2; }));
   CHECK(is_refused([](Selection& s) { s.piece = 8; }));
+  CHECK(!is_refused([](Selection& s) { s.blank = 3; }, /*grain=*/4));
+  CHECK(is_refused([](Selection& s) { s.blank = 4; }, /*grain=*/4));
+  CHECK(is_refused([](Selection& s) { s.blank = 1; }, /*grain=*/3));
 }
 
 // What Area::find should give, from a mark for each page.

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from torch.profiler import ProfilerActivity, profile
 
 import pdkv
@@ -148,6 +149,21 @@ def test_each_allocation_costs_one_operator_and_all_share_one_upload(form, job):
     allocations = len(make(form, 12, shared=False)[1].buffers)
     seen = operations(form, 12, job, shared=False)
     assert len(seen.indexed) == allocations and len(seen.names) == allocations + 1
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["one allocation", "many"])
+def test_a_last_block_that_is_filled_up_costs_a_gather_one_more_operator(shared):
+    cache, _ = make("K and V in a page", 12, shared=shared)
+    full = whole_blocks(cache, [4, 1, 3])
+    seen = []
+    for selection in full, replace(full, blank=SIZE - 1):
+        copier = OnDevice(cache, full.nbytes(cache._layout))
+        with Operations() as operators:
+            copier.gather(selection)
+        seen.append(len(operators.names))
+    assert seen[1] == seen[0] + 1
+    rows = copier.staging.reshape(len(full.cuts), full.count, -1)
+    assert rows[:, : 2 * SIZE + 1].all() and not rows[:, 2 * SIZE + 1 :].any()
 
 
 @pytest.mark.parametrize(

@@ -336,6 +336,10 @@ class DecodeEngine(Engine):
             for place, right in caches.places(device, request, tables, group, rows):
                 arrived = device.memory[place]
                 require((arrived == right).all(), "no wrong byte", f"request {request}: {result}")
+        if self.path == "staged" and start < loaded:
+            after = range(loaded, kept * size)
+            for place, _ in caches.places(device, request, tables, caches.PREFIX, after):
+                require(not device.memory[place].any(), "no wrong byte", "after the last token")
         spare = [table[kept:] for table in order.tables[:2]] + order.tables[2:] * (not result.ok)
         left = device.memory[:, caches.blocks_in(spare)]
         require(((left == 0) | (left == UNTOUCHED)).all(), "no wrong byte", "not zeroed")

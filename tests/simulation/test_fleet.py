@@ -21,6 +21,7 @@ from pdkv.core.links.peers import Peers
 from pdkv.core.links.queue import LinkQueue
 from pdkv.core.node import Node
 from pdkv.core.planning.steps import Steps
+from pdkv.core.planning.waves import Planner
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from tests import ROOT
@@ -158,6 +159,11 @@ DYING_BUGS = {
     ),
 }  # fmt: skip
 CROWDED_BUGS = {
+    "a last block is filled up with what the prompt side has there": (
+        Planner._staged, "source.rank.layout, blank)",
+        "source.rank.layout, blank); theirs = Selection(theirs.cuts, theirs.blocks, theirs.first,"
+        " theirs.count)", "after the last token",
+    ),
     "pinned memory comes free before the link's reads have stopped": (
         Link._tear_down, "if not self.unsettled:", "if True:", "no late write",
     ),

@@ -59,6 +59,11 @@ class Mover:
         """Whether the library has any of its reads."""
         return any(part.queue.touched(part) for part in self._open)
 
+    @property
+    def links_busy(self) -> bool:
+        """Whether a wave that started now would have others before it."""
+        return any(queue.busy for queue in self._queues.values())
+
     def begin(
         self, queues: Mapping[int, LinkQueue], planner: Planner, place: Place, end: int
     ) -> None:

@@ -240,7 +240,7 @@ class Transfer:
                 self._phases.enter("blocks")
                 await self._runtime.wait(into.changed, mover.changed())
             else:
-                await self._move(planner, end, follows=large and route.links[0].queue.busy)
+                await self._move(planner, end, follows=large and mover.links_busy)
         if mover.refusal:
             self.stop(mover.refusal)
         elif mover.failure:
@@ -256,9 +256,8 @@ class Transfer:
         while at < end and at < into.room and not mover.halted:
             stop = min(at + mover.wave_limit, end, into.room)
             try:
-                wave = planner.wave(
-                    at, stop, room=self._puller.pumping.native.room(), follows=follows
-                )
+                room = self._puller.pumping.native.room()
+                wave = planner.wave(at, stop, room=room, busy=mover.links_busy, follows=follows)
             except StagingTooSmallError as error:
                 mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)), at)
                 break

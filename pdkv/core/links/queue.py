@@ -20,7 +20,7 @@ from msgspec import Struct
 from pdkv.control.messages import Heartbeat
 from pdkv.core import limits
 from pdkv.core.links.capacity import Capacity
-from pdkv.core.planning.cost import WAVES_IN_PUMP, LinkModel, Pace, Probe
+from pdkv.core.planning.cost import WAVES_IN_PUMP, LinkModel, Pace, Probe, WaveKind
 from pdkv.core.planning.waves import DirectRead, StagedRead
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
@@ -78,6 +78,7 @@ class Part:
     """
 
     __slots__ = (
+        "behind_others",
         "end",
         "entered",
         "load",
@@ -100,6 +101,7 @@ class Part:
     ) -> None:
         self.queue, self.read, self.owner = queue, read, owner
         self.overlaps = overlaps  # whether its calls may share the library with another's
+        self.behind_others = False  # whether its link was busy when it came
         self.number = 0  # by which the pump knows it
         self.entered = 0.0  # when it went into the pump
         self.load = 0.0  # its share of the pump, in full waves
@@ -150,6 +152,7 @@ class LinkQueue:
         return bool(self.in_pump or self._large)
 
     def submit(self, part: Part) -> None:
+        part.behind_others = self.busy
         if self._closed:
             part.finish(GONE)
         elif not (self._small or self._large) and self._has_room(part):
@@ -294,7 +297,8 @@ class LinkQueue:
             if read.expected:
                 own_seconds = seconds * read.nbytes / nbytes  # its call may have had other waves
                 overrun = own_seconds / read.expected
-                self.model.learn(read.nbytes, overrun, staged=isinstance(read, StagedRead))
+                kind = WaveKind.of(read.nbytes, busy=part.behind_others)
+                self.model.learn(kind, overrun, staged=isinstance(read, StagedRead))
         if self._large and _first_of(self._large):
             self._review_due |= self._capacity.landed(read.nbytes, self._runtime.now)
         else:

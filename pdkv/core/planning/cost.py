@@ -119,6 +119,21 @@ class Pace:
         return max(1, int(max(least, bytes_per_second * self._seconds)))
 
 
+class WaveKind(NamedTuple):
+    """Waves of one kind overrun their price alike.
+
+    Fixed waits are most of a small wave's time, and little of a large one's. On a busy link they
+    pass while other waves are read.
+    """
+
+    size: int
+    busy: bool
+
+    @classmethod
+    def of(cls, nbytes: int, *, busy: bool) -> "WaveKind":
+        return cls(nbytes.bit_length() // 3, busy)
+
+
 class LinkModel:
     """What is known of the way to one rank. It outlives a link, for the next one."""
 
@@ -128,8 +143,8 @@ class LinkModel:
         self.curve: Curve = ()  # empty if there is no choice to make
         self.bytes_per_second = _ROCE_PEAK
         self._measured = False  # or else the curve is the user's, and its word is final
-        # Of whole waves, their time over their price: by whether they were staged, and by size.
-        self._overruns: dict[tuple[bool, int], float] = {}
+        # Of whole waves, their time over their price: by whether they were staged, and by kind.
+        self._overruns: dict[tuple[bool, WaveKind], float] = {}
         self._lost: dict[Pages, float] = {}
 
     @property
@@ -151,25 +166,19 @@ class LinkModel:
             lost = self._lost[pages] = sum(count * loss(self.curve, size) for size, count in pages)
         return lost
 
-    def staging_pays(self, nbytes: int, direct: float, staged: float) -> bool:
+    def staging_pays(self, kind: WaveKind, direct: float, staged: float) -> bool:
         """For a wave that has these two prices."""
-        size = _size_class(nbytes)
         if staged >= direct * _STAGING_MARGIN:
             return False
-        staged *= self._overruns.get((True, size), 1.0)
-        return staged < direct * self._overruns.get((False, size), 1.0) * _STAGING_MARGIN
+        staged *= self._overruns.get((True, kind), 1.0)
+        return staged < direct * self._overruns.get((False, kind), 1.0) * _STAGING_MARGIN
 
-    def learn(self, nbytes: int, overrun: float, *, staged: bool) -> None:
+    def learn(self, kind: WaveKind, overrun: float, *, staged: bool) -> None:
         """A wave has taken `overrun` times its price. One stall must not turn the choice."""
         if not self._measured:
             return
-        taken, other = (staged, _size_class(nbytes)), (not staged, _size_class(nbytes))
+        taken, other = (staged, kind), (not staged, kind)
         known = self._overruns.get(taken, 1.0)
         self._overruns[taken] = known + (min(overrun, 2 * known) - known) * _LEARNING
         if other in self._overruns:
             self._overruns[other] += (1 - self._overruns[other]) * _FORGETTING
-
-
-def _size_class(nbytes: int) -> int:
-    """Fixed waits are most of a small wave's time, and little of a large one's."""
-    return nbytes.bit_length() // 3

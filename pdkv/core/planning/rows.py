@@ -4,8 +4,9 @@ import functools
 import math
 
 import numpy as np
+from msgspec.structs import replace
 
-from pdkv.cache.layout import Cut, Selection, Split, Tiling
+from pdkv.cache.layout import Cut, Layout, Selection, Split, Tiling
 
 
 def rows_of(tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range) -> Selection:
@@ -28,6 +29,13 @@ def _rows(
     else:
         listed = [table[at // entries] * entries + at % entries for at in range(first, last)]
     return Selection(cuts, listed, start % rows, stop - start)
+
+
+def padded(selection: Selection, layout: Layout, blank: int) -> Selection:
+    """With so many blank rows at its end. Where it has no block for them, its last one serves."""
+    count, blocks = selection.count + blank, selection.blocks
+    missing = -(-(selection.first + count) // selection.rows(layout)) - len(blocks)
+    return replace(selection, blocks=blocks + blocks[-1:] * missing, count=count, blank=blank)
 
 
 def blank_rows(

@@ -10,9 +10,9 @@ from msgspec import Struct
 from pdkv import _native
 from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.core import limits
-from pdkv.core.planning.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkModel, loss
+from pdkv.core.planning.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkModel, WaveKind, loss
 from pdkv.core.planning.pages import AreaSize
-from pdkv.core.planning.rows import blank_rows, common_rows, rows_of
+from pdkv.core.planning.rows import blank_rows, common_rows, padded, rows_of
 from pdkv.core.planning.sources import Source
 from pdkv.core.planning.steps import Leg, Steps
 
@@ -87,11 +87,14 @@ class Planner(Struct):
     steps: Steps
     known: KnownSupplies = {}  # planners of the same sources and models may share it
 
-    def wave(self, start: int, stop: int, *, room: int, follows: bool = False) -> Wave:
+    def wave(
+        self, start: int, stop: int, *, room: int, busy: bool = False, follows: bool = False
+    ) -> Wave:
         """The next wave: the steps from `start`, up to `stop` at most.
 
-        `room` is the largest range that our staging area can take. If the wave `follows` another
-        pull's, that pull cannot end until our first call returns, so a direct wave is short.
+        `room` is the largest range that our staging area can take. The links are `busy` if they
+        have other waves. If this one `follows` another pull's, that pull cannot end until our first
+        call returns, so a direct wave is short.
         """
         leg = self.steps.leg(start)
         if stop > leg.stop:
@@ -99,7 +102,7 @@ class Planner(Struct):
         supplies = self.known.get(leg.groups) or self._find_supplies(leg)
         ways = []
         for supply in supplies:
-            way = self._way(supply, start, stop, room)
+            way = self._way(supply, start, stop, room, busy=busy)
             ways.append(way)
             if stop - start > 1:
                 stop = self._stop(supply, way, start, stop, follows=follows)
@@ -111,7 +114,7 @@ class Planner(Struct):
                 reads.append(read(supply.source, theirs, mine, priced=ways[at].chosen))
         return Wave(start, stop, reads)
 
-    def _way(self, supply: Supply, start: int, stop: int, room: int) -> _Way:
+    def _way(self, supply: Supply, start: int, stop: int, room: int, *, busy: bool) -> _Way:
         source, model = supply.source, supply.model
         if not source.calls:
             self._check_staging(source, room)
@@ -126,7 +129,7 @@ class Planner(Struct):
         # The way that is not in use still has small waves, on which a round trip would weigh more.
         ways = _MUST_STAGE, _PLAINLY_DIRECT
         stop = max(self._stop(supply, way, start, stop, follows=False) for way in ways)
-        return _Way(staged=self._staging_pays(source, model, start, stop), chosen=True)
+        return _Way(staged=self._staging_pays(source, start, stop, busy=busy), chosen=True)
 
     def _stop(self, supply: Supply, way: _Way, start: int, stop: int, *, follows: bool) -> int:
         """Where the wave must end, for this source's sake."""
@@ -228,6 +231,10 @@ class Planner(Struct):
     def _staged(
         self, source: Source, theirs: Selection, mine: Selection, *, priced: bool
     ) -> StagedRead:
+        # A last block that is part full is filled up, or a device would index every row by itself.
+        if blank := -mine.count % math.gcd(mine.rows(self.layout), mine.first):
+            theirs = padded(theirs, source.rank.layout, blank)
+            mine = padded(mine, self.layout, blank)
         nbytes = mine.count * source.columns[2][-1]
         read = StagedRead(source, theirs, mine, nbytes, self._range_bytes(source))
         if priced:
@@ -258,7 +265,7 @@ class Planner(Struct):
         group, block = source.here.group, self.steps.block
         return (block(group, stop) - block(group, start)) * source.here.entries
 
-    def _staging_pays(self, source: Source, model: LinkModel, start: int, stop: int) -> bool:
+    def _staging_pays(self, source: Source, start: int, stop: int, *, busy: bool) -> bool:
         theirs, mine = self.rows(source, start, stop)
         if not (entries := len(mine.blocks)):
             return False
@@ -267,7 +274,8 @@ class Planner(Struct):
             self._direct_price(source, entries, runs),
             self._staged_price(source, entries),
         )
-        return model.staging_pays(entries * source.entry_bytes, direct, staged)
+        kind = WaveKind.of(entries * source.entry_bytes, busy=busy)
+        return self.models[source.rank.cluster].staging_pays(kind, direct, staged)
 
     def _direct_price(self, source: Source, entries: int, runs: int) -> float:
         model = self.models[source.rank.cluster]

@@ -6,7 +6,16 @@ import pdkv
 import pdkv.sim
 from pdkv.control.messages import RankInfo
 from pdkv.core.planning import waves as plan
-from pdkv.core.planning.cost import CALL, HOST_COPY, CopyCost, LinkModel, Pace, Probe, curve_of
+from pdkv.core.planning.cost import (
+    CALL,
+    HOST_COPY,
+    CopyCost,
+    LinkModel,
+    Pace,
+    Probe,
+    WaveKind,
+    curve_of,
+)
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.sources import find_sources
 from pdkv.core.planning.steps import Steps
@@ -119,12 +128,12 @@ def test_a_link_that_has_only_read_directly_prices_staging_at_the_size_of_those_
         assert isinstance(first.reads[0], way)
 
 
-def choices(model, count, *, staged_overrun, nbytes=256 << 20):
+def choices(model, count, *, staged_overrun):
     """Whether each wave is staged, where that is priced at half of reading it directly."""
-    made = []
+    made, kind = [], WaveKind.of(256 << 20, busy=False)
     for _ in range(count):
-        made.append(staged := model.staging_pays(nbytes, direct=2.0, staged=1.0))
-        model.learn(nbytes, staged_overrun if staged else 1.0, staged=staged)
+        made.append(staged := model.staging_pays(kind, direct=2.0, staged=1.0))
+        model.learn(kind, staged_overrun if staged else 1.0, staged=staged)
     return made
 
 
@@ -132,7 +141,8 @@ def test_a_link_stops_staging_when_staged_waves_overrun_and_starts_again_when_th
     model = link_model(Probe(curve_of(23e-6), 24e9))
     assert all(choices(model, 20, staged_overrun=1.5))
     assert sum(choices(model, 100, staged_overrun=4)) < 20
-    assert model.staging_pays(1 << 20, direct=2.0, staged=1.0)  # waves of another size
+    for other in WaveKind.of(1 << 20, busy=False), WaveKind.of(256 << 20, busy=True):
+        assert model.staging_pays(other, direct=2.0, staged=1.0)
     assert all(choices(model, 50, staged_overrun=1.1)[-20:])
 
 
