@@ -237,4 +237,4 @@ def test_what_the_last_block_holds_past_the_last_token(keep, prompt, path):
     if path == "direct":
         assert holds(decode.cache, "req", INTO, range(TOKENS, TOKENS + 2))
     else:
-        assert all((view[INTO[-1], 2:] == UNTOUCHED).all() for *_, view in byte_views(decode.cache))
+        assert not any(view[INTO[-1], 2:].any() for *_, view in byte_views(decode.cache))

@@ -122,7 +122,8 @@ def test_only_wanted_bytes_cross_the_link(keep, heads, prompt_size, decode_size)
     targets = caches([range(2)], heads, decode_size, block_size=4, layout="HND")
     results = transfer(keep, sources, targets, num_tokens=37, skip=8)
     assert all(result.ok for result in results)
-    assert sum(result.nbytes for result in results) == (37 - 8) * 2 * 2 * heads * 16
+    # To the end of the decode side's last block, and not of the prompt side's.
+    assert sum(result.nbytes for result in results) == (40 - 8) * 2 * 2 * heads * 16
 
 
 def test_uneven_pipeline_stages_are_read_in_place(keep):

@@ -26,6 +26,7 @@ _BURST = 8  # requests, on average
 
 class Fleet:
     def __init__(self, seed, trace=None):
+        self.seed = seed
         self.world = world = World(seed, trace)
         world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
         world.engine = ("hixl", "hixl_cs")[seed // 4 % 2] if world.hixl else "default"

@@ -14,12 +14,12 @@ def check_mismatches(fleet, prompt, requests):
     """`prompt` and the last decode engine are healthy."""
     world, desk, decode = fleet.world, prompt.desk, fleet.decodes[-1]
     device = decode.boot_device(0, "decode", "stranger")
-    stranger, field = device.process, world.random.choice(("dtype", "transfer_backend"))
+    # By the seed and not by chance, so that 24 seeds in a row meet every pair of backends.
+    stranger, device.engine = device.process, _ENGINES[fleet.seed % len(_ENGINES)]
+    field = "dtype" if device.engine == world.engine else "transfer_backend"
     if field == "dtype":
         tensors = tuple(replace(each, dtype="float64") for each in device.layout.tensors)
         device.layout = replace(device.layout, tensors=tensors)
-    else:
-        device.engine = world.random.choice([each for each in _ENGINES if each != world.engine])
     stranger.node.start_puller(device.puller_config())
 
     def complains(process):
