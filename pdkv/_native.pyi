@@ -64,7 +64,7 @@ class Sockets:
     def bell(self) -> int:
         """The descriptor that stands for the pump's news."""
 
-    def wait(self, awake_us: int, milliseconds: int, /) -> list[int]:
+    def wait(self, milliseconds: int, /) -> list[int]:
         """The descriptors that have news for Python. Only this call lets go of the GIL."""
 
     def dial(self, address: str, name: str, options: Sequence[tuple[int, bytes]], /) -> None: ...

@@ -40,10 +40,9 @@ void bind_sockets(nb::module_& m) {
              return frames_of(self.sockets->receive(Sockets::kClient, unchecked));
            })
       .def("wait",
-           [](Self self, int awake, int longest) {
+           [](Self self, int longest) {
              WithoutGil released;
-             return self.sockets->wait(std::chrono::microseconds(awake),
-                                       std::chrono::milliseconds(longest));
+             return self.sockets->wait(std::chrono::milliseconds(longest));
            })
       .def("close", [](Self self) { self.sockets->close(); });
 }

@@ -1,7 +1,6 @@
 #include "driver/sockets.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -117,7 +116,7 @@ std::vector<Frame> Sockets::receive(Side side, bool unchecked) {
   return std::exchange(socket.inbox, {});
 }
 
-std::vector<int> Sockets::wait(std::chrono::microseconds awake, std::chrono::milliseconds longest) {
+std::vector<int> Sockets::wait(std::chrono::milliseconds longest) {
   const auto started = Clock::now();
   std::vector<int> news;
   std::array<epoll_event, 8> events;
@@ -125,9 +124,8 @@ std::vector<int> Sockets::wait(std::chrono::microseconds awake, std::chrono::mil
     const auto waited = Clock::now() - started;
     if (waited >= longest) break;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(longest - waited);
-    if (waited < awake) sched_yield();
-    const int count = epoll_wait(python_epoll_, events.data(), events.size(),
-                                 waited < awake ? 0 : static_cast<int>(left.count()));
+    const int count =
+        epoll_wait(python_epoll_, events.data(), events.size(), static_cast<int>(left.count()));
     if (count < 0 && errno != EINTR) break;
     for (int at = 0; at < count; ++at) {
       const int descriptor = events[static_cast<size_t>(at)].data.fd;

@@ -57,9 +57,8 @@ class Sockets {
   std::vector<Frame> receive(Side side, bool unchecked);
 
   // Waits for something that Python must see, and gives the descriptors that have news: `bell` for
-  // the pump's, and a socket's for its inbox. For the first `awake` it only yields its core, since
-  // a core that has gone to sleep is slow to wake and cold.
-  std::vector<int> wait(std::chrono::microseconds awake, std::chrono::milliseconds longest);
+  // the pump's, and a socket's for its inbox.
+  std::vector<int> wait(std::chrono::milliseconds longest);
   int bell() const { return bell_number_; }
   void ring();
 

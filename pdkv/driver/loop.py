@@ -37,7 +37,6 @@ _FIRST_THREADS, _SPARE_THREADS = 2, 4
 # The switch interval stays short for this long after a transfer: its caller has yet to wake, and a
 # rank does not see a pull coming.
 _LINGER = 0.5
-_AWAKE_US = 600  # during a transfer and just after it, news is likely within a round trip
 
 _Task = Callable[[], Callable[[], object] | None]  # it gives what tells the node of its end
 
@@ -73,7 +72,6 @@ class Loop:
         self._runtime.slow_pull = settings.slow_pull
         self.node = Node(self._runtime, role, f"{settings.host}:{port}")
         self._switch_interval = settings.switch_interval
-        self._transferring = self._expects_news = False
         self._hurried_until = math.inf  # while the switch interval is short
         self._lock = threading.RLock()  # of the node, the sockets, and the next three
         self._tasks: deque[_Task] = deque()
@@ -164,7 +162,7 @@ class Loop:
         join_device(self._device)
         pump_news = [self.sockets.bell]
         while not self._stopping:
-            news = self.sockets.wait(_AWAKE_US if self._expects_news else 0, _IDLE_MILLISECONDS)
+            news = self.sockets.wait(_IDLE_MILLISECONDS)
             if not news and self._retire(me):
                 return
             task = self._turn(me, None if news == pump_news else news)
@@ -243,9 +241,7 @@ class Loop:
 
     def _set_alarm(self) -> None:
         now = self._runtime.now
-        before, self._transferring = self._transferring, self.node.transferring()
-        self._expects_news = before or self._transferring
-        if self._transferring:
+        if self.node.transferring():
             self.hurry()
         elif self._hurried_until <= now:
             self._hurried_until = math.inf

@@ -16,7 +16,7 @@ from pdkv.parse import Address
 
 
 def wait(endpoint):
-    return endpoint.sockets.wait(0, 30_000)
+    return endpoint.sockets.wait(30_000)
 
 
 def take_turns(endpoint, receiver, until):
