@@ -138,6 +138,7 @@ class WaveEnd:
     staging: float
     timed_bytes: int
     timed_seconds: float
+    link_seconds: float
 
 class Work:
     number: int

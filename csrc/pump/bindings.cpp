@@ -192,7 +192,8 @@ void bind_halves(nb::module_& m) {
       .def_ro("queued", &WaveEnd::queued)
       .def_ro("staging", &WaveEnd::staging)
       .def_ro("timed_bytes", &WaveEnd::timed_bytes)
-      .def_ro("timed_seconds", &WaveEnd::timed_seconds);
+      .def_ro("timed_seconds", &WaveEnd::timed_seconds)
+      .def_ro("link_seconds", &WaveEnd::link_seconds);
   nb::class_<Work>(m, "Work")
       .def_ro("number", &Work::number)
       .def_ro("link", &Work::link)

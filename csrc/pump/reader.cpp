@@ -310,6 +310,7 @@ void ReaderPump::enter(Call& call, uint64_t number, uint64_t bytes, Seconds now)
 void ReaderPump::finish_read(uint64_t number, const Outcome& outcome, bool unsettled, Seconds now) {
   Call& call = calls_.at(number);
   Link& link = links_.at(call.link);
+  share_time(link, now);
   call.returned = true;
   link.in_library.erase(number);
   link.sound = outcome.ok();
@@ -342,6 +343,23 @@ void ReaderPump::finish_read(uint64_t number, const Outcome& outcome, bool unset
   }
   concerned.push_back(number);
   for (const uint64_t each : concerned) release_if_done(each, now);
+}
+
+// The time since the last return goes to all that is in the library, by its bytes. A direct call
+// has a part for each size of page, and its partner's parts may run in between.
+void ReaderPump::share_time(Link& link, Seconds now) {
+  const Seconds seconds = now - std::max(link.last_return, link.waves.begin()->second.started);
+  uint64_t all_bytes = 0;
+  for (const uint64_t number : link.in_library) all_bytes += calls_.at(number).bytes;
+  for (const uint64_t number : link.in_library) {
+    const Call& call = calls_.at(number);
+    for (const uint64_t each : call.waves) {
+      Wave& wave = link.waves.at(each);
+      const uint64_t bytes = call.piece ? call.bytes : wave.bytes;
+      wave.end.link_seconds +=
+          seconds * static_cast<double>(bytes) / static_cast<double>(all_bytes);
+    }
+  }
 }
 
 void ReaderPump::return_credit(Link& link, const Call& call) {
@@ -430,6 +448,7 @@ void ReaderPump::end_if_done(uint64_t id, uint64_t number, Seconds now) {
   // With nothing behind it, the link also waited for its last scatter and the rank's answer.
   if (link.waves.size() == 1 && wave.end.timed_bytes > 0) {
     wave.end.timed_seconds += now - link.last_return;
+    wave.end.link_seconds += now - link.last_return;
     link.last_return = now;
   }
   if (wave.stream) --staged_waves_;

@@ -48,9 +48,11 @@ struct WaveEnd {
   bool touched = false;             // it may have written to its blocks
   uint64_t calls = 0, bytes = 0;    // that succeeded, whether or not the wave did
   Seconds queued = 0, staging = 0;  // before its first call: behind other waves; for the rank
-  // What it cost the link, with all the waits. Of waves that shared a call, the first tells of it.
+  // How long its calls took, with all the waits. Of waves that shared a call, the first tells of
+  // it.
   uint64_t timed_bytes = 0;
   Seconds timed_seconds = 0;
+  Seconds link_seconds = 0;  // its own share of the link's time
 };
 
 class ReaderPump {
@@ -194,6 +196,7 @@ class ReaderPump {
 
   Wave& add_wave(uint64_t link, uint64_t wave, uint64_t bytes, bool overlaps, Seconds now);
   void enter(Call& call, uint64_t wave, uint64_t bytes, Seconds now);
+  void share_time(Link& link, Seconds now);
   void return_credit(Link& link, const Call& call);
   void on_ready(uint64_t link, const Ready& ready, Seconds now);
   void release_if_done(uint64_t call, Seconds now);

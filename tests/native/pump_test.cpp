@@ -314,6 +314,22 @@ void a_link_beyond_the_bound_gets_a_turn() {
   CHECK(calls[1] >= 4 && calls[2] >= 4);
 }
 
+void calls_that_take_turns_in_the_library_share_its_time_by_their_bytes() {
+  Pair pair(1);
+  const auto start = [&](uint64_t wave) {
+    pair.reader.start_direct(kLink, wave, 100, /*shape=*/1, 1000, /*overlaps=*/true, 0);
+  };
+  start(1);
+  const Read first = pair.reader.take_read(0).value();
+  for (const uint64_t wave : {2, 3, 4}) start(wave);
+  const Read second = pair.reader.take_read(0).value();
+  pair.reader.finish_read(first.call, {}, /*unsettled=*/false, 0.25);
+  pair.reader.finish_read(second.call, {}, /*unsettled=*/false, 0.25);
+  const std::vector<WaveEnd> ends = pair.reader.take_ends();
+  CHECK(ends.size() == 4);
+  for (const WaveEnd& end : ends) CHECK(end.link_seconds == 0.25 / 4);
+}
+
 }  // namespace
 
 int main() {
@@ -329,4 +345,5 @@ int main() {
   RUN(no_copy_is_believed_after_one_has_failed(/*gather=*/false));
   RUN(waves_past_a_ranks_limit_are_out_of_memory());
   RUN(a_link_beyond_the_bound_gets_a_turn());
+  RUN(calls_that_take_turns_in_the_library_share_its_time_by_their_bytes());
 }

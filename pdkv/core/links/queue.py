@@ -294,11 +294,10 @@ class LinkQueue:
             return
         if nbytes and (seconds := end.timed_seconds) > 0:
             self.pace_of(part).observe(nbytes, seconds)
-            if read.expected:
-                own_seconds = seconds * read.nbytes / nbytes  # its call may have had other waves
-                overrun = own_seconds / read.expected
-                kind = WaveKind.of(read.nbytes, busy=part.behind_others)
-                self.model.learn(kind, overrun, staged=isinstance(read, StagedRead))
+        if read.expected:
+            kind = WaveKind.of(read.nbytes, busy=part.behind_others)
+            overrun = end.link_seconds / read.expected
+            self.model.learn(kind, overrun, staged=isinstance(read, StagedRead))
         if self._large and _first_of(self._large):
             self._review_due |= self._capacity.landed(read.nbytes, self._runtime.now)
         else:
