@@ -336,7 +336,8 @@ class DecodeEngine(Engine):
             for place, right in caches.places(device, request, tables, group, rows):
                 arrived = device.memory[place]
                 require((arrived == right).all(), "no wrong byte", f"request {request}: {result}")
-        if self.path == "staged" and start < loaded:
+        # `verify` compares only tokens, so a link that lies may spoil the rows after them.
+        if self.path == "staged" and start < loaded and not device.lies:
             after = range(loaded, kept * size)
             for place, _ in caches.places(device, request, tables, caches.PREFIX, after):
                 require(not device.memory[place].any(), "no wrong byte", "after the last token")
