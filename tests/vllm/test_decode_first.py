@@ -9,7 +9,7 @@ import pytest
 from scripts.vllm_servers import HOST
 from tests.vllm.decode_first import Proxy
 from tests.vllm.pair import eventually, together
-from tests.vllm.test_models import alone, body_of, boundaries, engines, ids
+from tests.vllm.test_models import alone, block_size, body_of, boundaries, engines, ids
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -43,7 +43,7 @@ def relayed(pair, keep):
 
 
 def test_prompts_of_every_length_give_a_single_engine_s_tokens(pair, relayed):
-    lengths = [1, *boundaries(MODEL)]
+    lengths = [1, *boundaries(block_size(pair))]
     bodies = [body_of(pair, length) for length in lengths]
     expected = alone(pair, bodies)
     with pair.counting() as grown:
