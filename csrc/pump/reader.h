@@ -48,8 +48,7 @@ struct WaveEnd {
   bool touched = false;             // it may have written to its blocks
   uint64_t calls = 0, bytes = 0;    // that succeeded, whether or not the wave did
   Seconds queued = 0, staging = 0;  // before its first call: behind other waves; for the rank
-  // How long its calls took, with all the waits. Of waves that shared a call, the first tells of
-  // it.
+  // How long its calls took, with all the waits. A shared call counts for its first wave.
   uint64_t timed_bytes = 0;
   Seconds timed_seconds = 0;
   Seconds link_seconds = 0;  // its own share of the link's time

@@ -46,7 +46,7 @@ struct Agent {
   // As a thread of Python's, it takes a turn whenever it is woken.
   void add_thread(std::function<void()> turn) {
     loop.emplace_back([this, turn] {
-      while (!std::ranges::count(sockets->wait(0us, 2 * kPatience), stop.get())) turn();
+      while (!std::ranges::count(sockets->wait(2 * kPatience), stop.get())) turn();
     });
   }
 
