@@ -319,9 +319,12 @@ void calls_that_take_turns_in_the_library_share_its_time_by_their_bytes() {
   const auto start = [&](uint64_t wave) {
     pair.reader.start_direct(kLink, wave, 100, /*shape=*/1, 1000, /*overlaps=*/true, 0);
   };
-  start(1);
+  start(1);  // a link has two calls at once only after one has succeeded
+  pair.reader.finish_read(pair.reader.take_read(0).value().call, {}, /*unsettled=*/false, 0);
+  CHECK(pair.only_end() == 0);
+  start(2);
   const Read first = pair.reader.take_read(0).value();
-  for (const uint64_t wave : {2, 3, 4}) start(wave);
+  for (const uint64_t wave : {3, 4, 5}) start(wave);
   const Read second = pair.reader.take_read(0).value();
   pair.reader.finish_read(first.call, {}, /*unsettled=*/false, 0.25);
   pair.reader.finish_read(second.call, {}, /*unsettled=*/false, 0.25);
