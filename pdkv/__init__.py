@@ -26,7 +26,7 @@ from pdkv.names import OfferName
 from pdkv.settings import Settings
 from pdkv.status import Status
 from pdkv.ticket import Ticket
-from pdkv.weights import sample_weights
+from pdkv.weights import WeightsSample, sample_weights
 
 __version__ = "0.2.0"
 
@@ -58,5 +58,6 @@ __all__ = [
     "Status",
     "Ticket",
     "TicketHolder",
+    "WeightsSample",
     "sample_weights",
 ]
