@@ -37,11 +37,9 @@ def check_config(config: Any) -> None:
 
 
 def _meaning(config: Any) -> dict[str, Any]:
-    """What gives the bytes their meaning and cannot be told from the shapes."""
+    """What gives the bytes their meaning, and neither the shapes nor the weights' name show."""
     model = config.model_config
     return {
-        "name": model.served_model_name,
-        "revision": model.revision,
         "quantization": model.quantization,
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "kv_heads": ranks.kv_heads(model),
