@@ -4,6 +4,7 @@ from pdkv.errors import InvalidArgumentError
 
 SIGNATURE = "signature"  # the two sides' secrets differ, or the ticket was altered
 OTHER_TOKENS = "other_tokens"
+OTHER_MEDIA = "other_media"  # the identity's part `media` differs: other images, audio or video
 OTHER_MODEL = "other_model"  # other weights, any other part of the identity, or another layout
 MALFORMED = "malformed"
 EXPIRED = "expired"  # the offer's lease ran out, or it was revoked, or its engine restarted
@@ -11,7 +12,17 @@ VERSION = "version"  # the two sides speak different versions of the protocol or
 MISSING = "missing"  # the request brought no ticket
 SPENT = "spent"  # another reader has had the offer
 
-TICKET_CAUSES = (SIGNATURE, OTHER_TOKENS, OTHER_MODEL, MALFORMED, EXPIRED, VERSION, MISSING, SPENT)
+TICKET_CAUSES = (
+    SIGNATURE,
+    OTHER_TOKENS,
+    OTHER_MEDIA,
+    OTHER_MODEL,
+    MALFORMED,
+    EXPIRED,
+    VERSION,
+    MISSING,
+    SPENT,
+)
 LINK_CAUSES = (SIGNATURE, OTHER_MODEL, VERSION)
 
 
@@ -19,6 +30,11 @@ class TicketError(InvalidArgumentError):
     def __init__(self, message: str, cause: str = MALFORMED) -> None:
         super().__init__(message)
         self.cause = cause
+
+
+def cause_of_part(part: str) -> str:
+    """For a ticket whose identity differs in this part."""
+    return OTHER_MEDIA if part == "media" else OTHER_MODEL
 
 
 def subject(request_id: str | None, offer: str | None) -> str:

@@ -57,7 +57,7 @@ class Holding(Agent):
             offer = admitted.offer
             if part := differing_from_ticket(parts, offer, admitted.identity):
                 why = f"{part!r} differs from {admitted.address}'s, and is '{parts[part]}' here"
-                raise TicketError(why, refusals.OTHER_MODEL)
+                raise TicketError(why, refusals.cause_of_part(part))
             if not prompt.matches(admitted):
                 raise TicketError(OTHER_PROMPT, refusals.OTHER_TOKENS)
         except TicketError as error:

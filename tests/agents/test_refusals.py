@@ -9,7 +9,7 @@ from tests.observe.tools import NASTY, Impostor
 from tests.sides import INTO, TOKENS, Decode, Prompt, health
 
 PROMPT = list(range(TOKENS))
-OURS = {"tokens": PROMPT, "identity": {"weights": "v1"}}
+OURS = {"tokens": PROMPT, "identity": {"weights": "v1", "media": "a cat"}}
 # What makes the ticket from a prompt agent that has the secret "ours", and words of the message.
 ON_ARRIVAL = {
     "missing": (lambda prompt: None, "there is none"),
@@ -17,6 +17,10 @@ ON_ARRIVAL = {
     "version": (lambda prompt: prompt.put(**OURS).to_dict() | {"version": 9}, "format version 9"),
     "signature": (lambda prompt: prompt.put(**OURS).to_dict() | {"num_tokens": 9}, "not signed"),
     "other_tokens": (lambda prompt: prompt.put(tokens=PROMPT[::-1]), "other tokens"),
+    "other_media": (
+        lambda prompt: prompt.put(tokens=PROMPT, identity={"media": "a dog"}),
+        "'media' differs",
+    ),
     "other_model": (
         lambda prompt: prompt.put(tokens=PROMPT, identity={"weights": "v2"}),
         "'weights' differs",

@@ -30,11 +30,18 @@ from vllm.config import (
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.inputs import (
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    MultiModalSharedField,
+    PlaceholderRange,
+)
 from vllm.plugins import load_general_plugins
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
@@ -117,9 +124,14 @@ def request(tokens, parameters=None, *, max_tokens=3, sampling=None, hash_block=
     return Request(name, list(tokens), params, None, block_hasher=hasher, **more)
 
 
-def image(digest):
-    position = PlaceholderRange(offset=4, length=8)
-    return {"mm_features": [MultiModalFeatureSpec(None, "image", digest, position)]}
+def image(shows, *, identifier=None, modality="image", length=8):
+    """`identifier` is vLLM's hash, which by default follows from what it shows."""
+    seeded = torch.Generator().manual_seed(zlib.crc32(shows.encode()))
+    pixels = MultiModalFieldElem(
+        torch.rand(length, 1000, generator=seeded), MultiModalSharedField(batch_size=1)
+    )
+    data, position = MultiModalKwargsItem({"pixels": pixels}), PlaceholderRange(4, length)
+    return {"mm_features": [MultiModalFeatureSpec(data, modality, identifier or shows, position)]}
 
 
 def serve(prompt, decode, *requests):
@@ -186,6 +198,8 @@ class Engine:
         config.cache_config.num_gpu_blocks = num_blocks
         caches = specs.KVCacheConfig(num_blocks, [], groups or [cache_group(LAYERS)])
         self.scheduler = self._scheduler(caches)
+        self.scheduler.max_num_encoder_input_tokens = 512  # this model has no encoder of its own
+        self.scheduler.encoder_cache_manager = EncoderCacheManager(512)
         vars(config.model_config).update(late or {})
         self.core = EngineCore.__new__(EngineCore)  # for the calls that an operator makes
         self.core.vllm_config, self.core.model_executor = config, mock.Mock()
@@ -207,7 +221,8 @@ class Engine:
         self._own.get_kv_connector_stats = self._keep_stats
         self.computed = 0  # prompt tokens that the model has run
         self.loads_ended = []
-        self.parameters = {}
+        self.parameters, self.finish_reasons = {}, {}  # what each request's client was told
+        self.encoded = 0  # images and the like that the encoder has run
 
     def _scheduler(self, caches):
         config, rules = self.config, [Rules.of(group) for group in caches.kv_cache_groups]
@@ -274,6 +289,7 @@ class Engine:
             view.fill_(-2)
         for worker in self.workers:
             worker.bind_connector_metadata(plan.kv_connector_metadata)
+        self.encoded += sum(map(len, plan.scheduled_encoder_inputs.values()))
         ids = list(plan.num_scheduled_tokens)
         sampled = [self._run(name, count) for name, count in plan.num_scheduled_tokens.items()]
         outputs = [copy.copy(EMPTY_MODEL_RUNNER_OUTPUT) for _ in self.workers]
@@ -286,6 +302,7 @@ class Engine:
         self.loads_ended += output.kv_connector_output.finished_recving or ()
         for batch in self.scheduler.update_from_output(plan, output).values():
             self.parameters |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
+            self.finish_reasons |= {each.request_id: each.finish_reason for each in batch.outputs}
 
     def _keep_stats(self):
         self._stats.aggregate(type(self._own).get_kv_connector_stats(self._own))

@@ -17,25 +17,27 @@ class Client:
         self._name = proxy.expect(
             prefill or (lambda _, post: self._relayed.put(post)), len(prompts)
         )
-        self.decoding = self._requests(proxy.parameters)
+        self.decoding = self._requests(proxy.parameters, options)
         self._decode = decode
         decode.add(*self.decoding)
 
-    def _requests(self, parameters, **more):
+    def _requests(self, parameters, options, **more):
         """With the ids that vLLM's API server gives them."""
         indices = [f"{index}_" for index in range(self._samples)] if self._samples > 1 else [""]
         parents = [
             f"cmpl-{self._name}-{at}-{secrets.token_hex(4)}" for at in range(len(self._prompts))
         ]
         return [
-            request(tokens, parameters, request_id=index + parent, **self._options, **more)
+            request(tokens, parameters, request_id=index + parent, **options, **more)
             for tokens, parent in zip(self._prompts, parents, strict=True)
             for index in indices
         ]
 
-    def relay(self, prompt, **changes):
+    def relay(self, prompt, options=None, **changes):
+        """`options` replace those that the decode engine got."""
         self._decode.run_until(self._relayed.qsize)
-        return prompt.add(*self._requests(self._relayed.get() | changes, max_tokens=1))
+        options = self._options if options is None else options
+        return prompt.add(*self._requests(self._relayed.get() | changes, options, max_tokens=1))
 
     def finish(self, prompt):
         """How its requests end. Both caches are empty afterwards."""

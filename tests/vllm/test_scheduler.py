@@ -14,7 +14,16 @@ import pdkv
 from pdkv.integrations.vllm.worker import Worker
 from pdkv.sim import Fault, inject
 from scripts import vllm_servers as servers
-from tests.vllm.modelless import LAYERS, TOKENS, Engine, cache_group, image, request, serve
+from tests.vllm.modelless import (
+    LAYERS,
+    TOKENS,
+    Engine,
+    cache_group,
+    image,
+    model_config,
+    request,
+    serve,
+)
 from tests.vllm.pair import BLOCK, SETTINGS, eventually
 
 pytestmark = pytest.mark.timeout(600)
@@ -225,7 +234,7 @@ def test_the_stand_in_for_a_rejected_request_leaves_a_real_one_its_offer(prompt,
 
 
 def adapter(name):
-    return {"lora_request": LoRARequest(name, 1, "adapters")}
+    return {"lora_request": LoRARequest(name, 1, model_config().model)}  # any files will do
 
 
 @pytest.mark.parametrize(
@@ -235,7 +244,7 @@ def adapter(name):
         ({"cache_salt": "a"}, {}),
         (adapter("a"), adapter("b")),
         ({}, adapter("b")),
-        (image("cat"), image("dog")),
+        (image("cat"), image("cat", identifier="hashed with another model's path")),
         ({}, {"sampling": {"prompt_logprobs": 1}}),
         ({}, {"prompt_embeds": torch.zeros(200, 4)}),
     ],
@@ -243,6 +252,7 @@ def adapter(name):
 def test_kv_is_reused_only_in_the_same_context(prompt, decode, there, here):
     # The hooks are called directly, since this model has no adapters and no encoder.
     answered = request(TOKENS, {"do_remote_decode": True}, **there)
+    prompt.scheduler.connector.on_new_request(answered)
     answered.status, answered.num_computed_tokens = RequestStatus.FINISHED_STOPPED, 200
     _, ticket = prompt.scheduler.connector.request_finished(answered, list(range(1, 8)))
     connector = decode.scheduler.connector

@@ -170,6 +170,7 @@ def test_no_malformed_post_raises_or_holds_blocks(prompt, decode, proxy):
     good = proxy.posts[0]["pdkv_invitation"]
     junk = [None, -1, 200, True, 1.5, "", "\ud800", [], {"a": []}, [[1]]]
     posts = [{"pdkv_invitation": good | {key: each}} for key in good for each in junk]
+    posts += [{"pdkv_invitation": good | {"note": good["note"] | {"salt": each}}} for each in junk]
     keys = "pdkv_invitation", "batch_kv_transfer_params"
     posts += [{key: each} for key in keys for each in junk[1:]]
     prompt.add(*(request(TOKENS, {"do_remote_decode": True} | each) for each in posts))

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from vllm.config import MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
@@ -117,14 +118,9 @@ def test_an_edited_configuration_is_refused(engine, files, caplog):
 
 
 def test_the_processing_of_media_is_bound_for_requests_that_have_some(engine, prompt, caplog):
-    media = SimpleNamespace(mm_processor_kwargs={"do_normalize": False})
+    media = MultiModalConfig(mm_processor_kwargs={"do_normalize": False})
     decode = engine("consumer", late={"multimodal_config": media})
-    answered = request(TOKENS, {"do_remote_decode": True}, **image("cat"))
-    answered.status, answered.num_computed_tokens = RequestStatus.FINISHED_STOPPED, 200
-    _, ticket = prompt.scheduler.connector.request_finished(answered, list(range(20, 28)))
-    asking, connector = request(TOKENS, ticket, **image("cat")), decode.scheduler.connector
-    connector.on_new_request(asking)
-    assert connector.get_num_new_matched_tokens(asking, 0) == (0, False)
+    assert not loads(prompt, decode, 1, image("cat"), image("unnormalised", identifier="cat"))
     assert "'media_processing' differs" in caplog.text and loads(prompt, decode, 2)
 
 

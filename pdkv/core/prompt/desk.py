@@ -214,7 +214,7 @@ class Desk:
             values = (
                 f"'{offer.terms.identity[part]}' in the offer, '{claim.identity[part]}' in the pull"
             )
-            return turn_away(refusals.OTHER_MODEL, f"{part!r} differs: {values}")
+            return turn_away(refusals.cause_of_part(part), f"{part!r} differs: {values}")
         if attempt not in offer.readers.claims:
             if offer.state is REVOKED:
                 return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")

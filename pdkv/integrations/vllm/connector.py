@@ -9,6 +9,8 @@ import pdkv
 from pdkv.integrations.vllm import layout, notices, options, versions
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.loads import Limits, Loads
+from pdkv.integrations.vllm.media import Media
+from pdkv.integrations.vllm.media_guard import MediaGuard
 from pdkv.integrations.vllm.messages import Handshake, Report, Step
 from pdkv.integrations.vllm.metrics import Prometheus, Stats
 from pdkv.integrations.vllm.offers import Offers
@@ -100,15 +102,17 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         self._ranks = ranks
         settings = self._settings.for_engine(config.parallel_config.data_parallel_index)
         identity = self._identity = Identity(config, self._settings)
+        media = Media(config, identity.media_processing, hashed=self._prompts.hashes_media)
         if self._prompt_side:
             desk = pdkv.PromptAgent.for_ranks(ranks, **settings)
-            self._side = Offers(desk, self._prompts, self._stats, identity, self._scheduler)
+            self._side = Offers(desk, self._prompts, self._stats, identity, media, self._scheduler)
         else:
-            self._side = self._loads(pdkv.TicketHolder.for_ranks(ranks, **settings), identity)
+            holder = pdkv.TicketHolder.for_ranks(ranks, **settings)
+            self._side = self._loads(holder, identity, media)
         identity.show_in(self._side.agent)
         log.info("pdkv's control port is %s", self._side.agent.address)
 
-    def _loads(self, holder: pdkv.TicketHolder, identity: Identity) -> Loads:
+    def _loads(self, holder: pdkv.TicketHolder, identity: Identity, media: Media) -> Loads:
         scheduler = self._scheduler
         recomputes = self._kv_transfer_config.kv_load_failure_policy == "recompute"
         if scheduler:  # under MultiConnector, only it has the policy that counts
@@ -117,7 +121,8 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
                 versions.take_requests_for_blocks(scheduler)
         limits = _limits(self._vllm_config, self._settings.policy, recomputes=recomputes)
         proxy = self._proxy = Proxy(holder, self._settings)
-        return Loads(holder, self._prompts, self._stats, identity, limits, proxy, scheduler)
+        guard = MediaGuard(holder, media, self._stats, identity, proxy, scheduler)
+        return Loads(holder, self._prompts, self._stats, identity, guard, limits, proxy, scheduler)
 
     def on_new_request(self, request: Any) -> None:
         assert self._side

@@ -117,7 +117,7 @@ class Identity:
             if draft and draft.model != model.model:
                 self._samples["draft_weights"] = _sample_model(draft, config.load_config)
         media = _options(model.multimodal_config, _MEDIA_OPTIONS)
-        self._media = _text([media, _read_json(model, "preprocessor_config.json")])
+        self.media_processing = _text([media, _read_json(model, "preprocessor_config.json")])
         self._adapter_options = _options(config.lora_config, _ADAPTER_OPTIONS)
         self._loaded: dict[int, str] = {}  # the sample of each adapter, when it was loaded
         self._seen: dict[str, _Adapter] = {}  # by path
@@ -135,7 +135,7 @@ class Identity:
             options = self._adapter_options | _options(adapter, ("is_3d_lora_weight",))
             parts |= {"adapter": self._adapter(adapter), "adapter_options": _text(options)}
         if request.mm_features:
-            parts["media_processing"] = self._media
+            parts["media_processing"] = self.media_processing
         return parts
 
     def _weights(self) -> dict[str, str]:

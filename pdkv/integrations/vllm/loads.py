@@ -1,5 +1,6 @@
 """The connector in a decode engine's scheduler."""
 
+import contextlib
 import logging
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from vllm.v1.request import RequestStatus
 import pdkv
 from pdkv.integrations.vllm import versions
 from pdkv.integrations.vllm.identity import Identity, Requests
+from pdkv.integrations.vllm.media_guard import MediaGuard
 from pdkv.integrations.vllm.messages import Load, Loaded, Step
 from pdkv.integrations.vllm.metrics import Stats
 from pdkv.integrations.vllm.prompts import Prompts, Tables, name_of, parameter
@@ -36,6 +38,7 @@ class _Wanted:
     request: Any
     ticket: pdkv.Ticket | Call
     identity: dict[str, str]
+    context: bytes | None
     tokens: range = range(0)  # to load
     tables: Tables = field(default_factory=list)
     ranks: list[Loaded] = field(default_factory=list)
@@ -59,6 +62,7 @@ class Loads:
         prompts: Prompts,
         stats: Stats,
         identity: Identity,
+        guard: MediaGuard,
         limits: Limits,
         proxy: Proxy,
         scheduler: Any,
@@ -67,6 +71,7 @@ class Loads:
         self._prompts = prompts
         self._stats = stats
         self._identity = identity
+        self._guard = guard
         self._limits = limits
         self._proxy = proxy
         self._scheduler = scheduler
@@ -76,7 +81,7 @@ class Loads:
         self._undelivered: dict[str, _Wanted] = {}  # those of them whose ticket has yet to come
         self._loaded: dict[str, _Wanted] = {}
         self._doomed: dict[str, range] = {}  # tokens that are promised, so that their load can fail
-        self._users: Counter[pdkv.Ticket | Call] = Counter()  # waiting or loading
+        self._users: Counter[pdkv.Ticket | Call] = Counter()  # waiting, loading or held back
         self._spent: OrderedDict[pdkv.Ticket | Call, None] = OrderedDict()
         self._step = Step()
 
@@ -92,14 +97,22 @@ class Loads:
             weights = {"weights": identity["weights"]}
             if ticket := self.agent.check(given, identity=weights, request_id=name_of(request)):
                 self._let_go(ticket)
-        elif obstacle := self._prompts.obstacle(request):
+        elif self._guard.note_agrees(request, given):
+            self._arrive_second(request, given, identity)
+        else:  # it fails, as would a retry with the same media
+            with contextlib.suppress(pdkv.InvalidArgumentError):  # there may be no ticket
+                self._let_go(pdkv.Ticket.from_dict(given))
+
+    def _arrive_second(self, request: Any, given: object, identity: dict[str, str]) -> None:
+        context = self._prompts.context(request)
+        if obstacle := self._prompts.obstacle(request):
             self._refuse(request, obstacle)
-        elif ticket := self._check(request, given, identity):
+        elif ticket := self._check(request, given, identity, context):
             if self._identity.in_update:
                 self._refuse(request, _IN_UPDATE)
                 self._let_go(ticket)
                 return
-            self._waiting[request.request_id] = _Wanted(request, ticket, identity)
+            self._waiting[request.request_id] = _Wanted(request, ticket, identity, context)
             self._users[ticket] += 1
             if ticket not in self._spent:
                 self.agent.hold(ticket)  # now, since a paused engine takes no step
@@ -107,23 +120,31 @@ class Loads:
     def _arrive_first(self, request: Any, identity: dict[str, str]) -> None:
         if obstacle := self._proxy.obstacle(request):
             self._refuse(request, obstacle)
+            self._guard.give_up(request, obstacle)
             return
-        call = self._proxy.call_for(request, request.num_prompt_tokens - self._prompts.left_out)
+        num_tokens = request.num_prompt_tokens - self._prompts.left_out
+        call = self._proxy.call_for(request, num_tokens, self._guard.note(request))
+        if request.mm_features:
+            self._users[call] += 1
+            self._guard.ask(request, call)
         obstacle = _IN_UPDATE if self._identity.in_update else self._prompts.obstacle(request)
         if obstacle:
             self._refuse(request, obstacle)
         if obstacle or call.num_tokens < 1:
             self._let_go(call)
         else:
-            self._waiting[request.request_id] = _Wanted(request, call, identity)
+            context = self._prompts.context(request)
+            self._waiting[request.request_id] = _Wanted(request, call, identity, context)
             self._users[call] += 1
 
-    def _check(self, request: Any, given: object, identity: dict[str, str]) -> pdkv.Ticket | None:
+    def _check(
+        self, request: Any, given: object, identity: dict[str, str], context: bytes | None
+    ) -> pdkv.Ticket | None:
         """A refused ticket's offer is left alone, since another request may be on its way to it."""
         ticket = self.agent.check(
             given,
             tokens=request.prompt_token_ids,
-            context=self._prompts.context(request),
+            context=context,
             identity=identity,
             request_id=name_of(request),
             on_refusal=self._stats.on_refusal,
@@ -145,6 +166,8 @@ class Loads:
     def match(self, request: Any, hit: int) -> int | None:
         """How many tokens can be loaded after a local hit. None means to ask again later."""
         request_id, most = request.request_id, self._limits.most_tokens
+        if self._guard.holds_back(request):
+            return None
         count = self._available(request_id, hit)
         if count is None or most is None:
             return count
@@ -208,7 +231,8 @@ class Loads:
         if request.is_finished():
             pass  # vLLM frees its blocks only when its load has ended
         elif given := self._proxy.ticket(call):
-            ticket = self._check(request, given, wanted.identity)
+            if self._guard.ticket_agrees(request, given):
+                ticket = self._check(request, given, wanted.identity, wanted.context)
             if ticket and ticket.num_tokens != call.num_tokens:
                 ticket = None
                 self._refuse(request, "its ticket is not for the tokens that were asked for")
@@ -241,6 +265,8 @@ class Loads:
             )
 
     def step(self, plan: Any) -> Step:
+        for call in self._guard.answered():
+            self._leave(call)
         for wanted in list(self._undelivered.values()):
             self._await_ticket(wanted)
         step, self._step = self._step, Step()

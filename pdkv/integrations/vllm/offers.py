@@ -1,6 +1,7 @@
 """The connector in a prompt engine's scheduler."""
 
 import logging
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 import pdkv
-from pdkv.integrations.vllm import proxy, versions
+from pdkv.integrations.vllm import media, proxy, versions
 from pdkv.integrations.vllm.growing import Growing
 from pdkv.integrations.vllm.identity import Identity, Requests
 from pdkv.integrations.vllm.messages import Step
@@ -29,6 +30,7 @@ class _Prefill:
     num_tokens: int  # to offer
     context: bytes
     invitation: object = None  # the decode engine was called first, and waits for the ticket
+    finding: str = media.SAME  # about the media that such an engine has
     unwritten: bool = False  # its prompt has steps to come
     stale: bool = False  # it has KV from before a change
 
@@ -45,33 +47,57 @@ class Offers:
         prompts: Prompts,
         stats: Stats,
         identity: Identity,
+        own_media: media.Media,
         scheduler: Any,
     ) -> None:
         self.agent = agent
         self._prompts = prompts
         self._stats = stats
         self._identity = identity
+        self._media = own_media
         self._scheduler = scheduler
         identity.on_change = self._forget
         self._steps = 0
         self._growing: dict[str, Growing] = {}  # by vLLM's id
         self._prefills: dict[str, _Prefill] = {}  # by vLLM's id
         self._offered: dict[str, Any] = {}  # requests that have ended, by the name of their offer
+        self._notes: dict[str, dict[str, Any]] = {}  # about the media, by vLLM's id
 
     def arrive(self, request: Any) -> None:
         if not parameter(request, "do_remote_decode"):
             return
-        invitation, num_tokens = None, request.num_prompt_tokens - self._prompts.left_out
         if proxy.is_relayed(request):
-            post = proxy.posted(request) or {}
-            invitation, num_tokens = post.get("invitation"), post.get("num_tokens")
-            if not (invitation and type(num_tokens) is int and _is_first_sample(request)):
-                return
-        context = self._prompts.context(request)
-        if context is None or not 0 < num_tokens < request.num_prompt_tokens:
+            self._arrive_second(request, proxy.posted(request) or {})
             return
-        if not self._prompts.stops_early or shorten(request, num_tokens):
-            self._prefills[request.request_id] = _Prefill(request, num_tokens, context, invitation)
+        self._notes[request.request_id] = self._media.note(request)
+        num_tokens = request.num_prompt_tokens - self._prompts.left_out
+        if num_tokens > 0 and (context := self._prepare(request, num_tokens)):
+            self._prefills[request.request_id] = _Prefill(request, num_tokens, context)
+
+    def _arrive_second(self, request: Any, post: dict[str, Any]) -> None:
+        invitation, num_tokens = post.get("invitation"), post.get("num_tokens")
+        note = media.Note.read(post.get("note"))
+        if not (invitation and note and type(num_tokens) is int and _is_first_sample(request)):
+            return
+        finding = media.SAME
+        if difference := self._media.difference(note, request):
+            log.error("request %r will fail: %s", request.request_id[:200], difference)
+            finding = media.NOT_SAME
+            num_tokens = request.num_prompt_tokens - 1  # a stand-in's size may be another
+        if not (request.prompt_token_ids and 0 < num_tokens < request.num_prompt_tokens):
+            return
+        # Only a ticket can bring the decode engine that finding. So it gets one even if the KV must
+        # not be moved, with a context that no request has.
+        context = self._prepare(request, num_tokens) or secrets.token_bytes(16)
+        prefill = _Prefill(request, num_tokens, context, invitation, finding)
+        self._prefills[request.request_id] = prefill
+
+    def _prepare(self, request: Any, num_tokens: int) -> bytes | None:
+        """Have the request leave KV that can be offered, if it can, and give its context."""
+        context = self._prompts.context(request)
+        if context and self._prompts.stops_early and not shorten(request, num_tokens):
+            return None
+        return context
 
     def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
         """The request starts, or starts again after it was preempted."""
@@ -90,7 +116,7 @@ class Offers:
             "num_tokens": prefill.num_tokens,
             "tokens": request.prompt_token_ids,
             "context": prefill.context,
-            "identity": self._identity.of(request),
+            "identity": self._identity.of(request) | {media.PART: prefill.finding},
         }
         # All the samples bring one ticket, each to any engine of a pool.
         return terms | (
@@ -101,29 +127,35 @@ class Offers:
         self, request: Any, blocks: Sequence[list[int]]
     ) -> tuple[bool, dict[str, Any] | None]:
         """Whether the blocks are now on offer, and the parameters for the decode engine."""
-        if not self._prompts.stops_early and request.request_id not in self._prefills:
-            self.arrive(request)  # nothing had to be done before it ran
-        if not (prefill := self._prefills.get(request.request_id)):
-            return False, None
-        self._identity.refresh()
-        terms = self._terms(prefill)
-        del self._prefills[request.request_id]
-        if prefill.invitation:
+        if request.request_id in self._prefills:
+            self._identity.refresh()
+        note = self._notes.pop(request.request_id, None)
+        prefill = self._prefills.pop(request.request_id, None)
+        if prefill and prefill.invitation:
             return self._complete(prefill, blocks), None
+        ticket = self._offer(prefill, blocks) if prefill else None
+        flags = {"do_remote_prefill": True, "do_remote_decode": False}
+        if ticket:
+            return True, flags | {"pdkv": ticket.to_dict(), media.NOTE: note}
+        if note and request.mm_features and request.status in _ANSWERED:
+            return False, flags | {media.NOTE: note}  # the decode engine will compute its own media
+        return False, None
+
+    def _offer(self, prefill: _Prefill, blocks: Sequence[list[int]]) -> pdkv.Ticket | None:
+        request = prefill.request
         if not self._is_written(prefill):
-            return False, None
+            return None
         if request.num_preemptions and not versions.PREEMPTED_KV_IS_SOUND:
-            return False, None
+            return None
         name, tables = name_of(request), self._prompts.tables(blocks, prefill.num_tokens)
         try:
-            ticket = self.agent.offer(name, tables, **terms)
+            ticket = self.agent.offer(name, tables, **self._terms(prefill))
         except pdkv.PdkvError as error:
             log.error("request %r gets no ticket: %s", name, error)
-            return False, None
+            return None
         self._offered[name] = request
         self._stats.add("offers")
-        flags = {"do_remote_prefill": True, "do_remote_decode": False}
-        return True, flags | {"pdkv": ticket.to_dict()}
+        return ticket
 
     def _complete(self, prefill: _Prefill, blocks: Sequence[list[int]]) -> bool:
         if not (growing := self._growing.pop(prefill.request.request_id, None)):

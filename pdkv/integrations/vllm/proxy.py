@@ -35,7 +35,7 @@ def proxy_id(request_id: str) -> str:
 
 
 def posted(request: Any) -> dict[str, Any] | None:
-    """On the prompt engine: the `invitation` and `num_tokens` that were posted for this prompt."""
+    """On the prompt engine: the `invitation`, `num_tokens` and `note` posted for this prompt."""
     post, batch = request.kv_transfer_params, parameter(request, _BY_PROMPT)
     if isinstance(batch, dict):
         post = batch.get(proxy_id(request.request_id))
@@ -56,6 +56,7 @@ class Call:
     request_id: str  # the proxy's
     num_tokens: int
     linger: bool
+    note: dict[str, Any]  # about its media
     invitation: object = None
     answer: Future[tuple[float, str | None]] | None = None  # when it came, and what went wrong
 
@@ -83,14 +84,21 @@ class Proxy:
             return f"its {URL}, {host[:100]!r} port {port}, is not in the setting allow_dial"
         return None
 
-    def call_for(self, request: Any, num_tokens: int) -> Call:
+    def call_for(self, request: Any, num_tokens: int, note: dict[str, Any]) -> Call:
         request_id, url = request.request_id, str(parameter(request, URL))
         family = family_of(request_id)
-        call = Call(family or request_id, url, proxy_id(request_id), num_tokens, bool(family))
+        call = Call(
+            family or request_id,
+            url,
+            proxy_id(request_id),
+            num_tokens,
+            linger=bool(family),
+            note=note,
+        )
         return self._calls.setdefault(call.parent_id, call)
 
     def invite(self, call: Call) -> None:
-        """Have the prefill started, once. The blocks for its KV are ready."""
+        """Have the prefill started, once."""
         if call.answer:
             return
         try:
@@ -99,7 +107,7 @@ class Proxy:
             call.answer = Future()
             call.answer.set_result((0.0, str(error)))
             return
-        post = {"invitation": call.invitation, "num_tokens": call.num_tokens}
+        post = {"invitation": call.invitation, "num_tokens": call.num_tokens, "note": call.note}
         call.answer = self._post(call, {"do_remote_decode": True, _POSTED: post})
 
     def ticket(self, call: Call) -> pdkv.Ticket | None:

@@ -55,6 +55,14 @@ def allow_loads(request: Any) -> None:
         request.skip_reading_prefix_cache = False
 
 
+def restore_load_limit(request: Any) -> None:
+    """Undo `allow_loads`."""
+    if hasattr(request, "prefix_cache_hit_limit"):
+        request.prefix_cache_hit_limit = request.get_prefix_cache_hit_limit()
+    else:
+        request.skip_reading_prefix_cache = request.get_skip_reading_prefix_cache()
+
+
 def all_tokens(request: Any) -> list[int]:
     """The list itself. vLLM's own connectors shorten it too, for want of a method."""
     tokens: list[int] = getattr(request, _ALL_TOKENS)
