@@ -5,6 +5,7 @@ tests/sglang and benchmarks/sglang_mooncake.py start theirs here.
 
 import contextlib
 import os
+import secrets
 import time
 import urllib.error
 
@@ -22,15 +23,21 @@ _ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
     "PDKV_ALLOW_DIAL": HOST,
 }
+_ADMIN_KEY = secrets.token_hex(16)  # SGLang updates weights only if it was started with one
 VOCABULARY = 512
 
 
-def make_model(directory, kind="llama", **fields):
+class _Administered(Server):
+    def open(self, path, body=None, headers=None):
+        return super().open(path, body, {"Authorization": f"Bearer {_ADMIN_KEY}"} | (headers or {}))
+
+
+def make_model(directory, kind="llama", *, seed=0, **fields):
     """Random weights, large enough that the next token depends on every page of the prompt."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
     sizes |= {"vocab_size": VOCABULARY, "max_position_embeddings": 4096, "initializer_range": 0.2}
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **sizes | fields)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(directory)
     return directory
@@ -48,6 +55,7 @@ def server(model, log, mode=None, *, backend="pdkv", tp=1, ports=None, arguments
         *("--page-size", 16, "--max-total-tokens", 8192, "--context-length", 4096),
         *("--chunked-prefill-size", 64, "--max-running-requests", 4),
         *("--mem-fraction-static", 0.8, "--watchdog-timeout", 2 * PATIENCE),
+        *("--admin-api-key", _ADMIN_KEY),
     ]
     if mode:
         command += ["--disaggregation-mode", mode, "--disaggregation-transfer-backend", backend]
@@ -57,7 +65,8 @@ def server(model, log, mode=None, *, backend="pdkv", tp=1, ports=None, arguments
     cores = sorted(os.sched_getaffinity(0))
     anywhere = ",".join(map(str, cores))
     binding = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([anywhere] * tp)}
-    started = Server([*command, *arguments], port, log, _ENVIRONMENT | binding | (env or {}))
+    environment = _ENVIRONMENT | binding | (env or {})
+    started = _Administered([*command, *arguments], port, log, environment)
     started.ports = port, bootstrap_port
     return started
 

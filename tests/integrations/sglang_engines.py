@@ -1,5 +1,6 @@
 """Calls the backend's classes as SGLang's schedulers do, with every rank in this process."""
 
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import pdkv
 from pdkv.integrations.sglang.decode import DecodeSide, Receiver
@@ -15,7 +17,8 @@ from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
 from pdkv.integrations.sglang.rank import Rank
-from pdkv.integrations.sglang.transfer import Poll, TransferError
+from pdkv.integrations.sglang.transfer import Poll, Prompt, TransferError
+from pdkv.integrations.sglang.weights import Weights
 
 PAGE, ROW = 16, 3
 
@@ -36,12 +39,30 @@ def metadata_buffers(logprobs=8, hidden=16):
     )
 
 
+class Model(torch.nn.Module):
+    """Its weights are all ones at first. It refuses a tensor that it has no parameter for."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.k_proj = (torch.nn.Parameter(torch.ones(8)) for _ in range(2))
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.get_parameter(name).data.copy_(tensor)
+
+    def sample(self):
+        with tempfile.TemporaryDirectory() as directory:
+            save_file(self.state_dict(), f"{directory}/model.safetensors")
+            return pdkv.WeightsSample.of_files(directory)
+
+
 class Engine:
     """`pools(rank, ranks)` makes one rank's `Pools`."""
 
     def __init__(self, mode, pools, tp=1, *, port=0, timeout=120, rows=None, **settings):
         self.pools = [pools(rank, tp) for rank in range(tp)]
         self.buffers = [metadata_buffers(**rows or {}) for _ in range(tp)]
+        self.models = [Model() for _ in range(tp)]
         settings = pdkv.Settings.load(**{"allow_dial": "127.0.0.1"} | settings)
         barrier, values = threading.Barrier(tp, timeout=120), [None] * tp
         metrics = [Metrics(True) for _ in range(tp)]  # a real rank has a process of its own
@@ -50,13 +71,15 @@ class Engine:
             def gather(value):
                 values[number] = value
                 barrier.wait()
-                return values[:]
+                gathered = values[:]
+                barrier.wait()
+                return gathered
 
             buffers = self.buffers[number]
             first = FirstToken(buffers, [each.data_ptr() for each in vars(buffers).values()])
-            rank = Rank(
-                self.pools[number], first, settings, metrics[number], gather, 1000, "sample"
-            )
+            model = self.models[number]
+            weights = Weights(model.sample(), settings, gather, model)
+            rank = Rank(self.pools[number], first, settings, metrics[number], gather, 1000, weights)
             if mode == "prefill":
                 return PrefillSide(rank, port, timeout)
             return DecodeSide(rank, timeout)
@@ -71,13 +94,18 @@ class Engine:
     def address(self):
         return self.sides[0].agent.address
 
-    def sender(self, room, prompt):
-        terms = {"bootstrap_addr": "unused", "req_has_disagg_prefill_dp_rank": False}
-        return Ranks([Sender(mgr=x, bootstrap_room=room, **terms) for x in self.sides], prompt)
+    def prompt(self, tokens, identity):
+        return Prompt("request-1", tokens, identity, self.sides[0].rank.weights.epoch)
 
-    def receiver(self, address, room, prompt):
+    def sender(self, room, prompt, **identity):
+        terms = {"bootstrap_addr": "unused", "req_has_disagg_prefill_dp_rank": False}
+        senders = [Sender(mgr=side, bootstrap_room=room, **terms) for side in self.sides]
+        return Ranks(senders, self.prompt(prompt, identity))
+
+    def receiver(self, address, room, prompt, **identity):
         terms = {"bootstrap_addr": address, "bootstrap_room": room}
-        ranks = Ranks([Receiver(mgr=side, **terms) for side in self.sides], prompt)
+        receivers = [Receiver(mgr=side, **terms) for side in self.sides]
+        ranks = Ranks(receivers, self.prompt(prompt, identity))
         ranks.call("init", 0)
         return ranks
 
@@ -94,7 +122,7 @@ class Ranks:
 
     def __init__(self, each, prompt):
         self.each = each
-        self.call("open", "request-1", prompt)
+        self.call("open", prompt)
 
     def call(self, method, *args, **kwargs):
         for rank in self.each:

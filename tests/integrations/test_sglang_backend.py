@@ -119,6 +119,13 @@ def test_the_kv_and_the_first_token_reach_every_rank(engine, there, here):
     assert prefill.sides[0].senders == {}
 
 
+def test_a_request_does_not_carry_the_log_probabilities_of_the_last_in_its_row(prefill, decode):
+    prefill.buffers[0].output_top_logprobs_val[1] = -0.5
+    move(prefill, decode, TOKENS, SOURCE, INTO)
+    move(prefill, decode, TOKENS, SOURCE, INTO, room=8)
+    assert not decode.buffers[0].output_top_logprobs_val.any()
+
+
 def test_ranks_that_share_a_head_each_get_it(engine):
     def pools(rank, ranks):
         return plain(rank, ranks, heads=2)

@@ -1,12 +1,20 @@
-"""A second plugin of the servers under test. Neither hook touches the transfer."""
+"""A second plugin of the servers under test. None of its hooks touches the transfer."""
 
 import time
 
+import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from tests import ROOT
 
 ATTENTION = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+# Qwen2-VL's processor imports a model that names these, which are not built here. None is called.
+QWEN3_5_OPERATORS = (
+    "fused_sigmoid_mul_cpu",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+)
 
 
 def install(directory):
@@ -27,6 +35,15 @@ def register():
         HookRegistry.register(
             f"{ATTENTION}._run_sdpa_forward_{kind}", window_slots, HookType.BEFORE
         )
+    # SGLang's LoRA layers ask for pinned memory, of which a machine without a device has none.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    for name in QWEN3_5_OPERATORS:
+        setattr(torch.ops.sgl_kernel, name, None)
+
+
+def unpinned(make):
+    return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
 
 
 def dawdle(scheduler, batch, *args, **kwargs):

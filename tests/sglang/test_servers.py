@@ -33,7 +33,7 @@ class Fleet:
         self.environment = plugin.install(directory) | {"PDKV_SECRET": "for the tests"}
         self.prefill, self.decode = self.start("prefill"), self.start("decode")
         self.expected = expected
-        if not expected:
+        if expected is None:
             with self.start(None) as alone:
                 self.expected = [ask(alone.wait_until_ready(), each) for each in PROMPTS]
         self.prefill.wait_until_ready()
@@ -176,6 +176,13 @@ def test_unequal_tp(tmp_path, llama, expected, there, here):
             assert all(failed(each.result()) for each in answers)
         fleet.check()
         fleet.wait_until_empty()
+        other = servers.make_model(tmp_path / "other", seed=1)
+        fleet.prefill.post("/update_weights_from_disk", {"model_path": str(other)})
+        answer = servers.generate(fleet.router, servers.request(PROMPTS[2], 4))
+        assert failed(answer), answer
+        for server in (fleet.prefill, fleet.decode):
+            server.post("/update_weights_from_disk", {"model_path": str(llama)})
+        fleet.check()
 
 
 def test_a_model_with_windows(tmp_path):

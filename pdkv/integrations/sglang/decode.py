@@ -8,7 +8,7 @@ from typing import Any
 
 import pdkv
 from pdkv.integrations.sglang.rank import Rank
-from pdkv.integrations.sglang.transfer import Poll, Transfer
+from pdkv.integrations.sglang.transfer import UPDATED, Poll, Prompt, Transfer
 
 log = logging.getLogger("pdkv")
 
@@ -40,7 +40,7 @@ class DecodeSide:
                 front = settings.for_engine(rank.engine)
                 self.holder = pdkv.TicketHolder.for_ranks(addresses, **front)
         if self.holder:
-            self.holder.show_weights(rank.identity()["weights"])
+            rank.weights.show_in(self.holder.show_weights)
             log.info("pdkv answers for this decode engine at %s", self.holder.address)
 
     def submit_prefill_recompute(self, receiver: "Receiver", payload: object) -> None:
@@ -70,11 +70,12 @@ class Receiver(Transfer):
         self._row = self._skipped = 0
         self._cancelled, self._unread = False, True
 
-    def open(self, request_id: str, prompt: Sequence[int]) -> None:
-        self._tokens = self.kv_mgr.rank.tokens(prompt)
-        self._offer = pdkv.OfferName(self._address, self.name, len(prompt))
+    def open(self, prompt: Prompt) -> None:
+        self._prompt = prompt
+        self._tokens = self.kv_mgr.rank.tokens(prompt.tokens)
+        self._offer = pdkv.OfferName(self._address, self.name, len(prompt.tokens))
         if self.kv_mgr.rank.leads:
-            log.info("request %r is in %s", request_id, self.name)
+            log.info("request %r is in %s", prompt.request_id, self.name)
 
     def init(self, prefill_dp_rank: int) -> None:
         self._state = Poll.WAITING_FOR_INPUT
@@ -86,6 +87,7 @@ class Receiver(Transfer):
         state_indices: Sequence[Any] | None = None,
         decode_prefix_len: int | None = None,
     ) -> None:
+        self._fail_if_updated()
         if self._failure:
             return
         rank, pages = self.kv_mgr.rank, kv_indices.tolist()
@@ -100,7 +102,7 @@ class Receiver(Transfer):
                 request_id=self.name,
                 skip_tokens=self._skipped,
                 tokens=self._tokens,
-                identity=rank.identity(),
+                identity=rank.identity_of(self._prompt),
                 timeout=self.kv_mgr.timeout,
             )
         except pdkv.AgentDeadError:
@@ -111,6 +113,7 @@ class Receiver(Transfer):
             self._state = Poll.TRANSFERRING
 
     def poll(self) -> Poll:
+        self._fail_if_updated()
         if self._pull and self._pull.done():
             self._finish(self._pull)
         return Poll.FAILED if self._failure and not self._pull else self._state
@@ -119,6 +122,11 @@ class Receiver(Transfer):
         super().clear()
         if self._pull:
             self._finish(self._pull)
+
+    def _fail_if_updated(self) -> None:
+        """Its pull names the old weights, and its prefix hit may be of their KV."""
+        if not self._failure and self._prompt.epoch != self.kv_mgr.rank.weights.epoch:
+            self.fail(UPDATED)
 
     def _stop(self) -> None:
         if self._pull:

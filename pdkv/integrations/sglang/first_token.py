@@ -30,6 +30,11 @@ class FirstToken:
             {name: each.numpy().data for name, each in zip(self._buffers, on_host, strict=True)}
         )
 
+    def clear(self, row: int) -> None:
+        """SGLang fills only what a request asks for, so the next would carry this one's values."""
+        for buffer in self._buffers.values():
+            buffer[row].zero_()
+
     def write(self, row: int, attachment: bytes) -> None:
         """Raises ValueError, having written nothing, if the other server's rows differ."""
         try:

@@ -13,7 +13,7 @@ from typing import Any
 
 import pdkv
 from pdkv.integrations.sglang.rank import Rank
-from pdkv.integrations.sglang.transfer import ABORTED, Poll, Transfer
+from pdkv.integrations.sglang.transfer import ABORTED, UPDATED, Poll, Prompt, Transfer
 
 log = logging.getLogger("pdkv")
 
@@ -51,7 +51,7 @@ class PrefillSide:
                 self.agent = pdkv.PromptAgent.for_ranks(addresses, **front)
         if self.agent:
             self._agents.append(self.agent)
-            self.agent.show_weights(rank.identity()["weights"])
+            rank.weights.show_in(self.agent.show_weights)
             log.info("pdkv offers this server's KV at %s", self.agent.address)
 
     def collect(self) -> None:
@@ -89,9 +89,10 @@ class Sender(Transfer):
         self._num_tokens = self._num_pages = self._row = 0
         self._unpublished: tuple[Any, list[list[Any]], int, bytes] | None = None
 
-    def open(self, request_id: str, prompt: Sequence[int]) -> None:
+    def open(self, prompt: Prompt) -> None:
         side, rank = self.kv_mgr, self.kv_mgr.rank
-        self._num_tokens = len(prompt)
+        self._num_tokens = len(prompt.tokens)
+        self._epoch = prompt.epoch
         if not side.agent:
             self._state = Poll.WAITING_FOR_INPUT
             return
@@ -103,18 +104,18 @@ class Sender(Transfer):
             side.agent.offer(
                 self.name,
                 [],
-                len(prompt),
+                self._num_tokens,
                 written=0,
                 name=self.name,
-                tokens=rank.tokens(prompt),
-                identity=rank.identity(),
+                tokens=rank.tokens(prompt.tokens),
+                identity=rank.identity_of(prompt),
             )
         except pdkv.PdkvError as error:
             self.fail(str(error))
         else:
             side.senders[self.name] = self
             rank.metrics.add("offers")
-            log.info("request %r is in %s", request_id, self.name)
+            log.info("request %r is in %s", prompt.request_id, self.name)
 
     def pop_decode_prefix_len(self) -> int:
         """All pages are offered, and the decode server reads only those that it lacks."""
@@ -126,6 +127,7 @@ class Sender(Transfer):
     def send(self, kv_indices: Any, state_indices: Sequence[Any] | None = None, **_: Any) -> None:
         rank, event = self.kv_mgr.rank, self._next_send_wait_event
         self._next_send_wait_event = None
+        self._fail_if_updated()
         self._pages += kv_indices.tolist()
         last = len(self._pages) >= self._num_pages
         if last and self._state is not Poll.SUCCESS:
@@ -136,6 +138,14 @@ class Sender(Transfer):
             attachment = rank.first_token.read(self._row) if last else b""
             self._unpublished = event, tables, written, attachment
             self._publish()
+        if last and rank.leads:
+            rank.first_token.clear(self._row)
+
+    def _fail_if_updated(self) -> None:
+        """The offer names the old weights, so nothing that is computed from now on may join it."""
+        computing = self._state in (Poll.BOOTSTRAPPING, Poll.WAITING_FOR_INPUT)
+        if computing and self._on_offer and self._epoch != self.kv_mgr.rank.weights.epoch:
+            self.fail(UPDATED)
 
     def _publish(self) -> None:
         """Pages that are still being written go with the next send, or at a later poll."""
@@ -151,6 +161,7 @@ class Sender(Transfer):
 
     def poll(self) -> Poll:
         self.kv_mgr.collect()
+        self._fail_if_updated()
         self._publish()
         if self._state is Poll.BOOTSTRAPPING and self._on_offer and self.kv_mgr.agent:
             # The decode server claims the offer once it has pages for it. Only then is the prompt

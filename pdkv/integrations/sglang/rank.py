@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 import pdkv
-from pdkv.integrations.checkpoints import sample_model
+from pdkv.integrations.checkpoints import sample_checkpoint
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
 from pdkv.integrations.sglang.pools import Pools, unsupported
+from pdkv.integrations.sglang.transfer import Prompt
+from pdkv.integrations.sglang.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,21 @@ class Rank:
     metrics: Metrics
     gather: Callable[[Any], list[Any]]  # one value from each rank of the engine, once all call it
     vocabulary: int
-    sample: str  # of the weights' files, for when the settings give no name
+    weights: Weights
     engine: int = 0  # its place among the data-parallel engines of a server
 
     @property
     def leads(self) -> bool:
         return self.pools.rank == 0
 
-    def identity(self) -> dict[str, str]:
-        return {"weights": self.settings.weights_name() or self.sample}
+    def identity_of(self, prompt: Prompt) -> dict[str, str]:
+        return {"weights": self.weights.name} | prompt.identity
 
     def tokens(self, prompt: Sequence[int]) -> Any:
-        """SGLang puts a hash in an image's place, which two servers need not agree on."""
+        """SGLang puts a hash in an image's place, which two servers need not agree on.
+
+        The images themselves are compared as a part of the identity.
+        """
         return np.minimum(np.asarray(prompt, np.int64), self.vocabulary)
 
 
@@ -69,20 +74,35 @@ def describe(queue: Any, args: Any, parallel: Any, disagg: Any, storage: Any) ->
         draft,
         _draft_model(model, options).get_total_num_kv_heads() if draft is not None else 0,
     )
-    files = model.model_path, options.revision, options.download_dir, options.load_format
+    gather = partial(_gather, scheduler.attn_tp_cpu_group)
     return Rank(
         pools,
         FirstToken(queue.metadata_buffers, args.aux_data_ptrs),
         settings,
         Metrics(scheduler.metrics_reporter.enable_metrics),
-        partial(_gather, scheduler.attn_tp_cpu_group),
+        gather,
         model.vocab_size,
-        "" if settings.weights_name() else sample_model(*files),
+        _weights(scheduler, settings, gather),
         parallel.dp_rank or 0,
     )
 
 
 _SEVERAL_SERVERS = "put several prefill servers behind the router"
+
+
+def _weights(
+    scheduler: Any, settings: pdkv.Settings, gather: Callable[[Any], list[Any]]
+) -> Weights:
+    options, config, draft = scheduler.server_args, scheduler.model_config, scheduler.draft_worker
+    path = getattr(config, "model_weights", config.model_path)  # the first, if they are remote
+    return Weights(
+        sample_checkpoint(path, options.revision, options.download_dir, options.load_format),
+        settings,
+        gather,
+        model=scheduler.tp_worker.model_runner.model,
+        drafts=[runner.model for _, runner in draft.weight_update_runners()] if draft else [],
+        version=options.weight_version,
+    )
 
 
 def _draft_model(model: Any, options: Any) -> Any:

@@ -2,8 +2,20 @@
 
 import enum
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 ABORTED = "Aborted by AbortReq."  # SGLang's own words, by which it knows an abort from a failure
+UPDATED = "the weights were updated while the request was in flight; send it again"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What SGLang knows of a request and tells neither a sender nor a receiver."""
+
+    request_id: str
+    tokens: Sequence[int]
+    identity: dict[str, str]  # all but the weights
+    epoch: int  # of the weights, when the request arrived
 
 
 class Poll(enum.IntEnum):
@@ -34,7 +46,7 @@ class Transfer:
         self._state = Poll.BOOTSTRAPPING
         self._failure: str | None = None
 
-    def open(self, request_id: str, prompt: Sequence[int]) -> None:
+    def open(self, prompt: Prompt) -> None:
         """Called right after the constructor."""
         raise NotImplementedError
 
