@@ -14,7 +14,6 @@ import math
 import time
 import zlib
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from vllm import SamplingParams
@@ -52,6 +51,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from pdkv.integrations.vllm.metrics import Stats
 from scripts import vllm_servers as servers
 from tests.vllm.pair import BLOCK, SETTINGS
+from tests.vllm.weight_workers import Executor
 
 LAYERS = ["model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn"]
 HEADS = 3
@@ -202,7 +202,9 @@ class Engine:
         self.scheduler.encoder_cache_manager = EncoderCacheManager(512)
         vars(config.model_config).update(late or {})
         self.core = EngineCore.__new__(EngineCore)  # for the calls that an operator makes
-        self.core.vllm_config, self.core.model_executor = config, mock.Mock()
+        self.core.vllm_config, self.core.model_executor = config, Executor(config, tp * pp)
+        self._salts = {}
+        self.unchecked = set()  # the ids of requests that run across a change of the weights
         self.weights, self.adapters = 1, {}  # what the model's numbers depend on
         parallel = config.parallel_config
         parallel.tensor_parallel_size, parallel.pipeline_parallel_size = tp, pp
@@ -273,6 +275,7 @@ class Engine:
 
     def add(self, *requests):
         for each in requests:
+            self._salts[each.request_id] = each.cache_salt  # as the client gave it
             self.scheduler.add_request(each)
         return requests[0]
 
@@ -329,7 +332,7 @@ class Engine:
         start = stop - count
         self.computed += max(0, min(stop, running.num_prompt_tokens) - start)
         adapter = running.lora_request and self.adapters[running.lora_request.lora_int_id]
-        seed = zlib.crc32(repr((running.cache_salt, self.weights, adapter)).encode())
+        seed = zlib.crc32(repr((self._salts.get(name), self.weights, adapter)).encode())
         sums = itertools.accumulate(
             tokens[:stop], lambda so_far, token: zlib.crc32(b"%d" % token, so_far), initial=seed
         )
@@ -350,6 +353,7 @@ class Engine:
                     continue
                 head[blocks[-count:], rows[-count:]] = values[start:] + number
                 right = (head[blocks, rows] == values[positions] + number).all(1) & (blocks != 0)
+                right |= name in self.unchecked
                 assert right.all(), f"{name} has wrong KV at token {positions[~right][0]}"
         return [7] if stop == len(tokens) else []
 

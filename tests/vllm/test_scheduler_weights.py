@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from vllm.config import MultiModalConfig
+from vllm.config import LoRAConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
@@ -17,6 +17,7 @@ from pdkv.integrations.vllm.identity import Identity
 from pdkv.sim import Fault, inject
 from tests.vllm.modelless import TOKENS, image, model_config, request, serve
 from tests.vllm.pair import BLOCK
+from tests.vllm.weight_workers import tensors
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -73,12 +74,17 @@ def test_a_name_replaces_the_sample(engine, files):
     assert loads(prompt, decode, 1)
 
 
-def test_weights_that_cannot_be_read_are_known_by_their_path(engine):
-    prompt, same, other = (
-        engine(role, model={"model_weights": f"s3://models/{name}"})
-        for role, name in (("producer", "v1"), ("consumer", "v1"), ("consumer", "v2"))
-    )
-    assert loads(prompt, same, 1) and not loads(prompt, other, 2)
+def test_weights_that_cannot_be_read_move_only_under_a_name(engine, caplog):
+    remote = {"model": {"model_weights": "s3://models/latest"}}
+    assert not loads(engine("producer", **remote), engine("consumer", **remote), 1)
+    assert "no KV is moved until the weights have a name" in caplog.text
+    named = remote | {"weights": "v1"}
+    assert loads(engine("producer", **named), engine("consumer", **named), 2)
+
+
+def test_engines_that_differ_in_served_name_and_revision_link(engine, prompt):
+    other = {"served_model_name": "decode", "revision": "a later commit with the same weights"}
+    assert loads(prompt, engine("consumer", model=other), 1)
 
 
 def test_a_model_s_name_on_the_hub_stands_for_its_files(engine, prompt):
@@ -130,7 +136,7 @@ def differences(engine, asked, there, here):
     def identity(fields):
         config = copy.copy(engine.config)
         vars(config).update(fields)
-        return Identity(config, pdkv.Settings.load()).of(asked)
+        return Identity(config, pdkv.Settings.load(), engine.scheduler).of(asked)
 
     there, here = identity(there), identity(here)
     return [part for part in there.keys() & here.keys() if there[part] != here[part]]
@@ -139,7 +145,7 @@ def differences(engine, asked, there, here):
 @pytest.mark.parametrize(("weights", "parts"), [("1", []), ("2", ["draft_weights"]), (None, [])])
 def test_a_draft_s_files_are_compared_if_both_sides_have_one(prompt, files, weights, parts):
     def drafting(name, weights):
-        draft = SimpleNamespace(model=files(name, weights), revision=None)
+        draft = SimpleNamespace(model=files(name, weights), model_weights="", revision=None)
         return {"speculative_config": SimpleNamespace(draft_model_config=draft)}
 
     here = drafting("here", weights) if weights else {}
@@ -180,6 +186,40 @@ def test_a_reload_in_place_reaches_the_tickets_that_wait_for_that_adapter(prompt
     load_adapter(decode, files("b", "b"), load_inplace=True)
     serve(prompt, decode)
     assert decode.computed == 200 + 1
+
+
+@pytest.mark.parametrize("how", [{"number": 2}, {"load_inplace": True}], ids=["anew", "in place"])
+def test_blocks_that_were_cached_for_an_adapter_s_old_values_are_not_hit(
+    prompt, decode, files, how
+):
+    there, here = load_adapter(prompt, files("a", "a")), load_adapter(decode, files("a", "a"))
+    assert loads(prompt, decode, 1, there, here)
+    path = files("a", "bb")
+    there, here = load_adapter(prompt, path, **how), load_adapter(decode, path, **how)
+    assert loads(prompt, decode, 1, there, here) and prompt.computed == 2 * 100
+
+
+def test_an_adapter_that_is_removed_may_come_back_with_other_values(prompt, decode, files):
+    load_adapter(decode, files("old", "a"))
+    decode.core.remove_lora(1)
+    path = files("new", "bb")
+    assert loads(prompt, decode, 1, load_adapter(prompt, path), load_adapter(decode, path))
+
+
+def test_an_adapter_that_an_rpc_loads_moves_only_under_a_later_name(engine, files, tmp_path):
+    (name := tmp_path / "name").write_text("v1")
+    prompt, decode = engine("producer", weights_file=name), engine("consumer", weights_file=name)
+    tuned = [load_adapter(side, files("a", "a")) for side in (prompt, decode)]
+    for side in (prompt, decode):
+        side.config.lora_config = LoRAConfig()
+        pushed = tuned[0]["lora_request"]
+        side.core.collective_rpc(
+            lambda worker, adapter: worker.model_runner.lora_manager.add_adapter(adapter),
+            args=(pushed,),
+        )
+    assert not loads(prompt, decode, 1, *tuned) and loads(prompt, decode, 2)
+    name.write_text("v2")
+    assert loads(prompt, decode, 3, *tuned)
 
 
 def test_an_adapter_is_known_by_the_files_that_were_loaded(prompt, decode, files):
@@ -253,7 +293,7 @@ def test_new_weights_count_on_each_side_as_it_gets_them(engine, tmp_path, way):
         if way == "file":
             (tmp_path / role).write_text("v2")
         elif way == "update":
-            side.core.collective_rpc("finish_weight_update")
+            side.core.collective_rpc(lambda worker: worker.model.load_weights(tensors(2).items()))
         elif hasattr(side.core, "set_weight_version"):
             side.core.set_weight_version("v2")
         else:
@@ -268,12 +308,6 @@ def test_new_weights_count_on_each_side_as_it_gets_them(engine, tmp_path, way):
     update(prompt, "producer")
     prompt.drain()  # the offer that was refused is revoked
     assert prompt.count("offers_released[revoked]") == 1 and loads(prompt, decode, 4)
-
-
-def test_an_update_of_one_side_s_draft_model_is_no_difference(prompt, decode):
-    for method in ("start_draft_weight_update", "update_weights", "finish_weight_update"):
-        decode.core.collective_rpc(method=method)
-    assert loads(prompt, decode, 1)
 
 
 def test_nothing_is_loaded_while_the_name_s_file_is_gone(engine, tmp_path):

@@ -3,10 +3,14 @@
 import logging
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    SupportsHMA,
+)
 
 import pdkv
-from pdkv.integrations.vllm import layout, notices, options, versions
+from pdkv.integrations.vllm import layout, notices, options, parameters, versions
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.loads import Limits, Loads
 from pdkv.integrations.vllm.media import Media
@@ -71,7 +75,11 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = options.settings_of(vllm_config)
         self._prompts = Prompts.of(vllm_config, kv_cache_config)
         self._prompt_side = vllm_config.kv_transfer_config.is_kv_producer
-        self._scheduler = notices.scheduler_in_the_making()
+        self._scheduler: Any = None
+        if role == KVConnectorRole.SCHEDULER:
+            self._scheduler = notices.scheduler_in_the_making()
+        else:
+            notices.check_workers()
         self._stats = Stats()
         self._ranks: list[str] = []
         self._side: Offers | Loads | None = None
@@ -101,7 +109,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
             return
         self._ranks = ranks
         settings = self._settings.for_engine(config.parallel_config.data_parallel_index)
-        identity = self._identity = Identity(config, self._settings)
+        identity = self._identity = Identity(config, self._settings, self._scheduler)
         media = Media(config, identity.media_processing, hashed=self._prompts.hashes_media)
         if self._prompt_side:
             desk = pdkv.PromptAgent.for_ranks(ranks, **settings)
@@ -114,19 +122,20 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def _loads(self, holder: pdkv.TicketHolder, identity: Identity, media: Media) -> Loads:
         scheduler = self._scheduler
-        recomputes = self._kv_transfer_config.kv_load_failure_policy == "recompute"
-        if scheduler:  # under MultiConnector, only it has the policy that counts
-            recomputes = scheduler.recompute_kv_load_failures
-            if not (versions.FAILS_REQUESTS or self._prompts.divisible):
-                versions.take_requests_for_blocks(scheduler)
+        # Under MultiConnector, only the scheduler has the policy that counts.
+        recomputes = scheduler.recompute_kv_load_failures
+        if not (versions.FAILS_REQUESTS or self._prompts.divisible):
+            versions.take_requests_for_blocks(scheduler)
         limits = _limits(self._vllm_config, self._settings.policy, recomputes=recomputes)
         proxy = self._proxy = Proxy(holder, self._settings)
         guard = MediaGuard(holder, media, self._stats, identity, proxy, scheduler)
         return Loads(holder, self._prompts, self._stats, identity, guard, limits, proxy, scheduler)
 
     def on_new_request(self, request: Any) -> None:
-        assert self._side
+        assert self._side and self._identity
+        self._identity.arrive(request)
         self._side.arrive(request)
+        self._identity.old_results.avoid_in(request)  # last, since it changes the media's keys
 
     def may_load_async(self, request: Any) -> bool:
         """From 0.35 on, such a request may start to load while the running batch is full."""
@@ -154,6 +163,9 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         report = connector_output.kv_connector_worker_meta or Report()
+        if report.loaded_weights:
+            assert self._identity
+            self._identity.unsettle()
         if isinstance(self._side, Loads):
             self._side.hear(report.loads, connector_output.finished_recving or set())
         elif self._side and report.step:
@@ -235,7 +247,8 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Report | None:
         report, self._report = self._report, Report()
-        return report if report.loads or report.step else None
+        report.loaded_weights = parameters.loaded_between_rpcs(self._vllm_config)
+        return report if report.loads or report.step or report.loaded_weights else None
 
     # In both, and in the API server
 

@@ -1,21 +1,17 @@
 """All that decides a token's KV and is not in the cache's fingerprint or in a prompt's context."""
 
+import contextlib
 import json
-import logging
-import os
-import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pdkv
-from pdkv.integrations.checkpoints import directory_of, sample_model
-from pdkv.integrations.vllm import notices
-
-log = logging.getLogger("pdkv")
-
-Requests = Callable[[Any], bool]  # says whether a request is among them
+from pdkv.integrations.checkpoints import directory_of
+from pdkv.integrations.vllm import notices, versions
+from pdkv.integrations.vllm.adapters import Adapters
+from pdkv.integrations.vllm.old_results import OldResults, Requests
+from pdkv.integrations.vllm.weights import Weights
 
 # Keys of a model's configuration that change no KV, or that the cache's layout already shows.
 _IDLE_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
@@ -23,7 +19,6 @@ _IDLE_KEYS |= {"bos_token_id", "eos_token_id", "pad_token_id", "max_model_len", 
 _IDLE_KEYS |= {"num_nextn_predict_layers", "max_position_embeddings"}
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
 _ADAPTER_OPTIONS = ("target_modules", "enable_tower_connector_lora")
-_UPDATES = ("finish_weight_update", "reload_weights")
 
 
 def _text(value: object) -> str:
@@ -34,11 +29,6 @@ def _text(value: object) -> str:
 def _options(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
     """Only those that are set, since one release has options that another lacks."""
     return {name: value for name in names if (value := getattr(config, name, None))}
-
-
-def _sample_model(model: Any, load: Any) -> str:
-    name = getattr(model, "model_weights", "") or model.model
-    return sample_model(name, model.revision, load.download_dir, load.load_format)
 
 
 def _read_json(model: Any, member: str) -> Any:
@@ -83,129 +73,145 @@ def _rope_length(model: Any) -> object:
     return text.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
 
 
-@dataclass(frozen=True)
-class _Adapter:
-    files: object  # their names, sizes and times, which are quicker to read than a sample
-    sample: str
-
-
-def _files_of(path: str) -> object:
-    try:
-        stats = {each.path: each.stat() for each in os.scandir(os.path.expanduser(path))}
-    except (OSError, ValueError):
-        return None
-    return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
-
-
 class Identity:
     """One engine's. `on_change` gets the requests whose KV so far is no longer to be trusted."""
 
-    def __init__(self, config: Any, settings: pdkv.Settings) -> None:
-        model, self._settings = config.model_config, settings
+    def __init__(self, config: Any, settings: pdkv.Settings, scheduler: Any) -> None:
+        model = config.model_config
+        self.scheduler = scheduler
         self.on_change: Callable[[Requests], None] = lambda _: None
-        self._show: Callable[[str], None] = lambda _: None
         self.in_update = False  # paused, and reset or changed since: new weights may yet come
-        self._paused = self._draft_update = False
-        self._updates = 0
-        self._unknown = f"unknown {secrets.token_hex(8)}"  # no other engine has this
-        self._name = self._setting = settings.weights_name()
-        self._parts = _configured_parts(model)
-        self._samples: dict[str, str] = {}
-        if not self._name:
-            self._samples["weights"] = _sample_model(model, config.load_config)
-            draft = getattr(config.speculative_config, "draft_model_config", None)
-            if draft and draft.model != model.model:
-                self._samples["draft_weights"] = _sample_model(draft, config.load_config)
+        self.old_results = OldResults(scheduler)
         media = _options(model.multimodal_config, _MEDIA_OPTIONS)
         self.media_processing = _text([media, _read_json(model, "preprocessor_config.json")])
+        self._show: Callable[[str], None] = lambda _: None
+        self._paused = False
+        self._configured = _configured_parts(model)
+        self._weights = Weights(config, settings)
+        self._held = self._weights.parts()
+        self._adapters = Adapters()
         self._adapter_options = _options(config.lora_config, _ADAPTER_OPTIONS)
-        self._loaded: dict[int, str] = {}  # the sample of each adapter, when it was loaded
-        self._seen: dict[str, _Adapter] = {}  # by path
-        log.info("the weights are known as %r", self._weights()["weights"])
-        notices.listen(self, config)
+        self._cached_under: dict[str, str] = {}  # the values last seen under each adapter's name
+        notices.listen(self)
 
     def show_in(self, agent: pdkv.PromptAgent | pdkv.TicketHolder) -> None:
         """Keep the weights' name in the agent's stats, also while no request comes."""
         self._show = agent.show_weights
-        self._show(self._weights()["weights"])
+        self._show(self._held["weights"])
 
     def of(self, request: Any) -> dict[str, str]:
-        parts = self._weights() | self._parts
+        parts = self._held | self._configured
         if adapter := request.lora_request:
             options = self._adapter_options | _options(adapter, ("is_3d_lora_weight",))
-            parts |= {"adapter": self._adapter(adapter), "adapter_options": _text(options)}
+            parts |= {"adapter": self._adapters.name(adapter), "adapter_options": _text(options)}
         if request.mm_features:
             parts["media_processing"] = self.media_processing
         return parts
 
-    def _weights(self) -> dict[str, str]:
-        if self._name:
-            return {"weights": self._name}
-        updates = f", after {self._updates} update(s) in place" if self._updates else ""
-        return self._samples | {"weights": self._samples["weights"] + updates}
+    def has_name(self) -> bool:
+        """Whether any other engine can have weights of the same name."""
+        return self._weights.has_name(self._held["weights"])
 
-    def _adapter(self, adapter: Any) -> str:
-        sample = self._sample_adapter(adapter.lora_path)
-        if adapter.lora_int_id not in self._loaded or adapter.load_inplace:
-            self.after_add_lora(adapter)
-        # A worker reads the files again if it has evicted the adapter, so it may have either.
-        if sample not in (None, self._loaded[adapter.lora_int_id]):
-            return f"{self._unknown}: its files have changed since it was loaded"
-        return self._loaded[adapter.lora_int_id]
-
-    def _sample_adapter(self, given: str) -> str | None:
-        """None if its files are not there."""
-        path = directory_of(given, "adapter_config.json")
-        if not (files := _files_of(path)):
-            return None
-        if path not in self._seen or self._seen[path].files != files:
-            self._seen[path] = _Adapter(files, pdkv.sample_weights(path))
-        return self._seen[path].sample
+    def arrive(self, request: Any) -> None:
+        """Any request may fill the prefix cache or bring a new adapter, even with no ticket."""
+        self.refresh()
+        if request.lora_request:
+            self._follow_adapter(request.lora_request)
 
     def refresh(self) -> None:
-        """Follow `weights_file`."""
-        try:
-            name = self._settings.weights_name()
-        except pdkv.InvalidArgumentError as error:
-            name = self._unknown
-            if self._setting != name:
-                log.error("no KV is moved until the weights have a name again: %s", error)
-        if name != self._setting:
-            self._setting = name
-            self._rename(name)
+        """Take up the weights' name, which `weights_file` may change at any time."""
+        held = self._weights.parts()
+        if given := self._weights.take_given_name():
+            self._adapters.give_name(given)
+        if held != self._held:
+            self._held = held
+            self._show(held["weights"])
+            self.reset()
+            self.old_results.disown(lambda request: request.num_computed_tokens > 0)
 
     def reset(self) -> None:
         self.in_update = self._paused
-        self._show(self._weights()["weights"])
         self.on_change(lambda _: True)
 
-    def _rename(self, name: str | None) -> None:
-        if name != self._name:
-            self._name = name
-            log.info("the weights are now known as %r", name)
-            self.reset()
+    def unsettle(self) -> None:
+        """A worker has loaded weights between RPCs, and may not have finished."""
+        self._weights.unsettle()
+        self.refresh()
+
+    def _follow_adapter(self, adapter: Any) -> None:
+        """vLLM finds cached blocks by an adapter's name, which may now stand for other values."""
+        name, values = adapter.lora_name, self._adapters.name(adapter)
+        if self._cached_under.setdefault(name, values) == values:
+            return
+        self._cached_under[name] = values
+
+        def has_its_id(request: Any) -> bool:
+            own = request.lora_request
+            return bool(own) and own.lora_int_id == adapter.lora_int_id
+
+        def is_old(request: Any) -> bool:
+            if has_its_id(request):
+                return bool(request.num_computed_tokens)
+            return bool(request.lora_request) and request.lora_request.lora_name == name
+
+        self.on_change(has_its_id)
+        self.old_results.disown(is_old)
+
+    def _follow_adapter_id(self, number: int) -> None:
+        """The workers have other values under this id, which requests in the engine may use."""
+        for request in list(self.scheduler.requests.values()):
+            if request.lora_request and request.lora_request.lora_int_id == number:
+                self._follow_adapter(request.lora_request)
+
+    # What `notices` calls
 
     def after_set_pause_state(self, state: Any) -> None:
+        if state.name == "UNPAUSED":
+            self._weights.look()
         self.refresh()
         self._paused = state.name != "UNPAUSED"
         self.in_update &= self._paused
 
-    def after_set_weight_version(self, version: str) -> None:
-        self._rename(version or self._name)
+    @contextlib.contextmanager
+    def around_set_weight_version(self, engine: Any, version: str) -> Iterator[None]:
+        yield
+        self._weights.look()
+        self._weights.set_version(version)
+        self.refresh()
 
-    def after_collective_rpc(self, method: object) -> None:
-        if method in ("start_weight_update", "start_draft_weight_update"):
-            self._draft_update = method == "start_draft_weight_update"
-        if method in (*_UPDATES, "update_weights"):
-            self.reset()
-        if method in _UPDATES:
-            self._updates += not self._draft_update  # one role may train its draft alone
-            self._draft_update = False
-            self._show(self._weights()["weights"])
+    @contextlib.contextmanager
+    def around_collective_rpc(self, engine: Any, method: object) -> Iterator[None]:
+        if method in versions.ROUTINE:
+            yield
+            return
+        self.refresh()  # a name that is in the file by now was given to the old weights
+        self._weights.before_rpc(engine.model_executor, method)
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            adapters = self._weights.after_rpc(method, failed=failed)
+            self.refresh()
+            for number in adapters:
+                self._adapters.load_unread(number)
+                self._follow_adapter_id(number)
 
-    def after_add_lora(self, adapter: Any) -> None:
-        number, path = adapter.lora_int_id, adapter.lora_path
-        sample = self._sample_adapter(path) or pdkv.sample_weights(path)
-        if self._loaded.setdefault(number, sample) != sample and adapter.load_inplace:
-            self._loaded[number] = sample
-            self.on_change(lambda each: getattr(each.lora_request, "lora_int_id", 0) == number)
+    @contextlib.contextmanager
+    def around_add_lora(self, engine: Any, adapter: Any) -> Iterator[None]:
+        self.refresh()
+        try:
+            yield
+            self._adapters.load(adapter)
+        except BaseException:
+            if adapter.load_inplace:  # some ranks may have replaced it
+                self._adapters.load_unread(adapter.lora_int_id)
+            raise
+        finally:
+            self._follow_adapter_id(adapter.lora_int_id)
+
+    @contextlib.contextmanager
+    def around_remove_lora(self, engine: Any, number: int) -> Iterator[None]:
+        yield
+        self._adapters.remove(number)
+        self._follow_adapter_id(number)

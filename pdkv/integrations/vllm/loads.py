@@ -10,10 +10,11 @@ from vllm.v1.request import RequestStatus
 
 import pdkv
 from pdkv.integrations.vllm import versions
-from pdkv.integrations.vllm.identity import Identity, Requests
+from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.media_guard import MediaGuard
 from pdkv.integrations.vllm.messages import Load, Loaded, Step
 from pdkv.integrations.vllm.metrics import Stats
+from pdkv.integrations.vllm.old_results import Requests
 from pdkv.integrations.vllm.prompts import Prompts, Tables, name_of, parameter
 from pdkv.integrations.vllm.proxy import URL, Call, Proxy
 
@@ -88,7 +89,6 @@ class Loads:
     def arrive(self, request: Any) -> None:
         if not parameter(request, "do_remote_prefill"):
             return
-        self._identity.refresh()
         given, identity = parameter(request, "pdkv"), self._identity.of(request)
         if given is None and parameter(request, URL) is not None:
             if not request.abort_immediately:

@@ -56,6 +56,11 @@ class Loaded:
 class Report(KVConnectorWorkerMetadata):
     loads: list[Loaded] = field(default_factory=list)
     step: int = 0  # the number of a step whose KV is written
+    loaded_weights: bool = False  # since the last RPC, and so unknown to the scheduler
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.loads + other.loads, max(self.step, other.step))
+        return Report(
+            loads=self.loads + other.loads,
+            step=max(self.step, other.step),
+            loaded_weights=self.loaded_weights or other.loaded_weights,
+        )

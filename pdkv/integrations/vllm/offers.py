@@ -11,9 +11,10 @@ from vllm.v1.request import RequestStatus
 import pdkv
 from pdkv.integrations.vllm import media, proxy, versions
 from pdkv.integrations.vllm.growing import Growing
-from pdkv.integrations.vllm.identity import Identity, Requests
+from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.messages import Step
 from pdkv.integrations.vllm.metrics import Stats
+from pdkv.integrations.vllm.old_results import Requests
 from pdkv.integrations.vllm.prompts import Prompts, family_of, name_of, parameter, shorten
 
 log = logging.getLogger("pdkv")
@@ -103,8 +104,7 @@ class Offers:
         """The request starts, or starts again after it was preempted."""
         if prefill := self._prefills.get(request.request_id):
             self._identity.refresh()
-            self._identity.of(request)  # an adapter is sampled before it is used
-            prefill.unwritten, prefill.stale = True, False
+            prefill.unwritten = True
             if prefill.invitation and request.request_id not in self._growing:
                 terms = self._terms(prefill) | {"invitation": prefill.invitation}
                 growing = Growing(self.agent, self._prompts, self._stats, request, terms)
@@ -143,7 +143,7 @@ class Offers:
 
     def _offer(self, prefill: _Prefill, blocks: Sequence[list[int]]) -> pdkv.Ticket | None:
         request = prefill.request
-        if not self._is_written(prefill):
+        if not (self._is_written(prefill) and self._identity.has_name()):
             return None
         if request.num_preemptions and not versions.PREEMPTED_KV_IS_SOUND:
             return None
@@ -221,7 +221,7 @@ class Offers:
     def _forget(self, among: Requests) -> None:
         for request_id, prefill in self._prefills.items():
             if among(prefill.request):
-                prefill.stale = True
+                prefill.stale |= prefill.request.num_computed_tokens > 0
                 if growing := self._growing.get(request_id):
                     growing.abort()
         self._revoke(among)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 # In 0.23, a step still in flight may finish a request that was preempted meanwhile. Its new blocks
@@ -12,6 +13,34 @@ PREEMPTED_KV_IS_SOUND = hasattr(KVConnectorBase_V1, "requires_kv_delivery")
 FAILS_REQUESTS = hasattr(KVConnectorBase_V1, "get_transfer_results")  # 0.23 fails only blocks
 _FIND_FAILED = "_update_requests_with_invalid_blocks"
 _ALL_TOKENS = "_all_token_ids"
+
+# The workers' methods with which vLLM itself updates weights, from disk or from a trainer.
+RELOAD = "reload_weights"
+START = "start_weight_update"
+START_DRAFT = "start_draft_weight_update"
+UPDATE = "update_weights"
+FINISH = "finish_weight_update"
+# vLLM's own frequent RPCs, and those for a faulty device. They change no weights.
+ROUTINE = (
+    "has_incomplete_weight_update",
+    "synchronize_device",
+    "release_late_interaction_query_cache",
+    "handle_ft_command",
+)
+_HAS_WEIGHT_VERSIONS = vllm.__version_tuple__[:2] >= (0, 32)  # and updates of a draft
+
+
+def engine_methods(engine: type) -> list[str]:
+    """Those with which an operator changes weights or adapters, or names them."""
+    names = ["collective_rpc", "add_lora", "remove_lora"]
+    if _HAS_WEIGHT_VERSIONS or hasattr(engine, "get_weight_version"):
+        names.append("set_weight_version")
+    return names
+
+
+def worker_methods() -> list[str]:
+    names = ["get_model", RELOAD, START, UPDATE, FINISH]
+    return [*names, START_DRAFT] if _HAS_WEIGHT_VERSIONS else names
 
 
 def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> Any:

@@ -1,0 +1,229 @@
+"""In a worker: follows what each of the engine's RPCs does to the model's weights.
+
+vLLM changes weights only in a `collective_rpc`, so the scheduler calls `begin` before each one and
+`end` after it. Tensors that pass through the model's `load_weights` go into a sample, which names
+the new weights. But anything else may write to the parameters too. So each parameter is also
+sampled before and after the RPC, and if one has changed that `load_weights` does not account for,
+the weights are unknown.
+"""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+import pdkv
+from pdkv.integrations.checkpoints import watch_loads
+from pdkv.integrations.vllm import versions
+
+log = logging.getLogger("pdkv")
+
+_Tensors = Iterable[tuple[str, Any]]
+_NAN_PROBES = 4096
+
+_watches: "WeakKeyDictionary[Any, _Watch]" = WeakKeyDictionary()  # by worker
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One worker's, after an RPC."""
+
+    sample: pdkv.WeightsSample | None  # None while an update is under way
+    adapters: set[int]  # the ids of those that the RPC has loaded
+
+
+def begin(worker: Any, method: object, first_sample: pdkv.WeightsSample | None) -> None:
+    """`first_sample` is of the files that the engine started from, and comes with the first RPC."""
+    if worker not in _watches:
+        _watches[worker] = _Watch(first_sample or pdkv.WeightsSample())
+    _watches[worker].begin(worker, method)
+
+
+def end(worker: Any, method: object, failed: bool) -> Finding:
+    return _watches[worker].end(worker, method, failed=failed)
+
+
+def look(worker: Any) -> Finding:
+    return _watches[worker].finding(set())
+
+
+def loaded_between_rpcs(config: Any) -> bool:
+    """Whether something has called `load_weights` unasked, as an extension's own thread may."""
+    return any(
+        watch.loaded_unasked and worker.vllm_config.scheduler_config is config.scheduler_config
+        for worker, watch in _watches.items()
+    )
+
+
+@dataclass
+class _Change:
+    """One RPC, or all those from the start of a trainer's update to its end."""
+
+    expected: dict[str, object]  # each parameter's state
+    by_vllm: bool  # vLLM itself loads, and rearranges the parameters when `load_weights` is done
+    spans_rpcs: bool = False
+    for_draft: bool = False
+    any_loaded: bool = False
+    modules: set[str] = field(default_factory=set)  # those that `load_weights` has filled
+
+
+class _Watch:
+    def __init__(self, sample: pdkv.WeightsSample) -> None:
+        self.loaded_unasked = False
+        self._sample = sample
+        self._model: Any = None
+        self._change: _Change | None = None
+        self._adapters: set[int] | None = None  # only during an RPC
+
+    def begin(self, worker: Any, method: object) -> None:
+        if self._model is not worker.get_model():
+            self._model = worker.get_model()
+            self._wrap_load_weights(self._model)
+            if worker.vllm_config.lora_config:
+                self._wrap_add_adapter(worker.model_runner.lora_manager)
+        self._adapters = set()
+        if not (self._change and self._change.spans_rpcs):
+            by_vllm = method in (versions.RELOAD, versions.START, versions.START_DRAFT)
+            self._change = _Change(_states(self._model), by_vllm)
+
+    def end(self, worker: Any, method: object, *, failed: bool) -> Finding:
+        adapters, self._adapters = self._adapters or set(), None
+        change = self._change
+        if change and method in (versions.START, versions.START_DRAFT) and not failed:
+            change.spans_rpcs = True
+            change.for_draft = method == versions.START_DRAFT
+        ends_update = method == versions.FINISH or (method == versions.UPDATE and failed)
+        if not (change and change.spans_rpcs) or ends_update:
+            self._change = None
+            if not (change and _is_accounted_for(worker, change, failed=failed)):
+                self._sample.forget()
+        return self.finding(adapters)
+
+    def finding(self, adapters: set[int]) -> Finding:
+        self.loaded_unasked = False
+        return Finding(None if self._change else self._sample, adapters)
+
+    def _wrap_load_weights(self, model: Any) -> None:
+        unwatched = model.load_weights
+        watch_loads(model, lambda: self._sample)
+        watched = model.load_weights
+
+        @functools.wraps(unwatched)
+        def load_weights(weights: _Tensors, *args: Any, **kwargs: Any) -> Any:
+            first, weights = _peek(weights)
+            if first is None or not _has_values(first):
+                return unwatched(weights, *args, **kwargs)
+            try:
+                names = watched(weights, *args, **kwargs)
+            finally:
+                self.loaded_unasked |= self._change is None
+            if _is_patch(first):
+                self._sample.forget()
+            if self._change:
+                _account_for(names, self._change, model)
+            return names
+
+        model.load_weights = load_weights
+
+    def _wrap_add_adapter(self, manager: Any) -> None:
+        add_adapter: Callable[[Any], bool] = manager.add_adapter
+
+        def add_and_record(lora_request: Any) -> bool:
+            if self._adapters is not None:
+                self._adapters.add(lora_request.lora_int_id)
+            return add_adapter(lora_request)
+
+        manager.add_adapter = add_and_record
+
+
+def _peek(weights: _Tensors) -> tuple[Any, _Tensors]:
+    """The first tensor, if any, and all the pairs."""
+    pairs = iter(weights)
+    start = list(itertools.islice(pairs, 1))
+    first = start[0][1] if start else None
+    return first, weights if isinstance(weights, Collection) else itertools.chain(start, pairs)
+
+
+def _has_values(tensor: Any) -> bool:
+    """Some of vLLM's transfer engines plan their copies by loading fakes, which record each use."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+
+
+def _is_patch(tensor: Any) -> bool:
+    """vLLM loads a sparse patch as a whole tensor, with NaN wherever the old value is to stay."""
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return False
+    step = max(1, tensor.numel() // _NAN_PROBES)
+    return bool(tensor.reshape(-1)[::step].isnan().any())
+
+
+def _module_of(parameter: str) -> str:
+    return parameter.replace(".base_layer.", ".").rpartition(".")[0]  # LoRA wraps a module
+
+
+def _parameters_in(model: Any, modules: set[str]) -> set[str]:
+    """Their names, with the other names of those that are tied."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    chosen = {id(each) for name, each in named if _module_of(name) in modules}
+    return {name for name, each in named if id(each) in chosen}
+
+
+def _states(model: Any, names: set[str] | None = None) -> dict[str, object]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: _state(each) for name, each in named if names is None or name in names}
+
+
+def _state(parameter: Any) -> object:
+    """The sample shows a write to most of it, and torch counts any write that avoids `.data`."""
+    if parameter.is_meta:
+        return None
+    sample = pdkv.WeightsSample()
+    list(sample.watch([("parameter", parameter)]))
+    return sample.name, None if parameter.is_inference() else parameter._version
+
+
+def _account_for(names: Iterable[str] | None, change: _Change, model: Any) -> None:
+    """`load_weights` has filled these parameters. A few models do not say which."""
+    modules = set(map(_module_of, change.expected if names is None else names))
+    change.any_loaded = True
+    change.modules |= modules
+    if not change.by_vllm:
+        change.expected |= _states(model, _parameters_in(model, modules))
+
+
+def _is_accounted_for(worker: Any, change: _Change, *, failed: bool) -> bool:
+    """Whether all that has changed has passed through `load_weights`."""
+    try:
+        escapes = _escapes_load_weights(worker, change, failed=failed)
+        return not (escapes or _has_other_changes(worker.get_model(), change))
+    except (RuntimeError, ValueError) as error:  # a device's fault, or a worker with no model
+        log.warning("the parameters cannot be read, so the weights are not known: %s", error)
+        return False
+
+
+def _escapes_load_weights(worker: Any, change: _Change, *, failed: bool) -> bool:
+    """Whether one of vLLM's own updates has written what a sample of the parameters may miss."""
+    if not change.by_vllm or change.for_draft:
+        return False
+    if failed:  # an RPC that is refused at once has changed nothing
+        return change.any_loaded or change.spans_rpcs
+    transfer = worker.vllm_config.weight_transfer_config
+    sparse = change.spans_rpcs and "sparse" in transfer.backend
+    return sparse or not change.any_loaded
+
+
+def _has_other_changes(model: Any, change: _Change) -> bool:
+    """Whether a parameter has changed in a way that `load_weights` does not account for."""
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    if change.by_vllm and change.any_loaded:
+        # An attention layer's own parameters are derived from those that were loaded.
+        layers = model.named_modules()
+        derived = {name for name, layer in layers if isinstance(layer, AttentionLayerBase)}
+        names -= _parameters_in(model, change.modules | derived)
+    return any(state != change.expected.get(name) for name, state in _states(model, names).items())
