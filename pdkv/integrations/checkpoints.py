@@ -1,9 +1,11 @@
 """How a connector knows which weights its engine holds: from the files, then from each update."""
 
 import functools
+import json
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
@@ -11,6 +13,11 @@ from huggingface_hub import try_to_load_from_cache
 import pdkv
 
 log = logging.getLogger("pdkv")
+
+# Keys of a model's configuration that change no KV, or that a connector compares in another way.
+_IDLE_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
+_IDLE_KEYS |= {"bos_token_id", "eos_token_id", "pad_token_id", "max_model_len", "head_dtype"}
+_IDLE_KEYS |= {"num_nextn_predict_layers", "max_position_embeddings"}
 
 _NO_NAME = (
     "pdkv could not read them, or they changed in a way that it cannot follow; give the engine a "
@@ -29,6 +36,21 @@ def directory_of(name: str, member: str, revision: str | None = None, cache: Any
     return name
 
 
+def read_json(name: str, member: str, revision: str | None) -> Any:
+    """One of a model's files, such as config.json. None if it cannot be read."""
+    try:
+        return json.loads(Path(directory_of(name, member, revision), member).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def without_idle_keys(fields: Any) -> Any:
+    """What matters to the KV in a model's configuration, or in overrides of it."""
+    if not isinstance(fields, dict):
+        return fields
+    return {key: without_idle_keys(value) for key, value in fields.items() if key not in _IDLE_KEYS}
+
+
 def sample_checkpoint(
     name: str, revision: str | None, cache: Any, load_format: str
 ) -> pdkv.WeightsSample:
@@ -38,10 +60,6 @@ def sample_checkpoint(
     members = "model.safetensors.index.json", "model.safetensors", "config.json"
     places = (directory_of(name, each, revision, cache) for each in members)
     return pdkv.WeightsSample.of_files(next((each for each in places if each != name), name))
-
-
-def sample_model(name: str, revision: str | None, cache: Any, load_format: str) -> str:
-    return sample_checkpoint(name, revision, cache, load_format).name
 
 
 def _dummy_sample() -> pdkv.WeightsSample:

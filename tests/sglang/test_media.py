@@ -12,8 +12,9 @@ import transformers
 from PIL import Image
 
 from scripts import sglang_servers as servers
+from tests.sglang import plugin
 from tests.sglang.test_servers import Fleet, prompt
-from tests.sglang.test_weights import NEW_TOKENS, answer
+from tests.sglang.test_weights import NEW_TOKENS, answer, both, tell
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -22,7 +23,7 @@ END, START, IMAGE, STOP, VIDEO = range(len(SPECIAL))
 PROMPT = [START, IMAGE, STOP, *(token for token in prompt(1, 30) if token > VIDEO)]
 
 
-def make_model(directory):
+def make_model(directory, seed):
     """A tiny Qwen2-VL, whose tokenizer has a word for each number."""
     words = SPECIAL + [f"w{number}" for number in range(len(SPECIAL), servers.VOCABULARY)]
     core = tokenizers.Tokenizer(
@@ -54,7 +55,7 @@ def make_model(directory):
     )
     config.vision_config.initializer_range = 0.2
     config.vision_config.in_chans = 3  # the released checkpoints have it, and SGLang reads it
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(directory)
     return directory
 
@@ -65,15 +66,46 @@ def showing(colour):
     return {"input_ids": PROMPT, "image_data": [image]}
 
 
-def test_images_are_compared_though_the_model_lies_under_two_paths(tmp_path):
-    model = make_model(tmp_path / "model")
-    red, blue = showing("red"), showing("blue")
-    elsewhere = {"arguments": ["--model-path", shutil.copytree(model, tmp_path / "elsewhere")]}
+RED, BLUE = showing("red"), showing("blue")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [make_model(tmp_path_factory.mktemp("model"), seed) for seed in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def expected(models, tmp_path_factory):
+    """One server's tokens: the first model's for both images, and the second's for the red one."""
+
+    def ask(image):
+        return alone.post("/generate", servers.request([], NEW_TOKENS) | image)["output_ids"]
+
+    directory = tmp_path_factory.mktemp("alone")
+    with servers.server(models[0], directory / "log", env=plugin.install(directory)) as alone:
+        alone.wait_until_ready()
+        answers = [ask(RED), ask(BLUE)]
+        tell(alone, "/update_weights_from_disk", model_path=str(models[1]))
+        answers.append(ask(RED))
+    assert len(set(map(tuple, answers))) == 3
+    return answers
+
+
+@pytest.fixture(scope="module")
+def fleet(models, expected, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("pair")
+    elsewhere = {"arguments": ["--model-path", shutil.copytree(models[0], directory / "copy")]}
     with contextlib.ExitStack() as stack:
-        fleet = Fleet(tmp_path, stack, model, [], decode=elsewhere)
-        with fleet.start(None).wait_until_ready() as alone:
-            bodies = [servers.request([], NEW_TOKENS) | each for each in (red, blue)]
-            expected = [alone.post("/generate", body)["output_ids"] for body in bodies]
-        assert expected[0] != expected[1]
-        assert [answer(fleet, each, each) for each in (red, blue)] == expected
-        assert "'media' differs" in answer(fleet, red, blue)
+        yield Fleet(directory, stack, models[0], expected, decode=elsewhere)
+
+
+def test_images_are_compared_though_the_model_lies_under_two_paths(fleet, expected):
+    assert [answer(fleet, each, each) for each in (RED, BLUE)] == expected[:2]
+    assert "'media' differs" in answer(fleet, RED, BLUE)
+
+
+def test_an_image_is_encoded_again_after_an_update_without_a_flush(fleet, models, expected):
+    assert answer(fleet, RED, RED) == expected[0]
+    for server in both(fleet):
+        tell(server, "/update_weights_from_disk", model_path=str(models[1]), flush_cache=False)
+    assert answer(fleet, RED, RED) == expected[2]

@@ -35,9 +35,10 @@ _STORAGE = "mem_cache.static_kv_storage.kv_storage_of"
 _ENVIRONMENT = "environ.envs"
 _MODEL, _EXECUTION = "runtime_context.get_model", "runtime_context.get_exec"
 _DIGEST = "multimodal.cache.digest.structured_digest"
+_CLEAR_EMBEDDINGS = "managers.mm_schedule.clear_mm_embedding_cache"
 _APPLIED = f"{_REGISTRY}._patched"
 _USED = [_BACKENDS, _ADD_CHOICES, _REGISTRY, _KINDS, _PARALLEL, _DISAGG, _STORAGE, _ENVIRONMENT]
-_USED += [_MODEL, _EXECUTION, _DIGEST, _APPLIED]
+_USED += [_MODEL, _EXECUTION, _DIGEST, _CLEAR_EMBEDDINGS, _APPLIED]
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ def _start(manager: Any, queue: Any) -> Any:
     scheduler, envs = queue.scheduler, _find(_ENVIRONMENT)
     storage = _find(_STORAGE)(scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator)
     rank = describe(queue, manager.kv_args, _find(_PARALLEL)(), _find(_DISAGG)(), storage)
+    # Images' embeddings are cached too, by no key that could tell the epochs apart.
+    rank.weights.on_new_epoch = _find(_CLEAR_EMBEDDINGS)
     runner = scheduler.tp_worker.model_runner
     configured = identity.configured_parts(
         scheduler.model_config, _find(_MODEL)(), _find(_EXECUTION)(), runner.model

@@ -6,16 +6,10 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pdkv
-from pdkv.integrations.checkpoints import directory_of
-
-# Keys of a model's configuration that change no KV, or that another part shows.
-_IDLE_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
-_IDLE_KEYS |= {"bos_token_id", "eos_token_id", "pad_token_id"}
-_IDLE_KEYS |= {"num_nextn_predict_layers", "max_position_embeddings"}
+from pdkv.integrations.checkpoints import read_json, without_idle_keys
 
 # SGLang's options that change what is computed, and not only how fast or how it is rounded.
 _QUANTISATION = ("modelopt_quant", "quantize_and_serve")
@@ -33,8 +27,8 @@ def configured_parts(config: Any, options: Any, execution: Any, model: Any) -> d
     stored = _stored_config(config, options)
     overrides = config.model_override_args.items()
     parts = {
-        "config.json": _effective(stored),
-        "model_overrides": _effective({k: v for k, v in overrides if stored.get(k) != v}),
+        "config.json": without_idle_keys(stored),
+        "model_overrides": without_idle_keys({k: v for k, v in overrides if stored.get(k) != v}),
         "rope_length": _rope_length(config.hf_text_config),
         "model_class": type(model).__name__,
         "dtype": config.dtype,
@@ -68,17 +62,9 @@ def _sample_of(path: str | None) -> str | None:
 def _stored_config(config: Any, options: Any) -> dict[str, Any]:
     """The file if there is one, since the loaded object's keys change with transformers."""
     member = options.decrypted_config_file or "config.json"
-    directory = directory_of(config.model_path, member, options.revision)
-    try:
-        return dict(json.loads(Path(directory, member).read_bytes()))
-    except (OSError, ValueError):
-        return dict(config.hf_config.to_dict())
-
-
-def _effective(fields: Any) -> Any:
-    if not isinstance(fields, dict):
-        return fields
-    return {key: _effective(value) for key, value in fields.items() if key not in _IDLE_KEYS}
+    return dict(
+        read_json(config.model_path, member, options.revision) or config.hf_config.to_dict()
+    )
 
 
 def _rope_length(text_config: Any) -> int | None:

@@ -37,6 +37,7 @@ class Weights:
     ) -> None:
         self.epoch = 0
         self.cache_namespace = ""  # for the prefix cache's keys in this epoch
+        self.on_new_epoch: Callable[[], None] = lambda: None
         self._sample = sample
         self._naming = WeightsNaming(settings, sample)
         self._gather = gather
@@ -72,6 +73,7 @@ class Weights:
             digest = hashlib.sha256(self._sample.name.encode()).hexdigest()[:16]
             self.epoch += 1
             self.cache_namespace = f"|pdkv-weights={self.epoch}:{digest}"
+            self.on_new_epoch()
             self._show(self.name)
 
     def load(self, model: Any, call: Callable[[], tuple[bool, str]], *, watched: bool) -> Any:
