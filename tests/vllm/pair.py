@@ -25,6 +25,7 @@ SETTINGS = {
         "actions": {"FAILED": "recompute"},
     },
 }
+FAULT_SWITCH = "tests.vllm.fault_switch.FaultSwitch"
 _WORDS = "the a river stone engine quiet over under green seven letter window runs keeps old of"
 
 
@@ -52,7 +53,8 @@ def texts(answer):
 class Pair:
     """An engine that is replaced comes back on the same HTTP port and the same control port."""
 
-    def __init__(self, model, logs, *, routed=True, environment=None):
+    def __init__(self, model, logs, *, routed=True, environment=None, extension=FAULT_SWITCH):
+        self._extension = extension
         self._environment = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)} | (
             environment or {}
         )
@@ -77,7 +79,7 @@ class Pair:
                 self._logs / f"{side}-{self._starts}.log",
                 model=self.model,
                 arguments=[
-                    *("--worker-extension-cls", "tests.vllm.fault_switch.FaultSwitch"),
+                    *("--worker-extension-cls", self._extension),
                     *command_line.split(),
                 ],
                 environment=self._environment,

@@ -199,6 +199,15 @@ def test_blocks_that_were_cached_for_an_adapter_s_old_values_are_not_hit(
     assert loads(prompt, decode, 1, there, here) and prompt.computed == 2 * 100
 
 
+def test_a_prefill_whose_adapter_is_reloaded_by_its_own_steps_is_not_offered(prompt, files):
+    tuned = load_adapter(prompt, files("a", "a"), load_inplace=True)
+    running = prompt.add(request(TOKENS, {"do_remote_decode": True}, max_tokens=2, **tuned))
+    prompt.step()
+    files("a", "bb")
+    prompt.run_until(running.is_finished)
+    assert prompt.parameters[running.request_id] is None
+
+
 def test_an_adapter_that_is_removed_may_come_back_with_other_values(prompt, decode, files):
     load_adapter(decode, files("old", "a"))
     decode.core.remove_lora(1)

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 
+from scripts import vllm_servers as servers
+
 VOCABULARY = 512
 WINDOW = 64
 
@@ -105,5 +107,30 @@ def write(name, directory):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, weight in model.named_parameters():
         _draw(key, weight.data, config)
+    model.save_pretrained(directory)
+    return str(directory)
+
+
+def write_blip2(directory, seed):
+    """One that sees an image, and needs no torchvision for it. It takes SmolLM2's tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(servers.model_directory(servers.SMOLLM2))
+    images = transformers.BlipImageProcessor(size={"height": 32, "width": 32})
+    transformers.Blip2Processor(images, tokenizer, num_query_tokens=16).save_pretrained(directory)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    text = _SHARED | {"vocab_size": len(tokenizer), "num_hidden_layers": 2}
+    config = transformers.Blip2Config(
+        vision_config=sizes | {"image_size": 32, "patch_size": 8},
+        qformer_config=sizes,
+        text_config=text | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
+        num_query_tokens=16,
+        image_token_index=tokenizer.get_vocab()["<image>"],
+    )
+    torch.manual_seed(seed)
+    model = transformers.Blip2ForConditionalGeneration(config)
+    for key, weight in model.named_parameters():
+        _draw(key, weight.data, config.text_config)
+        if "norm.weight" in key:
+            weight.data.uniform_(0.5, 1.5)
     model.save_pretrained(directory)
     return str(directory)

@@ -133,7 +133,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Any) -> None:
         assert self._side and self._identity
-        self._identity.arrive(request)
+        self._identity.refresh_for(request)  # even with no ticket, it may hit or fill the caches
         self._side.arrive(request)
         self._identity.old_results.avoid_in(request)  # last, since it changes the media's keys
 

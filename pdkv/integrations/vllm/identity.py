@@ -3,20 +3,15 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import pdkv
-from pdkv.integrations.checkpoints import directory_of
+from pdkv.integrations.checkpoints import read_json, without_idle_keys
 from pdkv.integrations.vllm import notices, versions
 from pdkv.integrations.vllm.adapters import Adapters
 from pdkv.integrations.vllm.old_results import OldResults, Requests
 from pdkv.integrations.vllm.weights import Weights
 
-# Keys of a model's configuration that change no KV, or that the cache's layout already shows.
-_IDLE_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
-_IDLE_KEYS |= {"bos_token_id", "eos_token_id", "pad_token_id", "max_model_len", "head_dtype"}
-_IDLE_KEYS |= {"num_nextn_predict_layers", "max_position_embeddings"}
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
 _ADAPTER_OPTIONS = ("target_modules", "enable_tower_connector_lora")
 
@@ -32,17 +27,7 @@ def _options(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _read_json(model: Any, member: str) -> Any:
-    directory = directory_of(model.hf_config_path or model.model, member, model.revision)
-    try:
-        return json.loads(Path(directory, member).read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
-def _effective(fields: Any) -> Any:
-    if not isinstance(fields, dict):
-        return fields
-    return {key: _effective(value) for key, value in fields.items() if key not in _IDLE_KEYS}
+    return read_json(model.hf_config_path or model.model, member, model.revision)
 
 
 def _configured_parts(model: Any) -> dict[str, str]:
@@ -52,12 +37,12 @@ def _configured_parts(model: Any) -> dict[str, str]:
         overrides = {key: value for key, value in overrides.items() if stored.get(key) != value}
     code = _options(model, ("code_revision", "model_class_overrides"))
     parts = {
-        "hf_overrides": _effective(overrides),
+        "hf_overrides": without_idle_keys(overrides),
         "model_code": code | {"transformers": model.using_transformers_backend()},
         "rope_length": _rope_length(model),
     }
     if stored:
-        parts["config.json"] = _effective(stored)
+        parts["config.json"] = without_idle_keys(stored)
     return {name: _text(value) for name, value in parts.items() if value is not None}
 
 
@@ -112,8 +97,8 @@ class Identity:
         """Whether any other engine can have weights of the same name."""
         return self._weights.has_name(self._held["weights"])
 
-    def arrive(self, request: Any) -> None:
-        """Any request may fill the prefix cache or bring a new adapter, even with no ticket."""
+    def refresh_for(self, request: Any) -> None:
+        """Also take up its adapter, which a request may have the workers load or reload."""
         self.refresh()
         if request.lora_request:
             self._follow_adapter(request.lora_request)

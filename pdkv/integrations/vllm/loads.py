@@ -180,7 +180,7 @@ class Loads:
 
     def _available(self, request_id: str, hit: int) -> int | None:
         if request_id in self._waiting:
-            self._identity.refresh()
+            self._identity.refresh_for(self._waiting[request_id].request)
         wanted = self._waiting.get(request_id)
         if wanted is None or not self._prompts.starts_a_block(hit):  # a load writes whole blocks
             return 0
@@ -277,7 +277,7 @@ class Loads:
             if wanted := self._loading.get(report.request_id):
                 wanted.ranks.append(report)
         for request_id in ended_on_every_rank & self._loading.keys():
-            self._identity.refresh()
+            self._identity.refresh_for(self._loading[request_id].request)
             wanted = self._loading.pop(request_id)
             self._stats.add_load(wanted.tokens, wanted.ranks, kept=not wanted.stale)
             self._stats.add_phases(max(wanted.ranks, key=lambda rank: rank.seconds).phases)

@@ -128,7 +128,7 @@ class Offers:
     ) -> tuple[bool, dict[str, Any] | None]:
         """Whether the blocks are now on offer, and the parameters for the decode engine."""
         if request.request_id in self._prefills:
-            self._identity.refresh()
+            self._identity.refresh_for(request)
         note = self._notes.pop(request.request_id, None)
         prefill = self._prefills.pop(request.request_id, None)
         if prefill and prefill.invitation:
