@@ -278,7 +278,9 @@ def test_a_prefill_across_an_update_is_neither_offered_nor_hit(prompt, decode, r
     prompt.drain()
     assert prompt.parameters[across.request_id] is None
     prompt.ticket(TOKENS[: 2 * BLOCK + 1])  # so that the blocks before its later ones are cached
+    before = prompt.computed
     assert computed(decode, prompt.ticket(TOKENS)) == 1
+    assert prompt.computed - before == 200 - 2 * BLOCK
 
 
 METHODS = [(EngineCore, name) for name in ("collective_rpc", "add_lora", "remove_lora")]

@@ -109,6 +109,8 @@ def pair(engines, answers, files):
     """Both have v1."""
     for engine in (engines.prompt, engines.decode):
         reload(engine, files["v1"])
+        # On a reload, 0.32's worker drops its encoder's cache and does not tell the scheduler.
+        engine.post("/reset_encoder_cache", {})
     engines.forget(engines.decode)
     return engines
 
