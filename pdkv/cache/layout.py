@@ -68,7 +68,7 @@ class Group(Struct, frozen=True):
     window: _Count = 0
     whole_blocks: bool = False
     pool: _Count = 0
-    row_tokens: _Size = 1  # tokens are kept only in whole rows of so many
+    row_tokens: _Size = 1  # every row stands for a multiple of so many tokens
 
     @property
     def state(self) -> bool:
@@ -90,7 +90,14 @@ class Group(Struct, frozen=True):
         if not (size := self.block_size):
             return range(1)
         start = max(0, tokens - self.window) // size if self.window else 0
-        return range(start, -(-(tokens - tokens % self.row_tokens) // size))
+        return range(start, -(-tokens // size))
+
+    def least_blocks(self, tokens: int) -> int:
+        """How long its table must be for so many tokens.
+
+        An engine that writes a row only once it is complete may have no block for the last one.
+        """
+        return self.blocks_for(tokens - tokens % self.row_tokens).stop
 
 
 class Split(NamedTuple):
@@ -121,9 +128,7 @@ class Tiling(Struct, frozen=True):
         return self.order not in TOKEN_ORDERS
 
     def rows_in(self, tokens: int) -> int:
-        """That so many of a device's tokens fill. A packing is whole from its first token."""
-        if self.order in TOKEN_ORDERS:
-            return tokens // self.row_tokens
+        """That so many of a device's tokens reach. The last may be incomplete."""
         return -(-tokens // self.row_tokens)
 
     @property
@@ -210,12 +215,6 @@ class Layout(Struct, frozen=True, dict=True):
     def num_blocks(self) -> int:
         """Of the first group of which this device has a layer."""
         return self.cache_groups[self.tensors[0].tiling.group].num_blocks
-
-    @functools.cached_property
-    def simple(self) -> bool:
-        """Whether a pull gives every row that it leaves a meaning, or at least the right dtype."""
-        first, *others = self.cache_groups
-        return first.prefix and not others and not any(each.optional for each in self.tensors)
 
     @functools.cached_property
     def tilings(self) -> tuple[Tiling, ...]:

@@ -100,12 +100,12 @@ def shortage(name: str, group: Group, table: list[int], tokens: int, start: int 
     """Why a table cannot hold what `group` keeps of `tokens`, from block `start` on; if so."""
     if not group.num_blocks:  # without its layers, the length of its rows is not known
         return ""
-    needed = group.blocks_for(tokens)
-    if len(table) < needed.stop:
+    needed, least = group.blocks_for(tokens), group.least_blocks(tokens)
+    if len(table) < least:
         if group.state:
             return f"{name}= has no block for the state"
         size = group.block_size
-        return f"{tokens} tokens need {needed.stop} blocks of {size}, but {name}= has {len(table)}"
+        return f"{tokens} tokens need {least} blocks of {size}, but {name}= has {len(table)}"
     start = max(start, needed.start)
     if group.window and ABSENT in table[start : needed.stop]:
         return (

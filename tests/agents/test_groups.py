@@ -199,6 +199,19 @@ def test_a_compressed_layer_may_have_a_shorter_table_on_one_side(keep, layout, a
     assert (tensor[1] == 1).all() and (tensor[4] == (UNTOUCHED if alone == "decode" else 0)).all()
 
 
+@pytest.mark.parametrize("path", ["direct", "staged"])
+@pytest.mark.parametrize("num_tokens", [3, 697, 699, 704, 705])
+def test_a_last_row_that_is_incomplete_is_moved_and_those_after_it_are_zero(keep, path, num_tokens):
+    """In a packed row, each token has bytes of its own as soon as it is computed."""
+    source, target = (np.full((8, 16, 1, 544), fill, np.uint8) for fill in (1, UNTOUCHED))
+    caches = [KVCache([CacheTensor(x, tokens_per_row=8)], block_size=128) for x in (source, target)]
+    blocks, reached = list(range(-(-num_tokens // 128))), -(-num_tokens // 8)
+    ticket = keep(pdkv.PromptAgent(caches[0])).offer("r", blocks, num_tokens)
+    assert keep(pdkv.DecodeAgent(caches[1], path=path)).pull(ticket, into=blocks).result().ok
+    found = target[blocks].reshape(-1, 544)
+    assert (found[:reached] == 1).all() and not found[reached:].any()
+
+
 def test_a_stage_needs_nothing_of_a_table_whose_layers_it_lacks(keep):
     def layers(fill):
         return {"a": rows(8, fill)}, {"b": CacheTensor(rows(2, fill), tokens_per_row=4)}

@@ -230,11 +230,25 @@ def test_a_pull_with_nothing_left_to_load_reads_nothing(prompt, decode, skip, in
 
 
 @each_path
-def test_what_the_last_block_holds_past_the_last_token(keep, prompt, path):
-    decode = keep(Decode(path=path))
-    prompt.prefill("req", BLOCKS, TOKENS + 2)
-    assert decode.load(prompt.offer("req", BLOCKS, TOKENS)).ok
-    if path == "direct":
-        assert holds(decode.cache, "req", INTO, range(TOKENS, TOKENS + 2))
-    else:
-        assert not any(view[INTO[-1], 2:].any() for *_, view in byte_views(decode.cache))
+@pytest.mark.parametrize("copier", ["native", "torch"])
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_the_rows_after_the_last_token_are_zero(keep, monkeypatch, path, copier, layout):
+    monkeypatch.setenv("PDKV_SIM_COPIER", copier)
+    shape = {"block_size": 128, "layout": layout}
+    prompt, decode = keep(Prompt(shape)), keep(Decode(shape, path=path))
+    prompt.prefill("the block's last owner", [7], 128)
+    assert decode.load(prompt.put(blocks=[7], num_tokens=5), into=[2]).ok
+    assert not any(view[2, 5:].any() for *_, view in byte_views(decode.cache))
+
+
+def test_a_large_pull_zeroes_its_last_block_while_it_reads_the_others(keep):
+    shape, blocks = {"head_dim": 512}, list(range(20))
+    prompt = keep(Prompt(shape))
+    options = {"path": "direct", "staging_bytes": "2MiB", "policy": {"wave_blocks": None}}
+    decode = keep(Decode(shape, **options))
+    with inject(Fault("pull", skip=1, times=1, pause=True)) as faults:
+        pull = decode.pull(prompt.put(blocks=blocks, num_tokens=78), into=blocks)
+        faults.wait_paused(PATIENCE)
+        eventually(lambda: not any(view[19, 2:].any() for *_, view in byte_views(decode.cache)))
+        assert filled_with(decode.cache, blocks[:-1], UNTOUCHED)
+    assert decode.sound(pull, into=blocks).ok

@@ -70,7 +70,7 @@ class Device:
         self.cache = pdkv.KVCache.of_groups(groups, shard=shard)
 
     def rows(self, kind, table, tokens):
-        """(token, block, entry, row) for each row of the kind that `tokens` fill on this device."""
+        """(token, block, entry, row) for each row of the kind that `tokens` reach on this device."""
         engine, per_entry = self.engine, self.views[kind, 0].shape[2]
         if kind.state:
             return [(row, table[0], 0, row) for row in range(STATE_ROWS)]
@@ -79,7 +79,7 @@ class Device:
         def mine(token):
             return token // engine.interleave % engine.context == self.context_rank
 
-        for token in range(tokens.start, tokens.stop - step + 1, step):
+        for token in range(tokens.start, tokens.stop, step):
             if mine(token):
                 before = sum(map(mine, range(token - token % size, token)))
                 found.append((token, table[token // size], *divmod(before // step, per_entry)))
@@ -115,7 +115,7 @@ class Engine:
         """The tokens that the kind has of a prompt, from the start of a block."""
         size = self.sizes[kind]
         start = max(0, num_tokens - kind.window) // size * size if kind.window else 0
-        return range(start, num_tokens - num_tokens % kind.tokens_per_row)
+        return range(start, num_tokens)
 
     def tables(self, num_tokens, seed=0):
         free, tables = np.random.default_rng(seed).permutation(BLOCKS).tolist(), []
@@ -160,7 +160,7 @@ class Engine:
                     filled = range(self.kept(kind, num_tokens).start, loaded)
                     for _, *index in device.rows(kind, table, filled) * (kind not in lacking):
                         view[tuple(index)] = 0
-                    assert len(self.kinds) == 1 or not view[blocks].any()
+                    assert not view[blocks].any()
                 elif whole:
                     assert np.isin(view[blocks], (0, UNTOUCHED)).all()
                 else:

@@ -337,9 +337,11 @@ class DecodeEngine(Engine):
                 arrived = device.memory[place]
                 require((arrived == right).all(), "no wrong byte", f"request {request}: {result}")
         # `verify` compares only tokens, so a link that lies may spoil the rows after them.
-        if self.path == "staged" and start < loaded and not device.lies:
+        for group in range(
+            len(tables[: caches.STATE]) if start < loaded and not device.lies else 0
+        ):
             after = range(loaded, kept * size)
-            for place, _ in caches.places(device, request, tables, caches.PREFIX, after):
+            for place, _ in caches.places(device, request, tables, group, after):
                 require(not device.memory[place].any(), "no wrong byte", "after the last token")
         spare = [table[kept:] for table in order.tables[:2]] + order.tables[2:] * (not result.ok)
         left = device.memory[:, caches.blocks_in(spare)]

@@ -109,6 +109,19 @@ BUGS = {
     "blocks that do not count are not zeroed": (
         Destination.clean_up, "progress.spoiled(tiling.group)", "None", "not zeroed",
     ),
+    "the rows after the last token are left as a direct read has copied them": (
+        Planner.wave, "stop == leg.stop or not", "not", "after the last token",
+    ),
+    "those rows are zeroed before the read that overwrites them": (
+        Mover.start, "if wave.blanks and parts:", "if False:", "after the last token",
+    ),
+    "a last entry that has gone ahead is read again with the rest": (
+        Planner._last_entry_first, "theirs.blocks[:-1], mine.blocks[:-1]",
+        "theirs.blocks, mine.blocks", "after the last token",
+    ),
+    "a pull ends before they are zeroed": (
+        Transfer.run, "self._into.zeroing or not ok", "not ok", "no late write|after the last",
+    ),
     "an offer that nobody comes for never expires": (
         Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
         + "\n        pass\n    elif False:", "no leak",

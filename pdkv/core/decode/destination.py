@@ -33,6 +33,7 @@ class Destination:
     ) -> None:
         self._runtime, self._layout = runtime, layout
         self._pool = pool
+        self.zeroing: list[Signal[bool]] = []  # each says whether it has ended in safety
         if pool is None:
             self.tables, self._own, self.goal = tables, 0, progress.steps.within(tables)
         else:
@@ -99,27 +100,42 @@ class Destination:
         self.room = len(self.blocks)
         return len(taken)
 
-    async def clean_up(self, progress: Progress, blanks: list[Selection]) -> bool:
-        """Zero `blanks`, and what was written but does not count: a NaN survives a recompute.
+    def zero(self, rows: list[Selection]) -> None:
+        """Start on it. `clean_up` waits for its end."""
+        self.zeroing.append(self._runtime.spawn(self._zero_or_die(rows)))
+
+    async def clean_up(self, progress: Progress) -> bool:
+        """Zero what was written but does not count, since a NaN survives a recompute.
 
         Then free the blocks that are not needed. False if the blocks are lost.
         """
         runtime, groups = self._runtime, self._layout.cache_groups
         if self._taking:
             await runtime.finishes(self._taking, "taking blocks")
+        blanks = []
         for tiling, cuts in self._layout.whole_tensors.items():
             if spoiled := progress.spoiled(tiling.group):
                 size = groups[tiling.group].block_size
                 tokens = range(spoiled.start * size, spoiled.stop * size)
                 blanks += blank_rows(tiling, cuts, self.tables[tiling.group], tokens)
-        if blanks and not (outcome := await self._zero(blanks)).ok:
-            runtime.die(outcome)
+        if blanks:
+            self.zero(blanks)
+        safe = True
+        for zeroing in self.zeroing:
+            safe &= await zeroing
+        if not safe:
             return False
         if self._pool is not None and (spare := self.blocks[progress.verified :]):
             await runtime.finishes(
                 runtime.jobs.start(FreeBlocks(self._pool, spare)), "freeing blocks"
             )
         return True
+
+    async def _zero_or_die(self, blanks: list[Selection]) -> bool:
+        outcome = await self._zero(blanks)
+        if not outcome.ok:
+            self._runtime.die(outcome)
+        return outcome.ok
 
     async def _zero(self, blanks: list[Selection]) -> Outcome:
         """Only a lack of memory leaves the copier fit for another try."""

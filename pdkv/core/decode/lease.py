@@ -183,8 +183,10 @@ def _fits(source: Source, tables: Tables, written: int, num_tokens: int) -> bool
     if len(tables) != len(groups) or written > num_tokens:
         return False
     group = groups[number]
-    needed = group.blocks_for(written) if group.prefix or written == num_tokens else range(0)
+    if not group.prefix and written < num_tokens:
+        return True
+    needed = group.blocks_for(written)
     blocks = tables[number][needed.start : needed.stop]
-    return len(blocks) == len(needed) and (
+    return len(tables[number]) >= group.least_blocks(written) and (
         not blocks or (min(blocks) >= 0 and max(blocks) < group.num_blocks)
     )

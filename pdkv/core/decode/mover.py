@@ -1,9 +1,10 @@
 """Hands a pull's waves to the queues of its links, and notes which have landed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
+from pdkv.cache.layout import Selection
 from pdkv.control.messages import RankInfo
 from pdkv.core.decode.deadline import Deadline
 from pdkv.core.decode.phases import Phases
@@ -21,6 +22,8 @@ class Flight(Struct):
     start: int
     stop: int
     open: int
+    blanks: list[Selection]
+    before_blanks: set[Part] = set()  # those that must land before the blanks are zeroed
     read_directly: list[RankInfo] = []
     staged: bool = False
     failed: bool = False
@@ -47,8 +50,16 @@ class Mover:
     _waiting = 0  # parts that are not yet in a pump
     _changed: Signal[None] | None = None
 
-    def __init__(self, runtime: Runtime, total: int, phases: Phases, deadline: Deadline) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        total: int,
+        phases: Phases,
+        deadline: Deadline,
+        zero: Callable[[list[Selection]], None],
+    ) -> None:
         self._runtime, self._phases, self._deadline = runtime, phases, deadline
+        self._zero = zero
         self._most = self.wave_limit = runtime.policy.wave_blocks or total  # in steps
         self.overlaps = runtime.policy.wave_blocks is None
         self._flights: list[Flight] = []
@@ -74,20 +85,26 @@ class Mover:
             self._flights.clear()
 
     def start(self, wave: Wave) -> None:
-        flight = Flight(wave.start, wave.stop, open=len(wave.reads))
+        flight = Flight(wave.start, wave.stop, open=len(wave.reads), blanks=wave.blanks)
         self._flights.append(flight)
         self._last_wave = wave.stop - wave.start
-        parts = []
+        parts, alone = [], []
         for read in wave.reads:
             rank = read.source.rank
             queue, overlaps = self._queues[rank.cluster], self.overlaps and self.place.large
             if isinstance(read, DirectRead):
                 flight.read_directly.append(rank)
-                overlaps = overlaps and queue.model.direct.fits(read.nbytes)
+                overlaps = overlaps and not read.alone and queue.model.direct.fits(read.nbytes)
             else:
                 flight.staged = True
             parts.append(part := Part(queue, read, self, overlaps=overlaps))
             self._open[part] = flight
+            if isinstance(read, DirectRead) and read.alone:
+                alone.append(part)
+        if wave.blanks and parts:
+            flight.before_blanks = set(alone or parts)
+        elif wave.blanks:
+            self._zero(wave.blanks)
         self._waiting += len(parts)
         for part in parts:
             if not part.over:  # as it is when an earlier one has found its link gone
@@ -180,6 +197,10 @@ class Mover:
             self.nbytes += end.nbytes
             self.reads += part.read.reads if isinstance(part.read, DirectRead) else end.calls
         if outcome and outcome.ok:
+            if part in flight.before_blanks:
+                flight.before_blanks.remove(part)
+                if not flight.before_blanks:
+                    self._zero(flight.blanks)
             if not (flight.open or flight.failed):
                 self._on_landed(flight)
         else:

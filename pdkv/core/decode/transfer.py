@@ -33,7 +33,6 @@ _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken 
 
 class Transfer:
     _check: Check | None = None  # only with `verify`
-    _planner: Planner | None = None
     _queued = False  # for its links
     _distrust: Outcome | None = None
     _alarm: Timer
@@ -48,7 +47,7 @@ class Transfer:
         self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         self._progress = progress = order.progress
         self._into = Destination(runtime, puller.layout, order.tables, order.pool, progress)
-        self._mover = Mover(runtime, progress.total, self._phases, self._deadline)
+        self._mover = Mover(runtime, progress.total, self._phases, self._deadline, self._into.zero)
 
     @property
     def ticket(self) -> Ticket:
@@ -99,8 +98,9 @@ class Transfer:
         mover, progress = self._mover, self._progress.touch(self._mover.touched)
         progress = progress.void() if self._distrust else progress
         ok = progress.complete and not unfinished
-        blanks = self._planner.blanks(progress.verified) if self._planner else []
-        if mover.lost or ((blanks or not ok) and not await self._into.clean_up(progress, blanks)):
+        if mover.lost or (
+            (self._into.zeroing or not ok) and not await self._into.clean_up(progress)
+        ):
             return None
         outcome = OK if ok else self._distrust or self._stopped.value
         blocks = as_given(self._into.kept(progress), order.nested)
@@ -218,7 +218,7 @@ class Transfer:
             outcome = await self._runtime.events.wait_for(self.order.after, self._stopped)
             if not outcome.ok or self._stopped.done:
                 return outcome
-        self._planner = planner = Planner(
+        planner = Planner(
             puller.layout,
             puller.pumping.area,
             puller.copy_cost,

@@ -256,8 +256,9 @@ class LinkQueue:
         if isinstance(read, DirectRead):
             source = read.source
             call_bytes = min(self.model.direct.nbytes, limits.BLOCKS_PER_CALL * source.entry_bytes)
+            shape = 0 if read.alone else id(source)
             native.start_direct(
-                self.number, part.number, read.nbytes, id(source), call_bytes, part.overlaps
+                self.number, part.number, read.nbytes, shape, call_bytes, part.overlaps
             )
         elif isinstance(read, StagedRead):
             native.start_staged(

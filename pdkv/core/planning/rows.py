@@ -39,13 +39,19 @@ def padded(selection: Selection, layout: Layout, blank: int) -> Selection:
 
 
 def blank_rows(
-    tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range
+    tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range, skip: int = 0
 ) -> list[Selection]:
-    """The rows that no token before `tokens` fills, as whole entries and as parts of one."""
-    rows, (size, held) = tiling.rows, (tiling.row_tokens, tiling.split.held)
-    start, stop = (
-        (tiling.rows_in(held(tokens.start)), held(tokens.stop) // size) if size else (0, rows)
-    )
+    """The rows of `tokens` that no earlier token reaches, less the first `skip` of them.
+
+    They are given as whole entries and as parts of one. A state is all the rows of its one block.
+    """
+    rows = tiling.rows
+    start, stop = 0, rows
+    if tiling.row_tokens:
+        start = tiling.rows_in(tiling.split.held(tokens.start)) + skip
+        stop = min(
+            tiling.split.held(tokens.stop) // tiling.row_tokens, len(table) * tiling.block_rows
+        )
     inner = min(stop, start + -start % rows)
     outer = max(inner, stop - stop % rows)
     parts = (start, inner), (inner, outer), (outer, stop)

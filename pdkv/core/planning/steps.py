@@ -89,8 +89,9 @@ class Steps:
         """The same, as an entry of its table."""
         if self._are_blocks:
             return step
-        token, each = self.token(group, step), self.groups[group]
-        return -(-(token - token % each.row_tokens) // (each.block_size or self.num_tokens or 1))
+        return -(
+            -self.token(group, step) // (self.groups[group].block_size or self.num_tokens or 1)
+        )
 
     def after(self, group: int, step: int, blocks: int) -> int:
         """The step by which the group has moved so many more blocks."""

@@ -1,8 +1,6 @@
 """Cuts a pull into waves, and each wave into reads: direct or staged, by the cost model."""
 
 import math
-import sys
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -10,6 +8,7 @@ from msgspec import Struct
 from pdkv import _native
 from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.core import limits
+from pdkv.core.planning import blanks
 from pdkv.core.planning.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkModel, WaveKind, loss
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.planning.rows import blank_rows, common_rows, padded, rows_of
@@ -29,6 +28,7 @@ class DirectRead(Struct):
     nbytes: int
     reads: int  # once the library has merged neighbours
     expected: float = 0.0  # its price in seconds, if there was a choice of way
+    alone: bool = False  # it shares no call, and the library has no other of its link meanwhile
 
 
 class StagedRead(Struct):
@@ -43,11 +43,16 @@ class StagedRead(Struct):
 
 
 class Wave(Struct):
-    """The steps from `start` to `stop`, with a read for each source that has any of them."""
+    """The steps from `start` to `stop`, with a read for each source that has any of them.
+
+    A direct read copies whole entries, so the `blanks` are zeroed after the reads. If some reads go
+    `alone`, only those write to any blank.
+    """
 
     start: int
     stop: int
     reads: list[DirectRead | StagedRead]
+    blanks: list[Selection]
 
 
 class Supply(Struct, frozen=True):
@@ -59,7 +64,7 @@ class Supply(Struct, frozen=True):
     most_blocks: int  # in one wave
 
 
-KnownSupplies = dict[tuple[int, ...], list[Supply]]  # by the groups of a leg
+KnownSupplies = dict[tuple[int, ...], tuple[list[Supply], blanks.Unsupplied]]  # by a leg's groups
 
 
 class _Way(Struct, frozen=True):
@@ -99,20 +104,32 @@ class Planner(Struct):
         leg = self.steps.leg(start)
         if stop > leg.stop:
             stop = leg.stop
-        supplies = self.known.get(leg.groups) or self._find_supplies(leg)
+        supplies, unsupplied = self.known.get(leg.groups) or self._find_supplies(leg)
         ways = []
         for supply in supplies:
             way = self._way(supply, start, stop, room, busy=busy)
             ways.append(way)
             if stop - start > 1:
                 stop = self._stop(supply, way, start, stop, follows=follows)
-        reads: list[DirectRead | StagedRead] = []
-        for at, supply in enumerate(supplies):
-            theirs, mine = self.rows(supply.source, start, stop)
-            if mine.count > 0:
-                read = self._staged if ways[at].staged else self._direct
-                reads.append(read(supply.source, theirs, mine, priced=ways[at].chosen))
-        return Wave(start, stop, reads)
+        wave = Wave(start, stop, reads=[], blanks=[])
+        for supply, way in zip(supplies, ways, strict=True):
+            source, padding = supply.source, 0
+            theirs, mine = self.rows(source, start, stop)
+            if mine.count > 0 and way.staged:
+                wave.reads.append(read := self._staged(source, theirs, mine, priced=way.chosen))
+                padding = 0 if source.piece else read.mine.blank
+            elif mine.count > 0:
+                wave.reads.append(
+                    self._direct(source, theirs.blocks, mine.blocks, priced=way.chosen)
+                )
+            if stop == leg.stop or not source.shares_every_token:
+                self._add_blanks(wave, source, padding)
+        for tiling, cuts in unsupplied:
+            if blocks := self._whole_blocks(tiling.group, start, stop):
+                wave.blanks += blank_rows(tiling, cuts, self.dst[tiling.group], blocks)
+        if wave.blanks and stop == self.steps.total and not busy and self.large(start, stop):
+            self._last_entry_first(wave)
+        return wave
 
     def _way(self, supply: Supply, start: int, stop: int, room: int, *, busy: bool) -> _Way:
         source, model = supply.source, supply.model
@@ -156,19 +173,20 @@ class Planner(Struct):
             if source.rank.cluster == cluster
         )
 
-    def _find_supplies(self, leg: Leg) -> list[Supply]:
+    def _find_supplies(self, leg: Leg) -> tuple[list[Supply], blanks.Unsupplied]:
         sources = [source for source in self.sources if source.here.group in leg.groups]
         loads = dict.fromkeys(self.models, 0)
         for source in sources:
             size = self.layout.cache_groups[source.here.group].block_size or leg.tokens
             loads[source.rank.cluster] += max(1, int(source.block_bytes * leg.tokens / size))
-        supplies = self.known[leg.groups] = []
+        supplies = []
         for source in sources:
             here, cluster = source.here, source.rank.cluster
             ids = here.entries * (here.entry_tokens // source.piece if source.piece else 1)
             most_blocks = max(1, limits.BLOCKS_PER_CALL // ids)
             supplies.append(Supply(source, self.models[cluster], loads[cluster], most_blocks))
-        return supplies
+        self.known[leg.groups] = supplies, blanks.unsupplied(self.layout, sources, leg.groups)
+        return self.known[leg.groups]
 
     def rows(self, source: Source, start: int, stop: int) -> Sequence[Selection]:
         """What the source supplies of some steps: the same rows, there and here."""
@@ -187,41 +205,46 @@ class Planner(Struct):
         """The tokens that the prompt side keeps, and that both sides' tables reach."""
         theirs, mine = source.group, self.steps.groups[source.here.group]
         end = self.steps.num_tokens
-        start = theirs.window and theirs.blocks_for(end).start * theirs.block_size
-        return range(start, end - end % math.lcm(theirs.row_tokens, mine.row_tokens))
+        if source.shares_every_token:
+            return range(end)
+        start = theirs.blocks_for(end).start * theirs.block_size
+        their_end = len(self.src[source.there.group]) * theirs.block_size
+        my_end = len(self.dst[source.here.group]) * mine.block_size
+        return range(start, min(end, their_end, my_end))
 
-    def blanks(self, stop: int) -> list[Selection]:
-        """The rows in the blocks of the steps before `stop` to which no source gives a meaning.
+    def _whole_blocks(self, group: int, start: int, stop: int) -> range:
+        """The tokens of a group's blocks that some steps move, to the end of the last block."""
+        first, last = self.steps.token(group, start), self.steps.token(group, stop)
+        return range(first, last + -last % (self.steps.groups[group].block_size or 1))
 
-        Those past the last token are left alone in a cache of one group, where they are only stale.
-        Beside other groups they may be of another dtype, and so read as NaN.
+    def _add_blanks(self, wave: Wave, source: Source, padding: int) -> None:
+        group = source.here.group
+        blocks = self._whole_blocks(group, wave.start, wave.stop)
+        for blank in blanks.around(source, self.dst[group], blocks, self._shared(source), padding):
+            if blank not in wave.blanks:  # sources that share out the tokens leave the same ones
+                wave.blanks.append(blank)
+
+    def _last_entry_first(self, wave: Wave) -> None:
+        """Give a part-full entry a call of its own, so that it is zeroed while the rest is read.
+
+        That is for the last wave on an idle link, which would otherwise wait for the zeroing.
         """
-        layout, steps = self.layout, self.steps
-        if layout.simple and self.sources[0].rank.layout.simple:
-            return []
-        blanks: list[Selection] = []
-        meant = {}  # for each tensor, the tokens whose rows are left as they are
-        for source in self.sources:
-            shared, groups = self._shared(source), source.rank.layout.cache_groups
-            mixed = source.group.block_size and max(len(groups), len(layout.cache_groups)) > 1
-            for pair in source.cut_pairs:
-                meant[pair.mine.tensor] = shared.start, shared.stop if mixed else sys.maxsize
-        for tiling, cuts in layout.whole_tensors.items():
-            number, size = tiling.group, layout.cache_groups[tiling.group].block_size
-            start, end = steps.token(number, steps.first), steps.kept(number, stop) * (size or 1)
-            alike = defaultdict(list)
-            for cut in cuts:
-                alike[meant.get(cut.tensor, (end, end))].append(cut)
-            for (front, back), some in alike.items():
-                gaps = range(start, min(front, end)), range(max(start, min(back, end)), end)
-                for tokens in filter(None, gaps):
-                    blanks += blank_rows(tiling, tuple(some), self.dst[number], tokens)
-        return blanks
+        for read in list(wave.reads):
+            if isinstance(read, DirectRead) and len(read.dst) > 1:
+                source = read.source
+                theirs, mine = self.rows(source, wave.start, wave.stop)
+                if mine.count % mine.rows(self.layout):
+                    last = self._direct(source, theirs.blocks[-1:], mine.blocks[-1:], priced=False)
+                    last.alone = True
+                    priced = bool(read.expected)
+                    rest = self._direct(source, theirs.blocks[:-1], mine.blocks[:-1], priced=priced)
+                    wave.reads.remove(read)
+                    wave.reads[:] = [last, *wave.reads, rest]
 
     def _direct(
-        self, source: Source, theirs: Selection, mine: Selection, *, priced: bool
+        self, source: Source, theirs: list[int], mine: list[int], *, priced: bool
     ) -> DirectRead:
-        src, dst, runs = _native.sort_pairs(theirs.blocks, mine.blocks)
+        src, dst, runs = _native.sort_pairs(theirs, mine)
         runs = runs if source.merges else len(src)
         read = DirectRead(source, src, dst, len(src) * source.entry_bytes, runs * source.page_count)
         if priced:

@@ -19,6 +19,7 @@ def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, writt
     check_written(tables, groups, written, written == terms.num_tokens)
     for group, old, new in zip(groups, terms.tables, tables, strict=True):
         held = group.blocks_for(terms.written)
+        held = range(held.start, min(held.stop, len(old)))
         fixed = group.num_blocks and (group.prefix or terms.written == terms.num_tokens)
         if fixed and old[held.start : held.stop] != new[held.start : held.stop]:
             at = next(at for at in held if old[at] != new[at])
