@@ -85,6 +85,9 @@ class Copier:
     def copy(self, selection: Selection, offset: int, *, gather: bool) -> None: ...
     def zero(self, selections: Iterable[Selection], /) -> None: ...
     def digest(self, selection: Selection, /) -> bytes: ...
+    def fetch(self, selections: Iterable[Selection], /) -> list[bytes]:
+        """The bytes of each, in the order of its stream. They are copied with no operator."""
+
     def use_thread(self) -> None:
         """From now on, its work waits for the thread that calls `serve`."""
 
@@ -110,6 +113,7 @@ def device_copier(
     scratch_longs: object,
     index: object,
     host_index: object,
+    host_bytes: object,
     host_numbers: tuple[int, int],
     stream_wait: tuple[int, int],
     window: int,

@@ -118,7 +118,7 @@ def run(model: str | None, prompt: str | None) -> None:
             )
             faults = [fault(scenario.status)] if scenario.status else []
             _pull(out, engines, decode, number, scenario.title, faults)
-    out.heading("Every pull ended with a verified prefix, and every offer was released.")
+    out.heading("Every pull ended with a confirmed prefix, and every offer was released.")
 
 
 def _pull(

@@ -78,7 +78,8 @@ def assert_sound(cache, request, into, result, skip_tokens=0):
     kept = -(-result.loaded_tokens // cache.block_size)
     assert result.recompute.start == result.loaded_tokens
     assert holds(cache, request, into, range(skipped * cache.block_size, result.loaded_tokens))
-    if kept > skipped and (rows := result.loaded_tokens % cache.block_size):
+    by_token = not cache._layout.tilings[0].opaque
+    if by_token and kept > skipped and (rows := result.loaded_tokens % cache.block_size):
         assert not any(view[into[kept - 1], rows:].any() for *_, view in byte_views(cache))
     assert filled_with(cache, into[kept:], 0, UNTOUCHED)
     assert filled_with(cache, set(range(cache.num_blocks)) - set(into[skipped:]), UNTOUCHED)

@@ -1,7 +1,8 @@
 """A link that takes the time that a profile of the simulator charges for reads of the real size.
 
-It stands between a decode agent and the simulator, and passes a read on only when it is told to
-move bytes. The Python in `pull_blocks` holds the GIL and counts against pdkv, so there is little.
+It stands between a decode agent and the simulator. It passes a read on only while a new link may
+still have to prove itself, and when it is told to. The Python in `pull_blocks` holds the GIL and
+counts against pdkv, so there is little.
 """
 
 import bisect
@@ -16,6 +17,7 @@ import pdkv.sim
 from workers.scaled import SCALE
 
 _PUBLISHED_SIZES = tuple(1 << power for power in range(14, 22))  # 16 KiB to 2 MiB
+_PROVING_BYTES = 4 << 30  # at the real size: so many of the first, direct and staged, really move
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class ModelledLink:
     def __init__(self, profile):
         self.moves_bytes = False
         self._calls = []
+        self._charged = {"direct": 0, "staged": 0}
         self._read_seconds = functools.cache(profile.seconds)
         self._block_bytes = {}  # of one tensor at its real size, by the id of a registered cache
         self._lock = threading.Lock()
@@ -119,10 +122,13 @@ class ModelledLink:
         reads = tensors * _count_runs(src_blocks, dst_blocks)
         nbytes = tensors * len(dst_blocks) * block_bytes
         seconds = reads * self._read_seconds(nbytes // reads)
+        way = "direct" if layers else "staged"
         with self._lock:
+            proving = self._charged[way] < _PROVING_BYTES
+            self._charged[way] += 0 if "label" in options else nbytes  # a probe has one
             start = max(self._taken_until, arrived)
             end = self._taken_until = start + seconds
-        if self.moves_bytes:
+        if self.moves_bytes or proving:
             manager.pull_blocks(key, cache, src_blocks, dst_blocks, **options)
         time.sleep(max(end - time.perf_counter(), 0))
         self._calls.append((start, end, time.perf_counter(), reads, nbytes))

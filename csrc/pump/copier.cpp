@@ -17,21 +17,25 @@ uint64_t digest_weight(uint64_t seed) {
   return (mixed ^ (mixed >> 31)) | 1;
 }
 
-// Calls `visit(address, bytes)` for each contiguous part of a stream's bytes, in order.
+// Calls `visit(address, bytes)` for each contiguous part of a stretch, in order.
+template <class Visit>
+void for_each_span(const Stream& stream, const Stretch& stretch, Visit&& visit) {
+  const TensorPlace& place = stretch.place;
+  stream.for_each_run(stretch, stream.block_rows(), [&](uint64_t offset, uint64_t rows) {
+    const uint64_t start = place.address + offset;
+    if (place.rows_touch()) return visit(start, rows * stretch.row_bytes());
+    for (uint64_t row = 0; row < rows; ++row) {
+      for (uint64_t head = 0; head < place.heads; ++head) {
+        visit(start + row * place.row_stride + head * place.head_stride, place.width);
+      }
+    }
+  });
+}
+
+// The same for a stream's bytes [begin, end).
 template <class Visit>
 void for_each_span(const Stream& stream, uint64_t begin, uint64_t end, Visit visit) {
-  for (const Stretch& stretch : stream.stretches(begin, end)) {
-    const TensorPlace& place = stretch.place;
-    stream.for_each_run(stretch, stream.block_rows(), [&](uint64_t offset, uint64_t rows) {
-      const uint64_t start = place.address + offset;
-      if (place.rows_touch()) return visit(start, rows * stretch.row_bytes());
-      for (uint64_t row = 0; row < rows; ++row) {
-        for (uint64_t head = 0; head < place.heads; ++head) {
-          visit(start + row * place.row_stride + head * place.head_stride, place.width);
-        }
-      }
-    });
-  }
+  for (const Stretch& stretch : stream.stretches(begin, end)) for_each_span(stream, stretch, visit);
 }
 
 }  // namespace
@@ -80,6 +84,26 @@ Result<std::vector<uint64_t>> CacheCopier::digest(Selection selection) {
   return numbers;
 }
 
+Result<std::vector<std::string>> CacheCopier::fetch(std::vector<Selection> selections) {
+  std::vector<std::string> fetched(selections.size());
+  std::vector<Fetch> runs;
+  for (size_t number = 0; number < selections.size(); ++number) {
+    const auto made = Stream::of(cache_, std::move(selections[number]), 1);
+    if (const auto* error = std::get_if<Error>(&made)) return *error;
+    const Stream& stream = *std::get<StreamPtr>(made);
+    fetched[number].resize(stream.bytes());
+    std::span<char> left = fetched[number];
+    for (const Stretch& stretch : stream.stretches(0, stream.bytes())) {
+      for_each_span(stream, stretch, [&](uint64_t address, uint64_t bytes) {
+        runs.push_back({stretch.place.allocation, address, left.first(bytes)});
+        left = left.subspan(bytes);
+      });
+    }
+  }
+  if (Failure failure = fetch_runs(runs)) return *failure;
+  return fetched;
+}
+
 uint64_t CacheCopier::piece_bytes(const CacheMap& cache) {
   uint64_t bytes = kDigestPiece;
   for (const TensorPlace& place : cache) bytes = std::max(bytes, place.heads * place.width);
@@ -110,6 +134,11 @@ void HostCopier::move(const Copy& copy) const {
 Failure HostCopier::zero_stream(const Stream& stream) {
   for_each_span(stream, 0, stream.bytes(),
                 [](uint64_t address, uint64_t bytes) { std::memset(pointer(address), 0, bytes); });
+  return {};
+}
+
+Failure HostCopier::fetch_runs(std::span<const Fetch> runs) {
+  for (const Fetch& run : runs) std::memcpy(run.into.data(), pointer(run.address), run.into.size());
   return {};
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 
 #include "pump/stream.h"
 
@@ -37,14 +38,25 @@ class CacheCopier {
   // A number for each piece.
   Result<std::vector<uint64_t>> digest(Selection selection);
 
+  // The bytes of each selection's stream. A device sends them to the host as plain runs of memory,
+  // so they show what is there even if every operator is wrong.
+  Result<std::vector<std::string>> fetch(std::vector<Selection> selections);
+
   // The bytes that a digest of this cache needs for one piece.
   static uint64_t piece_bytes(const CacheMap& cache);
 
  protected:
+  // A run of one allocation's memory, and where on the host it goes.
+  struct Fetch {
+    uint64_t allocation, address;
+    std::span<char> into;
+  };
+
   static uint64_t column_weight(uint64_t column);
 
   virtual uint64_t staging_bytes() const = 0;
   virtual Failure zero_stream(const Stream& stream) = 0;
+  virtual Failure fetch_runs(std::span<const Fetch> runs) = 0;
 
   // Sets each of `sums` to the weighted sum of one line of the stream's bytes [begin, end).
   virtual Failure sum_lines(const Stream& stream, uint64_t begin, uint64_t end,
@@ -65,6 +77,7 @@ class HostCopier : public CacheCopier {
  protected:
   uint64_t staging_bytes() const override { return staging_bytes_; }
   Failure zero_stream(const Stream& stream) override;
+  Failure fetch_runs(std::span<const Fetch> runs) override;
   Failure sum_lines(const Stream& stream, uint64_t begin, uint64_t end,
                     std::span<uint64_t> sums) override;
 

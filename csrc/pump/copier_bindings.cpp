@@ -16,12 +16,19 @@ CacheMap cache_of(const std::vector<PlaceFields>& fields) {
   return cache;
 }
 
+std::vector<Selection> selections_of(nb::iterable given) {
+  std::vector<Selection> selections;
+  for (const nb::handle each : given) selections.push_back(selection_of(each));
+  return selections;
+}
+
 CopierHandle device_copier(const char* path, const std::vector<PlaceFields>& cache,
                            const std::vector<MemoryFields>& allocations,
                            const MemoryFields& staging, const MemoryFields& zeroes,
                            const MemoryFields& piece, const MemoryFields& scratch,
                            nb::capsule scratch_longs, nb::capsule index, nb::capsule host_index,
-                           Pair host_numbers, Pair stream_wait, u64 window) {
+                           nb::capsule host_bytes, Pair host_numbers, Pair stream_wait,
+                           u64 window) {
   Torch torch = unwrap(Torch::in(path));
   const auto memory = [&](const MemoryFields& fields) {
     const auto& [address, size, bytes, words] = fields;
@@ -36,6 +43,7 @@ CopierHandle device_copier(const char* path, const std::vector<PlaceFields>& cac
                         torch.adopt(scratch_longs.data()),
                         torch.adopt(index.data()),
                         torch.adopt(host_index.data()),
+                        torch.adopt(host_bytes.data()),
                         {reinterpret_cast<int64_t*>(host_numbers.first), host_numbers.second}};
   for (const MemoryFields& each : allocations) buffers.allocations.push_back(memory(each));
   const auto wait = [function = reinterpret_cast<int (*)(void*)>(stream_wait.first),
@@ -61,9 +69,20 @@ void bind_copiers(nb::module_& m) {
           "selection"_a, "offset"_a, nb::kw_only(), "gather"_a)
       .def("zero",
            [](const CopierHandle& self, nb::iterable given) {
-             std::vector<Selection> selections;
-             for (const nb::handle each : given) selections.push_back(selection_of(each));
-             check(self.run([=](CacheCopier& copier) { return copier.zero(selections); }));
+             check(self.run([selections = selections_of(given)](CacheCopier& copier) {
+               return copier.zero(selections);
+             }));
+           })
+      .def("fetch",
+           [](const CopierHandle& self, nb::iterable given) {
+             const std::vector<std::string> fetched =
+                 unwrap(self.run([selections = selections_of(given)](CacheCopier& copier) {
+                   return copier.fetch(selections);
+                 }));
+             nb::list list;
+             for (const std::string& each : fetched)
+               list.append(nb::bytes(each.data(), each.size()));
+             return list;
            })
       .def("digest",
            [](const CopierHandle& self, nb::handle given) {
@@ -90,7 +109,7 @@ void bind_copiers(nb::module_& m) {
   });
   m.def("device_copier", device_copier, nb::kw_only(), "path"_a, "cache"_a, "allocations"_a,
         "staging"_a, "zeroes"_a, "piece"_a, "scratch"_a, "scratch_longs"_a, "index"_a,
-        "host_index"_a, "host_numbers"_a, "stream_wait"_a, "window"_a);
+        "host_index"_a, "host_bytes"_a, "host_numbers"_a, "stream_wait"_a, "window"_a);
 }
 
 }  // namespace pdkv

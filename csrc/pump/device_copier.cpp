@@ -81,6 +81,38 @@ Failure DeviceCopier::zero_stream(const Stream& stream) {
   return finish();
 }
 
+// The runs come down into the host's index, as many at a time as it has room for.
+Failure DeviceCopier::fetch_runs(std::span<const Fetch> runs) {
+  if (failure_) return failure_;
+  const std::span<const std::byte> pinned = std::as_bytes(buffers_.host_numbers);
+  std::vector<std::span<char>> awaited;  // where the pieces in `pinned` go, in order
+  uint64_t used = 0;
+  const auto collect = [&] {
+    const Failure failure = finish();
+    const std::byte* next = pinned.data();
+    for (const std::span<char> into : std::exchange(awaited, {})) {
+      std::memcpy(into.data(), next, into.size());
+      next += into.size();
+    }
+    used = 0;
+    return failure;
+  };
+  for (const Fetch& run : runs) {
+    const DeviceMemory& memory = buffers_.allocations[run.allocation];
+    for (uint64_t done = 0; done < run.into.size();) {
+      const uint64_t bytes = std::min(run.into.size() - done, pinned.size() - used);
+      torch_.copy({buffers_.host_bytes.get(), used, bytes},
+                  {memory.bytes.get(), run.address - memory.address + done, bytes});
+      awaited.push_back(run.into.subspan(done, bytes));
+      used += bytes;
+      done += bytes;
+      if (used < pinned.size()) continue;
+      if (Failure failure = collect()) return failure;
+    }
+  }
+  return collect();
+}
+
 Failure DeviceCopier::sum_lines(const Stream& stream, uint64_t begin, uint64_t end,
                                 std::span<uint64_t> sums) {
   if (failure_) return failure_;

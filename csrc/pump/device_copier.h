@@ -32,6 +32,7 @@ struct DeviceBuffers {
   DeviceMemory scratch;             // twice that
   Torch::Tensor scratch_longs;      // the same as int64
   Torch::Tensor index, host_index;  // int64; the second is in pinned host memory
+  Torch::Tensor host_bytes;         // `host_index` as int8
   std::span<int64_t> host_numbers;  // the memory of `host_index`
 };
 
@@ -46,6 +47,7 @@ class DeviceCopier : public CacheCopier {
  protected:
   uint64_t staging_bytes() const override { return buffers_.staging.size; }
   Failure zero_stream(const Stream& stream) override;
+  Failure fetch_runs(std::span<const Fetch> runs) override;
   Failure sum_lines(const Stream& stream, uint64_t begin, uint64_t end,
                     std::span<uint64_t> sums) override;
 

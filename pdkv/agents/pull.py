@@ -56,7 +56,7 @@ class Pull:
         return self._promise.done
 
     def cancel(self) -> None:
-        """Ask it to stop after the wave in flight. What is verified by then is kept."""
+        """Ask it to stop after the wave in flight. What is confirmed by then is kept."""
         forks.check(self._depth)
         self._cancel()
 

@@ -175,11 +175,15 @@ class Detach(_Message, frozen=True):
 
 
 class Digest(_Message, frozen=True):
-    """To a rank: what is the digest of these tokens? Answered with Digested."""
+    """To a rank: what is the digest of these tokens? Answered with Digested.
+
+    With `on_host`, their bytes are copied to the host and hashed there.
+    """
 
     cluster: int
-    selection: Selection
+    selections: Annotated[list[Selection], Meta(min_length=1)]
     patience: _Seconds
+    on_host: bool = False
 
 
 class Done(_Message, frozen=True):
@@ -242,7 +246,10 @@ class Attached(_Message, frozen=True):
 
 
 class Digested(_Message, frozen=True):
+    """`uniform` says that all the selections start with the same bytes. Only a host can tell."""
+
     value: bytes
+    uniform: bool = False
 
 
 DeskRequest = Claim | Confirm | Release | Hold | Discard

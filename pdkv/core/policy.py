@@ -85,7 +85,7 @@ EFFECTS: Mapping[Action, Effect] = {
     Action.REUSE: Effect(
         "`offer()` returns the first ticket if the prefix is the same, and otherwise rejects."
     ),
-    Action.RECOMPUTE: Effect("End the pull. The verified prefix stays; `recompute` is the rest."),
+    Action.RECOMPUTE: Effect("End the pull. The confirmed prefix stays; `recompute` is the rest."),
     Action.REJECT: Effect(
         "Raise `InvalidArgumentError` for the caller's own mistake. Otherwise, recompute."
     ),

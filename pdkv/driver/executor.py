@@ -18,7 +18,7 @@ from pdkv.core.runtime import effects
 from pdkv.core.runtime.effects import Job, JobResult
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.parse import invalid
-from pdkv.pump.copier import Copier
+from pdkv.pump.copier import Copier, digest_of
 from pdkv.pump.reads import make_reads
 from pdkv.settings import Settings
 from pdkv.status import OK, Outcome, Status
@@ -123,7 +123,7 @@ class Executor:
             case effects.QueryEvents():
                 return [_query(event) for event in job.events]
             case effects.DigestTokens():
-                return self._copier.digest(job.selection)
+                return digest_of(self._copier, job)
         return None
 
     def close(self) -> None:

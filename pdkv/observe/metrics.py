@@ -45,7 +45,7 @@ _ACTIONS = tuple(action.value for action in Action)
 _COUNTERS = {
     "bytes": ("pulled_bytes", "Bytes that crossed a link, kept or not."),
     "reads": ("reads", "Pieces in which those bytes crossed."),
-    "loaded_tokens": ("loaded_tokens", "Tokens that pulls loaded and verified."),
+    "loaded_tokens": ("loaded_tokens", "Tokens that pulls loaded."),
     "recomputed_tokens": ("recomputed_tokens", "Tokens that pulls left to recompute."),
     "skipped_tokens": ("skipped_tokens", "Tokens that the decode side had already."),
     "verified_bytes": ("verified_bytes", "Bytes whose digests agreed on both sides."),

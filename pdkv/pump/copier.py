@@ -5,6 +5,7 @@ and tensor operators for one on an NPU. PDKV_SIM_COPIER=torch runs the second ki
 """
 
 import contextlib
+import hashlib
 import os
 import threading
 from collections.abc import Iterable
@@ -14,7 +15,9 @@ from typing import Any
 from pdkv import _native, resources
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
+from pdkv.control.messages import Digested
 from pdkv.core.planning.cost import HOST_COPY
+from pdkv.core.runtime.effects import DigestTokens
 from pdkv.errors import PdkvError
 from pdkv.parse import parse_choice
 from pdkv.pump.device import Workspace, own_stream
@@ -84,6 +87,9 @@ class Copier:
         self.check_digests()
         return self.native.digest(selection)
 
+    def fetch(self, selections: Iterable[Selection]) -> list[bytes]:
+        return self.native.fetch(selections)
+
     def check_digests(self) -> None:
         if self.digest_fault:
             raise PdkvError(self.digest_fault, status=Status.FEATURE_NOT_ENABLED)
@@ -91,3 +97,12 @@ class Copier:
     def close(self) -> None:
         self.native.close()
         self._thread.join(_CLOSING_SECONDS)
+
+
+def digest_of(copier: Copier | _native.Copier, job: DigestTokens) -> Digested:
+    if not job.on_host:
+        return Digested(b"".join(map(copier.digest, job.selections)))
+    fetched = copier.fetch(job.selections)
+    shortest = min(map(len, fetched))
+    uniform = len({each[:shortest] for each in fetched}) == 1
+    return Digested(hashlib.sha256(b"".join(fetched)).digest(), uniform)

@@ -87,6 +87,7 @@ class Workspace:
             scratch_longs=self._handle(self._scratch.view(self.torch.int64)),
             index=self._handle(self._index),
             host_index=self._handle(self._host_index),
+            host_bytes=self._handle(self._host_index.view(self.torch.int8)),
             host_numbers=(self._host_index.data_ptr(), _INDEX_NUMBERS),
             stream_wait=self._wait,
             window=window,

@@ -53,11 +53,15 @@ class Trial:
                 copier.copy(self._blocks([5, 0, 9]), 0, gather=True)
                 copier.copy(self._blocks([2, 15, 7]), 0, gather=False)
                 copier.zero([self._blocks([9, 3])])
+            sample = [self._blocks([7])]
+            fetches_rightly = self._on_device.fetch(sample) == self._on_host.fetch(sample)
         except OSError as error:
             raise _unusable(error.strerror or str(error)) from error
         for expected, actual in zip(self._expected, self._actual, strict=True):
             if not np.array_equal(expected, actual.cpu().numpy()):
                 raise _unusable("a gather, a scatter or zeroing gave wrong bytes")
+        if not fetches_rightly:
+            raise _unusable("a copy to the host gave wrong bytes")
 
     def digest_fault(self) -> str:
         """A device whose products saturated would agree with its peer about different bytes."""

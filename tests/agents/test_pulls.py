@@ -68,7 +68,7 @@ def test_a_ticket_cannot_borrow_another_offer_s_digest_or_length(decode, prompt)
         assert prompt.ends().keys() == {"req"}
 
 
-def test_cancel_keeps_what_is_verified_and_spends_the_ticket(decode, prompt):
+def test_cancel_keeps_what_is_confirmed_and_spends_the_ticket(decode, prompt):
     ticket = prompt.put()
     decode.stall(ticket)
     decode.stalled.cancel()

@@ -1,4 +1,4 @@
-"""`verify`: a link or a copy that reports success with the wrong bytes gives no wrong token."""
+"""A link or a copy that reports success with the wrong bytes gives no wrong token."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -47,9 +47,9 @@ def hold_digests(monkeypatch):
 
 @each_path
 @each_lie
-def test_without_verify_a_lie_goes_unseen(keep, prompt, path, lie):
+def test_without_verify_a_lie_after_a_links_proof_goes_unseen(keep, prompt, path, lie):
     decode = keep(Decode(path=path))
-    with inject(Fault("pull", times=1, **lie)):
+    with inject(Fault("pull", skip=1, times=1, **lie)):
         assert decode.pull(prompt.put(), into=INTO).result().ok
     assert not holds(decode.cache, "req", INTO, range(TOKENS))
     assert decode.stats()["verified_bytes"] == 0
@@ -64,7 +64,7 @@ def test_a_lie_is_reported_and_read_again_on_a_new_link(keep, copier, path, lie,
         result = decode.load(prompt.put())
     assert result.ok and decisions(result) == [REPORTED] and faults.fired == [1, 2]
     stats = decode.stats()
-    assert stats["verify_mismatches"] == 1 and "verify" in stats["fault_reports"][0]["message"]
+    assert stats["verify_mismatches"] == 1 and "differ" in stats["fault_reports"][0]["message"]
     assert stats["verified_bytes"] == TOKENS * decode.cache._layout.block_bytes // 4
     assert prompt.ends() == {"req": "pulled"}
 

@@ -70,7 +70,7 @@ class Device:
         self.cache = pdkv.KVCache.of_groups(groups, shard=shard)
 
     def rows(self, kind, table, tokens):
-        """(token, block, entry, row) for each row of the kind that `tokens` reach on this device."""
+        """(token, block, entry, row) for each row of the kind that `tokens` reach here."""
         engine, per_entry = self.engine, self.views[kind, 0].shape[2]
         if kind.state:
             return [(row, table[0], 0, row) for row in range(STATE_ROWS)]

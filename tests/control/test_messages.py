@@ -101,7 +101,8 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
             if isinstance(output, Answer):
                 answered.append(output.number)
             elif isinstance(output, Run):
-                assert not isinstance(output.job, DigestTokens) or output.job.selection.fits(layout)
+                if isinstance(output.job, DigestTokens):
+                    assert all(each.fits(layout) for each in output.job.selections)
                 each = output.job.clusters if isinstance(output.job, UnlinkClusters) else ()
                 runtime.jobs.on_result(output.number, JobResult(OK, [OK] * len(each)))
     assert sorted(answered) == list(range(len(batch)))

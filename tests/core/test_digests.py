@@ -19,7 +19,7 @@ CUTS = (Cut(0, 0, 1),)
 def serve(*selections):
     runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
     digests = Digests(runtime, make_cache()._layout)
-    replies = [runtime.spawn(digests.serve(Digest(1, each, 1.0))) for each in selections]
+    replies = [runtime.spawn(digests.serve(Digest(1, [each], 1.0))) for each in selections]
     runtime.run()
     return runtime, replies
 
@@ -44,7 +44,7 @@ def test_one_runs_and_a_few_wait_for_as_long_as_their_reader_does(monkeypatch):
     runtime, replies = serve(*[Selection(CUTS, [0], 0, 1)] * 4)
     assert [reply.done for reply in replies] == [False, False, False, True]
     (job,) = runtime.jobs.running
-    runtime.jobs.on_result(job, JobResult(OK, b"digest"))
+    runtime.jobs.on_result(job, JobResult(OK, Digested(b"digest")))
     runtime.now = 1.5
     runtime.run()
     assert replies[0].value == Digested(b"digest") and len(runtime.jobs.running) == 1

@@ -57,6 +57,7 @@ struct Device {
     made.scratch_longs = flat(scratch, 8);
     made.index = flat(index, 8);
     made.host_index = flat(host_index, 8);
+    made.host_bytes = flat(host_index, 1);
     made.host_numbers = {reinterpret_cast<int64_t*>(host_index.data()), kSmallIndex};
     return made;
   }
@@ -88,6 +89,10 @@ void equals_the_hosts_copier(uint64_t window) {
     Device each(shape, dice, window);
     const Selection& selection = each.selection;
     CHECK(std::get<0>(each.device.digest(selection)) == std::get<0>(each.host.digest(selection)));
+    const auto fetched = std::get<0>(each.device.fetch({selection, selection}));
+    CHECK(fetched == std::get<0>(each.host.fetch({selection, selection})));
+    CHECK(!each.gather(each.host));
+    CHECK(std::memcmp(fetched[1].data(), each.staging.data(), fetched[1].size()) == 0);
 
     const uint64_t grain = Stream::natural_grain(each.cache.map, selection);
     const auto stream = std::get<StreamPtr>(Stream::of(each.cache.map, selection, grain));

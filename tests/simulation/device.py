@@ -15,6 +15,7 @@ from pdkv.core.planning.cost import Probe
 from pdkv.core.planning.pages import AreaSize
 from pdkv.core.policy import UNSETTLED
 from pdkv.core.runtime.effects import JobResult
+from pdkv.pump.copier import digest_of
 from pdkv.pump.places import host_copier
 from pdkv.status import OK, Outcome, Status
 from tests.simulation.caches import cache_over
@@ -31,6 +32,7 @@ _CODES = [status for status in Status if status and status not in _FATAL] + [Sta
 @dataclass
 class Link:
     peer: "Device"
+    skew: str = ""  # the way, "direct" or "staged", on which it always reads from the wrong place
     writes_until: float = math.inf
     waiting: list = field(default_factory=list)  # calls, for its mutex
     busy: bool = False
@@ -56,7 +58,7 @@ class Device:
         self.hung = False
         self.broken = False  # a copy has failed for another cause than a lack of memory
         self._drops_copies = False
-        self.verify, self.lies = "off", 0
+        self.verify, self.lies, self.skewed_reads = "off", 0, 0
         self._digesting = False
         self.boot()
 
@@ -140,6 +142,12 @@ class Device:
         self.world.seen[lie] += 1
         return lie
 
+    def _is_skewed(self, link, way):
+        if skewed := link.skew == way:
+            self.skewed_reads += 1
+            self.world.seen["skewed", way] += 1
+        return skewed
+
     def LinkClusters(self, job, finish):
         require(len(job.ranks) <= 16, "at most 16 clusters in a call")
         peers = [self.world.devices[rank.cluster] for rank in job.ranks]
@@ -159,7 +167,9 @@ class Device:
                 return Outcome(Status.LINK_FAILED, "refused")
             outcome = self._fault("link", 0.1)
             if outcome.ok or self.world.chance(0.5):  # a failed link can leave both records
-                self.links[cluster] = Link(peer)
+                skewed = self.world.chance(0.05)
+                skew = self.world.random.choice(("direct", "staged")) if skewed else ""
+                self.links[cluster] = Link(peer, skew)
                 peer.inbound.add(self.cluster)
             return outcome
 
@@ -226,11 +236,14 @@ class Device:
         return [layers[registered, region, start] for region in regions for start in starts]
 
     def _read_blocks(self, cluster, plans, finish):
-        def land(peer, pairs):
+        def land(link, pairs):
+            peer = link.peer
             if pairs:
                 src, dst = map(list, zip(*pairs, strict=True))
                 require(0 <= min(src) <= max(src) < BLOCKS, "no wrong byte", "source bounds")
                 self._writes(dst)
+                if self._is_skewed(link, "direct"):
+                    src = [(block + 1) % BLOCKS for block in src]
                 for call in plans[0].source.calls:
                     theirs, mine = peer._layers_of(call, 0), self._layers_of(call, 1)
                     self.memory[np.ix_(mine, dst)] = peer.memory[np.ix_(theirs, src)]
@@ -247,7 +260,8 @@ class Device:
         self._read(cluster, land, pairs[:half], pairs[half:], finish)
 
     def _read_range(self, read, finish):
-        def land(peer, part):
+        def land(link, part):
+            peer = link.peer
             require(pump.is_lent_to(read), "no late write", "to staging that is not the read's")
             ends = (
                 each.staging[at * read.unit :]
@@ -255,7 +269,7 @@ class Device:
             )
             here, there = (each[part] for each in ends)
             require(len(here) == len(there) == part.stop - part.start, "no wrong byte", "bounds")
-            here[:] = there
+            here[:] = there ^ 0x55 if self._is_skewed(link, "staged") else there
             if (lie := self._lie()) == "swap":
                 here[:] = np.roll(here, len(here) // 2)
             elif lie:
@@ -296,7 +310,7 @@ class Device:
 
         def land_late():
             if world.now < link.writes_until:
-                land(link.peer, second)
+                land(link, second)
 
         def end():
             link.aborted |= outcome.status in UNSETTLED
@@ -304,7 +318,7 @@ class Device:
                 self._later(world.random.random() * world.random.choice((0.004, 0.3)), land_late)
                 link.strays.append(land_late)
             elif outcome.ok:
-                land(link.peer, second)
+                land(link, second)
             link.busy = False
             self._take_mutex(link)
             self._later(world.random.random() * world.random.choice((0, 0, 0.01)), report, outcome)
@@ -313,7 +327,7 @@ class Device:
             self._calls[cluster] -= 1
             finish(result)
 
-        self._later(seconds / 2, land, link.peer, first)
+        self._later(seconds / 2, land, link, first)
         if world.chance(0.0002):
             world.seen["hang"] += 1
             self.hung = True
@@ -357,9 +371,10 @@ class Device:
                 )
                 finish(JobResult(Outcome(status, "injected")))
             else:
-                finish(JobResult(OK, self._copier.digest(job.selection)))
+                finish(JobResult(OK, digest_of(self._copier, job)))
 
-        require(job.selection.fits(self.layout), "no wrong byte", "a digest out of bounds")
+        for selection in job.selections:
+            require(selection.fits(self.layout), "no wrong byte", "a digest out of bounds")
         require(not self._digesting, "one digest at a time")
         self._digesting = True
         self._later(self.world.random.random() * 0.001, digest)

@@ -322,7 +322,9 @@ class DecodeEngine(Engine):
             result,
         )
         blamed = device.process.runtime.counters.verify_mismatches
-        require(device.lies or not blamed, "an honest link is not blamed", result)
+        require(
+            device.lies or device.skewed_reads or not blamed, "an honest link is not blamed", result
+        )
         if order.identity != _WEIGHTS and order.ticket.identity:
             require(loaded == start, "no wrong byte", f"request {request} has other weights' KV")
         if order.name and result.ok:

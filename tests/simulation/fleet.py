@@ -154,6 +154,9 @@ class Fleet:
         world.run(max(0.0, max(p.paused_until for _, p in self._members()) - world.now) + 40)
         for engine in self.prompts + self.decodes:
             engine.check_idle()
+        for device in world.devices.values():
+            for link in device.links.values():
+                link.skew = ""  # one that the storm never read through
         frozen, *healthy = self.prompts
         results = []
         for decode in self.decodes:

@@ -18,6 +18,7 @@ from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
+from pdkv.core.links.proofs import Proofs
 from pdkv.core.links.queue import LinkQueue
 from pdkv.core.node import Node
 from pdkv.core.planning.steps import Steps
@@ -40,6 +41,7 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
     kinds += ["two calls", "drain", ("mismatch", "dtype"), ("mismatch", "transfer_backend")]
+    kinds += [("skewed", "direct"), ("skewed", "staged")]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -122,6 +124,15 @@ BUGS = {
     "a pull ends before they are zeroed": (
         Transfer.run, "self._into.zeroing or not ok", "not ok", "no late write|after the last",
     ),
+    "a new link is believed without a sample": (
+        Check.compare, " and not self._lacks_a_proof(landed)", "", "no wrong byte",
+    ),
+    "a sample that differs counts as a link's proof": (
+        Check._make, "if ours != theirs:", "if ours != theirs and not on_host:", "no wrong byte",
+    ),
+    "a direct wave's sample vouches for staged waves too": (
+        Proofs.lack, "return ", "return not self._samples_left and ", "no wrong byte",
+    ),
     "an offer that nobody comes for never expires": (
         Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
         + "\n        pass\n    elif False:", "no leak",
@@ -186,10 +197,10 @@ CROWDED_BUGS = {
 }  # fmt: skip
 VERIFY_BUGS = {
     "a wave counts though its digests differ": (
-        Transfer._confirm, "check and flight.stop > check.agreed", "False", "no wrong byte",
+        Transfer._confirm, "flight.stop > check.agreed", "False", "no wrong byte",
     ),
     "only the first of a wave's sources is verified": (
-        Check._parts, "in self._sources:", "in self._sources[:1]:", "no wrong byte",
+        Check._digests, "in planner.sources:", "in planner.sources[:1]:", "no wrong byte",
     ),
     "a link is blamed before the desk has been asked": (
         Transfer._confirm, "last = False", "last = False; check.blame()", "an honest link",

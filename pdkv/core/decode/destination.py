@@ -125,7 +125,7 @@ class Destination:
             safe &= await zeroing
         if not safe:
             return False
-        if self._pool is not None and (spare := self.blocks[progress.verified :]):
+        if self._pool is not None and (spare := self.blocks[progress.confirmed :]):
             await runtime.finishes(
                 runtime.jobs.start(FreeBlocks(self._pool, spare)), "freeing blocks"
             )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from pdkv.cache.layout import Selection
-from pdkv.control.messages import RankInfo
 from pdkv.core.decode.deadline import Deadline
 from pdkv.core.decode.phases import Phases
 from pdkv.core.links.queue import LinkQueue, Part, Place
@@ -21,11 +20,10 @@ class Flight(Struct):
 
     start: int
     stop: int
+    reads: list[DirectRead | StagedRead]
     open: int
     blanks: list[Selection]
     before_blanks: set[Part] = set()  # those that must land before the blanks are zeroed
-    read_directly: list[RankInfo] = []
-    staged: bool = False
     failed: bool = False
 
 
@@ -85,18 +83,15 @@ class Mover:
             self._flights.clear()
 
     def start(self, wave: Wave) -> None:
-        flight = Flight(wave.start, wave.stop, open=len(wave.reads), blanks=wave.blanks)
+        flight = Flight(wave.start, wave.stop, wave.reads, open=len(wave.reads), blanks=wave.blanks)
         self._flights.append(flight)
         self._last_wave = wave.stop - wave.start
         parts, alone = [], []
         for read in wave.reads:
-            rank = read.source.rank
-            queue, overlaps = self._queues[rank.cluster], self.overlaps and self.place.large
+            queue = self._queues[read.source.rank.cluster]
+            overlaps = self.overlaps and self.place.large
             if isinstance(read, DirectRead):
-                flight.read_directly.append(rank)
                 overlaps = overlaps and not read.alone and queue.model.direct.fits(read.nbytes)
-            else:
-                flight.staged = True
             parts.append(part := Part(queue, read, self, overlaps=overlaps))
             self._open[part] = flight
             if isinstance(read, DirectRead) and read.alone:
@@ -213,7 +208,8 @@ class Mover:
             self._announce()
 
     def _on_landed(self, flight: Flight) -> None:
-        self._runtime.counters.waves["staged" if flight.staged else "direct"] += 1
+        staged = StagedRead in map(type, flight.reads)
+        self._runtime.counters.waves["staged" if staged else "direct"] += 1
         if self.wave_limit < self._most:
             self.wave_limit = min(2 * self.wave_limit, self._most)
         self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure

@@ -10,16 +10,16 @@ from pdkv.core.planning.steps import Steps
 
 
 class Progress(Struct, frozen=True, gc=False):
-    """Positions are in steps, and first <= verified <= touched <= total.
+    """Positions are in steps, and first <= confirmed <= touched <= total.
 
-    The caller had the steps before `first`. Those before `verified` count. Those from there to
+    The caller had the steps before `first`. Those before `confirmed` count. Those from there to
     `touched` may have been written, and do not count.
     """
 
     steps: Steps
     total: int
     first: int
-    verified: int
+    confirmed: int
     touched: int
 
     @classmethod
@@ -30,17 +30,17 @@ class Progress(Struct, frozen=True, gc=False):
     def touch(self, stop: int) -> "Progress":
         return replace(self, touched=stop) if stop > self.touched else self
 
-    def verify(self, stop: int) -> "Progress":
+    def confirm(self, stop: int) -> "Progress":
         touched = stop if stop > self.touched else self.touched
         return Progress(self.steps, self.total, self.first, stop, touched)
 
     def void(self) -> "Progress":
         """Nothing that was read counts."""
-        return replace(self, verified=self.first)
+        return replace(self, confirmed=self.first)
 
     @property
     def complete(self) -> bool:
-        return self.verified == self.total
+        return self.confirmed == self.total
 
     @property
     def skipped_tokens(self) -> int:
@@ -48,7 +48,7 @@ class Progress(Struct, frozen=True, gc=False):
 
     @property
     def loaded_tokens(self) -> int:
-        return self.steps.loaded(self.verified)
+        return self.steps.loaded(self.confirmed)
 
     @property
     def recompute(self) -> range:
@@ -56,7 +56,7 @@ class Progress(Struct, frozen=True, gc=False):
 
     def kept(self, group: int) -> int:
         """The entries of the group's table that count."""
-        return self.steps.kept(group, self.verified)
+        return self.steps.kept(group, self.confirmed)
 
     def spoiled(self, group: int) -> range:
         """The entries that may have been written, and do not count."""

@@ -60,8 +60,7 @@ class Puller:
         self.layout = config.layout
         self.copy_cost = config.copy_cost
         self.holds = holds
-        verifies = config.verify != "off"
-        self.verifier = Verifier(runtime, config.layout, config.verify) if verifies else None
+        self.verifier = Verifier(runtime, config.layout, config.verify)
         curve = () if config.read_cost is None else curve_of(config.read_cost)
         find = functools.partial(
             find_sources,
@@ -154,8 +153,7 @@ class Puller:
         for transfer in self.transfers.values():
             transfer.stop(cause)
         await self.idle
-        if self.verifier:
-            await self.verifier.digests.retire()
+        await self.verifier.digests.retire()
         links = runtime.all_of(link.detached for link in self.peers.links.shut())
         await runtime.wait(links, seconds=runtime.policy.call_timeout)
 

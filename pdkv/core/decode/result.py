@@ -16,7 +16,7 @@ from pdkv.status import Outcome, Status
 
 @dataclass(frozen=True, slots=True)
 class PullResult:
-    """The first `loaded_tokens` tokens are verified and in `blocks`; `recompute` is the rest.
+    """The first `loaded_tokens` tokens are confirmed and in `blocks`; `recompute` is the rest.
 
     `attempts` has every decision that a failure led to, so a clean pull has none. `nbytes` and
     `reads` count what crossed the link, whether or not it was kept. `phases` says what the

@@ -16,7 +16,7 @@ from pdkv.core.decode.result import PullResult, conclude
 from pdkv.core.decode.verify import Check
 from pdkv.core.links.queue import GONE, Place
 from pdkv.core.links.route import Route
-from pdkv.core.planning.waves import Planner, StagingTooSmallError
+from pdkv.core.planning.waves import DirectRead, Planner, StagingTooSmallError
 from pdkv.core.policy import Action
 from pdkv.core.runtime.attempts import Attempts
 from pdkv.core.runtime.kernel import Signal, Timer
@@ -32,7 +32,7 @@ _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken 
 
 
 class Transfer:
-    _check: Check | None = None  # only with `verify`
+    _check: Check  # of the attempt that is moving
     _queued = False  # for its links
     _distrust: Outcome | None = None
     _alarm: Timer
@@ -120,7 +120,7 @@ class Transfer:
     @property
     def _unfinished(self) -> bool:
         """A reader by name that has every token still waits, for the attachment."""
-        if self._progress.verified < self._into.goal:
+        if self._progress.confirmed < self._into.goal:
             return True
         if self.order.name is None:
             return False
@@ -174,7 +174,7 @@ class Transfer:
             self._puller.blame(self.ticket, outcome, self._attempts.log[-1].action)
 
     async def _advance(self) -> Outcome:
-        """Go on from the last verified step until the end, or until something fails."""
+        """Go on from the last confirmed step until the end, or until something fails."""
         peers, lease, route = self._puller.peers, self._lease, None
         while self._unfinished and not self._stopped.done:
             ticket = lease.ticket
@@ -193,7 +193,7 @@ class Transfer:
                 outcome = await lease.find(*self.order.name, self._on_wait)
                 self._hold()
                 route = None  # the ticket now names an incarnation, which may be a new one
-            elif (written := self._progress.steps.below(lease.written)) <= self._progress.verified:
+            elif (written := self._progress.steps.below(lease.written)) <= self._progress.confirmed:
                 first = not lease.tables
                 self._phases.enter("claim" if first else "prefill")
                 if (outcome := await lease.claim(route.sources, self._on_wait)) is OK:
@@ -229,13 +229,12 @@ class Transfer:
             steps=self._progress.steps,
             known=route.supplies,
         )
-        if puller.verifier:
-            self._check = puller.verifier.check(planner, route.links)
+        self._check = Check(puller.verifier, planner, route)
         if end > into.goal:
             end = into.goal
-        large = planner.large(self._progress.verified, end)
+        large = planner.large(self._progress.confirmed, end)
         mover.begin(route.queues, planner, Place(large, self._number), end)
-        while (at := self._progress.verified) < end and at < into.goal and not mover.halted:
+        while (at := self._progress.confirmed) < end and at < into.goal and not mover.halted:
             if at == into.room:
                 self._phases.enter("blocks")
                 await self._runtime.wait(into.changed, mover.changed())
@@ -250,7 +249,7 @@ class Transfer:
     async def _move(self, planner: Planner, end: int, *, follows: bool) -> None:
         """Waves are confirmed while later ones move."""
         runtime, into, mover = self._runtime, self._into, self._mover
-        at, confirming = self._progress.verified, None
+        at, confirming = self._progress.confirmed, None
         self._queued = True
         self._phases.enter("queue")
         while at < end and at < into.room and not mover.halted:
@@ -281,15 +280,17 @@ class Transfer:
 
     async def _confirm(self) -> None:
         """Count the waves that have landed, once the prompt side says that it held them."""
-        lease, landed = self._lease, self._mover.take_landed()
-        if not landed or landed[0].start != self._progress.verified:
+        lease, check, landed = self._lease, self._check, self._mover.take_landed()
+        if not landed or landed[0].start != self._progress.confirmed:
             return
         ranks: list[RankInfo] = []
         for flight in landed:
-            ranks += flight.read_directly
+            for read in flight.reads:
+                if isinstance(read, DirectRead):
+                    ranks.append(read.source.rank)
         last = landed[-1].stop == self._into.goal
         # The desk is asked afterwards, so that a lapsed offer is not taken for a bad link.
-        if (check := self._check) and not await check.compare(landed, lease):
+        if not await check.compare(landed, lease):
             last = False
         outcome: Outcome | None = await lease.confirm(ranks, last)
         if outcome is not OK and not self._stopped.done:
@@ -300,9 +301,9 @@ class Transfer:
             self._mover.stop(_TAKEN_BACK)
             return
         for flight in landed if outcome and outcome.ok else ():
-            if check and flight.stop > check.agreed:
+            if flight.stop > check.agreed:
                 self._mover.fail(check.blame())
                 return
-            self._progress = self._progress.verify(flight.stop)
+            self._progress = self._progress.confirm(flight.stop)
             self._deadline.renew()
             self._attempts.progress()

@@ -1,9 +1,18 @@
-"""The `verify` setting: a wave counts only if both sides' digests of its tokens agree.
+"""Compares what a wave has left in its blocks with its source, before the wave counts.
 
-Ours is taken from the destination blocks, so it covers the gather, the link and the scatter.
+A read can succeed and bring the wrong bytes. So there are two comparisons, and since our side of
+each is taken from the destination blocks, both cover the gather, the link and the scatter.
+
+- A new link always proves itself, with a sample of its first direct wave and of its first staged
+  one, for each kind of tensor. That finds a mistake which every read would make. Both sides copy
+  the sample to their host as plain runs of bytes, so it relies on none of the device's operators.
+- The `verify` setting compares digests of every wave, which the devices compute. That also finds a
+  fault that strikes now and then.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+
+from msgspec import Struct
 
 from pdkv.cache.layout import Layout, Selection
 from pdkv.control.messages import DONE, Digest, Digested, Reply, outcome_of, refuse
@@ -11,48 +20,57 @@ from pdkv.core import limits
 from pdkv.core.decode.lease import Lease
 from pdkv.core.decode.mover import Flight
 from pdkv.core.links.link import Link
-from pdkv.core.planning.sources import Source
-from pdkv.core.planning.waves import Planner
+from pdkv.core.links.route import Route
+from pdkv.core.planning import spots
+from pdkv.core.planning.waves import DirectRead, Planner, StagedRead
 from pdkv.core.policy import EFFECTS
 from pdkv.core.runtime.digests import Digests
+from pdkv.core.runtime.effects import DigestTokens
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK, Outcome, Status
 
-_SAMPLE = 16  # a sample is one run of a wave's blocks, out of this many
+_SAMPLE = 16  # `verify="sample"` takes one run of a wave's blocks, out of this many
 
 
 class Verifier:
-    """What the pulls of one device share."""
+    """What the pulls of one device share. `mode` is the `verify` setting."""
 
     def __init__(self, runtime: Runtime, layout: Layout, mode: str) -> None:
-        self.runtime, self.samples = runtime, mode == "sample"
+        self.runtime, self.mode = runtime, mode
         self.digests = Digests(runtime, layout)
 
-    def check(self, planner: Planner, links: Sequence[Link]) -> "Check":
-        by_cluster = {link.rank.cluster: link for link in links}
-        sources = [(source, by_cluster[source.rank.cluster]) for source in planner.sources]
-        return Check(self, planner, sources)
+
+class _Comparison(Struct):
+    """The same tokens on a link's two sides. `proves` is the read that it is a sample of."""
+
+    link: Link
+    theirs: list[Selection]
+    mine: list[Selection]
+    proves: DirectRead | StagedRead | None = None
 
 
 class Check:
     """For one attempt of a pull. The steps before `agreed` have passed."""
 
-    def __init__(
-        self, verifier: Verifier, planner: Planner, sources: list[tuple[Source, Link]]
-    ) -> None:
-        self.agreed = 0
+    agreed = 0
+    _failure = OK
+    _suspect: Link | None = None
+
+    def __init__(self, verifier: Verifier, planner: Planner, route: Route) -> None:
         self._verifier, self._runtime = verifier, verifier.runtime
-        self._planner, self._sources = planner, sources
-        self._failure = OK
-        self._suspect: Link | None = None
+        self._planner, self._links = planner, route.links
 
     async def compare(self, landed: list[Flight], lease: Lease) -> bool:
         """Whether they all agree. Like any answer, it is given up soon after the pull stops."""
+        if not self._failure.ok:
+            return False
+        if self._verifier.mode == "off" and not self._lacks_a_proof(landed):
+            self.agreed = landed[-1].stop
+            return True
         verdict: Signal[Reply] = Signal(self._runtime)
-        if self._failure.ok:
-            self._runtime.spawn(self._compare(landed, verdict)).then(verdict.set)
-            self._failure = outcome_of(await lease.answer(verdict))
+        self._runtime.spawn(self._compare(landed, verdict)).then(verdict.set)
+        self._failure = outcome_of(await lease.answer(verdict))
         return self._failure.ok
 
     def blame(self) -> Outcome:
@@ -67,44 +85,83 @@ class Check:
                 self._suspect.close()
         return self._failure
 
-    async def _compare(self, landed: list[Flight], verdict: Signal[Reply]) -> Reply:
-        runtime, digests = self._runtime, self._verifier.digests
+    def _lacks_a_proof(self, landed: list[Flight]) -> bool:
         for flight in landed:
-            for link, there, here in self._parts(flight):
-                rank, patience = link.rank, runtime.policy.call_timeout / 2
+            for read in flight.reads:
+                if self._links[read.source.rank.cluster].proofs.lack(read):
+                    return True
+        return False
+
+    async def _compare(self, landed: list[Flight], verdict: Signal[Reply]) -> Reply:
+        for flight in landed:
+            for comparison in (*self._samples(flight), *self._digests(flight)):
                 # Asking only in our own turn keeps the rank's queue short.
-                if not await digests.turns.take(verdict):
+                if not await self._verifier.digests.turns.take(verdict):
                     return verdict.value
-                asked = runtime.requests.send(rank.address, Digest(rank.cluster, there, patience))
-                ours, theirs = await digests.run(here), await asked
-                if verdict.done:
-                    return verdict.value
-                for reply, where in ((ours, "on this device"), (theirs, f"at {rank.address}")):
-                    if not (outcome := outcome_of(reply, Digested)).ok:
-                        return refuse(outcome.status, f"verify {where}: {outcome.message}")
-                if ours != theirs:
-                    self._suspect = link
-                    cause = (
-                        f"verify: blocks {flight.start} to {flight.stop - 1} of this pull differ "
-                        f"from the KV at {rank.address}, though every read and copy succeeded"
-                    )
-                    return refuse(Status.FAILED, cause)
-                runtime.counters.verified_bytes += here.nbytes(self._planner.layout)
+                if (reply := await self._make(comparison, flight, verdict)) is not DONE:
+                    return reply
             self.agreed = flight.stop
         return DONE
 
-    def _parts(self, flight: Flight) -> Iterator[tuple[Link, Selection, Selection]]:
-        """The same tokens there and here, in parts that keep neither device for long."""
+    async def _make(self, comparison: _Comparison, flight: Flight, verdict: Signal[Reply]) -> Reply:
+        """The caller has taken the device's turn, and this gives it back."""
+        runtime, digests, link = self._runtime, self._verifier.digests, comparison.link
+        if comparison.proves and not link.proofs.lack(comparison.proves):  # by another pull
+            digests.turns.give()
+            return DONE
+        rank, on_host = link.rank, comparison.proves is not None
+        what = "a new link's sample" if on_host else "verify"
+        patience = runtime.policy.call_timeout / 2
+        request = Digest(rank.cluster, comparison.theirs, patience, on_host=on_host)
+        asked = runtime.requests.send(rank.address, request)
+        ours = await digests.run(DigestTokens(comparison.mine, on_host=on_host))
+        theirs = await asked
+        if verdict.done:
+            return verdict.value
+        for reply, where in ((ours, "on this device"), (theirs, f"at {rank.address}")):
+            if not (outcome := outcome_of(reply, Digested)).ok:
+                return refuse(outcome.status, f"{what} {where}: {outcome.message}")
+        if ours != theirs:
+            self._suspect = link
+            cause = (
+                f"{what}: blocks {flight.start} to {flight.stop - 1} of this pull differ from the "
+                f"KV at {rank.address}, though every read and copy succeeded"
+            )
+            return refuse(Status.FAILED, cause)
+        assert isinstance(ours, Digested)
+        if comparison.proves:
+            link.proofs.add(comparison.proves, uniform=ours.uniform)
+        else:
+            runtime.counters.verified_bytes += comparison.mine[0].nbytes(self._planner.layout)
+        return DONE
+
+    def _samples(self, flight: Flight) -> Iterator[_Comparison]:
+        """One for each read of a kind that its link has yet to prove."""
+        layout = self._planner.layout
+        for read in flight.reads:
+            link = self._links[read.source.rank.cluster]
+            if link.proofs.lack(read):
+                there, here = self._planner.rows(read.source, flight.start, flight.stop)
+                chosen = spots.spots_in(here, layout)
+                theirs = spots.select(there, link.rank.layout, chosen)
+                yield _Comparison(link, theirs, spots.select(here, layout, chosen), read)
+
+    def _digests(self, flight: Flight) -> Iterator[_Comparison]:
+        """What `verify` asks for, in parts that keep neither device for long."""
         planner, start, stop = self._planner, flight.start, flight.stop
-        if self._verifier.samples:
+        if self._verifier.mode == "off":
+            return
+        if self._verifier.mode == "sample":
             run = -(-(stop - start) // _SAMPLE)
             start += int(self._runtime.jitter() * -(-(stop - start) // run)) * run
             stop = min(stop, start + run)
-        for source, link in self._sources:
+        for source in planner.sources:
             if source.here.group not in planner.steps.leg(start).groups:
                 continue
+            link = self._links[source.rank.cluster]
             there, here = planner.rows(source, start, stop)
             most = max(1, limits.DIGEST_BYTES // source.columns[2][-1])
             for at in range(0, here.count, most):
-                span = at, min(most, here.count - at)
-                yield link, there.part(link.rank.layout, *span), here.part(planner.layout, *span)
+                count = min(most, here.count - at)
+                theirs = [there.part(link.rank.layout, at, count)]
+                yield _Comparison(link, theirs, [here.part(planner.layout, at, count)])

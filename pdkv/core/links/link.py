@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from pdkv.control.messages import Detach, Heartbeat, RankInfo, outcome_of
+from pdkv.core.links.proofs import Proofs
 from pdkv.core.links.pumping import Pumping
 from pdkv.core.links.queue import LinkQueue
 from pdkv.core.planning.cost import LinkModel
@@ -52,6 +53,7 @@ class Link:
             model,
             self._after_failed_read,
         )
+        self.proofs = Proofs()
         self.up = False
         self.unsettled = False  # a read has failed, and may still write
         self.linking: Signal[Outcome] | None = None  # the library's call

@@ -1,7 +1,7 @@
 """One device's digest jobs. They take turns, so that no copy waits behind many of them."""
 
-from pdkv.cache.layout import Layout, Selection
-from pdkv.control.messages import Digest, Digested, Reply, refuse
+from pdkv.cache.layout import Layout
+from pdkv.control.messages import Digest, Reply, refuse
 from pdkv.core import limits
 from pdkv.core.runtime.effects import DigestTokens, JobResult
 from pdkv.core.runtime.kernel import Semaphore, Signal
@@ -21,10 +21,8 @@ class Digests:
         self._retired = False
 
     async def serve(self, request: Digest) -> Reply:
-        runtime, selection = self._runtime, request.selection
-        if not selection.fits(self._layout) or (
-            selection.count > 1 and selection.nbytes(self._layout) > limits.DIGEST_BYTES
-        ):
+        runtime = self._runtime
+        if not self._allows(request):
             return refuse(Status.PARAM_INVALID, "the digest is outside the cache, or too large")
         if self._waiting >= limits.QUEUED_DIGESTS:
             return _BUSY
@@ -34,19 +32,29 @@ class Digests:
         taken = await self.turns.take(late)
         self._waiting -= 1
         timer.cancel()
-        return await self.run(selection) if taken else _BUSY
+        if not taken:
+            return _BUSY
+        return await self.run(DigestTokens(request.selections, on_host=request.on_host))
 
-    async def run(self, selection: Selection) -> Reply:
+    def _allows(self, request: Digest) -> bool:
+        layout, selections = self._layout, request.selections
+        if len(selections) > limits.SAMPLE_SPOTS or not all(x.fits(layout) for x in selections):
+            return False
+        rows = sum(each.count for each in selections)
+        most = limits.SAMPLE_BYTES if request.on_host else limits.DIGEST_BYTES
+        return rows <= 2 or sum(each.nbytes(layout) for each in selections) <= most
+
+    async def run(self, digest: DigestTokens) -> Reply:
         """The caller has taken the turn, and this gives it back."""
         runtime = self._runtime
         reply: Reply = refuse(Status.KV_CACHE_NOT_EXIST, "the agent has slept or closed")
         if not (self._retired or runtime.dead.done):
-            job = self._job = runtime.jobs.start(DigestTokens(selection))
+            job = self._job = runtime.jobs.start(digest)
             if not await runtime.finishes(job, "a digest"):
                 reply = refuse(Status.COPY_CACHE_FAILED, "the digest never returned")
             else:
                 outcome = job.value.outcome
-                reply = Digested(job.value.value) if outcome.ok else refuse(*outcome)
+                reply = job.value.value if outcome.ok else refuse(*outcome)
                 if outcome.status is Status.COPY_CACHE_FAILED:
                     runtime.die(copier_fault(outcome.message))
         self.turns.give()

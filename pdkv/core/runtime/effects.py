@@ -24,9 +24,10 @@ class UnlinkClusters(Struct):
 
 
 class DigestTokens(Struct):
-    """Gives their digest. Only one may run at a time."""
+    """Gives a Digested, as the request Digest does. Only one may run at a time."""
 
-    selection: Selection
+    selections: list[Selection]
+    on_host: bool
 
 
 class Zero(Struct):
