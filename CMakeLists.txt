@@ -32,6 +32,7 @@ set_target_properties(dataplane PROPERTIES
   CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 add_library(pump STATIC
+  csrc/driver/gate.cpp
   csrc/driver/sockets.cpp
   csrc/driver/zeromq.cpp
   csrc/pump/copier.cpp

@@ -69,13 +69,13 @@ def summary(samples):
     }
 
 
-def measure(variants, profile, model, engines, jobs, *, ranks, rounds):
+def measure(variants, profile, model, engines, jobs, *, ranks, rounds, part_full):
     """Maps (engine, job, build, path) to a summary. The variants, (build, path), take turns."""
     shape, summaries = ScaledShape(model, CACHE_BYTES // model.block_bytes), {}
     direct = {"modelled_direct_share_of_peak": profile.direct_share(model)}
     with ExitStack() as stack:
         pairs = [
-            Engines(stack, build, shape, profile, ranks=ranks, path=path)
+            Engines(stack, build, shape, profile, ranks=ranks, path=path, part_full=part_full)
             for build, path in variants
         ]
         for pair in pairs:
@@ -166,12 +166,26 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @_some("-m", "--model", "--shape", "models", of=MODELS, default=DEFAULT_MODELS)
 @_some("--path", "paths", of=PATHS, default=["auto"])
 @click.option("--ranks", is_flag=True, help="The prompt's rank and desk in two processes.")
+@click.option("--part-full", is_flag=True, help="Prompts end one token into their last block.")
 @click.option("--rounds", type=click.IntRange(1), default=9)
 @against
 @click.option("--trace", is_flag=True, help="Show where the link is idle, for each chosen cell.")
 @click.option("--json", "json_to", type=_FILE)
 @click.option("--chart", "chart_to", type=_FILE, help="SVG or PNG.")
-def main(profiles, engines, jobs, models, paths, ranks, rounds, builds, trace, json_to, chart_to):
+def main(
+    profiles,
+    engines,
+    jobs,
+    models,
+    paths,
+    ranks,
+    part_full,
+    rounds,
+    builds,
+    trace,
+    json_to,
+    chart_to,
+):
     if chart_to:
         if chart_to.suffix not in (".svg", ".png"):
             raise click.UsageError("--chart must name an .svg or a .png file")
@@ -184,7 +198,14 @@ def main(profiles, engines, jobs, models, paths, ranks, rounds, builds, trace, j
         for model in models:
             click.echo(f"{name}, {model} ...", err=True)
             measured[model] = measure(
-                variants, profile, MODELS[model], engines, jobs, ranks=ranks, rounds=rounds
+                variants,
+                profile,
+                MODELS[model],
+                engines,
+                jobs,
+                ranks=ranks,
+                rounds=rounds,
+                part_full=part_full,
             )
         for key in measured[models[0]]:
             cell = cell_of({model: measured[model][key] for model in models})
@@ -207,6 +228,7 @@ def main(profiles, engines, jobs, models, paths, ranks, rounds, builds, trace, j
             copier="torch",
             shape="+".join(models),
             ranks=ranks,
+            part_full=part_full,
             rounds=rounds,
             results=results,
         )

@@ -28,7 +28,8 @@ profile_option = click.option(
 class Engines:
     """Both are of one build. With `ranks`, the prompt side's desk and device are two processes.
 
-    `decode_shape` is for a decode cache that is larger. `settings` are the prompt agent's.
+    `decode_shape` is for a decode cache that is larger. With `part_full`, each timed prompt ends
+    one token into its last block. `settings` are the prompt agent's.
     """
 
     def __init__(
@@ -41,9 +42,12 @@ class Engines:
         ranks=False,
         path="auto",
         decode_shape=None,
+        part_full=False,
         **settings,
     ):
         self._num_blocks = shape.num_blocks
+        self._block_size = shape.block_size
+        self._spare_tokens = shape.block_size - 1 if part_full else 0
         self._random = random.Random(0)
         self.decode = build.start(stack, Decode, decode_shape or shape, profile, path=path)
         if ranks:
@@ -78,7 +82,8 @@ class Engines:
 
         The engines are idle again afterwards, so that they do not disturb another pair's turn.
         """
-        tickets = self.prompt.offer(self.scattered(count, blocks))
+        lengths = [blocks * self._block_size - self._spare_tokens] * count
+        tickets = self.prompt.offer(self.scattered(count, blocks), lengths=lengths)
         self.set_engine(engine)
         pause = _ENGINE_CHANGE_SECONDS + self._random.uniform(0, 0.03)  # any point of a step
         timed = self.decode.together(tickets, self.scattered(count, blocks), pause)

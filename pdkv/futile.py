@@ -59,7 +59,10 @@ def _network(settings: "Settings") -> Iterator[str]:
     if is_loopback(listen.host) and not is_loopback(host):
         yield f"advertise={host} tells peers to dial there, but listen is on {listen.host} alone"
     if settings.insecure and settings.secret:
-        yield "insecure has no effect beside a secret: peers and tickets without it are refused"
+        yield (
+            "insecure admits nobody beside a secret: peers and tickets without it are refused; to "
+            "start where the data port can have no gate, use data_port_fenced"
+        )
     if ports is None:
         return
     name, usable = f"ports={min(ports)}-{max(ports)}", set(ports) - {settings._first_engine}

@@ -22,7 +22,7 @@ from pdkv.parse import (
 )
 from pdkv.refusals import TicketError
 from pdkv.settings import Settings
-from pdkv.ticket import TICKET_VERSION, Ticket
+from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ class OfferName:
     address: str
     name: str
     num_tokens: int
+
+
+def require_tokens(prompt: PromptDigest, what: str) -> None:
+    if prompt.tokens is None:
+        raise InvalidArgumentError(
+            f"{what} needs tokens=, the prompt's token ids: a name can be guessed, so only one who "
+            "knows the prompt may have its KV"
+        )
 
 
 def admit_name(given: OfferName, settings: Settings) -> Ticket:

@@ -96,6 +96,7 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "secret": _parse_secrets,
     "secret_file": _read_secrets,
     "insecure": parse.parse_flag,
+    "data_port_fenced": parse.parse_flag,
     "allow_dial": dialling.parse_allowed,
     "backend": _parse_backend,
     "backend_options": parse.parse_mapping,
@@ -135,6 +136,7 @@ class Settings:
     verify: str = "off"
     slow_pull: float = 1.0
     allow_dial: tuple[dialling.Allowed, ...] | None = None
+    data_port_fenced: bool = False
     _first_engine: int = dataclasses.field(default=0, repr=False)  # the port of a pool's engine 0
 
     @classmethod
@@ -173,7 +175,7 @@ class Settings:
 
     @property
     def host(self) -> str:
-        """The host that peers dial, and that links start from."""
+        """The host that peers dial, and by which the library knows this one."""
         return self.advertise or self.listen.host
 
     def _check_reach(self, address: str) -> None:

@@ -1,4 +1,5 @@
-// The control sockets in pdkv._native. pdkv/_native.pyi documents the calls.
+// The control sockets and the gate in pdkv._native. pdkv/_native.pyi documents the calls.
+#include "driver/gate.h"
 #include "pump/handles.h"
 
 namespace pdkv {
@@ -33,7 +34,11 @@ void bind_sockets(nb::module_& m) {
            })
       .def("requests",
            [](Self self, bool unchecked) {
-             return frames_of(self.sockets->receive(Sockets::kServer, unchecked));
+             nb::list found;
+             for (const Frame& each : self.sockets->receive(Sockets::kServer, unchecked)) {
+               found.append(nb::make_tuple(bytes_of(each.peer), each.host, bytes_of(each.bytes)));
+             }
+             return found;
            })
       .def("replies",
            [](Self self, bool unchecked) {
@@ -45,6 +50,15 @@ void bind_sockets(nb::module_& m) {
              return self.sockets->wait(std::chrono::milliseconds(longest));
            })
       .def("close", [](Self self) { self.sockets->close(); });
+
+  // Its methods keep the GIL, so they take turns.
+  nb::class_<Gate>(m, "Gate")
+      .def(nb::new_([](const std::string& host, uint16_t port) {
+        return unwrap(without_gil([&] { return Gate::at(host, port); }));
+      }))
+      .def("admit",
+           [](Gate& self, const std::vector<std::string>& hosts) { check(self.admit(hosts)); })
+      .def("let_go", &Gate::let_go);
 }
 
 }  // namespace pdkv

@@ -198,7 +198,7 @@ std::vector<Frame> Sockets::read_locked(Side side, bool& control) {
     }
     auto message = zmq_.receive(socket.router.socket);
     if (!message) break;
-    Frame frame{std::move(message->first), std::move(message->second)};
+    Frame frame{std::move(message->peer), std::move(message->frame), std::move(message->host)};
     if (side == kClient) {
       const auto address = addresses_.find(frame.peer);
       if (address == addresses_.end()) continue;

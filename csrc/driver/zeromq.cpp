@@ -27,6 +27,7 @@ Result<ZeroMQ> ZeroMQ::in(const char* path) {
   if (symbols.find("zmq_send", zmq.send_) && symbols.find("zmq_msg_init", zmq.init_) &&
       symbols.find("zmq_msg_recv", zmq.receive_) && symbols.find("zmq_msg_data", zmq.data_) &&
       symbols.find("zmq_msg_more", zmq.more_) && symbols.find("zmq_msg_close", zmq.close_) &&
+      symbols.find("zmq_msg_gets", zmq.property_) &&
       symbols.find("zmq_setsockopt", zmq.set_option_) &&
       symbols.find("zmq_connect", zmq.connect_) &&
       symbols.find("zmq_disconnect", zmq.disconnect_)) {
@@ -45,29 +46,33 @@ Failure ZeroMQ::send(void* socket, std::string_view peer, std::string_view frame
   return send_part(frame, 0);
 }
 
-std::optional<std::string> ZeroMQ::receive_part(void* socket, bool& more) const {
+std::optional<ZeroMQ::Part> ZeroMQ::receive_part(void* socket) const {
   MessagePart part;
   init_(&part);
   int size = 0;
   do {
     size = receive_(&part, socket, kDontWait);
   } while (size < 0 && errno == EINTR);
-  std::optional<std::string> bytes;
-  if (size >= 0) bytes.emplace(static_cast<const char*>(data_(&part)), static_cast<size_t>(size));
-  more = bytes && more_(&part);
+  std::optional<Part> found;
+  if (size >= 0) {
+    const char* host = property_(&part, "Peer-Address");
+    found = {std::string(static_cast<const char*>(data_(&part)), static_cast<size_t>(size)),
+             host ? host : "", more_(&part) != 0};
+  }
   close_(&part);
-  return bytes;
+  return found;
 }
 
 std::optional<ZeroMQ::Message> ZeroMQ::receive(void* socket) const {
-  for (bool more = false;;) {
-    auto first = receive_part(socket, more);
-    if (!first) return {};
-    if (!more) continue;
-    auto second = receive_part(socket, more);
-    if (second && !more) return Message(std::move(*first), std::move(*second));
-    while (more) receive_part(socket, more);
+  while (auto first = receive_part(socket)) {
+    if (!first->more) continue;
+    auto next = receive_part(socket);
+    if (next && !next->more) {
+      return Message{std::move(first->bytes), std::move(next->bytes), std::move(next->host)};
+    }
+    while (next && next->more) next = receive_part(socket);
   }
+  return {};
 }
 
 Failure ZeroMQ::set_option(void* socket, int option, std::string_view value) const {

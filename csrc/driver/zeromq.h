@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "kernels/system.h"
 
@@ -13,7 +12,10 @@ namespace pdkv {
 
 class ZeroMQ {
  public:
-  using Message = std::pair<std::string, std::string>;
+  struct Message {
+    std::string peer, frame;
+    std::string host;  // the address at the other end of its connection
+  };
 
   // Finds the functions in a shared object that is already loaded, or in those that it links.
   static Result<ZeroMQ> in(const char* path);
@@ -29,13 +31,19 @@ class ZeroMQ {
   Failure disconnect(void* socket, const std::string& endpoint) const;
 
  private:
-  std::optional<std::string> receive_part(void* socket, bool& more) const;
+  struct Part {
+    std::string bytes, host;
+    bool more;
+  };
+
+  std::optional<Part> receive_part(void* socket) const;
 
   int (*send_)(void*, const void*, size_t, int) = nullptr;
   int (*init_)(void*) = nullptr;
   int (*receive_)(void*, void*, int) = nullptr;
   void* (*data_)(void*) = nullptr;
   int (*more_)(const void*) = nullptr;
+  const char* (*property_)(const void*, const char*) = nullptr;
   int (*close_)(void*) = nullptr;
   int (*set_option_)(void*, int, const void*, size_t) = nullptr;
   int (*connect_)(void*, const char*) = nullptr;

@@ -112,6 +112,7 @@ struct Batch {
 // A frame, and the peer that it comes from or goes to.
 struct Frame {
   std::string peer, bytes;
+  std::string host = {};  // the address that it was seen to come from, if it has been received
 };
 
 bool is_pump_frame(std::string_view bytes);

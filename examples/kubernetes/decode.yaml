@@ -78,6 +78,9 @@ spec:
             - --kv-transfer-config
             - '{"kv_connector":"PdkvConnector","kv_role":"kv_consumer","kv_load_failure_policy":"recompute"}'
           env: *env
+          securityContext:
+            capabilities:
+              add: [NET_ADMIN]  # for the gate on the data ports
           ports:
             - name: http
               containerPort: 8000

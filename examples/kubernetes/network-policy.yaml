@@ -1,4 +1,4 @@
-# LLM-DataDist's data ports ask for no secret, so only the engines may reach them.
+# Only the engines may reach pdkv's ports. It is the fence that PDKV_DATA_PORT_FENCED would rely on.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

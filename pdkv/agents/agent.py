@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import pdkv
 from pdkv import errors, futile
+from pdkv.agents.streams import CallerStreams
 from pdkv.backend.library import select_device
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
@@ -37,6 +38,7 @@ class Agent:
         self._settings = Settings.load(**settings)
         self._ticket_keys = [derive(secret).ticket for secret in self._settings.secret]
         self._cache: KVCache | None = None
+        self._streams = CallerStreams(device)
         self._depth = forks.depth
         self._started = False
         # Starting, sleeping, waking and closing have many steps. On a thread of their own they
@@ -82,7 +84,8 @@ class Agent:
         self._loop.ask(lambda: self._install(self._node, executor))
 
     def _install(self, node: Node, executor: Executor) -> None:
-        node.start_rank(executor.rank_info(node.address), executor.rank_pump(self._loop.sockets))
+        info, pump = executor.rank_info(node.address), executor.rank_pump(self._loop.sockets)
+        node.start_rank(info, pump, executor.library.gate)
 
     def _watch_ranks(self, addresses: Iterable[str]) -> None:
         given = self._addresses(addresses)
@@ -219,9 +222,3 @@ class Agent:
 def device_of(cache: object) -> str:
     """Anything that is not a cache is refused later, by name."""
     return cache.device if isinstance(cache, KVCache) else "cpu"
-
-
-def parse_event(name: str, event: object) -> object:
-    if event is not None and not callable(getattr(event, "query", None)):
-        raise invalid(name, event, "a recorded device event, or anything else with query()")
-    return event

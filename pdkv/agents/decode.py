@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from pdkv import _native, refusals
-from pdkv.agents.agent import device_of, parse_event
+from pdkv.agents.agent import device_of
 from pdkv.agents.holder import OTHER_PROMPT, Holding
 from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache
@@ -28,7 +28,7 @@ from pdkv.driver.executor import Executor
 from pdkv.driver.promise import Promise
 from pdkv.driver.workers import Worker
 from pdkv.errors import InvalidArgumentError, LinkError
-from pdkv.names import OfferName, admit_name
+from pdkv.names import OfferName, admit_name, require_tokens
 from pdkv.parse import parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.status import Outcome, Status
 from pdkv.ticket import PromptDigest
@@ -141,8 +141,9 @@ class DecodeAgent(Holding):
         is such a table for each group; or blocks come from a BlockPool. `request_id` names the
         reader: the same on every rank of an engine, and new for each attempt.
         `skip_tokens` are there already. If `tokens` or `context` is given, both must be the
-        offer's, as must each part of `identity` that the offer has too. `after` is a device event
-        to wait for before writing.
+        offer's, as must each part of `identity` that the offer has too. An OfferName needs
+        `tokens`. Nothing is written before the work on the caller's current stream is done; or,
+        with `after`, before that device event has passed.
         """
         layout, pool = self._layout, into if isinstance(into, BlockPool) else None
         groups = layout.cache_groups
@@ -167,10 +168,13 @@ class DecodeAgent(Holding):
         seconds = self._settings.policy.pull_timeout
         seconds = seconds if timeout is None else parse_seconds("timeout", timeout)
         prompt, parts = PromptDigest(tokens, context), self._identity(identity)
-        parse_event("after", after)
+        if named := ticket if isinstance(ticket, OfferName) else None:
+            require_tokens(prompt, "a pull by an OfferName")
         self._check_ready()
+        after = self._streams.event("after", after)
+        if pool and self._streams.on_a_device:
+            pool._mark_stream = self._streams.mark
 
-        named = ticket if isinstance(ticket, OfferName) else None
         try:
             admitted = admit_name(named, self._settings) if named else self._admit(ticket)
         except refusals.TicketError as error:

@@ -13,7 +13,7 @@ from pdkv.core import limits
 from pdkv.core.runtime.throttle import Throttle
 from pdkv.errors import AgentUnhealthyError
 from pdkv.identity import differing_from_ticket
-from pdkv.names import Invitation, OfferName, admit_name
+from pdkv.names import Invitation, OfferName, admit_name, require_tokens
 from pdkv.parse import printable
 from pdkv.refusals import TicketError
 from pdkv.ticket import PromptDigest, Ticket, admit
@@ -97,6 +97,7 @@ class Holding(Agent):
         if isinstance(ticket, OfferName):
             self._check_process()
             prompt = PromptDigest(tokens, context)
+            require_tokens(prompt, "discarding an OfferName")
             with contextlib.suppress(TicketError):
                 wanted = admit_name(ticket, self._settings)
                 self._loop.post(lambda: self._node.holds.discard_named(wanted, ticket.name, prompt))

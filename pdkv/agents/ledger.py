@@ -53,10 +53,12 @@ class Ledger:
 
         def forget() -> None:
             if self.open.get(offer.terms.request_id) is offer:
-                desk.revoke(offer.terms.request_id)
+                desk.withdraw(offer)
                 self.open.pop(offer.terms.request_id, None)
 
-        self._loop.ask(forget)
+        while self.open.get(offer.terms.request_id) is offer:
+            with contextlib.suppress(KeyboardInterrupt):  # a second one must not leave it on offer
+                self._loop.ask(forget)
 
     def take(self, seconds: float) -> list[Released]:
         queue, deadline = self._released, time.monotonic() + seconds

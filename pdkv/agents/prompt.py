@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
-from pdkv.agents.agent import Agent, device_of, parse_event
+from pdkv.agents.agent import Agent, device_of
 from pdkv.agents.ledger import Ledger
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Tables
@@ -13,11 +14,14 @@ from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.draft import draft
 from pdkv.core.prompt.frontier import check_extension
 from pdkv.core.prompt.offer import Released, Terms
+from pdkv.driver import forks
 from pdkv.errors import InvalidArgumentError
-from pdkv.names import admit_invitation
+from pdkv.names import admit_invitation, require_tokens
 from pdkv.parse import invalid, parse_count, parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.refusals import TicketError
 from pdkv.ticket import PromptDigest, Ticket, signed
+
+_ranks_here: "WeakSet[PromptRank]" = WeakSet()
 
 
 class PromptRank(Agent):
@@ -27,6 +31,13 @@ class PromptRank(Agent):
 
     def __init__(self, cache: KVCache, **settings: Any) -> None:
         self._start(settings, lambda: self._open_device(cache), device_of(cache))
+        _ranks_here.add(self)
+
+
+def _device_of_this_process() -> str:
+    """The library allows a process one instance, so it has at most one rank on a device."""
+    caches = (rank._cache for rank in _ranks_here if rank._depth == forks.depth)
+    return next((cache.device for cache in caches if cache and cache.device != "cpu"), "cpu")
 
 
 class PromptAgent(Agent):
@@ -48,14 +59,17 @@ class PromptAgent(Agent):
 
     @classmethod
     def for_ranks(cls, addresses: Iterable[str], **settings: Any) -> "PromptAgent":
-        """The desk of an engine of several devices, over the addresses of their PromptRanks."""
+        """The desk of an engine of several devices, over the addresses of their PromptRanks.
+
+        In the process of one of those, its offers wait for that device as a PromptAgent's do.
+        """
         agent = cls.__new__(cls)
 
         def start() -> None:
             agent._keep_desk()
             agent._watch_ranks(addresses)
 
-        agent._start(settings, start)
+        agent._start(settings, start, _device_of_this_process())
         return agent
 
     def _keep_desk(self) -> None:
@@ -81,18 +95,19 @@ class PromptAgent(Agent):
         """Put a prompt's blocks on offer. Leave them as they are until `released()` names them.
 
         `blocks` is a block table, or one for each group. `tokens` and `context` go into the ticket
-        as one digest. `ready` is a device event that must pass before anyone reads. `readers=None`
-        makes a shared prefix, which stays until it is revoked; or with `linger`, an offer that
-        ends that long after its last reader has left. `identity` names what made the KV, and a
-        reader that names a part otherwise is refused.
+        as one digest. Nobody reads before the work on the caller's current stream is done; or, with
+        `ready`, before that device event has passed. `ready=True` says that it is done already.
+        `readers=None` makes a shared prefix, which stays until it is revoked; or with `linger`, an
+        offer that ends that long after its last reader has left. `identity` names what made the
+        KV, and a reader that names a part otherwise is refused.
 
         With `written`, only so many tokens are there yet, and `extend` adds the rest. A reader may
-        find the offer by its `name`, or be sent the ticket for its `invitation`. It gets
-        `attachment` with its result.
+        find the offer by its `name`, which needs `tokens`, or be sent the ticket for its
+        `invitation`. It gets `attachment` with its result.
         """
         parse_name("request_id", request_id)
         num_tokens = parse_int("num_tokens", num_tokens, 1)
-        terms = Terms(request_id, [], num_tokens, num_tokens, ready=self._event(ready))
+        terms = Terms(request_id, [], num_tokens, num_tokens)
         terms.readers = None if readers is None else parse_int("readers", readers, 1)
         terms.identity, terms.attachment = self._identity(identity), _parse_attachment(attachment)
         if linger is not None and readers is not None:
@@ -117,6 +132,7 @@ class PromptAgent(Agent):
             terms.invitation, terms.name = (invited.address, invited.id), invited.id
         if name is not None:
             terms.name = parse_name("name", name)
+            require_tokens(prompt, "an offer with name=")
         self._check_ready()
         desk = self._desk
         if desk.retired:
@@ -124,6 +140,8 @@ class PromptAgent(Agent):
         terms.tables, terms.nested = self._tables(blocks)
         check_written(terms.tables, desk.groups, terms.written, terms.written == num_tokens)
         parse_count("num_tokens", num_tokens)  # an offer that grows has no blocks yet to bound it
+        if terms.written or ready is not None:
+            terms.ready = self._event(ready)
         return self._enter(desk, terms, prompt)
 
     def _enter(self, desk: Desk, terms: Terms, prompt: PromptDigest) -> Ticket:
@@ -150,19 +168,20 @@ class PromptAgent(Agent):
         ready: object = None,
         attachment: bytes = b"",
     ) -> bool:
-        """More of an offer is written, or will be when `ready` has passed. `blocks` is all so far.
+        """More of an offer is written. `blocks` is all so far, and `ready` is as in `offer`.
 
         False if the offer has ended; `released()` then names only the blocks that it had before.
         """
         parse_name("request_id", request_id)
         self._check_process()
         (tables, nested), desk = self._tables(blocks), self._desk
-        news = parse_int("written", written), self._event(ready), _parse_attachment(attachment)
+        written, attachment = parse_int("written", written), _parse_attachment(attachment)
+        ready = self._event(ready)
         if (offer := self._ledger.open.get(request_id)) is None:
             return False
-        check_extension(offer, desk.groups, tables, news[0])
+        check_extension(offer, desk.groups, tables, written)
         offer.terms.nested |= nested
-        return self._loop.ask(lambda: desk.extend(offer, tables, *news))
+        return self._loop.ask(lambda: desk.extend(offer, tables, written, ready, attachment))
 
     def claimed(self, request_id: str) -> bool:
         """Whether the request is on offer, and a reader has come for it."""
@@ -179,11 +198,15 @@ class PromptAgent(Agent):
         return parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
 
     def _event(self, ready: object) -> object:
-        if parse_event("ready", ready) is not None and self._node.roster:
+        if ready is True:
+            return None
+        event = self._streams.event("ready", ready)
+        if event is not None and self._node.roster and not self._streams.on_a_device:
             raise InvalidArgumentError(
-                "ready= is for an agent with a device; over ranks, offer only finished KV"
+                "ready= is for an agent with a device; over ranks in other processes, offer only "
+                "finished KV"
             )
-        return ready
+        return event
 
     def released(self, timeout: float = 0) -> list[Released]:
         """The offers that have ended, each exactly once; wait up to `timeout` for the first.

@@ -6,8 +6,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from pdkv import _native
 from pdkv.backend import library as loading
 from pdkv.backend.blocks import RegisteredBlocks
+from pdkv.backend.gate import set_gate
 from pdkv.backend.staging import RegisteredStaging
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control.keys import derive
@@ -59,6 +61,7 @@ class DataDist:
         self._closed = False
         self._cache = cache  # registration holds no reference to the memory
         self.port = 0
+        self.gate: _native.Gate | None = None
         self.staging: RegisteredStaging | None = None
 
         device_id = loading.select_device(cache.device)
@@ -88,6 +91,14 @@ class DataDist:
                     raise _failure("start", error) from error
         self.engine = loading.engine_of(generated)
         self.most_active_links = loading.most_active_links(generated)  # 0 if there is no bound
+        try:
+            # First, since a link reaches only the memory that was registered before it was made.
+            if host:
+                simulated = loading.is_simulated(settings.backend, cache.device)
+                self.gate = set_gate(host, self.port, settings, simulated=simulated)
+        except BaseException:
+            self.close()
+            raise
         try:  # all that peers read, before any link: they copy our table only once
             self._manager = self._instance.cache_manager
             self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
@@ -163,6 +174,8 @@ class DataDist:
             if self._closed:
                 return
             self._closed = True
+            if self.gate:
+                self.gate.let_go()
             if self._running:
                 self._instance.finalize = lambda: None  # or the library's exit handler would hang
                 return

@@ -41,19 +41,21 @@ _LIBRARY_CHANNELS = 128
 _OUR_CHANNELS = 32
 
 
+def is_simulated(backend: Any, device: str) -> bool:
+    return backend == "sim" or (backend == "auto" and device == "cpu")
+
+
 def load(backend: Any, device: str) -> Any:
     """The module to use. NPU tensors never fall back to the simulator."""
     on_npu = device != "cpu"
-    if backend == "auto":
-        backend = "ascend" if on_npu else "sim"
-    if backend == "sim":
+    if is_simulated(backend, device):
         if on_npu:
             raise InvalidArgumentError(
                 f"the cache is on {device}, and the simulator moves only CPU memory; "
                 "use backend='ascend'"
             )
         return importlib.import_module("pdkv.sim")
-    if backend == "ascend":
+    if backend in ("ascend", "auto"):
         module = require(
             "llm_datadist",
             "it comes with Huawei's CANN toolkit (8.5 or later) and is not on PyPI: install CANN "

@@ -25,6 +25,10 @@ class BlockPool:
         self._reclaim = reclaim
         # Blocks change hands in one call into C, with no lock that a signal could leave held.
         self._free = bytearray(b"\1") * self.num_blocks
+        # On a device, kernels that were queued before a block was freed may still use it. So each
+        # `free` leaves an event on its stream, and a pull that takes blocks waits for those.
+        self._mark_stream: Callable[[], tuple[object, object]] | None = None
+        self._last_freed: dict[object, object] = {}  # by stream
 
     @property
     def available(self) -> int:
@@ -36,6 +40,9 @@ class BlockPool:
 
     def free(self, blocks: Iterable[int]) -> None:
         ids = parse_blocks("blocks", blocks, self.num_blocks)
+        if self._mark_stream:
+            stream, event = self._mark_stream()
+            self._last_freed[stream] = event
         if (at := _native.mark_blocks(self._free, ids, True)) >= 0:
             raise InvalidArgumentError(f"block {ids[at]} is already free")
 

@@ -35,7 +35,7 @@ _Socket = zmq.Socket[bytes]
 
 
 class Receiver(Protocol):
-    def on_request(self, sender: bytes, number: int, request: Request) -> None: ...
+    def on_request(self, sender: bytes, host: str, number: int, request: Request) -> None: ...
     def on_reply(self, address: str, number: int, reply: Reply) -> None: ...
     def on_unreachable(self, address: str, outcome: Outcome) -> None: ...
     def on_other_version(self, why: str) -> None: ...
@@ -203,8 +203,8 @@ class Endpoint:
         unchecked.discard(self._server)
         for address, frame in replies:
             self._on_replies(address.decode(), frame, receiver)
-        for sender, frame in requests:
-            self._on_requests(sender, frame, receiver)
+        for sender, host, frame in requests:
+            self._on_requests(sender, host, frame, receiver)
         if events:
             self._on_events(events, receiver)
         if self._keys and self._authenticator in unchecked:
@@ -237,7 +237,7 @@ class Endpoint:
             for number, reply in replies:
                 receiver.on_reply(address, number, reply)
 
-    def _on_requests(self, sender: bytes, frame: bytes, receiver: Receiver) -> None:
+    def _on_requests(self, sender: bytes, host: str, frame: bytes, receiver: Receiver) -> None:
         try:
             requests = framing.decode_requests(frame)
         except VersionError as error:
@@ -250,7 +250,7 @@ class Endpoint:
                 if isinstance(request, Refusal):
                     self.reply(sender, number, request)
                 else:
-                    receiver.on_request(sender, number, request)
+                    receiver.on_request(sender, host, number, request)
 
     def _on_failure(self, address: str, code: int, receiver: Receiver) -> None:
         peer = self._dialled[address]

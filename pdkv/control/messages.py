@@ -14,6 +14,7 @@ from pdkv.status import OK, Outcome, Status
 from pdkv.ticket import Ticket
 
 MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
+ADMISSION_SECONDS = 3.0  # for which an Attach or a Knock opens a rank's data port to its host
 OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
 
 _Name = Annotated[str, Meta(max_length=MAX_NAME)]
@@ -150,13 +151,17 @@ class Discard(_Message, frozen=True):
 class Attach(_Message, frozen=True):
     """To a rank: I am about to link; drop your half if I fall silent for `silence` seconds.
 
-    Answered with Attached.
+    Answered with Attached. It is a Knock too.
     """
 
     cluster: int
     reader: _ClusterId
     generation: int
     silence: _Seconds
+
+
+class Knock(_Message, frozen=True):
+    """To a rank, whichever cluster it is by now: my library is about to dial your data port."""
 
 
 class Heartbeat(_Message, frozen=True):
@@ -253,7 +258,7 @@ class Digested(_Message, frozen=True):
 
 
 DeskRequest = Claim | Confirm | Release | Hold | Discard
-RankRequest = Attach | Heartbeat | Detach | Digest
+RankRequest = Attach | Knock | Heartbeat | Detach | Digest
 Request = Hello | Inspect | Drain | Mismatch | Find | Deliver | DeskRequest | RankRequest
 Reply = (
     Done | Refusal | Welcome | Report | Draining | Found | Claimed | NotReady | Attached | Digested

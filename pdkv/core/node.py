@@ -17,6 +17,7 @@ from pdkv.core.drain import DRAINING, DrainSwitch
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.links.roster import Roster
+from pdkv.core.prompt.admissions import Gate
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.offer import Released
 from pdkv.core.prompt.rank import Rank
@@ -71,8 +72,8 @@ class Node:
         self._retiring: Signal[None] = runtime.resolved(None)
         runtime.dead.then(self._on_death)
 
-    def start_rank(self, info: RankInfo, pump: "_native.RankHalf") -> None:
-        self.rank = Rank(self.runtime, info, Links(self.runtime, info.cluster), pump)
+    def start_rank(self, info: RankInfo, pump: "_native.RankHalf", gate: Gate | None) -> None:
+        self.rank = Rank(self.runtime, info, Links(self.runtime, info.cluster), pump, gate)
         if self._open_desk:
             self.desk = self._open_desk([info])
 
@@ -127,15 +128,15 @@ class Node:
         if self.rank:
             self.rank.check_pump()
 
-    def on_request(self, sender: bytes, number: int, request: Request) -> None:
+    def on_request(self, sender: bytes, host: str, number: int, request: Request) -> None:
         self.catch_up()
-        reply, outputs = self._serve(request), self.runtime.outputs
+        reply, outputs = self._serve(request, host), self.runtime.outputs
         if isinstance(reply, Signal):
             reply.then(lambda late: outputs.append(Answer(sender, number, late)))
         else:
             outputs.append(Answer(sender, number, reply))
 
-    def _serve(self, request: Request) -> Reply | Signal[Reply]:
+    def _serve(self, request: Request, host: str) -> Reply | Signal[Reply]:
         if isinstance(request, messages.DeskRequest):
             if self.desk:
                 return self.desk.serve(request)
@@ -159,7 +160,7 @@ class Node:
                 return Welcome(self.desk.incarnation, self.desk.ranks)
             return Welcome("", (self.rank.info,) if self.rank else ())
         elif self.rank:
-            return self.rank.serve(request)
+            return self.rank.serve(request, host)
         return refuse(Status.KV_CACHE_NOT_EXIST, f"what listens there is a {self.role} agent")
 
     def on_unreachable(self, address: str, outcome: Outcome) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 import pdkv
 from pdkv import _native, sim
+from pdkv.backend.gate import remedy_for
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Cut, Selection
 from pdkv.doctor.findings import Finding
@@ -33,6 +34,8 @@ def check_host(settings: Settings, warnings: Iterable[str]) -> Iterator[Finding]
     for warning in warnings:
         yield Finding("warn", "settings", warning, "correct or unset that variable")
     yield _secret(settings)
+    if settings.secret:
+        yield _gate(settings)
     yield from _ports(settings)
     yield from _transports()
 
@@ -60,6 +63,18 @@ def _secret(settings: Settings) -> Finding:
         found = f"shorter than {_SHORTEST_SECRET} bytes, so it can be guessed from a ticket"
         return Finding("warn", "secret", found, fix)
     return Finding("ok", "secret", f"{len(settings.secret)} set")
+
+
+def _gate(settings: Settings) -> Finding:
+    if settings.data_port_fenced:
+        return Finding("note", "data port gate", "none: data_port_fenced says that you fence it")
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as port:
+            _native.Gate(*port.getsockname()).let_go()
+    except OSError as error:
+        found = f"none can be set ({error}), so an agent on an NPU starts only on loopback"
+        return Finding("warn", "data port gate", found, remedy_for(error))
+    return Finding("ok", "data port gate", "it admits only hosts that have proved the secret")
 
 
 def _why_not(host: str, port: int) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from pdkv.backend.datadist import outcome_of_error
 from pdkv.cache.kv_cache import KVCache
 from pdkv.control import framing, messages
-from pdkv.control.messages import Attach, Detach, Hello, Inspect, RankInfo, Report, Welcome
+from pdkv.control.messages import Attach, Detach, Hello, Inspect, Knock, RankInfo, Report, Welcome
 from pdkv.core.planning.checks import IncompatibleError, check_engines
 from pdkv.core.planning.cost import loss
 from pdkv.core.runtime.effects import JobResult, LinkClusters, UnlinkClusters
@@ -130,6 +130,8 @@ class _Peer:
             try:
                 address = parse_address("its address", text)
                 self._settings._check_reach(str(address))
+                if name == "data":
+                    self._client.ask([rank.address], Knock())
                 # Closed at once: a few idle connections to the library's port stop all linking.
                 socket.create_connection(address, self._timeout).close()
             except PdkvError as error:
@@ -177,8 +179,11 @@ class _Peer:
             nonlocal running
             running = result = futures.Future[JobResult]()
             workers.submit(lambda: result.set_result(call()))
-            if futures.wait([result], patience).done:
-                return result.result()
+            deadline = time.monotonic() + patience
+            while (left := deadline - time.monotonic()) > 0:
+                if futures.wait([result], min(left, messages.ADMISSION_SECONDS / 3)).done:
+                    return result.result()
+                self._client.ask([rank.address], Knock())
             return JobResult(Outcome(Status.TIMEOUT, f"the library is silent after {patience:g} s"))
 
         def measure() -> JobResult:
@@ -216,6 +221,7 @@ class _Peer:
             return Outcome(Status.SUCCESS, found)
         finally:
             if running.done():  # an unlink waits for a running call
+                self._client.ask([rank.address], Knock())
                 run(lambda: ours.run(UnlinkClusters([rank.cluster])))
             self._client.ask([rank.address], Detach(*names))
 

@@ -120,8 +120,6 @@ class Executor:
                 return job.pool._take(job.count, job.reclaim)
             case effects.FreeBlocks():
                 job.pool.free(job.blocks)
-            case effects.QueryEvents():
-                return [_query(event) for event in job.events]
             case effects.DigestTokens():
                 return digest_of(self._copier, job)
         return None
@@ -136,6 +134,11 @@ def _status_of_copy(error: BaseException) -> Status:
     if isinstance(error, MemoryError):
         return Status.DEVICE_OUT_OF_MEMORY
     return Status.COPY_CACHE_FAILED
+
+
+def query_events(job: effects.QueryEvents) -> JobResult:
+    """It needs no library, so a desk over ranks can run it too."""
+    return JobResult(OK, [_query(event) for event in job.events])
 
 
 def _query(event: Any) -> Outcome | None:

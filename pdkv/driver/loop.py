@@ -16,11 +16,11 @@ from pdkv import _native, resources
 from pdkv.control.endpoint import Endpoint
 from pdkv.control.keys import derive
 from pdkv.core.node import CLOSED, Node, State
-from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
+from pdkv.core.runtime.effects import Answer, HangUp, Note, QueryEvents, Run, Send
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.driver import forks, switching
 from pdkv.driver.alarm import Alarm
-from pdkv.driver.executor import Executor
+from pdkv.driver.executor import Executor, query_events
 from pdkv.driver.promise import Promise
 from pdkv.driver.workers import Worker, join_device
 from pdkv.errors import AgentDeadError
@@ -170,8 +170,13 @@ class Loop:
                 task = self._turn(me, None, task())
         self._alarm.wake()  # the next thread
 
-    def _run_job(self, executor: Executor, run: Run) -> Callable[[], object]:
-        return partial(self._runtime.jobs.on_result, run.number, executor.run(run.job))
+    def _run_job(self, executor: Executor | None, run: Run) -> Callable[[], object]:
+        if isinstance(run.job, QueryEvents):
+            result = query_events(run.job)
+        else:
+            assert executor
+            result = executor.run(run.job)
+        return partial(self._runtime.jobs.on_result, run.number, result)
 
     def _retire(self, me: threading.Thread) -> bool:
         with self._lock:
@@ -225,7 +230,6 @@ class Loop:
                 elif isinstance(output, Answer):
                     endpoint.reply(output.sender, output.number, output.reply)
                 elif isinstance(output, Run):
-                    assert self.executor
                     self._tasks.append(partial(self._run_job, self.executor, output))
                 elif isinstance(output, HangUp):
                     endpoint.hang_up(output.address)

@@ -35,14 +35,14 @@ def test_a_reader_may_ask_before_or_after_the_offer_is_made(prompt, decode, earl
 
 @pytest.mark.parametrize("again", ["req", "another id"])
 def test_a_reader_follows_a_new_offer_and_reads_nothing_twice(prompt, decode, again):
-    first = prompt.offer("req", [], TOKENS, written=0, name="room")
-    pull = decode.pull(room(prompt), into=INTO)
+    first = prompt.offer("req", [], TOKENS, written=0, name="room", tokens=PROMPT)
+    pull = decode.pull(room(prompt), into=INTO, tokens=PROMPT)
     write(prompt, 17)
     arrives(decode, 16)
     prompt.revoke("req", now=True)
     reuse(prompt)
     assert prompt.ends() == {"req": "revoked"}
-    assert prompt.offer(again, [], TOKENS, written=0, name="room") == first
+    assert prompt.offer(again, [], TOKENS, written=0, name="room", tokens=PROMPT) == first
     for stop in (8, TOKENS):
         prompt.prefill("req", ELSEWHERE, stop)
         prompt.extend(again, ELSEWHERE, written=stop)
@@ -53,27 +53,31 @@ def test_a_reader_follows_a_new_offer_and_reads_nothing_twice(prompt, decode, ag
 
 @pytest.mark.parametrize("terms", [{"tokens": PROMPT[::-1]}, {"identity": {"weights": "v2"}}])
 def test_it_does_not_follow_one_for_other_kv(prompt, decode, terms):
-    pull = decode.pull(prompt.put(written=9, name="room"), into=INTO)
+    pull = decode.pull(prompt.put(written=9, name="room", tokens=PROMPT), into=INTO)
     arrives(decode, 8)
     prompt.revoke("req", now=True)
-    prompt.put("other", ELSEWHERE, name="room", **terms)
+    prompt.put("other", ELSEWHERE, name="room", **{"tokens": PROMPT} | terms)
     assert decode.sound(pull).loaded_tokens == 8
 
 
 def test_an_abort_fails_those_who_wait_and_those_who_come_later(prompt, decode):
-    pull = decode.pull(prompt.put(written=9, name="room"), into=INTO)
+    pull = decode.pull(prompt.put(written=9, name="room", tokens=PROMPT), into=INTO)
     arrives(decode, 8)
     prompt.revoke("req", now=True)
     prompt.revoke("req")
     assert decode.sound(pull).loaded_tokens == 8
-    assert "the offer is revoked" in decode.load(room(prompt)).message
-    prompt.put(name="room")
-    assert decode.load(room(prompt)).ok
+    assert "the offer is revoked" in decode.load(room(prompt), tokens=PROMPT).message
+    prompt.put(name="room", tokens=PROMPT)
+    assert decode.load(room(prompt), tokens=PROMPT).ok
 
 
 @pytest.mark.parametrize(
     ("num_tokens", "terms"),
-    [(TOKENS, {}), (TOKENS, {"tokens": PROMPT[::-1]}), (TOKENS - 1, {"tokens": PROMPT})],
+    [
+        (TOKENS, {"tokens": []}),
+        (TOKENS, {"tokens": PROMPT[::-1]}),
+        (TOKENS - 1, {"tokens": PROMPT}),
+    ],
 )
 def test_a_guessed_name_opens_nothing_and_spends_nothing(prompt, decode, num_tokens, terms):
     prompt.put(name="room", tokens=PROMPT)
@@ -81,6 +85,24 @@ def test_a_guessed_name_opens_nothing_and_spends_nothing(prompt, decode, num_tok
     assert (result.status, result.nbytes) == (Status.KV_CACHE_NOT_EXIST, 0)
     assert decode.stats()["refused_tickets"] == {"other_tokens": 1}
     assert decode.load(room(prompt), tokens=PROMPT).ok
+
+
+@pytest.mark.parametrize("terms", [{}, {"context": b"a tenant"}])
+def test_a_name_is_refused_without_tokens_on_either_side(prompt, decode, terms):
+    with pytest.raises(InvalidArgumentError, match="an offer with name= needs tokens="):
+        prompt.put(name="room", **terms)
+    with pytest.raises(InvalidArgumentError, match="a pull by an OfferName needs tokens="):
+        decode.pull(room(prompt), into=INTO, **terms)
+    with pytest.raises(InvalidArgumentError, match="discarding an OfferName needs tokens="):
+        decode.discard(room(prompt), **terms)
+    assert prompt.stats()["offers_open"] == 0 and not any(decode._busy)
+
+
+def test_an_invitations_id_is_no_name_by_which_to_get_an_offer_without_tokens(prompt, decode):
+    invitation = decode.invite()
+    prompt.put(invitation=invitation)
+    result = decode.load(room(prompt, invitation["id"]), tokens=PROMPT)
+    assert (result.status, result.nbytes) == (Status.KV_CACHE_NOT_EXIST, 0)
 
 
 @pytest.mark.parametrize("early", [False, True])
@@ -96,7 +118,7 @@ def test_a_name_may_be_discarded_before_or_after_the_offer_is_made(keep, prompt,
 
 
 def test_a_guessed_name_discards_nothing(prompt, decode):
-    decode.discard(room(prompt))
+    decode.discard(room(prompt), tokens=[])
     decode.discard(room(prompt), tokens=PROMPT[::-1])
     decode.discard(room(prompt, num_tokens=TOKENS - 1), tokens=PROMPT)
     decode.discard(OfferName("no address", "room", TOKENS), tokens=PROMPT)
@@ -109,8 +131,8 @@ def test_a_guessed_name_discards_nothing(prompt, decode):
 def test_the_time_before_the_first_chunk_counts_as_prefill(keep):
     policy = {"call_timeout": 10}  # so that a question that waits is not given up meanwhile
     prompt, decode = keep(Prompt(policy=policy)), keep(Decode(policy=policy))
-    prompt.offer("req", [], TOKENS, written=0, name="room")
-    pull = decode.pull(room(prompt), into=INTO)
+    prompt.offer("req", [], TOKENS, written=0, name="room", tokens=PROMPT)
+    pull = decode.pull(room(prompt), into=INTO, tokens=PROMPT)
     eventually(lambda: prompt.claimed("req"))
     assert keep(Decode()).load(prompt.put("other", ELSEWHERE), "other").ok  # which takes a while
     write(prompt, TOKENS)
@@ -118,14 +140,14 @@ def test_the_time_before_the_first_chunk_counts_as_prefill(keep):
 
 
 def test_a_name_serves_one_offer_at_a_time(prompt):
-    prompt.put(name="room")
+    prompt.put(name="room", tokens=PROMPT)
     with pytest.raises(InvalidArgumentError, match="'req' is on offer under that name"):
-        prompt.offer("other", ELSEWHERE, TOKENS, name="room")
+        prompt.offer("other", ELSEWHERE, TOKENS, name="room", tokens=PROMPT)
 
 
 def test_a_reader_that_has_every_token_still_gets_the_attachment(prompt, decode):
-    prompt.offer("req", [], TOKENS, written=0, name="room")
-    pull = decode.pull(room(prompt), into=INTO, skip_tokens=TOKENS)
+    prompt.offer("req", [], TOKENS, written=0, name="room", tokens=PROMPT)
+    pull = decode.pull(room(prompt), into=INTO, skip_tokens=TOKENS, tokens=PROMPT)
     eventually(lambda: prompt.claimed("req"))
     write(prompt, TOKENS, attachment=b"more")
     assert (pull.result().attachment, pull.result().nbytes) == (b"more", 0)
@@ -135,18 +157,20 @@ def test_waits_are_bounded_in_time_and_number(keep, monkeypatch):
     monkeypatch.setattr(limits, "AWAITED_NAMES", 1)
     policy = IMPATIENT | {"name_timeout": 1.5}
     prompt, decode = keep(Prompt(policy=policy)), keep(Decode(policy=policy))
-    result = decode.load(room(prompt))
+    result = decode.load(room(prompt), tokens=PROMPT)
     assert result.status is Status.WAIT_PROC_TIMEOUT and "has not been made" in result.message
     asked_for(prompt, 0)
-    prompt.put(name="room")
+    prompt.put(name="room", tokens=PROMPT)
     prompt.revoke("req", now=True)
     asked_for(prompt, 0)
     monkeypatch.setattr(limits, "AWAITED_NAMES", 0)
-    assert "readers wait for names" in decode.load(room(prompt, "another")).message
+    assert "readers wait for names" in decode.load(room(prompt, "another"), tokens=PROMPT).message
 
 
 def test_a_wait_ends_with_its_pull_or_its_prompt_side(prompt, decode):
-    cancelled, orphan = (decode.pull(room(prompt), into=each) for each in (INTO, ELSEWHERE))
+    cancelled, orphan = (
+        decode.pull(room(prompt), into=each, tokens=PROMPT) for each in (INTO, ELSEWHERE)
+    )
     asked_for(prompt, 2)
     cancelled.cancel()
     assert cancelled.result().status is Status.REQUEST_ALREADY_COMPLETED
@@ -168,17 +192,17 @@ def test_a_wait_ends_with_its_pull_or_its_prompt_side(prompt, decode):
 )
 def test_a_malformed_name_is_a_result_and_no_exception(prompt, decode, name):
     address = prompt.address if name.address == "{}" else name.address
-    result = decode.load(OfferName(address, name.name, name.num_tokens))
+    result = decode.load(OfferName(address, name.name, name.num_tokens), tokens=PROMPT)
     assert result.status is Status.PARAM_INVALID and not decode.links
 
 
 def test_only_an_allowed_address_is_dialled(keep, prompt):
     port = int(prompt.address.partition(":")[2])
-    prompt.put(name="room")
+    prompt.put(name="room", tokens=PROMPT)
     refused = keep(Decode(allow_dial=f"127.0.0.0/8:{port - 1}"))
-    assert "allow_dial" in refused.load(room(prompt)).message and not refused.links
+    assert "allow_dial" in refused.load(room(prompt), tokens=PROMPT).message and not refused.links
     allowed = keep(Decode(allow_dial=[f"localhost:{port}"]))
-    assert allowed.load(OfferName(f"localhost:{port}", "room", TOKENS)).ok
+    assert allowed.load(OfferName(f"localhost:{port}", "room", TOKENS), tokens=PROMPT).ok
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import pdkv
 from pdkv.sim import instances
 from tests import ROOT
 from tests.agents.test_life import footprint, returns_to
-from tests.engines import Event, eventually, make_cache
-from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS
+from tests.engines import Event, eventually, make_cache, prefill
+from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, Decode
 
 pytestmark = pytest.mark.timeout(180)
 PACKAGE = Path(pdkv.__file__).parent
@@ -291,3 +291,45 @@ def test_real_signals_in_a_real_process():
             assert child.wait(PATIENCE) == 0
         finally:
             child.kill()
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_reader_that_waits_for_an_interrupted_offer_gets_only_the_next_one(keep, twice):
+    prompt, decode = keep(pdkv.PromptAgent(cache := make_cache())), keep(Decode())
+    tokens, caught = list(range(TOKENS)), 0
+
+    def let_the_reader_claim_and_interrupt():
+        nonlocal caught
+        prompt.stats()  # the desk catches up
+        if "req" in prompt._desk._by_request:
+            eventually(lambda: prompt.claimed("req"))
+            caught += 1
+            if twice:
+                interrupt_the_next_question()
+        raise KeyboardInterrupt
+
+    def interrupt_the_next_question():
+        def ask(_):
+            del prompt._loop.ask
+            raise KeyboardInterrupt
+
+        prompt._loop.ask = ask
+
+    for number, landing in enumerate(everywhere(let_the_reader_claim_and_interrupt, "line")):
+        terms = {"name": f"room {number}", "tokens": tokens}
+        name = pdkv.OfferName(prompt.address, terms["name"], TOKENS)
+        decode.wipe()
+        pull = decode.pull(name, into=INTO, tokens=tokens, after=(may_write := Event()))
+        prefill(cache, "req", BLOCKS, TOKENS)
+        if landing(prompt.offer, "req", BLOCKS, TOKENS, **terms):
+            may_write.set()
+        else:
+            prefill(cache, "the next request", BLOCKS, TOKENS)
+            may_write.set()
+            assert prompt.stats()["offers_open"] == 0 and prompt.released() == []
+            prefill(cache, "req", ELSEWHERE, TOKENS)
+            prompt.offer("req", ELSEWHERE, TOKENS, **terms)
+        assert decode.sound(pull).ok
+        assert [each.reason for each in prompt.released(PATIENCE)] == ["pulled"]
+    assert caught
+    prompt.check_health()

@@ -1,7 +1,8 @@
 """Makes CPU tensors pass for NPU tensors, so that the NPU-only lines run. No NPU is used.
 
 It keeps the habits of torch_npu that can hurt pdkv.
-- A thread that has set no device is on NPU 0, and destroying an event there opens that device.
+- A thread that has set no device is on NPU 0, and destroying an event or asking for a stream there
+  opens that device.
 - An operator runs only when its stream is waited for, and reads its inputs only then.
 - An ordinary stream launches through the engine's task queue, and so waits until that is empty.
 - A launch that fails raises once. After that, every operator is dropped in silence.
@@ -109,12 +110,29 @@ class _Launching(Interception):
         return options.get("out", args[0])
 
 
+class EngineStream:
+    """One of the engine's own. What is queued on it runs only when a test says so."""
+
+    def __init__(self):
+        self.queued = []
+        self.ran = 0
+
+    def run(self):
+        for work in self.queued[self.ran :]:
+            work()
+            self.ran += 1
+
+
 class Event:
     def __init__(self, npu):
         self._npu = npu
+        self._stream, self._after = EngineStream(), 0
+
+    def record(self, stream):
+        self._stream, self._after = stream, len(stream.queued)
 
     def query(self):
-        return True
+        return self._stream.ran >= self._after
 
     def __del__(self):
         self._npu.destroyed.append((threading.current_thread().name, self._npu.open_current()))
@@ -130,6 +148,7 @@ class Npu:
         self.opened = set()  # devices
         self.destroyed = []  # for each event, the name of the thread and its device
         self.streams = []
+        self.default_stream = EngineStream()
         self.uploads = set()
         self.on_launch = lambda name, arguments: None  # for the streams that are yet to be made
         self.task_queue_empty = threading.Event()
@@ -153,6 +172,11 @@ class Npu:
     def synchronize(self, device):
         self.task_queue_empty.wait()
         self.calls.append("synchronize")
+
+    def current_stream(self, device):
+        assert str(device) == DEVICE
+        self.open_current()
+        return getattr(self.current, "stream", self.default_stream)
 
     def Event(self):
         return Event(self)

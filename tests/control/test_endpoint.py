@@ -44,7 +44,7 @@ def test_more_frames_than_one_turn_reads_all_arrive(ends):
         client.send(address, number, Hello())
         client.flush()
     numbers = []
-    receiver = SimpleNamespace(on_request=lambda _, number, __: numbers.append(number))
+    receiver = SimpleNamespace(on_request=lambda *request: numbers.append(request[2]))
     take_turns(server, receiver, lambda: len(numbers) == 900)
     assert numbers == list(range(900))
 

@@ -87,11 +87,11 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     layout, staging = cache._layout, np.zeros(32768, np.int8)
     pump = _native.SteppedRankPump(host_copier(cache, staging), 1, (32768, 64))
     node.keep_desk(1.0, released.append)
-    node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64), pump)
+    node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64), pump, None)
     terms = Terms("r", [[1]], 3, 3, readers=2, name="a")
     node.desk.add(draft(node.desk, {}, terms, PromptDigest(None, None)))
     for number, (_, request) in enumerate(batch):
-        node.on_request(b"route", number, request)
+        node.on_request(b"route", "127.0.0.1", number, request)
     answered = []
     while runtime.outputs or runtime.next_due() < AN_HOUR:
         runtime.now = runtime.now if runtime.outputs else runtime.next_due()

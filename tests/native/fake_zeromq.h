@@ -84,6 +84,7 @@ int zmq_msg_close(void* message) {
 
 void* zmq_msg_data(void* message) { return part_in(message)->bytes.data(); }
 int zmq_msg_more(void* message) { return part_in(message)->more; }
+const char* zmq_msg_gets(const void*, const char*) { return "127.0.0.1"; }
 int zmq_setsockopt(void*, int, const void*, size_t) { return 0; }
 int zmq_connect(void*, const char*) { return 0; }
 int zmq_disconnect(void*, const char*) { return 0; }

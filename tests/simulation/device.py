@@ -41,6 +41,18 @@ class Link:
     strays: list = field(default_factory=list)  # writes of calls that have returned
 
 
+class Gate:
+    """Each process is a host of its own."""
+
+    def __init__(self, world):
+        self.hosts, self._world = [], world
+
+    def admit(self, hosts):
+        if self._world.chance(0.02):
+            raise MemoryError("attaching a socket filter")
+        self.hosts = hosts
+
+
 class Device:
     """`memory[layer, block, token, head]` is one number. `owners` says who may write to a block."""
 
@@ -56,6 +68,7 @@ class Device:
         self.path, self.engine = path, self.world.engine
         self.owners = {}
         self.hung = False
+        self.link_seconds = 0.0  # that each link takes, if that is not left to chance
         self.broken = False  # a copy has failed for another cause than a lack of memory
         self._drops_copies = False
         self.verify, self.lies, self.skewed_reads = "off", 0, 0
@@ -67,6 +80,7 @@ class Device:
         self.cluster = self.world.random.getrandbits(62)
         self.links = {}  # cluster -> its Link
         self.inbound = set()
+        self.gate = Gate(self.world)
         self.process.pump = None
         self._calls = Counter()
         self._linking, self._linking_until = set(), 0.0
@@ -165,6 +179,9 @@ class Device:
                 return Outcome(Status.ALREADY_LINK, "a record exists")
             if not peer.process.alive or peer.cluster != cluster:
                 return Outcome(Status.LINK_FAILED, "refused")
+            if self.process.address not in peer.gate.hosts:
+                require(not self.world.calm, "the gate admits a reader that links")
+                return Outcome(Status.TIMEOUT, "its data port does not answer")
             outcome = self._fault("link", 0.1)
             if outcome.ok or self.world.chance(0.5):  # a failed link can leave both records
                 skewed = self.world.chance(0.05)
@@ -180,6 +197,7 @@ class Device:
         frozen = max(peer.process.paused_until for peer in peers) - self.world.now
         # Links are made one at a time, and each may be slow.
         each = 2 * self.process.runtime.policy.call_timeout if self.world.chance(0.05) else 0.002
+        each = self.link_seconds or each
         self._linking_until = max(self._linking_until, self.world.now) + each * len(peers)
         self._later(
             max(frozen, self._linking_until - self.world.now) + 3 * self.world.chance(0.01), end
@@ -206,6 +224,9 @@ class Device:
             peer = link.peer.process
             frozen = peer.alive and peer.paused_since + 2 < self.world.now < peer.paused_until
             lagging = self.process.paused_until > peer.paused_since
+            if self.world.calm and peer.alive:
+                admitted = self.process.address in link.peer.gate.hosts
+                require(admitted, "no hang", "an unlink that is not admitted stalls them all")
             require(
                 lagging or not frozen, "no hang", "an unlink from a frozen peer stalls them all"
             )

@@ -42,7 +42,8 @@ class Engine:
         return Device(process, layers, self.block_size, shard, self.staging_bytes, path)
 
     def start_rank(self, process):
-        process.node.start_rank(process.device.rank_info(), process.device.rank_pump())
+        device = process.device
+        process.node.start_rank(device.rank_info(), device.rank_pump(), device.gate)
 
     def nap(self, process, start_again):
         """Sleep, lose the cache's contents, and wake."""
@@ -169,6 +170,10 @@ class PromptEngine(Engine):
     def _revoke(self, node, request):
         node.desk.revoke(str(request))
 
+    def overwrite(self, request):
+        for rank in self.ranks:
+            rank.device.memory[:, caches.blocks_in(self.offers[request])] = GARBAGE
+
     def _released(self, released):
         """The blocks are reused at once."""
         blocks = caches.blocks_in(self.offers.pop(released.request_id, []))
@@ -185,6 +190,7 @@ class PromptEngine(Engine):
         for process in self.ranks:
             require(not process.device.broken, "a failed copy ends its agent", process.address)
             require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a range")
+            require(not process.device.gate.hosts, "no leak", "a data port admits a host")
             for cluster in process.device.inbound:
                 reader = self.world.devices[cluster]
                 linked = reader.cluster == cluster and process.device.cluster in reader.links

@@ -9,6 +9,7 @@ import pdkv
 from pdkv.core.node import State
 from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
+from tests.simulation.gates import check_gates
 from tests.simulation.mismatches import check_mismatches
 from tests.simulation.pools import LINGER, check_holds
 from tests.simulation.prefills import check_invitations, grow
@@ -31,6 +32,7 @@ class Fleet:
         world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
         world.engine = ("hixl", "hixl_cs")[seed // 4 % 2] if world.hixl else "default"
         world.hybrid, self._grows = seed % 100 in HYBRID, seed % 100 in GROWING
+        world.calm = False  # until all that the storm began is over
         world.crowded = seed % 100 in CROWDED
         world.on_read = self._crash_now_and_then if seed % 100 in DYING else lambda _: None
         choose = world.random.choice
@@ -154,6 +156,7 @@ class Fleet:
         world.run(max(0.0, max(p.paused_until for _, p in self._members()) - world.now) + 40)
         for engine in self.prompts + self.decodes:
             engine.check_idle()
+        world.calm = True
         for device in world.devices.values():
             for link in device.links.values():
                 link.skew = ""  # one that the storm never read through
@@ -172,6 +175,7 @@ class Fleet:
         check_invitations(self, healthy[0], self._requests)
         check_drains(self, healthy[0], self._requests)
         check_mismatches(self, healthy[0], self._requests)
+        check_gates(self, healthy[0])
 
     def _request(self, prompt, decode, on_result):
         request = next(self._requests)

@@ -33,12 +33,26 @@ class Prefill:
         seconds = self.world.random.random() * self.world.random.choice((0.002, 0.02))
         self.world.after(seconds, self.process.step, action, *arguments)
 
+    def _interrupt(self, offer):
+        """As if `offer()` had raised: the blocks are reused before the desk has heard of it."""
+        self.world.seen["interrupted"] += 1
+        offer.withdrawn = True
+        self.engine.overwrite(str(self.request))
+        self._later(self._withdraw, offer)
+
+    def _withdraw(self, offer):
+        self.process.node.desk.withdraw(offer)
+        require(offer.ended.done, "no leak", "a withdrawn offer stays")
+        self._start()
+
     def _chunk(self, offer, tables, start):
         """After the last chunk too it may be preempted, which is when a window or state is read."""
         engine, world, desk = self.engine, self.world, self.process.node.desk
-        if offer.ended.done:
+        if offer.ended.done or offer.withdrawn:
             return
-        if world.chance(0.15):
+        if self.terms and world.chance(0.05):
+            self._interrupt(offer)
+        elif world.chance(0.15):
             world.seen["preempted"] += 1
             desk.revoke(str(self.request), now=True)
             require(str(self.request) not in engine.offers, "no leak", "a revoke that waits")
@@ -54,7 +68,7 @@ class Prefill:
 
             def write():
                 event.passed = True
-                if self.process.alive:
+                if self.process.alive and not offer.withdrawn:
                     engine.write(self.request, tables, self.num_tokens, start, stop)
 
             ready = event if engine.single and world.random.random() < 0.5 else None

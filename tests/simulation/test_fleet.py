@@ -23,6 +23,7 @@ from pdkv.core.links.queue import LinkQueue
 from pdkv.core.node import Node
 from pdkv.core.planning.steps import Steps
 from pdkv.core.planning.waves import Planner
+from pdkv.core.prompt.admissions import Admissions
 from pdkv.core.prompt.desk import Desk
 from pdkv.core.prompt.rank import Rank
 from tests import ROOT
@@ -66,7 +67,7 @@ def test_engines_that_verify_keep_them_over_a_library_that_lies():
 @pytest.mark.parametrize("seeds", [GROWING[:5], HYBRID[:5]], ids=["one group", "hybrid"])
 def test_offers_that_grow_keep_them_through_preemption(seeds):
     seen = sum((simulate(seed).seen for seed in seeds), Counter())
-    kinds = "preempted", "ticket", "name", "invitation", ("ended", "SUCCESS")
+    kinds = "preempted", "interrupted", "ticket", "name", "invitation", ("ended", "SUCCESS")
     assert [kind for kind in kinds if not seen[kind]] == []
 
 
@@ -152,6 +153,18 @@ BUGS = {
     "a silent reader is never reaped": (
         Rank._unlink_when_gone, "linked.silence", "1e5", "no leak",
     ),
+    "a data port stays open to a host that has once linked": (
+        Admissions.admit, "self._expire(host)", "None", "a data port admits a host",
+    ),
+    "a gate that could not be closed is left open": (
+        Admissions._expire, "self.admit(host)", "pass", "a data port admits a host",
+    ),
+    "a reader whose link is slow is not admitted for long enough": (
+        Link.keep_admitted, "runtime.requests.send(", "(", "admits a reader that links",
+    ),
+    "the hixl backend is asked to unlink with no knock": (
+        Link._peer_can_be_unlinked, "Knock()", "self.heartbeat", "an unlink that is not admitted",
+    ),
     "a drain is obeyed however late it comes": (
         DrainSwitch.serve, "request.position == self._position", "request.position", "a late drain",
     ),
@@ -223,6 +236,12 @@ GROWING_BUGS = {
     ),
     "a read counts though its blocks were taken back": (
         Transfer._confirm, "if not lease.written:", "if False:", "no wrong byte",
+    ),
+    "an interrupted offer is left to those who are reading it": (
+        Desk.withdraw, "now=True", "now=False", "no wrong byte|a withdrawn offer stays",
+    ),
+    "an interrupted offer is confirmed until the desk hears of it": (
+        Desk.serve, "if offer and offer.withdrawn:", "if False:", "no wrong byte",
     ),
     "whoever guesses a name gets the KV": (
         Lease.find, " or not prompt.matches(found, must_know=True)", "", "no wrong byte",

@@ -147,7 +147,8 @@ class Process:
             if peer.alive:
                 self._dialled[output.address] = peer
                 peer._callers[self] = None
-                world.carry(self, peer, peer.node.on_request, self, output.number, output.request)
+                request = self, self.address, output.number, output.request
+                world.carry(self, peer, peer.node.on_request, *request)
             elif not world.chance(0.2):  # or its host is gone too, and nothing comes back
                 self._unreachable(output.address)
         elif isinstance(output, Answer):

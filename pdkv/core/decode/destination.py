@@ -76,7 +76,7 @@ class Destination:
                     break
                 if not asking.value.outcome.ok:
                     runtime.note("error", f"reclaim failed: {asking.value.outcome.message}")
-            self._taking = runtime.spawn(self._take(short))
+            self._taking = runtime.spawn(self._take(short, stopped))
             taken = await self._taking
             if stopped.done:
                 break
@@ -94,10 +94,16 @@ class Destination:
                 await runtime.wait(stopped, seconds=_POLL)
         turns.give()
 
-    async def _take(self, count: int) -> int:
-        taken = (await self._runtime.jobs.start(TakeBlocks(self._pool, count, False))).value or []
+    async def _take(self, count: int, stopped: Signal[Any]) -> int:
+        runtime = self._runtime
+        taken = (await runtime.jobs.start(TakeBlocks(self._pool, count, False))).value or []
         self.blocks += taken
-        self.room = len(self.blocks)
+        for event in list(self._pool._last_freed.values()) if taken else ():
+            if not (outcome := await runtime.events.wait_for(event, stopped)).ok:
+                self._dry, self.goal = outcome, self.room
+                return count
+        if not stopped.done:
+            self.room = len(self.blocks)
         return len(taken)
 
     def zero(self, rows: list[Selection]) -> None:

@@ -35,6 +35,7 @@ class Transfer:
     _check: Check  # of the attempt that is moving
     _queued = False  # for its links
     _distrust: Outcome | None = None
+    _after: Signal[Outcome] | None = None  # the wait for the caller's event
     _alarm: Timer
 
     def __init__(self, puller: "Puller", order: Order, number: int) -> None:
@@ -85,6 +86,8 @@ class Transfer:
             breaker = puller.peers.breakers.refusal(order.ticket.address, order.ticket.incarnation)
             if refusal := order.refusal or breaker:
                 self.stop(refusal)
+            if order.after is not None and self._progress.confirmed < self._into.goal:
+                self._after = runtime.spawn(runtime.events.wait_for(order.after, self._stopped))
             self._give_up_on(
                 await self._attempts.repeat(self._advance, self._stopped, self._mover.shrink)
             )
@@ -213,9 +216,9 @@ class Transfer:
     async def _waves(self, route: Route, end: int) -> Outcome:
         """Move the steps before `end` that have room. With a pool, more blocks may come free."""
         puller, into, mover = self._puller, self._into, self._mover
-        if self.order.after is not None:
+        if self._after:
             self._phases.enter("device")
-            outcome = await self._runtime.events.wait_for(self.order.after, self._stopped)
+            outcome = await self._after
             if not outcome.ok or self._stopped.done:
                 return outcome
         planner = Planner(

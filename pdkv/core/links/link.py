@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from pdkv.control.messages import Detach, Heartbeat, RankInfo, outcome_of
+from pdkv.control.messages import ADMISSION_SECONDS, Detach, Heartbeat, Knock, RankInfo, outcome_of
 from pdkv.core.links.proofs import Proofs
 from pdkv.core.links.pumping import Pumping
 from pdkv.core.links.queue import LinkQueue
@@ -77,6 +77,15 @@ class Link:
             self.queue.close()
             self._runtime.spawn(self._tear_down())
 
+    async def keep_admitted(self, call: Signal[Outcome]) -> None:
+        """The rank has just admitted us to its data port, and must until this call has dialled."""
+        runtime = self._runtime
+        while True:
+            await runtime.wait(call, runtime.dead, seconds=ADMISSION_SECONDS / 3)
+            if call.done or runtime.dead.done:
+                return
+            runtime.requests.send(self.rank.address, Knock())
+
     async def _tear_down(self) -> None:
         rank = self.rank
         # An unlink under a running call would stall every other link.
@@ -86,6 +95,8 @@ class Link:
         if self._hixl and not await self._peer_can_be_unlinked():
             self._aborted.set(outcome := _SILENT_PEER)
         else:
+            if self._hixl:
+                self._runtime.spawn(self.keep_admitted(self.closed))
             outcome = await self._unlink(rank.cluster, rank.address, self._aborted)
         self.closed.set(outcome)
         if not self.unsettled:
@@ -99,10 +110,11 @@ class Link:
     async def _peer_can_be_unlinked(self) -> bool:
         """Wait until the peer answers or refuses. False if this agent ends first.
 
-        On the hixl backend even a forced unlink waits for the peer, and stalls every other link.
+        On the hixl backend even a forced unlink dials the peer's data port and waits for it, which
+        stalls every other link.
         """
         runtime, address = self._runtime, self.rank.address
-        while outcome_of(await runtime.requests.send(address, self.heartbeat)).status in SILENT:
+        while outcome_of(await runtime.requests.send(address, Knock())).status in SILENT:
             if not self.postponed.done:
                 self.postponed.set(None)
                 runtime.note("warning", f"{address} is silent; its unlink must wait")

@@ -182,6 +182,7 @@ class Links:
         lost.then(lambda cause: self._lose(link, cause) if cause and link.up else None)
         seconds = queued * policy._link_seconds
         link.linking = call = self._linker.submit((link.rank, seconds), batch)
+        runtime.spawn(link.keep_admitted(call))
         # The library's own timeout comes first, unless a frozen peer holds the call.
         await runtime.wait(call, lost, seconds=seconds + policy.call_timeout)
         if lost.done:

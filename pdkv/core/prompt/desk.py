@@ -150,6 +150,14 @@ class Desk:
             offer.state, offer.expiry = REVOKED, max(offer.readers.claims.values(), default=0.0)
             self._release_if_finished(offer)
 
+    def withdraw(self, offer: Offer) -> None:
+        """Its caller takes it for never made, and may be writing to its blocks already.
+
+        So nothing more of it is confirmed. Readers who came by its name wait for a new offer.
+        """
+        if self._by_request.get(offer.terms.request_id) is offer:
+            self.revoke(offer.terms.request_id, now=True)
+
     def _vacate(self, offer: Offer) -> None:
         runtime = self.runtime
         offer.state, offer.frontier = VACANT, 0  # before the caller hears, and offers it again
@@ -163,6 +171,9 @@ class Desk:
 
     def serve(self, request: DeskRequest) -> Reply | Signal[Reply]:
         offer, self._served_at = self._offers.get(request.offer), self.runtime.now
+        if offer and offer.withdrawn:  # this request has overtaken the caller's word
+            self.withdraw(offer)
+            offer = self._offers.get(request.offer)
         if offer is None or request.incarnation != self.incarnation:
             return self._too_late(request)
         if isinstance(request, Claim):

@@ -7,6 +7,7 @@ from pdkv.control import messages
 from pdkv.control.messages import DONE, Attach, Detach, RankInfo, RankRequest, Reply, refuse
 from pdkv.core import limits
 from pdkv.core.links.owner import Links
+from pdkv.core.prompt.admissions import Admissions, Gate
 from pdkv.core.runtime.digests import Digests
 from pdkv.core.runtime.kernel import Signal
 from pdkv.core.runtime.runtime import Runtime
@@ -21,6 +22,7 @@ _POLL = 0.001  # for the last gather of a rank that retires
 
 @dataclass
 class _LinkedReader:
+    host: str
     generation: int
     silence: float
     attached: float
@@ -31,13 +33,19 @@ class _LinkedReader:
 
 class Rank:
     def __init__(
-        self, runtime: Runtime, info: RankInfo, links: Links, pump: "_native.RankHalf"
+        self,
+        runtime: Runtime,
+        info: RankInfo,
+        links: Links,
+        pump: "_native.RankHalf",
+        gate: Gate | None,
     ) -> None:
         self.info, self.pump = info, pump
         self.served_at = 0.0  # when it last heard of a pull
         self._runtime = runtime
         self._digests = Digests(runtime, info.layout)
         self._links = links
+        self._admissions = Admissions(runtime, gate)
         self._readers: dict[int, _LinkedReader] = {}
         self._retired = self._finished = False
         runtime.spawn(self._watch_gathers())
@@ -53,7 +61,10 @@ class Rank:
                 self._runtime.die_stuck("a gather")
                 self._finished = True
 
-    def serve(self, request: RankRequest) -> Reply | Signal[Reply]:
+    def serve(self, request: RankRequest, host: str) -> Reply | Signal[Reply]:
+        """`host` is where the request has come from."""
+        if isinstance(request, messages.Knock):
+            return self._admissions.admit(host)
         if request.cluster != self.info.cluster or self._retired:
             if isinstance(request, Detach):
                 return DONE
@@ -67,12 +78,15 @@ class Rank:
             linked.heard = self._runtime.now
             return DONE
         if isinstance(request, Attach):
-            return self._runtime.spawn(self._attach(request))
+            admitted = self._admissions.admit(host)
+            return (
+                self._runtime.spawn(self._attach(request, host)) if admitted is DONE else admitted
+            )
         if isinstance(request, Detach):
-            return self._runtime.spawn(self._detach(request))
+            return self._runtime.spawn(self._detach(request, host))
         return self._runtime.spawn(self._digests.serve(request))
 
-    async def _attach(self, request: Attach) -> Reply:
+    async def _attach(self, request: Attach, host: str) -> Reply:
         runtime = self._runtime
         # An unlink that is still running here would take the new link with it.
         while (linked := self._readers.get(request.reader)) and linked.leaving.done:
@@ -84,8 +98,15 @@ class Rank:
             cause = f"the rank is closing, or has {limits.PEERS} readers, which is its limit"
             return refuse(Status.LINK_FAILED, cause)
         else:
-            terms = request.generation, request.silence, runtime.now, runtime.now
-            linked = _LinkedReader(*terms, Signal(runtime), Signal(runtime))
+            linked = _LinkedReader(
+                host,
+                request.generation,
+                request.silence,
+                attached=runtime.now,
+                heard=runtime.now,
+                leaving=Signal(runtime),
+                left=Signal(runtime),
+            )
             self._readers[request.reader] = linked
             runtime.spawn(self._unlink_when_gone(request.reader, linked))
         # The library does not tell this side when a link is made, so recent readers all count.
@@ -93,10 +114,11 @@ class Rank:
         others = (each for each in self._readers.values() if each is not linked)
         return messages.Attached(sum(each.attached > since for each in others))
 
-    async def _detach(self, request: Detach) -> Reply:
+    async def _detach(self, request: Detach, host: str) -> Reply:
         linked = self._readers.get(request.reader)
         if linked is None:  # reaped, perhaps before a stuck link call made its half here
-            await self._attach(Attach(request.cluster, request.reader, request.generation, 1.0))
+            attach = Attach(request.cluster, request.reader, request.generation, 1.0)
+            await self._attach(attach, host)
             linked = self._readers.get(request.reader)
         if linked is None or linked.generation > request.generation:
             return DONE
@@ -124,6 +146,10 @@ class Rank:
         self.pump.retire()
         for linked in self._readers.values():
             linked.leaving.set(None)
+            if self.info.engine == "hixl":
+                # That backend dials to unlink, and waits long for a port that does not answer. The
+                # reader will unlink once our control port has closed, when it can no longer knock.
+                self._admissions.admit(linked.host, linked.silence)
         await self._digests.retire()
         await runtime.all_of(linked.left for linked in self._readers.values())
         while self.pump.running() and not self._finished:
