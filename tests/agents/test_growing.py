@@ -112,12 +112,12 @@ def test_after_a_preemption_the_reader_keeps_exactly_what_was_confirmed(keep, pr
 @pytest.mark.parametrize("name", [None, "room"])
 def test_a_read_that_is_under_way_at_a_preemption_does_not_count(keep, prompt, path, name):
     decode = keep(Decode(path=path))
-    decode.stall(prompt.put(name=name))
+    decode.stall(prompt.put(name=name, tokens=range(TOKENS)))
     prompt.revoke("req", now=True)
     assert prompt.ends() == {"req": "revoked"}
     reuse(prompt)
     if name:
-        prompt.put("req", ELSEWHERE, name=name)
+        prompt.put("req", ELSEWHERE, name=name, tokens=range(TOKENS))
     result = decode.resume()
     assert result.loaded_tokens in ((TOKENS,) if name else (8, 16))
 
@@ -157,11 +157,11 @@ def test_a_prefill_that_never_ends_is_given_up_at_the_longest_hold(keep):
 
 def test_an_offer_is_no_longer_than_a_ticket_can_say(prompt):
     with pytest.raises(InvalidArgumentError, match=r"num_tokens must be .* at most"):
-        prompt.offer("req", [], 2**31, written=0, name="room")
+        prompt.offer("req", [], 2**31, written=0)
 
 
 def test_a_plain_revoke_ends_an_unfinished_offer_at_once(prompt, decode):
-    pull = decode.pull(prompt.put(written=10, name="room"), into=INTO)
+    pull = decode.pull(prompt.put(written=10, name="room", tokens=range(TOKENS)), into=INTO)
     arrives(decode, 8)
     prompt.revoke("req")
     assert prompt.released() == [pdkv.Released("req", BLOCKS, "revoked")]

@@ -94,7 +94,8 @@ def test_a_wrong_secret_shows_when_the_router_carries_no_ticket(keep):
         prompt.put(invitation=decode.invite())
     assert refused(prompt) == {"signature": 1}
 
-    assert not decode.pull(pdkv.OfferName(prompt.address, "room", TOKENS), into=INTO).result().ok
+    name = pdkv.OfferName(prompt.address, "room", TOKENS)
+    assert not decode.pull(name, into=INTO, tokens=range(TOKENS)).result().ok
     assert list(decode.stats()["refused_links"]) == ["signature"]
     assert health(decode) == "peer_incompatible"
 

@@ -27,7 +27,7 @@ def test_an_aligned_device_cache_moves_and_each_copy_waits_for_its_stream(keep, 
     assert decode.pull(prompt.offer("r", [7, 3], 8), into=[0, 1]).result().ok
     assert torch.equal(target.tensors[1][1][:2], source.tensors[1][1][[7, 3]])
     used = [call for call in npu.calls if call.startswith("stream")]
-    assert used == ["stream finished"] * copies
+    assert used == ["stream finished"] * (copies + 2)  # and each side's sample of the new link
 
 
 def test_device_memory_that_is_not_aligned_is_warned_about(npu):

@@ -106,7 +106,7 @@ class Worker:
     def offer(self, _, request, blocks, num_tokens, **terms):
         try:
             ticket = self.agent.offer(
-                str(request), blocks, num_tokens, context=b"%d" % request, **terms
+                str(request), blocks, num_tokens, tokens=[request] * num_tokens, **terms
             )
         except pdkv.AgentUnhealthyError:
             return {"ticket": None}
@@ -141,7 +141,7 @@ class Worker:
             into=self.pool if pooled else own,
             request_id=reader,
             skip_tokens=skip,
-            context=b"%d" % request,
+            tokens=[request] * ticket["num_tokens"],
         )
 
         def report(_):

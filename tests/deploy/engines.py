@@ -30,7 +30,8 @@ class DecodeEngine(_Engine, pdkv.DecodeAgent):
     def run(self, request, ticket):
         """It cannot compute a prompt, so anything but all the right KV fails the request."""
         blocks = self._pool.allocate(_BLOCKS)
-        result = self.pull(ticket, into=blocks).result()
+        tokens = range(TOKENS) if isinstance(ticket, pdkv.OfferName) else None
+        result = self.pull(ticket, into=blocks, tokens=tokens).result()
         right = holds(self._cache, f"{self._model}/{request}", blocks, range(TOKENS))
         self._pool.free(blocks)
         return ("ok" if right else "wrong KV") if result.ok else result.message

@@ -101,21 +101,35 @@ class Attention:
 
     def cells(self, place, tensors, table, start, stop, length):
         """(bytes of a tensor, an index, what belongs there) for some tokens of a prompt."""
-        side, size = place.side, self.block_size // self.tokens_per_row
         if self.window:
             start = max(start, stop - (self.window - 1))
-        rows = local = torch.arange(start // self.tokens_per_row, stop // self.tokens_per_row)
+        rows = torch.arange(start // self.tokens_per_row, -(-stop // self.tokens_per_row))
+        rows, index = self._locate(place, table, rows)
+        for number, by_row in enumerate(self._by_row(tensors)):
+            whole = drawn((self.name, number), length, self.heads, *by_row.shape[3:])
+            yield by_row, index, whole[rows, place.share(self.heads)]
+
+    def after(self, place, tensors, table, stop):
+        """Each tensor's rows after `stop` tokens, in the block that has the last of them."""
+        end = stop + -stop % (self.block_size * place.side.dcp)
+        rows = torch.arange(-(-stop // self.tokens_per_row), end // self.tokens_per_row)
+        _, index = self._locate(place, table, rows)
+        return [by_row[index] for by_row in self._by_row(tensors)]
+
+    def _by_row(self, tensors):
+        for part, tensor in zip(self.parts, tensors, strict=True):
+            yield tensor.view(BYTE).permute(*np.argsort(part.axes))
+
+    def _locate(self, place, table, rows):
+        """Those of the rows that this rank holds, and where."""
+        side, size, local = place.side, self.block_size // self.tokens_per_row, rows
         if side.dcp > 1 and not self.indexer:
             rows = rows[rows // size % side.dcp == place.dcp]
             local = rows // (size * side.dcp) * size + rows % size
         entries, entry = self.entries(side), local // self._rows()
         blocks = torch.tensor(table, dtype=torch.long)[entry // entries]
         assert blocks.all(), f"{self.name} needs a block that vLLM has not allocated"
-        index = blocks * entries + entry % entries, local % self._rows()
-        for number, (part, tensor) in enumerate(zip(self.parts, tensors, strict=True)):
-            by_row = tensor.view(BYTE).permute(*np.argsort(part.axes))
-            whole = drawn((self.name, number), length, self.heads, *by_row.shape[3:])
-            yield by_row, index, whole[rows, place.share(self.heads)]
+        return rows, (blocks * entries + entry % entries, local % self._rows())
 
 
 @dataclass(frozen=True)
@@ -145,6 +159,9 @@ class State:
         if self.recurrent:
             shapes.append(((self.recurrent[0] // side.tp, *self.recurrent[1:]), torch.float32))
         return shapes
+
+    def after(self, place, tensors, table, stop):
+        return []
 
     def cells(self, place, tensors, table, start, stop, length):
         """The state after `stop` tokens, which differs from that after any other number."""

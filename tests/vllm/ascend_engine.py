@@ -198,6 +198,12 @@ class AscendEngine(modelless.Engine):
             self.checked += expected.numel()
         for device in self.devices:
             for layers, table in zip(self.model.groups, tables, strict=True):
+                for layer in (each for each in layers if each.name in device.tensors):
+                    for rows in layer.after(
+                        device.place, device.tensors[layer.name], table, loaded
+                    ):
+                        assert not rows.any(), f"{layer.name} has a stale tail on {device.place}"
+            for layers, table in zip(self.model.groups, tables, strict=True):
                 for pages in (page for each in layers for page in device.pages.get(each.name, ())):
                     pages[[block for block in table if block]] = UNWRITTEN
             for allocation in device.allocations:

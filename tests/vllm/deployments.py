@@ -62,6 +62,17 @@ def sparse(memory, latents=LATENTS, keys=KEYS):
     return build
 
 
+def packed(side):
+    """As DeepSeek-V4.1 on a 950 has them: eight tokens' keys and scales side by side in a row."""
+    keys = (Part((544,), torch.uint8),)
+    name, size = "model.layers.0.self_attn", side.block_size
+    layers = [
+        Attention(f"{name}.attn", LATENTS[:1], 1, size, latent=True),
+        Attention(f"{name}.indexer.k_cache_folded", keys, 1, size, latent=True, tokens_per_row=8),
+    ]
+    return Model([layers], "pool", layers=1)
+
+
 def compressed(drafts=1):
     """One layer of each kind: a window alone, and beside it rows of 4 or of 128 tokens."""
 
@@ -194,6 +205,7 @@ OTHERS = {
     "Mamba2": Plain(hybrid(2, MAMBA2), Side(tp=4), Side(tp=2)),
     "Mamba2, one group": Plain(hybrid(2, MAMBA2_ONE_GROUP), Side(tp=2), Side(tp=4)),
     "short convolution": Plain(hybrid(2, SHORT_CONVOLUTION), Side(tp=2), Side()),
+    "packed index keys": Plain(packed, Side(), Side()),
     "compressed, unequal blocks": Plain(
         compressed(), Side(drafted=1, block_size=32), Side(drafted=1)
     ),

@@ -27,7 +27,9 @@ def start(keep, deployment, **options):
     models = {side: deployment.model(side) for side in sides.values()}
     span = max(256, *(model.attention[0].block_size * side.dcp for side, model in models.items()))
     windows = any(layer.window for layer in models[deployment.prompt].attention)
-    options |= {"length": span + 46, "num_blocks": 100 if windows else 16, "on_failure": "fail"}
+    options.setdefault("length", span + 46)
+    options.setdefault("num_blocks", 100 if windows else 16)
+    options["on_failure"] = "fail"
     options |= {key: {"dp_size": side.dp, "tp_size": side.tp} for key, side in sides.items()}
     options |= deployment.extra | {"staging_bytes": "32MiB"}
     if deployment.beside_a_pool:
@@ -68,3 +70,14 @@ def move_a_request(keep, deployment, **options):
 def test_every_byte_arrives_and_no_other_block_changes(keep, monkeypatch, name):
     monkeypatch.setenv("PDKV_SIM_COPIER", "torch")  # as on an NPU
     move_a_request(keep, DEPLOYMENTS[name])
+
+
+@pytest.mark.parametrize("length", [2, 100, 515, 700])
+def test_a_compressed_block_with_no_complete_row_keeps_no_other_groups_bytes(keep, length):
+    deployment = DEPLOYMENTS["10 DeepSeek-V4-Flash, A2"]
+    move_a_request(keep, deployment, length=length, num_blocks=200)
+
+
+@pytest.mark.parametrize("length", [697, 698, 700, 704])
+def test_a_packed_row_that_is_incomplete_arrives(keep, length):
+    move_a_request(keep, DEPLOYMENTS["packed index keys"], length=length)
