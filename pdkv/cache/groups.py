@@ -15,9 +15,10 @@ class CacheTensor:
     """Stands in for a tensor that differs from the others of its cache.
 
     `heads` is its own range of its layer's heads, where that is not the shard's. One of its rows
-    stands for `tokens_per_row` tokens. One block id is `kernel_blocks` entries of axis 0. If it is
-    `replicated`, it holds every token though the shard splits them. If it is `optional`, the other
-    side may lack it. `layout` overrides the group's.
+    stands for `tokens_per_row` tokens; if it is `compressed`, a row is written only once it has all
+    of them. One block id is `kernel_blocks` entries of axis 0. If it is `replicated`, it holds
+    every token though the shard splits them. If it is `optional`, the other side may lack it.
+    `layout` overrides the group's.
     """
 
     tensor: Any
@@ -28,12 +29,13 @@ class CacheTensor:
     replicated: bool = False
     optional: bool = False
     layout: str | None = None
+    compressed: bool = False
 
     def __post_init__(self) -> None:
         check_heads(self.heads)
         for name in ("tokens_per_row", "kernel_blocks"):
             object.__setattr__(self, name, parse_count(name, getattr(self, name)))
-        for name in ("replicated", "optional"):
+        for name in ("replicated", "optional", "compressed"):
             object.__setattr__(self, name, parse_flag(name, getattr(self, name)))
         if self.layout is not None:
             object.__setattr__(self, "layout", parse_order(self.layout))

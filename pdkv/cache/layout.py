@@ -122,6 +122,7 @@ class Tiling(Struct, frozen=True):
     row_tokens: _Count  # 0 in a state
     entries: _Size = 1
     split: Split = Split()
+    compressed: bool = False  # a row that is incomplete holds nothing
 
     @property
     def opaque(self) -> bool:

@@ -108,7 +108,10 @@ def _tiling(each: Placed, group: CacheGroup, shard: Shard) -> Tiling:
             )
     tokens = group.block_size // split.size // given.kernel_blocks
     row_tokens = given.tokens_per_row if order in TOKEN_ORDERS else tokens
-    return Tiling(each.group, order, tokens // row_tokens, row_tokens, given.kernel_blocks, split)
+    compressed = given.compressed and order in TOKEN_ORDERS
+    return Tiling(
+        each.group, order, tokens // row_tokens, row_tokens, given.kernel_blocks, split, compressed
+    )
 
 
 def _axes(each: Placed, tiling: Tiling) -> tuple[int, int]:

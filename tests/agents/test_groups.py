@@ -16,7 +16,8 @@ from tests.engines import UNTOUCHED
 
 FULL, WINDOW, STATE = Kind("full"), Kind("window", window=6), Kind("state", heads=6, state=True)
 DRAFT = Kind("draft", heads=3, optional=True)
-COMPRESSED = Kind("compressed", heads=1, tokens_per_row=4)
+COMPRESSED = Kind("compressed", heads=1, tokens_per_row=4, compressed=True)
+PACKED = Kind("packed", heads=1, tokens_per_row=2)
 HYBRID = [FULL, WINDOW, STATE]
 
 
@@ -55,7 +56,7 @@ def engines(draw, kinds):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(data=st.data())
 def test_random_groups_equal_the_reference(faulty, copier, data):
-    others = [WINDOW, Kind("wide", heads=1, window=17), STATE, COMPRESSED, FULL]
+    others = [WINDOW, Kind("wide", heads=1, window=17), STATE, COMPRESSED, PACKED, FULL]
     kinds = data.draw(st.lists(st.sampled_from(others), min_size=1, max_size=3, unique=True))
     kinds += data.draw(st.sampled_from([[], [DRAFT]]))
     source = data.draw(engines(kinds))
@@ -210,6 +211,25 @@ def test_a_last_row_that_is_incomplete_is_moved_and_those_after_it_are_zero(keep
     assert keep(pdkv.DecodeAgent(caches[1], path=path)).pull(ticket, into=blocks).result().ok
     found = target[blocks].reshape(-1, 544)
     assert (found[:reached] == 1).all() and not found[reached:].any()
+
+
+@pytest.mark.parametrize("path", ["direct", "staged"])
+@pytest.mark.parametrize("num_tokens", [3, 99, 129, 514])
+def test_an_incomplete_row_of_a_compressed_cache_is_zero(keep, path, num_tokens):
+    """Its layer shares a table with one that has a row for each token."""
+
+    def side(fill):
+        packed, full = (np.full((8, count, 1, 8), fill, np.uint8) for count in (32, 128))
+        layers = [CacheTensor(packed, tokens_per_row=4, compressed=True), full]
+        return packed, full, KVCache(layers, block_size=128)
+
+    (*_, source), (packed, full, target) = side(1), side(UNTOUCHED)
+    blocks = list(range(-(-num_tokens // 128)))
+    ticket = keep(pdkv.PromptAgent(source)).offer("r", blocks, num_tokens)
+    assert keep(pdkv.DecodeAgent(target, path=path)).pull(ticket, into=blocks).result().ok
+    for tensor, count in ((packed, num_tokens // 4), (full, num_tokens)):
+        found = tensor[blocks].reshape(-1, 8)
+        assert (found[:count] == 1).all() and not found[count:].any()
 
 
 def test_a_stage_needs_nothing_of_a_table_whose_layers_it_lacks(keep):

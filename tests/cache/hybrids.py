@@ -23,6 +23,11 @@ class Kind:
     state: bool = False
     tokens_per_row: int = 1
     optional: bool = False
+    compressed: bool = False
+
+    def held(self, tokens):
+        """Of so many tokens, those that are in a row."""
+        return tokens - tokens % self.tokens_per_row if self.compressed else tokens
 
 
 def head_ranges(heads, size):
@@ -54,6 +59,7 @@ class Device:
                 self.views[kind, layer] = tensor.reshape(BLOCKS, entries, *inner)
                 assert np.shares_memory(self.views[kind, layer], memory)
                 terms = {"tokens_per_row": kind.tokens_per_row, "optional": kind.optional}
+                terms["compressed"] = kind.compressed
                 layers[f"{kind.name}.{layer}"] = pdkv.CacheTensor(
                     tensor, heads=self.heads[kind], kernel_blocks=entries, **terms
                 )
@@ -79,7 +85,7 @@ class Device:
         def mine(token):
             return token // engine.interleave % engine.context == self.context_rank
 
-        for token in range(tokens.start, tokens.stop, step):
+        for token in range(tokens.start, kind.held(tokens.stop), step):
             if mine(token):
                 before = sum(map(mine, range(token - token % size, token)))
                 found.append((token, table[token // size], *divmod(before // step, per_entry)))
@@ -121,7 +127,8 @@ class Engine:
         free, tables = np.random.default_rng(seed).permutation(BLOCKS).tolist(), []
         for kind in self.kinds:
             kept, size = self.kept(kind, num_tokens), self.sizes[kind]
-            starts = [0] if kind.state else range(0, kept.stop, size)
+            stop = kind.held(kept.stop) if seed % 3 else kept.stop  # either length will do
+            starts = [0] if kind.state else range(0, stop, size)
             tables.append([None if at < kept.start else free.pop() for at in starts])
         return tables
 

@@ -78,7 +78,14 @@ class Attention:
     indexer: bool = False  # under DCP, every rank keeps all of it
     page: int = 0  # the bytes that it is padded to
     draft: bool = False
-    module = None
+    packed: bool = False  # each token has its own part of a row; or else the row is compressed
+
+    @property
+    def module(self):
+        return None if self.packed else Fields(compress_ratio=self.tokens_per_row)
+
+    def _rows_of(self, tokens):
+        return -(-tokens // self.tokens_per_row) if self.packed else tokens // self.tokens_per_row
 
     def _copies(self, side):
         return side.dcp if self.indexer else 1
@@ -103,7 +110,7 @@ class Attention:
         """(bytes of a tensor, an index, what belongs there) for some tokens of a prompt."""
         if self.window:
             start = max(start, stop - (self.window - 1))
-        rows = torch.arange(start // self.tokens_per_row, -(-stop // self.tokens_per_row))
+        rows = torch.arange(start // self.tokens_per_row, self._rows_of(stop))
         rows, index = self._locate(place, table, rows)
         for number, by_row in enumerate(self._by_row(tensors)):
             whole = drawn((self.name, number), length, self.heads, *by_row.shape[3:])
@@ -112,7 +119,7 @@ class Attention:
     def after(self, place, tensors, table, stop):
         """Each tensor's rows after `stop` tokens, in the block that has the last of them."""
         end = stop + -stop % (self.block_size * place.side.dcp)
-        rows = torch.arange(-(-stop // self.tokens_per_row), end // self.tokens_per_row)
+        rows = torch.arange(self._rows_of(stop), end // self.tokens_per_row)
         _, index = self._locate(place, table, rows)
         return [by_row[index] for by_row in self._by_row(tensors)]
 

@@ -68,7 +68,15 @@ def packed(side):
     name, size = "model.layers.0.self_attn", side.block_size
     layers = [
         Attention(f"{name}.attn", LATENTS[:1], 1, size, latent=True),
-        Attention(f"{name}.indexer.k_cache_folded", keys, 1, size, latent=True, tokens_per_row=8),
+        Attention(
+            f"{name}.indexer.k_cache_folded",
+            keys,
+            1,
+            size,
+            latent=True,
+            tokens_per_row=8,
+            packed=True,
+        ),
     ]
     return Model([layers], "pool", layers=1)
 

@@ -27,7 +27,7 @@ class Source:
     cut_pairs: tuple[CutPair, ...]
     calls: tuple[Call, ...]  # empty if it may not be read directly
     block_limit: int  # the smaller staging area's; 0 if it may not be staged
-    shares_every_token: bool  # or else a window, or a table that is a block short, leaves some out
+    shares_every_token: bool  # or else a window, or rows of several tokens, may leave some out
 
     @functools.cached_property
     def group(self) -> Group:
@@ -116,6 +116,8 @@ def find_sources(
                 rank.layout.cache_groups[there.group],
                 mine.cache_groups[here.group],
             )
+            whole_rows = there.compressed or here.compressed
+            short_tables = max(theirs_kept.row_tokens, mine_kept.row_tokens) > 1
             source = Source(
                 rank,
                 there,
@@ -123,8 +125,7 @@ def find_sources(
                 tuple(pairs),
                 calls,
                 block_limit=0 if path == "direct" else limit,
-                shares_every_token=theirs_kept.state
-                or (not theirs_kept.window and theirs_kept.row_tokens == mine_kept.row_tokens == 1),
+                shares_every_token=not (theirs_kept.window or whole_rows or short_tables),
             )
             sources.append(source)
     return sources

@@ -208,6 +208,8 @@ class Planner(Struct):
         if source.shares_every_token:
             return range(end)
         start = theirs.blocks_for(end).start * theirs.block_size
+        if source.there.compressed or source.here.compressed:
+            end -= end % source.here.row_tokens
         their_end = len(self.src[source.there.group]) * theirs.block_size
         my_end = len(self.dst[source.here.group]) * mine.block_size
         return range(start, min(end, their_end, my_end))

@@ -120,6 +120,10 @@ class _Layers:
         else:
             paged = attention.on_ascend(config, name, members, group, self._num_blocks)
         draft = ranks.is_draft(config, name, self._modules.get(name))
+        # The spec of a packed cache is the same, and there an incomplete row has tokens in it.
+        compressed = (
+            getattr(self._modules.get(name), "compress_ratio", 0) == tokens_per_row(spec) > 1
+        )
         name, heads = self._own_heads(name, group, paged[0].heads, draft=draft)
         unsplit = group.context_size < self._shard.context_size
         return name, tuple(
@@ -127,6 +131,7 @@ class _Layers:
                 each.tensor,
                 heads=heads,
                 tokens_per_row=tokens_per_row(spec),
+                compressed=compressed,
                 kernel_blocks=each.kernel_blocks,
                 replicated=each.replicated or unsplit,
                 optional=draft,
