@@ -260,8 +260,15 @@ def test_a_version_names_only_unknown_weights_and_only_until_they_change(v1, cap
     v1.forget()
     assert naming.name(v1).startswith("unknown") and "no KV is moved" in caplog.text
     naming.set_version("8", v1)
-    assert naming.name(v1) == "version 8"
+    assert naming.name(v1) == "8"
     assert naming.name(load(v1, {"scale": torch.ones(())})).startswith("unknown")
+
+
+def test_a_version_that_comes_with_an_update_follows_the_operator_s_name(v1):
+    """So a fresh engine that is started under the new name joins those that were updated."""
+    naming = WeightsNaming(Settings.load(weights="v1"), v1)
+    naming.set_version("v2", load(v1, tensors(2)))
+    assert naming.name(v1) == WeightsNaming(Settings.load(weights="v2"), v1).name(v1) == "v2"
 
 
 def test_the_operator_s_name_does_not_outlast_an_update(v1, tmp_path):

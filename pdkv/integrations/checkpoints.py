@@ -96,9 +96,10 @@ class WeightsNaming:
     """Chooses the text that stands for an engine's weights in `identity=`.
 
     The operator's name for the weights comes first, then their sample, and then the engine's own
-    weight version. A name or a version holds only for the weights that it was given to, so one that
-    is left in place across an update cannot pass the new weights off as the old. If none of the
-    three will do, the text is one that no other engine has, and so no KV moves.
+    weight version. Where the operator gives names, a version that comes with an update is the next
+    one. A name or a version holds only for the weights that it was given to, so one that is left in
+    place across an update cannot pass the new weights off as the old. If none of the three will do,
+    the text is one that no other engine has, and so no KV moves.
     """
 
     def __init__(self, settings: pdkv.Settings, sample: pdkv.WeightsSample) -> None:
@@ -136,10 +137,6 @@ class WeightsNaming:
             self._given_to = sample.name
         if given and self._given_to == sample.name:
             return given
-        if sample.known:
-            found = sample.name
-        elif self._version and self._version_of == sample.name:
-            found = f"version {self._version}"
-        else:
-            return sample.name
-        return f"{given}, updated to {found}" if given else found
+        if self._version and self._version_of == sample.name and (given or not sample.known):
+            return self._version
+        return f"{given}, updated to {sample.name}" if given and sample.known else sample.name

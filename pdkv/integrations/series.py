@@ -2,7 +2,7 @@
 
 # The name after "pdkv_": its label, if any, and its help.
 COUNTERS = {
-    "loaded_tokens": ("", "Tokens that every rank loaded and verified."),
+    "loaded_tokens": ("", "Tokens that every rank loaded."),
     "recomputed_tokens": ("", "Tokens that pulls left to recompute."),
     "skipped_tokens": ("", "Tokens that pulls skipped as local prefix hits."),
     "pulled_bytes": ("", "Bytes that crossed a link, kept or not."),

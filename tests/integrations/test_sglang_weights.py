@@ -158,7 +158,7 @@ def test_nothing_moves_during_a_session_and_its_version_names_what_it_leaves():
     assert first.name != second.name
     for server in (first, second):
         server.update("end_weight_update", lambda: None, run_post_load=True)
-    assert first.name == second.name == "version 7"
+    assert first.name == second.name == "7"
 
 
 def test_a_name_in_the_file_is_for_the_weights_that_were_there_when_it_was_written(tmp_path):

@@ -155,7 +155,9 @@ class Sender(Transfer):
         if event is None or event.query():
             self._unpublished = None
             try:
-                self.kv_mgr.agent.extend(self.name, tables, written=written, attachment=attachment)
+                self.kv_mgr.agent.extend(
+                    self.name, tables, written=written, ready=True, attachment=attachment
+                )
             except pdkv.PdkvError as error:
                 self.fail(str(error))
 

@@ -90,7 +90,7 @@ class Growing:
 
     def _extend(self, tables: Tables, written: int) -> None:
         try:
-            if self.name and not self._agent.extend(self.name, tables, written=written):
+            if self.name and not self._agent.extend(self.name, tables, written=written, ready=True):
                 self.name = None  # its reader has left
         except pdkv.PdkvError as error:
             log.error("the offer of request %r cannot grow: %s", self.name, error)

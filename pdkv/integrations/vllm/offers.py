@@ -117,6 +117,9 @@ class Offers:
             "tokens": request.prompt_token_ids,
             "context": prefill.context,
             "identity": self._identity.of(request) | {media.PART: prefill.finding},
+            # The workers have reported it written. One of them may share this thread's stream, on
+            # which the next step is queued by now.
+            "ready": True,
         }
         # All the samples bring one ticket, each to any engine of a pool.
         return terms | (

@@ -185,7 +185,7 @@ def _state(parameter: Any) -> object:
         return None
     sample = pdkv.WeightsSample()
     list(sample.watch([("parameter", parameter)]))
-    return sample.name, None if parameter.is_inference() else parameter._version
+    return sample.name, versions.writes_to(parameter)
 
 
 def _account_for(names: Iterable[str] | None, change: _Change, model: Any) -> None:

@@ -13,6 +13,7 @@ PREEMPTED_KV_IS_SOUND = hasattr(KVConnectorBase_V1, "requires_kv_delivery")
 FAILS_REQUESTS = hasattr(KVConnectorBase_V1, "get_transfer_results")  # 0.23 fails only blocks
 _FIND_FAILED = "_update_requests_with_invalid_blocks"
 _ALL_TOKENS = "_all_token_ids"
+_WRITES = "_version"  # of a torch tensor
 
 # The workers' methods with which vLLM itself updates weights, from disk or from a trainer.
 RELOAD = "reload_weights"
@@ -96,6 +97,11 @@ def all_tokens(request: Any) -> list[int]:
     """The list itself. vLLM's own connectors shorten it too, for want of a method."""
     tokens: list[int] = getattr(request, _ALL_TOKENS)
     return tokens
+
+
+def writes_to(tensor: Any) -> int | None:
+    """torch's count of them, for which it has no public name. Inference tensors keep none."""
+    return None if tensor.is_inference() else getattr(tensor, _WRITES)
 
 
 def registered_access() -> Any:
