@@ -60,8 +60,8 @@ def _network(settings: "Settings") -> Iterator[str]:
         yield f"advertise={host} tells peers to dial there, but listen is on {listen.host} alone"
     if settings.insecure and settings.secret:
         yield (
-            "insecure admits nobody beside a secret: peers and tickets without it are refused; to "
-            "start where the data port can have no gate, use data_port_fenced"
+            "insecure beside a secret still refuses peers and tickets without it; it only lets an "
+            "agent start with its data port open, where no gate can be set"
         )
     if ports is None:
         return

@@ -17,7 +17,7 @@ namespace {
 constexpr auto kSourceAddress = static_cast<uint32_t>(SKF_NET_OFF + 12);  // in an IPv4 header
 constexpr uint32_t kWholePacket = UINT32_MAX;
 constexpr size_t kLongestJump = 255;
-constexpr auto kTimeToAccept = std::chrono::seconds(1);
+constexpr auto kTimeToAccept = std::chrono::seconds(2);
 
 std::optional<uint32_t> ip_number(const std::string& host) {
   in_addr address;
@@ -63,12 +63,14 @@ Result<std::vector<Fd>> sockets_at(uint32_t host, uint16_t port) {
 }
 
 // Only a connection that has been accepted has a descriptor by which it can be ended.
-void wait_until_accepted(const Fd& listener) {
+Failure wait_until_accepted(const Fd& listener) {
   const Deadline deadline = Clock::now() + kTimeToAccept;
   pollfd waiting{listener.get(), POLLIN, 0};
-  while (poll(&waiting, 1, 0) > 0 && Clock::now() < deadline) {
+  while (poll(&waiting, 1, 0) != 0) {
+    if (Clock::now() > deadline) return Error{ETIMEDOUT, "an earlier connection is still waiting"};
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+  return {};
 }
 
 }  // namespace
@@ -86,7 +88,7 @@ Result<Gate> Gate::at(const std::string& host, uint16_t port) {
   if (!gate.listener_) return Error{ENOENT, "no socket of this process listens there"};
   if (Failure failure = gate.admit({})) return *failure;
 
-  wait_until_accepted(gate.listener_);
+  if (Failure failure = wait_until_accepted(gate.listener_)) return *failure;
   const auto after = sockets_at(*number, port);
   if (const auto* error = std::get_if<Error>(&after)) return *error;
   for (const Fd& socket : std::get<0>(after)) {

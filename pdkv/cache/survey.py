@@ -108,7 +108,7 @@ def _tiling(each: Placed, group: CacheGroup, shard: Shard) -> Tiling:
             )
     tokens = group.block_size // split.size // given.kernel_blocks
     row_tokens = given.tokens_per_row if order in TOKEN_ORDERS else tokens
-    compressed = given.compressed and order in TOKEN_ORDERS
+    compressed = given.compressed and order in TOKEN_ORDERS and row_tokens > 1
     return Tiling(
         each.group, order, tokens // row_tokens, row_tokens, given.kernel_blocks, split, compressed
     )

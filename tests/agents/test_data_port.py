@@ -114,6 +114,14 @@ def test_a_connection_from_before_the_gate_is_ended(keep):
 
 
 @privileged
+def test_no_gate_is_set_over_a_connection_that_cannot_be_ended(keep):
+    listener = keep(socket.create_server(("127.0.0.1", 0)))
+    keep(socket.create_connection(listener.getsockname(), PATIENCE))
+    with pytest.raises(TimeoutError, match="still waiting"):
+        _native.Gate(*listener.getsockname())
+
+
+@privileged
 @pytest.mark.parametrize("count", [1, 255, 256, 512])
 def test_a_gate_admits_each_of_many_hosts_and_no_other(keep, count):
     listener = keep(socket.create_server(("127.0.0.1", 0), backlog=1024))

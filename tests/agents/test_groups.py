@@ -117,6 +117,7 @@ def test_prefix_groups_keep_the_least_that_all_have(keep):
         (Kind("a", window=6), Kind("a", window=7), "a window of 6.*a window of 7"),
         (Kind("a", state=True), Kind("a"), "'state' on the prompt side"),
         (Kind("a", tokens_per_row=2), Kind("a"), "tokens_per_row differs"),
+        (Kind("a", tokens_per_row=2, compressed=True), Kind("a", tokens_per_row=2), "compressed"),
         (Kind("a", heads=3), Kind("a"), "kv_heads differs in tensor 0 of layer 'a.0'"),
         (Kind("b"), Kind("a"), "layers differ"),
     ],
@@ -230,6 +231,32 @@ def test_an_incomplete_row_of_a_compressed_cache_is_zero(keep, path, num_tokens)
     for tensor, count in ((packed, num_tokens // 4), (full, num_tokens)):
         found = tensor[blocks].reshape(-1, 8)
         assert (found[:count] == 1).all() and not found[count:].any()
+
+
+@pytest.mark.parametrize("late", range(3))
+def test_a_groups_only_block_is_zeroed_after_its_read_whichever_read_is_late(keep, late):
+    """The wave is large, so it has three reads: each group's last block, and the rest."""
+
+    def side(fill):
+        small, large = np.full((8, 16, 1, 2048), fill, np.uint8), rows(128, fill)
+        groups = [CacheGroup({"a": small}, block_size=16), CacheGroup({"b": large}, block_size=128)]
+        return small, large, KVCache.of_groups(groups)
+
+    (*_, source), (small, large, target) = side(1), side(UNTOUCHED)
+    tables = [list(range(7)), [3]]
+    decode = keep(pdkv.DecodeAgent(target, path="direct", staging_bytes="2MiB"))
+    ticket = keep(pdkv.PromptAgent(source)).offer("r", tables, 100)
+    with pdkv.sim.inject(pdkv.sim.Fault("pull", skip=late, times=1, delay=0.1)) as faults:
+        assert decode.pull(ticket, into=tables).result().ok and faults.fired == [1]
+    assert (large[3, :100] == 1).all() and not large[3, 100:].any() and not small[6, 4:].any()
+
+
+def test_an_extension_may_not_drop_a_block_that_readers_were_given(keep):
+    cache = KVCache([CacheTensor(rows(2), tokens_per_row=4)], block_size=8)
+    prompt = keep(pdkv.PromptAgent(cache))
+    prompt.offer("r", [1, 2], 20, written=9)
+    with pytest.raises(InvalidArgumentError, match="has no block at entry 1"):
+        prompt.extend("r", [1], written=10)
 
 
 def test_a_stage_needs_nothing_of_a_table_whose_layers_it_lacks(keep):

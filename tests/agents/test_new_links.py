@@ -141,6 +141,23 @@ def test_a_prompt_whose_kv_is_all_alike_proves_nothing(keep, prompt, monkeypatch
     assert decode.load(prompt.put()).loaded_tokens == 0
 
 
+@pytest.mark.parametrize(
+    ("mistake", "blocks", "into"),
+    [
+        (lambda calls, src, dst: (calls, dst, dst), INTO, INTO),
+        (MISTAKES["always the first block"], BLOCKS[:1], INTO[:1]),
+    ],
+    ids=["the same ids", "one block"],
+)
+def test_nor_does_a_pull_in_which_no_mix_up_could_show(
+    keep, prompt, monkeypatch, mistake, blocks, into
+):
+    misread(monkeypatch, mistake)
+    decode = keep(Decode(path="direct"))
+    assert decode.load(prompt.put("first", blocks, 4 * len(blocks)), "first", into).ok
+    assert decode.load(prompt.put()).status is Status.FAILED
+
+
 def test_a_cache_that_is_all_alike_is_not_sampled_for_ever(keep, prompt, samples):
     decode = keep(Decode(path="direct"))
     for number in range(8):

@@ -157,7 +157,7 @@ BUGS = {
         Admissions.admit, "self._expire(host)", "None", "a data port admits a host",
     ),
     "a gate that could not be closed is left open": (
-        Admissions._expire, "self.admit(host)", "pass", "a data port admits a host",
+        Admissions._expire, "runtime.after(ADMISSION_SECONDS, ", "(0, ", "admits a host",
     ),
     "a reader whose link is slow is not admitted for long enough": (
         Link.keep_admitted, "runtime.requests.send(", "(", "admits a reader that links",

@@ -119,9 +119,12 @@ class Attention:
     def after(self, place, tensors, table, stop):
         """Each tensor's rows after `stop` tokens, in the block that has the last of them."""
         end = stop + -stop % (self.block_size * place.side.dcp)
-        rows = torch.arange(self._rows_of(stop), end // self.tokens_per_row)
-        _, index = self._locate(place, table, rows)
-        return [by_row[index] for by_row in self._by_row(tensors)]
+        for part, by_row in zip(self.parts, self._by_row(tensors), strict=True):
+            first = self._rows_of(stop)
+            if len(part.axes) > 4:  # a packing in lanes can be cut only by kernel blocks
+                first += -first % self._rows()
+            rows = torch.arange(first, end // self.tokens_per_row)
+            yield by_row[self._locate(place, table, rows)[1]]
 
     def _by_row(self, tensors):
         for part, tensor in zip(self.parts, tensors, strict=True):

@@ -64,7 +64,7 @@ def test_a_chunk_is_offered_only_when_every_device_has_ended_it(prompt, decode, 
     monkeypatch.setattr(agent, "extend", happened.extend)
     prompt.step()
     assert [name for name, *_ in happened.mock_calls] == ["event.synchronize", "extend"]
-    assert happened.extend.call_args.kwargs == {"written": 2 * BLOCK}
+    assert happened.extend.call_args.kwargs == {"written": 2 * BLOCK, "ready": True}
 
 
 @pytest.mark.parametrize("cache", ["plain", "window+full", "state"])

@@ -42,12 +42,17 @@ class Verifier:
 
 
 class _Comparison(Struct):
-    """The same tokens on a link's two sides. `proves` is the read that it is a sample of."""
+    """The same tokens on a link's two sides. `proves` is the read that it is a sample of.
+
+    That read is `too_simple` if a mix-up of block ids could not show in it: it has one block, or
+    the same ids on both sides, as the first request between two fresh engines often does.
+    """
 
     link: Link
     theirs: list[Selection]
     mine: list[Selection]
     proves: DirectRead | StagedRead | None = None
+    too_simple: bool = False
 
 
 class Check:
@@ -130,7 +135,7 @@ class Check:
             return refuse(Status.FAILED, cause)
         assert isinstance(ours, Digested)
         if comparison.proves:
-            link.proofs.add(comparison.proves, uniform=ours.uniform)
+            link.proofs.add(comparison.proves, weak=ours.uniform or comparison.too_simple)
         else:
             runtime.counters.verified_bytes += comparison.mine[0].nbytes(self._planner.layout)
         return DONE
@@ -144,7 +149,9 @@ class Check:
                 there, here = self._planner.rows(read.source, flight.start, flight.stop)
                 chosen = spots.spots_in(here, layout)
                 theirs = spots.select(there, link.rank.layout, chosen)
-                yield _Comparison(link, theirs, spots.select(here, layout, chosen), read)
+                mine = spots.select(here, layout, chosen)
+                too_simple = len(here.blocks) == 1 or there.blocks == here.blocks
+                yield _Comparison(link, theirs, mine, proves=read, too_simple=too_simple)
 
     def _digests(self, flight: Flight) -> Iterator[_Comparison]:
         """What `verify` asks for, in parts that keep neither device for long."""

@@ -57,6 +57,7 @@ class Link:
         self.up = False
         self.unsettled = False  # a read has failed, and may still write
         self.linking: Signal[Outcome] | None = None  # the library's call
+        self.dialled: Signal[Outcome] = Signal(runtime)  # that call has returned, or is not made
         self.opened: Signal[Outcome] = Signal(runtime)
         self.closing: Signal[None] = Signal(runtime)
         self.postponed: Signal[None] = Signal(runtime)  # its unlink waits for a silent peer
@@ -78,7 +79,7 @@ class Link:
             self._runtime.spawn(self._tear_down())
 
     async def keep_admitted(self, call: Signal[Outcome]) -> None:
-        """The rank has just admitted us to its data port, and must until this call has dialled."""
+        """We have just asked the rank to admit us to its data port. Go on until `call` ends."""
         runtime = self._runtime
         while True:
             await runtime.wait(call, runtime.dead, seconds=ADMISSION_SECONDS / 3)

@@ -115,6 +115,8 @@ class Links:
 
         # `link_clusters` hangs on a frozen peer, so it gets only those that have just answered.
         silence = (MISSES + 1) * (policy.heartbeat + policy.call_timeout)
+        for link, _ in fresh:
+            runtime.spawn(link.keep_admitted(link.dialled))
         replies = await runtime.all_of(
             runtime.requests.send(
                 x.rank.address, Attach(x.rank.cluster, x.reader, x.generation, silence)
@@ -162,6 +164,8 @@ class Links:
             outcome = unreached(outcome_of(attached, Attached))
         if outcome.ok and not link.closing.done:
             outcome = await self._link(link, queued, batch)
+        else:
+            link.dialled.set(outcome)
         if outcome.ok and not link.closing.done:
             link.up = True
             runtime.note("info", f"linked to {link.rank.address}")
@@ -182,7 +186,7 @@ class Links:
         lost.then(lambda cause: self._lose(link, cause) if cause and link.up else None)
         seconds = queued * policy._link_seconds
         link.linking = call = self._linker.submit((link.rank, seconds), batch)
-        runtime.spawn(link.keep_admitted(call))
+        call.then(link.dialled.set)
         # The library's own timeout comes first, unless a frozen peer holds the call.
         await runtime.wait(call, lost, seconds=seconds + policy.call_timeout)
         if lost.done:

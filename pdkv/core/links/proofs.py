@@ -3,9 +3,9 @@
 from pdkv.cache.layout import Tiling
 from pdkv.core.planning.waves import DirectRead, StagedRead
 
-# A sample whose spots are all alike, as in a cache that nothing has written to, would agree with
-# the wrong block too. So it proves nothing; but such a cache must not be sampled for ever.
-_MOST_UNIFORM_SAMPLES = 16
+# Some samples would agree on a link that reads the wrong block too, so they prove nothing. But a
+# link that only ever gives such samples must not be sampled for ever.
+_MOST_WEAK_SAMPLES = 16
 
 
 class Proofs:
@@ -15,12 +15,12 @@ class Proofs:
         self._samples_left: dict[tuple[type, Tiling, Tiling], int] = {}
 
     def lack(self, read: DirectRead | StagedRead) -> bool:
-        return self._samples_left.get(_kind(read), _MOST_UNIFORM_SAMPLES) > 0
+        return self._samples_left.get(_kind(read), _MOST_WEAK_SAMPLES) > 0
 
-    def add(self, read: DirectRead | StagedRead, *, uniform: bool) -> None:
+    def add(self, read: DirectRead | StagedRead, *, weak: bool) -> None:
         """A sample of this read has agreed with its source."""
-        left = self._samples_left.get(_kind(read), _MOST_UNIFORM_SAMPLES)
-        self._samples_left[_kind(read)] = left - 1 if uniform else 0
+        left = self._samples_left.get(_kind(read), _MOST_WEAK_SAMPLES)
+        self._samples_left[_kind(read)] = left - 1 if weak else 0
 
 
 def _kind(read: DirectRead | StagedRead) -> tuple[type, Tiling, Tiling]:

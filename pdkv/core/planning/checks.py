@@ -51,6 +51,7 @@ def check_tensor(mine: Layout, number: int, theirs: Layout, their_number: int) -
     if group.state:
         same("the number of rows", there.rows, here.rows, where)
     same("tokens_per_row", there.row_tokens, here.row_tokens, where)
+    same("compressed", there.compressed, here.compressed, where)
     if (piece := piece_tokens(there, here)) and piece % here.row_tokens:
         cause = f"{where}, whose rows of {here.row_tokens} tokens cannot be cut"
         same("(context_size, interleave)", there.split[1:], here.split[1:], cause)

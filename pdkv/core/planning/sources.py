@@ -116,7 +116,6 @@ def find_sources(
                 rank.layout.cache_groups[there.group],
                 mine.cache_groups[here.group],
             )
-            whole_rows = there.compressed or here.compressed
             short_tables = max(theirs_kept.row_tokens, mine_kept.row_tokens) > 1
             source = Source(
                 rank,
@@ -125,7 +124,7 @@ def find_sources(
                 tuple(pairs),
                 calls,
                 block_limit=0 if path == "direct" else limit,
-                shares_every_token=not (theirs_kept.window or whole_rows or short_tables),
+                shares_every_token=not (theirs_kept.window or here.compressed or short_tables),
             )
             sources.append(source)
     return sources

@@ -208,7 +208,7 @@ class Planner(Struct):
         if source.shares_every_token:
             return range(end)
         start = theirs.blocks_for(end).start * theirs.block_size
-        if source.there.compressed or source.here.compressed:
+        if source.here.compressed:
             end -= end % source.here.row_tokens
         their_end = len(self.src[source.there.group]) * theirs.block_size
         my_end = len(self.dst[source.here.group]) * mine.block_size
@@ -227,21 +227,26 @@ class Planner(Struct):
                 wave.blanks.append(blank)
 
     def _last_entry_first(self, wave: Wave) -> None:
-        """Give a part-full entry a call of its own, so that it is zeroed while the rest is read.
+        """Give each part-full entry a call of its own, so that it is zeroed as the rest is read.
 
         That is for the last wave on an idle link, which would otherwise wait for the zeroing.
         """
-        for read in list(wave.reads):
-            if isinstance(read, DirectRead) and len(read.dst) > 1:
-                source = read.source
-                theirs, mine = self.rows(source, wave.start, wave.stop)
-                if mine.count % mine.rows(self.layout):
-                    last = self._direct(source, theirs.blocks[-1:], mine.blocks[-1:], priced=False)
-                    last.alone = True
-                    priced = bool(read.expected)
-                    rest = self._direct(source, theirs.blocks[:-1], mine.blocks[:-1], priced=priced)
-                    wave.reads.remove(read)
-                    wave.reads[:] = [last, *wave.reads, rest]
+        first: list[DirectRead | StagedRead] = []
+        others: list[DirectRead | StagedRead] = []
+        for read in wave.reads:
+            source = read.source
+            theirs, mine = self.rows(source, wave.start, wave.stop)
+            if isinstance(read, StagedRead) or not mine.count % mine.rows(self.layout):
+                others.append(read)
+                continue
+            last = self._direct(source, theirs.blocks[-1:], mine.blocks[-1:], priced=False)
+            last.alone = True
+            first.append(last)
+            if len(mine.blocks) > 1:
+                priced = bool(read.expected)
+                rest = self._direct(source, theirs.blocks[:-1], mine.blocks[:-1], priced=priced)
+                others.append(rest)
+        wave.reads = first + others
 
     def _direct(
         self, source: Source, theirs: list[int], mine: list[int], *, priced: bool

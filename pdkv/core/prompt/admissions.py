@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from pdkv.control.messages import ADMISSION_SECONDS, DONE, Reply, refuse
-from pdkv.core.runtime.kernel import Timer
 from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import Status
 
@@ -24,22 +23,28 @@ class Admissions:
 
     def __init__(self, runtime: Runtime, gate: Gate | None) -> None:
         self._runtime, self._gate = runtime, gate
-        self._timers: dict[str, Timer] = {}  # by host
+        self._until: dict[str, float] = {}  # by host
 
     def admit(self, host: str, seconds: float = ADMISSION_SECONDS) -> Reply:
-        if host in self._timers:
-            self._timers[host].cancel()
-        elif why := self._let_in([*self._timers, host]):
+        until = self._runtime.now + seconds
+        if host in self._until:
+            self._until[host] = max(self._until[host], until)
+        elif why := self._let_in([*self._until, host]):
             return refuse(Status.LINK_FAILED, f"its data port cannot admit {host}: {why}")
-        self._timers[host] = self._runtime.after(seconds, lambda: self._expire(host))
+        else:
+            self._until[host] = until
+            self._runtime.after(seconds, lambda: self._expire(host))
         return DONE
 
     def _expire(self, host: str) -> None:
-        if why := self._let_in([other for other in self._timers if other != host]):
-            self._runtime.warn("gate", f"the data port still admits {host}: {why}")
-            self.admit(host)
+        runtime = self._runtime
+        if (left := self._until[host] - runtime.now) > 0:
+            runtime.after(left, lambda: self._expire(host))
+        elif why := self._let_in([other for other in self._until if other != host]):
+            runtime.warn("gate", f"the data port still admits {host}: {why}")
+            runtime.after(ADMISSION_SECONDS, lambda: self._expire(host))
         else:
-            del self._timers[host]
+            del self._until[host]
 
     def _let_in(self, hosts: list[str]) -> str:
         """Gives the cause of a failure."""

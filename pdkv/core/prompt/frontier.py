@@ -22,9 +22,10 @@ def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, writt
         held = range(held.start, min(held.stop, len(old)))
         fixed = group.num_blocks and (group.prefix or terms.written == terms.num_tokens)
         if fixed and old[held.start : held.stop] != new[held.start : held.stop]:
-            at = next(at for at in held if old[at] != new[at])
+            at = next(at for at in held if old[at : at + 1] != new[at : at + 1])
+            now = f"block {new[at]}" if at < len(new) else "no block"
             raise InvalidArgumentError(
-                f"blocks= has block {new[at]} at entry {at}, but readers were given {old[at]}; "
+                f"blocks= has {now} at entry {at}, but readers were given {old[at]}; "
                 "to move what is written, revoke it with now=True and offer it again"
             )
 
