@@ -27,6 +27,9 @@ AN_HOUR = 3600  # longer than any lease here; a rank's watchdog never stops
 seeded = settings(max_examples=200, deadline=None, derandomize=True)
 numbers, names = st.integers(0, 3), st.sampled_from(["a", "b", "ü"])
 edges = st.integers(-1, 5) | st.sampled_from([32, 2**62])
+selections = st.builds(
+    Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
+)
 FIELDS = {
     "incarnation": names,
     "offer": names,
@@ -39,10 +42,8 @@ FIELDS = {
     "address": st.just("127.0.0.1:7"),
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
-    **dict.fromkeys(["release", "on"], st.booleans()),
-    "selection": st.builds(
-        Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
-    ),
+    **dict.fromkeys(["release", "on", "on_host"], st.booleans()),
+    "selections": st.lists(selections, min_size=1, max_size=3),
     **dict.fromkeys(["silence", "patience"], st.floats(0.001, 5)),
 }
 
