@@ -140,6 +140,8 @@ def test_a_chunk_moves_before_the_next_is_computed(prefill, decode):
     sender.call("send", SOURCE[:2])
     wait_for(lambda: torch.equal(kv(decode, INTO, 2 * PAGE), kv(prefill, SOURCE, 2 * PAGE)))
     assert (sender.poll(), receiver.poll()) == (Poll.WAITING_FOR_INPUT, Poll.TRANSFERRING)
+    (transfer,) = decode.sides[0].agent._puller.transfers.values()
+    wait_for(lambda: transfer._progress.loaded_tokens)  # a new link's sample reads the pages too
     prefill.pools[0].target.buffers[0].normal_()[: 6 * PAGE] = 0  # pages 5 and 2 have gone
     sender.call("send", SOURCE[2:], [])
     finish(receiver, sender)

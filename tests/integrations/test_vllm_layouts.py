@@ -198,17 +198,16 @@ def test_the_older_form_of_a_compressed_cache_counts_its_blocks_in_rows(keep):
     assert torch.equal(new[: TOKENS // 4], old[: TOKENS // 4])
 
 
-@pytest.mark.parametrize(
-    "other",
-    [
-        {"served_model_name": "other"},
-        {"revision": "v2"},
-        {"hf_text_config": Fields(rope_parameters={"rope_type": "yarn"})},
-    ],
-)
-def test_equal_shapes_from_another_model_are_not_pulled(keep, other):
-    theirs, mine = wrap(config(model(**other)), {"0": paged()}), wrap(config(), {"0": paged()})
+def test_equal_shapes_from_another_model_are_not_pulled(keep):
+    other = model(hf_text_config=Fields(rope_parameters={"rope_type": "yarn"}))
+    theirs, mine = wrap(config(other), {"0": paged()}), wrap(config(), {"0": paged()})
     assert pull(keep, [theirs], mine).status is pdkv.Status.CACHE_INCOMPATIBLE
+
+
+@pytest.mark.parametrize("other", [{"served_model_name": "other"}, {"revision": "v2"}])
+def test_a_models_name_is_left_to_the_comparison_of_weights(keep, other):
+    theirs, mine = wrap(config(model(**other)), {"0": paged()}), wrap(config(), {"0": paged()})
+    assert pull(keep, [theirs], mine).ok
 
 
 @pytest.mark.parametrize(

@@ -380,7 +380,7 @@ class Device:
     def _copy_fault(self):
         if not self.broken and not self.world.chance(0.005):
             return 0
-        self.broken = self.broken or self.world.chance(0.05)
+        self.broken = self.broken or self.world.chance(0.25 if self.world.crowded else 0.05)
         return errno.EIO if self.broken else errno.ENOMEM
 
     def DigestTokens(self, job, finish):

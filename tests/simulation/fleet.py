@@ -190,6 +190,11 @@ def simulate(seed, seconds=12.0, trace=None):
     return fleet.world
 
 
+def and_later(seeds):
+    """These, and those of the same kinds in the next hundreds, for a bug that seldom shows."""
+    return [hundred + seed for hundred in range(0, 1000, 100) for seed in seeds]
+
+
 def first_violation(invariant, seeds):
     """The first that matches the pattern `invariant`, or nothing.
 

@@ -33,6 +33,7 @@ from tests.simulation.fleet import (
     GROWING,
     HYBRID,
     VERIFYING,
+    and_later,
     first_violation,
     simulate,
 )
@@ -261,8 +262,8 @@ HYBRID_BUGS = {
 }  # fmt: skip
 SEEDS_OF = [
     (BUGS, range(40)),
-    (DYING_BUGS, DYING),
-    (CROWDED_BUGS, CROWDED),
+    (DYING_BUGS, and_later(DYING)),
+    (CROWDED_BUGS, and_later(CROWDED)),
     (VERIFY_BUGS, VERIFYING),
     (GROWING_BUGS, GROWING),
     (HYBRID_BUGS, HYBRID),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import ROOT
-from tests.simulation.fleet import CROWDED
+from tests.simulation.fleet import CROWDED, and_later
 
 # The wave's end is reported when it is stopped, and not again.
 _STOP = "  if (!wave.stream && wave.taken > 0) return;"
@@ -161,7 +161,7 @@ def test_the_copy_keeps_every_invariant_until_a_bug_is_planted(build):
 @pytest.mark.parametrize("bug", PLANTED)
 def test_the_simulation_finds_a_bug_planted_in_the_pump(bug, build):
     file, invariant, replacements = PLANTED[bug]
-    seeds = OTHER_SEEDS.get(bug, CROWDED)
+    seeds = OTHER_SEEDS.get(bug, and_later(CROWDED))
     found = violation_with(build.extension_with(file, replacements), invariant, seeds)
     print(found)
     assert found

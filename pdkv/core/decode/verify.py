@@ -31,6 +31,7 @@ from pdkv.core.runtime.runtime import Runtime
 from pdkv.status import OK, Outcome, Status
 
 _SAMPLE = 16  # `verify="sample"` takes one run of a wave's blocks, out of this many
+_FEWEST_SPOTS, _QUICKEST_COPY = 16, 1e-6
 
 
 class Verifier:
@@ -143,11 +144,14 @@ class Check:
     def _samples(self, flight: Flight) -> Iterator[_Comparison]:
         """One for each read of a kind that its link has yet to prove."""
         layout = self._planner.layout
+        # Each spot is a copy of its own, and a slow device must still make them all in one call.
+        each = max(self._planner.copy_cost.per_range, _QUICKEST_COPY)
+        most = max(_FEWEST_SPOTS, int(self._runtime.policy.call_timeout / 4 / each))
         for read in flight.reads:
             link = self._links[read.source.rank.cluster]
             if link.proofs.lack(read):
                 there, here = self._planner.rows(read.source, flight.start, flight.stop)
-                chosen = spots.spots_in(here, layout)
+                chosen = spots.spots_in(here, layout, most)
                 theirs = spots.select(there, link.rank.layout, chosen)
                 mine = spots.select(here, layout, chosen)
                 too_simple = len(here.blocks) == 1 or there.blocks == here.blocks

@@ -11,12 +11,12 @@ _ROW_STRIDE, _HEAD_STRIDE = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
 Spot = tuple[int, int, int]  # the numbers of a cut, a row, and a head within the cut
 
 
-def spots_in(selection: Selection, layout: Layout) -> list[Spot]:
-    """They have its first and last rows, and every cut unless there are too many."""
+def spots_in(selection: Selection, layout: Layout, most: int) -> list[Spot]:
+    """They have its first and last rows, and every cut unless those are more than `most`."""
     cuts, rows = selection.cuts, selection.count
     widest = max(layout.tensors[cut.tensor].width for cut in cuts)
     everything = rows * sum(cut.heads for cut in cuts)
-    count = max(2, min(limits.SAMPLE_SPOTS, limits.SAMPLE_BYTES // widest, everything))
+    count = max(2, min(most, limits.SAMPLE_SPOTS, limits.SAMPLE_BYTES // widest, everything))
     spots = []
     for number in range(count):
         cut = number * len(cuts) // count

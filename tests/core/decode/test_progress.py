@@ -31,7 +31,7 @@ def test_voiding_keeps_the_caller_s_blocks_and_leaves_the_rest_to_be_zeroed():
 @given(st.integers(1, 99), st.integers(1, 9), st.integers(0, 120), st.data())
 def test_loaded_and_recomputed_tokens_always_make_the_prompt(num_tokens, size, skip, data):
     progress = Progress.start([Group(size, 99)], num_tokens, skip)
-    for step in Progress.touch, Progress.verify, Progress.touch:
+    for step in Progress.touch, Progress.confirm, Progress.touch:
         progress = step(progress, data.draw(st.integers(progress.confirmed, progress.total)))
         assert progress.first <= progress.confirmed <= progress.touched <= progress.total
         assert [*range(progress.loaded_tokens), *progress.recompute] == list(range(num_tokens))
