@@ -102,6 +102,10 @@ inline Operator operator_for(std::string_view name, Tensor self, const uint64_t*
   if (name == "aten::copy_") {
     const Tensor from = take_tensor(stack[1]);
     CHECK(from.rows == self.rows && from.columns == self.columns);
+    if (self.item == 1) {
+      CHECK(from.item == 1);
+      return [=] { std::memcpy(self.data, from.data, self.rows * self.columns); };
+    }
     return [=] {
       for (uint64_t at = 0; at < self.rows * self.columns; ++at) self.set(at, from.get(at));
     };
