@@ -168,7 +168,8 @@ class DecodeAgent(Holding):
         seconds = self._settings.policy.pull_timeout
         seconds = seconds if timeout is None else parse_seconds("timeout", timeout)
         prompt, parts = PromptDigest(tokens, context), self._identity(identity)
-        if named := ticket if isinstance(ticket, OfferName) else None:
+        named = ticket if isinstance(ticket, OfferName) else None
+        if named:
             require_tokens(prompt, "a pull by an OfferName")
         self._check_ready()
         after = self._streams.event("after", after)

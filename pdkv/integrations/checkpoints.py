@@ -44,6 +44,11 @@ def read_json(name: str, member: str, revision: str | None) -> Any:
         return None
 
 
+def as_text(value: object) -> str:
+    """The same in every process. A function, as an override may be, has only its name."""
+    return json.dumps(value, sort_keys=True, default=lambda v: getattr(v, "__qualname__", str(v)))
+
+
 def without_idle_keys(fields: Any) -> Any:
     """What matters to the KV in a model's configuration, or in overrides of it."""
     if not isinstance(fields, dict):

@@ -101,9 +101,8 @@ class Transfer:
         mover, progress = self._mover, self._progress.touch(self._mover.touched)
         progress = progress.void() if self._distrust else progress
         ok = progress.complete and not unfinished
-        if mover.lost or (
-            (self._into.zeroing or not ok) and not await self._into.clean_up(progress)
-        ):
+        needs_cleaning = self._into.zeroing or not ok
+        if mover.lost or (needs_cleaning and not await self._into.clean_up(progress)):
             return None
         outcome = OK if ok else self._distrust or self._stopped.value
         blocks = as_given(self._into.kept(progress), order.nested)

@@ -89,9 +89,8 @@ class Steps:
         """The same, as an entry of its table."""
         if self._are_blocks:
             return step
-        return -(
-            -self.token(group, step) // (self.groups[group].block_size or self.num_tokens or 1)
-        )
+        block_tokens = self.groups[group].block_size or self.num_tokens or 1
+        return -(-self.token(group, step) // block_tokens)
 
     def after(self, group: int, step: int, blocks: int) -> int:
         """The step by which the group has moved so many more blocks."""

@@ -1,8 +1,8 @@
 """Which hosts may reach a rank's data port now: those that have just proved the secret.
 
-Any request on the control port is such a proof. A reader makes one that asks for admission before
-its library dials, and repeats it for as long as that call lasts. The library dials from the same
-address as the control connection does, since both take the route to the same host.
+Only one who has the secret can send a request to the control port. A reader sends an Attach or a
+Knock before its library dials, and knocks again for as long as that call lasts. The library dials
+from the same address as the control connection does, since both take the route to the same host.
 """
 
 from collections.abc import Sequence

@@ -78,10 +78,9 @@ class Rank:
             linked.heard = self._runtime.now
             return DONE
         if isinstance(request, Attach):
-            admitted = self._admissions.admit(host)
-            return (
-                self._runtime.spawn(self._attach(request, host)) if admitted is DONE else admitted
-            )
+            if (reply := self._admissions.admit(host)) is not DONE:
+                return reply
+            return self._runtime.spawn(self._attach(request, host))
         if isinstance(request, Detach):
             return self._runtime.spawn(self._detach(request, host))
         return self._runtime.spawn(self._digests.serve(request))

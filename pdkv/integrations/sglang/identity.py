@@ -1,7 +1,6 @@
 """All that decides a request's KV besides its tokens and the weights, as parts of `identity=`."""
 
 import hashlib
-import json
 import re
 import secrets
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pdkv
-from pdkv.integrations.checkpoints import read_json, without_idle_keys
+from pdkv.integrations.checkpoints import as_text, read_json, without_idle_keys
 
 # SGLang's options that change what is computed, and not only how fast or how it is rounded.
 _QUANTISATION = ("modelopt_quant", "quantize_and_serve")
@@ -44,11 +43,7 @@ def configured_parts(config: Any, options: Any, execution: Any, model: Any) -> d
         "model_options": _chosen(options, _MODEL_OPTIONS)
         | _chosen(execution.dllm, ("dllm_algorithm",)),
     }
-    return {name: _text(value) for name, value in parts.items()}
-
-
-def _text(value: object) -> str:
-    return json.dumps(value, sort_keys=True, default=str)
+    return {name: as_text(value) for name, value in parts.items()}
 
 
 def _chosen(options: Any, names: tuple[str, ...]) -> dict[str, Any]:
@@ -139,7 +134,7 @@ class Identity:
         # A server applies an adapter only to the modules that it was started for.
         modules = self.adapters.target_modules
         applied = sorted(each for each in modules if any(each in name for name in sample.tensors))
-        return _text([sample.name, adapter.scaling, config.use_dora, applied])
+        return as_text([sample.name, adapter.scaling, config.use_dora, applied])
 
     def _media(self, req: Any, mark: str | None) -> str:
         items = req.multimodal_inputs.mm_items if req.multimodal_inputs else []

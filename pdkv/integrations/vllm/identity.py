@@ -1,12 +1,11 @@
 """All that decides a token's KV and is not in the cache's fingerprint or in a prompt's context."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pdkv
-from pdkv.integrations.checkpoints import read_json, without_idle_keys
+from pdkv.integrations.checkpoints import as_text, read_json, without_idle_keys
 from pdkv.integrations.vllm import notices, versions
 from pdkv.integrations.vllm.adapters import Adapters
 from pdkv.integrations.vllm.old_results import OldResults, Requests
@@ -14,11 +13,6 @@ from pdkv.integrations.vllm.weights import Weights
 
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
 _ADAPTER_OPTIONS = ("target_modules", "enable_tower_connector_lora")
-
-
-def _text(value: object) -> str:
-    """The same in every process. A function, as `hf_overrides` may be, has only its name."""
-    return json.dumps(value, sort_keys=True, default=lambda v: getattr(v, "__qualname__", str(v)))
 
 
 def _options(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
@@ -43,7 +37,7 @@ def _configured_parts(model: Any) -> dict[str, str]:
     }
     if stored:
         parts["config.json"] = without_idle_keys(stored)
-    return {name: _text(value) for name, value in parts.items() if value is not None}
+    return {name: as_text(value) for name, value in parts.items() if value is not None}
 
 
 def _rope_length(model: Any) -> object:
@@ -68,7 +62,7 @@ class Identity:
         self.in_update = False  # paused, and reset or changed since: new weights may yet come
         self.old_results = OldResults(scheduler)
         media = _options(model.multimodal_config, _MEDIA_OPTIONS)
-        self.media_processing = _text([media, _read_json(model, "preprocessor_config.json")])
+        self.media_processing = as_text([media, _read_json(model, "preprocessor_config.json")])
         self._show: Callable[[str], None] = lambda _: None
         self._paused = False
         self._configured = _configured_parts(model)
@@ -88,7 +82,7 @@ class Identity:
         parts = self._held | self._configured
         if adapter := request.lora_request:
             options = self._adapter_options | _options(adapter, ("is_3d_lora_weight",))
-            parts |= {"adapter": self._adapters.name(adapter), "adapter_options": _text(options)}
+            parts |= {"adapter": self._adapters.name(adapter), "adapter_options": as_text(options)}
         if request.mm_features:
             parts["media_processing"] = self.media_processing
         return parts
