@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from pdkv.bench.tables import GIB
+from pdkv.tools.bench.tables import GIB
 
 _TITLES = {
     "shm": "Same host, KVCache.allocate",

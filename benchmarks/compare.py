@@ -19,12 +19,12 @@ from msgspec.structs import replace
 import pdkv.sim
 from builds import against
 from figures import Figure, number, print_figures, print_table, write_json
-from pdkv.bench.measure import rate
-from pdkv.bench.tables import GIB
-from pdkv.rig import machine
-from pdkv.rig.decode import Way
-from pdkv.rig.pair import Pair
-from pdkv.rig.workloads import WORKLOADS, Side
+from pdkv.tools.bench.measure import rate
+from pdkv.tools.bench.tables import GIB
+from pdkv.tools.rig import machine
+from pdkv.tools.rig.decode import Way
+from pdkv.tools.rig.pair import Pair
+from pdkv.tools.rig.workloads import WORKLOADS, Side
 from peers import environment, limits, mooncake, nixl, zeromq
 from peers.base import PeerPair
 from workers.real import offer, start_pair

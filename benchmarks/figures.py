@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from pdkv.bench.tables import table
+from pdkv.tools.bench.tables import table
 
 
 @dataclass

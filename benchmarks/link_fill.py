@@ -18,7 +18,7 @@ import click
 from builds import against
 from figures import print_markdown, print_table, write_json
 from modelled import CACHE_BYTES, Engines, profile_option
-from pdkv.rig import machine
+from pdkv.tools.rig import machine
 from workers.link import Profile
 from workers.scaled import MODELS, SCALE, ScaledShape
 from workers.sides import ENGINES

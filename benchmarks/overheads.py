@@ -7,7 +7,7 @@ run benchmarks/compare.py once, and then this with .venv-peers/bin/python.
 import click
 
 from figures import print_figures, write_json
-from pdkv.rig import machine
+from pdkv.tools.rig import machine
 from rows import engine, fleet, waiting
 
 ROWS = {

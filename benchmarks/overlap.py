@@ -14,8 +14,8 @@ import pdkv.sim
 from builds import TODAY, Build
 from figures import number, print_table, write_json
 from modelled import CACHE_BYTES
-from pdkv.rig import machine
-from pdkv.rig.workloads import WORKLOADS
+from pdkv.tools.rig import machine
+from pdkv.tools.rig.workloads import WORKLOADS
 from workers.link import Profile
 from workers.modelled import Decode
 from workers.scaled import MODELS, SCALE, STAGING_BYTES, ScaledShape

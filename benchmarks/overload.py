@@ -17,7 +17,7 @@ import click
 import pdkv
 from builds import against
 from figures import number, print_table, write_json
-from pdkv.rig import machine
+from pdkv.tools.rig import machine
 from workers.link import Profile
 from workers.modelled import NO_BLOCKS, Decode
 from workers.scaled import MODELS, SCALE, STAGING_BYTES, Model, ScaledShape

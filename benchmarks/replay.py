@@ -23,7 +23,7 @@ import pdkv
 from builds import TODAY, Build
 from figures import number, print_markdown, write_json
 from modelled import CACHE_BYTES, Engines, profile_option
-from pdkv.rig import machine
+from pdkv.tools.rig import machine
 from traces import read_trace
 from workers.link import Profile
 from workers.modelled import NO_BLOCKS

@@ -10,8 +10,8 @@ import click
 
 from builds import against
 from figures import number, print_table, write_json
-from pdkv.rig import machine
-from pdkv.rig.workloads import WORKLOADS, Side
+from pdkv.tools.rig import machine
+from pdkv.tools.rig.workloads import WORKLOADS, Side
 from workers.real import offer, start_pair
 
 AT_ONCE, EACH_STEP = 64, 8

@@ -16,13 +16,13 @@ import pdkv.sim
 from builds import TODAY, Build
 from figures import Figure, number, print_figures, print_table, write_json
 from modelled import Engines
-from pdkv.bench.tables import duration, path_taken, size
-from pdkv.rig import machine
-from pdkv.rig.decode import Job, Reader, Way
-from pdkv.rig.gauge import Gauge
-from pdkv.rig.pair import Pair
-from pdkv.rig.prompt import Host, Offering
-from pdkv.rig.workloads import WORKLOADS, Side
+from pdkv.tools.bench.tables import duration, path_taken, size
+from pdkv.tools.rig import machine
+from pdkv.tools.rig.decode import Job, Reader, Way
+from pdkv.tools.rig.gauge import Gauge
+from pdkv.tools.rig.pair import Pair
+from pdkv.tools.rig.prompt import Host, Offering
+from pdkv.tools.rig.workloads import WORKLOADS, Side
 from workers.link import Profile
 from workers.scaled import SCALE, Model, ScaledShape
 

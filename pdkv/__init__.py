@@ -1,18 +1,18 @@
 """Moves a request's paged KV cache from the engine that ran the prompt to the one that decodes."""
 
-from pdkv.agents.decode import DecodeAgent
-from pdkv.agents.holder import TicketHolder
-from pdkv.agents.prompt import PromptAgent, PromptRank
+from pdkv.agents.holding import TicketHolder
+from pdkv.agents.offering import PromptAgent, PromptRank
 from pdkv.agents.pull import Pull
+from pdkv.agents.pulling import DecodeAgent
 from pdkv.cache.groups import CacheGroup, CacheTensor
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Shard
 from pdkv.cache.pool import BlockPool
-from pdkv.core.counters import LATENCY_BOUNDS
-from pdkv.core.decode.result import PullResult
-from pdkv.core.policy import Action, Policy
-from pdkv.core.prompt.offer import Released
-from pdkv.core.runtime.attempts import Attempt
+from pdkv.cache.weights import WeightsSample, sample_weights
+from pdkv.core.attempts import Attempt
+from pdkv.core.offers.offer import Released
+from pdkv.core.pulls.result import PullResult
+from pdkv.core.stats import LATENCY_BOUNDS
 from pdkv.errors import (
     AgentDeadError,
     AgentSleepingError,
@@ -22,11 +22,11 @@ from pdkv.errors import (
     PdkvError,
     PullError,
 )
-from pdkv.names import OfferName
-from pdkv.settings import Settings
+from pdkv.settings.policy import Action, Policy
+from pdkv.settings.settings import Settings
 from pdkv.status import Status
-from pdkv.ticket import Ticket
-from pdkv.weights import WeightsSample, sample_weights
+from pdkv.wire.names import OfferName
+from pdkv.wire.ticket import Ticket
 
 __version__ = "0.2.0"
 

@@ -1,4 +1,4 @@
-from pdkv.cli import main
+from pdkv.tools.cli import main
 
 if __name__ == "__main__":
     main(prog_name="pdkv")

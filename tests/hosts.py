@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.cli.commands import run, started
+from tests.tools.cli.commands import run, started
 
 PROMPT, DECODE = "10.77.0.1", "10.77.0.2"
 

@@ -6,7 +6,7 @@ import threading
 import msgspec
 import zmq
 
-from pdkv.control import framing
+from pdkv.wire import framing
 from tests.sides import PATIENCE
 
 

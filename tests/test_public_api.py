@@ -14,8 +14,8 @@ import click
 import pytest
 
 import pdkv
-import pdkv.cli
 import pdkv.sim
+import pdkv.tools.cli
 from pdkv.sim.census import InstanceInfo, LinkInfo
 from pdkv.sim.faults import Injection
 from tests import ROOT
@@ -75,9 +75,9 @@ def surface():
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for name, kind in RETURNED.items():
         yield from describe(name, kind)
-    context = click.Context(pdkv.cli.main)
-    for command in pdkv.cli.main.list_commands(context):
-        for parameter in pdkv.cli.main.get_command(context, command).params:
+    context = click.Context(pdkv.tools.cli.main)
+    for command in pdkv.tools.cli.main.list_commands(context):
+        for parameter in pdkv.tools.cli.main.get_command(context, command).params:
             yield f"$ pdkv {command} {' '.join(parameter.opts + parameter.secondary_opts)}"
 
 

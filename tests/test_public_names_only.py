@@ -41,12 +41,12 @@ def test_only_public_names_are_used(path):
 @pytest.mark.parametrize(
     "source",
     [
-        "import pdkv.core.counters",
+        "import pdkv.core.stats",
         "from pdkv import parse",
-        "from pdkv.rig.child import Child",
+        "from pdkv.tools.rig.child import Child",
         "from pdkv.sim import faults",
         "from ... import parse",
-        "pdkv.settings.Settings",
+        "pdkv.settings.settings.Settings",
         "self.cache._layout",
     ],
 )

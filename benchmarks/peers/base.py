@@ -7,9 +7,9 @@ import signal
 import time
 from functools import partial
 
-from pdkv.rig.child import Child
-from pdkv.rig.pool import Pool
-from pdkv.rig.workloads import Side
+from pdkv.tools.rig.child import Child
+from pdkv.tools.rig.pool import Pool
+from pdkv.tools.rig.workloads import Side
 
 PULL_TIMEOUT = 60  # seconds
 _PR_SET_PDEATHSIG = 1

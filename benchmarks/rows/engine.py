@@ -12,12 +12,12 @@ from statistics import median
 from msgspec.structs import replace
 
 from figures import Figure
-from pdkv.bench.tables import GIB, duration, size
-from pdkv.rig.child import Child
-from pdkv.rig.decode import Job, Reader, Way
-from pdkv.rig.pair import Pair
-from pdkv.rig.prompt import Host, Offering
-from pdkv.rig.workloads import WORKLOADS, Side
+from pdkv.tools.bench.tables import GIB, duration, size
+from pdkv.tools.rig.child import Child
+from pdkv.tools.rig.decode import Job, Reader, Way
+from pdkv.tools.rig.pair import Pair
+from pdkv.tools.rig.prompt import Host, Offering
+from pdkv.tools.rig.workloads import WORKLOADS, Side
 from rows.waiting import cpu_seconds, decode_here, finish, one_gibibyte
 
 _BURST = 16

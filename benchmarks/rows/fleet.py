@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 import pdkv
 from figures import Figure
-from pdkv.bench.tables import duration, size
-from pdkv.rig.child import Child
-from pdkv.rig.decode import Reader, Way
-from pdkv.rig.pool import Pool
-from pdkv.rig.prompt import Host, Offering
-from pdkv.rig.workloads import WORKLOADS, Side, Workload
+from pdkv.tools.bench.tables import duration, size
+from pdkv.tools.rig.child import Child
+from pdkv.tools.rig.decode import Reader, Way
+from pdkv.tools.rig.pool import Pool
+from pdkv.tools.rig.prompt import Host, Offering
+from pdkv.tools.rig.workloads import WORKLOADS, Side, Workload
 from rows.waiting import cpu_seconds, decode_here, finish
 
 IN_FLIGHT = 256

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 import pdkv
 from figures import Figure
-from pdkv.bench.tables import duration, size
-from pdkv.rig.child import Child
-from pdkv.rig.decode import Reader, Way
-from pdkv.rig.pair import Pair
-from pdkv.rig.prompt import Host, LocalPrompt, Offering
-from pdkv.rig.workloads import WORKLOADS, Side
+from pdkv.tools.bench.tables import duration, size
+from pdkv.tools.rig.child import Child
+from pdkv.tools.rig.decode import Reader, Way
+from pdkv.tools.rig.pair import Pair
+from pdkv.tools.rig.prompt import Host, LocalPrompt, Offering
+from pdkv.tools.rig.workloads import WORKLOADS, Side
 from peers import nixl, zeromq
 
 

@@ -7,8 +7,8 @@ from collections import deque
 from functools import partial
 
 from pdkv.core.node import State
-from pdkv.core.prompt.desk import Desk
-from pdkv.core.prompt.offer import Offer, Released
+from pdkv.core.offers.desk import Desk
+from pdkv.core.offers.offer import Offer, Released
 from pdkv.driver.loop import Loop
 from pdkv.driver.promise import Promise
 

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from pdkv.agents import awaiting
-from pdkv.core.decode.result import PullResult
+from pdkv.core.pulls.result import PullResult
 from pdkv.driver import forks
 from pdkv.driver.loop import log
 from pdkv.driver.promise import Promise
 from pdkv.driver.workers import Worker
 from pdkv.errors import PdkvError
-from pdkv.parse import invalid
+from pdkv.settings.parse import invalid
 
 _Callback = Callable[["Pull"], object]
 

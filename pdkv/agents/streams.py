@@ -8,9 +8,9 @@ does not.
 import threading
 from typing import Any
 
-from pdkv.backend.library import select_device
 from pdkv.cache.memory import torch_for
-from pdkv.parse import invalid
+from pdkv.pump.library import select_device
+from pdkv.settings.parse import invalid
 
 
 class CallerStreams:

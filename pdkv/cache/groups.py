@@ -6,7 +6,7 @@ from typing import Any
 
 from pdkv.cache.layout import TOKEN_ORDERS, check_heads
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import invalid, parse_count, parse_flag
+from pdkv.settings.parse import invalid, parse_count, parse_flag
 from pdkv.status import Status
 
 

@@ -9,7 +9,7 @@ from pdkv.cache.memory import allocate_tensors, memory_of, parse_dtype
 from pdkv.cache.placed import Placed
 from pdkv.cache.survey import survey
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import invalid, parse_int
+from pdkv.settings.parse import invalid, parse_int
 
 
 class KVCache:

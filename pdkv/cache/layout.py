@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import MAX_COUNT, invalid, parse_count, parse_int
+from pdkv.settings.parse import MAX_COUNT, invalid, parse_count, parse_int
 
 TOKEN_ORDERS = ("NHD", "HND")
 

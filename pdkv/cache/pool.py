@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pdkv import _native
 from pdkv.cache.tables import parse_blocks
 from pdkv.errors import InvalidArgumentError, PdkvError
-from pdkv.parse import invalid, parse_int
+from pdkv.settings.parse import invalid, parse_int
 from pdkv.status import Status
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pdkv import _native
 from pdkv.cache.layout import ABSENT, Group, Layout, Tables
 from pdkv.errors import InvalidArgumentError
-from pdkv.parse import invalid, parse_ints
+from pdkv.settings.parse import invalid, parse_ints
 from pdkv.status import Status
 
 

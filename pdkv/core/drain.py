@@ -5,8 +5,8 @@ engine all the same are served: nobody outside can hold them back, and to refuse
 fail them on a decode engine that cannot compute prompts.
 """
 
-from pdkv.control.messages import Drain, Draining, Health
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime import Runtime
+from pdkv.wire.messages import Drain, Draining, Health
 
 DRAINING = Health(
     "draining", "`pdkv drain` has asked routers to avoid it; it serves what still reaches it"

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from pdkv.control.messages import Health
+from pdkv.core.effects import LinkClusters
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.peers import Peers
-from pdkv.core.links.roster import Roster
-from pdkv.core.runtime.effects import LinkClusters
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.roster import Roster
+from pdkv.core.runtime import Runtime
+from pdkv.wire.messages import Health
 
 _STUCK_CALLS = 2  # a first pull on a link may wait twice
 _SHOWN = 16

@@ -5,27 +5,26 @@ from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
-from pdkv import refusals
-from pdkv.control import messages
-from pdkv.control.messages import Health, RankInfo, Reply, Request, Welcome, refuse
 from pdkv.core import health
-from pdkv.core.counters import with_ranks
-from pdkv.core.decode.holds import Holds
-from pdkv.core.decode.invitations import Invitations
-from pdkv.core.decode.puller import Puller, PullerConfig
 from pdkv.core.drain import DRAINING, DrainSwitch
+from pdkv.core.effects import Answer
+from pdkv.core.kernel import Signal
+from pdkv.core.links.admissions import Gate
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
-from pdkv.core.links.roster import Roster
-from pdkv.core.prompt.admissions import Gate
-from pdkv.core.prompt.desk import Desk
-from pdkv.core.prompt.offer import Released
-from pdkv.core.prompt.rank import Rank
-from pdkv.core.runtime.effects import Answer
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.offers.desk import Desk
+from pdkv.core.offers.offer import Released
+from pdkv.core.pulls.holds import Holds
+from pdkv.core.pulls.invitations import Invitations
+from pdkv.core.pulls.puller import Puller, PullerConfig
+from pdkv.core.rank import Rank
+from pdkv.core.roster import Roster
+from pdkv.core.runtime import Runtime
+from pdkv.core.stats import with_ranks
 from pdkv.status import OK, Outcome, Status
-from pdkv.ticket import Ticket
+from pdkv.wire import messages, refusals
+from pdkv.wire.messages import Health, RankInfo, Reply, Request, Welcome, refuse
+from pdkv.wire.ticket import Ticket
 
 if TYPE_CHECKING:
     from pdkv import _native

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from pdkv.control.messages import Reply, Request
 from pdkv.driver.loop import Loop
-from pdkv.resources import naming_refusals
-from pdkv.settings import Settings
+from pdkv.driver.resources import naming_refusals
+from pdkv.settings.settings import Settings
+from pdkv.wire.messages import Reply, Request
 
 
 class ControlClient:

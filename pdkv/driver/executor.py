@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from pdkv import _native
-from pdkv.backend.datadist import DataDist, outcome_of_error
-from pdkv.backend.library import select_device
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.memory import allocate_bytes
-from pdkv.control.messages import RankInfo
-from pdkv.core.decode.puller import PullerConfig
+from pdkv.core import effects
+from pdkv.core.effects import Job, JobResult
 from pdkv.core.links.queue import Part
-from pdkv.core.planning.pages import AreaSize
-from pdkv.core.runtime import effects
-from pdkv.core.runtime.effects import Job, JobResult
+from pdkv.core.pulls.puller import PullerConfig
 from pdkv.errors import InvalidArgumentError, PdkvError
-from pdkv.parse import invalid
 from pdkv.pump.copier import Copier, digest_of
+from pdkv.pump.datadist import DataDist, outcome_of_error
+from pdkv.pump.library import select_device
 from pdkv.pump.reads import make_reads
-from pdkv.settings import Settings
+from pdkv.settings.parse import invalid
+from pdkv.settings.settings import Settings
+from pdkv.settings.staging_area import AreaSize
 from pdkv.status import OK, Outcome, Status
+from pdkv.wire.messages import RankInfo
 
 
 class Executor:

@@ -12,21 +12,21 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from pdkv import _native, resources
-from pdkv.control.endpoint import Endpoint
-from pdkv.control.keys import derive
+from pdkv import _native
+from pdkv.core.effects import Answer, HangUp, Note, QueryEvents, Run, Send
 from pdkv.core.node import CLOSED, Node, State
-from pdkv.core.runtime.effects import Answer, HangUp, Note, QueryEvents, Run, Send
-from pdkv.core.runtime.runtime import Runtime
-from pdkv.driver import forks, switching
+from pdkv.core.runtime import Runtime
+from pdkv.driver import forks, resources, switching
 from pdkv.driver.alarm import Alarm
 from pdkv.driver.executor import Executor, query_events
 from pdkv.driver.promise import Promise
 from pdkv.driver.workers import Worker, join_device
 from pdkv.errors import AgentDeadError
-from pdkv.parse import printable
-from pdkv.settings import Settings
+from pdkv.settings.parse import printable
+from pdkv.settings.settings import Settings
 from pdkv.status import Outcome, Status
+from pdkv.wire.endpoint import Endpoint
+from pdkv.wire.keys import derive
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from pdkv import resources
-from pdkv.backend.library import select_device
+from pdkv.driver import resources
 from pdkv.driver.promise import Promise
+from pdkv.pump.library import select_device
 
 T = TypeVar("T")
 

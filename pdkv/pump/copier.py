@@ -12,18 +12,19 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from pdkv import _native, resources
+from pdkv import _native
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
-from pdkv.control.messages import Digested
-from pdkv.core.planning.cost import HOST_COPY
-from pdkv.core.runtime.effects import DigestTokens
+from pdkv.core.effects import DigestTokens
+from pdkv.driver import resources
 from pdkv.errors import PdkvError
-from pdkv.parse import parse_choice
-from pdkv.pump.device import Workspace, own_stream
+from pdkv.plan.cost import HOST_COPY
 from pdkv.pump.places import host_copier
 from pdkv.pump.trial import Trial
+from pdkv.pump.workspace import Workspace, own_stream
+from pdkv.settings.parse import parse_choice
 from pdkv.status import Status
+from pdkv.wire.messages import Digested
 
 _CLOSING_SECONDS = 2.0  # after which a copy that has not returned is left behind
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Mapping
 
 from pdkv import _native
-from pdkv.backend.datadist import DataDist, outcome_of_error
 from pdkv.core.links.queue import Measure, Part
-from pdkv.core.planning.waves import DirectRead
-from pdkv.core.policy import UNSETTLED
+from pdkv.plan.waves import DirectRead
+from pdkv.pump.datadist import DataDist, outcome_of_error
+from pdkv.settings.policy import UNSETTLED
 
 
 def make_reads(

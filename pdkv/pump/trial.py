@@ -11,10 +11,10 @@ import numpy as np
 from pdkv import _native
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
-from pdkv.core.planning.cost import CopyCost
 from pdkv.errors import PdkvError
-from pdkv.pump.device import Workspace
+from pdkv.plan.cost import CopyCost
 from pdkv.pump.places import allocations_of, host_copier
+from pdkv.pump.workspace import Workspace
 from pdkv.status import Status
 
 _BLOCKS, _ROWS = 16, 4

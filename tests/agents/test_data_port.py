@@ -11,9 +11,9 @@ import pytest
 import pdkv
 import pdkv.sim
 from pdkv import _native
-from pdkv.control.messages import Hello, Knock
 from pdkv.driver.client import ControlClient
 from pdkv.sim import Fault, inject
+from pdkv.wire.messages import Hello, Knock
 from tests.engines import eventually, make_cache
 from tests.hosts import DECODE, PROMPT, two_hosts
 from tests.remote import Remote

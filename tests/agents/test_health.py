@@ -8,9 +8,9 @@ import pytest
 
 import pdkv
 from pdkv import Status
-from pdkv.control.messages import Inspect, Refusal
 from pdkv.driver.client import ControlClient
 from pdkv.sim import Fault, inject
+from pdkv.wire.messages import Inspect, Refusal
 from tests.engines import eventually
 from tests.remote import Remote
 from tests.sides import INTO, PATIENCE, Decode, Desk, Prompt, Rank, health, shard

@@ -8,9 +8,9 @@ import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
 from tests.engines import eventually
-from tests.observe.tools import run
 from tests.remote import Remote
 from tests.sides import ELSEWHERE, INTO, TOKENS, Decode, Prompt, health
+from tests.tools.monitor.tools import run
 
 HIXL = {"backend_options": {"transfer_backend": "hixl"}}
 HIXL_CS = {"backend_options": {"transfer_backend": "hixl", "local_comm_res": {"version": "1.3"}}}

@@ -14,8 +14,8 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.cache.memory import allocate_bytes
-from pdkv.core.planning.cost import Pace
-from pdkv.core.prompt.desk import Desk
+from pdkv.core.offers.desk import Desk
+from pdkv.plan.cost import Pace
 from pdkv.pump.copier import Copier
 from pdkv.pump.places import host_copier
 from pdkv.sim import Fault, inject, instances

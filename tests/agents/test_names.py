@@ -6,7 +6,7 @@ import pytest
 
 import pdkv
 from pdkv import InvalidArgumentError, OfferName, Status
-from pdkv.core import limits
+from pdkv.settings import limits
 from tests.agents.test_growing import IMPATIENT, arrives, reuse, write
 from tests.engines import eventually
 from tests.sides import BLOCKS, ELSEWHERE, INTO, TOKENS, Decode, Prompt

@@ -5,13 +5,13 @@ from msgspec.structs import replace
 
 import pdkv
 from pdkv import Action, Status
-from pdkv.backend.blocks import RegisteredBlocks
 from pdkv.core.links.queue import LinkQueue
+from pdkv.pump.blocks import RegisteredBlocks
 from pdkv.pump.copier import Copier
 from pdkv.sim import Fault, inject
-from tests.backend import stand_in_npu
 from tests.cache.hybrids import Engine, Kind
 from tests.engines import byte_views
+from tests.pump import stand_in_npu
 from tests.sides import BLOCKS, INTO, TOKENS, Decode, Prompt, decisions
 
 each_path = pytest.mark.parametrize("path", ["direct", "staged"])

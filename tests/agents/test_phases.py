@@ -6,7 +6,7 @@ import pytest
 
 import pdkv
 from pdkv import Status
-from pdkv.core.counters import PHASES
+from pdkv.core.stats import PHASES
 from pdkv.sim import Fault, inject
 from tests.engines import Event, eventually
 from tests.remote import Remote

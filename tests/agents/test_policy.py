@@ -6,8 +6,8 @@ import pytest
 
 import pdkv
 from pdkv import Action, Status
-from pdkv.control.messages import Claim, Confirm
 from pdkv.sim import Fault, inject
+from pdkv.wire.messages import Claim, Confirm
 from tests.engines import eventually, holds
 from tests.relay import Relay
 from tests.sides import ELSEWHERE, INTO, TOKENS, WAVE, Decode, Prompt, decisions

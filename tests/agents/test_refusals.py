@@ -3,10 +3,10 @@
 import pytest
 
 import pdkv
-from pdkv.core.runtime.throttle import BURST
+from pdkv.core.throttle import BURST
 from tests.engines import eventually
-from tests.observe.tools import NASTY, Impostor
 from tests.sides import INTO, TOKENS, Decode, Prompt, health
+from tests.tools.monitor.tools import NASTY, Impostor
 
 PROMPT = list(range(TOKENS))
 OURS = {"tokens": PROMPT, "identity": {"weights": "v1", "media": "a cat"}}

@@ -12,8 +12,8 @@ import zmq
 
 import pdkv
 from pdkv import Status, sim
-from pdkv.control import framing, messages
-from pdkv.core import limits
+from pdkv.settings import limits
+from pdkv.wire import framing, messages
 from tests.engines import Event, eventually
 from tests.remote import Remote
 from tests.sides import ELSEWHERE, PATIENCE, TOKENS, Decode, Prompt

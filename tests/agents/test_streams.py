@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pdkv
-from tests.backend import stand_in_npu
-from tests.backend.stand_in_npu import DEVICE, EngineStream
 from tests.engines import UNTOUCHED, Event, eventually, filled_with, holds
+from tests.pump import stand_in_npu
+from tests.pump.stand_in_npu import DEVICE, EngineStream
 from tests.sides import BLOCKS, INTO, TOKENS, Decode, Desk, Prompt, Rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not aligned to 2 MiB")

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 import pdkv
 from pdkv import Action, Status
-from pdkv.core import limits
 from pdkv.core.links.queue import LinkQueue
 from pdkv.pump.copier import Copier
+from pdkv.settings import limits
 from pdkv.sim import Fault, inject
 from tests.agents.test_resharding import caches, transfer
 from tests.engines import byte_views, holds

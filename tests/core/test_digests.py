@@ -5,12 +5,12 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.cache.layout import Cut, Selection
-from pdkv.control.messages import Digest, Digested
-from pdkv.core import limits
-from pdkv.core.runtime.digests import Digests
-from pdkv.core.runtime.effects import JobResult
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.digests import Digests
+from pdkv.core.effects import JobResult
+from pdkv.core.runtime import Runtime
+from pdkv.settings import limits
 from pdkv.status import OK
+from pdkv.wire.messages import Digest, Digested
 from tests.engines import make_cache
 
 CUTS = (Cut(0, 0, 1),)

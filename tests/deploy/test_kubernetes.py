@@ -14,8 +14,8 @@ import yaml
 
 import pdkv
 from tests import ROOT
-from tests.cli.commands import started
 from tests.engines import eventually, make_cache
+from tests.tools.cli.commands import started
 
 MANIFESTS = {
     path.stem: yaml.safe_load(path.read_text())

@@ -10,8 +10,8 @@ from tests.builds import install
 from tests.deploy.engines import DecodeEngine, PromptEngine
 from tests.deploy.router import Engine, Router
 from tests.engines import eventually
-from tests.observe.tools import run
 from tests.remote import Remote, paths_without_site
+from tests.tools.monitor.tools import run
 
 KINDS = {"prompt": PromptEngine, "decode": DecodeEngine}
 PATIENT = {

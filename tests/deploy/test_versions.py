@@ -6,8 +6,8 @@ import pdkv
 from tests.builds import install
 from tests.deploy.engines import TOKENS, DecodeEngine, PromptEngine
 from tests.engines import eventually
-from tests.observe.tools import run
 from tests.remote import Remote
+from tests.tools.monitor.tools import run
 
 # No timeout can pass while a test runs, so each refusal has come at once.
 PATIENT = {"lease": "2h", "policy": {"call_timeout": "1h", "pull_timeout": "2h", "max_hold": "2h"}}

@@ -2,7 +2,7 @@ import re
 import sys
 
 from tests import ROOT
-from tests.cli.commands import run
+from tests.tools.cli.commands import run
 
 
 def test_two_processes(tmp_path):

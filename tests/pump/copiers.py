@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from pdkv.cache.layout import Selection
-from pdkv.pump.device import LARGEST_VIEW, StreamWait, Workspace
 from pdkv.pump.places import host_copier
+from pdkv.pump.workspace import LARGEST_VIEW, StreamWait, Workspace
 
 NO_WAIT = StreamWait()
 

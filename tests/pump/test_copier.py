@@ -14,13 +14,13 @@ from torch.profiler import ProfilerActivity, profile
 import pdkv
 import pdkv.sim
 from pdkv.cache.layout import Cut, Selection
-from pdkv.pump import device
+from pdkv.pump import workspace
 from pdkv.pump.copier import Copier, uses_operators
-from pdkv.pump.device import LARGEST_VIEW
-from tests.backend.stand_in_npu import Interception
+from pdkv.pump.workspace import LARGEST_VIEW
 from tests.cache.forms import BLOCKS, FORMS, SIZE, make
 from tests.engines import make_cache
 from tests.pump.copiers import OnDevice, OnHost, whole_blocks, whole_tensors
+from tests.pump.stand_in_npu import Interception
 
 MIB = 1 << 20
 JOBS = ["gather", "scatter", "zero"]
@@ -191,7 +191,7 @@ def test_no_indexed_view_is_larger_than_the_window(form, job, window):
 @pytest.mark.parametrize("window", [LARGEST_VIEW, 1024], ids=["near", "far"])
 @pytest.mark.parametrize("form", ["by head", "odd sizes", "indexer with scales"])
 def test_a_copy_with_more_lines_than_the_index_holds_is_made_in_turns(monkeypatch, form, window):
-    monkeypatch.setattr(device, "_INDEX_NUMBERS", 16)
+    monkeypatch.setattr(workspace, "_INDEX_NUMBERS", 16)
     cache, memory = make(form)
     selection, before = whole_blocks(cache, [5, 0, 3, 2, 4]), memory.snapshot()
     copier = OnDevice(cache, selection.nbytes(cache._layout), window=window)

@@ -7,11 +7,11 @@ import pytest
 
 import pdkv
 from pdkv import Action, Status
-from pdkv.pump import device
+from pdkv.pump import workspace
 from pdkv.sim import Fault, inject
-from tests.backend import stand_in_npu
-from tests.backend.stand_in_npu import DEVICE, LAUNCH_FAILED, OUT_OF_MEMORY, Upload
 from tests.engines import UNTOUCHED, eventually, filled_with, holds
+from tests.pump import stand_in_npu
+from tests.pump.stand_in_npu import DEVICE, LAUNCH_FAILED, OUT_OF_MEMORY, Upload
 from tests.sides import INTO, WAVE, Decode, Prompt, decisions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not aligned to 2 MiB")
@@ -105,7 +105,7 @@ def test_indices_go_up_from_pinned_memory_without_blocking(npu, pair):
 
 
 def test_the_pinned_index_is_not_reused_before_the_device_has_read_it(keep, npu, monkeypatch):
-    monkeypatch.setattr(device, "_INDEX_NUMBERS", 2048)
+    monkeypatch.setattr(workspace, "_INDEX_NUMBERS", 2048)
     shape = {"layout": "HND", "num_blocks": 400}  # 8 lines in each block of each tensor
     prompt = keep(Prompt(shape, **SETTINGS | {"staging_bytes": "16MiB"}))
     policy = {"wave_blocks": 400}

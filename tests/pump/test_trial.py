@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from tests.backend import stand_in_npu
+from tests.pump import stand_in_npu
 from tests.sides import Decode, Prompt
 
 SHAPE = {"layers": 4, "num_blocks": 256, "head_dim": 64}

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 
-from pdkv.pump.device import StreamWait
+from pdkv.pump.workspace import StreamWait
 from tests import ROOT
 from tests.cache.forms import make
 from tests.engines import eventually

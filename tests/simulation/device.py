@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pdkv import _native
-from pdkv.control.messages import RankInfo
-from pdkv.core.decode.puller import PullerConfig
+from pdkv.core.effects import JobResult
 from pdkv.core.links.queue import Measure
-from pdkv.core.planning.cost import Probe
-from pdkv.core.planning.pages import AreaSize
-from pdkv.core.policy import UNSETTLED
-from pdkv.core.runtime.effects import JobResult
+from pdkv.core.pulls.puller import PullerConfig
+from pdkv.plan.cost import Probe
 from pdkv.pump.copier import digest_of
 from pdkv.pump.places import host_copier
+from pdkv.settings.policy import UNSETTLED
+from pdkv.settings.staging_area import AreaSize
 from pdkv.status import OK, Outcome, Status
+from pdkv.wire.messages import RankInfo
 from tests.simulation.caches import cache_over
 from tests.simulation.pumps import SteppedRank, SteppedReader
 from tests.simulation.world import require

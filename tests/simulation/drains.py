@@ -1,6 +1,6 @@
 """What an operator counts on in `pdkv drain`, checked in a fleet that has become calm."""
 
-from pdkv.control.messages import Drain, Hello
+from pdkv.wire.messages import Drain, Hello
 from tests.simulation.pools import loads
 from tests.simulation.world import Process, require
 

@@ -4,13 +4,13 @@ import itertools
 from types import SimpleNamespace
 
 import pdkv
-from pdkv.control.messages import Reader
-from pdkv.core.decode.order import Order
-from pdkv.core.decode.progress import Progress
 from pdkv.core.node import State
-from pdkv.core.prompt.draft import draft
-from pdkv.core.prompt.offer import Terms
-from pdkv.ticket import PromptDigest
+from pdkv.core.offers.draft import draft
+from pdkv.core.offers.offer import Terms
+from pdkv.core.pulls.order import Order
+from pdkv.core.pulls.progress import Progress
+from pdkv.wire.messages import Reader
+from pdkv.wire.ticket import PromptDigest
 from tests.simulation import caches
 from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
 from tests.simulation.world import Process, require

@@ -1,6 +1,6 @@
 """In a calm fleet, a data port admits a reader just while its library dials."""
 
-from pdkv.control.messages import ADMISSION_SECONDS
+from pdkv.wire.messages import ADMISSION_SECONDS
 from tests.simulation.world import require
 
 _SLOWEST_CLOCK = 0.7

@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from pdkv.control.messages import Hello, Welcome
-from pdkv.core.prompt.offer import Terms
-from pdkv.ticket import TICKET_VERSION, PromptDigest, Ticket
+from pdkv.core.offers.offer import Terms
+from pdkv.wire.messages import Hello, Welcome
+from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket
 from tests.simulation.world import require
 
 

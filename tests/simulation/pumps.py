@@ -2,7 +2,7 @@
 
 import struct
 
-from pdkv.core.policy import UNSETTLED
+from pdkv.settings.policy import UNSETTLED
 from tests.simulation.world import require
 
 # As in csrc/pump/messages.h and messages.cpp.

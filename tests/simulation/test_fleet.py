@@ -7,13 +7,8 @@ from collections import Counter
 
 import pytest
 
-from pdkv.core.decode.destination import Destination
-from pdkv.core.decode.holds import Holds
-from pdkv.core.decode.lease import Lease
-from pdkv.core.decode.mover import Mover
-from pdkv.core.decode.transfer import Transfer
-from pdkv.core.decode.verify import Check
 from pdkv.core.drain import DrainSwitch
+from pdkv.core.links.admissions import Admissions
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
@@ -21,11 +16,16 @@ from pdkv.core.links.peers import Peers
 from pdkv.core.links.proofs import Proofs
 from pdkv.core.links.queue import LinkQueue
 from pdkv.core.node import Node
-from pdkv.core.planning.steps import Steps
-from pdkv.core.planning.waves import Planner
-from pdkv.core.prompt.admissions import Admissions
-from pdkv.core.prompt.desk import Desk
-from pdkv.core.prompt.rank import Rank
+from pdkv.core.offers.desk import Desk
+from pdkv.core.pulls.destination import Destination
+from pdkv.core.pulls.holds import Holds
+from pdkv.core.pulls.lease import Lease
+from pdkv.core.pulls.mover import Mover
+from pdkv.core.pulls.transfer import Transfer
+from pdkv.core.pulls.verify import Check
+from pdkv.core.rank import Rank
+from pdkv.plan.steps import Steps
+from pdkv.plan.waves import Planner
 from tests import ROOT
 from tests.simulation.fleet import (
     CROWDED,

@@ -8,9 +8,9 @@ import random
 import zlib
 from collections import Counter
 
+from pdkv.core.effects import Answer, HangUp, Note, Run, Send
 from pdkv.core.node import Node
-from pdkv.core.runtime.effects import Answer, HangUp, Note, Run, Send
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime import Runtime
 from pdkv.status import Outcome, Status
 
 CLOCK_OFFSET = 1e6  # every clock reads more than this, and no duration does

@@ -4,8 +4,8 @@ import pytest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from pdkv.core import limits
 from pdkv.integrations.vllm import offers
+from pdkv.settings import limits
 from tests.vllm.modelless import TOKENS, request, serve
 
 pytestmark = pytest.mark.timeout(600)

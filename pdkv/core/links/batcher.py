@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from pdkv.core import limits
-from pdkv.core.policy import Action
-from pdkv.core.runtime.effects import Job, JobResult
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.effects import Job, JobResult
+from pdkv.core.kernel import Signal
+from pdkv.core.runtime import Runtime
+from pdkv.settings import limits
+from pdkv.settings.policy import Action
 from pdkv.status import Outcome
 
 T = TypeVar("T")

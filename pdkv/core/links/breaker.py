@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from pdkv.core import limits
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.kernel import Signal
+from pdkv.core.runtime import Runtime
+from pdkv.settings import limits
 from pdkv.status import Outcome
 
 FIRST_PROBE, SLOWEST_PROBE = 0.5, 8.0

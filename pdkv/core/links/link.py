@@ -2,16 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 
-from pdkv.control.messages import ADMISSION_SECONDS, Detach, Heartbeat, Knock, RankInfo, outcome_of
+from pdkv.core.kernel import Signal
 from pdkv.core.links.proofs import Proofs
 from pdkv.core.links.pumping import Pumping
 from pdkv.core.links.queue import LinkQueue
-from pdkv.core.planning.cost import LinkModel
-from pdkv.core.policy import EFFECTS, UNSETTLED
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
-from pdkv.core.runtime.watch import SILENT
+from pdkv.core.runtime import Runtime
+from pdkv.core.watch import SILENT
+from pdkv.plan.cost import LinkModel
+from pdkv.settings.policy import EFFECTS, UNSETTLED
 from pdkv.status import Outcome, Status
+from pdkv.wire.messages import ADMISSION_SECONDS, Detach, Heartbeat, Knock, RankInfo, outcome_of
 
 # An abort does not stop reads that the device's AI CPU is still expanding. The library waits this
 # long for them, but only on its hixl backend, and only from CANN 9.1 on.

@@ -1,10 +1,10 @@
 """The peers that this engine cannot work with. The decode side finds out, and tells the other."""
 
-from pdkv import refusals
-from pdkv.control.messages import OTHER_SECRET, Mismatch, Refusal, Reply
-from pdkv.core.runtime.runtime import Runtime
-from pdkv.parse import MAX_NAME
+from pdkv.core.runtime import Runtime
+from pdkv.settings.parse import MAX_NAME
 from pdkv.status import Status
+from pdkv.wire import refusals
+from pdkv.wire.messages import OTHER_SECRET, Mismatch, Refusal, Reply
 
 # While requests come, the breaker greets a failing peer several times in this long.
 FORGET_AFTER = 30.0

@@ -3,21 +3,21 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from pdkv.control.messages import Attach, Attached, RankInfo, Reply, outcome_of
-from pdkv.core import limits
+from pdkv.core.attempts import Attempts
+from pdkv.core.effects import LinkClusters, UnlinkClusters
+from pdkv.core.kernel import Signal
 from pdkv.core.links.batcher import Batcher
 from pdkv.core.links.link import Link
 from pdkv.core.links.probe import Probes
 from pdkv.core.links.pumping import Pumping
 from pdkv.core.links.queue import GONE
-from pdkv.core.planning.cost import Curve, LinkModel
-from pdkv.core.planning.sources import Source
-from pdkv.core.runtime.attempts import Attempts
-from pdkv.core.runtime.effects import LinkClusters, UnlinkClusters
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
-from pdkv.core.runtime.watch import MISSES, SILENT, Watch
+from pdkv.core.runtime import Runtime
+from pdkv.core.watch import MISSES, SILENT, Watch
+from pdkv.plan.cost import Curve, LinkModel
+from pdkv.plan.sources import Source
+from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
+from pdkv.wire.messages import Attach, Attached, RankInfo, Reply, outcome_of
 
 BUSY = Outcome(Status.PROCESSING_LINK, "an earlier call on this link has not returned")
 

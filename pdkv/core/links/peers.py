@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from pdkv.control.messages import Hello, RankInfo, Welcome, outcome_of
-from pdkv.core import limits
+from pdkv.core.attempts import Attempts
+from pdkv.core.kernel import Signal
 from pdkv.core.links.breaker import Breakers
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import BUSY, Links, unreached
 from pdkv.core.links.route import Route
-from pdkv.core.planning.checks import IncompatibleError, check_engines
-from pdkv.core.planning.sources import Source, one_for_each_rank
-from pdkv.core.policy import EFFECTS, Action
-from pdkv.core.runtime.attempts import Attempts
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime import Runtime
+from pdkv.plan.checks import IncompatibleError, check_engines
+from pdkv.plan.sources import Source, one_for_each_rank
+from pdkv.settings import limits
+from pdkv.settings.policy import EFFECTS, Action
 from pdkv.status import OK, Outcome, Status
+from pdkv.wire.messages import Hello, RankInfo, Welcome, outcome_of
 
 ROLLED_BACK = Outcome(Status.NOT_YET_LINK, "rolled back, because another link of the call failed")
 

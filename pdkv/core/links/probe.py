@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pdkv.core.kernel import Signal
 from pdkv.core.links.link import Link
 from pdkv.core.links.queue import Measure, Part, Place
-from pdkv.core.planning.cost import Curve, Probe
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime import Runtime
+from pdkv.plan.cost import Curve, Probe
 from pdkv.status import Outcome
 
 _KNOWN_HOSTS = 1024

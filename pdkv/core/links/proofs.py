@@ -1,7 +1,7 @@
-"""Which kinds of read a link has been seen to make rightly, by core/decode/verify.py."""
+"""Which kinds of read a link has been seen to make rightly, by core/pulls/verify.py."""
 
 from pdkv.cache.layout import Tiling
-from pdkv.core.planning.waves import DirectRead, StagedRead
+from pdkv.plan.waves import DirectRead, StagedRead
 
 # Some samples would agree on a link that reads the wrong block too, so they prove nothing. But a
 # link that only ever gives such samples must not be sampled for ever.

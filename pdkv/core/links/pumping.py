@@ -4,9 +4,9 @@ import itertools
 from typing import TYPE_CHECKING
 
 from pdkv.core.links.queue import Part
-from pdkv.core.planning.pages import AreaSize
-from pdkv.core.runtime.runtime import Runtime
-from pdkv.core.runtime.watchdog import Watchdog, copier_fault
+from pdkv.core.runtime import Runtime
+from pdkv.core.watchdog import Watchdog, copier_fault
+from pdkv.settings.staging_area import AreaSize
 
 if TYPE_CHECKING:
     from pdkv import _native

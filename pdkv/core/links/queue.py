@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 from msgspec import Struct
 
-from pdkv.control.messages import Heartbeat
-from pdkv.core import limits
+from pdkv.core.kernel import Signal
 from pdkv.core.links.capacity import Capacity
-from pdkv.core.planning.cost import WAVES_IN_PUMP, LinkModel, Pace, Probe, WaveKind
-from pdkv.core.planning.waves import DirectRead, StagedRead
-from pdkv.core.runtime.kernel import Signal
-from pdkv.core.runtime.runtime import Runtime
+from pdkv.core.runtime import Runtime
+from pdkv.plan.cost import WAVES_IN_PUMP, LinkModel, Pace, Probe, WaveKind
+from pdkv.plan.waves import DirectRead, StagedRead
+from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
+from pdkv.wire.messages import Heartbeat
 
 if TYPE_CHECKING:
     from pdkv import _native

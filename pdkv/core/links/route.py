@@ -1,8 +1,8 @@
 """The links to one prompt engine, and what all the pulls over them can share."""
 
 from pdkv.core.links.link import Link
-from pdkv.core.planning.sources import Source
-from pdkv.core.planning.waves import KnownSupplies
+from pdkv.plan.sources import Source
+from pdkv.plan.waves import KnownSupplies
 
 
 class Route:

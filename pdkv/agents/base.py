@@ -1,0 +1,225 @@
+"""What every agent has: its settings, its life and its health."""
+
+import atexit
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import pdkv
+from pdkv import errors
+from pdkv.agents.streams import CallerStreams
+from pdkv.cache.kv_cache import KVCache
+from pdkv.core.node import Node, State
+from pdkv.driver import forks
+from pdkv.driver.executor import Executor
+from pdkv.driver.loop import Loop
+from pdkv.driver.resources import naming_refusals
+from pdkv.driver.workers import Worker
+from pdkv.pump.library import select_device
+from pdkv.settings import futile
+from pdkv.settings.parse import invalid, parse_address, parse_seconds
+from pdkv.settings.settings import Settings
+from pdkv.status import Status
+from pdkv.wire.identity import parse_identity
+from pdkv.wire.keys import derive
+from pdkv.wire.refusals import TicketError
+
+A = TypeVar("A", bound="Agent")
+
+
+class Agent:
+    """Thread-safe, and safe in a signal handler. Close it, or use it in a `with` block."""
+
+    _role: str
+
+    def _start(
+        self, settings: dict[str, Any], then: Callable[[], object], device: str = "cpu"
+    ) -> None:
+        self._settings = Settings.load(**settings)
+        self._ticket_keys = [derive(secret).ticket for secret in self._settings.secret]
+        self._cache: KVCache | None = None
+        self._streams = CallerStreams(device)
+        self._depth = forks.depth
+        self._started = False
+        # Starting, sleeping, waking and closing have many steps. On a thread of their own they
+        # come one at a time, and no signal stops one halfway.
+        self._life = Worker(f"pdkv-{self._role}-life", device)
+
+        def start() -> None:
+            self._loop = Loop(self._settings, self._role, device=device)
+            self._node, self._started = self._loop.node, True
+            self._node.about |= {"version": pdkv.__version__, "weights": None}
+            with contextlib.suppress(errors.InvalidArgumentError):  # the file may come later
+                self._identity(None)
+            atexit.register(self.close)
+            then()
+
+        try:
+            with naming_refusals():
+                self._life.start()
+                self._life.begin(start).result()
+            if self._cache:
+                select_device(self._cache.device)  # on the caller's thread too
+                pulls = self._role == "decode"
+                for warning in futile.with_cache(self._settings, self._cache._layout, pulls):
+                    warnings.warn(warning, stacklevel=1)
+        except BaseException:
+            closed = self._life.begin(self._close)
+            self._life.close()
+            if self._life.running:
+                closed.wait()
+            raise
+
+    def _change(self, change: Callable[[], object]) -> None:
+        self._check_process()
+        with naming_refusals():
+            self._life.begin(change).result()
+
+    def _open_device(self, cache: KVCache) -> None:
+        executor = Executor(cache, self._settings, serves=self._role != "decode")
+        self._cache, self._loop.executor = cache, executor
+        # Exit handlers run in reverse, and the library's own, which finalizes it, must come second.
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+        self._loop.ask(lambda: self._install(self._node, executor))
+
+    def _install(self, node: Node, executor: Executor) -> None:
+        info, pump = executor.rank_info(node.address), executor.rank_pump(self._loop.sockets)
+        node.start_rank(info, pump, executor.library.gate)
+
+    def _watch_ranks(self, addresses: Iterable[str]) -> None:
+        given = self._addresses(addresses)
+        if not given:
+            raise invalid("addresses", addresses, "the address of each rank")
+        ranks = [address for _, address in given]
+        status, message = self._loop.call(lambda: self._node.watch_ranks(ranks))
+        if status is Status.LINK_FAILED:
+            raise errors.LinkError(f"{message}; start every rank first")
+        if status is not Status.SUCCESS:
+            raise errors.InvalidArgumentError(message, status=status)
+
+    def _addresses(self, addresses: Iterable[str]) -> list[tuple[str, str]]:
+        """Each address as given, and as dialled."""
+        if isinstance(addresses, str):
+            addresses = [addresses]
+        if not isinstance(addresses, Iterable):
+            raise invalid("addresses", addresses, "a list of 'host:port' strings")
+        pairs = [(given, str(parse_address("an address", given))) for given in addresses]
+        for _, address in pairs:
+            self._settings._check_reach(address)
+        return pairs
+
+    @property
+    def address(self) -> str:
+        """The `host:port` of the control port."""
+        return self._node.address
+
+    def check_health(self) -> None:
+        """Raise AgentUnhealthyError, AgentSleepingError or AgentDeadError unless KV can flow."""
+        health = self._loop.ask(self._node.health)
+        if health.reason == "dead":
+            raise self._loop.death()
+        if health.reason:
+            kind = (
+                errors.AgentSleepingError
+                if health.reason == "sleeping"
+                else errors.AgentUnhealthyError
+            )
+            raise kind(health.message, reason=health.reason, details=health.details)
+
+    def _check_process(self) -> None:
+        forks.check(self._depth)
+
+    def _identity(self, given: object) -> dict[str, str]:
+        identity = parse_identity(given)
+        if "weights" not in identity and (name := self._settings.weights_name()):
+            identity |= parse_identity({"weights": name})
+        if "weights" in identity:
+            self._node.about["weights"] = identity["weights"]
+        return identity
+
+    def show_weights(self, name: str) -> None:
+        """Name the weights in `stats()` now. Otherwise they are the latest request's."""
+        self._identity({"weights": name})
+
+    def _count_refusal(self, error: TicketError) -> None:
+        cause, message = error.cause, str(error)
+        self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
+
+    def _check_ready(self) -> None:
+        forks.check(self._depth)
+        if self._node.state is not State.READY:
+            self.check_health()
+
+    def _check_alive(self) -> None:
+        forks.check(self._depth)
+        if self._node.state is State.DEAD:
+            raise self._loop.death()
+
+    def stats(self) -> dict[str, Any]:
+        """Counters and gauges, as JSON values. docs/operations.md describes them."""
+        return self._loop.ask(self._node.stats)
+
+    def drain(self, timeout: float = 30.0) -> bool:
+        """Refuse new work until `wake()`, and wait for the old. True if it ended in time."""
+        seconds = parse_seconds("timeout", timeout, zero=True)
+        self._check_alive()
+        return self._loop.call(lambda: self._node.drain(seconds))
+
+    def sleep(self) -> None:
+        """End all work and let go of the cache, so that its memory may be released."""
+        self._change(self._sleep)
+
+    def _sleep(self) -> None:
+        self._check_alive()
+        self._loop.call(self._node.sleep)
+        self._check_alive()
+        if self._loop.executor:
+            self._loop.executor.close()
+
+    def wake(self) -> None:
+        """Take work again. After a sleep, the tensors must be where they were."""
+        self._change(self._wake)
+
+    def _wake(self) -> None:
+        self._check_alive()
+        if self._cache and self._node.state is State.SLEEPING:
+            self._open_device(self._cache)
+        self._loop.call(self._node.wake)
+
+    def close(self) -> None:
+        """End every pull once its writes have stopped, release every offer, and unlink."""
+        if self._depth == forks.depth:
+            self._change(self._close)
+
+    def _close(self) -> None:
+        if not self._started:
+            return
+        with contextlib.ExitStack() as last:
+            last.callback(self._life.close)
+            last.callback(atexit.unregister, self.close)
+            self._started = False
+            if executor := self._loop.executor:
+                last.callback(executor.close)
+            try:
+                with contextlib.suppress(errors.AgentDeadError):  # its thread has failed
+                    self._loop.call(self._node.close)
+                self._loop.ask(lambda: None)  # a turn for what was posted before it was dead
+            finally:
+                self._loop.stop()
+                self._loop.executor = self._cache = None
+
+    def __enter__(self: A) -> A:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} at {self.address}, {self._node.state.value}>"
+
+
+def device_of(cache: object) -> str:
+    """Anything that is not a cache is refused later, by name."""
+    return cache.device if isinstance(cache, KVCache) else "cpu"

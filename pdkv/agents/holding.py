@@ -1,0 +1,146 @@
+"""Looking after the tickets of requests that are still in a queue."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from pdkv.agents.base import Agent
+from pdkv.core.throttle import Throttle
+from pdkv.errors import AgentUnhealthyError
+from pdkv.settings import limits
+from pdkv.settings.parse import printable
+from pdkv.wire import refusals
+from pdkv.wire.identity import differing_from_ticket
+from pdkv.wire.names import Invitation, OfferName, admit_name, require_tokens
+from pdkv.wire.refusals import TicketError
+from pdkv.wire.ticket import PromptDigest, Ticket, admit
+
+log = logging.getLogger("pdkv")
+
+OTHER_PROMPT = "the offer is for other tokens or another context than this request's"
+
+
+def _invitation_id(given: object) -> str:
+    name = given.get("id") if isinstance(given, Mapping) and "offer" not in given else None
+    return name if isinstance(name, str) else ""
+
+
+class Holding(Agent):
+    """These calls do not block, are idempotent, never raise for a ticket and never end a pull."""
+
+    def _admit(self, ticket: object) -> Ticket:
+        self._check_process()
+        return admit(ticket, self._ticket_keys, self._settings.insecure)
+
+    def check(
+        self,
+        ticket: object,
+        *,
+        tokens: Sequence[int] | None = None,
+        context: bytes | None = None,
+        identity: Mapping[str, str] | None = None,
+        request_id: str | None = None,
+        on_refusal: Callable[[str, str], object] | None = None,
+    ) -> Ticket | None:
+        """The ticket, if it is well formed, trusted and for this prompt. It asks no one.
+
+        A refusal is counted by its cause, logged under `request_id` at a bounded rate, and given
+        to `on_refusal(cause, message)` before this returns.
+        """
+        prompt, parts = PromptDigest(tokens, context), self._identity(identity)
+        offer = None
+        try:
+            admitted = self._admit(ticket)
+            offer = admitted.offer
+            if part := differing_from_ticket(parts, offer, admitted.identity):
+                why = f"{part!r} differs from {admitted.address}'s, and is '{parts[part]}' here"
+                raise TicketError(why, refusals.cause_of_part(part))
+            if not prompt.matches(admitted):
+                raise TicketError(OTHER_PROMPT, refusals.OTHER_TOKENS)
+        except TicketError as error:
+            self._count_refusal(error)
+            cause, message = error.cause, str(error)
+        else:
+            return admitted
+        line = f"{refusals.subject(request_id, offer)}: its ticket is refused ({cause}): {message}"
+        if allowed := self._throttle.line(cause, line, time.monotonic()):
+            log.warning("%s", printable(allowed))
+        if on_refusal:
+            on_refusal(cause, message)
+        return None
+
+    @cached_property
+    def _throttle(self) -> Throttle:
+        return Throttle()
+
+    def _trusted(self, ticket: object) -> Ticket | None:
+        try:
+            return self._admit(ticket)
+        except TicketError:
+            return None
+
+    def hold(self, ticket: object) -> None:
+        """Keep the offer from expiring until it is pulled or discarded."""
+        self._post(self._node.hold, ticket)
+
+    def discard(
+        self, ticket: object, *, tokens: Sequence[int] | None = None, context: bytes | None = None
+    ) -> None:
+        """Let the offer go unread. For an invitation, that is the one delivered now or later.
+
+        For an OfferName, it is the one made now or within a lease, if it has these `tokens` and
+        this `context`.
+        """
+        if isinstance(ticket, OfferName):
+            self._check_process()
+            prompt = PromptDigest(tokens, context)
+            require_tokens(prompt, "discarding an OfferName")
+            with contextlib.suppress(TicketError):
+                wanted = admit_name(ticket, self._settings)
+                self._loop.post(lambda: self._node.holds.discard_named(wanted, ticket.name, prompt))
+        elif name := _invitation_id(ticket):
+            self._check_process()
+            self._loop.post(lambda: self._node.close_invitation(name))
+        else:
+            self._post(self._node.discard, ticket)
+
+    def invite(self) -> dict[str, str]:
+        """JSON for a prompt side's `offer(invitation=)`, which then delivers its ticket here.
+
+        It lasts for `Policy.name_timeout`. Discard it when its request has ended.
+        """
+        self._check_alive()
+        if (name := self._loop.ask(self._node.invitations.invite)) is None:
+            cause = f"{limits.HOLDS} invitations are open, which is the limit; discard some"
+            raise AgentUnhealthyError(cause, reason="overloaded", details={})
+        invitation, keys = Invitation(self.address, name), self._ticket_keys
+        signature = invitation.signature_with(keys[0]) if keys else ""
+        return {"address": self.address, "id": name, "signature": signature}
+
+    def delivered(self, invitation: object) -> Ticket | None:
+        """The ticket that has come for it, if any. It is held already, but not yet checked."""
+        self._check_process()
+        return self._node.invitations.tickets.get(_invitation_id(invitation))
+
+    def _post(self, work: Callable[[Ticket], None], ticket: object) -> None:
+        if admitted := self._trusted(ticket):
+            self._loop.post(lambda: work(admitted))
+
+
+class TicketHolder(Holding):
+    """`check`, `hold` and `discard`, for a scheduler that has no cache."""
+
+    _role = "decode"
+
+    def __init__(self, **settings: Any) -> None:
+        self._start(settings, lambda: None)
+
+    @classmethod
+    def for_ranks(cls, addresses: Iterable[str], **settings: Any) -> "TicketHolder":
+        """One that also answers for the health and stats of its engine's DecodeAgents."""
+        holder = cls.__new__(cls)
+        holder._start(settings, lambda: holder._watch_ranks(addresses))
+        return holder

@@ -1,0 +1,243 @@
+"""The prompt side: it offers finished KV, and gets the blocks back."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakSet
+
+from pdkv.agents.base import Agent, device_of
+from pdkv.agents.ledger import Ledger
+from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import Tables
+from pdkv.cache.tables import check_written, parse_tables
+from pdkv.core.offers.desk import Desk
+from pdkv.core.offers.draft import draft
+from pdkv.core.offers.frontier import check_extension
+from pdkv.core.offers.offer import Released, Terms
+from pdkv.driver import forks
+from pdkv.errors import InvalidArgumentError
+from pdkv.settings import limits
+from pdkv.settings.parse import (
+    invalid,
+    parse_count,
+    parse_flag,
+    parse_int,
+    parse_name,
+    parse_seconds,
+)
+from pdkv.wire.names import admit_invitation, require_tokens
+from pdkv.wire.refusals import TicketError
+from pdkv.wire.ticket import PromptDigest, Ticket, signed
+
+_ranks_here: "WeakSet[PromptRank]" = WeakSet()
+
+
+class PromptRank(Agent):
+    """One device of a prompt engine that has several. See `PromptAgent.for_ranks`."""
+
+    _role = "rank"
+
+    def __init__(self, cache: KVCache, **settings: Any) -> None:
+        self._start(settings, lambda: self._open_device(cache), device_of(cache))
+        _ranks_here.add(self)
+
+
+def _device_of_this_process() -> str:
+    """The library allows a process one instance, so it has at most one rank on a device."""
+    caches = (rank._cache for rank in _ranks_here if rank._depth == forks.depth)
+    return next((cache.device for cache in caches if cache and cache.device != "cpu"), "cpu")
+
+
+class PromptAgent(Agent):
+    """The lease desk of a prompt engine, and for an engine of one device, that device too."""
+
+    _role = "prompt"
+
+    def __init__(self, cache: KVCache, **settings: Any) -> None:
+        def start() -> None:
+            if isinstance(cache, KVCache) and cache.shard.world_size > 1:
+                raise InvalidArgumentError(
+                    f"the cache is one of {cache.shard.world_size} shards; start a PromptRank on "
+                    "each, and then PromptAgent.for_ranks(addresses)"
+                )
+            self._keep_desk()
+            self._open_device(cache)
+
+        self._start(settings, start, device_of(cache))
+
+    @classmethod
+    def for_ranks(cls, addresses: Iterable[str], **settings: Any) -> "PromptAgent":
+        """The desk of an engine of several devices, over the addresses of their PromptRanks.
+
+        In the process of one of those, its offers wait for that device as a PromptAgent's do.
+        """
+        agent = cls.__new__(cls)
+
+        def start() -> None:
+            agent._keep_desk()
+            agent._watch_ranks(addresses)
+
+        agent._start(settings, start, _device_of_this_process())
+        return agent
+
+    def _keep_desk(self) -> None:
+        self._ledger = Ledger(self._loop, self._settings.lease)
+
+    def offer(
+        self,
+        request_id: str,
+        blocks: Sequence[Any],
+        num_tokens: int,
+        *,
+        tokens: Sequence[int] | None = None,
+        context: bytes | None = None,
+        ready: object = None,
+        readers: int | None = 1,
+        identity: Mapping[str, str] | None = None,
+        linger: float | None = None,
+        written: int | None = None,
+        name: str | None = None,
+        invitation: object = None,
+        attachment: bytes = b"",
+    ) -> Ticket:
+        """Put a prompt's blocks on offer. Leave them as they are until `released()` names them.
+
+        `blocks` is a block table, or one for each group. `tokens` and `context` go into the ticket
+        as one digest. Nobody reads before the work on the caller's current stream is done; or, with
+        `ready`, before that device event has passed. `ready=True` says that it is done already.
+        `readers=None` makes a shared prefix, which stays until it is revoked; or with `linger`, an
+        offer that ends that long after its last reader has left. `identity` names what made the
+        KV, and a reader that names a part otherwise is refused.
+
+        With `written`, only so many tokens are there yet, and `extend` adds the rest. A reader may
+        find the offer by its `name`, which needs `tokens`, or be sent the ticket for its
+        `invitation`. It gets `attachment` with its result.
+        """
+        parse_name("request_id", request_id)
+        num_tokens = parse_int("num_tokens", num_tokens, 1)
+        terms = Terms(request_id, [], num_tokens, num_tokens)
+        terms.readers = None if readers is None else parse_int("readers", readers, 1)
+        terms.identity, terms.attachment = self._identity(identity), _parse_attachment(attachment)
+        if linger is not None and readers is not None:
+            raise InvalidArgumentError("linger= is for any number of readers; add readers=None")
+        if linger is not None:
+            terms.linger = parse_seconds("linger", linger)
+        prompt = PromptDigest(tokens, context)
+        if prompt.tokens is not None and len(prompt.tokens) < num_tokens:
+            raise InvalidArgumentError(
+                f"num_tokens is {num_tokens}, but tokens= has only {len(prompt.tokens)}"
+            )
+        if written is not None:
+            terms.written, terms.grows = parse_int("written", written), True
+            if terms.written > num_tokens:
+                raise InvalidArgumentError(f"written is {written}, but num_tokens is {num_tokens}")
+        if invitation is not None:
+            try:
+                invited = admit_invitation(invitation, self._ticket_keys, self._settings)
+            except TicketError as error:
+                self._count_refusal(error)
+                raise
+            terms.invitation, terms.name = (invited.address, invited.id), invited.id
+        if name is not None:
+            terms.name = parse_name("name", name)
+            require_tokens(prompt, "an offer with name=")
+        self._check_ready()
+        desk = self._desk
+        if desk.retired:
+            self.check_health()
+        terms.tables, terms.nested = self._tables(blocks)
+        check_written(terms.tables, desk.groups, terms.written, terms.written == num_tokens)
+        parse_count("num_tokens", num_tokens)  # an offer that grows has no blocks yet to bound it
+        if terms.written or ready is not None:
+            terms.ready = self._event(ready)
+        return self._enter(desk, terms, prompt)
+
+    def _enter(self, desk: Desk, terms: Terms, prompt: PromptDigest) -> Ticket:
+        ledger, keys = self._ledger, self._ticket_keys
+        while True:  # again, if another thread offers the same request meanwhile
+            offer = draft(desk, ledger.open, terms, prompt)
+            if offer.terms is not terms:
+                return offer.ticket
+            if keys:
+                offer.ticket = signed(offer.ticket, keys[0])
+            try:
+                if ledger.enter(desk, offer):
+                    return offer.ticket
+            except BaseException:
+                ledger.withdraw(desk, offer)
+                raise
+
+    def extend(
+        self,
+        request_id: str,
+        blocks: Sequence[Any],
+        *,
+        written: int,
+        ready: object = None,
+        attachment: bytes = b"",
+    ) -> bool:
+        """More of an offer is written. `blocks` is all so far, and `ready` is as in `offer`.
+
+        False if the offer has ended; `released()` then names only the blocks that it had before.
+        """
+        parse_name("request_id", request_id)
+        self._check_process()
+        (tables, nested), desk = self._tables(blocks), self._desk
+        written, attachment = parse_int("written", written), _parse_attachment(attachment)
+        ready = self._event(ready)
+        if (offer := self._ledger.open.get(request_id)) is None:
+            return False
+        check_extension(offer, desk.groups, tables, written)
+        offer.terms.nested |= nested
+        return self._loop.ask(lambda: desk.extend(offer, tables, written, ready, attachment))
+
+    def claimed(self, request_id: str) -> bool:
+        """Whether the request is on offer, and a reader has come for it."""
+        offer = self._ledger.open.get(parse_name("request_id", request_id))
+        return bool(offer and offer.readers.ever_claimed)
+
+    @property
+    def _desk(self) -> Desk:
+        assert self._node.desk
+        return self._node.desk
+
+    def _tables(self, blocks: object) -> tuple[Tables, bool]:
+        desk = self._desk
+        return parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
+
+    def _event(self, ready: object) -> object:
+        if ready is True:
+            return None
+        event = self._streams.event("ready", ready)
+        if event is not None and self._node.roster and not self._streams.on_a_device:
+            raise InvalidArgumentError(
+                "ready= is for an agent with a device; over ranks in other processes, offer only "
+                "finished KV"
+            )
+        return event
+
+    def released(self, timeout: float = 0) -> list[Released]:
+        """The offers that have ended, each exactly once; wait up to `timeout` for the first.
+
+        It works on a closed or dead agent too.
+        """
+        seconds = 0 if timeout == 0 else parse_seconds("timeout", timeout, zero=True)
+        self._check_process()
+        return self._ledger.take(seconds)
+
+    def revoke(self, request_id: str, *, now: bool = False) -> None:
+        """Admit no more readers. The blocks come back through `released()`, as ever.
+
+        With `now`, they are back when this returns, and readers keep what was confirmed before.
+        If the offer has a name or an invitation, they then wait for a new one like it.
+        """
+        parse_name("request_id", request_id)
+        desk, now = self._desk, parse_flag("now", now)
+        self._loop.ask(lambda: desk.revoke(request_id, now))
+
+
+def _parse_attachment(given: object) -> bytes:
+    if not isinstance(given, bytes | bytearray | memoryview):
+        raise invalid("attachment", given, "bytes")
+    if len(attachment := bytes(given)) > (most := limits.ATTACHMENT_BYTES):
+        raise InvalidArgumentError(f"attachment= has {len(attachment)} bytes; the limit is {most}")
+    return attachment

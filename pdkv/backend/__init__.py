@@ -1,1 +1,0 @@
-"""The one adapter over `llm_datadist`'s API, for Huawei's module and the simulator alike."""

@@ -1,0 +1,174 @@
+"""The decode side of one device: its peers and its running pulls."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from pdkv.cache.layout import Layout, Tables
+from pdkv.cache.tables import as_given
+from pdkv.core.attempts import Attempts
+from pdkv.core.kernel import Semaphore, Signal
+from pdkv.core.links.mismatches import Mismatches
+from pdkv.core.links.owner import Links
+from pdkv.core.links.peers import Peers
+from pdkv.core.links.pumping import Pumping
+from pdkv.core.pulls.history import History
+from pdkv.core.pulls.holds import Holds
+from pdkv.core.pulls.order import Order
+from pdkv.core.pulls.progress import Progress
+from pdkv.core.pulls.result import PullResult, conclude
+from pdkv.core.pulls.transfer import Transfer
+from pdkv.core.pulls.verify import Verifier
+from pdkv.core.runtime import Runtime
+from pdkv.plan.cost import HOST_COPY, CopyCost, curve_of
+from pdkv.plan.sources import find_sources
+from pdkv.settings import limits
+from pdkv.settings.policy import EFFECTS, Action
+from pdkv.settings.staging_area import AreaSize
+from pdkv.status import Outcome, Status
+from pdkv.wire.refusals import TicketError
+from pdkv.wire.ticket import Ticket
+
+if TYPE_CHECKING:
+    from pdkv import _native
+
+# A pull that ends in one of these says nothing against its peer.
+_OUR_OWN = (Status.NO_FREE_BLOCK, Status.BLOCKS_OUT_OF_MEMORY)
+
+
+@dataclass(frozen=True)
+class PullerConfig:
+    cluster: int
+    layout: Layout
+    staging: AreaSize
+    pump: "_native.ReaderHalf"
+    path: str = "auto"
+    read_cost: float | None = None
+    copy_cost: CopyCost = HOST_COPY
+    engine: str = "default"  # as in RankInfo
+    verify: str = "off"
+
+
+class Puller:
+    def __init__(
+        self, runtime: Runtime, config: PullerConfig, holds: Holds, mismatches: Mismatches
+    ) -> None:
+        self.runtime = runtime
+        self.layout = config.layout
+        self.copy_cost = config.copy_cost
+        self.holds = holds
+        self.verifier = Verifier(runtime, config.layout, config.verify)
+        curve = () if config.read_cost is None else curve_of(config.read_cost)
+        find = functools.partial(
+            find_sources,
+            config.layout,
+            block_limit=config.staging.block_limit,
+            path=config.path,
+            salt=config.cluster,
+        )
+        self.pumping = Pumping(runtime, config.pump, config.staging, config.layout.world_size)
+        links = Links(runtime, config.cluster, self.pumping, curve, config.engine)
+        self.peers = Peers(runtime, links, find, mismatches)
+        self._history = History(runtime, self.peers)
+        self._numbers = itertools.count(1)
+        self.transfers: dict[str, Transfer] = {}  # by attempt
+        self.offers: dict[str, int] = {}  # how many pulls of each are running
+        self._pools: WeakKeyDictionary[Any, Semaphore] = WeakKeyDictionary()
+        self._idle: Signal[None] | None = None  # while somebody waits for it
+        self._retired: Outcome | None = None
+
+    def pull(self, order: Order, on_end: Callable[[PullResult | None], object]) -> None:
+        if len(self.transfers) >= limits.PULLS:
+            message = f"this agent already has {limits.PULLS} pulls, which is its limit"
+            order.refusal = Outcome(Status.LINK_BUSY, message)
+        order.refusal = self._retired or order.refusal
+        transfer = self.transfers[order.reader.attempt] = Transfer(self, order, next(self._numbers))
+        self.offers[order.ticket.offer] = self.offers.get(order.ticket.offer, 0) + 1
+        self.runtime.spawn(self._run(transfer, on_end))
+
+    async def _run(self, transfer: Transfer, on_end: Callable[[PullResult | None], object]) -> None:
+        result, order = await transfer.run(), transfer.order
+        del self.transfers[order.reader.attempt]
+        if others := self.offers.pop(order.ticket.offer) - 1:
+            self.offers[order.ticket.offer] = others
+        if result:
+            if result.nbytes and result.ok:
+                self.peers.breakers.forget(order.ticket.address)
+            self._history.add(order.reader.name, transfer.ticket, result, transfer.refusal)
+        on_end(result)
+        if self._idle and not self.transfers:
+            self._idle.set(None)
+            self._idle = None
+
+    @property
+    def idle(self) -> Signal[None]:
+        """It is set when no pull is running."""
+        if not self.transfers:
+            return self.runtime.resolved(None)
+        self._idle = self._idle or Signal(self.runtime)
+        return self._idle
+
+    def refuse(
+        self, name: str, error: TicketError, tables: Tables, nested: bool, progress: Progress
+    ) -> PullResult:
+        """The result of a pull whose ticket cannot be used."""
+        self.runtime.count_refusal(error.cause, str(error))
+        outcome = Outcome(Status.PARAM_INVALID, str(error))
+        attempts = Attempts(self.runtime, f"request {name!r}")
+        attempts.record(outcome, Action.REJECT)
+        kept = [table[: progress.kept(number)] for number, table in enumerate(tables)]
+        return conclude(self.runtime, outcome, progress, as_given(kept, nested), attempts)
+
+    def cancel(self, attempt: str) -> None:
+        if transfer := self.transfers.get(attempt):
+            transfer.stop(Outcome(Status.REQUEST_ALREADY_COMPLETED, "the pull was cancelled"))
+
+    def turns_at(self, pool: Any) -> Semaphore:
+        return self._pools.setdefault(pool, Semaphore(self.runtime, 1))
+
+    def blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
+        """A pull has given up. If its peer is at fault, that counts towards the breaker."""
+        policy = self.runtime.policy
+        weight = 1
+        if action is Action.QUARANTINE:
+            weight = policy.breaker_failures
+            for transfer in self.transfers.values():
+                if transfer.order.ticket.address == ticket.address:
+                    transfer.distrust(cause)
+        elif cause.status in _OUR_OWN or not (
+            EFFECTS[policy.action(cause.status)].again or cause.status is Status.CACHE_INCOMPATIBLE
+        ):
+            return
+        if not self._retired:
+            self.peers.breakers.failed(ticket.address, ticket.incarnation, cause, weight)
+
+    async def retire(self, cause: Outcome) -> None:
+        """End every pull, then every link. A link whose call is stuck is left behind."""
+        runtime = self.runtime
+        self._retired = cause
+        self.peers.breakers.forget_all()
+        for transfer in self.transfers.values():
+            transfer.stop(cause)
+        await self.idle
+        await self.verifier.digests.retire()
+        links = runtime.all_of(link.detached for link in self.peers.links.shut())
+        await runtime.wait(links, seconds=runtime.policy.call_timeout)
+
+    def stats(self) -> dict[str, Any]:
+        transfers = self.transfers.values()
+        moving = sum(transfer.moving for transfer in transfers)
+        return {
+            "num_blocks": self.layout.num_blocks,
+            "block_size": self.layout.block_size,
+            "links": sum(link.up for link in self.peers.links.by_cluster.values()),
+            "open_breakers": self.peers.breakers.open,
+            "pulls_running": moving,
+            "pulls_waiting": len(transfers) - moving,
+            "pulling_tokens": sum(transfer.order.ticket.num_tokens for transfer in transfers),
+            "staging_bytes": self.pumping.area.nbytes,
+            "staging_bytes_used": self.pumping.native.staging_used(),
+            "peers": self._history.stats(transfer.order.ticket.address for transfer in transfers),
+        }

@@ -1,0 +1,178 @@
+"""Compares what a wave has left in its blocks with its source, before the wave counts.
+
+A read can succeed and bring the wrong bytes. So there are two comparisons, and since our side of
+each is taken from the destination blocks, both cover the gather, the link and the scatter.
+
+- A new link always proves itself, with a sample of its first direct wave and of its first staged
+  one, for each kind of tensor. That finds a mistake which every read would make. Both sides copy
+  the sample to their host as plain runs of bytes, so it relies on none of the device's operators.
+- The `verify` setting compares digests of every wave, which the devices compute. That also finds a
+  fault that strikes now and then.
+"""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from pdkv.cache.layout import Layout, Selection
+from pdkv.core.digests import Digests
+from pdkv.core.effects import DigestTokens
+from pdkv.core.kernel import Signal
+from pdkv.core.links.link import Link
+from pdkv.core.links.route import Route
+from pdkv.core.pulls.lease import Lease
+from pdkv.core.pulls.mover import Flight
+from pdkv.core.runtime import Runtime
+from pdkv.plan import spots
+from pdkv.plan.waves import DirectRead, Planner, StagedRead
+from pdkv.settings import limits
+from pdkv.settings.policy import EFFECTS
+from pdkv.status import OK, Outcome, Status
+from pdkv.wire.messages import DONE, Digest, Digested, Reply, outcome_of, refuse
+
+_SAMPLE = 16  # `verify="sample"` takes one run of a wave's blocks, out of this many
+_FEWEST_SPOTS, _QUICKEST_COPY = 16, 1e-6
+
+
+class Verifier:
+    """What the pulls of one device share. `mode` is the `verify` setting."""
+
+    def __init__(self, runtime: Runtime, layout: Layout, mode: str) -> None:
+        self.runtime, self.mode = runtime, mode
+        self.digests = Digests(runtime, layout)
+
+
+class _Comparison(Struct):
+    """The same tokens on a link's two sides. `proves` is the read that it is a sample of.
+
+    That read is `too_simple` if a mix-up of block ids could not show in it: it has one block, or
+    the same ids on both sides, as the first request between two fresh engines often does.
+    """
+
+    link: Link
+    theirs: list[Selection]
+    mine: list[Selection]
+    proves: DirectRead | StagedRead | None = None
+    too_simple: bool = False
+
+
+class Check:
+    """For one attempt of a pull. The steps before `agreed` have passed."""
+
+    agreed = 0
+    _failure = OK
+    _suspect: Link | None = None
+
+    def __init__(self, verifier: Verifier, planner: Planner, route: Route) -> None:
+        self._verifier, self._runtime = verifier, verifier.runtime
+        self._planner, self._links = planner, route.links
+
+    async def compare(self, landed: list[Flight], lease: Lease) -> bool:
+        """Whether they all agree. Like any answer, it is given up soon after the pull stops."""
+        if not self._failure.ok:
+            return False
+        if self._verifier.mode == "off" and not self._lacks_a_proof(landed):
+            self.agreed = landed[-1].stop
+            return True
+        verdict: Signal[Reply] = Signal(self._runtime)
+        self._runtime.spawn(self._compare(landed, verdict)).then(verdict.set)
+        self._failure = outcome_of(await lease.answer(verdict))
+        return self._failure.ok
+
+    def blame(self) -> Outcome:
+        """Why a wave has not passed. Ask only once the offer and the ranges are known to have held.
+
+        Otherwise the source may rightly have changed, which is no fault of the link.
+        """
+        runtime = self._runtime
+        if self._suspect:
+            runtime.counters.verify_mismatches += 1
+            if EFFECTS[runtime.policy.action(Status.FAILED)].drops_link:
+                self._suspect.close()
+        return self._failure
+
+    def _lacks_a_proof(self, landed: list[Flight]) -> bool:
+        for flight in landed:
+            for read in flight.reads:
+                if self._links[read.source.rank.cluster].proofs.lack(read):
+                    return True
+        return False
+
+    async def _compare(self, landed: list[Flight], verdict: Signal[Reply]) -> Reply:
+        for flight in landed:
+            for comparison in (*self._samples(flight), *self._digests(flight)):
+                # Asking only in our own turn keeps the rank's queue short.
+                if not await self._verifier.digests.turns.take(verdict):
+                    return verdict.value
+                if (reply := await self._make(comparison, flight, verdict)) is not DONE:
+                    return reply
+            self.agreed = flight.stop
+        return DONE
+
+    async def _make(self, comparison: _Comparison, flight: Flight, verdict: Signal[Reply]) -> Reply:
+        """The caller has taken the device's turn, and this gives it back."""
+        runtime, digests, link = self._runtime, self._verifier.digests, comparison.link
+        if comparison.proves and not link.proofs.lack(comparison.proves):  # by another pull
+            digests.turns.give()
+            return DONE
+        rank, on_host = link.rank, comparison.proves is not None
+        what = "a new link's sample" if on_host else "verify"
+        patience = runtime.policy.call_timeout / 2
+        request = Digest(rank.cluster, comparison.theirs, patience, on_host=on_host)
+        asked = runtime.requests.send(rank.address, request)
+        ours = await digests.run(DigestTokens(comparison.mine, on_host=on_host))
+        theirs = await asked
+        if verdict.done:
+            return verdict.value
+        for reply, where in ((ours, "on this device"), (theirs, f"at {rank.address}")):
+            if not (outcome := outcome_of(reply, Digested)).ok:
+                return refuse(outcome.status, f"{what} {where}: {outcome.message}")
+        if ours != theirs:
+            self._suspect = link
+            cause = (
+                f"{what}: blocks {flight.start} to {flight.stop - 1} of this pull differ from the "
+                f"KV at {rank.address}, though every read and copy succeeded"
+            )
+            return refuse(Status.FAILED, cause)
+        assert isinstance(ours, Digested)
+        if comparison.proves:
+            link.proofs.add(comparison.proves, weak=ours.uniform or comparison.too_simple)
+        else:
+            runtime.counters.verified_bytes += comparison.mine[0].nbytes(self._planner.layout)
+        return DONE
+
+    def _samples(self, flight: Flight) -> Iterator[_Comparison]:
+        """One for each read of a kind that its link has yet to prove."""
+        layout = self._planner.layout
+        # Each spot is a copy of its own, and a slow device must still make them all in one call.
+        each = max(self._planner.copy_cost.per_range, _QUICKEST_COPY)
+        most = max(_FEWEST_SPOTS, int(self._runtime.policy.call_timeout / 4 / each))
+        for read in flight.reads:
+            link = self._links[read.source.rank.cluster]
+            if link.proofs.lack(read):
+                there, here = self._planner.rows(read.source, flight.start, flight.stop)
+                chosen = spots.spots_in(here, layout, most)
+                theirs = spots.select(there, link.rank.layout, chosen)
+                mine = spots.select(here, layout, chosen)
+                too_simple = len(here.blocks) == 1 or there.blocks == here.blocks
+                yield _Comparison(link, theirs, mine, proves=read, too_simple=too_simple)
+
+    def _digests(self, flight: Flight) -> Iterator[_Comparison]:
+        """What `verify` asks for, in parts that keep neither device for long."""
+        planner, start, stop = self._planner, flight.start, flight.stop
+        if self._verifier.mode == "off":
+            return
+        if self._verifier.mode == "sample":
+            run = -(-(stop - start) // _SAMPLE)
+            start += int(self._runtime.jitter() * -(-(stop - start) // run)) * run
+            stop = min(stop, start + run)
+        for source in planner.sources:
+            if source.here.group not in planner.steps.leg(start).groups:
+                continue
+            link = self._links[source.rank.cluster]
+            there, here = planner.rows(source, start, stop)
+            most = max(1, limits.DIGEST_BYTES // source.columns[2][-1])
+            for at in range(0, here.count, most):
+                count = min(most, here.count - at)
+                theirs = [there.part(link.rank.layout, at, count)]
+                yield _Comparison(link, theirs, [here.part(planner.layout, at, count)])

@@ -1,1 +1,0 @@
-"""What every part of the core runs on: coroutines, requests, jobs and retries."""

@@ -1,0 +1,211 @@
+"""One instance of LLM-DataDist, in its one-sided mode, over one registered cache."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from pdkv import _native
+from pdkv.cache.kv_cache import KVCache
+from pdkv.errors import InvalidArgumentError, PdkvError
+from pdkv.pump import library as loading
+from pdkv.pump.blocks import RegisteredBlocks
+from pdkv.pump.gate import set_gate
+from pdkv.pump.staging import RegisteredStaging
+from pdkv.settings.settings import Settings
+from pdkv.settings.staging_area import AreaSize
+from pdkv.status import OK, Outcome, Status
+from pdkv.wire.keys import derive
+from pdkv.wire.messages import RankInfo
+from pdkv.wire.ports import free_ports
+
+T = TypeVar("T")
+
+_LEAST_LINK_MS = 200
+
+
+def status_of(code: object) -> Status:
+    """Before CANN 9.1 the library's codes are members of a plain Enum, and not integers."""
+    value = getattr(code, "value", code)
+    return Status(value) if isinstance(value, int) else Status.UNKNOWN_ERROR
+
+
+def outcome_of_error(error: BaseException) -> Outcome:
+    """What an exception from the library means. One that carries success is still a failure."""
+    status = status_of(getattr(error, "status_code", None)) or Status.UNKNOWN_ERROR
+    return Outcome(status, f"{type(error).__name__}: {error}")
+
+
+class DataDist:
+    """Its calls block, and raise what the library raises. The core decides when to make them.
+
+    `staging` is the staging area's bytes.
+    """
+
+    def __init__(
+        self, cache: KVCache, settings: Settings, cluster: int, staging: Any, *, serves: bool
+    ) -> None:
+        self._library = library = loading.load(settings.backend, cache.device)
+        if getattr(library.LLMDataDist, "llm_engine_instance", None) is not None:
+            raise InvalidArgumentError(
+                "LLM-DataDist allows one instance in a process, and this process has one; close "
+                "the other agent first, or give each agent a process"
+            )
+        self._cluster = cluster
+        self.blocks_key = functools.lru_cache(1024)(library.BlocksCacheKey)
+        self._local_ip = settings.host
+        self._timeout_ms = _milliseconds(settings.policy.call_timeout)
+        self._lock = threading.Lock()
+        self._running = 0
+        self._closed = False
+        self._cache = cache  # registration holds no reference to the memory
+        self.port = 0
+        self.gate: _native.Gate | None = None
+        self.staging: RegisteredStaging | None = None
+
+        device_id = loading.select_device(cache.device)
+        settings = loading.settings_for(cache.device, settings)
+        role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
+        listens = serves or loading.uses_hixl(settings.backend_options)
+        host = loading.listen_host(settings) if listens else None
+        ports = settings.ports, settings._first_engine
+        for tries, self.port in enumerate(free_ports(host, *ports) if host else [0]):
+            generated = loading.options_for(
+                library,
+                settings.backend_options,
+                device_id=device_id,
+                listen=host and f"{host}:{self.port}",
+                timeout_ms=self._timeout_ms,
+                link_keys=[derive(secret).link for secret in settings.secret],
+            )
+            self._instance = library.LLMDataDist(role, cluster)
+            try:
+                self._instance.init(generated)
+                break
+            except PdkvError:
+                raise
+            except Exception as error:
+                # A port that was taken since we looked is plain FAILED, like much else.
+                if not (host and tries < 2 and outcome_of_error(error).status is Status.FAILED):
+                    raise _failure("start", error) from error
+        self.engine = loading.engine_of(generated)
+        self.most_active_links = loading.most_active_links(generated)  # 0 if there is no bound
+        try:
+            # First, since a link reaches only the memory that was registered before it was made.
+            if host:
+                simulated = loading.is_simulated(settings.backend, cache.device)
+                self.gate = set_gate(host, self.port, settings, simulated=simulated)
+        except BaseException:
+            self.close()
+            raise
+        try:  # all that peers read, before any link: they copy our table only once
+            self._manager = self._instance.cache_manager
+            self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
+            if len(staging):
+                device = None if cache.device == "cpu" else cache.device
+                size = AreaSize.of(settings.staging_bytes)
+                pages = (plane.page_bytes for plane in cache._layout.planes)
+                self.staging = RegisteredStaging(self, device, staging, size, pages)
+        except Exception as error:
+            self.close()
+            raise _failure("register the cache", error) from error
+
+    def _describe(self, tensors: int, shape: Sequence[int]) -> Any:
+        """Bytes describe any dtype, fp8 included. Registration marks a desc, so each is new."""
+        library = self._library
+        place = library.Placement.HOST if self._cache.device == "cpu" else library.Placement.DEVICE
+        return library.CacheDesc(tensors, list(shape), library.DataType.DT_UINT8, place)
+
+    def register(self, model_id: int | None, addresses: list[int], *shape: int) -> Any:
+        """A blocks cache. Peers cannot name one that has no model id."""
+        key = None if model_id is None else self.blocks_key(self._cluster, model_id)
+        desc, register = self._describe(len(addresses), shape), self._manager.register_blocks_cache
+        return self._call(register, desc, addresses, key, remote_accessible=True)
+
+    def pull_blocks(self, *args: Any, **keywords: Any) -> None:
+        self._call(self._manager.pull_blocks, *args, **keywords)
+
+    def _call(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the library has been finalized")
+            self._running += 1
+        try:
+            return function(*args, **keywords)
+        finally:
+            with self._lock:
+                self._running -= 1
+                last = self._closed and not self._running
+            if last:
+                self._finalize()
+
+    def link(self, ranks: Sequence[RankInfo], timeout: float) -> list[Outcome]:
+        clusters = []
+        for rank in ranks:
+            host, _, port = rank.data_address.partition(":")
+            cluster = self._cluster_info(rank.cluster)
+            cluster.append_local_ip_info(self._local_ip, 0)
+            cluster.append_remote_ip_info(host, int(port))
+            clusters.append(cluster)
+        milliseconds = _milliseconds(timeout, _LEAST_LINK_MS)
+        returned = self._call(self._instance.link_clusters, clusters, milliseconds)
+        return _each(returned, [f"link_clusters to data port {r.data_address}" for r in ranks])
+
+    def unlink(self, clusters: Sequence[int]) -> list[Outcome]:
+        if self._closed:  # finalizing removes every link
+            return [OK] * len(clusters)
+        infos = [self._cluster_info(cluster) for cluster in clusters]
+        milliseconds = max(self._timeout_ms, _LEAST_LINK_MS)
+        returned = self._call(self._instance.unlink_clusters, infos, milliseconds, force=True)
+        return _each(returned, ["unlink_clusters"] * len(clusters))
+
+    def _cluster_info(self, cluster: int) -> Any:
+        info = self._library.LLMClusterInfo()
+        info.remote_cluster_id = cluster
+        return info
+
+    def close(self) -> None:
+        """Finalize now; or, since that waits for running calls, when the last of them returns.
+
+        Nothing is unregistered first: the library refuses that while any peer is linked.
+        """
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            if self.gate:
+                self.gate.let_go()
+            if self._running:
+                self._instance.finalize = lambda: None  # or the library's exit handler would hang
+                return
+        self._finalize()
+
+    def _finalize(self) -> None:
+        type(self._instance).finalize(self._instance)
+        self.staging = None  # so that an agent that sleeps gives its memory back
+
+
+def _milliseconds(seconds: float, least: int = 1) -> int:
+    return max(least, min(math.ceil(seconds * 1000), 2**31 - 1))
+
+
+def _failure(doing: str, error: Exception) -> PdkvError:
+    status, message = outcome_of_error(error)
+    return PdkvError(
+        f"the transfer library could not {doing} ({status}: {message}); `pdkv doctor` checks "
+        "this host",
+        status=status,
+    )
+
+
+def _each(returned: tuple[Any, Sequence[Any]], calls: Sequence[str]) -> list[Outcome]:
+    """The overall status is only the last failure, but the list of them may be empty."""
+    overall, codes = returned
+    statuses = [status_of(code) for code in codes]
+    if len(statuses) != len(calls):
+        statuses = [status_of(overall) or Status.UNKNOWN_ERROR] * len(calls)
+    return [
+        Outcome(status, f"{call} failed") if status else OK
+        for status, call in zip(statuses, calls, strict=True)
+    ]

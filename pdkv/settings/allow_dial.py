@@ -1,0 +1,50 @@
+"""The `allow_dial` setting: which of the addresses that API clients name may be dialled."""
+
+import contextlib
+import fnmatch
+import re
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Network
+from typing import NamedTuple
+
+from pdkv.settings.parse import MAX_PORT, invalid, parse_ports
+
+_NAME = re.compile(r"(?![\d.]+\Z)[\w.-]+", re.ASCII)
+_ALL_PORTS = range(1, MAX_PORT + 1)
+
+
+class Allowed(NamedTuple):
+    hosts: IPv4Network | str  # or a pattern for names
+    ports: range = _ALL_PORTS
+
+
+LOOPBACK = (Allowed(IPv4Network("127.0.0.0/8")), Allowed("localhost"))
+
+
+def parse_allowed(name: str, value: object) -> tuple[Allowed, ...]:
+    """A list, or text with commas or spaces between the entries."""
+    entries = re.findall(r"[^\s,\[\]\"']+", value) if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple):
+        raise invalid(name, value, "a list of networks or host names")
+    return tuple(each if isinstance(each, Allowed) else _entry(name, each) for each in entries)
+
+
+def _entry(name: str, entry: object) -> Allowed:
+    hosts, colon, ports = str(entry).strip().lower().partition(":")
+    allowed = parse_ports(f"the ports in {name}", ports) if colon else _ALL_PORTS
+    with contextlib.suppress(ValueError):
+        return Allowed(IPv4Network(hosts), allowed)
+    if not _NAME.fullmatch(hosts.removeprefix("*.")):
+        wanted = "a network such as '10.2.0.0/16' or a name such as '*.svc', and then any ports"
+        raise invalid(f"an entry of {name}", entry, wanted)
+    return Allowed(hosts, allowed)
+
+
+def allows(rules: Sequence[Allowed], host: str, port: int) -> bool:
+    """A name is never looked up for this, since whoever owns it chooses the answer."""
+    hosts = [rule.hosts for rule in rules if port in rule.ports]
+    with contextlib.suppress(ValueError):
+        address = IPv4Address(host)
+        return any(address in each for each in hosts if not isinstance(each, str))
+    names = [each for each in hosts if isinstance(each, str)]
+    return bool(_NAME.fullmatch(host)) and any(fnmatch.fnmatch(host.lower(), x) for x in names)

@@ -1,0 +1,1 @@
+"""The `pdkv` command, and all that only its subcommands use."""

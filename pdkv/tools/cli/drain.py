@@ -1,0 +1,149 @@
+"""`pdkv drain`: take engines out of service from outside, and wait until they are idle."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from pdkv.driver.client import ControlClient
+from pdkv.settings.parse import Address, parse_address, parse_int, parse_seconds
+from pdkv.settings.settings import Settings
+from pdkv.tools.cli.options import peer_options, plain, settings_from
+from pdkv.tools.monitor.pool import slice_of
+from pdkv.tools.monitor.readings import Observer, Reading
+from pdkv.wire.messages import Drain, Draining, outcome_of
+
+_POLL_SECONDS = 0.1
+
+
+@click.command()
+@click.argument("addresses", metavar="ADDRESS...", nargs=-1, required=True)
+@click.option(
+    "--engine-count",
+    type=int,
+    default=1,
+    show_default=True,
+    metavar="C",
+    help="Each ADDRESS is the first of C engines on consecutive ports.",
+)
+@click.option(
+    "--idle",
+    default="5s",
+    show_default=True,
+    metavar="TIME",
+    help="How long the engines must go without an offer, a held ticket or a pull.",
+)
+@click.option(
+    "--deadline", default="2m", show_default=True, metavar="TIME", help="When to stop waiting."
+)
+@click.option("--wait-only", is_flag=True, help="Only wait until the engines are idle.")
+@click.option("--undo", is_flag=True, help="Put the engines back in service.")
+@peer_options
+def drain(
+    addresses: tuple[str, ...],
+    engine_count: int,
+    idle: str,
+    deadline: str,
+    wait_only: bool,
+    undo: bool,
+    **given: Any,
+) -> None:
+    """Make engines report that they are not ready, and wait until their KV has stopped moving.
+
+    Each ADDRESS is the HOST:PORT of a control port. A draining engine still serves the requests
+    that reach it. Exits with 1 unless all were drained and became idle before the deadline.
+    """
+    if wait_only and undo:
+        raise click.UsageError("--undo does not wait, so it cannot go with --wait-only")
+    count = parse_int("--engine-count", engine_count, 1)
+    firsts = [str(parse_address("ADDRESS", address)) for address in addresses]
+    engines = list(
+        dict.fromkeys(at for first in firsts for at in slice_of([first], count).values())
+    )
+    quiet = parse_seconds("--idle", idle, zero=True)
+    patience = parse_seconds("--deadline", deadline, zero=True)
+    if quiet > patience and not undo:
+        raise click.UsageError(f"--idle ({quiet:g} s) is longer than --deadline ({patience:g} s)")
+    settings = settings_from(**given)
+
+    faults = {} if wait_only else _switch_all(settings, engines, on=not undo)
+    _show(faults)
+    # One engine's fault does not end the wait for the others, whose pod is about to be stopped.
+    engines = [engine for engine in engines if engine not in faults]
+    busy = _wait(settings, engines, quiet, patience) if engines and not undo else {}
+    _show(busy)
+    for engine in engines:
+        if engine not in busy:
+            click.echo(f"{engine}: {'back in service' if undo else 'idle'}")
+    raise SystemExit(1 if faults or busy else 0)
+
+
+def _show(faults: Mapping[Address, str]) -> None:
+    for engine, fault in faults.items():
+        click.echo(f"{engine}: {plain(fault)}", err=True)
+
+
+class _NotSwitchedError(Exception):
+    pass
+
+
+def _switch_all(settings: Settings, engines: list[Address], *, on: bool) -> dict[Address, str]:
+    """Why each engine that was not switched was not."""
+    faults = {}
+    with contextlib.closing(ControlClient(settings)) as client:
+        for engine in engines:
+            try:
+                _switch(client, str(engine), on)
+            except _NotSwitchedError as error:
+                faults[engine] = str(error)
+    return faults
+
+
+def _switch(client: ControlClient, address: str, on: bool) -> None:
+    def ask(request: Drain) -> Draining:
+        (reply,) = client.ask([address], request)
+        if isinstance(reply, Draining):
+            return reply
+        raise _NotSwitchedError(outcome_of(reply, Draining).message)
+
+    if ask(Drain(ask(Drain()).position, on)).on != on:
+        raise _NotSwitchedError("it was restarted or switched meanwhile; run this again")
+
+
+def _wait(
+    settings: Settings, engines: list[Address], quiet: float, patience: float
+) -> dict[Address, str]:
+    """Until all are idle at once. What keeps each of the others from being so."""
+    with contextlib.closing(Observer(settings, dict(enumerate(engines)))) as observer:
+        started = time.monotonic()
+        latest: dict[Address, tuple[object, float]] = {}  # its counts, and since when it is idle
+        while True:
+            readings = [each.result() for each in [observer.read(n) for n in observer.engines]]
+            now, busy = time.monotonic(), {}
+            for reading in readings:
+                stats, work = reading.stats, _open_work(reading)
+                counts = stats and (stats.offers, stats.pulls_ended, work)
+                before, since = latest.get(reading.address, (counts, started))
+                since = now if work or counts != before else since
+                latest[reading.address] = counts, since
+                if work or now - since < quiet:
+                    cause = work or f"it has been idle for only {now - since:.1f} s"
+                    busy[reading.address] = f"not idle after {patience:g} s: {cause}"
+            if not busy or now - started >= patience:
+                return busy
+            time.sleep(_POLL_SECONDS)
+
+
+def _open_work(reading: Reading) -> str:
+    if (stats := reading.stats) is None:  # it may be frozen, with offers that are still wanted
+        return "" if reading.health.reason == "dead" else reading.health.message
+    shared = (reading.reported or {}).get("offers_shared", 0)  # these stay until they are revoked
+    counts = {
+        "open offers": (stats.offers_open or 0) - shared,
+        "readers": stats.claims_open,
+        "held tickets": stats.holds,
+        "open pulls": stats.pulls_open,
+    }
+    return ", ".join(f"{name}: {count}" for name, count in counts.items() if count)

@@ -1,0 +1,165 @@
+"""Checks of this host's Ascend software and devices. They only read, and open no device."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pdkv.pump.library import is_950
+from pdkv.tools.doctor.findings import Finding
+
+_OLDEST_CANN = 8, 5
+_DRIVER = "usr/local/Ascend/driver"
+_HCCN_CONF = "etc/hccn.conf"
+_IMPORT_SECONDS, _TOOL_SECONDS = 120, 10
+
+_IMPORT_LIBRARY = "from llm_datadist import LLMDataDist, LLMConfig; LLMConfig.local_comm_res"
+_IMPORT_TORCH = """
+import torch_npu, torch
+count = torch.npu.device_count()
+if not count:
+    raise SystemExit("it imports, but sees no NPU")
+chip = torch.npu.get_device_name(0)
+print(f"{torch_npu.__version__} with torch {torch.__version__}; NPUs: {count} of {chip}")
+"""
+
+
+class Ascend:
+    """`root` is where the file system starts."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._files = {
+            int(path.name.removeprefix("davinci")): path
+            for path in root.glob("dev/davinci*")
+            if re.fullmatch(r"davinci\d+", path.name)
+        }
+
+    @property
+    def present(self) -> bool:
+        """Whether this host looks as if it is meant to have an NPU."""
+        return bool(self._files) or (self._root / _DRIVER).exists()
+
+    def check(self) -> Iterator[Finding]:
+        yield self._driver()
+        yield self._cann()
+        yield _imports(
+            "llm_datadist",
+            _IMPORT_LIBRARY,
+            "it comes with CANN, not from PyPI: source CANN's set_env.sh, and use a Python that "
+            "this CANN supports",
+        )
+        torch_npu = _imports(
+            "torch-npu",
+            _IMPORT_TORCH,
+            "install pdkv's 'ascend' extra, with the torch-npu that matches torch and CANN; "
+            "and check ASCEND_RT_VISIBLE_DEVICES",
+        )
+        yield torch_npu
+        if is_950(torch_npu.found):
+            # The library takes its endpoints from the driver's topology, or from the user's file.
+            yield Finding("ok", "device IPs", f"an Ascend 950 needs none in /{_HCCN_CONF}")
+        else:
+            yield from self._network()
+
+    def _driver(self) -> Finding:
+        if not self._files:
+            fix = (
+                "install the Ascend driver until `npu-smi info` works; give a container "
+                "/dev/davinciN, /dev/davinci_manager, /dev/devmm_svm and /dev/hisi_hdc"
+            )
+            return Finding("FAIL", "driver", "there is no /dev/davinciN", fix)
+        for path in [*self._files.values(), self._root / "dev/davinci_manager"]:
+            if not os.access(path, os.R_OK | os.W_OK):
+                fix = "give the container that device, and this user the group that owns it"
+                return Finding("FAIL", "driver", f"{path} cannot be opened", fix)
+        devices = f"devices {', '.join(map(str, sorted(self._files)))}"
+        if version := _value(self._root / _DRIVER / "version.info", "version"):
+            return Finding("ok", "driver", f"{version}, with {devices}")
+        fix = f"mount /{_DRIVER} into the container"
+        return Finding("warn", "driver", f"{devices}, but no /{_DRIVER}/version.info", fix)
+
+    def _cann(self) -> Finding:
+        install = "install the CANN toolkit, {}.{} or later".format(*_OLDEST_CANN)
+        home = os.environ.get("ASCEND_HOME_PATH")
+        if not home:
+            script = min(self._root.glob("usr/local/Ascend/*/set_env.sh"), default=None)
+            fix = f"source {script}" if script else f"{install}, and source its set_env.sh"
+            return Finding("FAIL", "CANN", "ASCEND_HOME_PATH is not set", fix)
+        records = Path(home).glob("*-linux/ascend_toolkit_install.info")
+        version = next((_value(record, "version") for record in records), "")
+        if not (numbers := re.match(r"(\d+)\.(\d+)", version)):
+            fix = f"source the set_env.sh of a whole installation, or {install}"
+            return Finding("warn", "CANN", f"{home} has no record of a toolkit's version", fix)
+        if tuple(map(int, numbers.groups())) < _OLDEST_CANN:
+            return Finding("FAIL", "CANN", f"{version} is too old", install)
+        return Finding("ok", "CANN", f"{version} in {home}")
+
+    def _network(self) -> Iterator[Finding]:
+        conf = self._root / _HCCN_CONF
+        tool = shutil.which(self._root / _DRIVER / "tools/hccn_tool") or shutil.which("hccn_tool")
+        if not (conf.exists() or tool):
+            fix = f"mount the host's /{_HCCN_CONF} or /{_DRIVER} into the container"
+            yield Finding("FAIL", "device IPs", f"there is no /{_HCCN_CONF} and no hccn_tool", fix)
+            return
+        for device in sorted(self._files):
+            check = f"device {device} IP"
+            fix = f"hccn_tool -i {device} -ip -s address ADDRESS netmask MASK"
+            # As in the library, the tool is not asked if the file exists.
+            if conf.exists():
+                ip = _value(conf, f"address_{device}") or _value(conf, f"IPv6address_{device}")
+                lack = f"no address_{device} can be read from /{_HCCN_CONF}"
+            else:
+                found = re.search(r"ipaddr:\s*(\S+)", _ask(tool, device, "-ip"))
+                ip, lack = found[1] if found else "", "hccn_tool shows no IPv4 address"
+            if not ip:
+                yield Finding("FAIL", check, lack, fix)
+            elif "DOWN" in _ask(tool, device, "-link"):
+                fix = f"RoCE needs its cable and switch port; see hccn_tool -i {device} -link -g"
+                yield Finding("warn", check, f"{ip}, but its network link is down", fix)
+            else:
+                yield Finding("ok", check, ip)
+
+
+def _value(path: Path, key: str) -> str:
+    """From a file of `key=value` lines."""
+    try:
+        text = path.read_text(errors="replace")
+    except OSError:
+        return ""
+    found = re.search(rf"^{key}=(.*)$", text, re.IGNORECASE | re.MULTILINE)
+    return found[1].strip() if found else ""
+
+
+def _run(command: list[str], seconds: float) -> tuple[bool, str]:
+    """Whether it succeeded; and what it printed, or the last line of its error."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"it has not finished in {seconds:g} s"
+    except OSError as error:
+        return False, str(error)
+    if done.returncode:
+        return False, _last_line(done.stderr) or f"it ended with status {done.returncode}"
+    return True, done.stdout
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+def _ask(tool: str | None, device: int, subject: str) -> str:
+    return _run([tool, "-i", str(device), subject, "-g"], _TOOL_SECONDS)[1] if tool else ""
+
+
+def _imports(check: str, code: str, fix: str) -> Finding:
+    """In a process of its own, since a mismatched library may crash or hang."""
+    ok, text = _run([sys.executable, "-c", code], _IMPORT_SECONDS)
+    if ok:
+        return Finding("ok", check, _last_line(text) or "it imports")
+    return Finding("FAIL", check, text, fix)

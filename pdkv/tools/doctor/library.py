@@ -1,0 +1,179 @@
+"""The bare library in a child process, which allows only one instance."""
+
+import importlib
+import math
+import secrets
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
+from pdkv.errors import PdkvError
+from pdkv.pump.datadist import outcome_of_error
+from pdkv.pump.library import listen_host, options_for, select_device, settings_for, uses_hixl
+from pdkv.settings.parse import Address
+from pdkv.status import Status
+from pdkv.tools.doctor.subject import Place, Process, Subject
+from pdkv.wire.keys import derive
+from pdkv.wire.ports import free_ports
+
+_TIMEOUT_MS = 5000
+
+Bytes = NDArray[np.uint8]
+
+
+def expect(what: str, got: object, allowed: Sequence[object] = (Status.SUCCESS,)) -> None:
+    if got not in allowed:
+        raise PdkvError(f"{what} gave {got}, not {' or '.join(map(str, allowed))}")
+
+
+def write(tensor: Any, content: Bytes | int) -> None:
+    """It has finished on return, since the library waits for no stream."""
+    if isinstance(tensor, np.ndarray):
+        tensor[:] = content
+    else:
+        torch = torch_for(str(tensor.device))
+        tensor[:] = content if isinstance(content, int) else torch.from_numpy(content)
+        torch.npu.synchronize(tensor.device)
+
+
+def read(tensor: Any) -> Bytes:
+    array: Bytes = tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy()
+    return array
+
+
+class Engine:
+    """One instance of the library, in a process of its own. Caches are known by model id."""
+
+    def __init__(self, place: Place) -> None:
+        self._device, self._settings = place.device, settings_for(place.device, place.settings)
+        self._library = importlib.import_module(place.module)
+        self._host = listen_host(self._settings)
+
+    def hixl(self) -> bool:
+        return uses_hixl(self._settings.backend_options)
+
+    def free_address(self) -> Address:
+        """One that the other side may dial, and at which nothing listens yet."""
+        return Address(self._settings.host, next(free_ports(self._host, self._settings.ports)))
+
+    def start(self, cluster: int, port: int | None, wait_ms: int) -> Status:
+        library, settings, self._cluster = self._library, self._settings, cluster
+        self._caches: dict[int, tuple[Any, list[Any]]] = {}
+        role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
+        if not port and self.hixl():
+            port = self.free_address().port
+        options = options_for(
+            library,
+            settings.backend_options,
+            device_id=select_device(self._device),
+            listen=f"{self._host}:{port}" if port else None,
+            timeout_ms=wait_ms,
+            link_keys=[derive(secret).link for secret in settings.secret],
+        )
+        self._datadist = library.LLMDataDist(role, cluster)
+        return self._status(self._datadist.init, options)
+
+    def finalize(self) -> None:
+        self._datadist.finalize()
+
+    def register(self, model: int, contents: Bytes) -> None:
+        on_npu = self._device != "cpu"
+        tensors = []
+        for content in contents.reshape(len(contents), -1):
+            tensors.append(allocate_bytes(content.size, self._device if on_npu else None))
+            write(tensors[-1], content)
+        self._register(model, tensors, contents.shape[1:])
+
+    def _register(self, model: int, tensors: list[Any], shape: Sequence[int]) -> None:
+        library = self._library
+        placement = library.Placement.HOST if self._device == "cpu" else library.Placement.DEVICE
+        desc = library.CacheDesc(len(tensors), list(shape), library.DataType.DT_UINT8, placement)
+        addresses = [memory_of("a tensor", tensor).address for tensor in tensors]
+        manager = self._datadist.cache_manager
+        key = library.BlocksCacheKey(self._cluster, model)
+        cache = manager.register_blocks_cache(desc, addresses, key, remote_accessible=True)
+        self._caches[model] = cache, tensors
+
+    def alias(self, model: int, of: int, shape: Sequence[int]) -> None:
+        """Registers the memory of cache `of` again, under another shape."""
+        self._register(model, self._caches[of][1], shape)
+
+    def contents(self, model: int) -> Bytes:
+        cache, tensors = self._caches[model]
+        return np.stack(list(map(read, tensors))).reshape(-1, *cache.cache_desc.shape)
+
+    def link(self, *peers: tuple[int, Address], wait_ms: int = 0) -> list[Status]:
+        clusters = []
+        for cluster, address in peers:
+            clusters.append(self._info(cluster))
+            clusters[-1].append_local_ip_info(self._host, 0)
+            clusters[-1].append_remote_ip_info(socket.gethostbyname(address.host), address.port)
+        wait_ms = wait_ms or math.ceil(1000 * self._settings.policy._link_seconds)
+        _, codes = self._datadist.link_clusters(clusters, wait_ms)
+        return [Status(code.value) for code in codes]
+
+    def unlink(self, cluster: int) -> Status:
+        code, _ = self._datadist.unlink_clusters([self._info(cluster)], _TIMEOUT_MS, force=True)
+        return Status(code.value)
+
+    def pull(
+        self,
+        cluster: int,
+        src: list[int],
+        dst: list[int],
+        model: int = 0,
+        into: int = 0,
+        **keywords: Any,
+    ) -> Status:
+        key = self._library.BlocksCacheKey(cluster, model)
+        pull = self._datadist.cache_manager.pull_blocks
+        return self._status(pull, key, self._caches[into][0], src, dst, **keywords)
+
+    def status_codes(self) -> dict[str, int]:
+        """Before CANN 9.1 a code is not an int, so only its `value` can be relied on."""
+        return {name: code.value for name, code in self._library.LLMStatusCode.__members__.items()}
+
+    def _info(self, cluster: int) -> Any:
+        info = self._library.LLMClusterInfo()
+        info.remote_cluster_id = cluster
+        return info
+
+    def _status(self, call: Callable[..., object], *args: Any, **keywords: Any) -> Status:
+        try:
+            call(*args, **keywords)
+        except self._library.LLMException as error:
+            return outcome_of_error(error).status
+        return Status.SUCCESS
+
+
+class EngineProcess:
+    """An Engine in a process, whose methods are called as if it were here."""
+
+    def __init__(self, process: Process[Any], kind: type[Engine]) -> None:
+        self.cluster = secrets.randbits(63) | 1 << 63
+        self.kill = process.kill
+        self._process, self._kind = process, kind
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._process.call, getattr(self._kind, name))
+
+    def begin(self, port: int | None, wait_ms: int = _TIMEOUT_MS) -> Status:
+        return self._process.call(Engine.start, self.cluster, port, wait_ms)
+
+
+@contextmanager
+def sides(
+    subject: Subject, kind: type[Engine] = Engine
+) -> Iterator[tuple[EngineProcess, EngineProcess]]:
+    """A fresh prompt process and decode process."""
+    with (
+        subject.prompt.start("prompt", kind) as prompt,
+        subject.decode.start("decode", kind) as decode,
+    ):
+        yield EngineProcess(prompt, kind), EngineProcess(decode, kind)

@@ -1,0 +1,158 @@
+"""The acceptance run between two hosts. The prompt host starts and calls what it is asked to."""
+
+import contextlib
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import msgspec
+import numpy as np
+
+import pdkv
+from pdkv.settings.parse import Address
+from pdkv.tools.doctor.library import Engine
+from pdkv.tools.doctor.probe import Probe
+from pdkv.tools.doctor.pulls import Source
+from pdkv.tools.doctor.report import Host
+from pdkv.tools.doctor.subject import Place
+from pdkv.tools.rig import roles
+from pdkv.tools.rig.child import Child
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
+
+_ROLES = roles.Roles("pdkv doctor --hardware --listen", "pdkv doctor --hardware")
+_WAIT_SECONDS = 30.0
+
+# All that the other host may ask for. None of it dials an address or opens a file.
+_LIBRARY = "free_address", "start", "register", "alias", "unlink", "finalize"
+_METHODS: dict[type, tuple[str, ...]] = {
+    Engine: _LIBRARY,
+    Probe: (*_LIBRARY, "allocate", "view"),
+    Source: ("address", "ticket", "endings", "keep_busy"),
+}
+
+
+class Describe(msgspec.Struct, tag=True):
+    pass
+
+
+class Start(msgspec.Struct, tag=True):
+    kind: str
+    args: list[Any]
+
+
+class Call(msgspec.Struct, tag=True):
+    method: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class End(msgspec.Struct, tag=True):
+    kill: bool
+
+
+Request = Describe | Start | Call | End
+
+
+class _Array(msgspec.Struct):
+    shape: list[int]
+    content: bytes
+
+
+def _plain(values: Any) -> Any:
+    return msgspec.to_builtins(values, enc_hook=lambda array: _Array(array.shape, array.tobytes()))
+
+
+def _array(_: type, value: Any) -> Any:
+    array = msgspec.convert(value, _Array)
+    return np.frombuffer(array.content, np.uint8).reshape(array.shape)
+
+
+def _typed(
+    function: Callable[..., Any], leading: int, args: list[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments after the `leading` ones, by name, as the function's annotations ask."""
+    try:
+        bound = inspect.signature(function).bind(*[None] * leading, *args, **kwargs)
+    except TypeError as error:
+        raise pdkv.InvalidArgumentError(f"{function.__qualname__}: {error}") from None
+    hints = typing.get_type_hints(function)
+    given = list(bound.arguments.items())[leading:]
+    return {name: msgspec.convert(value, hints[name], dec_hook=_array) for name, value in given}
+
+
+def serve(place: Place, host: Host, say: Callable[[str], object]) -> None:
+    """Be the prompt host, until a run has finished. It has one process at a time."""
+    running: tuple[Any, Child[Any]] | None = None
+
+    def answer(request: Request) -> object:
+        nonlocal running
+        match request:
+            case Describe():
+                return host
+            case Start(name, args):
+                kind: Any = next((each for each in _METHODS if each.__name__ == name), None)
+                if kind is None:
+                    raise pdkv.InvalidArgumentError(f"it cannot start {name!a}")
+                terms = _typed(kind.__init__, 2, args, {}).values()
+                answer(End(kill=True))  # left by a run that was cut off
+                running = kind, stack.enter_context(place.start("prompt", kind, *terms))
+            case Call(name, args, kwargs):
+                if not running or name not in _METHODS[running[0]]:
+                    raise pdkv.InvalidArgumentError(f"it runs nothing that has {name!a}")
+                method = getattr(running[0], name)
+                return running[1].call(method, **_typed(method, 1, args, kwargs))
+            case End(kill):
+                if running and kill:
+                    running[1].kill()
+                running = None
+                stack.close()
+        return None
+
+    with contextlib.ExitStack() as stack:
+        roles.serve(_ROLES, place.settings, Request, answer, say)
+
+
+class _Process(Generic[T]):
+    def __init__(self, caller: roles.Caller) -> None:
+        self._ask = caller.ask
+
+    def call(self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        request = Call(method.__name__, _plain(args), _plain(kwargs))
+        answer: R = self._ask(request, typing.get_type_hints(method)["return"])
+        return answer
+
+    def kill(self) -> None:
+        self._ask(End(kill=True), None)
+
+
+class OtherHost:
+    """The prompt host, as the decode host sees it. It is told to finish when `stack` ends."""
+
+    def __init__(self, stack: contextlib.ExitStack, address: Address, ours: Place) -> None:
+        self._caller = roles.Caller(stack, _ROLES, address, ours.settings, _WAIT_SECONDS)
+        self.host: Host = self._caller.ask(Describe(), Host)
+        if self.host.pdkv != pdkv.__version__:
+            raise pdkv.PdkvError(
+                f"{address} has pdkv {self.host.pdkv!a} and this host has {pdkv.__version__}; "
+                "install the same release on both"
+            )
+        if (self.host.device == "cpu") != (ours.device == "cpu"):
+            raise pdkv.PdkvError(
+                f"{address} uses {self.host.device!a} and this host uses {ours.device}; with "
+                "--devices, name an NPU on both, or cpu on both"
+            )
+
+    @contextlib.contextmanager
+    def start(self, name: str, kind: type[T], *args: Any) -> Iterator[_Process[T]]:
+        self._caller.ask(Start(kind.__name__, _plain(args)), None)
+        process = _Process[T](self._caller)
+        try:
+            yield process
+        except pdkv.PdkvError:
+            process.kill()
+            raise
+        self._caller.ask(End(kill=False), None)

@@ -1,0 +1,287 @@
+"""An agent's ZeroMQ sockets: one that it serves on, and one that dials every peer."""
+
+import errno
+import inspect
+import itertools
+import logging
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import zmq
+from zmq.utils import z85
+
+from pdkv import _native
+from pdkv.errors import InvalidArgumentError
+from pdkv.settings.parse import Address
+from pdkv.status import Outcome, Status
+from pdkv.wire import framing, messages
+from pdkv.wire.framing import MalformedFrameError, VersionError
+from pdkv.wire.keys import Keys
+from pdkv.wire.messages import Refusal, Reply, Request
+from pdkv.wire.ports import free_ports
+
+log = logging.getLogger("pdkv")
+
+_GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+# A connection that is refused gives both of these. One that we give up on gives only the first,
+# perhaps after the address has been dialled again.
+_CLOSED, _RETRIED = int(zmq.EVENT_CLOSED), int(zmq.EVENT_CONNECT_RETRIED)
+_DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
+
+_Socket = zmq.Socket[bytes]
+
+
+class Receiver(Protocol):
+    def on_request(self, sender: bytes, host: str, number: int, request: Request) -> None: ...
+    def on_reply(self, address: str, number: int, reply: Reply) -> None: ...
+    def on_unreachable(self, address: str, outcome: Outcome) -> None: ...
+    def on_other_version(self, why: str) -> None: ...
+
+
+@dataclass
+class _Dialled:
+    key: int
+    unanswered: list[bytes] | None  # kept until the handshake, to send again under the next key
+    closed: bool = False
+
+
+class Endpoint:
+    """For one thread at a time.
+
+    A socket's descriptor only says that it may have news, and any call on the socket can swallow
+    that sign. So after either a socket stays unchecked, until it has been found empty.
+
+    From `start` on, the two that carry frames are shared with the pump, through `sockets`.
+    """
+
+    sockets: _native.Sockets
+
+    def __init__(self, keys: Sequence[Keys]) -> None:
+        self._keys = keys
+        self._dialled: dict[str, _Dialled] = {}
+        self._names = itertools.count()
+        self._requests: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        self._replies: dict[bytes, list[tuple[int, Any]]] = defaultdict(list)
+        self._context = zmq.Context()
+        self._started = False
+        try:
+            self._open_sockets(keys)
+        except BaseException:
+            self._context.destroy()
+            raise
+
+    def _open_sockets(self, keys: Sequence[Keys]) -> None:
+        self._server, self._client = self._socket(zmq.ROUTER), self._socket(zmq.ROUTER)
+        # The core decides when to dial again, but a first failure must still be reported.
+        self._client.setsockopt(zmq.RECONNECT_IVL, 60_000)
+        self._monitor = self._client.get_monitor_socket(
+            _GREETED | _CLOSED | _RETRIED | _DISCONNECTED
+        )
+        self._unchecked = {self._server, self._client, self._monitor}
+        if keys:
+            self._authenticator = self._socket(zmq.REP)
+            self._authenticator.bind("inproc://zeromq.zap.01")
+            self._unchecked.add(self._authenticator)
+            self._server.curve_server = True
+            self._server.curve_secretkey = keys[0].server_secret
+        self.descriptors = {socket.fileno(): socket for socket in self._unchecked}
+
+    def _socket(self, kind: int) -> _Socket:
+        socket: _Socket = self._context.socket(kind)
+        socket.setsockopt(zmq.LINGER, 0)
+        socket.setsockopt(zmq.MAXMSGSIZE, framing.MAX_MESSAGE_BYTES)
+        socket.setsockopt(zmq.BACKLOG, 1024)
+        socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # or a vanished host keeps its socket for ever
+        socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
+        socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 5)
+        return socket
+
+    def listen(self, address: Address, ports: range | None, first_engine: int = 0) -> int:
+        """Serve on `address`, or with port 0 on a free one of `ports`, and return the port."""
+        host = address.host
+        for port in [address.port] if address.port else free_ports(host, ports, first_engine):
+            try:
+                self._server.bind(f"tcp://{address.host}:{port}")
+                return port
+            except zmq.ZMQError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise
+                cause = zmq.strerror(error.errno or 0)
+        raise InvalidArgumentError(
+            f"cannot listen on port {address.port} of {address.host}: {cause}; "
+            "choose another in listen=, or port 0 for any"
+        )
+
+    @property
+    def own_descriptors(self) -> list[int]:
+        """Those that `start` does not add to the epoll."""
+        shared = self._server, self._client
+        return [number for number, socket in self.descriptors.items() if socket not in shared]
+
+    def start(self, epoll: int) -> None:
+        """After `listen`. Whoever drives it then waits with `sockets.wait`, on this epoll."""
+        server, client = self._server, self._client
+        self.sockets = _native.Sockets(
+            inspect.getfile(zmq.backend.Socket),
+            (server.underlying, server.fileno()),
+            (client.underlying, client.fileno()),
+            epoll,
+        )
+        self._started = True
+
+    def send(self, address: str, number: int, request: Request) -> None:
+        self._requests[address].append((number, request))
+
+    def reply(self, sender: bytes, number: int, reply: Reply) -> None:
+        self._replies[sender].append((number, reply))
+
+    def flush(self) -> None:
+        """Send what has gathered, in one frame for each peer. A full queue drops it."""
+        for address, batch in self._requests.items():
+            peer = self._dialled.get(address) or self._dial(address, 0)
+            for frame in framing.frames(batch):
+                if peer.unanswered is not None:
+                    peer.unanswered.append(frame)
+                self._request(address, frame)
+        self._requests.clear()
+        for sender, batch in self._replies.items():
+            for frame in framing.frames(batch):
+                self._reply(sender, frame)
+        self._replies.clear()
+
+    def _request(self, address: str, frame: bytes) -> None:
+        self._unchecked.add(self._client)
+        self.sockets.request(address, frame)
+
+    def _reply(self, sender: bytes, frame: bytes) -> None:
+        self._unchecked.add(self._server)
+        self.sockets.reply(sender, frame)
+
+    def _dial(self, address: str, key: int) -> _Dialled:
+        options: list[tuple[int, bytes]] = []
+        if self._keys:
+            options = [
+                (zmq.CURVE_SERVERKEY, self._keys[key].server_public),
+                (zmq.CURVE_PUBLICKEY, self._keys[key].client_public),
+                (zmq.CURVE_SECRETKEY, self._keys[key].client_secret),
+            ]
+        self._unchecked.add(self._client)
+        self.sockets.dial(address, str(next(self._names)), options)
+        peer = self._dialled[address] = _Dialled(key, [])
+        return peer
+
+    def hang_up(self, address: str) -> None:
+        if self._dialled.pop(address, None):
+            self._unchecked.add(self._client)
+            self.sockets.hang_up(address)
+
+    def busy(self) -> bool:
+        """Whether anything is left to flush or to receive. No descriptor would say so."""
+        return bool(self._requests or self._replies or self._unchecked)
+
+    def _read_events(self) -> list[list[bytes]]:
+        self._unchecked.discard(self._monitor)
+        events = []
+        while self._monitor.poll(0):
+            events.append(self._monitor.recv_multipart())
+        return events
+
+    def receive(self, descriptors: Iterable[int], receiver: Receiver) -> None:
+        """`descriptors` have become readable. Those that are not ours are ignored."""
+        unchecked = self._unchecked
+        for descriptor in descriptors:
+            if descriptor in self.descriptors:
+                unchecked.add(self.descriptors[descriptor])
+        # Connection events are read before replies and handled after: a peer may answer and close.
+        events = self._read_events() if self._monitor in unchecked else ()
+        replies = self.sockets.replies(bool(events) or self._client in unchecked)
+        requests = self.sockets.requests(self._server in unchecked)
+        unchecked.discard(self._client)
+        unchecked.discard(self._server)
+        for address, frame in replies:
+            self._on_replies(address.decode(), frame, receiver)
+        for sender, host, frame in requests:
+            self._on_requests(sender, host, frame, receiver)
+        if events:
+            self._on_events(events, receiver)
+        if self._keys and self._authenticator in unchecked:
+            unchecked.discard(self._authenticator)
+            while self._authenticator.poll(0):
+                self._admit()
+
+    def _on_events(self, events: Iterable[list[bytes]], receiver: Receiver) -> None:
+        failed: set[str] = set()  # the events that follow a failure are about the old connection
+        for event, endpoint in events:
+            address = endpoint.decode().removeprefix("tcp://")
+            if address not in failed and address in self._dialled:
+                code, peer = struct.unpack_from("=H", event)[0], self._dialled[address]
+                if code == _GREETED:
+                    peer.unanswered = None
+                elif code == _CLOSED:
+                    peer.closed = True
+                elif code == _DISCONNECTED or peer.closed:
+                    failed.add(address)
+                    self._on_failure(address, code, receiver)
+
+    def _on_replies(self, address: str, frame: bytes, receiver: Receiver) -> None:
+        try:
+            replies = framing.decode_replies(frame)
+        except VersionError as error:
+            receiver.on_unreachable(address, Outcome(Status.CACHE_INCOMPATIBLE, str(error)))
+        except MalformedFrameError as error:
+            log.debug("dropped a control frame: %r", error)
+        else:
+            for number, reply in replies:
+                receiver.on_reply(address, number, reply)
+
+    def _on_requests(self, sender: bytes, host: str, frame: bytes, receiver: Receiver) -> None:
+        try:
+            requests = framing.decode_requests(frame)
+        except VersionError as error:
+            receiver.on_other_version(str(error))
+            self._reply(sender, framing.encode([]))  # our header tells them why
+        except MalformedFrameError as error:
+            log.debug("dropped a control frame: %r", error)
+        else:
+            for number, request in requests:
+                if isinstance(request, Refusal):
+                    self.reply(sender, number, request)
+                else:
+                    receiver.on_request(sender, host, number, request)
+
+    def _on_failure(self, address: str, code: int, receiver: Receiver) -> None:
+        peer = self._dialled[address]
+        self.hang_up(address)
+        if peer.unanswered is None:
+            cause = "the control connection was lost"
+        elif code != _DISCONNECTED:
+            cause = "nothing accepts connections on its control port"
+        elif peer.key + 1 < len(self._keys):  # during a rotation it may serve under another secret
+            again = self._dial(address, peer.key + 1)
+            again.unanswered = peer.unanswered
+            for frame in peer.unanswered:
+                self._request(address, frame)
+            return
+        else:
+            cause = messages.OTHER_SECRET
+        receiver.on_unreachable(address, Outcome(Status.LINK_FAILED, cause))
+
+    def _admit(self) -> None:
+        """Answer ZeroMQ's question whether a client's key may pass."""
+        version, number, *_, key = self._authenticator.recv_multipart()
+        known = any(key == z85.decode(keys.client_public) for keys in self._keys)
+        self._authenticator.send_multipart(
+            [version, number, b"200" if known else b"400", b"", b"", b""]
+        )
+
+    def close(self) -> None:
+        if self._context.closed:
+            return
+        if self._started:
+            self.sockets.close()
+        self._server.setsockopt(zmq.LINGER, 100)  # the last replies
+        self._client.disable_monitor()
+        self._context.destroy()

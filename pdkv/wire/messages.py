@@ -1,0 +1,288 @@
+"""Every control message. Only durations cross the wire, and every request may be repeated.
+
+A change to any of them, or to what one means, needs a new `framing.VERSION`.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from pdkv.cache.layout import Layout, Selection, Tables
+from pdkv.settings.parse import MAX_NAME, WireAddress
+from pdkv.status import OK, Outcome, Status
+from pdkv.wire import refusals
+from pdkv.wire.ticket import Ticket
+
+MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
+ADMISSION_SECONDS = 3.0  # for which an Attach or a Knock opens a rank's data port to its host
+OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
+
+_Name = Annotated[str, Meta(max_length=MAX_NAME)]
+_Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+_ClusterId = Annotated[int, Meta(ge=0)]
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class RankInfo(Struct, frozen=True):
+    """What a reader needs in order to link to one device. `cluster` is new at every start.
+
+    `engine` is the library's transfer backend: "default", "hixl" or "hixl_cs".
+    """
+
+    address: WireAddress
+    data_address: WireAddress
+    cluster: _ClusterId
+    layout: Layout
+    engine: _Name
+    staging_bytes: _Count  # 0: no staging
+    page_bytes: _Count
+
+
+class Health(Struct, frozen=True):
+    """`reason` is empty when the agent is ready."""
+
+    reason: str = ""
+    message: str = ""
+    details: dict[str, Any] = {}
+
+
+class _Message(Struct, frozen=True, omit_defaults=True, tag=True, gc=False):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    """Who is there? Answered with a Welcome."""
+
+
+class Inspect(_Message, frozen=True):
+    """How are you? Answered with a Report."""
+
+
+class Drain(_Message, frozen=True):
+    """To an agent: start or end a drain, if your switch is still at `position`.
+
+    Answered with Draining. With no position, it only asks.
+    """
+
+    position: _Name = ""
+    on: bool = True
+
+
+class Mismatch(_Message, frozen=True):
+    """To the desk: I cannot read your cache, which only my side can tell."""
+
+    address: WireAddress
+    why: _Name
+
+
+class Reader(Struct, frozen=True, array_like=True):
+    """One rank's attempt at an offer. `name` is shared by the ranks; `attempt` is unique."""
+
+    name: _Name
+    rank: Annotated[int, Meta(ge=0)]
+    world_size: Annotated[int, Meta(ge=1)]
+    attempt: _Name
+
+
+class Claim(_Message, frozen=True):
+    """To the desk: pin this offer for me. Answered with Claimed, or after a while with NotReady.
+
+    Claimed comes once more than `beyond` tokens are written.
+    """
+
+    incarnation: str
+    offer: str
+    reader: Reader
+    num_tokens: int
+    digest: str
+    identity: dict[_Name, _Name] = {}  # compared where the offer has the same part
+    beyond: _Count = 0
+    patience: _Seconds = 1.0
+
+
+class Confirm(_Message, frozen=True):
+    """To the desk: has the offer been held without a break? With `release`, I have finished."""
+
+    incarnation: str
+    offer: str
+    reader: Reader
+    release: bool = False
+    epoch: _Count = 0  # as Claimed gave it
+
+
+class Find(_Message, frozen=True):
+    """To the desk: which offer has this name? Answered with Found or NotReady."""
+
+    name: _Name
+    patience: _Seconds
+
+
+class Deliver(_Message, frozen=True):
+    """To the agent that made an invitation: here is the ticket that you asked for."""
+
+    invitation: _Name
+    ticket: Ticket
+
+
+class Release(_Message, frozen=True):
+    """To the desk: I will read no more of this offer."""
+
+    incarnation: str
+    offer: str
+    reader: Reader
+
+
+class Hold(_Message, frozen=True):
+    """To the desk: this offer's request is still wanted."""
+
+    incarnation: str
+    offer: str
+    holder: _Name = ""  # the same as in its Discard
+
+
+class Discard(_Message, frozen=True):
+    """To the desk: one reader will not come."""
+
+    incarnation: str
+    offer: str
+    holder: _Name
+
+
+class Attach(_Message, frozen=True):
+    """To a rank: I am about to link; drop your half if I fall silent for `silence` seconds.
+
+    Answered with Attached. It is a Knock too.
+    """
+
+    cluster: int
+    reader: _ClusterId
+    generation: int
+    silence: _Seconds
+
+
+class Knock(_Message, frozen=True):
+    """To a rank, whichever cluster it is by now: my library is about to dial your data port."""
+
+
+class Heartbeat(_Message, frozen=True):
+    """To a rank: are you still this cluster, and still linked to me?"""
+
+    cluster: int
+    reader: _ClusterId
+
+
+class Detach(_Message, frozen=True):
+    """To a rank: drop your half of this link."""
+
+    cluster: int
+    reader: _ClusterId
+    generation: int
+
+
+class Digest(_Message, frozen=True):
+    """To a rank: what is the digest of these tokens? Answered with Digested.
+
+    With `on_host`, their bytes are copied to the host and hashed there.
+    """
+
+    cluster: int
+    selections: Annotated[list[Selection], Meta(min_length=1)]
+    patience: _Seconds
+    on_host: bool = False
+
+
+class Done(_Message, frozen=True):
+    """Yes."""
+
+
+class Refusal(_Message, frozen=True):
+    code: int
+    message: str
+    cause: str = ""  # for the metrics, from refusals.py
+
+    @property
+    def outcome(self) -> Outcome:
+        status = Status(self.code)
+        return Outcome(Status.UNKNOWN_ERROR if status is Status.SUCCESS else status, self.message)
+
+
+class Welcome(_Message, frozen=True):
+    """`incarnation` is empty from a rank that has no desk."""
+
+    incarnation: str
+    ranks: tuple[RankInfo, ...]
+
+
+class Report(_Message, frozen=True):
+    incarnation: str
+    health: Health
+    stats: dict[str, Any]
+
+
+class Draining(_Message, frozen=True):
+    on: bool
+    position: _Name
+
+
+class Found(_Message, frozen=True):
+    ticket: Ticket
+
+
+class Claimed(_Message, frozen=True):
+    """The first `written` tokens of `tables` may be read. Each preemption starts a new `epoch`."""
+
+    tables: Tables
+    written: _Count
+    epoch: _Count = 0
+    growing: bool = False
+    attachment: bytes = b""
+
+
+class NotReady(_Message, frozen=True):
+    """The KV is still being written. Ask again; if it is `growing`, that may go on for long."""
+
+    growing: bool = False
+
+
+class Attached(_Message, frozen=True):
+    """Yes, and up to `ahead` other readers are linking to this rank."""
+
+    ahead: _Count
+
+
+class Digested(_Message, frozen=True):
+    """`uniform` says that all the selections start with the same bytes. Only a host can tell."""
+
+    value: bytes
+    uniform: bool = False
+
+
+DeskRequest = Claim | Confirm | Release | Hold | Discard
+RankRequest = Attach | Knock | Heartbeat | Detach | Digest
+Request = Hello | Inspect | Drain | Mismatch | Find | Deliver | DeskRequest | RankRequest
+Reply = (
+    Done | Refusal | Welcome | Report | Draining | Found | Claimed | NotReady | Attached | Digested
+)
+
+DONE = Done()
+
+
+def refuse(status: Status, message: str, cause: str = "") -> Refusal:
+    return Refusal(int(status), message, cause)
+
+
+def cause_of(reply: Reply) -> str:
+    """Why a desk has refused a Claim; or "", if it has not or does not say."""
+    if not isinstance(reply, Refusal):
+        return ""
+    if reply.code in (Status.REPEAT_REQUEST, Status.REQUEST_ALREADY_COMPLETED):
+        return refusals.SPENT
+    return reply.cause if reply.cause in refusals.TICKET_CAUSES else ""
+
+
+def outcome_of(reply: Reply, expected: type[Reply] = Done) -> Outcome:
+    if isinstance(reply, expected):
+        return OK
+    if isinstance(reply, Refusal):
+        return reply.outcome
+    return Outcome(Status.UNKNOWN_ERROR, f"the peer answered with {type(reply).__name__}")

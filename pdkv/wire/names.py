@@ -1,0 +1,94 @@
+"""How the two sides meet when a router calls both at once, and so carries no ticket."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from pdkv.errors import InvalidArgumentError
+from pdkv.settings.parse import (
+    MAX_PORT,
+    WireAddress,
+    is_loopback,
+    parse_address,
+    parse_count,
+    parse_name,
+    quoted,
+)
+from pdkv.settings.settings import Settings
+from pdkv.wire import refusals
+from pdkv.wire.refusals import TicketError
+from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket
+
+
+@dataclass(frozen=True)
+class OfferName:
+    """Stands in for the ticket of the offer that the agent at `address` makes with `name=`."""
+
+    address: str
+    name: str
+    num_tokens: int
+
+
+def require_tokens(prompt: PromptDigest, what: str) -> None:
+    if prompt.tokens is None:
+        raise InvalidArgumentError(
+            f"{what} needs tokens=, the prompt's token ids: a name can be guessed, so only one who "
+            "knows the prompt may have its KV"
+        )
+
+
+def admit_name(given: OfferName, settings: Settings) -> Ticket:
+    """What is known of its ticket so far. All of it may have come from an API client."""
+    text = given.address if isinstance(given.address, str) else ""
+    host, _, port = text.strip().rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= MAX_PORT):
+        raise TicketError(f"malformed offer name: {quoted(given.address)} is not 'host:port'")
+    if not settings.allows(host, int(port)):
+        cause = f"the offer's name has the address {quoted(given.address)}, which allow_dial lacks"
+        raise TicketError(cause, refusals.SIGNATURE)
+    try:
+        parse_name("name", given.name)
+        address = str(parse_address("address", given.address))
+        settings._check_reach(address)
+        num_tokens = parse_count("num_tokens", given.num_tokens)
+    except InvalidArgumentError as error:
+        raise TicketError(f"malformed offer name: {error}") from None
+    return Ticket(TICKET_VERSION, address, "", "", num_tokens, settings.lease)
+
+
+class Invitation(msgspec.Struct, frozen=True):
+    """A decode side's request for a ticket. Like a ticket, it passes through anyone's hands."""
+
+    address: WireAddress
+    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
+    signature: Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")] = ""
+
+    def signature_with(self, key: bytes) -> str:
+        fields = f"{self.address}|{self.id}".encode()
+        return hashlib.blake2b(fields, key=key, digest_size=16, person=b"invitation").hexdigest()
+
+
+def admit_invitation(given: object, keys: Sequence[bytes], settings: Settings) -> Invitation:
+    try:
+        invitation = msgspec.convert(given, Invitation)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise TicketError(f"malformed invitation {quoted(given)}: {error}") from None
+    address, (host, _, port) = invitation.address, invitation.address.partition(":")
+    if int(port) > MAX_PORT:
+        raise TicketError(f"malformed invitation: no such port in {address}")
+    if keys:
+        if any(
+            hmac.compare_digest(invitation.signature_with(x), invitation.signature) for x in keys
+        ):
+            return invitation
+        cause = f"the invitation from {address} is not signed with this agent's secret"
+    elif settings.allows(host, int(port)) and (settings.insecure or is_loopback(address)):
+        return invitation
+    else:
+        cause = f"the invitation names {address}; give both sides a secret, or set allow_dial"
+    raise TicketError(cause, refusals.SIGNATURE)

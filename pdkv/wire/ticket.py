@@ -1,0 +1,114 @@
+"""The ticket: what travels from the prompt side to the decode side, through anyone's hands."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from pdkv.settings.parse import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints, quoted
+from pdkv.wire import refusals
+from pdkv.wire.refusals import TicketError
+
+TICKET_VERSION = 2
+
+_Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
+_OptionalId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
+# The name and the digest of each part.
+_Identity = Annotated[str, Meta(pattern=r"\A([\w.-]{1,64}:[0-9a-f]{12},?)*\Z", max_length=4096)]
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """Names one offer. It holds no memory address and no block id, so it opens nothing else."""
+
+    version: int
+    address: WireAddress
+    incarnation: _Id
+    offer: _Id
+    num_tokens: Annotated[int, Meta(ge=1, lt=2**31)]
+    lease: Annotated[float, Meta(gt=0, lt=1e9)]
+    shared: bool = False
+    digest: _OptionalId = ""
+    identity: _Identity = ""
+    linger: Annotated[float, Meta(ge=0, lt=1e9)] = 0.0
+    signature: _OptionalId = ""  # over every other field
+
+    def to_dict(self) -> dict[str, Any]:
+        """The ticket as plain JSON values."""
+        return msgspec.structs.asdict(self)
+
+    @staticmethod
+    def from_dict(fields: object) -> "Ticket":
+        """Read what `to_dict` gave. Unknown keys are ignored."""
+        try:
+            ticket = msgspec.convert(fields, Ticket, strict=False)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise TicketError(f"malformed ticket {quoted(fields)}: {error}") from None
+        if ticket.version != TICKET_VERSION:
+            raise TicketError(
+                f"the ticket has format version {quoted(ticket.version)}, but this release reads "
+                f"{TICKET_VERSION}; run the same release of pdkv on both sides",
+                refusals.VERSION,
+            )
+        if int(ticket.address.partition(":")[2]) > MAX_PORT:
+            raise TicketError(f"malformed ticket: no such port in {ticket.address}")
+        return ticket
+
+
+def signed(ticket: Ticket, key: bytes) -> Ticket:
+    return msgspec.structs.replace(ticket, signature=_signature(ticket, key))
+
+
+def _signature(ticket: Ticket, key: bytes) -> str:
+    fields = ascii(msgspec.structs.astuple(msgspec.structs.replace(ticket, signature="")))
+    return hashlib.blake2b(fields.encode(), key=key, digest_size=16).hexdigest()
+
+
+def admit(given: object, keys: Sequence[bytes], insecure: bool) -> Ticket:
+    """Read a ticket from outside, and refuse one whose address must not be dialled."""
+    if given is None:
+        raise TicketError("malformed ticket: there is none", refusals.MISSING)
+    ticket = Ticket.from_dict(given.to_dict() if isinstance(given, Ticket) else given)
+    if keys:
+        if not any(hmac.compare_digest(_signature(ticket, key), ticket.signature) for key in keys):
+            why = "its sender has another secret" if ticket.signature else "its sender has none"
+            raise TicketError(
+                f"the ticket from {ticket.address} (offer {ticket.offer[:12]}) is not signed with "
+                f"this agent's secret: {why}",
+                refusals.SIGNATURE,
+            )
+    elif not insecure and not is_loopback(ticket.address):
+        raise TicketError(
+            f"the ticket names {ticket.address}, which is not loopback; give both sides a "
+            "secret, or set insecure=True",
+            refusals.SIGNATURE,
+        )
+    return ticket
+
+
+class PromptDigest:
+    """The tokens and context that one side says a KV cache stands for."""
+
+    def __init__(self, tokens: Any, context: Any) -> None:
+        self.given = tokens is not None or context is not None
+        self.tokens = None if tokens is None else parse_ints("tokens", tokens)
+        if context is not None and not isinstance(context, bytes | bytearray | memoryview):
+            raise invalid("context", context, "bytes")
+        self.context = bytes(context or b"")
+
+    def digest(self, offer: str, num_tokens: int) -> str:
+        """Salted with the offer's id, so that equal prompts cannot be told from their tickets."""
+        if self.tokens is None and not self.context:
+            return ""
+        digest = hashlib.sha256(f"{offer}:{len(self.context)}:".encode() + self.context)
+        if self.tokens is not None:
+            digest.update(b":" + self.tokens[:num_tokens].tobytes())
+        return digest.hexdigest()[:32]
+
+    def matches(self, ticket: Ticket, must_know: bool = False) -> bool:
+        """A reader that says nothing about its prompt takes the ticket's word, if it may."""
+        if not (self.given or must_know):
+            return True
+        return self.digest(ticket.offer, ticket.num_tokens) == ticket.digest

@@ -1,0 +1,180 @@
+import struct
+import typing
+
+import msgspec
+import numpy as np
+import pytest
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pdkv
+from pdkv import _native
+from pdkv.cache.layout import Cut, Selection
+from pdkv.core.effects import Answer, DigestTokens, JobResult, Run, UnlinkClusters
+from pdkv.core.node import Node
+from pdkv.core.offers.draft import draft
+from pdkv.core.offers.offer import Terms
+from pdkv.core.runtime import Runtime
+from pdkv.pump.places import host_copier
+from pdkv.status import OK
+from pdkv.wire import framing, messages
+from pdkv.wire.framing import MalformedFrameError, VersionError
+from pdkv.wire.ticket import PromptDigest
+from tests.engines import make_cache
+
+AN_HOUR = 3600  # longer than any lease here; a rank's watchdog never stops
+seeded = settings(max_examples=200, deadline=None, derandomize=True)
+numbers, names = st.integers(0, 3), st.sampled_from(["a", "b", "ü"])
+edges = st.integers(-1, 5) | st.sampled_from([32, 2**62])
+selections = st.builds(
+    Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
+)
+FIELDS = {
+    "incarnation": names,
+    "offer": names,
+    "holder": names,
+    "name": names,
+    "invitation": names,
+    "ticket": st.just(pdkv.Ticket(2, "127.0.0.1:7", "a", "b", 3, 1.0)),
+    "position": names,
+    "why": names,
+    "address": st.just("127.0.0.1:7"),
+    "digest": st.just(""),
+    "identity": st.dictionaries(names, names),
+    **dict.fromkeys(["release", "on", "on_host"], st.booleans()),
+    "selections": st.lists(selections, min_size=1, max_size=3),
+    **dict.fromkeys(["silence", "patience"], st.floats(0.001, 5)),
+}
+
+
+def field_of(kind, name):
+    if name == "reader" and kind in typing.get_args(messages.DeskRequest):
+        return st.builds(messages.Reader, names, numbers, st.integers(1, 2), names)
+    return FIELDS.get(name, numbers)
+
+
+requests = st.one_of(
+    st.builds(kind, **{name: field_of(kind, name) for name in kind.__struct_fields__})
+    for kind in typing.get_args(messages.Request)
+)
+batches = st.lists(st.tuples(numbers, requests), min_size=1, max_size=20)
+
+
+@seeded
+@given(batches)
+def test_requests_arrive_as_they_were_sent(batch):
+    assert framing.decode_requests(framing.encode(batch)) == batch
+
+
+@seeded
+@given(batches, st.data())
+def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
+    frame = bytearray(framing.encode(batch))
+    at = data.draw(st.integers(0, len(frame) - 1))
+    frame[at : at + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
+    try:
+        decoded = framing.decode_requests(bytes(frame))
+    except MalformedFrameError:
+        return
+    assert all(isinstance(request, messages.Request | messages.Refusal) for _, request in decoded)
+
+
+@seeded
+@given(batches)
+def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
+    runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
+    node, released, cache = Node(runtime, "prompt", "here"), [], make_cache()
+    layout, staging = cache._layout, np.zeros(32768, np.int8)
+    pump = _native.SteppedRankPump(host_copier(cache, staging), 1, (32768, 64))
+    node.keep_desk(1.0, released.append)
+    node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64), pump, None)
+    terms = Terms("r", [[1]], 3, 3, readers=2, name="a")
+    node.desk.add(draft(node.desk, {}, terms, PromptDigest(None, None)))
+    for number, (_, request) in enumerate(batch):
+        node.on_request(b"route", "127.0.0.1", number, request)
+    answered = []
+    while runtime.outputs or runtime.next_due() < AN_HOUR:
+        runtime.now = runtime.now if runtime.outputs else runtime.next_due()
+        runtime.run()
+        while runtime.outputs:
+            output = runtime.outputs.pop()
+            if isinstance(output, Answer):
+                answered.append(output.number)
+            elif isinstance(output, Run):
+                if isinstance(output.job, DigestTokens):
+                    assert all(each.fits(layout) for each in output.job.selections)
+                each = output.job.clusters if isinstance(output.job, UnlinkClusters) else ()
+                runtime.jobs.on_result(output.number, JobResult(OK, [OK] * len(each)))
+    assert sorted(answered) == list(range(len(batch)))
+    assert [done.request_id for done in released] == ["r"]
+
+
+def frame_of(version, body):
+    return struct.pack("!4sHH", b"pdkv", version, version) + msgspec.msgpack.encode(body)
+
+
+def test_a_message_that_cannot_be_read_is_refused_and_its_neighbours_are_served(keep):
+    prompt = keep(pdkv.PromptAgent(make_cache()))
+    peer = keep(keep(zmq.Context()).socket(zmq.DEALER))
+    peer.linger, peer.rcvtimeo = 0, 20_000
+    peer.connect(f"tcp://{prompt.address}")
+    peer.send(frame_of(2, list(enumerate({"type": tag} for tag in ("New", "Hold", "Hello")))))
+    unknown, malformed, welcome = (reply for _, reply in framing.decode_replies(peer.recv()))
+    assert unknown.outcome.status is pdkv.Status.PARAM_INVALID and "'New'" in unknown.message
+    assert malformed.outcome.status is pdkv.Status.PARAM_INVALID
+    assert [rank.address for rank in welcome.ranks] == [prompt.address]
+
+
+def test_a_reply_of_an_unknown_type_fails_only_its_own_request():
+    replies = framing.decode_replies(frame_of(2, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
+    statuses = [(number, messages.outcome_of(reply).status) for number, reply in replies]
+    assert statuses == [(1, pdkv.Status.PARAM_INVALID), (2, pdkv.Status.SUCCESS)]
+
+
+def test_frames_are_cut_by_their_bytes():
+    large = [(number, messages.Claimed([list(range(100_000))], 1)) for number in range(64)]
+    frames = list(framing.frames(large))
+    assert sum(map(len, frames)) > framing.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
+    assert [each for frame in frames for each in framing.decode_replies(frame)] == large
+    assert len(list(framing.frames([(number, messages.DONE) for number in range(1000)]))) == 1
+
+
+def test_the_version_is_checked_before_the_rest_is_decoded():
+    with pytest.raises(VersionError, match="9 there, 2 here"):
+        framing.decode_requests(frame_of(9, "nothing that we could read"))
+
+
+def test_a_peer_of_another_version_is_refused_by_name(keep):
+    peer = keep(keep(zmq.Context()).socket(zmq.ROUTER))
+    peer.linger, peer.rcvtimeo = 0, 20_000
+    port = peer.bind_to_random_port("tcp://127.0.0.1")
+    decode = keep(pdkv.DecodeAgent(make_cache(), policy={"call_timeout": 20}))
+    pull = decode.pull(pdkv.Ticket(2, f"127.0.0.1:{port}", "a", "b", 4, 30.0), into=[0])
+    peer.send_multipart([peer.recv_multipart()[0], frame_of(9, [])])
+    assert pull.result().status is pdkv.Status.CACHE_INCOMPATIBLE
+    assert "protocol version differs: 9 there, 2 here" in pull.result().message
+
+
+def test_a_client_of_another_version_is_told_ours_and_logged_at_a_bounded_rate(keep, caplog):
+    prompt = keep(pdkv.PromptAgent(make_cache()))
+    peer = keep(keep(zmq.Context()).socket(zmq.DEALER))
+    peer.linger, peer.rcvtimeo = 0, 20_000
+    peer.connect(f"tcp://{prompt.address}")
+    for _ in range(200):
+        peer.send(frame_of(9, []))
+        assert peer.recv() == frame_of(2, [])
+    prompt.close()
+    assert 1 <= caplog.text.count("protocol version differs: 9 there, 2 here") <= 20
+
+
+def test_an_agent_outlives_garbage_on_its_control_port(keep):
+    prompt = keep(pdkv.PromptAgent(make_cache()))
+    stranger = keep(keep(zmq.Context()).socket(zmq.DEALER))
+    stranger.linger, stranger.rcvtimeo = 0, 20_000
+    stranger.connect(f"tcp://{prompt.address}")
+    for parts in ([b""], [b"pdkv"], [b"a", b"b"], [frame_of(2, {"x": 1})], [frame_of(9, [])]):
+        stranger.send_multipart(parts)
+    assert stranger.recv() == framing.encode([])
+    stranger.send(framing.encode([(1, messages.Hello())]))
+    assert isinstance(framing.decode_replies(stranger.recv())[0][1], messages.Welcome)
