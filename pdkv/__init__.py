@@ -11,7 +11,7 @@ from pdkv.cache.pool import BlockPool
 from pdkv.cache.weights import WeightsSample, sample_weights
 from pdkv.core.attempts import Attempt
 from pdkv.core.offers.offer import Released
-from pdkv.core.pulls.result import PullResult
+from pdkv.core.pulls.order import PullResult
 from pdkv.core.stats import LATENCY_BOUNDS
 from pdkv.errors import (
     AgentDeadError,

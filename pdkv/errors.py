@@ -1,6 +1,8 @@
 """The exceptions. A caller's mistake raises; what a peer or a ticket does is a PullResult."""
 
+import importlib
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from pdkv.status import Status
@@ -67,3 +69,13 @@ class AgentDeadError(PdkvError):
     """The agent is closed, or has failed for good. The message has the root cause."""
 
     status = Status.ENGINE_FINALIZED
+
+
+def require(module: str, remedy: str) -> ModuleType:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise InvalidArgumentError(
+            f"{module} cannot be imported ({error}); {remedy}", status=Status.FEATURE_NOT_ENABLED
+        ) from error

@@ -6,7 +6,7 @@ import threading
 import msgspec
 import zmq
 
-from pdkv.wire import framing
+from pdkv.wire import messages
 from tests.sides import PATIENCE
 
 
@@ -59,7 +59,7 @@ class Relay:
                 self._forward(self._due.get())
 
     def _on_requests(self, route, frame):
-        for theirs, request in framing.decode_requests(frame):
+        for theirs, request in messages.decode_requests(frame):
             number, copies = len(self._requests), self.copies(request)
             self._requests.append((route, theirs, request))
             for _ in range(copies):
@@ -68,13 +68,15 @@ class Relay:
                 self._kept.put(number)
 
     def _forward(self, number):
-        self._back.send(framing.encode([(number, self._requests[number][2])]))
+        self._back.send(messages.encode([(number, self._requests[number][2])]))
 
     def _on_replies(self, frame):
-        for number, reply in framing.decode_replies(frame):
+        for number, reply in messages.decode_replies(frame):
             route, theirs, request = self._requests[number]
             for _ in range(self.reply_copies(request)):
-                self._front.send_multipart([route, self.rewrite(framing.encode([(theirs, reply)]))])
+                self._front.send_multipart(
+                    [route, self.rewrite(messages.encode([(theirs, reply)]))]
+                )
             with self._changed:
                 self._answered.add(number)
                 self._changed.notify_all()

@@ -2,28 +2,56 @@
 
 import atexit
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import pdkv
 from pdkv import errors
-from pdkv.agents.streams import CallerStreams
 from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.memory import torch_for
 from pdkv.core.node import Node, State
-from pdkv.driver import forks
+from pdkv.driver import threads
 from pdkv.driver.executor import Executor
 from pdkv.driver.loop import Loop
 from pdkv.driver.resources import naming_refusals
-from pdkv.driver.workers import Worker
+from pdkv.driver.threads import Worker
 from pdkv.pump.library import select_device
 from pdkv.settings import futile
 from pdkv.settings.parse import invalid, parse_address, parse_seconds
 from pdkv.settings.settings import Settings
 from pdkv.status import Status
-from pdkv.wire.identity import parse_identity
 from pdkv.wire.keys import derive
 from pdkv.wire.refusals import TicketError
+from pdkv.wire.ticket import parse_identity
+
+
+class CallerStreams:
+    def __init__(self, device: str) -> None:
+        self.on_a_device = device != "cpu"
+        self._device = device
+        self._this_thread = threading.local()
+
+    def event(self, name: str, given: object) -> object:
+        """The caller's own event, or one for all that it has queued. A CPU queues nothing."""
+        if given is not None and not callable(getattr(given, "query", None)):
+            raise invalid(name, given, "a recorded device event, or anything else with query()")
+        if given is None and self.on_a_device:
+            return self.mark()[1]
+        return given
+
+    def mark(self) -> tuple[Any, Any]:
+        """The current stream, and an event at its end."""
+        # On a thread that has set no device, even asking for a stream would open device 0.
+        if not hasattr(self._this_thread, "has_device"):
+            select_device(self._device)
+            self._this_thread.has_device = True
+        npu = torch_for(self._device).npu
+        stream, event = npu.current_stream(self._device), npu.Event()
+        event.record(stream)
+        return stream, event
+
 
 A = TypeVar("A", bound="Agent")
 
@@ -40,7 +68,7 @@ class Agent:
         self._ticket_keys = [derive(secret).ticket for secret in self._settings.secret]
         self._cache: KVCache | None = None
         self._streams = CallerStreams(device)
-        self._depth = forks.depth
+        self._forks = threads.forks
         self._started = False
         # Starting, sleeping, waking and closing have many steps. On a thread of their own they
         # come one at a time, and no signal stops one halfway.
@@ -62,7 +90,13 @@ class Agent:
             if self._cache:
                 select_device(self._cache.device)  # on the caller's thread too
                 pulls = self._role == "decode"
-                for warning in futile.with_cache(self._settings, self._cache._layout, pulls):
+                layout = self._cache._layout
+                for warning in futile.with_cache(
+                    self._settings,
+                    least=max(layout.tensor_blocks),
+                    unregistrable=layout.unregistrable,
+                    pulls=pulls,
+                ):
                     warnings.warn(warning, stacklevel=1)
         except BaseException:
             closed = self._life.begin(self._close)
@@ -129,7 +163,7 @@ class Agent:
             raise kind(health.message, reason=health.reason, details=health.details)
 
     def _check_process(self) -> None:
-        forks.check(self._depth)
+        threads.check_not_forked(self._forks)
 
     def _identity(self, given: object) -> dict[str, str]:
         identity = parse_identity(given)
@@ -148,12 +182,12 @@ class Agent:
         self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
 
     def _check_ready(self) -> None:
-        forks.check(self._depth)
+        threads.check_not_forked(self._forks)
         if self._node.state is not State.READY:
             self.check_health()
 
     def _check_alive(self) -> None:
-        forks.check(self._depth)
+        threads.check_not_forked(self._forks)
         if self._node.state is State.DEAD:
             raise self._loop.death()
 
@@ -190,7 +224,7 @@ class Agent:
 
     def close(self) -> None:
         """End every pull once its writes have stopped, release every offer, and unlink."""
-        if self._depth == forks.depth:
+        if self._forks == threads.forks:
             self._change(self._close)
 
     def _close(self) -> None:

@@ -8,15 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from pdkv.agents.base import Agent
-from pdkv.core.throttle import Throttle
+from pdkv.core.runtime import Throttle
 from pdkv.errors import AgentUnhealthyError
 from pdkv.settings import limits
 from pdkv.settings.parse import printable
 from pdkv.wire import refusals
-from pdkv.wire.identity import differing_from_ticket
 from pdkv.wire.names import Invitation, OfferName, admit_name, require_tokens
 from pdkv.wire.refusals import TicketError
-from pdkv.wire.ticket import PromptDigest, Ticket, admit
+from pdkv.wire.ticket import PromptDigest, Ticket, admit, differing_from_ticket
 
 log = logging.getLogger("pdkv")
 

@@ -17,14 +17,11 @@ from pdkv.cache.layout import ABSENT, Tables
 from pdkv.cache.pool import BlockPool
 from pdkv.cache.tables import parse_tables
 from pdkv.core.node import Node, State
-from pdkv.core.pulls.order import Order
-from pdkv.core.pulls.progress import Progress
+from pdkv.core.pulls.order import Order, Progress, PullResult
 from pdkv.core.pulls.puller import Puller
-from pdkv.core.pulls.result import PullResult
-from pdkv.driver import forks
+from pdkv.driver import threads
 from pdkv.driver.executor import Executor
-from pdkv.driver.promise import Promise
-from pdkv.driver.workers import Worker
+from pdkv.driver.threads import Promise, Worker
 from pdkv.errors import InvalidArgumentError, LinkError
 from pdkv.plan.steps import Steps
 from pdkv.settings.parse import parse_flag, parse_int, parse_name, parse_seconds
@@ -282,7 +279,7 @@ class DecodeAgent(Holding):
 
     def close(self) -> None:
         super().close()
-        if self._depth == forks.depth:
+        if self._forks == threads.forks:
             self._callbacks.flush(self._settings.policy.call_timeout)
 
     def _close(self) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdkv import _native
-from pdkv.cache.optional import require
-from pdkv.errors import InvalidArgumentError
+from pdkv.errors import InvalidArgumentError, require
 from pdkv.settings.parse import invalid, parse_choice, quoted
 
 ALIGNMENT = 2 << 20  # HCCS links may fail on registered memory that is not aligned to this

@@ -4,7 +4,7 @@ from pdkv.cache.layout import Layout
 from pdkv.core.effects import DigestTokens, JobResult
 from pdkv.core.kernel import Semaphore, Signal
 from pdkv.core.runtime import Runtime
-from pdkv.core.watchdog import copier_fault
+from pdkv.core.watch import copier_fault
 from pdkv.settings import limits
 from pdkv.status import Status
 from pdkv.wire.messages import Digest, Reply, refuse

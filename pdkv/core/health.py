@@ -7,7 +7,7 @@ from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.peers import Peers
 from pdkv.core.roster import Roster
 from pdkv.core.runtime import Runtime
-from pdkv.wire.messages import Health
+from pdkv.wire.messages import Drain, Draining, Health
 
 _STUCK_CALLS = 2  # a first pull on a link may wait twice
 _SHOWN = 16
@@ -84,3 +84,32 @@ def _of_peers(peers: Peers | None, mismatches: Mismatches) -> Iterator[Health]:
     if (failing := peers.breakers.failing()) and not peers.linked():
         message = f"no prompt engine is linked, and {len(failing)} cannot be reached"
         yield Health("no_peer_reachable", message, {"peers": dict(list(failing.items())[:_SHOWN])})
+
+
+DRAINING = Health(
+    "draining", "`pdkv drain` has asked routers to avoid it; it serves what still reaches it"
+)
+
+
+class DrainSwitch:
+    """Each position has a name that never comes again, in this process or in its successor.
+
+    A request must name the position that it changes, so a late or repeated one changes nothing.
+    """
+
+    def __init__(self, runtime: Runtime, agent: str) -> None:
+        self.on = False
+        self._runtime, self._agent, self._changes = runtime, agent, 0
+
+    @property
+    def _position(self) -> str:
+        return f"{self._agent}-{self._changes}"
+
+    def serve(self, request: Drain) -> Draining:
+        if request.position == self._position and request.on != self.on:
+            self.on = request.on
+            self._changes += 1
+            self._runtime.note(
+                "info", "`pdkv drain` has " + ("begun" if self.on else "been undone")
+            )
+        return Draining(self.on, self._position)

@@ -6,16 +6,16 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from pdkv.core import health
-from pdkv.core.drain import DRAINING, DrainSwitch
 from pdkv.core.effects import Answer
+from pdkv.core.health import DRAINING, DrainSwitch
 from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Gate
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import Links
 from pdkv.core.offers.desk import Desk
 from pdkv.core.offers.offer import Released
-from pdkv.core.pulls.holds import Holds
 from pdkv.core.pulls.invitations import Invitations
+from pdkv.core.pulls.lease import Holds
 from pdkv.core.pulls.puller import Puller, PullerConfig
 from pdkv.core.rank import Rank
 from pdkv.core.roster import Roster

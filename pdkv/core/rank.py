@@ -8,7 +8,7 @@ from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Admissions, Gate
 from pdkv.core.links.owner import Links
 from pdkv.core.runtime import Runtime
-from pdkv.core.watchdog import Watchdog, copier_fault
+from pdkv.core.watch import Watchdog, copier_fault
 from pdkv.settings import limits
 from pdkv.status import Outcome, Status
 from pdkv.wire import messages

@@ -1,17 +1,182 @@
 """The kernel of one node, with the parts that all its coroutines use."""
 
+import itertools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from pdkv.core.effects import Note, Output
-from pdkv.core.jobs import Events, Jobs
-from pdkv.core.kernel import Kernel, Signal
-from pdkv.core.requests import Requests
+from pdkv.core.effects import HangUp, Job, JobResult, Note, Output, QueryEvents, Run, Send
+from pdkv.core.kernel import Kernel, Signal, Timer
 from pdkv.core.stats import Counters
-from pdkv.core.throttle import Throttle
+from pdkv.settings import limits
 from pdkv.settings.policy import Policy
-from pdkv.status import Outcome, Status
+from pdkv.status import OK, Outcome, Status
+from pdkv.wire.messages import Reply, Request, refuse
+
+_IDLE_SECONDS = 60.0
+
+
+@dataclass
+class _Connection:
+    used: float
+    replies: int = 0
+    # The oldest is first. Each has its deadline, and the count of replies when it was sent.
+    pending: dict[int, tuple[Signal[Reply], float, int]] = field(default_factory=dict)
+    timer: Timer | None = None  # one serves for all, since their deadlines are in order
+
+
+class Requests:
+    def __init__(self, kernel: Kernel, outputs: list[Output], timeout: float) -> None:
+        self._kernel, self._outputs, self._timeout = kernel, outputs, timeout
+        self._connections: dict[str, _Connection] = {}
+        self._numbers = itertools.count(1)
+
+    def send(self, address: str, request: Request) -> Signal[Reply]:
+        """The reply; or a Refusal of our own, after one call timeout at the latest."""
+        kernel, connection = self._kernel, self._connections.get(address)
+        if connection is None:
+            if len(self._connections) >= limits.PEERS:
+                cause = f"this agent already talks to {limits.PEERS} peers, which is its limit"
+                return kernel.resolved(refuse(Status.CLUSTER_NUM_EXCEED_LIMIT, cause))
+            connection = self._connections[address] = _Connection(kernel.now)
+            self._close_when_idle(address, connection)
+        connection.used = kernel.now
+        number = next(self._numbers)
+        reply: Signal[Reply] = Signal(kernel)
+        connection.pending[number] = reply, kernel.now + self._timeout, connection.replies
+        if connection.timer is None:
+            connection.timer = kernel.after(self._timeout, lambda: self._time_out(address))
+        self._outputs.append(Send(address, number, request))
+        return reply
+
+    def keep_open(self, address: str) -> bool:
+        """Whether there is a connection on which the peer has answered. It then counts as used."""
+        connection = self._connections.get(address)
+        if connection is None or not connection.replies:
+            return False
+        connection.used = self._kernel.now
+        return True
+
+    def _time_out(self, address: str) -> None:
+        kernel, connection = self._kernel, self._connections[address]
+        silence = Outcome(Status.WAIT_PROC_TIMEOUT, f"no answer in {self._timeout:g} s")
+        connection.timer = None
+        for number, (reply, deadline, replies) in list(connection.pending.items()):
+            if deadline > kernel.now + 1e-6:
+                connection.timer = kernel.after(
+                    deadline - kernel.now, lambda: self._time_out(address)
+                )
+                return
+            if connection.replies == replies:  # the connection may be dead without our knowing
+                self.hang_up(address, silence)
+                return
+            del connection.pending[number]
+            reply.set(refuse(*silence))
+
+    def on_reply(self, address: str, number: int, reply: Reply) -> None:
+        connection = self._connections.get(address)
+        if connection and (waiting := connection.pending.pop(number, None)):
+            connection.replies += 1
+            waiting[0].set(reply)
+
+    def hang_up(self, address: str, cause: Outcome) -> None:
+        if connection := self._connections.pop(address, None):
+            self._outputs.append(HangUp(address))
+            if connection.timer:
+                connection.timer.cancel()
+            for reply, *_ in connection.pending.values():
+                reply.set(refuse(*cause))
+
+    def _close_when_idle(self, address: str, connection: _Connection) -> None:
+        if self._connections.get(address) is not connection:
+            return
+        if connection.pending or self._kernel.now - connection.used < _IDLE_SECONDS:
+            self._kernel.after(_IDLE_SECONDS, lambda: self._close_when_idle(address, connection))
+        else:
+            self.hang_up(address, OK)
+
+    def unanswered(self) -> list[Signal[Reply]]:
+        return [sent[0] for each in self._connections.values() for sent in each.pending.values()]
+
+
+_FIRST_POLL, _SLOWEST_POLL = 0.0005, 0.005
+
+
+class Jobs:
+    def __init__(self, kernel: Kernel, outputs: list[Output]) -> None:
+        self.running: dict[int, tuple[Job, float, Signal[JobResult]]] = {}  # with when it started
+        self._kernel, self._outputs = kernel, outputs
+        self._numbers = itertools.count(1)
+
+    def start(self, job: Job) -> Signal[JobResult]:
+        number = next(self._numbers)
+        result: Signal[JobResult] = Signal(self._kernel)
+        self.running[number] = job, self._kernel.now, result
+        self._outputs.append(Run(number, job))
+        return result
+
+    def on_result(self, number: int, result: JobResult) -> None:
+        self.running.pop(number)[2].set(result)
+
+
+class Events:
+    """One job at a time queries every event that is awaited, so any number need one thread."""
+
+    def __init__(self, kernel: Kernel, jobs: Jobs) -> None:
+        self._kernel, self._jobs = kernel, jobs
+        self._awaited: dict[Signal[Outcome], object] = {}
+        self._added: Signal[None] | None = None  # None while nothing is polled
+
+    async def wait_for(self, event: object, unless: Signal[Any]) -> Outcome:
+        """Until the event has passed or failed; or until `unless`, which the caller must check."""
+        passed: Signal[Outcome] = Signal(self._kernel)
+        self._awaited[passed] = event
+        if self._added is None:
+            self._added = Signal(self._kernel)
+            self._kernel.spawn(self._poll())
+        self._added.set(None)
+        await self._kernel.wait(passed, unless)
+        self._awaited.pop(passed, None)
+        return passed.value if passed.done else OK
+
+    async def _poll(self) -> None:
+        pause = _FIRST_POLL
+        while awaited := dict(self._awaited):
+            added: Signal[None] = Signal(self._kernel)
+            self._added = added
+            query = await self._jobs.start(QueryEvents(list(awaited.values())))
+            for passed, outcome in zip(awaited, query.value, strict=True):
+                if outcome:
+                    passed.set(outcome)
+                    self._awaited.pop(passed, None)
+            if self._awaited:
+                await self._kernel.wait(added, seconds=pause)
+            pause = _FIRST_POLL if added.done else min(2 * pause, _SLOWEST_POLL)
+        self._added = None
+
+
+BURST = 10  # lines of one kind
+PAUSE = 10.0  # seconds between the lines that follow those
+
+
+class Throttle:
+    """Kinds must come from a fixed list. It takes no lock, so a race may let one more line pass."""
+
+    def __init__(self) -> None:
+        self._due: dict[str, float] = {}  # when each kind has its whole burst again
+        self._dropped: dict[str, int] = {}
+
+    def line(self, kind: str, text: str, now: float) -> str | None:
+        """What to log, if anything."""
+        due = max(self._due.get(kind, now), now)
+        if due - now > (BURST - 1) * PAUSE + 1e-6:
+            self._dropped[kind] = self._dropped.get(kind, 0) + 1
+            return None
+        self._due[kind] = due + PAUSE
+        dropped = self._dropped.pop(kind, 0)
+        return f"{text} ({dropped:,} more like this were not logged)" if dropped else text
+
 
 STUCK_CALLS = 5  # a job that outlasts this many call timeouts is taken never to return
 

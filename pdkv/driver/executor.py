@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-from collections.abc import Mapping
 from typing import Any
 
 from pdkv import _native
@@ -10,13 +9,12 @@ from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.memory import allocate_bytes
 from pdkv.core import effects
 from pdkv.core.effects import Job, JobResult
-from pdkv.core.links.queue import Part
 from pdkv.core.pulls.puller import PullerConfig
+from pdkv.driver import resources
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.pump.copier import Copier, digest_of
 from pdkv.pump.datadist import DataDist, outcome_of_error
 from pdkv.pump.library import select_device
-from pdkv.pump.reads import make_reads
 from pdkv.settings.parse import invalid
 from pdkv.settings.settings import Settings
 from pdkv.settings.staging_area import AreaSize
@@ -46,7 +44,9 @@ class Executor:
         memory = allocate_bytes(staging.nbytes, device, populate=False)
         with contextlib.ExitStack() as stack:
             # The copier comes first, so that its failure leaves no library open.
-            self._copier = stack.enter_context(contextlib.closing(Copier(cache, memory)))
+            self._copier = stack.enter_context(
+                contextlib.closing(Copier(cache, memory, resources.start))
+            )
             if settings.verify != "off" and not serves:
                 self._copier.check_digests()
             self.library = DataDist(cache, settings, self.cluster, memory, serves=serves)
@@ -92,10 +92,6 @@ class Executor:
             engine=self.library.engine,
             verify=settings.verify,
         )
-
-    def read(self, parts: Mapping[int, Part], first: _native.Read) -> None:
-        assert self.reader_pump
-        make_reads(self.library, self.reader_pump, parts, first)
 
     def run(self, job: Job) -> JobResult:
         """The core must hear of the end of every job, so this never raises."""

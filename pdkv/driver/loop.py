@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import math
+import os
 import random
 import secrets
+import select
 import threading
 import time
 from collections import deque
@@ -16,17 +18,64 @@ from pdkv import _native
 from pdkv.core.effects import Answer, HangUp, Note, QueryEvents, Run, Send
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime import Runtime
-from pdkv.driver import forks, resources, switching
-from pdkv.driver.alarm import Alarm
+from pdkv.driver import resources, threads
 from pdkv.driver.executor import Executor, query_events
-from pdkv.driver.promise import Promise
-from pdkv.driver.workers import Worker, join_device
+from pdkv.driver.threads import Promise, Worker, join_device
 from pdkv.errors import AgentDeadError
+from pdkv.pump.reads import make_reads
 from pdkv.settings.parse import printable
 from pdkv.settings.settings import Settings
 from pdkv.status import Outcome, Status
 from pdkv.wire.endpoint import Endpoint
 from pdkv.wire.keys import derive
+
+_LONGEST_WAIT = 3600.0
+
+
+class Alarm:
+    """Each piece of news wakes one of the threads that wait: the one that came last."""
+
+    def __init__(self, descriptors: Iterable[int]) -> None:
+        self.due = math.inf
+        self._reminded_by = 0.0
+        with contextlib.ExitStack() as stack:
+            self.epoll = stack.enter_context(select.epoll())
+            self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            stack.callback(os.close, self._wakeup)
+            self._timer = _native.make_timer()
+            stack.callback(os.close, self._timer)
+            self._reminder = _native.make_timer()
+            stack.callback(os.close, self._reminder)
+            for descriptor in (self._wakeup, self._timer, self._reminder, *descriptors):
+                self.epoll.register(descriptor, select.EPOLLIN | select.EPOLLET)
+            self._resources = stack.pop_all()
+
+    def wake(self) -> None:
+        _native.ring(self._wakeup)
+
+    def post(self, inbox: deque[Any], work: object) -> None:
+        """Only the first piece of work wakes a thread, which must then empty the inbox."""
+        _native.post(inbox, work, self._wakeup)
+
+    def wake_within(self, seconds: float) -> None:
+        """For any thread, always with the same `seconds`."""
+        if (now := time.monotonic()) >= self._reminded_by:
+            with contextlib.suppress(OSError):  # it is closed
+                _native.set_timer(self._reminder, math.ceil(seconds * 1e9))
+            self._reminded_by = now + seconds
+
+    def wake_at(self, due: float, now: float) -> None:
+        """No later than `due`. An earlier time that was set before stands."""
+        if self.due <= now:
+            self.due = math.inf
+        if due < self.due:
+            self.due = min(due, now + _LONGEST_WAIT)
+            _native.set_timer(self._timer, max(1, math.ceil((self.due - now) * 1e9)))
+
+    def close(self) -> None:
+        self._wakeup = self._reminder = -1  # another thread may still call wake()
+        self._resources.close()
+
 
 T = TypeVar("T")
 
@@ -55,7 +104,7 @@ class Loop:
     ) -> None:
         self._device = device
         self.executor: Executor | None = None
-        self.depth = forks.depth
+        self._forks = threads.forks
         with contextlib.ExitStack() as stack:
             resources.make_sure_of_room()
             self._endpoint = Endpoint([derive(secret) for secret in settings.secret])
@@ -94,7 +143,7 @@ class Loop:
 
     def post(self, work: Callable[[], object], awaited: Promise[Any] | None = None) -> None:
         """Run `work` in the next turn. If the loop ends first, `awaited` gets the cause."""
-        forks.check(self.depth)
+        threads.check_not_forked(self._forks)
         if awaited:
             self._awaited[awaited] = True
         self._alarm.post(self._inbox, work)
@@ -113,9 +162,9 @@ class Loop:
         """A transfer is about to start, and the loop's first wake should be quick too."""
         if self._switch_interval:
             self._hurried_until = time.monotonic() + _LINGER
-            switching.shorten(self, self._switch_interval)
+            threads.shorten_gil_waits(self, self._switch_interval)
             if self._stopping:
-                switching.restore(self)
+                threads.restore_gil_waits(self)
 
     def resolve(self, awaited: Promise[T], value: T | BaseException) -> None:
         if self._awaited.pop(awaited, False):
@@ -249,7 +298,7 @@ class Loop:
             self.hurry()
         elif self._hurried_until <= now:
             self._hurried_until = math.inf
-            switching.restore(self)
+            threads.restore_gil_waits(self)
         self._alarm.wake_at(min(self._runtime.next_due(), self._hurried_until), now)
 
     def _take_task(self, me: threading.Thread, pump: _native.ReaderPump | None) -> _Task | None:
@@ -262,7 +311,9 @@ class Loop:
         task: _Task
         if pump and len(self._free) > 1 and (read := pump.take_read()):
             assert self.executor and self.node.puller
-            task = partial(self.executor.read, self.node.puller.pumping.parts, read)
+            task = partial(
+                make_reads, self.executor.library, pump, self.node.puller.pumping.parts, read
+            )
         else:
             if pump and pump.has_ends():  # they must not wait for this thread's job
                 self._alarm.wake()
@@ -291,7 +342,7 @@ class Loop:
             self.resolve(awaited, self.death())
 
     def _release(self) -> None:
-        switching.restore(self)
+        threads.restore_gil_waits(self)
         self._tasks.clear()
         self._inbox.clear()
         self.node.arrivals.clear()

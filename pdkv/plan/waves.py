@@ -1,19 +1,54 @@
 """Cuts a pull into waves, and each wave into reads: direct or staged, by the cost model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
 from pdkv import _native
-from pdkv.cache.layout import Layout, Selection, Tables
-from pdkv.plan import blanks
+from pdkv.cache.layout import Cut, Layout, Selection, Tables, Tiling
 from pdkv.plan.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkModel, WaveKind, loss
 from pdkv.plan.rows import blank_rows, common_rows, padded, rows_of
 from pdkv.plan.sources import Source
 from pdkv.plan.steps import Leg, Steps
 from pdkv.settings import limits
 from pdkv.settings.staging_area import AreaSize
+
+# A blank is a row of a pull's blocks that no read gives a meaning. It is zeroed, since it would
+# otherwise hold another request's KV, or another group's bytes, which may read as NaN. Blanks are:
+# - the rows after the last token, in the block that holds it;
+# - a window's first rows, if the prompt side no longer has them;
+# - all the rows of an optional tensor that the prompt side lacks.
+Unsupplied = list[tuple[Tiling, tuple[Cut, ...]]]
+
+
+def find_unsupplied(
+    layout: Layout, sources: Iterable[Source], groups: tuple[int, ...]
+) -> Unsupplied:
+    """The tensors of some groups that no source has."""
+    supplied = {pair.mine.tensor for source in sources for pair in source.cut_pairs}
+    found = []
+    for tiling, cuts in layout.whole_tensors.items():
+        lacking = tuple(cut for cut in cuts if cut.tensor not in supplied)
+        if lacking and tiling.group in groups:
+            found.append((tiling, lacking))
+    return found
+
+
+def blanks_around(
+    source: Source, table: list[int], blocks: range, shared: range, padding: int
+) -> list[Selection]:
+    """The rows that a source leaves blank in the `blocks`, which are given as a range of tokens.
+
+    It has only the `shared` tokens. A staged read has put `padding` rows of zeroes after those.
+    """
+    tiling, cuts, blanks = source.here, source.columns[1], []
+    if before := range(blocks.start, min(shared.start, blocks.stop)):
+        blanks += blank_rows(tiling, cuts, table, before)
+    if after := range(max(blocks.start, shared.stop), blocks.stop):
+        blanks += blank_rows(tiling, cuts, table, after, skip=padding)
+    return blanks
+
 
 _SHORT_WAVE = 8  # times smaller than a full one
 _UNTIMED_RANGE = 4  # times smaller, on a link whose rate is not known yet
@@ -64,7 +99,7 @@ class Supply(Struct, frozen=True):
     most_blocks: int  # in one wave
 
 
-KnownSupplies = dict[tuple[int, ...], tuple[list[Supply], blanks.Unsupplied]]  # by a leg's groups
+KnownSupplies = dict[tuple[int, ...], tuple[list[Supply], Unsupplied]]  # by a leg's groups
 
 
 class _Way(Struct, frozen=True):
@@ -173,7 +208,7 @@ class Planner(Struct):
             if source.rank.cluster == cluster
         )
 
-    def _find_supplies(self, leg: Leg) -> tuple[list[Supply], blanks.Unsupplied]:
+    def _find_supplies(self, leg: Leg) -> tuple[list[Supply], Unsupplied]:
         sources = [source for source in self.sources if source.here.group in leg.groups]
         loads = dict.fromkeys(self.models, 0)
         for source in sources:
@@ -185,7 +220,7 @@ class Planner(Struct):
             ids = here.entries * (here.entry_tokens // source.piece if source.piece else 1)
             most_blocks = max(1, limits.BLOCKS_PER_CALL // ids)
             supplies.append(Supply(source, self.models[cluster], loads[cluster], most_blocks))
-        self.known[leg.groups] = supplies, blanks.unsupplied(self.layout, sources, leg.groups)
+        self.known[leg.groups] = supplies, find_unsupplied(self.layout, sources, leg.groups)
         return self.known[leg.groups]
 
     def rows(self, source: Source, start: int, stop: int) -> Sequence[Selection]:
@@ -222,7 +257,7 @@ class Planner(Struct):
     def _add_blanks(self, wave: Wave, source: Source, padding: int) -> None:
         group = source.here.group
         blocks = self._whole_blocks(group, wave.start, wave.stop)
-        for blank in blanks.around(source, self.dst[group], blocks, self._shared(source), padding):
+        for blank in blanks_around(source, self.dst[group], blocks, self._shared(source), padding):
             if blank not in wave.blanks:  # sources that share out the tokens leave the same ones
                 wave.blanks.append(blank)
 

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,7 +16,6 @@ from pdkv import _native
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Selection
 from pdkv.core.effects import DigestTokens
-from pdkv.driver import resources
 from pdkv.errors import PdkvError
 from pdkv.plan.cost import HOST_COPY
 from pdkv.pump.places import host_copier
@@ -43,7 +42,12 @@ class Copier:
 
     native: _native.Copier
 
-    def __init__(self, cache: KVCache, staging: Any) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        staging: Any,
+        start: Callable[[threading.Thread], None] = threading.Thread.start,
+    ) -> None:
         self.cost = HOST_COPY
         self.digest_fault = ""  # why this device cannot compute digests, if it cannot
         started: Future[None] = Future()
@@ -53,7 +57,7 @@ class Copier:
             name="pdkv-copier",
             daemon=True,
         )
-        resources.start(self._thread)
+        start(self._thread)
         started.result()
 
     def _run(self, cache: KVCache, staging: Any, operators: bool, started: Future[None]) -> None:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pdkv.cache.memory import torch_for
-from pdkv.cache.optional import require
-from pdkv.errors import InvalidArgumentError
+from pdkv.errors import InvalidArgumentError, require
 from pdkv.settings.parse import WILDCARD, invalid, parse_int, unknown_name
 from pdkv.settings.settings import Settings
 from pdkv.status import Status

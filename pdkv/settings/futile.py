@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pdkv.cache.layout import Layout
 from pdkv.settings.parse import is_loopback, parse_ports
 from pdkv.settings.policy import EFFECTS, TABLE, Action, Policy
 from pdkv.settings.staging_area import AreaSize
@@ -40,16 +39,17 @@ def in_settings(settings: "Settings") -> Iterator[str]:
         yield f"backend_options sets {key}, which overrides {_OURS[key]}; leave it to pdkv"
 
 
-def with_cache(settings: "Settings", layout: Layout, pulls: bool) -> Iterator[str]:
+def with_cache(
+    settings: "Settings", *, least: int, unregistrable: str, pulls: bool
+) -> Iterator[str]:
     limit = AreaSize.of(settings.staging_bytes).block_limit
-    least = max(layout.tensor_blocks)
     if 0 < limit < least and settings.path != "direct":
         yield (
             f"staging_bytes={settings.staging_bytes} is too small to stage this cache: an eighth "
             f"of it must hold one block of one tensor, which is {least} bytes"
         )
-    if pulls and settings.path == "direct" and not layout.planes:
-        yield f"path=direct cannot load this cache, which must be staged ({layout.unregistrable})"
+    if pulls and settings.path == "direct" and unregistrable:
+        yield f"path=direct cannot load this cache, which must be staged ({unregistrable})"
 
 
 def _network(settings: "Settings") -> Iterator[str]:

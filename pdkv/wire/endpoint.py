@@ -17,10 +17,9 @@ from pdkv import _native
 from pdkv.errors import InvalidArgumentError
 from pdkv.settings.parse import Address
 from pdkv.status import Outcome, Status
-from pdkv.wire import framing, messages
-from pdkv.wire.framing import MalformedFrameError, VersionError
+from pdkv.wire import messages
 from pdkv.wire.keys import Keys
-from pdkv.wire.messages import Refusal, Reply, Request
+from pdkv.wire.messages import MalformedFrameError, Refusal, Reply, Request, VersionError
 from pdkv.wire.ports import free_ports
 
 log = logging.getLogger("pdkv")
@@ -92,7 +91,7 @@ class Endpoint:
     def _socket(self, kind: int) -> _Socket:
         socket: _Socket = self._context.socket(kind)
         socket.setsockopt(zmq.LINGER, 0)
-        socket.setsockopt(zmq.MAXMSGSIZE, framing.MAX_MESSAGE_BYTES)
+        socket.setsockopt(zmq.MAXMSGSIZE, messages.MAX_MESSAGE_BYTES)
         socket.setsockopt(zmq.BACKLOG, 1024)
         socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # or a vanished host keeps its socket for ever
         socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
@@ -142,13 +141,13 @@ class Endpoint:
         """Send what has gathered, in one frame for each peer. A full queue drops it."""
         for address, batch in self._requests.items():
             peer = self._dialled.get(address) or self._dial(address, 0)
-            for frame in framing.frames(batch):
+            for frame in messages.frames(batch):
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
                 self._request(address, frame)
         self._requests.clear()
         for sender, batch in self._replies.items():
-            for frame in framing.frames(batch):
+            for frame in messages.frames(batch):
                 self._reply(sender, frame)
         self._replies.clear()
 
@@ -228,7 +227,7 @@ class Endpoint:
 
     def _on_replies(self, address: str, frame: bytes, receiver: Receiver) -> None:
         try:
-            replies = framing.decode_replies(frame)
+            replies = messages.decode_replies(frame)
         except VersionError as error:
             receiver.on_unreachable(address, Outcome(Status.CACHE_INCOMPATIBLE, str(error)))
         except MalformedFrameError as error:
@@ -239,10 +238,10 @@ class Endpoint:
 
     def _on_requests(self, sender: bytes, host: str, frame: bytes, receiver: Receiver) -> None:
         try:
-            requests = framing.decode_requests(frame)
+            requests = messages.decode_requests(frame)
         except VersionError as error:
             receiver.on_other_version(str(error))
-            self._reply(sender, framing.encode([]))  # our header tells them why
+            self._reply(sender, messages.encode([]))  # our header tells them why
         except MalformedFrameError as error:
             log.debug("dropped a control frame: %r", error)
         else:

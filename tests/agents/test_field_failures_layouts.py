@@ -6,7 +6,7 @@ import pytest
 
 import pdkv
 from pdkv import Status
-from pdkv.wire.framing import VERSION
+from pdkv.wire.messages import VERSION
 from tests.engines import eventually, holds
 from tests.relay import Relay
 from tests.sides import INTO, PATIENCE, TOKENS, Decode, Desk, Prompt, Rank, shard

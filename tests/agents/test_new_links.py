@@ -6,8 +6,8 @@ from msgspec.structs import replace
 import pdkv
 from pdkv import Action, Status
 from pdkv.core.links.queue import LinkQueue
-from pdkv.pump.blocks import RegisteredBlocks
 from pdkv.pump.copier import Copier
+from pdkv.pump.datadist import RegisteredBlocks
 from pdkv.sim import Fault, inject
 from tests.cache.hybrids import Engine, Kind
 from tests.engines import byte_views

@@ -3,7 +3,7 @@
 import pytest
 
 import pdkv
-from pdkv.core.throttle import BURST
+from pdkv.core.runtime import BURST
 from tests.engines import eventually
 from tests.sides import INTO, TOKENS, Decode, Prompt, health
 from tests.tools.monitor.tools import NASTY, Impostor

@@ -13,7 +13,7 @@ import zmq
 import pdkv
 from pdkv import Status, sim
 from pdkv.settings import limits
-from pdkv.wire import framing, messages
+from pdkv.wire import messages
 from tests.engines import Event, eventually
 from tests.remote import Remote
 from tests.sides import ELSEWHERE, PATIENCE, TOKENS, Decode, Prompt
@@ -142,8 +142,8 @@ def test_junk_on_either_port_harms_no_pull(keep, dealer, decode, prompt):
     for port in int(prompt.address.partition(":")[2]), prompt.library().port:
         keep(socket.create_connection(("127.0.0.1", port)))
         keep(socket.create_connection(("127.0.0.1", port))).sendall(b"GET / HTTP/1.1\r\n\r\n" * 9)
-    client, hello = dealer(prompt.address), framing.encode([(1, messages.Hello())])
-    header = framing.encode([])[:-1]
+    client, hello = dealer(prompt.address), messages.encode([(1, messages.Hello())])
+    header = messages.encode([])[:-1]
     for junk in b"", b"pdkv", hello[:-1], header + b"\x91" * 100_000, header + b"\xdd\xff\xff\xff":
         client.send(junk)
     client.send_multipart([hello, hello])
@@ -154,10 +154,10 @@ def test_junk_on_either_port_harms_no_pull(keep, dealer, decode, prompt):
 
 @pytest.mark.parametrize(("excess", "answered"), [(-100, True), (100, False)])
 def test_a_message_past_the_size_limit_ends_its_connection(dealer, prompt, excess, answered):
-    padded = {"type": "Hello", "padding": bytes(framing.MAX_MESSAGE_BYTES + excess)}
+    padded = {"type": "Hello", "padding": bytes(messages.MAX_MESSAGE_BYTES + excess)}
     client = dealer(prompt.address)
     with client.get_monitor_socket(zmq.EVENT_DISCONNECTED) as dropped:
-        client.send(framing.encode([])[:-1] + msgspec.msgpack.encode([(1, padded)]))
+        client.send(messages.encode([])[:-1] + msgspec.msgpack.encode([(1, padded)]))
         ready, _, _ = zmq.select([client, dropped], [], [], PATIENCE)
         assert ready == [client if answered else dropped]
         client.disable_monitor()

@@ -1,4 +1,4 @@
-from pdkv.core.throttle import BURST, PAUSE, Throttle
+from pdkv.core.runtime import BURST, PAUSE, Throttle
 
 
 def test_a_flood_gives_a_burst_and_then_one_line_a_pause_and_none_goes_uncounted():

@@ -5,10 +5,8 @@ from types import SimpleNamespace
 
 import pdkv
 from pdkv.core.node import State
-from pdkv.core.offers.draft import draft
-from pdkv.core.offers.offer import Terms
-from pdkv.core.pulls.order import Order
-from pdkv.core.pulls.progress import Progress
+from pdkv.core.offers.offer import Terms, draft
+from pdkv.core.pulls.order import Order, Progress
 from pdkv.wire.messages import Reader
 from pdkv.wire.ticket import PromptDigest
 from tests.simulation import caches

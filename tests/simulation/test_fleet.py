@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from pdkv.core.drain import DrainSwitch
+from pdkv.core.health import DrainSwitch
 from pdkv.core.links.admissions import Admissions
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
@@ -18,8 +18,7 @@ from pdkv.core.links.queue import LinkQueue
 from pdkv.core.node import Node
 from pdkv.core.offers.desk import Desk
 from pdkv.core.pulls.destination import Destination
-from pdkv.core.pulls.holds import Holds
-from pdkv.core.pulls.lease import Lease
+from pdkv.core.pulls.lease import Holds, Lease
 from pdkv.core.pulls.mover import Mover
 from pdkv.core.pulls.transfer import Transfer
 from pdkv.core.pulls.verify import Check

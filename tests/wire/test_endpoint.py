@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from pdkv import Settings, Status
-from pdkv.driver.alarm import Alarm
 from pdkv.driver.client import ControlClient
+from pdkv.driver.loop import Alarm
 from pdkv.settings.parse import Address
 from pdkv.wire.endpoint import Endpoint
 from pdkv.wire.messages import DONE, Hello

@@ -13,13 +13,12 @@ from pdkv import _native
 from pdkv.cache.layout import Cut, Selection
 from pdkv.core.effects import Answer, DigestTokens, JobResult, Run, UnlinkClusters
 from pdkv.core.node import Node
-from pdkv.core.offers.draft import draft
-from pdkv.core.offers.offer import Terms
+from pdkv.core.offers.offer import Terms, draft
 from pdkv.core.runtime import Runtime
 from pdkv.pump.places import host_copier
 from pdkv.status import OK
-from pdkv.wire import framing, messages
-from pdkv.wire.framing import MalformedFrameError, VersionError
+from pdkv.wire import messages
+from pdkv.wire.messages import MalformedFrameError, VersionError
 from pdkv.wire.ticket import PromptDigest
 from tests.engines import make_cache
 
@@ -64,17 +63,17 @@ batches = st.lists(st.tuples(numbers, requests), min_size=1, max_size=20)
 @seeded
 @given(batches)
 def test_requests_arrive_as_they_were_sent(batch):
-    assert framing.decode_requests(framing.encode(batch)) == batch
+    assert messages.decode_requests(messages.encode(batch)) == batch
 
 
 @seeded
 @given(batches, st.data())
 def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
-    frame = bytearray(framing.encode(batch))
+    frame = bytearray(messages.encode(batch))
     at = data.draw(st.integers(0, len(frame) - 1))
     frame[at : at + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
     try:
-        decoded = framing.decode_requests(bytes(frame))
+        decoded = messages.decode_requests(bytes(frame))
     except MalformedFrameError:
         return
     assert all(isinstance(request, messages.Request | messages.Refusal) for _, request in decoded)
@@ -120,29 +119,29 @@ def test_a_message_that_cannot_be_read_is_refused_and_its_neighbours_are_served(
     peer.linger, peer.rcvtimeo = 0, 20_000
     peer.connect(f"tcp://{prompt.address}")
     peer.send(frame_of(2, list(enumerate({"type": tag} for tag in ("New", "Hold", "Hello")))))
-    unknown, malformed, welcome = (reply for _, reply in framing.decode_replies(peer.recv()))
+    unknown, malformed, welcome = (reply for _, reply in messages.decode_replies(peer.recv()))
     assert unknown.outcome.status is pdkv.Status.PARAM_INVALID and "'New'" in unknown.message
     assert malformed.outcome.status is pdkv.Status.PARAM_INVALID
     assert [rank.address for rank in welcome.ranks] == [prompt.address]
 
 
 def test_a_reply_of_an_unknown_type_fails_only_its_own_request():
-    replies = framing.decode_replies(frame_of(2, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
+    replies = messages.decode_replies(frame_of(2, [[1, {"type": "New"}], [2, {"type": "Done"}]]))
     statuses = [(number, messages.outcome_of(reply).status) for number, reply in replies]
     assert statuses == [(1, pdkv.Status.PARAM_INVALID), (2, pdkv.Status.SUCCESS)]
 
 
 def test_frames_are_cut_by_their_bytes():
     large = [(number, messages.Claimed([list(range(100_000))], 1)) for number in range(64)]
-    frames = list(framing.frames(large))
-    assert sum(map(len, frames)) > framing.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
-    assert [each for frame in frames for each in framing.decode_replies(frame)] == large
-    assert len(list(framing.frames([(number, messages.DONE) for number in range(1000)]))) == 1
+    frames = list(messages.frames(large))
+    assert sum(map(len, frames)) > messages.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
+    assert [each for frame in frames for each in messages.decode_replies(frame)] == large
+    assert len(list(messages.frames([(number, messages.DONE) for number in range(1000)]))) == 1
 
 
 def test_the_version_is_checked_before_the_rest_is_decoded():
     with pytest.raises(VersionError, match="9 there, 2 here"):
-        framing.decode_requests(frame_of(9, "nothing that we could read"))
+        messages.decode_requests(frame_of(9, "nothing that we could read"))
 
 
 def test_a_peer_of_another_version_is_refused_by_name(keep):
@@ -175,6 +174,6 @@ def test_an_agent_outlives_garbage_on_its_control_port(keep):
     stranger.connect(f"tcp://{prompt.address}")
     for parts in ([b""], [b"pdkv"], [b"a", b"b"], [frame_of(2, {"x": 1})], [frame_of(9, [])]):
         stranger.send_multipart(parts)
-    assert stranger.recv() == framing.encode([])
-    stranger.send(framing.encode([(1, messages.Hello())]))
-    assert isinstance(framing.decode_replies(stranger.recv())[0][1], messages.Welcome)
+    assert stranger.recv() == messages.encode([])
+    stranger.send(messages.encode([(1, messages.Hello())]))
+    assert isinstance(messages.decode_replies(stranger.recv())[0][1], messages.Welcome)

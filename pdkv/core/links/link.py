@@ -4,8 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from pdkv.core.kernel import Signal
 from pdkv.core.links.proofs import Proofs
-from pdkv.core.links.pumping import Pumping
-from pdkv.core.links.queue import LinkQueue
+from pdkv.core.links.queue import LinkQueue, Pumping
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import SILENT
 from pdkv.plan.cost import LinkModel

@@ -9,8 +9,7 @@ from pdkv.core.kernel import Signal
 from pdkv.core.links.batcher import Batcher
 from pdkv.core.links.link import Link
 from pdkv.core.links.probe import Probes
-from pdkv.core.links.pumping import Pumping
-from pdkv.core.links.queue import GONE
+from pdkv.core.links.queue import GONE, Pumping
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import MISSES, SILENT, Watch
 from pdkv.plan.cost import Curve, LinkModel

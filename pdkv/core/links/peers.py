@@ -1,23 +1,131 @@
 """The prompt engines that a decode device knows: greeting, linking with rollback, unlinking."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from msgspec import Struct
 
 from pdkv.core.attempts import Attempts
 from pdkv.core.kernel import Signal
-from pdkv.core.links.breaker import Breakers
 from pdkv.core.links.link import Link
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.owner import BUSY, Links, unreached
-from pdkv.core.links.route import Route
 from pdkv.core.runtime import Runtime
 from pdkv.plan.checks import IncompatibleError, check_engines
 from pdkv.plan.sources import Source, one_for_each_rank
+from pdkv.plan.waves import KnownSupplies
 from pdkv.settings import limits
 from pdkv.settings.policy import EFFECTS, Action
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire.messages import Hello, RankInfo, Welcome, outcome_of
+
+
+class Route:
+    """It serves for as long as it is `up`. The dictionaries are by each rank's cluster id."""
+
+    def __init__(self, sources: list[Source], links: list[Link]) -> None:
+        self.sources = sources
+        self.links = {link.rank.cluster: link for link in links}
+        self.queues = {link.rank.cluster: link.queue for link in links}
+        self.models = {link.rank.cluster: link.queue.model for link in links}
+        self.supplies: KnownSupplies = {}
+
+    @property
+    def up(self) -> bool:
+        for link in self.links.values():  # noqa: SIM110 (a generator would cost more than the check)
+            if not link.up:
+                return False
+        return True
+
+
+FIRST_PROBE, SLOWEST_PROBE = 0.5, 8.0
+FORGET_AFTER = 120.0  # a peer that was scaled away is not probed for ever
+
+
+@dataclass
+class _Failing:
+    incarnation: str
+    cause: Outcome
+    since: float
+    over: Signal[None]
+    failures: int = 0
+    pause: float = FIRST_PROBE
+    probing: bool = False
+
+
+class Breakers:
+    """`probe` tries to link to an address."""
+
+    def __init__(self, runtime: Runtime, probe: Callable[[str], Awaitable[Outcome]]) -> None:
+        self._runtime = runtime
+        self._probe = probe
+        self._failing: dict[str, _Failing] = {}
+
+    def _is_open(self, failing: _Failing) -> bool:
+        return failing.failures >= self._runtime.policy.breaker_failures
+
+    @property
+    def open(self) -> int:
+        return sum(map(self._is_open, self._failing.values()))
+
+    def failing(self) -> dict[str, str]:
+        """The peers that have not been reached since they failed."""
+        return {
+            address: f"{failing.cause.status}: {failing.cause.message}"
+            for address, failing in self._failing.items()
+            if failing.probing
+        }
+
+    def refusal(self, address: str, incarnation: str) -> Outcome | None:
+        failing = self._failing.get(address)
+        if failing is None or failing.incarnation != incarnation or not self._is_open(failing):
+            return None
+        status, message = failing.cause
+        return Outcome(status, f"the breaker for {address} is open, after: {message}")
+
+    def failed(self, address: str, incarnation: str, cause: Outcome, weight: int) -> None:
+        runtime = self._runtime
+        failing = self._failing.get(address)
+        if failing is None:
+            if len(self._failing) >= limits.PEERS:
+                self.forget(next(iter(self._failing)))
+            failing = _Failing(incarnation, cause, runtime.now, Signal(runtime))
+            self._failing[address] = failing
+        elif failing.incarnation != incarnation:
+            failing.incarnation, failing.failures = incarnation, 0
+        was_open = self._is_open(failing)
+        failing.cause, failing.since = cause, runtime.now
+        failing.failures += weight
+        if self._is_open(failing) and not was_open:
+            runtime.note("warning", f"the breaker for {address} is open: {cause.message}")
+        if not failing.probing:
+            failing.probing = True
+            runtime.spawn(self._probe_until_healed(address, failing))
+
+    def forget(self, address: str) -> None:
+        if failing := self._failing.pop(address, None):
+            failing.over.set(None)
+
+    def forget_all(self) -> None:
+        for address in list(self._failing):
+            self.forget(address)
+
+    async def _probe_until_healed(self, address: str, failing: _Failing) -> None:
+        runtime = self._runtime
+        while True:
+            await runtime.wait(failing.over, seconds=failing.pause)
+            failing.pause = min(2 * failing.pause, SLOWEST_PROBE)
+            if failing.over.done:
+                return
+            if runtime.now - failing.since > FORGET_AFTER:
+                self.forget(address)
+                return
+            if (await self._probe(address)).ok:
+                # A link proves less than a pull: one more failure opens the breaker again.
+                failing.failures = min(failing.failures, runtime.policy.breaker_failures - 1)
+                failing.probing = False
+                return
+
 
 ROLLED_BACK = Outcome(Status.NOT_YET_LINK, "rolled back, because another link of the call failed")
 

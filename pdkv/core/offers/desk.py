@@ -8,15 +8,14 @@ from typing import Any
 from pdkv.cache.layout import Tables
 from pdkv.cache.tables import common_groups
 from pdkv.core.kernel import Signal
-from pdkv.core.offers import frontier, journal
 from pdkv.core.offers.directory import Directory
-from pdkv.core.offers.offer import Offer, OfferState, Released
+from pdkv.core.offers.offer import Offer, OfferState, Released, claimed, ended, refuse_claim
 from pdkv.core.runtime import Runtime
 from pdkv.settings import limits
 from pdkv.status import OK, Status
 from pdkv.wire import messages, refusals
-from pdkv.wire.identity import differing
 from pdkv.wire.messages import DONE, Claim, Confirm, DeskRequest, RankInfo, Reply, refuse
+from pdkv.wire.ticket import differing
 
 _READY_PATIENCE = 0.02  # far below any call timeout, so that a slow event is not a silent desk
 _MOVED = refuse(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back", messages.MOVED)
@@ -217,7 +216,7 @@ class Desk:
 
     def _claim(self, offer: Offer, claim: Claim) -> Reply | Signal[Reply]:
         ticket, attempt = offer.ticket, claim.reader.attempt
-        turn_away = partial(journal.refuse_claim, self.runtime, offer, claim)
+        turn_away = partial(refuse_claim, self.runtime, offer, claim)
         if (claim.num_tokens, claim.digest) != (ticket.num_tokens, ticket.digest):
             return turn_away(refusals.OTHER_TOKENS, "the offer is for other tokens")
         if part := differing(offer.terms.identity, claim.identity):
@@ -256,7 +255,7 @@ class Desk:
     def _claimed(self, offer: Offer) -> Reply:
         if offer.whole:
             offer.read_since = offer.read_since or self.runtime.now
-        return frontier.claimed(offer, self.groups)
+        return claimed(offer, self.groups)
 
     def _renew(self, offer: Offer, attempt: str | None = None) -> bool:
         now = self.runtime.now
@@ -317,7 +316,7 @@ class Desk:
         offer.ended.set(None)
         del self._by_request[offer.terms.request_id]
         self.runtime.counters.released[reason] += 1
-        journal.ended(self.runtime, offer, reason)
+        ended(self.runtime, offer, reason)
         self._on_release(offer.released(reason))
         self._shared -= offer.ticket.shared
         if not self._by_request:

@@ -1,17 +1,23 @@
 """One offer, and who may read it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from pdkv.cache.layout import Tables
-from pdkv.cache.tables import as_given
+from pdkv.cache.layout import Group, Tables
+from pdkv.cache.tables import as_given, check_written
 from pdkv.core.kernel import Signal, Timer
+from pdkv.core.runtime import Runtime
+from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
+from pdkv.settings import limits
+from pdkv.settings.policy import Action
 from pdkv.status import Status
-from pdkv.wire.messages import Reader, Refusal, refuse
-from pdkv.wire.ticket import Ticket
+from pdkv.wire import refusals
+from pdkv.wire.messages import Claim, Claimed, Reader, Refusal, refuse
+from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket, for_ticket
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,3 +176,121 @@ class Offer(Struct):
     def _result(self) -> str:
         left_early = self.terms.grows and not self.whole
         return "pulled" if self.readers.ever_claimed and not left_early else "discarded"
+
+
+def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, written: int) -> None:
+    terms = offer.terms
+    if not terms.written <= written <= terms.num_tokens:
+        raise InvalidArgumentError(
+            f"written is {written}, but request {terms.request_id!r} has {terms.written} of its "
+            f"{terms.num_tokens} tokens written; to start again, revoke it with now=True"
+        )
+    check_written(tables, groups, written, written == terms.num_tokens)
+    for group, old, new in zip(groups, terms.tables, tables, strict=True):
+        held = group.blocks_for(terms.written)
+        held = range(held.start, min(held.stop, len(old)))
+        fixed = group.num_blocks and (group.prefix or terms.written == terms.num_tokens)
+        if fixed and old[held.start : held.stop] != new[held.start : held.stop]:
+            at = next(at for at in held if old[at : at + 1] != new[at : at + 1])
+            now = f"block {new[at]}" if at < len(new) else "no block"
+            raise InvalidArgumentError(
+                f"blocks= has {now} at entry {at}, but readers were given {old[at]}; "
+                "to move what is written, revoke it with now=True and offer it again"
+            )
+
+
+def claimed(offer: Offer, groups: Sequence[Group]) -> Claimed:
+    """What a reader may know of it now."""
+    terms, written, whole = offer.terms, offer.frontier, offer.whole
+    tables = [
+        table[: group.blocks_for(written).stop] if whole or group.prefix else []
+        for group, table in zip(groups, terms.tables, strict=True)
+    ]
+    attachment = terms.attachment if whole else b""
+    return Claimed(tables, written, offer.epoch, terms.grows, attachment)
+
+
+def refuse_claim(runtime: Runtime, offer: Offer, claim: Claim, cause: str, why: str) -> Refusal:
+    """For a reader that must not have this offer, as opposed to one that comes too late."""
+    runtime.count_refusal(cause, why)
+    subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
+    runtime.warn(cause, f"{subject}: its reader {claim.reader.name!r} is refused: {why}")
+    return refuse(Status.KV_CACHE_NOT_EXIST, why, cause)
+
+
+def ended(runtime: Runtime, offer: Offer, reason: str) -> None:
+    if reason == "expired":
+        came = offer.readers.ever_claimed
+        why = "a reader came and did not finish" if came else "no reader came for it"
+        subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
+        runtime.warn(reason, f"{subject}: its offer has expired: {why}")
+    elif (
+        offer.read_since is not None
+        and len(offer.readers.seats) == 1  # between several readers, an offer also lies idle
+        and (seconds := runtime.now - offer.read_since - offer.ticket.linger) >= runtime.slow_pull
+    ):
+        subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
+        (reader,) = offer.readers.seats
+        runtime.note("warning", f"{subject}: slow pull by {reader!r}: {seconds:.3f} s")
+
+
+if TYPE_CHECKING:
+    from pdkv.core.offers.desk import Desk
+
+_ANY_NUMBER = 65536  # of readers, for an offer that lingers
+
+
+def draft(desk: "Desk", existing: Mapping[str, Offer], terms: Terms, prompt: PromptDigest) -> Offer:
+    """A new offer, or the shared prefix that it repeats."""
+    runtime, readers = desk.runtime, _ANY_NUMBER if terms.linger else terms.readers
+    if first := existing.get(terms.request_id):
+        if readers is not None or first.readers.limit is not None:
+            raise InvalidArgumentError(
+                f"request {terms.request_id!r} is already on offer; use a new id, or wait for "
+                "released()",
+                status=Status.REPEAT_REQUEST,
+            )
+        reuse = runtime.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
+        same = _same_kv(first, terms, prompt) and first.terms.tables == terms.tables
+        if first.state is OfferState.REVOKED or not (reuse and same):
+            raise InvalidArgumentError(
+                f"the shared prefix {terms.request_id!r} exists and cannot be reused for this "
+                "offer; revoke it and wait for released(), or use a new id",
+                status=Status.PREFIX_ALREADY_EXIST,
+            )
+        return first
+    if len(existing) >= limits.OFFERS:
+        raise AgentUnhealthyError(
+            f"{limits.OFFERS} offers are open, which is the limit; wait for released()",
+            reason="overloaded",
+            details={"offers_open": len(existing)},
+        )
+    before = desk.directory.offers.get(terms.name)
+    if before and before.state is not OfferState.VACANT:
+        raise InvalidArgumentError(
+            f"request {before.terms.request_id!r} is on offer under that name or invitation",
+            status=Status.REPEAT_REQUEST,
+        )
+    if before and before.readers.limit == readers and _same_kv(before, terms, prompt):
+        ticket, epoch = before.ticket, before.epoch + 1
+    else:
+        name, epoch = runtime.fresh_id(), 0
+        ticket = Ticket(
+            version=TICKET_VERSION,
+            address=desk.address,
+            incarnation=desk.incarnation,
+            offer=name,
+            num_tokens=terms.num_tokens,
+            lease=desk.lease,
+            shared=readers is None,
+            digest=prompt.digest(name, terms.num_tokens),
+            identity=for_ticket(terms.identity, name),
+            linger=terms.linger,
+        )
+    return Offer(terms, ticket, Readers(readers), Signal(runtime), epoch)
+
+
+def _same_kv(offer: Offer, terms: Terms, prompt: PromptDigest) -> bool:
+    ticket = offer.ticket
+    new = terms.num_tokens, prompt.digest(ticket.offer, terms.num_tokens), terms.identity
+    return new == (ticket.num_tokens, ticket.digest, offer.terms.identity)

@@ -7,7 +7,7 @@ from pdkv.cache.tables import shortage
 from pdkv.core.attempts import Attempts
 from pdkv.core.effects import FreeBlocks, TakeBlocks, Zero
 from pdkv.core.kernel import Semaphore, Signal
-from pdkv.core.pulls.progress import Progress
+from pdkv.core.pulls.order import Progress
 from pdkv.core.runtime import Runtime
 from pdkv.plan.rows import blank_rows
 from pdkv.settings.policy import EFFECTS, Action

@@ -7,8 +7,7 @@ from msgspec import Struct
 from pdkv.cache.layout import Selection
 from pdkv.core.kernel import Signal
 from pdkv.core.links.queue import LinkQueue, Part, Place
-from pdkv.core.pulls.deadline import Deadline
-from pdkv.core.pulls.phases import Phases
+from pdkv.core.pulls.order import Deadline, Phases
 from pdkv.core.runtime import Runtime
 from pdkv.plan.waves import DirectRead, Planner, StagedRead, Wave
 from pdkv.settings.policy import GRAVE

@@ -6,16 +6,12 @@ from typing import TYPE_CHECKING
 from pdkv.cache.tables import as_given
 from pdkv.core.attempts import Attempts
 from pdkv.core.kernel import Signal, Timer
+from pdkv.core.links.peers import Route
 from pdkv.core.links.queue import GONE, Place
-from pdkv.core.links.route import Route
-from pdkv.core.pulls.deadline import Deadline
 from pdkv.core.pulls.destination import Destination
-from pdkv.core.pulls.holds import RENEWALS
-from pdkv.core.pulls.lease import Lease
+from pdkv.core.pulls.lease import RENEWALS, Lease
 from pdkv.core.pulls.mover import Mover
-from pdkv.core.pulls.order import Order
-from pdkv.core.pulls.phases import Phases
-from pdkv.core.pulls.result import PullResult, conclude
+from pdkv.core.pulls.order import Deadline, Order, Phases, PullResult, conclude
 from pdkv.core.pulls.verify import Check
 from pdkv.plan.waves import DirectRead, Planner, StagingTooSmallError
 from pdkv.settings.policy import Action

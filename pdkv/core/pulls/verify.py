@@ -19,11 +19,11 @@ from pdkv.core.digests import Digests
 from pdkv.core.effects import DigestTokens
 from pdkv.core.kernel import Signal
 from pdkv.core.links.link import Link
-from pdkv.core.links.route import Route
+from pdkv.core.links.peers import Route
 from pdkv.core.pulls.lease import Lease
 from pdkv.core.pulls.mover import Flight
 from pdkv.core.runtime import Runtime
-from pdkv.plan import spots
+from pdkv.plan import rows
 from pdkv.plan.waves import DirectRead, Planner, StagedRead
 from pdkv.settings import limits
 from pdkv.settings.policy import EFFECTS
@@ -151,9 +151,9 @@ class Check:
             link = self._links[read.source.rank.cluster]
             if link.proofs.lack(read):
                 there, here = self._planner.rows(read.source, flight.start, flight.stop)
-                chosen = spots.spots_in(here, layout, most)
-                theirs = spots.select(there, link.rank.layout, chosen)
-                mine = spots.select(here, layout, chosen)
+                chosen = rows.spots_in(here, layout, most)
+                theirs = rows.select(there, link.rank.layout, chosen)
+                mine = rows.select(here, layout, chosen)
                 too_simple = len(here.blocks) == 1 or there.blocks == here.blocks
                 yield _Comparison(link, theirs, mine, proves=read, too_simple=too_simple)
 

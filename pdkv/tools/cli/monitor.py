@@ -7,8 +7,7 @@ from typing import Any
 
 import click
 
-from pdkv.cache.optional import require
-from pdkv.errors import InvalidArgumentError
+from pdkv.errors import InvalidArgumentError, require
 from pdkv.settings.parse import MAX_PORT, Address, parse_host
 from pdkv.tools.cli.options import peer_options, settings_from
 from pdkv.tools.monitor.pool import slice_of

@@ -11,7 +11,7 @@ from pdkv.cache.kv_cache import KVCache
 from pdkv.core.effects import JobResult, LinkClusters, UnlinkClusters
 from pdkv.driver.client import ControlClient
 from pdkv.driver.executor import Executor
-from pdkv.driver.workers import Worker
+from pdkv.driver.threads import Worker
 from pdkv.errors import PdkvError
 from pdkv.plan.checks import IncompatibleError, check_engines
 from pdkv.plan.cost import loss
@@ -20,7 +20,7 @@ from pdkv.settings.parse import Address, parse_address
 from pdkv.settings.settings import Settings
 from pdkv.status import OK, Outcome, Status
 from pdkv.tools.doctor.findings import Finding
-from pdkv.wire import framing, messages
+from pdkv.wire import messages
 from pdkv.wire.messages import Attach, Detach, Hello, Inspect, Knock, RankInfo, Report, Welcome
 
 _ZEROMQ_GREETING = b"\xff"
@@ -96,7 +96,7 @@ class _Peer:
         if not isinstance(report, Report):
             yield Finding("FAIL", "version", message, "run the same release of pdkv on both sides")
             return False
-        yield Finding("ok", "version", f"it speaks protocol {framing.VERSION}")
+        yield Finding("ok", "version", f"it speaks protocol {messages.VERSION}")
         health = report.health
         if health.reason:
             fix = _HEALTH_FIXES.get(health.reason, "see its log")

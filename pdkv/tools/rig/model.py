@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pdkv
-from pdkv.cache.optional import require
+from pdkv.errors import require
 from pdkv.settings.parse import quoted
 from pdkv.tools.rig.prompt import LOOPBACK
 

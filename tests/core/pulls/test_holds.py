@@ -4,7 +4,7 @@ import pytest
 
 import pdkv
 from pdkv.core.effects import Send
-from pdkv.core.pulls.holds import Holds
+from pdkv.core.pulls.lease import Holds
 from pdkv.core.runtime import Runtime
 from pdkv.wire.messages import DONE
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdkv.cache.layout import Group
-from pdkv.core.pulls.progress import Progress
+from pdkv.core.pulls.order import Progress
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 import pdkv
-from pdkv.wire import framing, messages
+from pdkv.wire import messages
 from tests import ROOT
 from tests.sides import PATIENCE
 
@@ -108,9 +108,9 @@ class Impostor:
             try:
                 while True:
                     route, frame = socket.recv_multipart()
-                    asked = framing.decode_requests(frame)
+                    asked = messages.decode_requests(frame)
                     replies = [(number, self.replies[type(each)]) for number, each in asked]
-                    socket.send_multipart([route, self.rewrite(framing.encode(replies))])
+                    socket.send_multipart([route, self.rewrite(messages.encode(replies))])
             except zmq.ContextTerminated:
                 pass
 
