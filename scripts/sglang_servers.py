@@ -1,6 +1,6 @@
 """SGLang's servers and its router as child processes, on this machine's CPU and on loopback.
 
-tests/sglang and benchmarks/sglang_mooncake.py start theirs here.
+tests/integrations/sglang and benchmarks/sglang_mooncake.py start theirs here.
 """
 
 import contextlib

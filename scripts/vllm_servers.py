@@ -1,6 +1,6 @@
 """vLLM engines and vllm-router as child processes, on this machine's CPU and on loopback.
 
-scripts/serve, tests/vllm and benchmarks/vllm_nixl.py all start theirs here.
+scripts/serve, tests/integrations/vllm and benchmarks/vllm_nixl.py all start theirs here.
 """
 
 import contextlib
