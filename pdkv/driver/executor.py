@@ -67,7 +67,7 @@ class Executor:
             self._cache._layout,
             self.library.engine,
             self._staging.nbytes,
-            self._staging.page_bytes,
+            self._staging.cell_bytes,
         )
 
     def puller_config(self, sockets: _native.Sockets) -> PullerConfig:

@@ -109,7 +109,7 @@ def find_sources(
         raise IncompatibleError("layers differ: no prompt rank holds any of this device's")
     sources = []
     for rank in ranks:
-        limit = min(block_limit, AreaSize(rank.staging_bytes, rank.page_bytes).block_limit)
+        limit = min(block_limit, AreaSize(rank.staging_bytes, rank.cell_bytes).block_limit)
         for (there, here), pairs in found[rank.cluster].items():
             calls = _calls(mine, rank, tuple(pairs), limit, path)
             theirs_kept, mine_kept = (
@@ -213,9 +213,9 @@ def _calls(
     mine: Layout, rank: RankInfo, cut_pairs: tuple[CutPair, ...], block_limit: int, path: str
 ) -> tuple[Call, ...]:
     """Those that read it directly, if it may be. There must be one way or the other."""
-    page = rank.page_bytes
-    if block_limit and (page.bit_count() != 1 or rank.staging_bytes % page):
-        raise IncompatibleError(f"its staging area is not made of pages of {page} bytes")
+    cell = rank.cell_bytes
+    if block_limit and (cell.bit_count() != 1 or rank.staging_bytes % cell):
+        raise IncompatibleError(f"its staging area is not made of cells of {cell} bytes")
     try:
         calls = direct_calls(mine, rank.layout, cut_pairs)
     except IncompatibleError as why:

@@ -312,7 +312,7 @@ class Planner(Struct):
 
     def _is_crowded(self, source: Source, room: int) -> bool:
         """Whether links that have stalled leave too little of our staging area."""
-        return room < min(self.area.part_bytes, source.widest + self.area.page_bytes)
+        return room < min(self.area.part_bytes, source.widest + self.area.cell_bytes)
 
     def _check_staging(self, source: Source, room: int) -> None:
         if source.widest > source.block_limit:

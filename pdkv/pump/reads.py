@@ -34,7 +34,7 @@ def _call(library: DataDist, parts: Mapping[int, Part], read: _native.Read) -> N
     staging = library.staging
     if read.units:
         assert staging
-        staging.read_pages(read.cluster, read.there, read.here, read.units, read.unit)
+        staging.read_cells(read.cluster, read.there, read.here, read.units, read.unit)
         return
     first, *others = [parts[number].read for number in read.waves]
     if not isinstance(first, DirectRead):

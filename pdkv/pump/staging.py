@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pdkv.pump.datadist import DataDist
 
 # The model ids under which peers find this memory.
-_PROBE_ID, _PAGES_ID = 1 << 20, (1 << 20) + 1
+_PROBE_ID, _CELLS_ID = 1 << 20, (1 << 20) + 1
 
 _PROBE_BYTES = 2 << 20
 _PROBE_SIZES = 4  # of a cache's pages, at most
@@ -53,7 +53,7 @@ class RegisteredStaging:
         size: AreaSize,
         page_sizes: Iterable[int],
     ) -> None:
-        self._area = _Region(library, _PAGES_ID, memory, size.page_bytes)
+        self._area = _Region(library, _CELLS_ID, memory, size.cell_bytes)
         # The probe has memory of its own, so that it never reads anyone's KV.
         probe_memory = allocate_bytes(_PROBE_BYTES, device, populate=False)
         self._probe = _Region(library, _PROBE_ID, probe_memory, _PROBE_BYTES)
@@ -61,10 +61,10 @@ class RegisteredStaging:
         small = sorted({each for each in page_sizes if each < self._large})
         self._small = small[: _PROBE_SIZES - 1] + small[_PROBE_SIZES - 1 :][-1:]
 
-    def read_pages(self, cluster: int, there: int, here: int, count: int, page: int) -> None:
-        """One run of pages, which the library merges into one read."""
+    def read_cells(self, cluster: int, there: int, here: int, count: int, cell: int) -> None:
+        """One run of cells, which the library merges into one read."""
         src, dst = list(range(there, there + count)), list(range(here, here + count))
-        self._area.read(cluster, src, dst, page)
+        self._area.read(cluster, src, dst, cell)
 
     def measure(self, cluster: int, seconds: float) -> Probe:
         """Time reads of the cache's own page sizes, against reads that are as large as a range."""

@@ -40,7 +40,7 @@ class RankInfo(Struct, frozen=True):
     layout: Layout
     engine: _Name
     staging_bytes: _Count  # 0: no staging
-    page_bytes: _Count
+    cell_bytes: _Count
 
 
 class Health(Struct, frozen=True):

@@ -35,7 +35,7 @@ WORKLOADS = {
 def waves(workload, path, probe, copy_cost=DEVICE_COPY, *, scattered=True, direct_wave=0):
     shape, count = WORKLOADS[workload]
     layout = pdkv.KVCache.allocate(num_blocks=1, **shape)._layout
-    rank = RankInfo("", "", 1, layout, "default", AREA.nbytes, AREA.page_bytes)
+    rank = RankInfo("", "", 1, layout, "default", AREA.nbytes, AREA.cell_bytes)
     sources = find_sources(layout, [rank], block_limit=AREA.block_limit, path=path, salt=0)
     src = random.Random(0).sample(range(4 * count), count) if scattered else list(range(count))
     model = link_model(probe)

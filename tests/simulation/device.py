@@ -93,9 +93,9 @@ class Device:
 
     def rank_info(self):
         address = self.process.address
-        nbytes, page_bytes = self.size
+        nbytes, cell_bytes = self.size
         return RankInfo(
-            address, address, self.cluster, self.layout, self.engine, nbytes, page_bytes
+            address, address, self.cluster, self.layout, self.engine, nbytes, cell_bytes
         )
 
     def rank_pump(self):

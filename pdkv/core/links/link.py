@@ -40,7 +40,7 @@ class Link:
             cluster=rank.cluster,
             address=rank.address,
             staging_bytes=rank.staging_bytes,
-            page_bytes=rank.page_bytes,
+            page_bytes=rank.cell_bytes,
             siblings=max(1, pumping.world_size // max(1, rank.layout.world_size)),
         )
         self.queue = LinkQueue(
