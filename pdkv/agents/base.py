@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -91,13 +90,13 @@ class Agent:
                 select_device(self._cache.device)  # on the caller's thread too
                 pulls = self._role == "decode"
                 layout = self._cache._layout
-                for warning in futile.with_cache(
-                    self._settings,
-                    least=max(layout.tensor_blocks),
+                futile.warn_about_cache(
+                    staging_bytes=self._settings.staging_bytes,
+                    path=self._settings.path,
+                    largest_block=max(layout.tensor_blocks),
                     unregistrable=layout.unregistrable,
                     pulls=pulls,
-                ):
-                    warnings.warn(warning, stacklevel=1)
+                )
         except BaseException:
             closed = self._life.begin(self._close)
             self._life.close()

@@ -74,7 +74,7 @@ class KVCache:
             raise invalid("model", model, "a string")
         self.shard = shard or Shard()
         self._placed = _place(groups)
-        self._layout, self._regions = survey(
+        self._layout, self._banks = survey(
             self._placed,
             groups,
             shard=self.shard,

@@ -12,8 +12,8 @@ from pdkv.settings.parse import MAX_COUNT, invalid, parse_count, parse_int
 
 TOKEN_ORDERS = ("NHD", "HND")
 
-# LLM-DataDist's documented limits, less what staging and the link probe take.
-MAX_ADDRESSES = 240 - 2
+# LLM-DataDist's documented limits, less the addresses of two staging areas and the link probe.
+MAX_ADDRESSES = 240 - 3
 MAX_REGISTERED_BYTES = 50 * 10**9
 
 # A link's selections repeat a few tuples of cuts, so what follows from one is worked out once.
@@ -165,7 +165,7 @@ class TensorLayout(Struct, frozen=True, omit_defaults=True):
 class Plane(Struct, frozen=True):
     """One page of every block, at equal distances, inside a registered region."""
 
-    group: Annotated[int, Meta(ge=0)]  # the registered cache, whose regions are of one size
+    bank: Annotated[int, Meta(ge=0)]  # the set of registered regions, all of one size
     region: Annotated[int, Meta(ge=0)]  # which of them
     region_bytes: Annotated[int, Meta(ge=1)]
     start: Annotated[int, Meta(ge=0)]  # bytes into the region

@@ -21,7 +21,7 @@ class Pages(NamedTuple):
     allocation: range
 
 
-class Regions(NamedTuple):
+class Bank(NamedTuple):
     """One registered cache: `nbytes` from each address, described as blocks of `unit` bytes."""
 
     addresses: list[int]
@@ -32,7 +32,7 @@ class Regions(NamedTuple):
 class Registration(NamedTuple):
     """What to register, and the fields of `Layout` that describe it."""
 
-    regions: Sequence[Regions] = ()
+    banks: Sequence[Bank] = ()
     planes: tuple[Plane, ...] = ()
     unregistrable: str = ""
 
@@ -116,10 +116,10 @@ def _regions(pages: Sequence[Pages], *, align: bool, whole: bool) -> Registratio
     alike = defaultdict(list)
     for region in sorted(regions, key=lambda region: min(region.members[0].tensors)):
         alike[region.nbytes, math.gcd(*region.units())].append(region)
-    caches = [Regions([each.address for each in same], *shape) for shape, same in alike.items()]
+    caches = [Bank([each.address for each in same], *shape) for shape, same in alike.items()]
     planes = tuple(
         Plane(
-            group,
+            bank,
             number,
             nbytes,
             each.address - address,
@@ -127,7 +127,7 @@ def _regions(pages: Sequence[Pages], *, align: bool, whole: bool) -> Registratio
             each.tensors,
             each.stride - each.page_bytes,
         )
-        for group, same in enumerate(alike.values())
+        for bank, same in enumerate(alike.values())
         for number, (address, nbytes, members) in enumerate(same)
         for each in members
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pdkv.cache.groups import CacheGroup
 from pdkv.cache.layout import TOKEN_ORDERS, Group, Layout, Shard, Split, TensorLayout, Tiling
 from pdkv.cache.placed import Placed, check_agreement, find_pools
-from pdkv.cache.registration import Regions, register
+from pdkv.cache.registration import Bank, register
 from pdkv.errors import InvalidArgumentError
 
 
@@ -18,7 +18,7 @@ def survey(
     model: str | None,
     named: bool,
     of_groups: bool,
-) -> tuple[Layout, Sequence[Regions]]:
+) -> tuple[Layout, Sequence[Bank]]:
     """The layout, and the memory to register for its planes."""
     sizes = check_agreement(placed)
     pools = find_pools(placed, len(groups))
@@ -67,7 +67,7 @@ def survey(
         planes=registration.planes,
         unregistrable=registration.unregistrable,
     )
-    return layout, registration.regions
+    return layout, registration.banks
 
 
 def _group(given: CacheGroup, num_blocks: int, pool: int, members: list[Placed]) -> Group:

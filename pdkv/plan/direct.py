@@ -12,13 +12,13 @@ from pdkv.plan.rows import piece_tokens
 _MOST_UNITS = 4096  # in one page; each is an id in the call
 
 
-class Call(NamedTuple):
-    """One `pull_blocks`: these regions of a group there, into those regions of a group here."""
+class RegionPair(NamedTuple):
+    """Regions of a bank there, and the regions here that one `pull_blocks` can read them into."""
 
-    src_group: int
-    src_pages: range
-    dst_group: int
-    dst_pages: range
+    src_bank: int
+    src_regions: range
+    dst_bank: int
+    dst_regions: range
     units: Units
 
 
@@ -30,7 +30,9 @@ class CutPair(NamedTuple):
     row_bytes: int
 
 
-def direct_calls(mine: Layout, theirs: Layout, cut_pairs: tuple[CutPair, ...]) -> tuple[Call, ...]:
+def pair_regions(
+    mine: Layout, theirs: Layout, cut_pairs: tuple[CutPair, ...]
+) -> tuple[RegionPair, ...]:
     """The library compares nothing, so each page is shown to be the same, byte for byte."""
     for side, layout in (("prompt", theirs), ("decode", mine)):
         if not layout.planes:
@@ -64,7 +66,7 @@ def direct_calls(mine: Layout, theirs: Layout, cut_pairs: tuple[CutPair, ...]) -
         unit = math.gcd(unit, src.gap, dst.gap)
         if dst.page_bytes > _MOST_UNITS * unit:
             raise IncompatibleError(f"the pages of {where} are aligned to only {unit} bytes")
-        ends = src.group, src.region, dst.group, dst.region
+        ends = src.bank, src.region, dst.bank, dst.region
         shape = unit, dst.page_bytes // unit, (src.gap // unit, dst.gap // unit)
         starts[ends, shape].append((src.start // unit, dst.start // unit))
     return _merged(
@@ -73,13 +75,13 @@ def direct_calls(mine: Layout, theirs: Layout, cut_pairs: tuple[CutPair, ...]) -
     )
 
 
-def _merged(reads: Iterable[tuple[tuple[int, int, int, int], Units]]) -> tuple[Call, ...]:
+def _merged(reads: Iterable[tuple[tuple[int, int, int, int], Units]]) -> tuple[RegionPair, ...]:
     """One call serves regions that follow each other on both sides, and are read alike."""
-    calls: dict[tuple[int, int, int, int, Units], Call] = {}  # by the read that would extend it
-    for (src_group, src, dst_group, dst), units in reads:
-        before = calls.pop((src_group, src, dst_group, dst, units), None)
-        first = (before.src_pages.start, before.dst_pages.start) if before else (src, dst)
-        calls[src_group, src + 1, dst_group, dst + 1, units] = Call(
-            src_group, range(first[0], src + 1), dst_group, range(first[1], dst + 1), units
+    calls: dict[tuple[int, int, int, int, Units], RegionPair] = {}
+    for (src_bank, src, dst_bank, dst), units in reads:
+        before = calls.pop((src_bank, src, dst_bank, dst, units), None)
+        first = (before.src_regions.start, before.dst_regions.start) if before else (src, dst)
+        calls[src_bank, src + 1, dst_bank, dst + 1, units] = RegionPair(
+            src_bank, range(first[0], src + 1), dst_bank, range(first[1], dst + 1), units
         )
     return tuple(calls.values())

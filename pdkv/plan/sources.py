@@ -1,7 +1,6 @@
 """Which prompt ranks hold what a decode device needs."""
 
 import functools
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pdkv.cache.layout import Cut, Group, Layout, Split, Tiling
 from pdkv.plan import checks
 from pdkv.plan.checks import IncompatibleError, name_of
-from pdkv.plan.direct import Call, CutPair, direct_calls
+from pdkv.plan.direct import CutPair, RegionPair, pair_regions
 from pdkv.plan.rows import piece_tokens, share
 from pdkv.settings.staging_area import AreaSize
 from pdkv.wire.messages import RankInfo
@@ -25,7 +24,7 @@ class Source:
     there: Tiling
     here: Tiling
     cut_pairs: tuple[CutPair, ...]
-    calls: tuple[Call, ...]  # empty if it may not be read directly
+    region_pairs: tuple[RegionPair, ...]  # empty if it may not be read directly
     block_limit: int  # the smaller staging area's; 0 if it may not be staged
     shares_every_token: bool  # or else a window, or rows of several tokens, may leave some out
 
@@ -35,20 +34,27 @@ class Source:
         return self.rank.layout.cache_groups[self.there.group]
 
     @functools.cached_property
-    def columns(self) -> tuple[tuple[Cut, ...], tuple[Cut, ...], list[int]]:
-        """Their cuts, our cuts, and the bytes in one row of all the cuts before each."""
-        theirs, mine, sizes = zip(*self.cut_pairs, strict=True)
-        return theirs, mine, [0, *itertools.accumulate(sizes)]
+    def their_cuts(self) -> tuple[Cut, ...]:
+        return tuple(pair.theirs for pair in self.cut_pairs)
+
+    @functools.cached_property
+    def my_cuts(self) -> tuple[Cut, ...]:
+        return tuple(pair.mine for pair in self.cut_pairs)
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """The bytes that it supplies of one row, over all its cuts."""
+        return sum(pair.row_bytes for pair in self.cut_pairs)
 
     @functools.cached_property
     def block_bytes(self) -> float:
         """What it supplies of one decode block, on average."""
-        return self.here.block_rows * self.columns[2][-1] * share(self.there.split, self.here.split)
+        return self.here.block_rows * self.row_bytes * share(self.there.split, self.here.split)
 
     @functools.cached_property
     def entry_bytes(self) -> int:
         """What it supplies of one whole entry here."""
-        return self.here.rows * self.columns[2][-1]
+        return self.here.rows * self.row_bytes
 
     @functools.cached_property
     def widest(self) -> int:
@@ -63,7 +69,7 @@ class Source:
     def pages(self) -> tuple[tuple[int, int], ...]:
         """(bytes, how many) of the pages that its calls read for one entry."""
         pages: Counter[int] = Counter()
-        for *_, regions, units in self.calls:
+        for *_, regions, units in self.region_pairs:
             pages[units.nbytes * units.per_page] += len(regions) * len(units.starts)
         return tuple(pages.items())
 
@@ -74,12 +80,12 @@ class Source:
     @functools.cached_property
     def merges(self) -> bool:
         """Whether neighbouring entries can be read as one."""
-        return not any(any(call.units.gaps) for call in self.calls)
+        return not any(any(call.units.gaps) for call in self.region_pairs)
 
     @functools.cached_property
     def extra_ids(self) -> int:
         """The ids that its calls list for each entry, beyond one for each call."""
-        return sum(call.units.per_page * len(call.units.starts) - 1 for call in self.calls)
+        return sum(call.units.per_page * len(call.units.starts) - 1 for call in self.region_pairs)
 
 
 def find_sources(
@@ -134,7 +140,7 @@ def one_for_each_rank(sources: Sequence[Source]) -> list[Source]:
     """Where a rank has one that may go either way, that one, since its link must be priced."""
     chosen: dict[int, Source] = {}
     for source in sources:
-        if source.rank.cluster not in chosen or source.calls:
+        if source.rank.cluster not in chosen or source.region_pairs:
             chosen[source.rank.cluster] = source
     return list(chosen.values())
 
@@ -211,13 +217,13 @@ def _replica(mine: Layout, replicas: _Holders, salt: int) -> tuple[RankInfo, int
 
 def _calls(
     mine: Layout, rank: RankInfo, cut_pairs: tuple[CutPair, ...], block_limit: int, path: str
-) -> tuple[Call, ...]:
+) -> tuple[RegionPair, ...]:
     """Those that read it directly, if it may be. There must be one way or the other."""
     cell = rank.cell_bytes
     if block_limit and (cell.bit_count() != 1 or rank.staging_bytes % cell):
         raise IncompatibleError(f"its staging area is not made of cells of {cell} bytes")
     try:
-        calls = direct_calls(mine, rank.layout, cut_pairs)
+        calls = pair_regions(mine, rank.layout, cut_pairs)
     except IncompatibleError as why:
         if path == "direct":
             raise IncompatibleError(f"{why}; that needs staging, but path is 'direct'") from None

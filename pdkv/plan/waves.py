@@ -42,7 +42,7 @@ def blanks_around(
 
     It has only the `shared` tokens. A staged read has put `padding` rows of zeroes after those.
     """
-    tiling, cuts, blanks = source.here, source.columns[1], []
+    tiling, cuts, blanks = source.here, source.my_cuts, []
     if before := range(blocks.start, min(shared.start, blocks.stop)):
         blanks += blank_rows(tiling, cuts, table, before)
     if after := range(max(blocks.start, shared.stop), blocks.stop):
@@ -168,7 +168,7 @@ class Planner(Struct):
 
     def _way(self, supply: Supply, start: int, stop: int, room: int, *, busy: bool) -> _Way:
         source, model = supply.source, supply.model
-        if not source.calls:
+        if not source.region_pairs:
             self._check_staging(source, room)
             return _MUST_STAGE
         if not model.curve:
@@ -225,7 +225,8 @@ class Planner(Struct):
 
     def rows(self, source: Source, start: int, stop: int) -> Sequence[Selection]:
         """What the source supplies of some steps: the same rows, there and here."""
-        there, here, (theirs, mine, _) = source.there, source.here, source.columns
+        there, here = source.there, source.here
+        theirs, mine = source.their_cuts, source.my_cuts
         first, last = self.steps.token(here.group, start), self.steps.token(here.group, stop)
         if not source.shares_every_token:
             shared = self._shared(source)
@@ -300,7 +301,7 @@ class Planner(Struct):
         if blank := -mine.count % math.gcd(mine.rows(self.layout), mine.first):
             theirs = padded(theirs, source.rank.layout, blank)
             mine = padded(mine, self.layout, blank)
-        nbytes = mine.count * source.columns[2][-1]
+        nbytes = mine.count * source.row_bytes
         read = StagedRead(source, theirs, mine, nbytes, self._range_bytes(source))
         if priced:
             read.expected = self._staged_price(source, len(mine.blocks))

@@ -43,12 +43,12 @@ class RegisteredBlocks:
         key: Callable[[int, int], Any],
     ) -> None:
         self._register, self._pull, self._key = register, pull, key
-        self._groups = cache._regions
+        self._banks = cache._banks
         self._lock = threading.Lock()
         self._views: dict[tuple[int, int], Any] = {}
-        for number, group in enumerate(self._groups):  # so a group's number is its model id
-            self._view(number, group.unit)
-        stray = [at for group in self._groups for at in group.addresses if at % ALIGNMENT]
+        for number, bank in enumerate(self._banks):  # so a bank's number is its model id
+            self._view(number, bank.unit)
+        stray = [at for bank in self._banks for at in bank.addresses if at % ALIGNMENT]
         if cache.device != "cpu" and stray:
             warnings.warn(
                 f"{len(stray)} of the cache's addresses are not aligned to 2 MiB (the first is "
@@ -56,38 +56,38 @@ class RegisteredBlocks:
                 stacklevel=2,
             )
 
-    def _view(self, group: int, unit: int) -> Any:
-        """A group as blocks of `unit` bytes.
+    def _view(self, bank: int, unit: int) -> Any:
+        """A bank as blocks of `unit` bytes.
 
         The library finds the blocks of both sides by the destination's size, so only the reader
         needs such a view. The same addresses and sizes are no new memory to it, even once linked.
         """
         with self._lock:
-            if (group, unit) not in self._views:
-                addresses, nbytes, _ = self._groups[group]
+            if (bank, unit) not in self._views:
+                addresses, nbytes, _ = self._banks[bank]
                 view = self._register(len(self._views), addresses, nbytes // unit, unit)
-                self._views[group, unit] = view
-            return self._views[group, unit]
+                self._views[bank, unit] = view
+            return self._views[bank, unit]
 
     def read(
         self,
         cluster: int,
-        calls: Iterable[tuple[int, range, int, range, Units]],
+        region_pairs: Iterable[tuple[int, range, int, range, Units]],
         src_entries: list[int],
         dst_entries: list[int],
     ) -> None:
         blocks = src_entries, dst_entries
-        for src_group, src_pages, dst_group, dst_pages, units in calls:
-            key, view = self._key(cluster, src_group), self._view(dst_group, units.nbytes)
-            runs = (_ENTRIES_PER_CALL - len(self._groups[dst_group].addresses)) // 2
+        for src_bank, src_regions, dst_bank, dst_regions, units in region_pairs:
+            key, view = self._key(cluster, src_bank), self._view(dst_bank, units.nbytes)
+            runs = (_ENTRIES_PER_CALL - len(self._banks[dst_bank].addresses)) // 2
             for src, dst in _ids(blocks, units, runs):
                 self._pull(
                     key,
                     view,
                     src,
                     dst,
-                    src_layer_range=src_pages,
-                    dst_layer_range=dst_pages,
+                    src_layer_range=src_regions,
+                    dst_layer_range=dst_regions,
                     tensor_num_per_layer=1,
                 )
 

@@ -48,4 +48,4 @@ def _call(library: DataDist, parts: Mapping[int, Part], read: _native.Read) -> N
             list(itertools.chain.from_iterable(each.src for each in merged)),
             list(itertools.chain.from_iterable(each.dst for each in merged)),
         )
-    library.blocks.read(read.cluster, first.source.calls, src, dst)
+    library.blocks.read(read.cluster, first.source.region_pairs, src, dst)

@@ -1,6 +1,7 @@
 """Settings that are valid, but cannot do what they were most likely meant to."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,17 +40,21 @@ def in_settings(settings: "Settings") -> Iterator[str]:
         yield f"backend_options sets {key}, which overrides {_OURS[key]}; leave it to pdkv"
 
 
-def with_cache(
-    settings: "Settings", *, least: int, unregistrable: str, pulls: bool
-) -> Iterator[str]:
-    limit = AreaSize.of(settings.staging_bytes).block_limit
-    if 0 < limit < least and settings.path != "direct":
-        yield (
-            f"staging_bytes={settings.staging_bytes} is too small to stage this cache: an eighth "
-            f"of it must hold one block of one tensor, which is {least} bytes"
+def warn_about_cache(
+    *, staging_bytes: int, path: str, largest_block: int, unregistrable: str, pulls: bool
+) -> None:
+    limit = AreaSize.of(staging_bytes).block_limit
+    if 0 < limit < largest_block and path != "direct":
+        _warn(
+            f"staging_bytes={staging_bytes} is too small to stage this cache: an eighth "
+            f"of it must hold one block of one tensor, which is {largest_block} bytes"
         )
-    if pulls and settings.path == "direct" and unregistrable:
-        yield f"path=direct cannot load this cache, which must be staged ({unregistrable})"
+    if pulls and path == "direct" and unregistrable:
+        _warn(f"path=direct cannot load this cache, which must be staged ({unregistrable})")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)  # always from this line, so Python shows each only once
 
 
 def _network(settings: "Settings") -> Iterator[str]:

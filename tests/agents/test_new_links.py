@@ -42,7 +42,7 @@ def misread(monkeypatch, wrong):
 
 def _without_the_last_tensor(calls, src, dst):
     *others, last = calls
-    last = last._replace(src_pages=last.src_pages[:-1], dst_pages=last.dst_pages[:-1])
+    last = last._replace(src_regions=last.src_regions[:-1], dst_regions=last.dst_regions[:-1])
     if len(last.units.starts) > 1:
         last = calls[-1]._replace(units=last.units._replace(starts=last.units.starts[:-1]))
     return [*others, last], src, dst

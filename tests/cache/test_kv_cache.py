@@ -15,7 +15,7 @@ def zeros(*shape, dtype="float16"):
 
 def pages(cache):
     """For each cache that is registered, the bytes of a page and the number of its planes."""
-    counts = Counter((plane.group, plane.page_bytes) for plane in cache._layout.planes)
+    counts = Counter((plane.bank, plane.page_bytes) for plane in cache._layout.planes)
     return [(page_bytes, count) for (_, page_bytes), count in counts.items()]
 
 

@@ -101,7 +101,7 @@ def test_any_two_ways_to_share_allocations_are_read_in_place(theirs, mine):
 
 def test_an_allocation_is_one_aligned_address_however_many_planes_it_has(keep, calls):
     source, target = (make(ONE, blocks, 130, (128, 32)) for blocks in (8, 12))
-    ((addresses, _, _),) = source[0]._regions
+    ((addresses, _, _),) = source[0]._banks
     assert [address % ALIGNMENT for address in addresses] == [0]
     result = pull(keep, source, target, [6, 7, 2], [3, 4, 11])
     assert result.reads == sum(runs for _, runs, _ in calls) == 2 * 260
@@ -116,15 +116,15 @@ def test_indexers_of_all_layers_are_read_together_in_whole_pages(keep, calls):
 
 def test_aligned_planes_of_one_allocation_stay_pages():
     cache, _ = make(ONE, 4096, 1, (128, 128))
-    places = [(plane.group, plane.region, plane.start) for plane in cache._layout.planes]
+    places = [(plane.bank, plane.region, plane.start) for plane in cache._layout.planes]
     assert places == [(0, 0, 0), (0, 1, 0)] and not cache._layout.unregistrable
 
 
 def test_planes_on_a_cpu_stay_pages(monkeypatch):
     monkeypatch.undo()
     layout = make(ONE, 8)[0]._layout
-    places = [(plane.group, plane.region, plane.start) for plane in layout.planes]
-    assert places == [(group, region, 0) for group in range(4) for region in range(2)]
+    places = [(plane.bank, plane.region, plane.start) for plane in layout.planes]
+    assert places == [(bank, region, 0) for bank in range(4) for region in range(2)]
 
 
 @pytest.mark.parametrize(("gap", "staged"), [(0, False), (1, True)])

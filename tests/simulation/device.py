@@ -251,10 +251,10 @@ class Device:
 
     def _layers_of(self, call, side):
         """Each page is one layer's. `side` is 0 for the source, and 1 for the destination."""
-        registered, regions = call[2 * side : 2 * side + 2]
-        layers = {(x.group, x.region, x.start): x.tensors[0][0] for x in self.layout.planes}
+        bank, regions = call[2 * side : 2 * side + 2]
+        layers = {(x.bank, x.region, x.start): x.tensors[0][0] for x in self.layout.planes}
         starts = [each[side] * call.units.nbytes for each in call.units.starts]
-        return [layers[registered, region, start] for region in regions for start in starts]
+        return [layers[bank, region, start] for region in regions for start in starts]
 
     def _read_blocks(self, cluster, plans, finish):
         def land(link, pairs):
@@ -265,7 +265,7 @@ class Device:
                 self._writes(dst)
                 if self._is_skewed(link, "direct"):
                     src = [(block + 1) % BLOCKS for block in src]
-                for call in plans[0].source.calls:
+                for call in plans[0].source.region_pairs:
                     theirs, mine = peer._layers_of(call, 0), self._layers_of(call, 1)
                     self.memory[np.ix_(mine, dst)] = peer.memory[np.ix_(theirs, src)]
                 if (lie := self._lie()) == "swap":

@@ -168,7 +168,7 @@ class Links:
         if outcome.ok and not link.closing.done:
             link.up = True
             runtime.note("info", f"linked to {link.rank.address}")
-            if source.calls and source.block_limit:
+            if source.region_pairs and source.block_limit:
                 await self._probes.price(link)
         else:
             link.close()  # a failed link leaves a record, and an abandoned one may yet succeed

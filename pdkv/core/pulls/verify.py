@@ -171,7 +171,7 @@ class Check:
                 continue
             link = self._links[source.rank.cluster]
             there, here = planner.rows(source, start, stop)
-            most = max(1, limits.DIGEST_BYTES // source.columns[2][-1])
+            most = max(1, limits.DIGEST_BYTES // source.row_bytes)
             for at in range(0, here.count, most):
                 count = min(most, here.count - at)
                 theirs = [there.part(link.rank.layout, at, count)]
