@@ -12,7 +12,6 @@ from pdkv.cache.weights import WeightsSample, sample_weights
 from pdkv.core.attempts import Attempt
 from pdkv.core.offers.offer import Released
 from pdkv.core.pulls.order import PullResult
-from pdkv.core.stats import LATENCY_BOUNDS
 from pdkv.errors import (
     AgentDeadError,
     AgentSleepingError,
@@ -26,6 +25,7 @@ from pdkv.settings.policy import Action, Policy
 from pdkv.settings.settings import Settings
 from pdkv.status import Status
 from pdkv.wire.names import OfferName
+from pdkv.wire.stats import LATENCY_BOUNDS
 from pdkv.wire.ticket import Ticket
 
 __version__ = "0.2.0"

@@ -41,7 +41,7 @@ def test_only_public_names_are_used(path):
 @pytest.mark.parametrize(
     "source",
     [
-        "import pdkv.core.stats",
+        "import pdkv.wire.stats",
         "from pdkv import parse",
         "from pdkv.tools.rig.child import Child",
         "from pdkv.sim import faults",

@@ -76,7 +76,7 @@ class Agent:
         def start() -> None:
             self._loop = Loop(self._settings, self._role, device=device)
             self._node, self._started = self._loop.node, True
-            self._node.about |= {"version": pdkv.__version__, "weights": None}
+            self._node.runtime.stats.version = pdkv.__version__
             with contextlib.suppress(errors.InvalidArgumentError):  # the file may come later
                 self._identity(None)
             atexit.register(self.close)
@@ -169,7 +169,7 @@ class Agent:
         if "weights" not in identity and (name := self._settings.weights_name()):
             identity |= parse_identity({"weights": name})
         if "weights" in identity:
-            self._node.about["weights"] = identity["weights"]
+            self._node.runtime.stats.weights = identity["weights"]
         return identity
 
     def show_weights(self, name: str) -> None:
@@ -192,7 +192,7 @@ class Agent:
 
     def stats(self) -> dict[str, Any]:
         """Counters and gauges, as JSON values. docs/operations.md describes them."""
-        return self._loop.ask(self._node.stats)
+        return self._loop.ask(self._node.stats).to_dict()
 
     def drain(self, timeout: float = 30.0) -> bool:
         """Refuse new work until `wake()`, and wait for the old. True if it ended in time."""

@@ -328,6 +328,15 @@ class PromptAgent(Agent):
         desk, now = self._desk, parse_flag("now", now)
         self._loop.ask(lambda: desk.revoke(request_id, now))
 
+    def abort(self, request_id: str) -> None:
+        """End the offer now and for good. The blocks are back when this returns.
+
+        Its readers keep what was confirmed before, and do not wait for a new offer.
+        """
+        parse_name("request_id", request_id)
+        desk = self._desk
+        self._loop.ask(lambda: desk.abort(request_id))
+
 
 def _parse_attachment(given: object) -> bytes:
     if not isinstance(given, bytes | bytearray | memoryview):

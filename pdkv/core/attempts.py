@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pdkv.core.kernel import Signal
 from pdkv.core.runtime import Runtime
+from pdkv.settings import limits
 from pdkv.settings.policy import EFFECTS, GRAVE, TABLE, Action
 from pdkv.status import Outcome, Status
 
@@ -95,7 +96,7 @@ class Attempts:
         runtime = self._runtime
         status, message = outcome
         self.log.append(Attempt(status, action, runtime.now - self.started, message))
-        runtime.counters.decisions[f"{status}/{action}"] += 1
+        runtime.stats.decisions[f"{status}/{action}"] += 1
         line = f"{self._subject}: {status} -> {action}: {message}"
         if EFFECTS[action].again:
             runtime.note("info", line)
@@ -112,5 +113,6 @@ class Attempts:
             "earlier": [f"{each.status}/{each.action}" for each in self.log[-_REPORT_ATTEMPTS:]],
             "jobs_running": len(runtime.jobs.running),
         }
-        runtime.counters.fault_reports.append(report)
+        runtime.stats.fault_reports.append(report)
+        del runtime.stats.fault_reports[: -limits.FAULT_REPORTS]
         runtime.note("error", f"fault report: {json.dumps(report)}")

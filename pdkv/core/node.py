@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pdkv.core import health
 from pdkv.core.effects import Answer
@@ -20,10 +20,10 @@ from pdkv.core.pulls.puller import Puller, PullerConfig
 from pdkv.core.rank import Rank
 from pdkv.core.roster import Roster
 from pdkv.core.runtime import Runtime
-from pdkv.core.stats import with_ranks
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages, refusals
 from pdkv.wire.messages import Health, RankInfo, Reply, Request, Welcome, refuse
+from pdkv.wire.stats import Stats
 from pdkv.wire.ticket import Ticket
 
 if TYPE_CHECKING:
@@ -61,7 +61,6 @@ class Node:
         self.invitations = Invitations(runtime, self.hold)
         self._drain = DrainSwitch(runtime, self.holds.name)
         self.mismatches = Mismatches(runtime, address)
-        self.about: dict[str, Any] = {}  # any thread may change a value
         self.rank: Rank | None = None
         self.desk: Desk | None = None
         self.puller: Puller | None = None
@@ -146,7 +145,7 @@ class Node:
             return self.invitations.serve(request)
         elif isinstance(request, messages.Inspect):
             incarnation = f"{self.rank.info.cluster:x}" if self.rank else self.holds.name
-            return messages.Report(incarnation, self.health(), self.stats())
+            return messages.Inspected(incarnation, self.health(), self.stats())
         elif isinstance(request, messages.Drain):
             return self._drain.serve(request)
         elif isinstance(request, messages.Mismatch):
@@ -264,12 +263,15 @@ class Node:
             work.append(("Scatter" if each.copy else "ReadBlocks", each.seconds))
         return work
 
-    def stats(self) -> dict[str, Any]:
-        stats = {"role": self.role, "address": self.address, "state": self.state.value}
-        counts = self.runtime.counters.snapshot(self.runtime.now)
-        merged = stats | self.about | counts | {"holds": len(self.holds)}
+    def stats(self) -> Stats:
+        stats = self.runtime.snapshot()
+        stats.role = self.role
+        stats.address = self.address
+        stats.state = self.state.value
+        stats.holds = len(self.holds)
         for part in (self.rank, self.desk, self.puller):
-            merged |= part.stats() if part else {}
+            if part:
+                part.fill_in(stats)
         if self.roster:
-            return with_ranks(merged, [report.stats for report in self.roster.reports.values()])
-        return merged
+            stats.take_in([report.stats for report in self.roster.reports.values()])
+        return stats

@@ -1,7 +1,7 @@
 """The prompt side of one device: who is linked to it. Its pump serves their staged waves."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pdkv.core.digests import Digests
 from pdkv.core.kernel import Signal
@@ -13,6 +13,7 @@ from pdkv.settings import limits
 from pdkv.status import Outcome, Status
 from pdkv.wire import messages
 from pdkv.wire.messages import DONE, Attach, Detach, RankInfo, RankRequest, Reply, refuse
+from pdkv.wire.stats import Stats
 
 if TYPE_CHECKING:
     from pdkv import _native
@@ -131,7 +132,7 @@ class Rank:
             heard = linked.heard
             await runtime.wait(linked.leaving, seconds=heard + linked.silence - runtime.now)
             if not linked.leaving.done and linked.heard == heard:
-                runtime.counters.reaped_peers += 1
+                runtime.stats.reaped_peers += 1
                 runtime.note("warning", f"reaping cluster {reader}, which has fallen silent")
                 linked.leaving.set(None)
         self.pump.forget(reader)
@@ -155,11 +156,8 @@ class Rank:
             await runtime.wait(seconds=_POLL)
         self._finished = True
 
-    def stats(self) -> dict[str, Any]:
-        return {
-            "num_blocks": self.info.layout.num_blocks,
-            "block_size": self.info.layout.block_size,
-            "links": len(self._readers),
-            "staging_bytes": self.info.staging_bytes,
-            "staging_bytes_used": self.pump.staging_used(),
-        }
+    def fill_in(self, stats: Stats) -> None:
+        stats.num_blocks = self.info.layout.num_blocks
+        stats.block_size = self.info.layout.block_size
+        stats.links = len(self._readers)
+        stats.add_staging(self.info.staging_bytes, self.pump.staging_used())

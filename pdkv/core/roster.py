@@ -8,7 +8,7 @@ from pdkv.core.links.owner import unreached
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import Watch
 from pdkv.status import Outcome, Status
-from pdkv.wire.messages import Hello, Inspect, RankInfo, Report, Welcome, outcome_of
+from pdkv.wire.messages import Hello, Inspect, Inspected, RankInfo, Welcome, outcome_of
 
 _ABSENT = ("sleeping", "dead")
 
@@ -25,7 +25,7 @@ def _common(layout: Layout) -> dict[str, object]:
 class Roster:
     def __init__(self, runtime: Runtime, addresses: Sequence[str]) -> None:
         self.addresses = tuple(addresses)
-        self.reports: dict[str, Report] = {}  # the latest of each rank
+        self.reports: dict[str, Inspected] = {}  # the latest of each rank
         self.missing: dict[str, str] = {}  # and why
         self._runtime = runtime
         self._watches = [Watch(runtime, address, Inspect()) for address in addresses]
@@ -47,14 +47,14 @@ class Roster:
         runtime = self._runtime
         replies = await runtime.all_of(runtime.spawn(each.ask()) for each in self._watches)
         for address, reply in zip(self.addresses, replies, strict=True):
-            if isinstance(reply, Report):
+            if isinstance(reply, Inspected):
                 self.reports[address] = reply
                 if reply.health.reason in _ABSENT:
                     self.missing[address] = reply.health.message
                 else:
                     self.missing.pop(address, None)
             elif reply:
-                self.missing[address] = outcome_of(reply, Report).message
+                self.missing[address] = outcome_of(reply, Inspected).message
 
     def has_lost_any_of(self, ranks: Sequence[RankInfo]) -> bool:
         present = {report.incarnation for report in self.reports.values()}

@@ -1,5 +1,6 @@
 """The kernel of one node, with the parts that all its coroutines use."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -8,11 +9,12 @@ from typing import Any
 
 from pdkv.core.effects import HangUp, Job, JobResult, Note, Output, QueryEvents, Run, Send
 from pdkv.core.kernel import Kernel, Signal, Timer
-from pdkv.core.stats import Counters
 from pdkv.settings import limits
+from pdkv.settings.parse import printable
 from pdkv.settings.policy import Policy
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire.messages import Reply, Request, refuse
+from pdkv.wire.stats import LastRefusal, Stats
 
 _IDLE_SECONDS = 60.0
 
@@ -178,6 +180,7 @@ class Throttle:
         return f"{text} ({dropped:,} more like this were not logged)" if dropped else text
 
 
+_LONGEST_REFUSAL = 400  # characters
 STUCK_CALLS = 5  # a job that outlasts this many call timeouts is taken never to return
 
 
@@ -193,7 +196,8 @@ class Runtime(Kernel):
         self.requests = Requests(self, self.outputs, policy.call_timeout)
         self.jobs = Jobs(self, self.outputs)
         self.events = Events(self, self.jobs)
-        self.counters = Counters()
+        self.stats = Stats()
+        self._last_refusals: dict[str, tuple[float, str]] = {}  # when and why, by cause
         self.dead: Signal[Outcome] = Signal(self)
         self.slow_pull = math.inf  # a pull of this many seconds is logged
         self._throttle = Throttle()
@@ -208,7 +212,15 @@ class Runtime(Kernel):
 
     def count_refusal(self, cause: str, why: str) -> None:
         """Of a ticket."""
-        self.counters.add_refusal(cause, why, self.now)
+        self.stats.refused_tickets[cause] += 1
+        self._last_refusals[cause] = self.now, printable(why[:_LONGEST_REFUSAL])
+
+    def snapshot(self) -> Stats:
+        """A copy of the counters, for the agent's parts to add their gauges to."""
+        stats = copy.deepcopy(self.stats)
+        for cause, (when, why) in self._last_refusals.items():
+            stats.last_refusals[cause] = LastRefusal(round(self.now - when, 1), why)
+        return stats
 
     def die(self, cause: Outcome) -> None:
         if not self.dead.done:

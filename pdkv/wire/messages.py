@@ -16,6 +16,7 @@ from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.settings.parse import MAX_NAME, WireAddress
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import refusals
+from pdkv.wire.stats import Stats
 from pdkv.wire.ticket import Ticket
 
 MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
@@ -60,7 +61,7 @@ class Hello(_Message, frozen=True):
 
 
 class Inspect(_Message, frozen=True):
-    """How are you? Answered with a Report."""
+    """How are you? Answered with Inspected."""
 
 
 class Drain(_Message, frozen=True):
@@ -218,10 +219,10 @@ class Welcome(_Message, frozen=True):
     ranks: tuple[RankInfo, ...]
 
 
-class Report(_Message, frozen=True):
+class Inspected(_Message, frozen=True):
     incarnation: str
     health: Health
-    stats: dict[str, Any]
+    stats: Stats
 
 
 class Draining(_Message, frozen=True):
@@ -266,7 +267,16 @@ DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Knock | Heartbeat | Detach | Digest
 Request = Hello | Inspect | Drain | Mismatch | Find | Deliver | DeskRequest | RankRequest
 Reply = (
-    Done | Refusal | Welcome | Report | Draining | Found | Claimed | NotReady | Attached | Digested
+    Done
+    | Refusal
+    | Welcome
+    | Inspected
+    | Draining
+    | Found
+    | Claimed
+    | NotReady
+    | Attached
+    | Digested
 )
 
 DONE = Done()

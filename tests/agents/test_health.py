@@ -53,7 +53,7 @@ def agent(request, keep):
 
 def test_every_role_drains_sleeps_wakes_and_dies(agent):
     recovers(agent)
-    assert ask(agent).stats == json.loads(json.dumps(agent.stats()))
+    assert ask(agent).stats.to_dict() == json.loads(json.dumps(agent.stats()))
     assert agent.drain()
     assert type(ails(agent, "draining")) is pdkv.AgentUnhealthyError
     agent.wake()
@@ -129,7 +129,7 @@ def test_no_peer_is_reachable_only_when_the_last_has_gone(keep, decode):
 
 def test_health_and_stats_are_behind_the_secret(keep):
     prompt = keep(Prompt(secret="right"))
-    assert ask(prompt, secret="right").stats["role"] == "prompt"
+    assert ask(prompt, secret="right").stats.role == "prompt"
     assert isinstance(ask(prompt, secret="wrong"), Refusal)
     assert isinstance(ask(prompt), Refusal)
 

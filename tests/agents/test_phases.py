@@ -6,8 +6,8 @@ import pytest
 
 import pdkv
 from pdkv import Status
-from pdkv.core.stats import PHASES
 from pdkv.sim import Fault, inject
+from pdkv.wire.stats import PHASES
 from tests.engines import Event, eventually
 from tests.remote import Remote
 from tests.sides import BLOCKS, ELSEWHERE, INTO, TOKENS, Decode, Prompt

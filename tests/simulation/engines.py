@@ -184,10 +184,10 @@ class PromptEngine(Engine):
 
     def check_idle(self):
         require(not self.offers, "no leak", f"{self.name} still offers {list(self.offers)}")
-        require(not self.desk.node.desk.stats()["names_awaited"], "no leak", "a name")
+        require(not self.desk.node.stats().names_awaited, "no leak", "a name")
         for process in self.ranks:
             require(not process.device.broken, "a failed copy ends its agent", process.address)
-            require(not process.node.rank.stats()["staging_bytes_used"], "no leak", "a range")
+            require(not process.node.rank.pump.staging_used(), "no leak", "a range")
             require(not process.device.gate.hosts, "no leak", "a data port admits a host")
             for cluster in process.device.inbound:
                 reader = self.world.devices[cluster]
@@ -325,7 +325,7 @@ class DecodeEngine(Engine):
             "token order",
             result,
         )
-        blamed = device.process.runtime.counters.verify_mismatches
+        blamed = device.process.runtime.stats.verify_mismatches
         require(
             device.lies or device.skewed_reads or not blamed, "an honest link is not blamed", result
         )

@@ -57,7 +57,7 @@ class Prefill:
             desk.revoke(str(self.request), now=True)
             require(str(self.request) not in engine.offers, "no leak", "a revoke that waits")
             if world.chance(0.1):
-                self._later(desk.revoke, str(self.request))
+                self._later(world.random.choice((desk.revoke, desk.abort)), str(self.request))
             elif self.terms and world.random.random() < 0.5:
                 self._start()
             elif self.terms:

@@ -37,7 +37,7 @@ class Mismatches:
 
     def add(self, peer: str, cause: str, why: str) -> None:
         runtime = self._runtime
-        runtime.counters.refused_links[cause] += 1
+        runtime.stats.refused_links[cause] += 1
         runtime.warn(f"link/{cause}", f"cannot work with {peer} ({cause}): {why}")
         self._found.pop(peer, None)
         self._found[peer] = runtime.now + FORGET_AFTER, why

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from pdkv.cache.layout import Tables
 from pdkv.cache.tables import common_groups
@@ -15,6 +14,7 @@ from pdkv.settings import limits
 from pdkv.status import OK, Status
 from pdkv.wire import messages, refusals
 from pdkv.wire.messages import DONE, Claim, Confirm, DeskRequest, RankInfo, Reply, refuse
+from pdkv.wire.stats import Stats
 from pdkv.wire.ticket import differing
 
 _READY_PATIENCE = 0.02  # far below any call timeout, so that a slow event is not a silent desk
@@ -71,7 +71,7 @@ class Desk:
         self._offers[offer.ticket.offer] = self._by_request[terms.request_id] = offer
         offer.made, offer.expiry = runtime.now, runtime.now + self.lease
         offer.timer = runtime.after(self.lease, lambda: self._expire(offer))
-        runtime.counters.offers += 1
+        runtime.stats.offers += 1
         self._write(offer, terms.ready)
         if terms.name:
             self.directory.add(terms.name, offer)
@@ -148,6 +148,11 @@ class Desk:
             offer.state, offer.expiry = REVOKED, max(offer.readers.claims.values(), default=0.0)
             self._release_if_finished(offer)
 
+    def abort(self, request_id: str) -> None:
+        """End the offer now and for good, so that no reader waits for another like it."""
+        if offer := self._by_request.get(request_id) or self._vacant.get(request_id):
+            self._release(offer, "revoked")
+
     def withdraw(self, offer: Offer) -> None:
         """Its caller takes it for never made, and may be writing to its blocks already.
 
@@ -197,7 +202,7 @@ class Desk:
             if isinstance(request, messages.Release)
             else offer.readers.give_up_seat(request.holder)
         ):
-            self.runtime.counters.late_messages += 1
+            self.runtime.stats.late_messages += 1
         self._release_if_finished(offer)
         return DONE
 
@@ -205,7 +210,7 @@ class Desk:
         reason, confirmed = self._ended.get(request.offer, ("unknown", ()))
         # A scheduler ends its hold with a Discard even when its workers have pulled.
         if not (reason == "pulled" and isinstance(request, messages.Discard)):
-            self.runtime.counters.late_messages += 1
+            self.runtime.stats.late_messages += 1
         if request.incarnation != self.incarnation:
             return refuse(Status.KV_CACHE_NOT_EXIST, "it has restarted since it made the offer")
         if isinstance(request, Confirm) and request.release and request.reader.attempt in confirmed:
@@ -315,7 +320,7 @@ class Desk:
         offer.timer.cancel()
         offer.ended.set(None)
         del self._by_request[offer.terms.request_id]
-        self.runtime.counters.released[reason] += 1
+        self.runtime.stats.released[reason] += 1
         ended(self.runtime, offer, reason)
         self._on_release(offer.released(reason))
         self._shared -= offer.ticket.shared
@@ -345,14 +350,12 @@ class Desk:
         for offer in list(self._offers.values()):
             self._release(offer, "revoked")
 
-    def stats(self) -> dict[str, Any]:
+    def fill_in(self, stats: Stats) -> None:
         offers = self._by_request.values()
-        return {
-            "num_blocks": min(rank.layout.num_blocks for rank in self.ranks),
-            "block_size": self.ranks[0].layout.block_size,
-            "names_awaited": self.directory.waiting + len(self._vacant),
-            "offers_open": len(offers),
-            "offers_shared": self._shared,
-            "offered_tokens": sum(offer.ticket.num_tokens for offer in offers),
-            "claims_open": sum(len(offer.readers.claims) for offer in offers),
-        }
+        stats.num_blocks = min(rank.layout.num_blocks for rank in self.ranks)
+        stats.block_size = self.ranks[0].layout.block_size
+        stats.names_awaited = self.directory.waiting + len(self._vacant)
+        stats.offers_open = len(offers)
+        stats.offers_shared = self._shared
+        stats.offered_tokens = sum(offer.ticket.num_tokens for offer in offers)
+        stats.claims_open = sum(len(offer.readers.claims) for offer in offers)

@@ -208,7 +208,7 @@ class Mover:
 
     def _on_landed(self, flight: Flight) -> None:
         staged = StagedRead in map(type, flight.reads)
-        self._runtime.counters.waves["staged" if staged else "direct"] += 1
+        self._runtime.stats.waves["staged" if staged else "direct"] += 1
         if self.wave_limit < self._most:
             self.wave_limit = min(2 * self.wave_limit, self._most)
         self.overlaps = self._runtime.policy.wave_blocks is None and not self.failure

@@ -1,6 +1,5 @@
 """A pull as the caller asked for it."""
 
-import bisect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from pdkv.cache.layout import Group, Tables
 from pdkv.core.attempts import Attempt, Attempts
 from pdkv.core.kernel import Kernel
 from pdkv.core.runtime import Runtime
-from pdkv.core.stats import LATENCY_BOUNDS
 from pdkv.errors import PullError
 from pdkv.plan.steps import Steps
 from pdkv.status import Outcome, Status
@@ -125,7 +123,7 @@ _ALWAYS = dict.fromkeys(("queue", "link", "claim", "read", "confirm"), 0.0)
 
 
 class Phases:
-    """A new phase needs its name in `counters.PHASES`, or metrics count it as "other"."""
+    """A new phase needs its name in `stats.PHASES`, or metrics count it as "other"."""
 
     __slots__ = ("_kernel", "_seconds", "_since", "current")
 
@@ -207,15 +205,14 @@ def conclude(
     attachment: bytes = b"",
 ) -> PullResult:
     """Count a pull that has ended, and make its result."""
-    counters, seconds = runtime.counters, runtime.now - attempts.started
+    counters, seconds = runtime.stats, runtime.now - attempts.started
     loaded, skipped = progress.loaded_tokens, progress.skipped_tokens
     rest = range(loaded, progress.steps.num_tokens)
-    counters.pulls[outcome.status] += 1
+    counters.pulls[outcome.status.name] += 1
     counters.skipped_tokens += skipped
     counters.loaded_tokens += loaded - skipped
     counters.recomputed_tokens += len(rest)
-    counters.pull_seconds += seconds
-    counters.pull_latency[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+    counters.add_pull_seconds(seconds)
     counters.bytes += nbytes
     counters.reads += reads
     log, spent = tuple(attempts.log), (phases or Phases(runtime)).end()

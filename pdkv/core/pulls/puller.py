@@ -31,6 +31,7 @@ from pdkv.settings.staging_area import AreaSize
 from pdkv.status import Outcome, Status
 from pdkv.wire import refusals
 from pdkv.wire.refusals import TicketError
+from pdkv.wire.stats import PeerStats, Stats
 from pdkv.wire.ticket import Ticket
 
 _PULLS = 32  # the latest of each peer, so that a link that turns slow soon shows it
@@ -55,7 +56,7 @@ class History:
     def add(self, request_id: str, ticket: Ticket, result: PullResult, refusal: str) -> None:
         """`refusal` is the cause for which the ticket was refused, if that is known."""
         runtime, phases, ok = self._runtime, result.phases, result.ok
-        runtime.counters.add_phases(phases)
+        runtime.stats.add_phases(phases)
         # The time in which the prompt is still being computed is not the transfer's.
         own = dict(phases)
         prefill = own.pop("prefill", 0.0)
@@ -76,7 +77,7 @@ class History:
                 f"{spent}",
             )
 
-    def stats(self, open_pulls: Iterable[str]) -> dict[str, dict[str, Any]]:
+    def stats(self, open_pulls: Iterable[str]) -> dict[str, PeerStats]:
         """By the peer's address. `open_pulls` has the address of each pull that has not ended."""
         linked, failing = set(self._peers.linked()), self._peers.breakers.failing()
         running, old = Counter(open_pulls), self._runtime.now - _FORGET_AFTER
@@ -88,16 +89,16 @@ class History:
             for pull in latest:
                 for name, seconds in pull.phases.items():
                     phases[name] = phases.get(name, 0.0) + seconds
-            peers[address] = {
-                "linked": address in linked,
-                "failure": failing.get(address, ""),
-                "open": running[address],
-                "pulls": len(latest),
-                "failed": sum(pull.status not in _NO_FAILURE for pull in latest),
-                "busy": sum(pull.status is Status.LINK_BUSY for pull in latest),
-                "bytes": sum(pull.nbytes for pull in latest),
-                "phases": phases,
-            }
+            peers[address] = PeerStats(
+                linked=address in linked,
+                failure=failing.get(address, ""),
+                open=running[address],
+                pulls=len(latest),
+                failed=sum(pull.status not in _NO_FAILURE for pull in latest),
+                busy=sum(pull.status is Status.LINK_BUSY for pull in latest),
+                bytes=sum(pull.nbytes for pull in latest),
+                phases=phases,
+            )
         return peers
 
 
@@ -226,18 +227,14 @@ class Puller:
         links = runtime.all_of(link.detached for link in self.peers.links.shut())
         await runtime.wait(links, seconds=runtime.policy.call_timeout)
 
-    def stats(self) -> dict[str, Any]:
+    def fill_in(self, stats: Stats) -> None:
         transfers = self.transfers.values()
-        moving = sum(transfer.moving for transfer in transfers)
-        return {
-            "num_blocks": self.layout.num_blocks,
-            "block_size": self.layout.block_size,
-            "links": sum(link.up for link in self.peers.links.by_cluster.values()),
-            "open_breakers": self.peers.breakers.open,
-            "pulls_running": moving,
-            "pulls_waiting": len(transfers) - moving,
-            "pulling_tokens": sum(transfer.order.ticket.num_tokens for transfer in transfers),
-            "staging_bytes": self.pumping.area.nbytes,
-            "staging_bytes_used": self.pumping.native.staging_used(),
-            "peers": self._history.stats(transfer.order.ticket.address for transfer in transfers),
-        }
+        stats.num_blocks = self.layout.num_blocks
+        stats.block_size = self.layout.block_size
+        stats.links = sum(link.up for link in self.peers.links.by_cluster.values())
+        stats.open_breakers = self.peers.breakers.open
+        stats.pulls_running = sum(transfer.moving for transfer in transfers)
+        stats.pulls_waiting = len(transfers) - stats.pulls_running
+        stats.pulling_tokens = sum(transfer.order.ticket.num_tokens for transfer in transfers)
+        stats.add_staging(self.pumping.area.nbytes, self.pumping.native.staging_used())
+        stats.peers = self._history.stats(transfer.order.ticket.address for transfer in transfers)

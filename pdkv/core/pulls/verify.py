@@ -86,7 +86,7 @@ class Check:
         """
         runtime = self._runtime
         if self._suspect:
-            runtime.counters.verify_mismatches += 1
+            runtime.stats.verify_mismatches += 1
             if EFFECTS[runtime.policy.action(Status.FAILED)].drops_link:
                 self._suspect.close()
         return self._failure
@@ -138,7 +138,7 @@ class Check:
         if comparison.proves:
             link.proofs.add(comparison.proves, weak=ours.uniform or comparison.too_simple)
         else:
-            runtime.counters.verified_bytes += comparison.mine[0].nbytes(self._planner.layout)
+            runtime.stats.verified_bytes += comparison.mine[0].nbytes(self._planner.layout)
         return DONE
 
     def _samples(self, flight: Flight) -> Iterator[_Comparison]:

@@ -21,7 +21,7 @@ from pdkv.settings.settings import Settings
 from pdkv.status import OK, Outcome, Status
 from pdkv.tools.doctor.findings import Finding
 from pdkv.wire import messages
-from pdkv.wire.messages import Attach, Detach, Hello, Inspect, Knock, RankInfo, Report, Welcome
+from pdkv.wire.messages import Attach, Detach, Hello, Inspect, Inspected, Knock, RankInfo, Welcome
 
 _ZEROMQ_GREETING = b"\xff"
 _TYPICAL_READ = 32 << 10
@@ -81,7 +81,7 @@ class _Peer:
             yield fault
             return False
         (report,) = self._client.ask([str(address)], Inspect())
-        status, message = messages.outcome_of(report, Report)
+        status, message = messages.outcome_of(report, Inspected)
         if status is Status.WAIT_PROC_TIMEOUT:
             yield Finding("FAIL", "control port", f"it connects, but gives {message}", _FROZEN)
             return False
@@ -93,7 +93,7 @@ class _Peer:
             yield Finding("FAIL", "secret", found, fix)
             return False
         yield Finding("ok", "secret", "it is accepted" if secret else "neither side has one")
-        if not isinstance(report, Report):
+        if not isinstance(report, Inspected):
             yield Finding("FAIL", "version", message, "run the same release of pdkv on both sides")
             return False
         yield Finding("ok", "version", f"it speaks protocol {messages.VERSION}")
@@ -102,7 +102,7 @@ class _Peer:
             fix = _HEALTH_FIXES.get(health.reason, "see its log")
             yield Finding("FAIL", "health", f"{health.reason}: {health.message}", fix)
         else:
-            yield Finding("ok", "health", f"a {report.stats.get('role')} agent, ready")
+            yield Finding("ok", "health", f"a {report.stats.role} agent, ready")
         return health.reason not in ("sleeping", "dead", "rank_missing")
 
     def _greeting(self, address: Address) -> Finding | None:

@@ -18,12 +18,12 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from pdkv.core.stats import LATENCY_BOUNDS, PHASES
 from pdkv.settings.parse import printable
 from pdkv.settings.policy import Action
 from pdkv.status import Status
 from pdkv.tools.monitor.readings import Reading, Stats
 from pdkv.wire import refusals
+from pdkv.wire.stats import LATENCY_BOUNDS, PHASES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -17,7 +17,7 @@ from pdkv.settings.parse import Address, WireAddress
 from pdkv.settings.settings import Settings
 from pdkv.status import Outcome, Status
 from pdkv.tools.monitor.peers import Peer
-from pdkv.wire.messages import Health, Inspect, Report, outcome_of
+from pdkv.wire.messages import Health, Inspect, Inspected, outcome_of
 
 _Count = Annotated[int, Meta(ge=0)]
 _RESTING = ("draining", "sleeping")
@@ -153,12 +153,14 @@ class Observer:
         address, before = self.engines[rank], self._answered.get(rank)
         (reply,) = self._client.ask([str(address)], Inspect())
         served = bool(before and before.in_service)
-        if not isinstance(reply, Report):
-            health = self._explain(address, outcome_of(reply, Report), seen=before is not None)
+        if not isinstance(reply, Inspected):
+            health = self._explain(address, outcome_of(reply, Inspected), seen=before is not None)
             return Reading(rank, address, time.time(), health, in_service=served)
         try:
             # MessagePack has values that JSON lacks, such as bytes and NaN.
-            details, reported = json.loads(msgspec.json.encode([reply.health.details, reply.stats]))
+            details, reported = json.loads(
+                msgspec.json.encode([reply.health.details, reply.stats.to_dict()])
+            )
             stats = msgspec.convert(reported, Stats)
         except (msgspec.ValidationError, TypeError, RecursionError) as error:
             health = Health("incompatible", f"its report cannot be read: {error}")

@@ -3,9 +3,9 @@ import re
 import pytest
 
 import pdkv
-from pdkv.core.stats import PHASES
 from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Health
+from pdkv.wire.stats import PHASES
 from tests import ROOT
 from tests.sides import ELSEWHERE, INTO, TOKENS, Decode, Desk, Prompt, Rank, shard
 from tests.tools.monitor.prometheus import RULES, promtool

@@ -93,8 +93,12 @@ class Impostor:
 
     def __init__(self, health=None, **stats):
         with pdkv.TicketHolder() as holder:
-            report = messages.Report("", health or messages.Health(), holder.stats() | stats)
-        self.replies = {messages.Inspect: report, messages.Hello: messages.Welcome("", ())}
+            report = messages.Inspected("", health or messages.Health(), holder.stats() | stats)
+        self.replies = {
+            messages.Inspect: report,
+            messages.Knock: messages.DONE,
+            messages.Hello: messages.Welcome("", ()),
+        }
         self.rewrite = lambda frame: frame
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
