@@ -89,7 +89,7 @@ class Prompt(_Offers, _Device, pdkv.PromptAgent):
         return [self]
 
 
-class Rank(_Device, pdkv.PromptRank):
+class RankSide(_Device, pdkv.PromptRank):
     pass
 
 

@@ -14,7 +14,7 @@ from pdkv.wire.messages import Claim, Confirm, Hello, Release
 from tests.engines import Event, eventually
 from tests.relay import Relay
 from tests.remote import Remote
-from tests.sides import BLOCKS, INTO, PATIENCE, TOKENS, Decode, Desk, Prompt, Rank, shard
+from tests.sides import BLOCKS, INTO, PATIENCE, TOKENS, Decode, Desk, Prompt, RankSide, shard
 
 
 def is_last_confirmation(request):
@@ -97,7 +97,7 @@ def test_an_idle_engine_frees_blocks_with_no_call_from_its_step_loop(keep, caplo
 
 
 def test_each_engine_knows_a_request_by_its_own_id(keep):
-    desk = keep(Desk.over([keep(Rank(shard(rank, 2))) for rank in range(2)]))
+    desk = keep(Desk.over([keep(RankSide(shard(rank, 2))) for rank in range(2)]))
     ticket = desk.put("r1-aaaa")
     desk.put("r1-bbbb", INTO)
     for rank in range(2):

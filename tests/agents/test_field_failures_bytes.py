@@ -19,7 +19,7 @@ from tests.sides import (
     Decode,
     Desk,
     Prompt,
-    Rank,
+    RankSide,
     shard,
 )
 
@@ -87,9 +87,9 @@ def test_a_request_id_that_is_on_offer_is_refused_and_the_first_is_unharmed(keep
 
 @pytest.mark.parametrize("skew", [HOUR, -HOUR])
 def test_clocks_that_differ_by_an_hour_change_no_lease(keep, skew):
-    ahead = keep(Remote(Rank, shard(0, 2), clock_offset=skew))
+    ahead = keep(Remote(RankSide, shard(0, 2), clock_offset=skew))
     decode = keep(Remote(Decode, clock_offset=-skew))
-    desk = keep(Desk.over([ahead, keep(Rank(shard(1, 2)))], lease=1.5))
+    desk = keep(Desk.over([ahead, keep(RankSide(shard(1, 2)))], lease=1.5))
     decode.link([desk.address])
     ticket = desk.put()
     decode.hold(ticket)
@@ -126,7 +126,7 @@ def test_an_abort_does_not_free_blocks_under_a_running_copy(keep, path):
 
 @pytest.mark.parametrize("slow_status", [None, Status.TIMEOUT], ids=str)
 def test_a_pull_has_one_outcome_after_every_shard_has_stopped(keep, slow_status):
-    failing, slow = ranks = [keep(Rank(shard(rank, 2))) for rank in range(2)]
+    failing, slow = ranks = [keep(RankSide(shard(rank, 2))) for rank in range(2)]
     desk, decode, outcomes = keep(Desk.over(ranks)), keep(Decode(policy={"max_attempts": 1})), []
     fails = Fault("pull", Status.FAILED, peer=failing.cluster, skip=1, pause=True)
     lags = Fault("pull", slow_status, peer=slow.cluster, skip=1, landed=0.5, pause=True)

@@ -9,7 +9,7 @@ from pdkv import Status
 from pdkv.wire.messages import VERSION
 from tests.engines import eventually, holds
 from tests.relay import Relay
-from tests.sides import INTO, PATIENCE, TOKENS, Decode, Desk, Prompt, Rank, shard
+from tests.sides import INTO, PATIENCE, TOKENS, Decode, Desk, Prompt, RankSide, shard
 
 LAYERS = [f"layers.{number}" for number in range(61)]
 
@@ -17,7 +17,7 @@ LAYERS = [f"layers.{number}" for number in range(61)]
 def stages(keep, *layers):
     shards = [pdkv.Shard(rank=rank, world_size=len(layers)) for rank in range(len(layers))]
     shapes = [{"layers": held, "shard": place} for held, place in zip(layers, shards, strict=True)]
-    return keep(Desk.over([keep(Rank(shape)) for shape in shapes]))
+    return keep(Desk.over([keep(RankSide(shape)) for shape in shapes]))
 
 
 def assert_refused(decode, address, ticket, field):
@@ -31,7 +31,9 @@ def assert_refused(decode, address, ticket, field):
 
 @pytest.mark.parametrize(("kv_heads", "theirs", "ours"), [(2, 4, 1), (2, 1, 4), (8, 8, 16)])
 def test_each_rank_gets_its_own_heads_when_heads_are_replicated(keep, kv_heads, theirs, ours):
-    desk = keep(Desk.over([keep(Rank(shard(rank, theirs, kv_heads))) for rank in range(theirs)]))
+    desk = keep(
+        Desk.over([keep(RankSide(shard(rank, theirs, kv_heads))) for rank in range(theirs)])
+    )
     ticket = desk.put()
     for rank in range(ours):
         with Decode(shard(rank, ours, kv_heads)) as decode:

@@ -13,7 +13,7 @@ from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Inspect, Refusal
 from tests.engines import eventually
 from tests.remote import Remote
-from tests.sides import INTO, PATIENCE, Decode, Desk, Prompt, Rank, health, shard
+from tests.sides import INTO, PATIENCE, Decode, Desk, Prompt, RankSide, health, shard
 
 QUICK = {"heartbeat": 0.05}
 
@@ -44,8 +44,8 @@ def agent(request, keep):
     make = {
         "prompt": Prompt,
         "decode": Decode,
-        "rank": Rank,
-        "desk": lambda: Desk.over([keep(Rank())]),
+        "rank": RankSide,
+        "desk": lambda: Desk.over([keep(RankSide())]),
         "holder": lambda: pdkv.TicketHolder.for_ranks([keep(Decode()).address]),
     }
     return keep(make[request.param]())
@@ -89,7 +89,7 @@ def test_a_call_that_overruns_is_a_stuck_worker_until_it_returns(keep, prompt):
 
 @pytest.mark.parametrize("role", ["prompt", "decode"])
 def test_a_killed_rank_is_missing_until_it_is_back(keep, role):
-    make, watch = (Rank, Desk.over) if role == "prompt" else (Decode, holder_over)
+    make, watch = (RankSide, Desk.over) if role == "prompt" else (Decode, holder_over)
     ranks = [keep(make(shard(0, 2))), keep(Remote(make, shard(1, 2)))]
     engine = keep(watch(ranks, policy=QUICK))
     recovers(engine)
@@ -104,7 +104,7 @@ def holder_over(ranks, **settings):
 
 
 def test_a_frozen_rank_is_missing_until_it_thaws(keep):
-    rank = keep(Remote(Rank))
+    rank = keep(Remote(RankSide))
     desk = keep(Desk.over([rank], policy=QUICK | {"call_timeout": 0.7}))
     rank.freeze()
     assert "no answer" in ails(desk, "rank_missing").details["ranks"][rank.address]

@@ -22,7 +22,7 @@ from pdkv.sim import Fault, inject, instances
 from tests import ROOT
 from tests.engines import eventually, make_cache
 from tests.remote import Remote
-from tests.sides import ELSEWHERE, INTO, PATIENCE, TOKENS, WAVE, Decode, Prompt, Rank, health
+from tests.sides import ELSEWHERE, INTO, PATIENCE, TOKENS, WAVE, Decode, Prompt, RankSide, health
 
 
 def footprint():
@@ -357,6 +357,6 @@ def test_every_listener_stays_inside_the_port_range(keep, prompt):
         return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
 
     before, ports = listening(), range(26200, 26264)
-    for kind in Prompt, Decode, Rank:
+    for kind in Prompt, Decode, RankSide:
         keep(kind(ports=ports))
     assert len(listening() - before) == 5 and listening() - before <= set(ports)

@@ -16,7 +16,7 @@ from tests.sides import (
     Decode,
     Desk,
     Prompt,
-    Rank,
+    RankSide,
     health,
     shard,
 )
@@ -27,7 +27,7 @@ UNAWARE = {"heartbeat": 1000}
 
 @pytest.fixture
 def ranks(keep):
-    return [keep(Rank(shard(rank, 2))) for rank in range(2)]
+    return [keep(RankSide(shard(rank, 2))) for rank in range(2)]
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_an_offer_is_released_when_every_rank_has_reported(desk, ranks, engine):
 
 def test_an_offer_is_not_released_while_a_rank_has_yet_to_confirm(keep):
     """Or an engine that has drained could close its ranks, and cost a reader its last wave."""
-    rank = keep(Remote(Rank))
+    rank = keep(Remote(RankSide))
     desk, decode = keep(Desk.over([rank])), keep(Decode(policy={"wave_blocks": 8}))
     decode.link([desk.address])
     with inject(Fault("pull", landed=1.0, pause=True)) as faults:
@@ -120,7 +120,7 @@ def test_a_failed_link_to_one_rank_undoes_the_link_to_the_other(desk, ranks, dec
 )
 def test_ranks_that_do_not_make_one_engine_are_refused(keep, shapes, status, words):
     with pytest.raises(pdkv.InvalidArgumentError, match=words) as caught:
-        Desk.over([keep(Rank(shape)) for shape in shapes])
+        Desk.over([keep(RankSide(shape)) for shape in shapes])
     assert caught.value.status is status
 
 
@@ -144,14 +144,14 @@ def test_a_shard_needs_the_calls_that_are_meant_for_it(desk, ranks, engine, deco
 
 
 def test_an_offer_must_fit_the_smallest_rank(keep):
-    desk = keep(Desk.over([keep(Rank(shard(0, 2))), keep(Rank(shard(1, 2, num_blocks=8)))]))
+    desk = keep(Desk.over([keep(RankSide(shard(0, 2))), keep(RankSide(shard(1, 2, num_blocks=8)))]))
     with pytest.raises(pdkv.InvalidArgumentError, match="block 8"):
         desk.offer("req", [8], 4)
 
 
 @pytest.mark.parametrize("fate", ["kill", "freeze"])
 def test_a_lost_rank_revokes_every_offer_until_one_takes_its_place(keep, ranks, decode, fate):
-    doomed = keep(Remote(Rank, shard(1, 2)))
+    doomed = keep(Remote(RankSide, shard(1, 2)))
     desk = keep(Desk.over([ranks[0], doomed], policy=WATCHFUL | {"call_timeout": 0.5}))
     assert decode.load(desk.put("first"), "first").ok and desk.ends()
     old = desk.put()
@@ -163,7 +163,7 @@ def test_a_lost_rank_revokes_every_offer_until_one_takes_its_place(keep, ranks, 
     assert decode.load(old).recompute == range(TOKENS)
 
     if fate == "kill":
-        desk.devices[1] = keep(Rank(shard(1, 2), listen=doomed.address))
+        desk.devices[1] = keep(RankSide(shard(1, 2), listen=doomed.address))
     else:
         doomed.thaw()
     eventually(lambda: not health(desk))
@@ -173,12 +173,12 @@ def test_a_lost_rank_revokes_every_offer_until_one_takes_its_place(keep, ranks, 
 
 @pytest.mark.parametrize("path", ["direct", "staged"])
 def test_the_desk_s_word_is_not_enough_once_a_rank_has_died(keep, ranks, path):
-    doomed = keep(Remote(Rank, shard(1, 2)))
+    doomed = keep(Remote(RankSide, shard(1, 2)))
     desk = keep(Desk.over([ranks[0], doomed], policy=UNAWARE))
     decode = keep(Decode(shard(1, 2), path=path))
     decode.stall(desk.put(), reused=True, request_id="reader")
     doomed.kill()
-    keep(Rank(shard(1, 2), listen=doomed.address))
+    keep(RankSide(shard(1, 2), listen=doomed.address))
     assert WAVE <= decode.resume().loaded_tokens <= 2 * WAVE
 
 

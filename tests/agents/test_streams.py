@@ -10,7 +10,7 @@ import pdkv
 from tests.engines import UNTOUCHED, Event, eventually, filled_with, holds
 from tests.pump import stand_in_npu
 from tests.pump.stand_in_npu import DEVICE, EngineStream
-from tests.sides import BLOCKS, INTO, TOKENS, Decode, Desk, Prompt, Rank
+from tests.sides import BLOCKS, INTO, TOKENS, Decode, Desk, Prompt, RankSide
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not aligned to 2 MiB")
 SETTINGS = {"backend": "ascend", "staging_bytes": "1MiB"}
@@ -60,7 +60,7 @@ def test_nobody_reads_blocks_that_the_prefill_is_still_writing(npu, prompt, deco
 
 
 def test_nor_over_ranks_if_the_caller_is_one_of_them(keep, npu, decode):
-    rank = keep(Rank(**SETTINGS))
+    rank = keep(RankSide(**SETTINGS))
     desk = keep(Desk.over([rank]))
     prefill = queue(npu, lambda: rank.prefill("req", BLOCKS, TOKENS))
     ticket = desk.offer("req", BLOCKS, TOKENS)

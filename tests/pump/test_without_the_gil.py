@@ -21,7 +21,7 @@ from tests import ROOT
 from tests.cache.forms import make
 from tests.engines import eventually
 from tests.pump.copiers import OnDevice, OnHost, whole_blocks
-from tests.sides import BLOCKS, PATIENCE, TOKENS, Rank
+from tests.sides import BLOCKS, PATIENCE, TOKENS, RankSide
 
 libc = ctypes.PyDLL(None)
 
@@ -133,7 +133,7 @@ def test_a_rank_serves_a_whole_staged_pull_while_its_engine_holds_the_gil(
 ):
     with monkeypatch.context() as patch:
         patch.setenv("PDKV_SIM_COPIER", copier)
-        rank = keep(Rank(staging_bytes=2048, switch_interval=0, policy=QUIET))
+        rank = keep(RankSide(staging_bytes=2048, switch_interval=0, policy=QUIET))
     rank.prefill("req", BLOCKS, TOKENS)
     command = [sys.executable, "-c", READER, rank.address]
     with subprocess.Popen(

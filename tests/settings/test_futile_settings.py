@@ -10,7 +10,7 @@ from pdkv import Settings
 from pdkv.settings import futile
 from pdkv.wire.ports import free_ports, in_order
 from tests.engines import make_cache
-from tests.sides import Decode, Desk, Rank
+from tests.sides import Decode, Desk, RankSide
 
 
 def warned(start=Settings.load, **settings):
@@ -95,7 +95,7 @@ def test_agents_that_start_at_once_never_choose_the_same_port():
 def test_a_pool_fits_a_range_with_no_port_to_spare_when_its_engines_start_last(keep):
     settings = Settings.load(listen="127.0.0.1:26310", ports="26310-26321", staging_bytes=0)
     with ThreadPoolExecutor(4) as threads:
-        ranks = list(map(keep, threads.map(lambda _: Rank(**settings.for_rank()), range(4))))
+        ranks = list(map(keep, threads.map(lambda _: RankSide(**settings.for_rank()), range(4))))
     engines = [keep(Desk.over([ranks[i]], **settings.for_engine(i))) for i in (3, 1, 2, 0)]
     assert sorted(each.address[-2:] for each in engines) == ["10", "11", "12", "13"]
     assert keep(Decode()).load(engines[0].put()).ok

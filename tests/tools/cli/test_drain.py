@@ -5,7 +5,7 @@ import pytest
 import pdkv
 from tests.engines import eventually
 from tests.remote import Remote
-from tests.sides import ELSEWHERE, Decode, Desk, Prompt, Rank, health, shard
+from tests.sides import ELSEWHERE, Decode, Desk, Prompt, RankSide, health, shard
 from tests.tools.cli import commands
 from tests.tools.monitor.tools import run
 
@@ -65,7 +65,7 @@ def test_a_shared_prefix_stays_on_offer_and_is_not_waited_for(keep):
 
 
 def test_a_drain_outlasts_the_engine_s_own_sleep(keep):
-    desk = keep(Desk.over([keep(Rank(shard(n, 2))) for n in range(2)]))
+    desk = keep(Desk.over([keep(RankSide(shard(n, 2))) for n in range(2)]))
     assert run("drain", *AT_ONCE, desk.address)[0] == 0
     desk.sleep()
     desk.wake()

@@ -13,7 +13,7 @@ from pdkv.tools.doctor.peer import check_peer
 from pdkv.wire.messages import Health, Hello, RankInfo, Welcome
 from tests.engines import make_cache
 from tests.remote import Remote
-from tests.sides import PATIENCE, Decode, Desk, Prompt, Rank, shard
+from tests.sides import PATIENCE, Decode, Desk, Prompt, RankSide, shard
 from tests.tools.monitor.tools import NASTY, TAMED, Impostor, run
 
 CONTROL = ["control port", "secret", "version", "health"]
@@ -54,7 +54,7 @@ def claiming(keep, data_address):
 
 def test_the_command_checks_the_host_and_every_rank_and_leaves_no_link(keep):
     secret = {"secret": "a secret that is long enough"}
-    ranks = [keep(Rank(shard(rank, 2, layout="packed"), **secret)) for rank in range(2)]
+    ranks = [keep(RankSide(shard(rank, 2, layout="packed"), **secret)) for rank in range(2)]
     desk = keep(Desk.over(ranks, **secret))
     env = {"PDKV_SECRET": secret["secret"], "PDKV_LEESE": "1"}
     code, output = run("doctor", desk.address, "--devices", "cpu", env=env)

@@ -12,7 +12,7 @@ import pdkv
 from pdkv.sim import Fault, inject
 from tests.engines import eventually
 from tests.remote import Remote
-from tests.sides import INTO, Decode, Prompt, Rank, shard
+from tests.sides import INTO, Decode, Prompt, RankSide, shard
 from tests.tools.monitor.prometheus import again_and_again, alerts, scrape
 from tests.tools.monitor.tools import Monitor, run
 
@@ -89,7 +89,7 @@ def test_other_weights(keep):
 
 
 def test_a_frozen_rank(keep):
-    ranks = [keep(Remote(Rank, shard(rank, 2))) for rank in range(2)]
+    ranks = [keep(Remote(RankSide, shard(rank, 2))) for rank in range(2)]
     addresses, quick = [rank.address for rank in ranks], {"heartbeat": 0.05, "call_timeout": 1}
     engine = keep(Remote(pdkv.PromptAgent.for_ranks, addresses, policy=quick))
     monitor = keep(Monitor(engine))

@@ -7,7 +7,7 @@ from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Health
 from pdkv.wire.stats import PHASES
 from tests import ROOT
-from tests.sides import ELSEWHERE, INTO, TOKENS, Decode, Desk, Prompt, Rank, shard
+from tests.sides import ELSEWHERE, INTO, TOKENS, Decode, Desk, Prompt, RankSide, shard
 from tests.tools.monitor.prometheus import RULES, promtool
 from tests.tools.monitor.tools import NASTY, TAMED, Impostor, Monitor
 
@@ -70,7 +70,7 @@ def test_each_phase_is_a_histogram_of_the_pulls_that_went_through_it(busy):
 
 
 def test_an_engine_of_several_ranks_counts_tokens_once_and_bytes_for_each(keep):
-    desk = keep(Desk.over([keep(Rank(shard(rank, 2))) for rank in range(2)]))
+    desk = keep(Desk.over([keep(RankSide(shard(rank, 2))) for rank in range(2)]))
     ranks = [keep(Decode(shard(rank, 2))) for rank in range(2)]
     ticket = desk.put()
     results = [rank.load(ticket, request_id="req") for rank in ranks]
