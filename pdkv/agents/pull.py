@@ -1,13 +1,27 @@
-"""The caller's handle on a running pull."""
+"""The caller's handle on a running pull, for threads and for asyncio.
+
+A pull may write to its blocks until it has ended, so nothing here stops waiting before that. For
+a thread this is easy. asyncio, however, expects whatever it cancels to stop at once. So an `await`
+that is cancelled asks the pull to stop, goes on waiting, and raises only when the pull has ended.
+
+A `Pull` is a plain awaitable, since neither of asyncio's other kinds would do. If it were a future,
+`wait_for` would learn of a timeout only from `result()` raising CancelledError, but `result()` must
+give what was kept. If it were a coroutine, `asyncio.wait` would refuse it. A plain awaitable leaves
+three gaps, and each is closed where it arises:
+
+- A task that is cancelled before its first step never awaits the pull: `_start_wrapper_early`.
+- A cancelled `gather` raises as soon as its first child does: `_wait_for_all_cancelled_now`.
+- `asyncio.wait` adds a callback that is not thread-safe: `Pull.add_done_callback`.
+"""
 
 import asyncio
 import contextlib
 import inspect
 import sys
 import threading
-import types
 from collections.abc import Callable, Generator
 from functools import partial
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,9 +36,9 @@ _Callback = Callable[["Pull"], object]
 
 
 class Pull:
-    """Its blocks are pdkv's until it is done, so nothing here gives up waiting before that."""
+    """A pull that has been started. Its blocks belong to pdkv until it is done."""
 
-    __slots__ = ("_added", "_callbacks", "_cancel", "_early", "_forks", "_promise")
+    __slots__ = ("_added", "_callbacks", "_cancel", "_forks", "_promise")
 
     def __init__(
         self, promise: Promise[PullResult], cancel: Callable[[], object], callbacks: Worker
@@ -32,12 +46,12 @@ class Pull:
         self._promise = promise
         self._cancel = cancel
         self._callbacks = callbacks
+        # Each of the caller's callbacks, with the function that the promise calls to schedule it.
         self._added: list[tuple[_Callback, Callable[[], object]]] = []
         self._forks = threads.forks
-        self._early = False
 
     def result(self) -> PullResult:
-        """Wait for the end.
+        """Wait for the end, and say what was loaded.
 
         AgentDeadError means that a write could not be stopped: never reuse those blocks.
         """
@@ -58,139 +72,134 @@ class Pull:
         return self._promise.done
 
     def cancel(self) -> None:
-        """Ask it to stop after the wave in flight. What is confirmed by then is kept."""
+        """Ask the pull to stop after the wave in flight. What is confirmed by then is kept."""
         threads.check_not_forked(self._forks)
         self._cancel()
 
     def cancelled(self) -> bool:
-        """Always False, since a cancelled pull has a result too. `asyncio.wait` asks."""
+        """Always False, since a cancelled pull has a result too. `asyncio.wait` calls this."""
         threads.check_not_forked(self._forks)
         return False
 
     def add_done_callback(self, callback: _Callback) -> None:
-        """Call `callback(pull)` at the end, on a thread that callbacks share; or now, if done."""
+        """Call `callback(pull)` at the end, on the agent's thread for callbacks; now, if done."""
         if not callable(callback):
             raise invalid("callback", callback, "callable")
-        done = self.done()
-        # `asyncio.wait` takes a pull for a future, and its callback is not thread-safe.
+        threads.check_not_forked(self._forks)
+        # `asyncio.wait` treats whatever it is given as a future of its own loop, so its callback
+        # must run there. The caller's callbacks may block or outlive that loop, so they must not.
         if getattr(callback, "__module__", None) == "asyncio.tasks":
-            start = partial(call_on, asyncio.get_running_loop(), callback, self)
-        elif done:
-            return self._call(callback)
+            schedule = partial(_call_on_loop, asyncio.get_running_loop(), callback, self)
+        elif self._promise.done:
+            self._run_callback(callback)
+            return
         else:
-            start = partial(self._callbacks.submit, partial(self._call, callback))
-        self._added.append((callback, start))
-        return self._promise.then(start)
+            schedule = partial(self._callbacks.submit, partial(self._run_callback, callback))
+        self._added.append((callback, schedule))
+        self._promise.then(schedule)
 
     def remove_done_callback(self, callback: _Callback) -> int:
         """Take back a callback that is not yet due, and say how many times it had been added."""
         threads.check_not_forked(self._forks)
         found = [entry for entry in self._added if entry[0] == callback]
         self._added = [entry for entry in self._added if entry not in found]
-        return sum(self._promise.forget(start) for _, start in found)
+        return sum(self._promise.forget(schedule) for _, schedule in found)
 
-    def _call(self, callback: _Callback) -> None:
+    def _run_callback(self, callback: _Callback) -> None:
         try:
             callback(self)
         except BaseException as error:
-            if not isinstance(error, Exception) and _on_main_thread():
-                raise  # it is a signal's, and the program must see it
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if on_main_thread and not isinstance(error, Exception):
+                raise  # such as KeyboardInterrupt from a signal, which the program must see
             log.exception("a pull's callback has failed")
 
     def __await__(self) -> Generator[Any, None, PullResult]:
-        threads.check_not_forked(self._forks)
         try:
-            yield from until_ended(self._promise, self._cancel, self._early)
+            if asyncio.current_task() is None:
+                yield  # `_start_wrapper_early` has brought us here, and the task does the rest
+            if not self.done():
+                yield from _wait_for(self._promise).__await__()
         except asyncio.CancelledError:
-            self.result()  # that the blocks are lost matters more
+            self.cancel()
+            yield from _wait_for_all_cancelled_now(self._promise).__await__()
+            self.result()  # an error of the pull's own matters more than the cancellation
             raise
         return self.result()
 
     @property
     def _asyncio_future_blocking(self) -> None:
-        """`asyncio.isfuture` reads this, and None means no. It is all that we see of a new task."""
-        start_early(sys._getframe(1).f_back, self._start)
+        """None tells `asyncio.isfuture` that a pull is not a future.
 
-    def _start(self, coroutine: Generator[Any, None, Any]) -> None:
-        if self._forks == threads.forks:
-            self._early = True
-            try:
-                coroutine.send(None)
-            finally:
-                self._early = False
+        `ensure_future` asks that just before it wraps a pull in a task, and tells us nothing else.
+        """
+        caller_of_isfuture = sys._getframe(1).f_back
+        if caller_of_isfuture and caller_of_isfuture.f_code.co_name.endswith("ensure_future"):
+            _start_wrapper_early(caller_of_isfuture)
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def _start_wrapper_early(ensure_future: FrameType) -> None:
+    """Make sure that the task which `ensure_future` is about to create reaches `Pull.__await__`.
+
+    The task runs a coroutine of asyncio's own that wraps the pull. If it is cancelled before its
+    first step, as in `wait_for(pull, 0)`, it ends at once, while the pull knows nothing and goes on
+    writing. So we take the wrapper's first step ourselves, from a callback that the loop runs
+    ahead of the task. asyncio has no hook for this, so we find the wrapper in the frame's locals.
+    """
+
+    def take_first_step() -> None:
+        for value in list(ensure_future.f_locals.values()):
+            if _is_unstarted(value):
+                value.send(None)
+
+    with contextlib.suppress(RuntimeError):  # there is no event loop, as `ensure_future` will say
+        loop = ensure_future.f_locals.get("loop") or asyncio.get_event_loop()
+        loop.call_soon(take_first_step)
 
 
-# For each event loop, the pulls whose awaits are being cancelled at this moment.
-_cancelled: WeakKeyDictionary[asyncio.AbstractEventLoop, list[Promise[Any]]] = WeakKeyDictionary()
+def _is_unstarted(value: object) -> bool:
+    if inspect.isgenerator(value):  # asyncio's wrapper is a generator before Python 3.12
+        return inspect.getgeneratorstate(value) == inspect.GEN_CREATED
+    return inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == inspect.CORO_CREATED
 
 
-def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+async def _wait_for(promise: Promise[PullResult]) -> None:
+    ended = asyncio.Event()
+    promise.then(partial(_call_on_loop, asyncio.get_running_loop(), ended.set))
+    await ended.wait()
+
+
+def _call_on_loop(
+    loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any
+) -> None:
     with contextlib.suppress(RuntimeError):  # the event loop has closed
         loop.call_soon_threadsafe(callback, *args)
 
 
-def until_ended(
-    promise: Promise[Any], cancel: Callable[[], object], early: bool
-) -> Generator[Any, None, None]:
-    """Cancelling this cancels the pull, and is passed on once that has ended.
+# For each event loop, the pulls whose awaits have been cancelled in its last two rounds.
+_open_batches: WeakKeyDictionary[asyncio.AbstractEventLoop, list[Promise[PullResult]]]
+_open_batches = WeakKeyDictionary()
 
-    It is `early` when `start_early` takes the first step, and not a task.
+
+async def _wait_for_all_cancelled_now(promise: Promise[PullResult]) -> None:
+    """Wait until this pull has ended, and so has every other that was cancelled along with it.
+
+    Otherwise a cancelled `gather` would raise when its quickest pull ends. A pull cannot see its
+    siblings, but they all hear of the cancellation within two rounds of the loop, so those rounds
+    make a batch. Further cancellations are ignored meanwhile.
     """
-    try:
-        if early:
-            yield
-        yield from _wait(promise).__await__()
-    except asyncio.CancelledError:
-        cancel()
-        yield from _outlast(promise).__await__()
-        raise
-
-
-async def _wait(promise: Promise[Any]) -> None:
-    if not promise.done:
-        ended = asyncio.Event()
-        promise.then(partial(call_on, asyncio.get_running_loop(), ended.set))
-        await ended.wait()
-
-
-async def _outlast(promise: Promise[Any]) -> None:
-    """Pulls that are cancelled together end together: `gather` raises when its first child does."""
     loop = asyncio.get_running_loop()
-    if loop not in _cancelled:
-        # Tasks that were cancelled with this one hear of it within a round or two.
-        loop.call_soon(loop.call_soon, _cancelled.pop, loop)
-    together = _cancelled.setdefault(loop, [])
-    together.append(promise)
-    while _cancelled.get(loop) is together:
+    if loop not in _open_batches:
+        _open_batches[loop] = []
+        loop.call_soon(loop.call_soon, _open_batches.pop, loop)
+    batch = _open_batches[loop]
+    batch.append(promise)
+    while _open_batches.get(loop) is batch:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.sleep(0)
-    while together:
-        with contextlib.suppress(asyncio.CancelledError):
-            last = together[-1]
-            await _wait(last)
-            if together and together[-1] is last:
-                together.pop()
-
-
-def start_early(frame: types.FrameType | None, start: Callable[[Any], object]) -> None:
-    """If `frame` is `ensure_future`, give `start` the coroutine that it is about to make a task of.
-
-    A task that is cancelled before its first step ends at once, and never tells what it was to
-    await; `wait_for(pull, 0)` does just that. asyncio has no hook for it, so we take that step.
-    """
-    if not (frame and frame.f_code.co_name.endswith("ensure_future")):
-        return
-
-    def before_the_task() -> None:
-        for value in list(frame.f_locals.values()):
-            if inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == "CORO_CREATED":
-                start(value)
-            if inspect.isgenerator(value) and inspect.getgeneratorstate(value) == "GEN_CREATED":
-                start(value)  # before Python 3.12
-
-    with contextlib.suppress(RuntimeError):  # no event loop, as ensure_future will say itself
-        (frame.f_locals.get("loop") or asyncio.get_event_loop()).call_soon(before_the_task)
+    while batch:
+        if batch[-1].done:
+            batch.pop()
+        else:
+            with contextlib.suppress(asyncio.CancelledError):
+                await _wait_for(batch[-1])

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import pdkv
+from pdkv.driver.threads import Promise
 from tests.engines import eventually
 from tests.sides import ELSEWHERE, PATIENCE, WAVE
 
@@ -170,3 +171,21 @@ def test_the_pull_s_own_cancel_gives_a_result_and_callbacks_keep_their_thread(pu
 
     assert asyncio.run(main()).status is pdkv.Status.REQUEST_ALREADY_COMPLETED
     assert len(threads) == 1 and threads != [threading.get_ident()] and not pull.cancelled()
+
+
+@pytest.mark.parametrize("kind", [pdkv.AgentDeadError, pdkv.InvalidArgumentError])
+@pytest.mark.parametrize("steps", [None, 0, 2])
+def test_the_pull_s_own_error_is_passed_on_even_by_a_cancelled_await(kind, steps):
+    promise, error = Promise(), kind("it failed")
+    pull = pdkv.Pull(promise, cancel=lambda: promise.set(error), callbacks=None)
+
+    async def main():
+        if steps is None:
+            asyncio.get_running_loop().call_soon(pull.cancel)
+            await pull
+        else:
+            await cancelled(pull, steps)
+
+    with pytest.raises(kind) as raised:
+        asyncio.run(main())
+    assert raised.value is error and pull.exception() is error
