@@ -1,4 +1,8 @@
-"""The exceptions. A caller's mistake raises; what a peer or a ticket does is a PullResult."""
+"""The exceptions.
+
+A caller's own mistake raises. A pull that fails because of its peer or its ticket does not: its
+PullResult says what went wrong.
+"""
 
 import importlib
 from collections.abc import Mapping
@@ -20,7 +24,7 @@ class PdkvError(Exception):
 
 
 class InvalidArgumentError(PdkvError, ValueError):
-    """A bad call or configuration. Nothing was changed."""
+    """A bad argument or setting. Nothing was changed."""
 
     status = Status.PARAM_INVALID
 

@@ -45,6 +45,7 @@ class Status(IntEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Status | None":
+        """Any integer is a Status, since a newer library may return codes that are not listed."""
         return cls.UNKNOWN_ERROR if isinstance(value, int) else None
 
     def __str__(self) -> str:
@@ -62,7 +63,7 @@ class Outcome(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return self.status == 0  # SUCCESS, which is slow to look up by name
+        return self.status == 0  # Status.SUCCESS, but quicker than looking that name up
 
 
 OK = Outcome(Status.SUCCESS)

@@ -14,7 +14,9 @@ _ALL_PORTS = range(1, MAX_PORT + 1)
 
 
 class Allowed(NamedTuple):
-    hosts: IPv4Network | str  # or a pattern for names
+    """One entry of `allow_dial`."""
+
+    hosts: IPv4Network | str  # a network, or a pattern for host names
     ports: range = _ALL_PORTS
 
 
@@ -22,7 +24,7 @@ LOOPBACK = (Allowed(IPv4Network("127.0.0.0/8")), Allowed("localhost"))
 
 
 def parse_allowed(name: str, value: object) -> tuple[Allowed, ...]:
-    """A list, or text with commas or spaces between the entries."""
+    """Read a list of entries, or text with commas or spaces between them."""
     entries = re.findall(r"[^\s,\[\]\"']+", value) if isinstance(value, str) else value
     if not isinstance(entries, list | tuple):
         raise invalid(name, value, "a list of networks or host names")
@@ -41,10 +43,16 @@ def _entry(name: str, entry: object) -> Allowed:
 
 
 def allows(rules: Sequence[Allowed], host: str, port: int) -> bool:
-    """A name is never looked up for this, since whoever owns it chooses the answer."""
+    """Whether any rule allows an address.
+
+    A host name is matched only against patterns. It is never resolved to see whether it is in an
+    allowed network, since whoever owns the name chooses what it resolves to.
+    """
     hosts = [rule.hosts for rule in rules if port in rule.ports]
-    with contextlib.suppress(ValueError):
+    try:
         address = IPv4Address(host)
-        return any(address in each for each in hosts if not isinstance(each, str))
-    names = [each for each in hosts if isinstance(each, str)]
-    return bool(_NAME.fullmatch(host)) and any(fnmatch.fnmatch(host.lower(), x) for x in names)
+    except ValueError:
+        if not _NAME.fullmatch(host):
+            return False
+        return any(fnmatch.fnmatch(host.lower(), each) for each in hosts if isinstance(each, str))
+    return any(address in each for each in hosts if isinstance(each, IPv4Network))

@@ -1,7 +1,7 @@
 """Parsers for values as people type them, shared by arguments, variables and the command line.
 
-Each takes the name to blame and the value, accepts its own output, and raises
-InvalidArgumentError for anything that it cannot read.
+Each parser takes the name that an error should show, and the value. It accepts its own output too,
+and raises InvalidArgumentError for anything that it cannot read.
 """
 
 import difflib
@@ -29,16 +29,26 @@ _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # An address in a ticket or a message: dialling it never needs a name server.
 WireAddress = Annotated[str, Meta(pattern=rf"\A(?:{_OCTET}\.){{3}}{_OCTET}:[1-9][0-9]{{0,4}}\Z")]
 
-_LONGEST = 366 * 86400  # as good as for ever, and no timer overflows on it
+_LONGEST = 366 * 86400  # seconds; a longer duration is cut to this, so that no timer overflows
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ]*)")
-_SECONDS = {"": 1, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1}
-_SECONDS |= {"m": 60, "min": 60, "h": 3600}
-_BYTES: dict[str, float] = {"": 1, "b": 1}
-for _power, _prefix in enumerate("kmgt", start=1):
-    _BYTES |= dict.fromkeys((_prefix, _prefix + "b"), 1000**_power)
-    _BYTES |= dict.fromkeys((_prefix + "i", _prefix + "ib"), 1024**_power)
-_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True)
-_FLAGS |= dict.fromkeys(("0", "false", "no", "off"), False)
+# fmt: off
+_SECONDS = {
+    "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3,
+    "": 1, "s": 1, "sec": 1,
+    "m": 60, "min": 60, "h": 3600,
+}
+_BYTES = {
+    "": 1, "b": 1,
+    "k": 10**3, "kb": 10**3, "ki": 2**10, "kib": 2**10,
+    "m": 10**6, "mb": 10**6, "mi": 2**20, "mib": 2**20,
+    "g": 10**9, "gb": 10**9, "gi": 2**30, "gib": 2**30,
+    "t": 10**12, "tb": 10**12, "ti": 2**40, "tib": 2**40,
+}
+_FLAGS = {
+    "1": True, "true": True, "yes": True, "on": True,
+    "0": False, "false": False, "no": False, "off": False,
+}
+# fmt: on
 _HOST_NAME = re.compile(r"(?![\d.]+$)[\w.-]+", re.ASCII)
 
 _short = reprlib.Repr()
@@ -54,7 +64,7 @@ def quoted(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """Someone else's words, unable to start a new line in a log or to steer a terminal."""
+    """Escape someone else's text, so that it cannot start a line in a log or steer a terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -85,7 +95,8 @@ def parse_int(name: str, value: Any, least: int = 0) -> int:
 
 def parse_count(name: str, value: Any, least: int = 1) -> int:
     """A number that peers are told, and so must fit in a message."""
-    if (number := parse_int(name, value, least)) > MAX_COUNT:
+    number = parse_int(name, value, least)
+    if number > MAX_COUNT:
         raise invalid(name, value, f"a whole number, at most {MAX_COUNT}")
     return number
 
@@ -104,6 +115,7 @@ def parse_ints(name: str, values: Any) -> "array[int]":
 
 
 def _quantity(value: object, units: Mapping[str, float]) -> float | None:
+    """A number times its unit, or None if `value` is no such thing."""
     match = _QUANTITY.fullmatch(str(value).strip().lower())
     if not match or match[2] not in units:
         return None
@@ -113,7 +125,7 @@ def _quantity(value: object, units: Mapping[str, float]) -> float | None:
 
 def parse_seconds(name: str, value: object, *, zero: bool = False) -> float:
     seconds = _quantity(value, _SECONDS)
-    if seconds is None or not (seconds or zero):
+    if seconds is None or (seconds == 0 and not zero):
         bound = "" if zero else " above zero"
         raise invalid(name, value, f"a duration{bound}, such as 2.5, '30s' or '500ms'")
     return min(seconds, _LONGEST)
@@ -176,12 +188,14 @@ class Address(NamedTuple):
     def for_engine(self, index: int) -> "Address":
         """Where engine `index` of a pool listens: `index` ports up, unless any port will do."""
         index = parse_int("the engine index", index)
-        if self.port and self.port + index > MAX_PORT:
+        if not self.port:
+            return self
+        if self.port + index > MAX_PORT:
             raise InvalidArgumentError(
                 f"engine {index} would listen on port {self.port} + {index} = "
                 f"{self.port + index}, past {MAX_PORT}; lower the base port"
             )
-        return Address(self.host, self.port and self.port + index)
+        return Address(self.host, self.port + index)
 
 
 def parse_address(name: str, value: object, *, any_port: bool = False) -> Address:
@@ -195,7 +209,7 @@ def parse_address(name: str, value: object, *, any_port: bool = False) -> Addres
 
 
 def parse_ports(name: str, value: object) -> range:
-    """`first-last`, both included; or a range."""
+    """Text such as `26000-26099`, with both ends included, or a Python range."""
     ports = value if isinstance(value, range) else None
     if match := re.fullmatch(r"(\d{1,5})(?:\s*[-:]\s*(\d{1,5}))?", str(value).strip()):
         ports = range(int(match[1]), int(match[2] or match[1]) + 1)

@@ -1,4 +1,11 @@
-"""The one table from return code to action, and the deadlines that go with it."""
+"""What pdkv does about each return code, and the deadlines that go with it.
+
+A link, an unlink or a pull can fail with any of CANN's codes, whether the library returns it or
+pdkv detects the condition itself. So that no caller has to handle codes one by one, two tables
+decide everything. `TABLE` gives each code an `Action`, and `EFFECTS` says what each action
+involves: whether to try again, to drop the link, or to halve the wave. The core reads those, and a
+user changes a row of `TABLE` through `Policy.actions`. docs/return-codes.md is generated from both.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -37,10 +44,12 @@ class Action(Enum):
 
 
 class Effect(NamedTuple):
-    text: str
-    again: bool = False
-    drops_link: bool = False
-    halves: bool = False
+    """What an action involves."""
+
+    text: str  # for the manual
+    again: bool = False  # the work is tried again
+    drops_link: bool = False  # the link is torn down first
+    halves: bool = False  # the next wave is half as large
 
 
 EFFECTS: Mapping[Action, Effect] = {
@@ -99,18 +108,21 @@ EFFECTS: Mapping[Action, Effect] = {
     ),
 }
 
-# These are acted on even when the work that met them had already been stopped.
+# These actions are taken even if the work that failed had already been told to stop.
 GRAVE = (Action.QUARANTINE, Action.DEAD)
 
 
 class Row(NamedTuple):
+    """One return code's action, and the manual's words about the code."""
+
     action: Action
     meaning: str
     detected: str = ""  # when pdkv raises the code itself
-    at_one_block: Action = Action.RETRY
+    at_one_block: Action = Action.RETRY  # replaces INCREMENTAL when the wave cannot be halved
 
 
-_S, _A = Status, Action
+_S = Status
+_A = Action
 # fmt: off
 TABLE: Mapping[Status, Row] = {
     _S.SUCCESS: Row(_A.PROCEED, "No error"),
@@ -171,7 +183,7 @@ TABLE: Mapping[Status, Row] = {
 
 _LINK_CALLS = 5  # call timeouts in the default link timeout
 
-# After these, reads may still be on the wire. Their link is torn down whatever the policy says.
+# After these codes, reads may still be on the wire, so the link is torn down whatever the action.
 UNSETTLED = frozenset(
     {_S.TIMEOUT, _S.FAILED, _S.UNKNOWN_ERROR, _S.SUSPECT_REMOTE_ERROR, _S.DEVICE_MEM_ERROR}
 )
@@ -209,6 +221,7 @@ class Policy:
             object.__setattr__(self, field.name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the fields as a plain mapping, since a MappingProxyType cannot be pickled."""
         return parse_policy, ("policy", vars(self) | {"actions": dict(self.actions)})
 
     @property
@@ -240,6 +253,7 @@ def parse_policy(name: str, value: object) -> Policy:
         raise invalid(name, value, "a pdkv.Policy, or its fields as a mapping or JSON")
     given = parse_mapping(name, value)
     known = [field.name for field in dataclasses.fields(Policy)]
-    for key in given.keys() - known:
-        raise unknown_name("policy field", key, known)
+    for key in given:
+        if key not in known:
+            raise unknown_name("policy field", key, known)
     return Policy(**given)

@@ -8,13 +8,15 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from pdkv.errors import InvalidArgumentError
 from pdkv.settings import futile, parse
 from pdkv.settings.allow_dial import LOOPBACK, Allowed, allows, parse_allowed
 from pdkv.settings.parse import WILDCARD, Address, invalid, is_loopback, parse_choice, unknown_name
 from pdkv.settings.policy import Policy, parse_policy
+
+T = TypeVar("T")
 
 _SIMULATOR_VARIABLES = (
     "PDKV_SIM_COPIER",
@@ -26,7 +28,7 @@ _SIMULATOR_VARIABLES = (
 
 
 def _parse_secrets(name: str, value: object) -> tuple[bytes, ...]:
-    """One secret; or several, as a list, a JSON list or lines. No error shows the value."""
+    """Read one secret, or several as a list, a JSON list or lines. No error shows the value."""
     if isinstance(value, str) and value.strip().startswith("["):
         try:
             value = json.loads(value)
@@ -43,12 +45,8 @@ def _parse_secrets(name: str, value: object) -> tuple[bytes, ...]:
     return secrets
 
 
-def _read_secrets(name: str, value: Any) -> tuple[bytes, ...]:
-    return _parse_secrets(*_read_text(name, value))
-
-
-def _read_text(name: str, value: Any) -> tuple[str, str]:
-    """What to call the file in an error, and its text."""
+def _parse_file(name: str, value: object, parse_text: Callable[[str, object], T]) -> T:
+    """Parse the text of the file whose path is `value`."""
     path = Path(str(value).strip()).expanduser()
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -58,7 +56,7 @@ def _read_text(name: str, value: Any) -> tuple[str, str]:
         raise InvalidArgumentError(f"{name}: cannot read {str(path)!r}: {error.strerror}") from None
     except ValueError:
         raise InvalidArgumentError(f"{name}: {str(path)!r} is not UTF-8 text") from None
-    return f"{name} ({path})", text
+    return parse_text(f"{name} ({path})", text)
 
 
 def _parse_text(name: str, value: object) -> str:
@@ -81,13 +79,18 @@ def _is_off(value: object) -> bool:
 
 
 def _parse_threshold(name: str, value: object) -> float:
-    never = value == math.inf or _is_off(value)
-    return math.inf if never else parse.parse_seconds(name, value, zero=True)
+    """A duration, or infinity for "off"."""
+    if value == math.inf or _is_off(value):
+        return math.inf
+    return parse.parse_seconds(name, value, zero=True)
 
 
 def _parse_interval(name: str, value: object) -> float:
-    seconds = 0.0 if _is_off(value) else parse.parse_seconds(name, value, zero=True)
-    return seconds and max(seconds, 1e-6)
+    """A duration of at least Python's least switch interval, or 0 for "off"."""
+    if _is_off(value):
+        return 0.0
+    seconds = parse.parse_seconds(name, value, zero=True)
+    return max(seconds, 1e-6) if seconds else 0.0
 
 
 _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
@@ -95,7 +98,7 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "advertise": parse.parse_host,
     "ports": parse.parse_ports,
     "secret": _parse_secrets,
-    "secret_file": _read_secrets,
+    "secret_file": partial(_parse_file, parse_text=_parse_secrets),
     "insecure": parse.parse_flag,
     "data_port_fenced": parse.parse_flag,
     "allow_dial": parse_allowed,
@@ -113,6 +116,15 @@ _PARSERS: Mapping[str, Callable[[str, Any], object]] = {
     "weights_file": _parse_text,
 }
 _VARIABLES = {f"PDKV_{name.upper()}": name for name in _PARSERS}
+# Each of these can be given itself or as a file, but not in both ways.
+_ALTERNATIVES = (("secret", "secret_file"), ("weights", "weights_file"))
+
+
+class _Given(NamedTuple):
+    """A setting before it is parsed. `source` is the argument or variable that errors name."""
+
+    source: str
+    value: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,28 +154,33 @@ class Settings:
 
     @classmethod
     def load(cls, /, **given: Any) -> "Settings":
-        """The given values, else the PDKV_* variables, else the defaults. None is not given."""
+        """Take each setting from its argument, else its PDKV_* variable, else its default.
+
+        An argument of None counts as left out.
+        """
         first_engine = given.pop("_first_engine", 0)  # from for_engine() or for_rank()
-        for name in given.keys() - _PARSERS:
-            raise unknown_name("setting", name, _PARSERS)
-        arguments = {name: (name, value) for name, value in given.items() if value is not None}
-        variables = _from_environment()
-        chosen = variables | arguments
-        for pair in (("secret", "secret_file"), ("weights", "weights_file")):
-            if arguments.keys() & pair:
-                chosen = {n: v for n, v in chosen.items() if n in arguments or n not in pair}
-            if chosen.keys() >= set(pair):
-                both = " and ".join(chosen[name][0] for name in pair)
-                raise InvalidArgumentError(f"{both} are both set; keep one")
-        values: dict[str, Any] = {
-            name.replace("secret_file", "secret"): _PARSERS[name](source, value)
-            for name, (source, value) in chosen.items()
-        }
+        values: dict[str, Any] = {}
+        for name, (source, value) in _choose(given).items():
+            field = "secret" if name == "secret_file" else name
+            values[field] = _PARSERS[name](source, value)
         listen = values.get("listen", cls.listen)
         settings = cls(**values, _first_engine=first_engine or listen.port)
-        for warning in futile.in_settings(settings):
-            warnings.warn(warning, stacklevel=1)  # from one place, so Python shows it once
+        settings._warn_if_futile()
         return settings
+
+    def _warn_if_futile(self) -> None:
+        futile.warn_about_hosts(listen=self.listen.host, advertise=self.host)
+        futile.warn_about_insecure(insecure=self.insecure, has_secret=bool(self.secret))
+        futile.warn_about_ports(self.ports)
+        futile.warn_about_durations(
+            self.policy,
+            lease=self.lease,
+            read_cost=self.read_cost,
+            switch_interval=self.switch_interval,
+        )
+        futile.warn_about_actions(self.policy)
+        futile.warn_about_staging(staging_bytes=self.staging_bytes, path=self.path)
+        futile.warn_about_backend_options(self.backend_options)
 
     def __post_init__(self) -> None:
         if self.host == WILDCARD:
@@ -190,15 +207,16 @@ class Settings:
     def allows(self, host: str, port: int) -> bool:
         """Whether an unsigned address from a request may be dialled.
 
-        Without `allow_dial`, only an agent on loopback dials any, and only on loopback.
+        Without `allow_dial`, an agent on loopback may dial loopback, and any other agent nothing.
         """
-        usual = LOOPBACK if is_loopback(self.host) else ()
-        return allows(usual if self.allow_dial is None else self.allow_dial, host, port)
+        if self.allow_dial is not None:
+            return allows(self.allow_dial, host, port)
+        return is_loopback(self.host) and allows(LOOPBACK, host, port)
 
     def weights_name(self) -> str | None:
         """The operator's name for the weights, if any. `weights_file` is read at every call."""
         if self.weights_file:
-            return _parse_text(*_read_text("weights_file", self.weights_file))
+            return _parse_file("weights_file", self.weights_file, _parse_text)
         return self.weights
 
     def for_engine(self, index: int) -> dict[str, Any]:
@@ -213,12 +231,34 @@ class Settings:
         return vars(self) | {"listen": listen, "secret": self.secret or None}
 
 
-def _from_environment() -> dict[str, tuple[str, Any]]:
+def _choose(given: Mapping[str, Any]) -> dict[str, _Given]:
+    """The arguments, and the variables that no argument overrides."""
+    arguments = {}
+    for name, value in given.items():
+        if name not in _PARSERS:
+            raise unknown_name("setting", name, _PARSERS)
+        if value is not None:
+            arguments[name] = _Given(name, value)
+    variables = _from_environment()
+    for itself, as_file in _ALTERNATIVES:
+        if itself in arguments or as_file in arguments:  # either overrides both variables
+            variables.pop(itself, None)
+            variables.pop(as_file, None)
+    chosen = variables | arguments
+    for itself, as_file in _ALTERNATIVES:
+        if itself in chosen and as_file in chosen:
+            raise InvalidArgumentError(
+                f"{chosen[itself].source} and {chosen[as_file].source} are both set; keep one"
+            )
+    return chosen
+
+
+def _from_environment() -> dict[str, _Given]:
     found = {}
     for variable, value in os.environ.items():
         if variable in _VARIABLES:
             if value.strip():
-                found[_VARIABLES[variable]] = variable, value
+                found[_VARIABLES[variable]] = _Given(variable, value)
         elif variable.startswith("PDKV_") and variable not in _SIMULATOR_VARIABLES:
             # Only a warning: Kubernetes makes such variables for a service named pdkv.
             known = [*_VARIABLES, *_SIMULATOR_VARIABLES]

@@ -3,6 +3,7 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import pdkv
@@ -33,8 +34,6 @@ def system(tmp_path, monkeypatch):
         ("advertise", {"listen": "0.0.0.0:0", "advertise": "127.0.0.1", "secret": "s"}),
         ("advertise", {"advertise": "192.0.2.1", "secret": "s"}),
         ("insecure", {"insecure": True, "secret": "s"}),
-        ("ports", {"ports": "26000"}),
-        ("ports", {"ports": "26000", "listen": "127.0.0.1:26000"}),
         ("ports", {"ports": "40000-40099"}),
         ("staging_bytes", {"staging_bytes": 128, "path": "staged"}),
         ("path", {"staging_bytes": 0, "path": "staged"}),
@@ -73,6 +72,24 @@ def test_a_futile_setting_gets_one_warning_that_names_it(name, settings):
 def test_sensible_settings_that_both_roles_share_get_none(keep, settings):
     for kind in pdkv.PromptAgent, pdkv.DecodeAgent:
         assert warned(lambda kind=kind: kind(make_cache(), **settings).close()) == []
+
+
+@pytest.mark.parametrize("listen", ["127.0.0.1:0", "127.0.0.1:26330"])
+def test_one_port_is_too_few_for_a_prompt_device_and_enough_for_a_decode_agent(listen):
+    settings = {"ports": "26330", "listen": listen}
+    with pytest.raises(pdkv.InvalidArgumentError, match="each prompt device needs two ports"):
+        pdkv.PromptAgent(make_cache(), **settings)
+    assert warned(lambda: pdkv.DecodeAgent(make_cache(), **settings).close()) == []
+
+
+def test_path_direct_for_a_cache_that_must_be_staged_is_named_only_by_an_agent_that_pulls():
+    def start(kind):
+        padded = np.zeros((8, 5, 2, 8), "float16")[:, :4]
+        kind(pdkv.KVCache([padded], block_size=4), path="direct").close()
+
+    (warning,) = warned(start, kind=pdkv.DecodeAgent)
+    assert "path=direct" in warning and "padded" in warning
+    assert warned(start, kind=pdkv.PromptAgent) == []
 
 
 def test_staging_too_small_for_the_cache_is_named():
