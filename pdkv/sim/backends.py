@@ -1,6 +1,12 @@
-"""How links come and go, on the library's default backend and on the two engines of hixl."""
+"""How links come and go, on the library's default backend and on the two engines of hixl.
+
+On the default backend a link is one communicator with a record at each end, and either end can pull
+over it. On hixl a link goes one way, and only the dialler has a record that it can unlink.
+docs/simulator.md has a table of what follows from that. Each awkward outcome here is the library's.
+"""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -10,18 +16,40 @@ from pdkv.sim.codes import LLMException, invalid
 from pdkv.sim.config import LLMClusterInfo, Settings, ip_text
 from pdkv.sim.dial import Dialler, MisdialledError
 from pdkv.sim.faults import Strike
-from pdkv.sim.instance import MAX_LINKS, Instance
+from pdkv.sim.instance import MAX_LINKS, Instance, live
 from pdkv.sim.link import Link
+from pdkv.sim.listener import Listener
 from pdkv.status import Status
 
 _HIXL_UNLINK_SECONDS = 30.0  # to connect, whatever the caller's timeout is
-_HIXL_PAUSE_SECONDS = 0.1
-_FAREWELL_SECONDS = 0.2
+_HIXL_PAUSE_SECONDS = 0.1  # for late bytes, in an unlink after a failed read
+_FAREWELL_SECONDS = 0.2  # for the peer's answer to an unlink on hixl_cs
 
 
 class _Backend(Instance):
-    def _dialler(self, address: tuple[str, int], timeout: float) -> Dialler:
-        return Dialler(address, timeout, self.cluster_id, self.settings)
+    """An instance with its data port, and the steps of linking that the backends share."""
+
+    def __init__(self, cluster_id: int, settings: Settings) -> None:
+        super().__init__(cluster_id, settings)
+        self._listener = self._listen(settings.listen) if settings.listen else None
+        live[self] = None
+
+    def close(self) -> None:
+        """Waits for running calls. Peers keep their records."""
+        self.stop_calls()
+        if self._listener:
+            self._listener.close()
+        self.release()
+        del live[self]
+
+    def _listen(self, address: tuple[str, int]) -> Listener:
+        try:
+            return Listener(address, self)
+        except OSError as error:
+            raise LLMException(
+                f"cannot listen on {address[0]}:{address[1]}: {os.strerror(error.errno or 0)}",
+                status_code=Status.FAILED,
+            ) from error
 
     def _before_linking(self, strike: Strike | None) -> None:
         if not self.settings.can_link:
@@ -30,31 +58,34 @@ class _Backend(Instance):
             strike.hold()  # like a frozen peer, this keeps no other link waiting
 
     def _connect(self, dialler: Dialler, info: LLMClusterInfo, strike: Strike | None) -> Link:
-        if not self.identity and info.local_ip_info_list:
-            self.identity = ip_text(info.local_ip_info_list[0][0])
-        seconds = strike.fault.delay if strike else 0.0
+        """Runs the handshake. The link that it gives is not yet recorded at this end."""
+        if not self.host_ip and info.local_ip_info_list:
+            self.host_ip = ip_text(info.local_ip_info_list[0][0])
+        communicator_seconds = strike.fault.delay if strike else 0.0
+        lifeline = self._listener.lifeline if self._listener else None
         try:
-            link = dialler.link(self.table.last_id, self.identity, self.communicators, seconds)
+            link = dialler.link(communicator_seconds, lifeline)
         except LLMException:
             if strike:
                 strike.fail()
             raise
-        try:
-            with self.table_buffer:
-                self.faults.suffer("table", link.peer, link.port)
-        except LLMException:
-            link.close()
-            raise
+        with _closed_on_failure(link):
+            self.read_table_on_linking(link)
         return link
 
 
 class DefaultBackend(_Backend):
-    """One record for each peer, under the id that the peer reports, whichever end dialled."""
+    """One record for each peer, under the id that the peer reports, whichever end dialled.
+
+    A dialler that has no record makes both ends destroy any that they have, and each end records
+    the new link when its own communicator is ready. Nothing orders two such handshakes that cross.
+    """
 
     def link(self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None) -> None:
-        dialler = self._dialler(_address(info), timeout)
+        dialler = Dialler(self, _address(info), timeout)
+        has_record = self.knows(peer)  # a held call stands for one that is under way
         self._before_linking(strike)
-        if self.knows(peer):
+        if has_record:
             if dialler.knows_us():
                 raise LLMException(f"{peer} is already linked", status_code=Status.ALREADY_LINK)
             # The peer makes its half, and waits in vain for ours.
@@ -63,10 +94,11 @@ class DefaultBackend(_Backend):
                 f"{peer} is linked at this end only: unlink by force", status_code=Status.TIMEOUT
             )
         link = self._connect(dialler, info, strike)
-        self.record(link)
+        with _closed_on_failure(link):
+            self.add_link(link)
         if strike and strike.fault.status:
             # The library's worst case: both ends keep a record of a link that does not work.
-            link.refusal = Status.NOT_YET_LINK, "linking failed: unlink by force and link again"
+            link.refuse_calls("linking failed: unlink by force and link again")
             if strike.fault.landed:  # it was the peer's set-up that failed, so it keeps nothing
                 dialler.unlink()
             strike.fail()
@@ -77,35 +109,36 @@ class DefaultBackend(_Backend):
         if strike:
             strike.wait()
         if not force:
-            self._dialler(_address(info), timeout).unlink()
-        self._forget(peer, aborted=not (strike and strike.fault.status))
+            Dialler(self, _address(info), timeout).unlink()
+        self._destroy_record(peer, abort_succeeds=not _fails(strike))
         if strike:
             strike.fail()
 
     def knows(self, peer: int) -> bool:
-        return peer in self.outbound or peer in self.inbound
+        return peer in self.links or peer in self.readers
 
-    def dismiss(self, reader: int) -> None:
-        if reader in self.outbound:
-            self._forget(reader, aborted=True)
-        super().dismiss(reader)
+    def drop_reader(self, peer: int) -> None:
+        if peer in self.links:  # the record that this end pulls over is the same one
+            self._destroy_record(peer, abort_succeeds=True)
+        super().drop_reader(peer)
 
-    def _forget(self, peer: int, *, aborted: bool) -> None:
-        with self.gate:
-            if link := self.remove(peer):
-                self.keep_until_closed(link)
-                link.abort(succeeds=aborted)
-            self.inbound.pop(peer, None)
+    def _destroy_record(self, peer: int, *, abort_succeeds: bool) -> None:
+        with self.links_lock:
+            link = self.remove_link(peer)
+            if link:
+                link.abort(succeeds=abort_succeeds)
+            self.readers.pop(peer, None)
 
 
 class HixlBackend(_Backend):
-    """A link goes one way. It is a record under the caller's id, over a channel to an address.
+    """A link goes one way. It is a record under the id that the caller gave, over a *channel*.
 
-    Only unlinking a record closes a channel, so a channel without one stays until finalize.
+    The library keeps one channel for each address, and closes it only when its record is unlinked.
+    So a channel that has lost its record, or never got one, blocks that address until finalize.
     """
 
     def __init__(self, cluster_id: int, settings: Settings) -> None:
-        # For each channel's address, the last local cache that was registered before it.
+        # For each channel's address, the last local cache whose memory the channel uses.
         self._channels: dict[tuple[str, int], int] = {}
         super().__init__(cluster_id, settings)
 
@@ -119,63 +152,64 @@ class HixlBackend(_Backend):
             time.sleep(self.communicators.join(strike.fault.delay))
             strike.fail()
         try:
-            link = self._connect(self._dialler(address, timeout), info, strike)
+            link = self._connect(Dialler(self, address, timeout), info, strike)
         except MisdialledError as error:
             self._check_no_channel(error.listen)
             self._channels[error.listen] = self.table.last_id
             raise
-        self._channels[address] = link.bound
+        self._channels[address] = link.last_cache_id
         if strike and strike.fault.status:
             link.close()
             strike.fail()
         link.peer = peer
-        with self.gate:
-            if displaced := self.remove(peer):
+        with self.links_lock:
+            displaced = self.remove_link(peer)
+            if displaced:
                 displaced.close()
         try:
-            self.record(link)
+            self.add_link(link)
         except LLMException:
+            link.close()
             del self._channels[address]
             raise
 
     def unlink(
         self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None, force: bool
     ) -> None:
-        """It ignores `force`, and waits for the peer's answer while no pull can start."""
-        with self.gate:
-            link = self.remove(peer)
+        """Ignores `force`, and waits for the peer's answer. No pull can start meanwhile."""
+        with self.links_lock:
+            link = self.remove_link(peer)
             if link is None:
                 return
-            self.keep_until_closed(link)
             if strike:
                 strike.wait()
             try:
-                self._tell_peer(self._dialler(link.address, _HIXL_UNLINK_SECONDS))
+                self._tell_peer(Dialler(self, link.address, _HIXL_UNLINK_SECONDS))
             finally:
                 self._channels.pop(link.address, None)
-                self._tear_down(link, succeeds=not (strike and strike.fault.status))
+                self._tear_down(link, succeeds=not _fails(strike))
             if strike:
                 strike.fail()
 
-    def last_bound(self) -> int:
-        return max([super().last_bound(), *self._channels.copy().values()])
+    def last_cache_in_use(self) -> int:
+        return max([super().last_cache_in_use(), *self._channels.copy().values()])
 
-    def admit(self, reader: int, transport: str) -> str:
-        # Nobody can unlink a dead reader's half. The library drops it after 120 s of silence;
-        # here the oldest half makes room, which its reader would not notice.
-        if len(self.inbound) >= MAX_LINKS:
-            self.dismiss(next(iter(self.inbound)))
-        return super().admit(reader, transport)
+    def add_reader(self, peer: int, transport: str) -> None:
+        # No call can unlink a dead reader's half, and the library drops it after 120 s of silence.
+        # Here the oldest half makes room. If its reader is alive after all, that one reads on.
+        if len(self.readers) >= MAX_LINKS:
+            self.drop_reader(next(iter(self.readers)))
+        super().add_reader(peer, transport)
 
     def _tell_peer(self, dialler: Dialler) -> None:
         try:
             dialler.unlink()
         except LLMException as error:
-            if dialler.reached:  # a peer that is gone is no failure, but one that is mute is
+            if dialler.reached:  # the unlink succeeds if the peer is gone, but not if it is silent
                 raise LLMException(*error.args, status_code=Status.FAILED) from error
 
     def _tear_down(self, link: Link, *, succeeds: bool) -> None:
-        if succeeds and link.broken and self.settings.release.hixl_pauses:
+        if succeeds and link.read_failed and self.settings.release.hixl_pauses:
             time.sleep(_HIXL_PAUSE_SECONDS)
             link.close()
         else:
@@ -196,7 +230,7 @@ class HixlCsBackend(HixlBackend):
         super().__init__(cluster_id, settings)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _active_channel(self) -> Iterator[None]:
         """A read that finds every channel active fails at once, and leaves its link sound."""
         if not self._active_channels.acquire(blocking=False):
             raise LLMException(
@@ -211,13 +245,10 @@ class HixlCsBackend(HixlBackend):
 
     def _connect(self, dialler: Dialler, info: LLMClusterInfo, strike: Strike | None) -> Link:
         link = super()._connect(dialler, info, strike)
-        link.reading = self._reading
-        try:
-            with self.table_buffer, self._reading():  # linking reads the peer's table
-                return link
-        except LLMException:
-            link.close()
-            raise
+        link.around_read = self._active_channel
+        # Linking reads the peer's table, so it too needs a channel.
+        with _closed_on_failure(link), self.table_buffer, self._active_channel():
+            return link
 
     def _tell_peer(self, dialler: Dialler) -> None:
         """The library just closes a socket. Here a peer that can answer has a moment to do so."""
@@ -229,6 +260,19 @@ class HixlCsBackend(HixlBackend):
         thread = threading.Thread(target=tell, name="pdkv-sim-unlink", daemon=True)
         thread.start()
         thread.join(_FAREWELL_SECONDS)
+
+
+@contextmanager
+def _closed_on_failure(link: Link) -> Iterator[None]:
+    try:
+        yield
+    except LLMException:
+        link.close()
+        raise
+
+
+def _fails(strike: Strike | None) -> bool:
+    return strike is not None and strike.fault.status is not None
 
 
 def backend_for(settings: Settings) -> type[DefaultBackend | HixlBackend]:

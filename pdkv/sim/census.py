@@ -14,8 +14,8 @@ from pdkv.sim.instance import Instance, live
 @dataclass(frozen=True)
 class LinkInfo:
     peer: int
-    inbound: bool
-    transport: str  # the slowest that any of the peer's caches needs
+    inbound: bool  # whether it was the peer that dialled
+    transport: str  # the slowest by which this end reads; the peer's, if this end cannot pull
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,22 @@ def instances() -> list[InstanceInfo]:
 
 
 def _describe(instance: Instance) -> InstanceInfo:
-    listen, profile = instance.settings.listen, instance.settings.profile
-    links = [LinkInfo(peer, False, x.transport) for peer, x in instance.outbound.copy().items()]
-    links += [LinkInfo(peer, True, x.transport) for peer, x in instance.inbound.copy().items()]
+    settings = instance.settings
+    links = []
+    for link in [*instance.links.copy().values(), *instance.leaked]:
+        links.append(LinkInfo(link.peer, inbound=link.inbound, transport=link.transport))
+    for peer, half in instance.readers.copy().items():
+        links.append(LinkInfo(peer, inbound=True, transport=half.transport))
     return InstanceInfo(
-        instance.cluster_id,
-        listen[1] if listen else None,
-        profile.name if profile else None,
-        tuple(links),
-        tuple(instance.link_calls.copy()),
-        instance.calls,
-        instance.reads,
-        instance.nbytes,
-        instance.modelled_seconds,
+        cluster_id=instance.cluster_id,
+        port=settings.listen[1] if settings.listen else None,
+        profile=settings.profile.name if settings.profile else None,
+        links=tuple(links),
+        link_calls=tuple(instance.link_calls.copy()),
+        calls=instance.calls,
+        reads=instance.reads,
+        nbytes=instance.nbytes,
+        modelled_seconds=instance.modelled_seconds,
     )
 
 

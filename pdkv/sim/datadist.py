@@ -132,7 +132,7 @@ def _for_each(
     work = []
     for index, info in enumerate(clusters):
         peer = info.remote_cluster_id or 0
-        known = instance.outbound.get(peer)
+        known = instance.links.get(peer)
         ports = [port for _, port in info.remote_ip_info_list] + [known.port if known else None]
         work.append((index, peer, instance.faults.strike(call, peer, ports[0])))
     with instance.running():

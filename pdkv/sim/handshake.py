@@ -1,10 +1,22 @@
-"""What is said on the data port before a link carries reads.
+"""The messages with which two instances make and remove a link.
 
-The listener greets each connection with a challenge. Every request then proves a link key, if the
-listener has any. The same exchange runs over TCP and, on one host, over a Unix socket, which also
-carries descriptors and tells the reader the listener's pid.
+The *dialler* connects to the other end's data port, where the *listener* greets it with a
+challenge. Every request answers that challenge with the link keys, if there are any. The same
+exchange runs over TCP and, within one host, over a Unix socket, which can also carry the
+descriptors that the shm and cma transports need.
+
+To link, the dialler asks the listener to `describe` its caches, opens a route to each (over TCP,
+two more connections that become `stream`s), and then asks it to `link`.
+
+On the default backend the listener's end can pull over the link too, if the dialler has a data port
+of its own. The listener never connects to that port, since a gate may be keeping it out. The
+dialler describes itself in its `link` request. If the listener needs TCP to read those caches, it
+says so; the dialler then opens two `back_stream`s, on which it is the one to serve, and asks again.
+
+Older releases of pdkv speak the same version. They ignore the fields that they do not know.
 """
 
+import array
 import hmac
 import ipaddress
 import socket
@@ -20,49 +32,82 @@ from pdkv.sim.table import MAX_ADDRESSES, Entry, Positive
 
 VERSION = 2
 LENGTH = struct.Struct("<I")
-MAX_REQUEST_BYTES = 4096
-MAX_REPLY_BYTES = 2**20
-MAX_DESCRIPTORS = MAX_ADDRESSES + 1
+MAX_UNPROVED_BYTES = 4096  # of a message from a dialler that has not yet proved a key
+MAX_MESSAGE_BYTES = 2**20
+STREAMS = 2  # of a TCP route: one for each thread of a large read
+_MAX_DESCRIPTORS = MAX_ADDRESSES + 1
 
 Token = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=LONGEST_DELAY)]
+Verb = Literal["describe", "stream", "back_stream", "link", "unlink"]
 
 
 class Greeting(msgspec.Struct, frozen=True):
     version: int
     listener: Token  # random for each listener, and the name of its Unix socket
-    challenge: Token
+    challenge: Token  # random for each connection
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """The reader's side of making a link's communicator, in seconds."""
+    """How long the dialler expects a link's communicator to take, in seconds."""
 
-    takes: Seconds = 0.0  # at each end
-    ready_in: float = 0.0  # the reader's own, with its queue
-    patience: float = 0.0  # of the end that is ready first
-
-
-class Request(msgspec.Struct, frozen=True):
-    """After `describe` the connection takes another request; after `stream` it carries reads."""
-
-    verb: Literal["describe", "stream", "link", "unlink"]
-    cluster_id: int
-    proofs: list[bytes]
-    transport: str = ""
-    timing: Timing = Timing()  # only for `link`
+    takes: Seconds = 0.0  # to make it, at each end
+    ready_in: float = 0.0  # until the dialler's is made, counting those queued before it
+    patience: float = 0.0  # how long the end that is ready first waits for the other
 
 
-class Reply(msgspec.Struct, frozen=True):
-    """On a Unix socket, a description comes with the lifeline and a descriptor for each file."""
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    """What a peer must know of an instance to read its caches.
 
-    refusal: str = ""
+    Over a Unix socket it comes with descriptors: the instance's lifeline, then one for each file.
+    """
+
     cluster_id: int = 0
     caches: list[Entry] = []
     files: list[tuple[Positive, Positive]] = []  # each shared allocation's address and size
-    listen: tuple[str, int] | None = None  # as the listener was given it
+    listen: tuple[str, int] | None = None  # the address as it was given to init
     hixl: bool = False
-    knows_caller: bool = False
-    timed_out: bool = False  # the kind of refusal
+
+
+class Request(msgspec.Struct, frozen=True):
+    verb: Verb
+    cluster_id: int
+    proofs: list[bytes]
+    # For `link`:
+    transport: str = ""  # the slowest by which the dialler reads
+    timing: Timing = Timing()
+    dialler: Description | None = None  # if the listener's end is to pull too
+    # For `back_stream`: the challenge of the connection that is asking to link.
+    handshake: bytes = b""
+
+
+class Reply(Description, frozen=True):
+    """The answer to any request. Only that to `describe` fills in the description."""
+
+    refusal: str = ""
+    timed_out: bool = False  # whether the refusal is to be reported as TIMEOUT
+    knows_caller: bool = False  # whether the listener's end has a record of the dialler
+    pulls_back: bool = False  # to `describe`, whether it could; to `link`, whether it now can
+    wants_streams: bool = False
+
+
+def send(
+    connection: socket.socket, message: msgspec.Struct, descriptors: Sequence[int] = ()
+) -> None:
+    data = frame(message)
+    sent = socket.send_fds(connection, [data], descriptors) if descriptors else 0
+    if sent < len(data):
+        connection.sendall(data[sent:])
+
+
+def receive(connection: socket.socket, most: int, descriptors: list[int]) -> bytes:
+    """Reads up to `most` bytes, and adds any descriptors that came with them to `descriptors`."""
+    room = socket.CMSG_SPACE(_MAX_DESCRIPTORS * struct.calcsize("i"))
+    data, extras, _, _ = connection.recvmsg(most, room, socket.MSG_CMSG_CLOEXEC)
+    for level, kind, payload in extras:
+        if level == socket.SOL_SOCKET and kind == socket.SCM_RIGHTS:
+            descriptors += array.array("i", payload)
+    return data
 
 
 def frame(message: msgspec.Struct) -> bytes:

@@ -59,7 +59,7 @@ def find_profile(name: str, source: str) -> Profile:
     return Profile(name, tuple(size / (rate * 1e9) for size, rate in rates))
 
 
-def between_servers(profile: Profile) -> Profile:
+def between_hosts(profile: Profile) -> Profile:
     """The profile of a link whose ends are on different hosts."""
     return find_profile(_BETWEEN_HOSTS.get(profile.name, profile.name), "profile")
 

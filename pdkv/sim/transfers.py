@@ -1,4 +1,8 @@
-"""CacheManager: registering caches and pulling from a peer's."""
+"""The library's CacheManager: registering caches, and pulling blocks from a peer's.
+
+A pull is checked much as the library checks it, turned into a plan of merged reads, and run on its
+link. What does not depend on the block ids is checked once and kept with the link, as `Ends`.
+"""
 
 import ctypes
 from collections import Counter
@@ -15,9 +19,9 @@ from pdkv.sim.releases import Release
 from pdkv.sim.table import Entry, Local
 from pdkv.status import Status
 
-_FIRST_TENSOR = 0, 1
+_FIRST_TENSOR = (0, 1)  # as a selection: the first, and how many
 _LISTS = (list, tuple)
-_Layers = tuple[range | None, range | None, int]
+_Layers = tuple[range | None, range | None, int]  # source range, destination range, tensors a layer
 
 
 class CacheManager:
@@ -69,16 +73,15 @@ class CacheManager:
         layers = src_layer_range, dst_layer_range, tensor_num_per_layer
         link, ends = self._find(src_cache_key.cluster_id, src_cache_key.model_id, dst_cache, layers)
         try:
-            plan = _native.plan_blocks(*ends.tensors, src_blocks, dst_blocks, ends.dst_stride)
+            plans = [_plan_blocks(ends.source.tensors, ends, src_blocks, dst_blocks)]
         except TypeError:
             raise TypeError("src_blocks and dst_blocks must hold plain ints, 0 or more") from None
         except ValueError as error:
-            if ends.source.size % ends.dst_stride == 0:
+            if ends.source.entry.size % ends.dst_stride == 0:
                 raise invalid(str(error)) from None
-            *others, plan = _plan_ragged(ends, src_blocks, dst_blocks)
-            for other in others:
-                self._run(link, ends, other, label, dst_blocks)
-        self._run(link, ends, plan, label, dst_blocks)
+            plans = _plan_ragged(ends, src_blocks, dst_blocks)
+        for plan in plans:
+            self._run(link, ends, plan, label, dst_blocks)
 
     def _check_live(self) -> None:
         if self._instance.closed:
@@ -101,11 +104,12 @@ class CacheManager:
             raise LLMException(
                 f"cache {cache.cache_id} is not registered", status_code=Status.KV_CACHE_NOT_EXIST
             )
-        with instance.gate:
-            link = instance.outbound.get(peer)
-        if link is None and peer in instance.inbound and not instance.settings.hixl:
+        with instance.links_lock:
+            link = instance.links.get(peer)
+        if link is None and peer in instance.readers and not instance.settings.hixl:
             raise LLMException(
-                "in pdkv.sim only the side that called link_clusters can pull",
+                f"cluster {peer} dialled this link, and in pdkv.sim it can be read over it only if "
+                "it has listen_ip_info and PDKV_SIM_TRANSPORT can reach its caches",
                 status_code=Status.FEATURE_NOT_ENABLED,
             )
         if link is None:
@@ -120,12 +124,14 @@ class CacheManager:
 
     def _read_table(self, link: Link, ends: Ends) -> None:
         """The library's first pull on a link reads the peer's table. One byte stands in for it."""
-        instance, byte = self._instance, ctypes.c_char()
+        instance = self._instance
         with link.busy:
             if link.has_table or link.refusal:
                 return
+            byte = ctypes.c_char()
             here = _native.Tensors([ctypes.addressof(byte)], 1)
-            plan = _native.plan_bytes(ends.tensors[0], _FIRST_TENSOR, here, _FIRST_TENSOR, 0, 0, 1)
+            there = ends.source.tensors
+            plan = _native.plan_bytes(there, _FIRST_TENSOR, here, _FIRST_TENSOR, 0, 0, 1)
             with instance.table_buffer:
                 strike = instance.faults.strike("table", link.peer, link.port)
                 link.read(ends.route, plan, instance.settings.timeout, 0.0, strike)
@@ -134,22 +140,25 @@ class CacheManager:
     def _run(
         self, link: Link, ends: Ends, plan: _native.Plan, label: str, into: Sequence[int]
     ) -> None:
-        """`into` is the blocks that it writes."""
+        """Runs a plan that writes the blocks `into`, with any fault and profile, and counts it."""
         instance = self._instance
-        reads, nbytes, modelled = plan.reads, plan.nbytes, 0.0
+        reads = plan.reads
         if reads > ends.most_reads:
             raise invalid(
                 f"{len(plan.run_sizes())} runs do not fit one call: in this release, tensors + "
                 f"2 * runs may be {instance.settings.release.most_entries} at most"
             )
-        if profile := link.profile:
+        modelled = 0.0
+        if link.profile:
             sizes = plan.run_sizes()
-            one_tensor = sum(profile.seconds(size) * n for size, n in Counter(sizes).items())
+            one_tensor = sum(link.profile.seconds(size) * n for size, n in Counter(sizes).items())
             modelled = one_tensor * (reads // len(sizes))
         call = "probe" if label == "probe" else "pull"
         with link.busy:
             if link.refusal:
-                raise LLMException(link.refusal[1], status_code=link.refusal[0])
+                raise LLMException(link.refusal.message, status_code=link.refusal.status)
+            if link.tether and link.goes_unanswered():
+                link.time_out(ends.route, plan, instance.settings.timeout)
             strike = instance.faults.strike(call, link.peer, link.port)
             link.read(ends.route, plan, instance.settings.timeout, modelled, strike)
             if strike:
@@ -158,11 +167,12 @@ class CacheManager:
         # These need no lock: Python switches threads only at calls and loops.
         instance.calls += 1
         instance.reads += reads
-        instance.nbytes += nbytes
+        instance.nbytes += plan.nbytes
         instance.modelled_seconds += modelled
 
 
 def _match(link: Link, model_id: int, local: Local, layers: _Layers, release: Release) -> Ends:
+    """Checks that the peer's cache can be read into the local one, in these layers."""
     remote = link.by_model.get(model_id)
     if remote is None:
         raise LLMException(
@@ -171,42 +181,70 @@ def _match(link: Link, model_id: int, local: Local, layers: _Layers, release: Re
         )
     if remote.route is None or not local.entry.accessible:
         raise invalid("both caches must be registered with remote_accessible=True")
-    if max(local.owners) > link.bound:
+    if max(local.owners) > link.last_cache_id:
         raise invalid(f"cache {local.entry.cache_id} was registered after linking: link again")
     src_layers, dst_layers, per_layer = layers
     check_int("tensor_num_per_layer", per_layer, UINT32)
     if per_layer == 0:
         raise invalid("tensor_num_per_layer must be positive")
-    source = _select("src_layer_range", src_layers, remote.entry, per_layer)
-    destination = _select("dst_layer_range", dst_layers, local.entry, per_layer)
-    tensors = remote.tensors, source, local.tensors, destination
-    counted = len(local.entry.addresses) if release.counts_every_tensor else destination[1]
-    most_reads = (release.most_entries - counted) // 2 * destination[1]
-    first = local.entry.addresses[destination[0]]
-    return Ends(remote.route, tensors, remote.entry, local.entry.stride, first, most_reads)
+    src_tensors = _select("src_layer_range", src_layers, remote.entry, per_layer)
+    dst_tensors = _select("dst_layer_range", dst_layers, local.entry, per_layer)
+    first, count = dst_tensors
+    counted = len(local.entry.addresses) if release.counts_every_tensor else count
+    most_runs = (release.most_entries - counted) // 2
+    return Ends(
+        route=remote.route,
+        source=remote,
+        src_tensors=src_tensors,
+        destination=local.tensors,
+        dst_tensors=dst_tensors,
+        dst_stride=local.entry.stride,
+        dst_address=local.entry.addresses[first],
+        most_reads=most_runs * count,
+    )
+
+
+def _plan_blocks(
+    source: _native.Tensors, ends: Ends, src: Sequence[int], dst: Sequence[int]
+) -> _native.Plan:
+    return _native.plan_blocks(
+        source, ends.src_tensors, ends.destination, ends.dst_tensors, src, dst, ends.dst_stride
+    )
 
 
 def _plan_ragged(ends: Ends, src: Sequence[int], dst: Sequence[int]) -> list[_native.Plan]:
-    """If the source is no whole number of blocks, the library reads the last run only in part.
+    """Plans a call whose source is not a whole number of the destination's blocks.
 
-    It reads as many bytes as the source has left over.
+    The library then cuts the last run short: it reads only as many bytes as the source has left
+    over after its last whole block.
     """
-    block, rest = ends.dst_stride, ends.tensors[1:]
-    left_over = ends.source.size % block
-    padded = _native.Tensors(list(ends.source.addresses), ends.source.size - left_over + block)
-    whole = _native.Tensors(list(ends.source.addresses), ends.source.size - left_over)
+    block = ends.dst_stride
+    entry = ends.source.entry
+    left_over = entry.size % block
+    rounded_down = _native.Tensors(entry.addresses, entry.size - left_over)
+    rounded_up = _native.Tensors(entry.addresses, entry.size - left_over + block)
     try:
-        runs = _native.plan_blocks(padded, *rest, src, dst, block).run_sizes()
-        last = len(src) - runs[-1] // block
-        plans = [_native.plan_blocks(whole, *rest, src[:last], dst[:last], block)] if last else []
-        offsets = src[last] * block, dst[last] * block
-        return [*plans, _native.plan_bytes(*ends.tensors, *offsets, left_over)]
+        run_sizes = _plan_blocks(rounded_up, ends, src, dst).run_sizes()
+        last_run = len(src) - run_sizes[-1] // block  # where it starts in the lists
+        plans = []
+        if last_run:
+            plans.append(_plan_blocks(rounded_down, ends, src[:last_run], dst[:last_run]))
+        short_run = _native.plan_bytes(
+            ends.source.tensors,
+            ends.src_tensors,
+            ends.destination,
+            ends.dst_tensors,
+            src[last_run] * block,
+            dst[last_run] * block,
+            left_over,
+        )
     except ValueError as error:
         raise invalid(str(error)) from None
+    return [*plans, short_run]
 
 
 def _select(name: str, layers: range | None, entry: Entry, per_layer: int) -> tuple[int, int]:
-    """The first tensor and the number of tensors."""
+    """The tensors of a range of layers: the first, and how many."""
     check_type(name, layers, range, type(None))
     tensors = len(entry.addresses)
     if layers is not None and (layers.step != 1 or layers.start < 0):

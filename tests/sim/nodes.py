@@ -4,6 +4,7 @@ import itertools
 import os
 import socket
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,6 +88,10 @@ class Node:
     def link(self, *peers, timeout=60_000, host="127.0.0.1"):
         infos = [cluster_info(peer.cluster, peer.port, host) for peer in peers]
         return [Status(code.value) for code in self.datadist.link_clusters(infos, timeout)[1]]
+
+    def link_to(self, cluster, port):
+        """As `link`, for a caller in another process."""
+        return self.link(SimpleNamespace(cluster=cluster, port=port))
 
     def unlink(self, peer, force=True):
         info = cluster_info(peer.cluster, None if force else peer.port)

@@ -88,14 +88,6 @@ def test_a_link_that_failed_at_the_peer_leaves_a_stale_record_here(node):
     assert (len(reader.info.links), source.info.links) == (1, ())
 
 
-def test_one_record_serves_both_directions(node):
-    one, other = node(source=True), node(source=True)
-    assert one.link(other) + other.link(one) == [Status.SUCCESS, Status.ALREADY_LINK]
-    assert other.unlink(one, force=False) is Status.SUCCESS
-    with fails_with(Status.NOT_YET_LINK):
-        one.pull(other)
-
-
 @pytest.mark.parametrize(("host", "fabric"), [("127.0.0.1", "a2-hccs"), ("127.0.0.2", "a2-roce")])
 def test_a2_uses_hccs_only_between_ends_that_give_the_same_ip(monkeypatch, node, host, fabric):
     monkeypatch.setenv("PDKV_SIM_PROFILE", "a2-hccs")

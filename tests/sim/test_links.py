@@ -70,9 +70,9 @@ def test_a_plain_unlink_removes_both_halves_or_neither(pair):
     assert len(reader.info.links) == 1
 
 
-def test_only_the_side_that_linked_can_pull(pair):
+def test_a_dialler_that_does_not_listen_cannot_be_read(pair):
     source, reader = pair
-    with fails_with(Status.FEATURE_NOT_ENABLED, "link_clusters"):
+    with fails_with(Status.FEATURE_NOT_ENABLED, "listen_ip_info"):
         source.pull(reader)
 
 
@@ -136,7 +136,7 @@ def greeted(address):
     return connection, msgspec.msgpack.decode(connection.recv(4096)[4:], type=handshake.Greeting)
 
 
-@pytest.mark.parametrize("verb", ["describe", "stream", "link", "unlink"])
+@pytest.mark.parametrize("verb", ["describe", "stream", "back_stream", "link", "unlink"])
 def test_a_proof_for_another_connection_opens_nothing(node, keep, verb):
     source = node(source=True, link_keys=[NEW])
     first, earlier = greeted(("127.0.0.1", source.port))
