@@ -107,6 +107,11 @@ class Split(NamedTuple):
     size: _Size = 1
     run: _Size = 1
 
+    @property
+    def pattern(self) -> tuple[int, int]:
+        """What all the devices of one engine have in common: `size` and `run`."""
+        return self.size, self.run
+
     def held(self, tokens: int) -> int:
         """How many of the first `tokens` it holds."""
         rounds, rest = divmod(tokens, self.size * self.run)

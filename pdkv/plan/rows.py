@@ -1,7 +1,19 @@
-"""Which rows of a tensor hold some tokens, on one side or on both."""
+"""Turns a range of tokens into the rows of a tensor that hold them.
+
+A pull thinks in tokens, but a copy needs rows. The two differ in four ways: a block table scatters
+the blocks, a block may be several entries, a row may stand for several tokens, and with context
+parallelism a device holds only some of the tokens. All of that arithmetic is here, and its result
+is always a `Selection`. It answers three questions:
+
+- Which rows does a read move? `rows_of` says so for one side. If the two sides split the tokens
+  differently, `common_rows` cuts the tokens into pieces, which are runs that lie together on both.
+- Which rows must be zeroed, because no read gives them a meaning? `blank_rows`.
+- Which few rows does a new link compare with their source? `spots_in` and `select`.
+"""
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,7 +23,7 @@ from pdkv.settings import limits
 
 
 def rows_of(tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range) -> Selection:
-    """The rows that a device holds of `tokens`. A state is all the rows of its one block."""
+    """The rows in which a device holds `tokens`. A state is all the rows of its one block."""
     if not tiling.row_tokens:
         return Selection(cuts, table[:1], 0, tiling.rows)
     start, stop = tokens.start, tokens.stop
@@ -23,93 +35,138 @@ def rows_of(tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: ran
 def _rows(
     tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], start: int, stop: int
 ) -> Selection:
-    rows, entries = tiling.rows, tiling.entries
-    first, last = start // rows, -(-stop // rows)
-    if entries == 1:
-        listed = table[first:last]
+    """A request's rows from `start` to `stop`, counted through all the blocks of its table."""
+    rows = tiling.rows
+    first, end = start // rows, -(-stop // rows)
+    per_block = tiling.entries
+    if per_block == 1:
+        entries = table[first:end]
     else:
-        listed = [table[at // entries] * entries + at % entries for at in range(first, last)]
-    return Selection(cuts, listed, start % rows, stop - start)
+        entries = [table[at // per_block] * per_block + at % per_block for at in range(first, end)]
+    return Selection(cuts, entries, start % rows, stop - start)
 
 
 def padded(selection: Selection, layout: Layout, blank: int) -> Selection:
-    """With so many blank rows at its end. Where it has no block for them, its last one serves."""
-    count, blocks = selection.count + blank, selection.blocks
-    missing = -(-(selection.first + count) // selection.rows(layout)) - len(blocks)
-    return replace(selection, blocks=blocks + blocks[-1:] * missing, count=count, blank=blank)
+    """The selection with `blank` more rows at its end, for which a gather gives zeroes.
+
+    If those rows run past the last entry, that entry is listed again to stand for them.
+    """
+    count = selection.count + blank
+    needed = -(-(selection.first + count) // selection.rows(layout))
+    repeats = selection.blocks[-1:] * (needed - len(selection.blocks))
+    return replace(selection, blocks=selection.blocks + repeats, count=count, blank=blank)
 
 
 def blank_rows(
     tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range, skip: int = 0
 ) -> list[Selection]:
-    """The rows of `tokens` that no earlier token reaches, less the first `skip` of them.
+    """The rows to zero so that nothing is left of `tokens`, less the first `skip` of those rows.
 
-    They are given as whole entries and as parts of one. A state is all the rows of its one block.
+    A row that also holds an earlier token is spared. The whole entries are one selection, and a
+    part of an entry before or after them is another. A state is all the rows of its one block.
     """
     rows = tiling.rows
-    start, stop = 0, rows
     if tiling.row_tokens:
         start = tiling.rows_in(tiling.split.held(tokens.start)) + skip
-        stop = min(
-            tiling.split.held(tokens.stop) // tiling.row_tokens, len(table) * tiling.block_rows
-        )
-    inner = min(stop, start + -start % rows)
-    outer = max(inner, stop - stop % rows)
-    parts = (start, inner), (inner, outer), (outer, stop)
-    return [_rows(tiling, cuts, table, *part) for part in parts if part[0] < part[1]]
+        stop = tiling.split.held(tokens.stop) // tiling.row_tokens
+        stop = min(stop, len(table) * tiling.block_rows)
+    else:
+        start, stop = 0, rows
+    whole_start = min(stop, start + -start % rows)
+    whole_stop = max(whole_start, stop - stop % rows)
+    selections = []
+    for first, end in ((start, whole_start), (whole_start, whole_stop), (whole_stop, stop)):
+        if first < end:
+            selections.append(_rows(tiling, cuts, table, first, end))
+    return selections
+
+
+# Two sides that split the tokens differently
 
 
 def piece_tokens(theirs: Tiling, mine: Tiling) -> int:
-    """The longest runs of tokens that lie together on both sides; 0 if they are split alike."""
-    if theirs.split[1:] == mine.split[1:]:
+    """The longest run of tokens that always lies together on both sides; 0 if they split alike."""
+    if theirs.split.pattern == mine.split.pattern:
         return 0
-    runs = [each.split.run for each in (theirs, mine) if each.split.size > 1]
-    return math.gcd(theirs.entry_tokens, mine.entry_tokens, *runs)
+    tokens = math.gcd(theirs.entry_tokens, mine.entry_tokens)
+    for split in (theirs.split, mine.split):
+        if split.size > 1:
+            tokens = math.gcd(tokens, split.run)
+    return tokens
 
 
 @functools.lru_cache(1024)
 def share(theirs: Split, mine: Split) -> float:
-    """Of the tokens that we hold, the part that they hold too."""
-    if theirs[1:] == mine[1:]:
-        return float(theirs == mine)
+    """The fraction of our tokens that they hold too."""
+    if theirs.pattern == mine.pattern:
+        return 1.0 if theirs.rank == mine.rank else 0.0
     period = math.lcm(theirs.size * theirs.run, mine.size * mine.run)
     starts = np.arange(0, period, math.gcd(theirs.run, mine.run))
-    return float(_holds(theirs, starts[_holds(mine, starts)]).mean())
+    my_starts = starts[_holds(mine, starts)]
+    return float(_holds(theirs, my_starts).mean())
 
 
 def _holds(split: Split, tokens: np.ndarray) -> np.ndarray:
+    """For each token, whether the device holds it."""
     holds: np.ndarray = tokens // split.run % split.size == split.rank
     return holds
 
 
-def common_rows(
-    sides: tuple[tuple[Tiling, tuple[Cut, ...], list[int]], ...], tokens: range, piece: int
-) -> list[Selection]:
-    """For sides that are split differently: on each, the rows of `tokens` that all of them hold."""
-    starts = np.arange(tokens.start, tokens.stop, piece)
-    for tiling, _, _ in sides:
-        starts = starts[_holds(tiling.split, starts)]
-    row_tokens = sides[0][0].row_tokens
-    rows, count = piece // row_tokens, 0
-    if len(starts):  # the last piece may be cut short
-        count = (len(starts) - 1) * rows + sides[0][0].rows_in(min(piece, tokens.stop - starts[-1]))
-    found = []
-    for tiling, cuts, table in sides:
-        (_, size, run), block_tokens = tiling.split, tiling.entry_tokens * tiling.entries
-        block, token = np.divmod(starts // (size * run) * run + starts % run, block_tokens)
-        ids = (np.array(table, int)[block] * block_tokens + token) // piece
-        found.append(Selection(cuts, ids.tolist(), 0, int(count), rows * (rows < tiling.rows)))
-    return found
+class Side(NamedTuple):
+    """Where one side keeps a request's KV, of some cuts."""
 
+    tiling: Tiling
+    cuts: tuple[Cut, ...]
+    table: list[int]
+
+
+def common_rows(theirs: Side, mine: Side, tokens: range, piece: int) -> tuple[Selection, Selection]:
+    """The rows of those `tokens` that both sides hold, there and here, in pieces of `piece`."""
+    starts = np.arange(tokens.start, tokens.stop, piece)
+    starts = starts[_holds(theirs.tiling.split, starts)]
+    starts = starts[_holds(mine.tiling.split, starts)]
+    count = 0
+    if len(starts):
+        tiling = theirs.tiling  # a row has the same tokens on both sides
+        in_last_piece = min(piece, tokens.stop - int(starts[-1]))
+        count = (len(starts) - 1) * (piece // tiling.row_tokens) + tiling.rows_in(in_last_piece)
+    return _pieces(theirs, starts, piece, count), _pieces(mine, starts, piece, count)
+
+
+def _pieces(side: Side, starts: np.ndarray, piece: int, count: int) -> Selection:
+    """The first `count` rows of the pieces that begin at the tokens `starts`."""
+    tiling, split = side.tiling, side.tiling.split
+    held_before = starts // (split.size * split.run) * split.run + starts % split.run
+    block_tokens = tiling.entry_tokens * tiling.entries  # that this device holds
+    place_in_table, place_in_block = np.divmod(held_before, block_tokens)
+    blocks = np.array(side.table, int)[place_in_table]
+    ids = (blocks * block_tokens + place_in_block) // piece
+    piece_rows = piece // tiling.row_tokens
+    if piece_rows >= tiling.rows:  # the pieces are whole entries
+        return Selection(side.cuts, ids.tolist(), 0, count)
+    return Selection(side.cuts, ids.tolist(), 0, count, piece=piece_rows)
+
+
+# The sample with which a new link proves itself
 
 # The multiples of an irrational number spread evenly, and fall into step with no block size.
-_ROW_STRIDE, _HEAD_STRIDE = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
+_ROW_STRIDE = (math.sqrt(5) - 1) / 2
+_HEAD_STRIDE = math.sqrt(2) - 1
 
-Spot = tuple[int, int, int]  # the numbers of a cut, a row, and a head within the cut
+
+class Spot(NamedTuple):
+    """One head of one row of a selection. It means the same data on both sides of a read."""
+
+    cut: int
+    row: int
+    head: int  # within the cut
 
 
 def spots_in(selection: Selection, layout: Layout, most: int) -> list[Spot]:
-    """They have its first and last rows, and every cut unless those are more than `most`."""
+    """About `most` spots, spread over a selection.
+
+    They include its first row and its last, and touch every cut if there are enough of them.
+    """
     cuts, rows = selection.cuts, selection.count
     widest = max(layout.tensors[cut.tensor].width for cut in cuts)
     everything = rows * sum(cut.heads for cut in cuts)
@@ -118,14 +175,16 @@ def spots_in(selection: Selection, layout: Layout, most: int) -> list[Spot]:
     for number in range(count):
         cut = number * len(cuts) // count
         row = rows - 1 if number == count - 1 else int(number * _ROW_STRIDE % 1 * rows)
-        spots.append((cut, row, int(number * _HEAD_STRIDE % 1 * cuts[cut].heads)))
+        head = int(number * _HEAD_STRIDE % 1 * cuts[cut].heads)
+        spots.append(Spot(cut, row, head))
     return list(dict.fromkeys(spots))
 
 
 def select(selection: Selection, layout: Layout, spots: list[Spot]) -> list[Selection]:
-    """Where the spots lie on one side."""
+    """Where the spots lie on one side, as a selection for each."""
     found = []
-    for cut, row, head in spots:
-        tensor, first_head, _ = selection.cuts[cut]
-        found.append(selection.part(layout, row, 1, (Cut(tensor, first_head + head, 1),)))
+    for spot in spots:
+        cut = selection.cuts[spot.cut]
+        one_head = Cut(cut.tensor, cut.head + spot.head, 1)
+        found.append(selection.part(layout, spot.row, 1, (one_head,)))
     return found

@@ -1,143 +1,169 @@
-"""Which prompt ranks hold what a decode device needs."""
+"""Finds which prompt ranks hold what a decode device needs.
 
-import functools
+The two engines may be sharded differently: by layer, by token and by head, and several ranks may
+hold the same data. So each of our tensors is looked for in four steps:
+
+1. Find the ranks that hold a tensor of the same name.
+2. If those split the tokens among them, keep each share of which we need any token.
+3. Within a share, cover our heads with cuts of the ranks' heads.
+4. Where several ranks hold the same heads, choose one, so that readers spread over all of them.
+
+The cuts are then collected into sources. A source is all the cuts of one rank that are tiled alike,
+so that one list of rows serves them all. This is done once for each peer, and not for each pull.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from pdkv.cache.layout import Cut, Group, Layout, Split, Tiling
+from pdkv.cache.layout import Cut, Group, Layout, Split, TensorLayout, Tiling
 from pdkv.plan import checks
 from pdkv.plan.checks import IncompatibleError, name_of
+from pdkv.plan.cost import PageCounts
 from pdkv.plan.direct import CutPair, RegionPair, pair_regions
 from pdkv.plan.rows import piece_tokens, share
 from pdkv.settings.staging_area import AreaSize
 from pdkv.wire.messages import RankInfo
 
-_Holders = list[tuple[RankInfo, int]]  # each with its number for the tensor
+Unsupplied = list[tuple[Tiling, tuple[Cut, ...]]]  # whole tensors of ours, by their tiling
 
 
 @dataclass(frozen=True)
 class Source:
-    """All that one prompt rank supplies of the tensors that are tiled alike, there and here."""
+    """What one prompt rank supplies of the tensors that are tiled as `there` and `here` say."""
 
     rank: RankInfo
     there: Tiling
     here: Tiling
     cut_pairs: tuple[CutPair, ...]
     region_pairs: tuple[RegionPair, ...]  # empty if it may not be read directly
-    block_limit: int  # the smaller staging area's; 0 if it may not be staged
-    shares_every_token: bool  # or else a window, or rows of several tokens, may leave some out
+    block_limit: int  # of the smaller of the two staging areas; 0 if it may not be staged
+    shares_every_token: bool  # False if a window, or rows of several tokens, may leave some out
 
-    @functools.cached_property
+    @cached_property
     def group(self) -> Group:
-        """On the prompt side."""
+        """The group of these tensors on the prompt side."""
         return self.rank.layout.cache_groups[self.there.group]
 
-    @functools.cached_property
+    @cached_property
     def their_cuts(self) -> tuple[Cut, ...]:
         return tuple(pair.theirs for pair in self.cut_pairs)
 
-    @functools.cached_property
+    @cached_property
     def my_cuts(self) -> tuple[Cut, ...]:
         return tuple(pair.mine for pair in self.cut_pairs)
 
-    @functools.cached_property
+    @cached_property
     def row_bytes(self) -> int:
-        """The bytes that it supplies of one row, over all its cuts."""
+        """The bytes in one row, over all the cuts."""
         return sum(pair.row_bytes for pair in self.cut_pairs)
 
-    @functools.cached_property
-    def block_bytes(self) -> float:
-        """What it supplies of one decode block, on average."""
-        return self.here.block_rows * self.row_bytes * share(self.there.split, self.here.split)
-
-    @functools.cached_property
+    @cached_property
     def entry_bytes(self) -> int:
-        """What it supplies of one whole entry here."""
+        """The bytes in one of our entries, over all the cuts."""
         return self.here.rows * self.row_bytes
 
-    @functools.cached_property
+    @cached_property
+    def block_bytes(self) -> float:
+        """The bytes that it supplies of one of our blocks, on average."""
+        return self.here.block_rows * self.row_bytes * share(self.there.split, self.here.split)
+
+    @cached_property
     def widest(self) -> int:
-        """The most bytes in one decode block of one cut."""
+        """The most bytes that any one cut has in one of our blocks."""
         return self.here.block_rows * max(pair.row_bytes for pair in self.cut_pairs)
 
-    @functools.cached_property
+    @cached_property
     def piece(self) -> int:
+        """The tokens in a piece, if the two sides split the tokens differently; otherwise 0."""
         return piece_tokens(self.there, self.here)
 
-    @functools.cached_property
-    def pages(self) -> tuple[tuple[int, int], ...]:
-        """(bytes, how many) of the pages that its calls read for one entry."""
+    @cached_property
+    def pages(self) -> PageCounts:
+        """The pages that a direct read copies for one entry."""
         pages: Counter[int] = Counter()
-        for *_, regions, units in self.region_pairs:
-            pages[units.nbytes * units.per_page] += len(regions) * len(units.starts)
+        for pair in self.region_pairs:
+            units = pair.units
+            pages[units.nbytes * units.per_page] += len(pair.dst_regions) * len(units.starts)
         return tuple(pages.items())
 
-    @functools.cached_property
+    @cached_property
     def page_count(self) -> int:
         return sum(count for _, count in self.pages)
 
-    @functools.cached_property
+    @cached_property
     def merges(self) -> bool:
-        """Whether neighbouring entries can be read as one."""
-        return not any(any(call.units.gaps) for call in self.region_pairs)
+        """Whether the library can read neighbouring entries as one: no gaps lie between pages."""
+        return all(pair.units.gaps == (0, 0) for pair in self.region_pairs)
 
-    @functools.cached_property
+    @cached_property
     def extra_ids(self) -> int:
-        """The ids that its calls list for each entry, beyond one for each call."""
-        return sum(call.units.per_page * len(call.units.starts) - 1 for call in self.region_pairs)
+        """The unit ids that a direct read lists for each entry, beyond one in each call."""
+        return sum(pair.units.per_page * len(pair.units.starts) - 1 for pair in self.region_pairs)
+
+
+class _Holder(NamedTuple):
+    """A prompt rank that holds some tensor, and the tensor's number in that rank's layout."""
+
+    rank: RankInfo
+    number: int
+
+    @property
+    def tensor(self) -> TensorLayout:
+        return self.rank.layout.tensors[self.number]
+
+    @property
+    def heads(self) -> range:
+        return self.rank.layout.heads_of(self.tensor) or range(0)
 
 
 def find_sources(
     mine: Layout, ranks: Sequence[RankInfo], *, block_limit: int, path: str, salt: int
 ) -> list[Source]:
-    """`salt` spreads readers over replicas, and `path` is "auto", "direct" or "staged"."""
-    holders: dict[tuple[str, int], _Holders] = defaultdict(list)
+    """The sources that together fill our cache. IncompatibleError says why there are none.
+
+    `block_limit` is that of our staging area, and `path` is the setting of that name. Readers with
+    a different `salt` choose different replicas.
+    """
+    holders_of: dict[tuple[str, int], list[_Holder]] = defaultdict(list)
     for rank in ranks:
         checks.check_model(mine, rank.layout)
         for number, tensor in enumerate(rank.layout.tensors):
-            holders[tensor.layer, tensor.index].append((rank, number))
+            holders_of[tensor.layer, tensor.index].append(_Holder(rank, number))
     checks.check_nothing_is_left_over(mine, ranks)
 
-    layers = {layer for layer, _ in holders}
+    their_layers = {layer for layer, _ in holders_of}
+    # By the rank's cluster, and then by the tilings there and here.
     found: dict[int, dict[tuple[Tiling, Tiling], list[CutPair]]] = defaultdict(dict)
     for number, tensor in enumerate(mine.tensors):
-        held = holders.get((tensor.layer, tensor.index), [])
-        if not held and (not tensor.optional or tensor.layer in layers):
+        holders = holders_of.get((tensor.layer, tensor.index))
+        if not holders:
+            if tensor.optional and tensor.layer not in their_layers:
+                continue
             raise IncompatibleError(f"layers differ: no prompt rank holds {name_of(tensor)}")
-        for rank, theirs in held:
-            checks.check_tensor(mine, number, rank.layout, theirs)
-        for some in _by_tokens(mine, number, held) if held else ():
-            for rank, pair in _cut_pairs(mine, number, some, salt):
-                tilings = rank.layout.tilings[pair.theirs.tensor], mine.tilings[number]
-                found[rank.cluster].setdefault(tilings, []).append(pair)
+        for holder in holders:
+            checks.check_tensor(mine, number, holder.rank.layout, holder.number)
+        for of_one_share in _by_share_of_tokens(tensor, holders):
+            for holder, pair in _cover_heads(mine, number, of_one_share, salt):
+                tilings = (holder.tensor.tiling, tensor.tiling)
+                found[holder.rank.cluster].setdefault(tilings, []).append(pair)
     if not found:
         raise IncompatibleError("layers differ: no prompt rank holds any of this device's")
-    sources = []
-    for rank in ranks:
-        limit = min(block_limit, AreaSize(rank.staging_bytes, rank.cell_bytes).block_limit)
-        for (there, here), pairs in found[rank.cluster].items():
-            calls = _calls(mine, rank, tuple(pairs), limit, path)
-            theirs_kept, mine_kept = (
-                rank.layout.cache_groups[there.group],
-                mine.cache_groups[here.group],
-            )
-            short_tables = max(theirs_kept.row_tokens, mine_kept.row_tokens) > 1
-            source = Source(
-                rank,
-                there,
-                here,
-                tuple(pairs),
-                calls,
-                block_limit=0 if path == "direct" else limit,
-                shares_every_token=not (theirs_kept.window or here.compressed or short_tables),
-            )
-            sources.append(source)
-    return sources
+    return [
+        _source(mine, rank, tuple(cut_pairs), block_limit, path)
+        for rank in ranks
+        for cut_pairs in found[rank.cluster].values()
+    ]
 
 
 def one_for_each_rank(sources: Sequence[Source]) -> list[Source]:
-    """Where a rank has one that may go either way, that one, since its link must be priced."""
+    """One source of each rank, for making its link.
+
+    A source that can be read directly is preferred. Only such a source has a choice of way, and
+    for that choice the link must be timed.
+    """
     chosen: dict[int, Source] = {}
     for source in sources:
         if source.rank.cluster not in chosen or source.region_pairs:
@@ -145,91 +171,133 @@ def one_for_each_rank(sources: Sequence[Source]) -> list[Source]:
     return list(chosen.values())
 
 
-def _by_tokens(mine: Layout, number: int, held: _Holders) -> Iterator[_Holders]:
-    """The holders of each share of the tokens, of which this device needs any."""
-    by_split: dict[Split, _Holders] = defaultdict(list)
-    for rank, at in held:
-        by_split[rank.layout.tilings[at].split].append((rank, at))
-    _, size, run = next(iter(by_split))
-    for split in (Split(rank, size, run) for rank in range(size)):
-        if share(split, mine.tilings[number].split):
-            if split not in by_split:
-                raise IncompatibleError(
-                    f"no prompt rank has context_rank {split.rank} of {size} for "
-                    f"{name_of(mine.tensors[number])}"
-                )
-            yield by_split[split]
+def find_unsupplied(
+    layout: Layout, sources: Iterable[Source], groups: tuple[int, ...]
+) -> Unsupplied:
+    """The tensors of some groups that no source has. They are optional, and will be zeroed."""
+    supplied = {cut.tensor for source in sources for cut in source.my_cuts}
+    found = []
+    for tiling, cuts in layout.whole_tensors.items():
+        lacking = tuple(cut for cut in cuts if cut.tensor not in supplied)
+        if lacking and tiling.group in groups:
+            found.append((tiling, lacking))
+    return found
 
 
-def _cut_pairs(
-    mine: Layout, number: int, held: _Holders, salt: int
-) -> list[tuple[RankInfo, CutPair]]:
-    tensor, wanted = mine.tensors[number], mine.heads_of(mine.tensors[number])
-    if not wanted or not all(checks.cuts_by_head(tensor, r.layout.tensors[at]) for r, at in held):
-        # With no axis to cut, only a rank with the same heads can have the same bytes. If the
-        # tensor is split in a way of its own, as a draft's or a state may be, only the same rank.
-        follows = tensor.heads == 1 and mine.tilings[number].row_tokens
-        twins = [
-            (rank, at)
-            for rank, at in held
-            if rank.layout.heads == mine.heads and (follows or _twin(mine, rank.layout))
-        ]
-        if not twins:
+def _by_share_of_tokens(tensor: TensorLayout, holders: list[_Holder]) -> Iterator[list[_Holder]]:
+    """For each share of the tokens that overlaps our own, the ranks that hold that share."""
+    by_split: dict[Split, list[_Holder]] = defaultdict(list)
+    for holder in holders:
+        by_split[holder.tensor.tiling.split].append(holder)
+    first = holders[0].tensor.tiling.split
+    for context_rank in range(first.size):
+        split = Split(context_rank, first.size, first.run)
+        if not share(split, tensor.tiling.split):
+            continue
+        if split not in by_split:
             raise IncompatibleError(
-                f"shards differ: {name_of(tensor)} cannot be cut by head, and no prompt rank is "
-                f"sharded as this one is (rank {mine.rank} of {mine.world_size}, {mine.heads})"
+                f"no prompt rank has context_rank {context_rank} of {split.size} for "
+                f"{name_of(tensor)}"
             )
-        rank, at = _replica(mine, twins, salt)
-        cuts = Cut(at, 0, tensor.heads), Cut(number, 0, tensor.heads)
-        return [(rank, CutPair(*cuts, tensor.heads * tensor.width))]
+        yield by_split[split]
 
-    def heads(rank: RankInfo, at: int) -> range:
-        return rank.layout.heads_of(rank.layout.tensors[at]) or range(0)
 
-    cut_pairs, head = [], wanted.start
+def _cover_heads(
+    mine: Layout, number: int, holders: list[_Holder], salt: int
+) -> Iterator[tuple[_Holder, CutPair]]:
+    """Cuts of the holders' tensors that together have every head of our tensor `number`."""
+    tensor = mine.tensors[number]
+    wanted = mine.heads_of(tensor)
+    if not wanted or not all(checks.cuts_by_head(tensor, each.tensor) for each in holders):
+        holder = _choose_replica(mine, _holders_of_same_bytes(mine, tensor, holders), salt)
+        theirs = Cut(holder.number, 0, tensor.heads)
+        ours = Cut(number, 0, tensor.heads)
+        yield holder, CutPair(theirs, ours, tensor.heads * tensor.width)
+        return
+    head = wanted.start
     while head < wanted.stop:
-        replicas = [holder for holder in held if head in heads(*holder)]
+        replicas = [holder for holder in holders if head in holder.heads]
         if not replicas:
             raise IncompatibleError(
                 f"kv_heads differ: no prompt rank holds head {head} of {name_of(tensor)}"
             )
-        rank, at = _replica(mine, replicas, salt)
-        count = min(heads(rank, at).stop, wanted.stop) - head
-        theirs = Cut(at, head - heads(rank, at).start, count)
+        holder = _choose_replica(mine, replicas, salt)
+        count = min(holder.heads.stop, wanted.stop) - head
+        theirs = Cut(holder.number, head - holder.heads.start, count)
         ours = Cut(number, head - wanted.start, count)
-        cut_pairs.append((rank, CutPair(theirs, ours, count * tensor.width)))
+        yield holder, CutPair(theirs, ours, count * tensor.width)
         head += count
-    return cut_pairs
 
 
-def _twin(mine: Layout, theirs: Layout) -> bool:
-    return (theirs.rank, theirs.world_size) == (mine.rank, mine.world_size)
+def _holders_of_same_bytes(
+    mine: Layout, tensor: TensorLayout, holders: list[_Holder]
+) -> list[_Holder]:
+    """For a tensor that cannot be cut by head, the ranks whose copy of it must equal ours.
+
+    They must have our shard's heads. A state, or a tensor with several heads of its own as in a
+    draft model, may also be split over the ranks in a way that we cannot see. Then only the rank
+    that has our place in its engine will do.
+    """
+    found = [holder for holder in holders if holder.rank.layout.heads == mine.heads]
+    is_state = not tensor.tiling.row_tokens
+    if is_state or tensor.heads != 1:
+        found = [holder for holder in found if _has_same_place(mine, holder.rank.layout)]
+    if not found:
+        raise IncompatibleError(
+            f"shards differ: {name_of(tensor)} cannot be cut by head, and no prompt rank is "
+            f"sharded as this one is (rank {mine.rank} of {mine.world_size}, {mine.heads})"
+        )
+    return found
 
 
-def _replica(mine: Layout, replicas: _Holders, salt: int) -> tuple[RankInfo, int]:
-    """Each rank of a decode engine has its own band of the replicas, and `salt` picks within it."""
+def _has_same_place(mine: Layout, theirs: Layout) -> bool:
+    return theirs.rank == mine.rank and theirs.world_size == mine.world_size
+
+
+def _choose_replica(mine: Layout, replicas: list[_Holder], salt: int) -> _Holder:
+    """The replica that has our place in its engine, if any does.
+
+    Otherwise the replicas are divided into a band for each rank of our engine, and `salt` chooses
+    within our band.
+    """
     for replica in replicas:
-        if _twin(mine, replica[0].layout):
+        if _has_same_place(mine, replica.rank.layout):
             return replica
     band = max(1, len(replicas) // mine.world_size)
     return replicas[(mine.rank * band + salt % band) % len(replicas)]
 
 
-def _calls(
-    mine: Layout, rank: RankInfo, cut_pairs: tuple[CutPair, ...], block_limit: int, path: str
-) -> tuple[RegionPair, ...]:
-    """Those that read it directly, if it may be. There must be one way or the other."""
+def _source(
+    mine: Layout, rank: RankInfo, cut_pairs: tuple[CutPair, ...], my_limit: int, path: str
+) -> Source:
+    """The source of some cuts, which must be readable in at least one way that `path` allows."""
     cell = rank.cell_bytes
+    block_limit = min(my_limit, AreaSize(rank.staging_bytes, cell).block_limit)
     if block_limit and (cell.bit_count() != 1 or rank.staging_bytes % cell):
         raise IncompatibleError(f"its staging area is not made of cells of {cell} bytes")
     try:
-        calls = pair_regions(mine, rank.layout, cut_pairs)
+        region_pairs = pair_regions(mine, rank.layout, cut_pairs)
     except IncompatibleError as why:
         if path == "direct":
             raise IncompatibleError(f"{why}; that needs staging, but path is 'direct'") from None
         if not block_limit:
             raise IncompatibleError(f"{why}; that needs staging_bytes on both sides") from None
-        calls = ()
+        region_pairs = ()
     if path == "staged" and not block_limit:
         raise IncompatibleError("path is 'staged', which needs staging_bytes on both sides")
-    return () if path == "staged" else calls
+
+    there = rank.layout.tilings[cut_pairs[0].theirs.tensor]
+    here = mine.tilings[cut_pairs[0].mine.tensor]
+    their_group = rank.layout.cache_groups[there.group]
+    my_group = mine.cache_groups[here.group]
+    # Where a row stands for several tokens, a table may end before an incomplete last row.
+    tables_may_be_short = their_group.row_tokens > 1 or my_group.row_tokens > 1
+    return Source(
+        rank=rank,
+        there=there,
+        here=here,
+        cut_pairs=cut_pairs,
+        region_pairs=() if path == "staged" else region_pairs,
+        block_limit=0 if path == "direct" else block_limit,
+        shares_every_token=not (their_group.window or here.compressed or tables_may_be_short),
+    )

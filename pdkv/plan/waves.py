@@ -1,57 +1,36 @@
-"""Cuts a pull into waves, and each wave into reads: direct or staged, by the cost model."""
+"""Cuts a pull into waves, and each wave into one read for each source.
+
+A wave is a range of a pull's steps. Large waves keep a link full, but a pull can stop only between
+waves, and a small pull waits behind those in flight. So each link's `Pace` limits a wave's bytes.
+
+Each source is read in one of two ways. A direct read needs no copy, but the link pays for every
+page. A staged read is gathered there and scattered here, so the link sees a few large ranges. Where
+both are possible, the wave is priced both ways, and the link's model chooses.
+
+A wave also lists its blanks, which are the rows of its blocks that no read gives a meaning. They
+are zeroed, since another request's KV or another group's bytes may read as NaN. They are:
+
+- the rows after the last token, in the block that holds it;
+- a window's first rows, if the prompt side no longer has them;
+- all the rows of an optional tensor that the prompt side lacks.
+"""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from pdkv import _native
-from pdkv.cache.layout import Cut, Layout, Selection, Tables, Tiling
+from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.plan.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkModel, WaveKind, loss
-from pdkv.plan.rows import blank_rows, common_rows, padded, rows_of
-from pdkv.plan.sources import Source
+from pdkv.plan.rows import Side, blank_rows, common_rows, padded, rows_of
+from pdkv.plan.sources import Source, Unsupplied, find_unsupplied
 from pdkv.plan.steps import Leg, Steps
 from pdkv.settings import limits
 from pdkv.settings.staging_area import AreaSize
 
-# A blank is a row of a pull's blocks that no read gives a meaning. It is zeroed, since it would
-# otherwise hold another request's KV, or another group's bytes, which may read as NaN. Blanks are:
-# - the rows after the last token, in the block that holds it;
-# - a window's first rows, if the prompt side no longer has them;
-# - all the rows of an optional tensor that the prompt side lacks.
-Unsupplied = list[tuple[Tiling, tuple[Cut, ...]]]
-
-
-def find_unsupplied(
-    layout: Layout, sources: Iterable[Source], groups: tuple[int, ...]
-) -> Unsupplied:
-    """The tensors of some groups that no source has."""
-    supplied = {pair.mine.tensor for source in sources for pair in source.cut_pairs}
-    found = []
-    for tiling, cuts in layout.whole_tensors.items():
-        lacking = tuple(cut for cut in cuts if cut.tensor not in supplied)
-        if lacking and tiling.group in groups:
-            found.append((tiling, lacking))
-    return found
-
-
-def blanks_around(
-    source: Source, table: list[int], blocks: range, shared: range, padding: int
-) -> list[Selection]:
-    """The rows that a source leaves blank in the `blocks`, which are given as a range of tokens.
-
-    It has only the `shared` tokens. A staged read has put `padding` rows of zeroes after those.
-    """
-    tiling, cuts, blanks = source.here, source.my_cuts, []
-    if before := range(blocks.start, min(shared.start, blocks.stop)):
-        blanks += blank_rows(tiling, cuts, table, before)
-    if after := range(max(blocks.start, shared.stop), blocks.stop):
-        blanks += blank_rows(tiling, cuts, table, after, skip=padding)
-    return blanks
-
-
-_SHORT_WAVE = 8  # times smaller than a full one
-_UNTIMED_RANGE = 4  # times smaller, on a link whose rate is not known yet
+_SHORT_WAVE = 8  # a short wave is this many times smaller than a full one
+_UNTIMED_RANGE = 4  # ranges are this many times smaller until their link has been timed
 
 
 class DirectRead(Struct):
@@ -61,9 +40,9 @@ class DirectRead(Struct):
     src: list[int]
     dst: list[int]
     nbytes: int
-    reads: int  # once the library has merged neighbours
+    reads: int  # on the link, once the library has merged neighbouring entries
     expected: float = 0.0  # its price in seconds, if there was a choice of way
-    alone: bool = False  # it shares no call, and the library has no other of its link meanwhile
+    alone: bool = False  # it gets a call of its own, and no other call of its link runs meanwhile
 
 
 class StagedRead(Struct):
@@ -74,14 +53,14 @@ class StagedRead(Struct):
     mine: Selection
     nbytes: int
     range_bytes: int
-    expected: float = 0.0
+    expected: float = 0.0  # as in DirectRead
 
 
 class Wave(Struct):
     """The steps from `start` to `stop`, with a read for each source that has any of them.
 
-    A direct read copies whole entries, so the `blanks` are zeroed after the reads. If some reads go
-    `alone`, only those write to any blank.
+    A direct read copies whole entries, so the `blanks` are zeroed after the reads. If any reads
+    are `alone`, only those touch the blanks, so the zeroing need not wait for the others.
     """
 
     start: int
@@ -91,39 +70,42 @@ class Wave(Struct):
 
 
 class Supply(Struct, frozen=True):
-    """What is the same of one source for every wave of one leg."""
+    """A source, with the figures about it that stay the same for every wave of one leg."""
 
     source: Source
     model: LinkModel
-    step_bytes: int  # that its rank supplies of one step, over all of the rank's sources
-    most_blocks: int  # in one wave
+    step_bytes: int  # the load of one step on its link, from all the sources of its rank
+    most_blocks: int  # in one wave, for the limit on the ids in a read
 
 
 KnownSupplies = dict[tuple[int, ...], tuple[list[Supply], Unsupplied]]  # by a leg's groups
 
 
 class _Way(Struct, frozen=True):
+    """How one source is read in one wave."""
+
     staged: bool
-    chosen: bool  # by price, and so the link learns from how long the wave takes
+    priced: bool  # it was chosen by price, so the link learns from how long the wave takes
 
 
-_MUST_STAGE, _PLAINLY_DIRECT = _Way(staged=True, chosen=False), _Way(staged=False, chosen=False)
+_MUST_STAGE = _Way(staged=True, priced=False)
+_PLAINLY_DIRECT = _Way(staged=False, priced=False)
 
 
 class StagingTooSmallError(Exception):
-    pass
+    """A source must be staged, and one of its blocks does not fit."""
 
 
 class Planner(Struct):
-    """`src` is the prompt side's tables, and `dst` ours. `models` has each rank's, by cluster."""
+    """Plans the waves of one pull."""
 
     layout: Layout
     area: AreaSize
     copy_cost: CopyCost
     sources: Sequence[Source]
-    models: Mapping[int, LinkModel]
-    src: Sequence[list[int]]
-    dst: Tables
+    models: Mapping[int, LinkModel]  # of each rank's link, by cluster
+    src: Sequence[list[int]]  # the prompt side's block tables
+    dst: Tables  # ours
     steps: Steps
     known: KnownSupplies = {}  # planners of the same sources and models may share it
 
@@ -148,15 +130,17 @@ class Planner(Struct):
                 stop = self._stop(supply, way, start, stop, follows=follows)
         wave = Wave(start, stop, reads=[], blanks=[])
         for supply, way in zip(supplies, ways, strict=True):
-            source, padding = supply.source, 0
+            source = supply.source
             theirs, mine = self.rows(source, start, stop)
+            padding = 0
             if mine.count > 0 and way.staged:
-                wave.reads.append(read := self._staged(source, theirs, mine, priced=way.chosen))
-                padding = 0 if source.piece else read.mine.blank
+                staged = self._staged(source, theirs, mine, priced=way.priced)
+                wave.reads.append(staged)
+                if not source.piece:  # the padding of pieces may not be the very next rows
+                    padding = staged.mine.blank
             elif mine.count > 0:
-                wave.reads.append(
-                    self._direct(source, theirs.blocks, mine.blocks, priced=way.chosen)
-                )
+                direct = self._direct(source, theirs.blocks, mine.blocks, priced=way.priced)
+                wave.reads.append(direct)
             if stop == leg.stop or not source.shares_every_token:
                 self._add_blanks(wave, source, padding)
         for tiling, cuts in unsupplied:
@@ -173,18 +157,22 @@ class Planner(Struct):
             return _MUST_STAGE
         if not model.curve:
             return _PLAINLY_DIRECT
-        most_lost = model.lost_on(source.pages) + source.extra_ids * PER_ID  # for each entry
-        if most_lost * self._entries(source, start, stop) <= ROUND_TRIP:
+        # Staging costs a round trip, so it cannot win unless small reads lose more than that.
+        lost_per_entry = model.lost_on(source.pages) + source.extra_ids * PER_ID
+        if lost_per_entry * self._entries(source, start, stop) <= ROUND_TRIP:
             return _PLAINLY_DIRECT
         if source.widest > source.block_limit or self._is_crowded(source, room):
             return _PLAINLY_DIRECT
-        # The way that is not in use still has small waves, on which a round trip would weigh more.
-        ways = _MUST_STAGE, _PLAINLY_DIRECT
-        stop = max(self._stop(supply, way, start, stop, follows=False) for way in ways)
-        return _Way(staged=self._staging_pays(source, start, stop, busy=busy), chosen=True)
+        # Both are priced at the size of the larger wave. A way that the link has not been using
+        # still has small waves, and would look dear only because of their fixed costs.
+        stop = max(
+            self._stop(supply, _MUST_STAGE, start, stop, follows=False),
+            self._stop(supply, _PLAINLY_DIRECT, start, stop, follows=False),
+        )
+        return _Way(staged=self._staging_pays(source, start, stop, busy=busy), priced=True)
 
     def _stop(self, supply: Supply, way: _Way, start: int, stop: int, *, follows: bool) -> int:
-        """Where the wave must end, for this source's sake."""
+        """The furthest step at which the wave may end, if this source is read in this way."""
         steps, model, load = self.steps, supply.model, supply.step_bytes
         left = min(stop, steps.after(supply.source.here.group, start, supply.most_blocks)) - start
         if way.staged:
@@ -195,12 +183,12 @@ class Planner(Struct):
         return start + model.direct.blocks(left, load, whole=left >= steps.total)
 
     def large(self, start: int, stop: int) -> bool:
-        """Whether some steps are more than the first link moves in a moment."""
+        """Whether some steps are too many for a small pull, going by the first source's link."""
         first = self.sources[0].rank.cluster
         return stop - start > 1 and self.models[first].small_bytes < self.nbytes(first, start, stop)
 
     def nbytes(self, cluster: int, start: int, stop: int) -> float:
-        """About what one rank supplies of some steps."""
+        """About how many bytes one rank supplies of some steps."""
         block = self.steps.block
         return sum(
             source.block_bytes * (block(source.here.group, stop) - block(source.here.group, start))
@@ -210,39 +198,45 @@ class Planner(Struct):
 
     def _find_supplies(self, leg: Leg) -> tuple[list[Supply], Unsupplied]:
         sources = [source for source in self.sources if source.here.group in leg.groups]
-        loads = dict.fromkeys(self.models, 0)
+        step_bytes = dict.fromkeys(self.models, 0)
         for source in sources:
             size = self.layout.cache_groups[source.here.group].block_size or leg.tokens
-            loads[source.rank.cluster] += max(1, int(source.block_bytes * leg.tokens / size))
+            step_bytes[source.rank.cluster] += max(1, int(source.block_bytes * leg.tokens / size))
         supplies = []
         for source in sources:
             here, cluster = source.here, source.rank.cluster
-            ids = here.entries * (here.entry_tokens // source.piece if source.piece else 1)
-            most_blocks = max(1, limits.BLOCKS_PER_CALL // ids)
-            supplies.append(Supply(source, self.models[cluster], loads[cluster], most_blocks))
+            ids_per_block = here.entries
+            if source.piece:
+                ids_per_block *= here.entry_tokens // source.piece
+            most_blocks = max(1, limits.BLOCKS_PER_CALL // ids_per_block)
+            supplies.append(Supply(source, self.models[cluster], step_bytes[cluster], most_blocks))
         self.known[leg.groups] = supplies, find_unsupplied(self.layout, sources, leg.groups)
         return self.known[leg.groups]
 
-    def rows(self, source: Source, start: int, stop: int) -> Sequence[Selection]:
+    def rows(self, source: Source, start: int, stop: int) -> tuple[Selection, Selection]:
         """What the source supplies of some steps: the same rows, there and here."""
         there, here = source.there, source.here
-        theirs, mine = source.their_cuts, source.my_cuts
         first, last = self.steps.token(here.group, start), self.steps.token(here.group, stop)
         if not source.shares_every_token:
             shared = self._shared(source)
             first = max(first, shared.start)
             last = max(first, min(last, shared.stop))
-        tokens, src, dst = range(first, last), self.src[there.group], self.dst[here.group]
+        tokens = range(first, last)
+        src, dst = self.src[there.group], self.dst[here.group]
         if source.piece:
-            return common_rows(((there, theirs, src), (here, mine, dst)), tokens, source.piece)
-        return rows_of(there, theirs, src, tokens), rows_of(here, mine, dst, tokens)
+            theirs, mine = Side(there, source.their_cuts, src), Side(here, source.my_cuts, dst)
+            return common_rows(theirs, mine, tokens, source.piece)
+        return (
+            rows_of(there, source.their_cuts, src, tokens),
+            rows_of(here, source.my_cuts, dst, tokens),
+        )
 
     def _shared(self, source: Source) -> range:
         """The tokens that the prompt side keeps, and that both sides' tables reach."""
-        theirs, mine = source.group, self.steps.groups[source.here.group]
         end = self.steps.num_tokens
         if source.shares_every_token:
             return range(end)
+        theirs, mine = source.group, self.steps.groups[source.here.group]
         start = theirs.blocks_for(end).start * theirs.block_size
         if source.here.compressed:
             end -= end % source.here.row_tokens
@@ -256,16 +250,29 @@ class Planner(Struct):
         return range(first, last + -last % (self.steps.groups[group].block_size or 1))
 
     def _add_blanks(self, wave: Wave, source: Source, padding: int) -> None:
-        group = source.here.group
-        blocks = self._whole_blocks(group, wave.start, wave.stop)
-        for blank in blanks_around(source, self.dst[group], blocks, self._shared(source), padding):
-            if blank not in wave.blanks:  # sources that share out the tokens leave the same ones
+        """Add the rows of the wave's blocks that lie before or after what the source supplies.
+
+        The first `padding` rows after it are left out, since a staged read fills them with zeroes.
+        """
+        tiling = source.here
+        table = self.dst[tiling.group]
+        blocks = self._whole_blocks(tiling.group, wave.start, wave.stop)
+        shared = self._shared(source)
+        before = range(blocks.start, min(shared.start, blocks.stop))
+        after = range(max(blocks.start, shared.stop), blocks.stop)
+        blanks = []
+        if before:
+            blanks += blank_rows(tiling, source.my_cuts, table, before)
+        if after:
+            blanks += blank_rows(tiling, source.my_cuts, table, after, skip=padding)
+        for blank in blanks:
+            if blank not in wave.blanks:  # sources of different tokens can have the same blanks
                 wave.blanks.append(blank)
 
     def _last_entry_first(self, wave: Wave) -> None:
-        """Give each part-full entry a call of its own, so that it is zeroed as the rest is read.
+        """Read each part-full last entry first, so that its blanks are zeroed as the rest is read.
 
-        That is for the last wave on an idle link, which would otherwise wait for the zeroing.
+        Otherwise an idle link would do nothing while the pull waits for that zeroing.
         """
         first: list[DirectRead | StagedRead] = []
         others: list[DirectRead | StagedRead] = []
@@ -288,7 +295,8 @@ class Planner(Struct):
         self, source: Source, theirs: list[int], mine: list[int], *, priced: bool
     ) -> DirectRead:
         src, dst, runs = _native.sort_pairs(theirs, mine)
-        runs = runs if source.merges else len(src)
+        if not source.merges:
+            runs = len(src)
         read = DirectRead(source, src, dst, len(src) * source.entry_bytes, runs * source.page_count)
         if priced:
             read.expected = self._direct_price(source, len(src), runs)
@@ -297,8 +305,11 @@ class Planner(Struct):
     def _staged(
         self, source: Source, theirs: Selection, mine: Selection, *, priced: bool
     ) -> StagedRead:
-        # A last block that is part full is filled up, or a device would index every row by itself.
-        if blank := -mine.count % math.gcd(mine.rows(self.layout), mine.first):
+        # A part-full last entry is filled up with zeroes. The device's copies can then move whole
+        # entries, or equal parts of them, and need not index every row by itself.
+        rows_at_once = math.gcd(mine.rows(self.layout), mine.first)
+        blank = -mine.count % rows_at_once
+        if blank:
             theirs = padded(theirs, source.rank.layout, blank)
             mine = padded(mine, self.layout, blank)
         nbytes = mine.count * source.row_bytes
@@ -328,36 +339,31 @@ class Planner(Struct):
             )
 
     def _entries(self, source: Source, start: int, stop: int) -> int:
-        group, block = source.here.group, self.steps.block
-        return (block(group, stop) - block(group, start)) * source.here.entries
+        group = source.here.group
+        blocks = self.steps.block(group, stop) - self.steps.block(group, start)
+        return blocks * source.here.entries
 
     def _staging_pays(self, source: Source, start: int, stop: int, *, busy: bool) -> bool:
         theirs, mine = self.rows(source, start, stop)
-        if not (entries := len(mine.blocks)):
+        entries = len(mine.blocks)
+        if not entries:
             return False
-        runs = _native.sort_pairs(theirs.blocks, mine.blocks)[2] if source.merges else entries
-        direct, staged = (
-            self._direct_price(source, entries, runs),
-            self._staged_price(source, entries),
-        )
+        direct = self._direct(source, theirs.blocks, mine.blocks, priced=True).expected
+        staged = self._staged_price(source, entries)
         kind = WaveKind.of(entries * source.entry_bytes, busy=busy)
         return self.models[source.rank.cluster].staging_pays(kind, direct, staged)
 
     def _direct_price(self, source: Source, entries: int, runs: int) -> float:
         model = self.models[source.rank.cluster]
         on_link = entries * source.entry_bytes / model.bytes_per_second
-        return CALL + on_link + _lost(source, model, entries, runs)
+        lost = entries * source.extra_ids * PER_ID
+        for size, count in source.pages:  # taking the runs to be equally long
+            lost += runs * count * loss(model.curve, size * entries // runs)
+        return CALL + on_link + lost
 
     def _staged_price(self, source: Source, entries: int) -> float:
-        model, nbytes = self.models[source.rank.cluster], entries * source.entry_bytes
+        model = self.models[source.rank.cluster]
+        nbytes = entries * source.entry_bytes
         ranges = -(-nbytes // self.area.part_bytes)
         on_link = nbytes / model.bytes_per_second + ranges * loss(model.curve, nbytes // ranges)
         return self.copy_cost.staging(on_link, nbytes, entries, len(source.cut_pairs), ranges)
-
-
-def _lost(source: Source, model: LinkModel, entries: int, runs: int) -> float:
-    """The seconds that direct reads take beyond one large read, if the runs are equally long."""
-    lost = entries * source.extra_ids * PER_ID
-    for size, count in source.pages:
-        lost += runs * count * loss(model.curve, size * entries // runs)
-    return lost

@@ -41,8 +41,8 @@ def waves(workload, path, probe, copy_cost=DEVICE_COPY, *, scattered=True, direc
     model = link_model(probe)
     model.staged.measured = True
     model.direct.nbytes = direct_wave or model.direct.nbytes
-    ends = [src], [list(range(count))], Steps(layout.cache_groups, count * layout.block_size, 0)
-    planner = plan.Planner(layout, AREA, copy_cost, sources, {1: model}, *ends)
+    dst, steps = list(range(count)), Steps(layout.cache_groups, count * layout.block_size, 0)
+    planner = plan.Planner(layout, AREA, copy_cost, sources, {1: model}, [src], [dst], steps)
     start, made = 0, []
     while start < count:
         made.append(planner.wave(start, count, room=AREA.part_bytes))
