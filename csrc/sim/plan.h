@@ -1,5 +1,9 @@
-// What one call reads. Its bytes are numbered tensor by tensor and run by run, so any part of the
-// call, such as one thread's share, is a range of those numbers.
+// A plan: the bytes that one pull_blocks call reads, and where they go.
+//
+// A call reads the same runs of blocks from each of several tensors, so a plan keeps the tensors'
+// addresses and the runs, and never lists every read. Its bytes are numbered tensor by tensor, and
+// run by run within a tensor. Any part of the call, such as one thread's share or what lands before
+// an injected fault, is then just a range of those numbers.
 #pragma once
 
 #include <sys/uio.h>
@@ -12,6 +16,7 @@
 
 namespace pdkv::sim {
 
+// Some memory, by its address or by its offset in a tensor.
 struct Region {
   uint64_t start, size;
 
@@ -20,6 +25,7 @@ struct Region {
   }
 };
 
+// Some of a plan's bytes, by their numbers. `end` is not included.
 struct Range {
   uint64_t begin, end;
 
@@ -69,14 +75,16 @@ class Cursor {
 
  private:
   const Extents& extents_;
-  size_t tensor_ = 0, run_ = 0;
-  uint64_t inside_ = 0, left_;
+  size_t tensor_ = 0;
+  size_t run_ = 0;
+  uint64_t inside_ = 0;  // bytes of the run that lie before the next piece
+  uint64_t left_;        // bytes of the range that are still to come
 };
 
 // The first pieces of a range, as many as one vectored system call takes.
 class IoVector {
  public:
-  // `prefix`, if not empty, goes before them.
+  // `prefix`, if not empty, is put first, so that one system call moves it and the range.
   IoVector(const Extents& extents, Range range, std::span<std::byte> prefix = {});
 
   iovec* data() { return pieces_; }
@@ -100,7 +108,7 @@ struct Selection {
   uint64_t first, count;
 };
 
-// The library's request holds tensors + 2 * runs entries at most.
+// In the library's request, each tensor takes one entry and each run takes two.
 inline constexpr uint64_t kMostEntries = 131064;
 
 struct Plan {

@@ -13,22 +13,24 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The second thread must not slow an engine that is busy on the other core. A low priority would
-// see to that, but then a loaded host could starve it while the caller waits for its chunk. So it
-// has normal priority and offers its core between chunks, when it holds no work. If another thread
-// takes the core and keeps it, the second thread ends, and none is started for a while.
+// The second thread must not slow an engine that is busy on the other core. With a low priority it
+// would not, but a loaded host could then starve it in the middle of a chunk, and the caller would
+// have to wait. So it has normal priority, and yields its core between chunks. If the yield takes
+// longer than kKeptTheCore, another thread wants that core: the second thread ends, and none is
+// started for a rest. Each rest is twice the last, until a thread runs undisturbed for a while.
 constexpr Clock::duration kKeptTheCore = 1ms;
 constexpr Clock::duration kShortestRest = 2ms;
 constexpr Clock::duration kLongestRest = 128ms;
 constexpr Clock::duration kUndisturbed = 4ms;
 
-// A process has one second thread at most. Only whoever set `taken` uses `rest`.
+// A process has one second thread at most. `rest` belongs to the thread that holds `taken`.
 struct SecondThread {
   std::atomic<bool> taken = false;
   std::atomic<Clock::time_point> rest_until{};
   Clock::duration rest = kShortestRest;
 } second_thread;
 
+// One read, whose chunks the two threads take in turn.
 class Job {
  public:
   Job(Range range, const Sharing& sharing, Deadline deadline, const ChunkReader& read)
@@ -56,6 +58,7 @@ class Job {
     return true;
   }
 
+  // Waits for the chunks that are still being read.
   Failure finish() {
     std::unique_lock lock(mutex_);
     idle_.wait(lock, [&] { return reading_ == 0; });
@@ -70,9 +73,10 @@ class Job {
   Failure failure_;
   const Sharing sharing_;
   const Deadline deadline_;
-  const ChunkReader& read_;  // the caller's: used only while a chunk is held
+  const ChunkReader& read_;  // on the caller's stack, so valid only until finish() returns
 };
 
+// The second thread's work. `asked` is when the caller started the thread.
 void assist(Job& job, Clock::time_point asked) {
   for (Clock::time_point offered = asked;; offered = Clock::now()) {
     sched_yield();
@@ -92,32 +96,33 @@ bool has_second_core() {
   return sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 1;
 }
 
-struct Request {
+struct ThreadStart {
   std::shared_ptr<Job> job;
   Clock::time_point asked;
 };
 
 void* run_second_thread(void* argument) {
-  const std::unique_ptr<Request> request(static_cast<Request*>(argument));
+  const std::unique_ptr<ThreadStart> start(static_cast<ThreadStart*>(argument));
   pthread_setname_np(pthread_self(), "pdkv-copy");
-  assist(*request->job, request->asked);
+  assist(*start->job, start->asked);
   second_thread.taken = false;
   return nullptr;
 }
 
-// Detached, so that the caller never waits for a thread that has not been given a core yet. And
-// kept off the caller's core, where the kernel often queues it if the caller has only just woken.
-bool start_second_thread(Request* request) {
+// The thread is detached, so that the caller never waits for it to be given a core. It is barred
+// from the caller's core, because the kernel often queues it there if the caller has just woken.
+bool start_second_thread(ThreadStart* start) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   cpu_set_t cores;
-  if (const int mine = sched_getcpu(); mine >= 0 && !sched_getaffinity(0, sizeof cores, &cores)) {
+  const int mine = sched_getcpu();
+  if (mine >= 0 && sched_getaffinity(0, sizeof cores, &cores) == 0) {
     CPU_CLR(static_cast<size_t>(mine), &cores);
     pthread_attr_setaffinity_np(&attributes, sizeof cores, &cores);
   }
   pthread_t thread;
-  const int error = pthread_create(&thread, &attributes, run_second_thread, request);
+  const int error = pthread_create(&thread, &attributes, run_second_thread, start);
   pthread_attr_destroy(&attributes);
   return error == 0;
 }
@@ -126,8 +131,9 @@ void try_second_thread(const std::shared_ptr<Job>& job) {
   if (second_thread.taken || job->bytes_left() < job->sharing().worth_it) return;
   const auto now = Clock::now();
   if (now < second_thread.rest_until.load() || second_thread.taken.exchange(true)) return;
-  if (auto* request = new Request{job, now}; !start_second_thread(request)) {
-    delete request;
+  auto* start = new ThreadStart{job, now};  // the thread deletes it
+  if (!start_second_thread(start)) {
+    delete start;
     second_thread.rest_until = now + kLongestRest;  // out of threads: the caller does it all
     second_thread.taken = false;
   }
@@ -137,7 +143,8 @@ void try_second_thread(const std::shared_ptr<Job>& job) {
 
 Failure read_chunks(Range range, const Sharing& sharing, Deadline deadline,
                     const ChunkReader& read) {
-  if (range.size() <= sharing.chunk) return range.size() > 0 ? read(0, range) : Failure{};
+  if (range.size() == 0) return {};
+  if (range.size() <= sharing.chunk) return read(0, range);
   const auto job = std::make_shared<Job>(range, sharing, deadline, read);
   const bool share = range.size() >= sharing.worth_it && has_second_core();
   do {

@@ -1,4 +1,8 @@
 // Shares a large read between the calling thread and a second one.
+//
+// One core cannot copy as fast as memory allows, so a large read is cut into chunks that either
+// thread may take. The caller never depends on the second thread: if that one does not get a core,
+// the caller reads every chunk itself.
 #pragma once
 
 #include <functional>

@@ -14,12 +14,13 @@ namespace {
 
 constexpr size_t kWorkers = 2;
 constexpr uint64_t kBytesPerSend = kMiB;
-constexpr uint64_t kWorthLending = 256 * kKiB;
+constexpr uint64_t kWorthLending = 256 * kKiB;  // the least answer that goes by Stream::lend
 constexpr int kSendsPerTurn = 4;
 
 // What a stream needs before it can go on.
 enum class Need : uint32_t { kInput = EPOLLIN, kRoom = EPOLLOUT, kClosing = 0 };
 
+// After a socket call that moved nothing: `need` if the call would have blocked, else closing.
 Need after_stall(ssize_t result, Need need) {
   return result < 0 && (errno == EAGAIN || errno == EINTR) ? need : Need::kClosing;
 }
@@ -38,7 +39,8 @@ class Stream {
  public:
   explicit Stream(Fd socket) : socket_(std::move(socket)) {}
 
-  // Takes a turn, and asks `epoll` for the next. Returns false if the stream is finished.
+  // Does what can be done without blocking, and has `epoll` report when there is more to do.
+  // Returns false if the stream is finished.
   bool turn(std::span<const Region> regions, const Fd& epoll) {
     std::lock_guard lock(mutex_);
     Need need = request_ ? Need::kRoom : receive();
@@ -54,9 +56,9 @@ class Stream {
  private:
   struct Pipe {
     Fd out, in;
-    size_t held = 0;
+    size_t held = 0;  // bytes that are in the pipe and not yet in the socket
 
-    // Nothing if the process is out of descriptors or the user is out of pipe buffers.
+    // Gives no pipe if the process is out of descriptors or the user is out of pipe buffers.
     static std::optional<Pipe> open() {
       int ends[2];
       if (pipe2(ends, O_CLOEXEC) != 0) return {};
@@ -110,8 +112,8 @@ class Stream {
     return {left.begin, std::min(left.end, left.begin + kBytesPerSend)};
   }
 
-  // Sends the verdict if it is still due, and bytes that the kernel copies, unless they will be
-  // lent.
+  // Sends the verdict, if it has not been sent, and then the next bytes by an ordinary copy. With a
+  // pipe it sends only the verdict, and leaves the bytes to lend().
   ssize_t copy() {
     auto grant = wire::Verdict::kGranted;
     const auto prefix = std::as_writable_bytes(std::span(&grant, granted_ ? 0 : 1));
@@ -126,8 +128,9 @@ class Stream {
     return sent;
   }
 
-  // Lends the pages to the socket through a pipe, which saves this side's copy. They are read at
-  // some time before the reader's call returns, as with any one-sided read.
+  // Sends the next bytes without copying them: the pipe hands the socket references to the cache's
+  // own memory. The kernel reads that memory later, at some time before the reader's call returns,
+  // which is all that a one-sided read promises.
   ssize_t lend() {
     if (pipe_->held == 0) {
       IoVector pieces(request_->source, next_bytes());
@@ -189,10 +192,12 @@ Failure Server::start() {
 
 void Server::work() {
   pthread_setname_np(pthread_self(), "pdkv-serve");
-  sigset_t all;  // above all SIGPIPE, which splice cannot be told to hold back
+  // Signals are for other threads. Blocking them also stops the SIGPIPE that splice would raise.
+  sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  for (epoll_event event;;) {
+  while (true) {
+    epoll_event event;
     if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
     const int fd = event.data.fd;
     if (fd == stop_.get()) return;

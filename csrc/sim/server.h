@@ -1,4 +1,8 @@
 // Answers reads over TCP, as a network card would: without the owner's threads or its GIL.
+//
+// Each reader's connection is a stream. Two workers share all the streams through one epoll set.
+// A worker gives a stream a short turn, which never blocks, and puts it back in the set. So a slow
+// or frozen reader delays nobody, and 512 readers need no more threads than one.
 #pragma once
 
 #include <map>
@@ -12,8 +16,7 @@ namespace pdkv::sim {
 
 class Stream;
 
-// It has no thread or descriptor until the first stream arrives, and then two threads however many
-// streams there are. No thread ever waits for one reader, so a stalled one delays nobody.
+// The workers start with the first stream. Until then a server has no thread and no descriptor.
 class Server {
  public:
   Server() = default;
@@ -33,7 +36,7 @@ class Server {
   Failure start();
   void work();
 
-  std::mutex mutex_;  // guards the next two
+  std::mutex mutex_;  // guards regions_ and streams_
   std::shared_ptr<const std::vector<Region>> regions_ = std::make_shared<std::vector<Region>>();
   std::map<int, std::shared_ptr<Stream>> streams_;
   Fd epoll_, stop_;

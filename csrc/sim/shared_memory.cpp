@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kHugePage = 2 * kMiB;
 constexpr uint64_t kLargestMapping = uint64_t{1} << 46;
-// Newer than some C libraries' headers. A kernel that lacks one refuses it, which is harmless.
+// Some C libraries' headers lack these constants. An old kernel refuses them, which is harmless.
 constexpr int kMadvPopulateWrite = 23;
 constexpr int kMadvCollapse = 25;
 constexpr int kSealFutureWrite = 0x10;
@@ -44,7 +44,8 @@ Failure fault_in(const Mapping& mapping) {
     return Error{ENOMEM, "cannot allocate " + std::to_string(mapping.size()) +
                              " bytes: that is more memory than this host has"};
   }
-  // Shared memory usually ignores MADV_HUGEPAGE, but a range with one page in it can be collapsed.
+  // The kernel usually ignores MADV_HUGEPAGE on shared memory. MADV_COLLAPSE does give a huge page,
+  // but only for a range of which some part has been touched.
   const uint64_t whole = mapping.size() / kHugePage * kHugePage;
   madvise(pointer(mapping.address()), whole, MADV_HUGEPAGE);
   for (uint64_t at = 0; at < whole; at += kHugePage) {
@@ -62,6 +63,7 @@ Failure fault_in(const Mapping& mapping) {
 
 Result<Mapping> Mapping::of(int fd, uint64_t size, int protection) {
   size = round_up(size, page_size());
+  // mmap cannot be asked for an alignment, so reserve too much and give back both ends.
   void* room = mmap(nullptr, size + kHugePage, PROT_NONE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (room == MAP_FAILED) return last_error("reserving addresses for shared memory");
@@ -106,7 +108,8 @@ Result<std::shared_ptr<SharedMemory>> SharedMemory::allocate(uint64_t size, bool
 }
 
 std::shared_ptr<SharedMemory> SharedMemory::find(uint64_t address, uint64_t size) {
-  std::shared_ptr<SharedMemory> memory;  // may be the last owner, so it must outlive the lock
+  // If this becomes the last owner, ~SharedMemory takes the lock. So it is declared outside it.
+  std::shared_ptr<SharedMemory> memory;
   {
     std::lock_guard lock(allocations().mutex);
     auto after = allocations().by_address.upper_bound(address);

@@ -1,4 +1,7 @@
-// Memory that other processes on this host can map: a sealed memfd, found again by its address.
+// Memory that other processes on this host can map, for the shm transport.
+//
+// The library's API names memory only by address. So each allocation is a sealed memfd, listed by
+// its address, and an instance can find the descriptor to give to a peer that is linking.
 #pragma once
 
 #include <memory>
@@ -25,7 +28,8 @@ class Mapping {
 
 class SharedMemory {
  public:
-  // Zeroed. With `populate` it is faulted in now, in huge pages where the kernel has them.
+  // Allocates zeroed memory. With `populate` the kernel backs it now, with its huge pages if it
+  // can.
   static Result<std::shared_ptr<SharedMemory>> allocate(uint64_t size, bool populate);
   // The live allocation that holds all of [address, address + size), or null.
   static std::shared_ptr<SharedMemory> find(uint64_t address, uint64_t size);

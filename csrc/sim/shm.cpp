@@ -13,6 +13,7 @@ namespace {
 
 constexpr Sharing kShmSharing{.chunk = kMiB, .worth_it = 4 * kMiB};
 
+// One of the peer's files: where the peer has it, and our own mapping of it.
 struct View {
   Region at_peer;
   Mapping here;
@@ -29,8 +30,9 @@ class Shm final : public Transport {
     for (const uint64_t base : plan.source.bases()) {
       const auto view = std::ranges::find_if(
           views_, [&](const View& v) { return v.at_peer.holds(base, plan.source.reach()); });
-      if (view == views_.end())
+      if (view == views_.end()) {
         return Error{EFAULT, "the read is outside the peer's shared memory"};
+      }
       shifts.push_back(view->here.address() - view->at_peer.start);
     }
     const auto copy = [&](size_t, Range chunk) {
@@ -52,7 +54,8 @@ class Shm final : public Transport {
   Fd lifeline_;
 };
 
-// Touching a mapping past the end of its file raises SIGBUS, so the size must be fixed for good.
+// Touching a mapping past the end of its file raises SIGBUS, so the peer must not be able to
+// shrink the file.
 bool is_safe_to_map(const SharedFile& file) {
   struct stat status{};
   const int seals = fcntl(file.fd, F_GET_SEALS);

@@ -15,7 +15,7 @@ namespace {
 constexpr Sharing kTcpSharing{.chunk = 8 * kMiB, .worth_it = 9 * kMiB};
 constexpr uint64_t kBytesPerReceive = kMiB;
 
-// Follows a socket call that moved nothing: waits until it is worth repeating, or says why not.
+// After a socket call that moved nothing: waits until it can be tried again, or gives the failure.
 Failure await(int fd, short event, ssize_t result, Deadline deadline) {
   if (result == 0 || errno == ECONNRESET || errno == EPIPE) return peer_gone();
   if (errno != EAGAIN && errno != EINTR) return last_error("reading from the peer");
@@ -39,6 +39,7 @@ Failure send_request(int fd, std::span<const std::byte> bytes, Deadline deadline
 }
 
 Failure receive_answer(int fd, const Extents& destination, Range range, Deadline deadline) {
+  // The verdict comes in the same receive as the first bytes, which saves a system call.
   wire::Verdict verdict{};
   auto verdict_left = std::as_writable_bytes(std::span(&verdict, 1));
   while (range.size() > 0) {

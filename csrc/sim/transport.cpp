@@ -22,7 +22,8 @@ Failure paced_read(Transport& transport, const Plan& plan, Range range, Clock::d
   const auto start = Clock::now();
   if (auto failure = transport.read(plan, range, start + timeout)) return failure;
   if (at_least == Clock::duration::zero()) return {};
-  // A sleep overshoots by about this much, which is several reads' worth on every profile.
+  // A sleep overshoots by about this much, which is longer than several modelled reads. So the
+  // last part of the wait is a spin.
   constexpr auto kOvershoot = std::chrono::microseconds(80);
   std::this_thread::sleep_until(start + at_least - kOvershoot);
   while (Clock::now() < start + at_least) {

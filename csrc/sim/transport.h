@@ -17,7 +17,7 @@ class Transport {
   virtual Failure read(const Plan& plan, Range range, Deadline deadline) = 0;
 };
 
-// A peer's memfd, borrowed, and where the peer has it mapped.
+// A descriptor of a peer's memfd, which stays the caller's, and where the peer has it mapped.
 struct SharedFile {
   int fd;
   Region at_peer;
@@ -29,7 +29,7 @@ Result<std::unique_ptr<Transport>> open_shm(std::span<const SharedFile> files, F
 // Fails unless the kernel lets this process read the byte at `probe`.
 Result<std::unique_ptr<Transport>> open_cma(pid_t pid, uint64_t probe, Fd lifeline);
 
-// A connected socket for each thread, whose other ends a Server has.
+// Takes a connected socket for each of a read's two threads. The peer's Server has the other ends.
 std::unique_ptr<Transport> open_tcp(Fd first, Fd second);
 
 // Fails if the peer has let go of its lifeline.

@@ -12,7 +12,7 @@ constexpr uint64_t kMagic = 0x3164'6572'766b'6470;  // "pdkvred1"
 // Far above any real call, and low enough that kMostEntries times as much fits in 64 bits.
 constexpr uint64_t kMostBytesPerTensor = uint64_t{1} << 46;
 
-// Reads `count` values off the front of `bytes`, which has enough.
+// Reads `count` values off the front of `bytes`, which must hold at least that many.
 template <class T>
 std::vector<T> take(std::span<const std::byte>& bytes, size_t count) {
   std::vector<T> values(count);

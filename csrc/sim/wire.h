@@ -1,6 +1,6 @@
-// A read over TCP. The reader sends a header, each tensor's address and each run's offset and size,
-// all as little-endian 64-bit words. The answer is one Verdict byte and, if granted, the bare
-// bytes.
+// The format of a read over TCP. The reader sends a header, each tensor's address, and each run's
+// offset and size, all as little-endian 64-bit words. The answer is one Verdict byte, followed by
+// the requested range's bytes if the read was granted.
 #pragma once
 
 #include "sim/plan.h"
@@ -24,7 +24,8 @@ std::vector<std::byte> encode(const Extents& source, Range range);
 // The size of the whole request that starts with this header, or nothing if it is malformed.
 std::optional<size_t> request_size(std::span<const std::byte> header);
 
-// Nothing if it is malformed. No sum over a parsed request's runs overflows.
+// The request in `bytes`, or nothing if it is malformed. Its sizes are small enough to add up
+// without overflow.
 std::optional<Request> parse(std::span<const std::byte> bytes);
 
 // Whether each tensor's runs lie inside one of `regions`, which are sorted and do not overlap.

@@ -1,4 +1,13 @@
-"""The calls of Huawei's llm_datadist that pdkv makes, on a CPU. See docs/simulator.md."""
+"""A stand-in for Huawei's llm_datadist ("the library") that runs on a CPU and moves real bytes.
+
+It has only the calls that pdkv makes. It copies the library's awkward behaviour on purpose, so that
+code which works here should work there; docs/simulator.md lists what is copied and what is not.
+
+- datadist, transfers, caches, config and codes are the library's public classes.
+- instance and table hold what one LLMDataDist knows, and backends decides how its links change.
+- handshake, dial, listener and routes make a link, and link reads over it (with csrc/sim).
+- faults, profiles, releases and census are the simulator's own controls.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -45,7 +54,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """These two classes depend on PDKV_SIM_RELEASE."""
-        if name not in ("LLMStatusCode", "LLMConfig"):
-            not_simulated("llm_datadist", name)
-        return status_codes() if name == "LLMStatusCode" else config_class(current_release())
+        """Gives LLMStatusCode and LLMConfig as they are in the release in PDKV_SIM_RELEASE."""
+        if name == "LLMStatusCode":
+            return status_codes()
+        if name == "LLMConfig":
+            return config_class(current_release())
+        return not_simulated("llm_datadist", name)

@@ -57,13 +57,14 @@ class CacheDesc:
     @property
     def size(self) -> int:
         """The bytes in one tensor."""
+        # Each DataType's value has its width in bits as its only digits.
         bits = int("".join(filter(str.isdigit, self.data_type.value)))
         return math.prod(self.shape) * bits // 8
 
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """A registration. It does not keep the memory alive."""
+    """A registered cache. As in the library, this object does not keep its memory alive."""
 
     cache_id: int
     cache_desc: CacheDesc

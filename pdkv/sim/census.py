@@ -33,7 +33,7 @@ class InstanceInfo:
 
 
 def instances() -> list[InstanceInfo]:
-    """This process's live instances, oldest first. It never waits for a running call."""
+    """Describes this process's live instances, oldest first, without waiting for any call."""
     return [_describe(instance) for instance in live.copy()]
 
 
@@ -79,7 +79,8 @@ def _try_shm() -> None:
     _native.allocate_shared(1, False)
 
 
-# A child reads its parent, since Yama lets a process read its own descendants but no other peer.
+# The kernel's Yama module may let a process read its descendants and nothing else. Peers are not
+# descendants, so the test is whether a child can read its parent.
 _READ_PARENT = """
 import ctypes, os, sys
 byte = ctypes.c_char()
@@ -94,7 +95,8 @@ if libc.process_vm_readv(int(sys.argv[1]), here, one, there, one, none) != 1:
 
 def _try_cma() -> None:
     _try_unix()
-    command = [sys.executable, "-I", "-S", "-c", _READ_PARENT, str(os.getpid()), str(id(None))]
+    address = id(None)  # any readable byte of this process will do
+    command = [sys.executable, "-I", "-S", "-c", _READ_PARENT, str(os.getpid()), str(address)]
     child = subprocess.run(command, capture_output=True, text=True, timeout=30)
     if child.returncode:
         raise OSError(

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from pdkv.sim.releases import current_release
 from pdkv.status import Status
 
+# Where the library's name for a code differs from pdkv's.
 _SPELLINGS = {
     Status.WAIT_PROC_TIMEOUT: "WAIT_PROCESS_TIMEOUT",
     Status.SEQ_LEN_OVER_LIMIT: "SEQ_LENOVERLIMIT",
@@ -14,6 +15,7 @@ _SPELLINGS = {
 # The library's enum omits four codes. Here every code exists, so that any can be injected.
 _CODES = {f"LLM_{_SPELLINGS.get(status, status.name)}": status.value for status in Status}
 LLMStatusCode: Any = IntEnum("LLMStatusCode", _CODES, module=__name__)  # type: ignore[misc]
+# The same codes, for the releases in which they are not ints.
 _PlainCode: Any = Enum(  # type: ignore[misc]
     "LLMStatusCode", _CODES, module=__name__, qualname="_PlainCode"
 )

@@ -1,4 +1,8 @@
-"""llm_datadist's configuration classes, and what an instance makes of its options."""
+"""llm_datadist's configuration classes, and what an instance makes of its options.
+
+As in the library, a user sets attributes on an LLMConfig, which turns them into a dict of strings
+for `init`. `Settings.read` parses that dict again, along with the simulator's own variables.
+"""
 
 import functools
 import ipaddress
@@ -74,7 +78,10 @@ class _Option(property):
 
     def __init__(self, key: str, kind: type, allowed: range | None = None, least: int = 0) -> None:
         super().__init__(self._get, self._set)
-        self.key, self._kind, self._allowed, self._least = key, kind, allowed, least
+        self.key = key
+        self._kind = kind
+        self._allowed = allowed  # the range of its C type, outside which it is a ValueError
+        self._least = least  # below which it is PARAM_INVALID
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -94,7 +101,10 @@ class _Option(property):
 
 
 class LLMConfig:
-    """Set attributes, then pass generate_options() to init. A misspelt one is silently ignored."""
+    """Set attributes, then pass generate_options() to init.
+
+    As in the library, a misspelt attribute is silently ignored.
+    """
 
     device_id = _Option("ge.exec.deviceId", int, INT32)
     local_comm_res = _Option("llm.LocalCommRes", str)
@@ -113,14 +123,13 @@ class LLMConfig:
 
     def __init__(self) -> None:
         self._values: dict[str, str | int] = {}
-        # The simulator's own: the data port admits only peers that prove one of these.
+        # Not in the library. The data port admits only peers that prove one of these keys.
         self.link_keys: list[bytes] = []
 
     def generate_options(self) -> dict[str, str]:
-        options = {
-            key: value if isinstance(value, str) else str(int(value))
-            for key, value in self._values.items()
-        }
+        options = {}
+        for name, value in self._values.items():
+            options[name] = value if isinstance(value, str) else str(int(value))  # True is "1"
         if any(not isinstance(key, bytes) or len(key) != _KEY_BYTES for key in self.link_keys):
             raise invalid(f"each of link_keys must be {_KEY_BYTES} bytes")
         if self.link_keys:
@@ -130,11 +139,12 @@ class LLMConfig:
 
 @functools.cache
 def config_class(release: Release) -> type:
-    """The release's LLMConfig."""
+    """LLMConfig without the options that the release lacks, so that setting one does nothing."""
     if not release.missing_options:
         return LLMConfig
     missing = (*release.missing_options, "__dict__", "__weakref__")
-    return type("LLMConfig", (), {k: v for k, v in vars(LLMConfig).items() if k not in missing})
+    members = {name: member for name, member in vars(LLMConfig).items() if name not in missing}
+    return type("LLMConfig", (), members)
 
 
 @dataclass(frozen=True)
@@ -142,16 +152,16 @@ class Settings:
     """An instance's options, and the environment as it was at init."""
 
     release: Release
-    hixl: bool
-    hixl_cs: bool  # the engine of that backend
+    hixl: bool  # whether the backend is hixl, with either of its engines
+    hixl_cs: bool  # whether it is hixl with the hixl_cs engine
     channels: int  # how many links can read at once on hixl_cs
     listen: tuple[str, int] | None
-    timeout: float
-    keys: tuple[bytes, ...]
-    transport: str | None
+    timeout: float  # of one read, in seconds
+    keys: tuple[bytes, ...]  # of which a dialler must prove one, if there are any
+    transport: str | None  # the one that is forced
     profile: Profile | None
-    needs_local_ip: bool
-    can_link: bool
+    needs_local_ip: bool  # whether each cluster to link must name a local IP
+    can_link: bool  # false if the options ask for hixl_cs where it cannot be had
 
     @classmethod
     def read(cls, options: Mapping[str, str]) -> "Settings":
@@ -160,12 +170,7 @@ class Settings:
             check_type("an option's name", key, str)
             check_type(f"option {key}", value, str)
         resources = options.get(LLMConfig.local_comm_res.key)
-        for option in (LLMConfig.enable_cache_manager, LLMConfig.enable_remote_cache_accessible):
-            if options.get(option.key, "0" if resources is None else "1") != "1":
-                raise invalid(
-                    f"pdkv.sim has only the one-sided mode, which needs {option.key}: set "
-                    'local_comm_res (to "" if in doubt), which turns it on'
-                )
+        _check_one_sided(options)
         if LLMConfig.device_id.key not in options:
             raise invalid("device_id is not set")
         listen = options.get(LLMConfig.listen_ip_info.key)
@@ -179,11 +184,7 @@ class Settings:
             raise invalid(
                 f'transfer_backend "hixl" needs listen_ip_info ({LLMConfig.listen_ip_info.key})'
             )
-        transport = os.environ.get("PDKV_SIM_TRANSPORT") or "auto"
-        if transport not in (*TRANSPORTS, "auto"):
-            raise InvalidArgumentError(
-                f"PDKV_SIM_TRANSPORT is {transport!r}: use shm, cma, tcp or auto"
-            )
+        transport = _forced_transport()
         profile = os.environ.get("PDKV_SIM_PROFILE")
         config = _global_config(options, release) if backend else {}
         if resources:
@@ -199,11 +200,31 @@ class Settings:
             listen=_listen_address(listen) if listen else None,
             timeout=int(options.get(LLMConfig.sync_kv_timeout.key, "1000")) / 1000,
             keys=tuple(bytes.fromhex(key) for key in options.get(_LINK_KEYS, "").split()),
-            transport=None if transport == "auto" else transport,
+            transport=transport,
             profile=find_profile(profile, "PDKV_SIM_PROFILE") if profile else None,
             needs_local_ip=not resources,
             can_link=hixl_cs or not wants_cs,
         )
+
+
+def _check_one_sided(options: Mapping[str, str]) -> None:
+    """The one-sided mode needs two options, which local_comm_res turns on by default."""
+    default = "1" if LLMConfig.local_comm_res.key in options else "0"
+    for option in (LLMConfig.enable_cache_manager, LLMConfig.enable_remote_cache_accessible):
+        if options.get(option.key, default) != "1":
+            raise invalid(
+                f"pdkv.sim has only the one-sided mode, which needs {option.key}: set "
+                'local_comm_res (to "" if in doubt), which turns it on'
+            )
+
+
+def _forced_transport() -> str | None:
+    name = os.environ.get("PDKV_SIM_TRANSPORT") or "auto"
+    if name == "auto":
+        return None
+    if name not in TRANSPORTS:
+        raise InvalidArgumentError(f"PDKV_SIM_TRANSPORT is {name!r}: use shm, cma, tcp or auto")
+    return name
 
 
 def _global_config(options: Mapping[str, str], release: Release) -> Mapping[str, Any]:

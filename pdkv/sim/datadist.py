@@ -1,4 +1,7 @@
-"""LLMDataDist: an instance's life, and linking."""
+"""The library's LLMDataDist: starting and ending an instance, and linking lists of clusters.
+
+This file checks arguments and runs each list in parallel. backends.py links a single cluster.
+"""
 
 import atexit
 import logging
@@ -22,6 +25,7 @@ MAX_CLUSTERS_PER_CALL = 16
 log = logging.getLogger("pdkv.sim")
 
 _Statuses = tuple[Any, list[Any]]  # members of the release's LLMStatusCode
+# A backend's link or unlink: (peer, info, timeout in seconds, strike).
 _Step = Callable[[int, LLMClusterInfo, float, Strike | None], None]
 
 
@@ -55,7 +59,8 @@ class LLMDataDist:
             _to_finalize.add(self)
 
     def finalize(self) -> None:
-        instance, self._instance = self._instance, None
+        instance = self._instance
+        self._instance = None
         if instance is not None:
             _to_finalize.discard(self)
             instance.close()
@@ -72,7 +77,7 @@ class LLMDataDist:
     def unlink_clusters(
         self, clusters: Sequence[LLMClusterInfo], timeout: int = 3000, force: bool = False
     ) -> _Statuses:
-        """By force, on the default backend, it needs no network and the peer keeps its half."""
+        """On the default backend, `force` removes only this end's record, and needs no network."""
         instance = self._live()
         _check_clusters(clusters, timeout)
         check_type("force", force, bool)
@@ -91,7 +96,7 @@ os.register_at_fork(after_in_child=_to_finalize.clear)
 
 @atexit.register
 def _finalize_at_exit() -> None:
-    """As in the library, it is registered on import and waits for running calls."""
+    """Like the library's exit handler, this is registered on import and waits for running calls."""
     for datadist in _to_finalize.copy():
         datadist.finalize()
 
@@ -109,7 +114,7 @@ def _check_clusters(clusters: Sequence[LLMClusterInfo], timeout: int) -> None:
 def _for_each(
     instance: Instance, call: str, step: _Step, clusters: Sequence[LLMClusterInfo], timeout: int
 ) -> _Statuses:
-    """Takes a step for all the clusters at once."""
+    """Links or unlinks all the clusters at once. The first runs on the caller's thread."""
     code = codes.status_codes()
     if not clusters:
         return code(Status.PARAM_INVALID), []
@@ -117,30 +122,43 @@ def _for_each(
         return code(Status.CLUSTER_NUM_EXCEED_LIMIT), []
     statuses: list[int] = [Status.FAILED] * len(clusters)
 
-    def take(index: int, peer: int, strike: Strike | None) -> None:
+    # Faults are matched in the order of the list, so that skip= can pick an entry.
+    strikes = [_strike(instance, call, info) for info in clusters]
+
+    def take(index: int) -> None:
+        info = clusters[index]
         try:
-            step(peer, clusters[index], timeout / 1000, strike)
+            step(info.remote_cluster_id or 0, info, timeout / 1000, strikes[index])
             statuses[index] = Status.SUCCESS
         except LLMException as error:
             statuses[index] = codes.status_of(error)
-            # A status has no room for the reason, which matters when the set-up is at fault.
+            # The caller gets only a status, so log the reason if it is one that a user must mend.
             refused = isinstance(error.__cause__, PermissionError)
-            loud = refused or (strike is None and statuses[index] == Status.FEATURE_NOT_ENABLED)
-            log.log(logging.WARNING if loud else logging.DEBUG, "%s failed: %s", call, error)
+            no_transport = statuses[index] == Status.FEATURE_NOT_ENABLED and strikes[index] is None
+            level = logging.WARNING if refused or no_transport else logging.DEBUG
+            log.log(level, "%s failed: %s", call, error)
 
-    # Faults are matched in the order of the list, so that skip= can pick an entry.
-    work = []
-    for index, info in enumerate(clusters):
-        peer = info.remote_cluster_id or 0
-        known = instance.links.get(peer)
-        ports = [port for _, port in info.remote_ip_info_list] + [known.port if known else None]
-        work.append((index, peer, instance.faults.strike(call, peer, ports[0])))
     with instance.running():
-        others = [threading.Thread(target=take, args=args, daemon=True) for args in work[1:]]
-        for thread in others:
+        threads = []
+        for index in range(1, len(clusters)):
+            thread = threading.Thread(target=take, args=[index], daemon=True)
             thread.start()
-        take(*work[0])
-        for thread in others:
+            threads.append(thread)
+        take(0)
+        for thread in threads:
             thread.join()
-    overall = next((status for status in reversed(statuses) if status), Status.SUCCESS)
+    failures = [status for status in statuses if status != Status.SUCCESS]
+    overall = failures[-1] if failures else Status.SUCCESS
     return code(overall), [code(status) for status in statuses]
+
+
+def _strike(instance: Instance, call: str, info: LLMClusterInfo) -> Strike | None:
+    """The fault for one entry of a list. An unlink may give no port, so its link's is used."""
+    peer = info.remote_cluster_id or 0
+    link = instance.links.get(peer)
+    port = None
+    if info.remote_ip_info_list:
+        _, port = info.remote_ip_info_list[0]
+    elif link:
+        port = link.port
+    return instance.faults.strike(call, peer, port)

@@ -15,14 +15,12 @@ _FLAGS = ("hang", "late", "reused", "flip", "swap")
 def parse_faults(text: str) -> list[Fault]:
     """The faults in a value of PDKV_SIM_FAULTS."""
     faults = []
-    for rule in filter(None, map(str.strip, text.split(";"))):
-        call, *words = re.split(r"[\s:,]+", re.sub(r"\s*=\s*", "=", rule))
+    for rule in text.split(";"):
+        rule = rule.strip()
+        if not rule:
+            continue
         try:
-            fields = [_field(word) for word in words if word]
-            names = [name for name, _ in fields]
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise InvalidArgumentError(f"{repeated[0]} is given twice")
-            faults.append(Fault(call, **dict(fields)))
+            faults.append(_parse_rule(rule))
         except InvalidArgumentError as error:
             raise InvalidArgumentError(
                 f"PDKV_SIM_FAULTS: in {rule!r}, {error}. A rule looks like "
@@ -31,7 +29,22 @@ def parse_faults(text: str) -> list[Fault]:
     return faults
 
 
+def _parse_rule(rule: str) -> Fault:
+    rule = re.sub(r"\s*=\s*", "=", rule)
+    call, *words = re.split(r"[\s:,]+", rule)
+    fields = {}
+    for word in words:
+        if not word:
+            continue
+        name, value = _field(word)
+        if name in fields:
+            raise InvalidArgumentError(f"{name} is given twice")
+        fields[name] = value
+    return Fault(call, **fields)
+
+
 def _field(word: str) -> tuple[str, Any]:
+    """The field of Fault that one word of a rule sets, and its value."""
     name, equals, value = word.partition("=")
     if name in _WHOLE + _REAL:
         try:

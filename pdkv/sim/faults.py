@@ -1,4 +1,9 @@
-"""Fault injection: which calls are struck, and how."""
+"""Fault injection: which calls into the simulator go wrong, and how.
+
+A `Fault` is a rule. An `Injection` is some rules in force, with their counts and the calls that
+they have paused. Before each call, an instance asks its `Exposure` whether any rule applies. If one
+does, it gets a `Strike`, and takes that fault's effects at the points where the library could fail.
+"""
 
 import ctypes
 import random
@@ -45,8 +50,17 @@ class Fault:
     swap: bool = False
 
     def __post_init__(self) -> None:
-        if problem := next(self._problems(), None):
+        problem = next(self._problems(), None)
+        if problem:
             raise InvalidArgumentError(problem)
+
+    def _selects(self, call: str, local: int, peer: int | None, port: int | None) -> bool:
+        return (
+            self.call == call
+            and self.local in (None, local)
+            and self.peer in (None, peer)
+            and self.port in (None, port)
+        )
 
     def _problems(self) -> Iterator[str]:
         if self.call not in CALLS:
@@ -89,10 +103,12 @@ class Injection:
                 raise InvalidArgumentError(f"inject() takes Fault objects, not {fault!r}")
         self._faults = tuple(faults)
         self.fired = [0] * len(faults)
-        self._seen = [0] * len(faults)
+        self._seen = [0] * len(faults)  # calls that each fault has matched, struck or not
         self._dice = [random.Random(fault.seed) for fault in faults]
         self._changed = threading.Condition()
-        self._paused = self._hung = self._resumes = 0
+        self._paused = 0  # calls that the next resume() lets go
+        self._hung = 0  # calls that wait for the end of the injection
+        self._resumes = 0
         self._ended = False
         self._on_resume: list[Callable[[], None]] = []
 
@@ -108,7 +124,8 @@ class Injection:
         with self._changed:
             self._resumes += 1
             self._paused = 0
-            actions, self._on_resume = self._on_resume, []
+            actions = self._on_resume
+            self._on_resume = []
             self._changed.notify_all()
         for action in actions:
             action()
@@ -123,8 +140,7 @@ class Injection:
         struck = None
         with self._changed:
             for i, fault in enumerate(self._faults):
-                selectors = (fault.local, local), (fault.peer, peer), (fault.port, port)
-                if fault.call != call or any(want not in (None, got) for want, got in selectors):
+                if not fault._selects(call, local, peer, port):
                     continue
                 self._seen[i] += 1
                 due = self._seen[i] > fault.skip and self.fired[i] != fault.times
@@ -133,7 +149,7 @@ class Injection:
                     struck = fault
         return struck
 
-    def _hold(self, resumable: bool) -> None:
+    def _hold(self, *, resumable: bool) -> None:
         with self._changed:
             resumes = self._resumes
             if resumable:
@@ -151,11 +167,13 @@ class Strike(NamedTuple):
     injection: Injection
 
     def wait(self) -> None:
+        """Spends the fault's delay, and then its pause or hang."""
         if self.fault.delay:
             time.sleep(self.fault.delay)
         self.hold()
 
     def hold(self) -> None:
+        """Spends only the fault's pause or hang."""
         if self.fault.pause or self.fault.hang:
             self.injection._hold(resumable=not self.fault.hang)
 
@@ -164,10 +182,15 @@ class Strike(NamedTuple):
             self.injection._on_resume.append(action)
 
     def spoil(self, addresses: Sequence[int], nbytes: int) -> None:
-        """`addresses` are the first one or two blocks that the call has written."""
+        """Swaps or flips bytes in the first one or two blocks that a pull wrote, each `nbytes`."""
         if self.fault.swap:
-            size = nbytes if len(addresses) > 1 else nbytes // 2
-            one, other = (*addresses, addresses[0] + size)[:2]
+            one = addresses[0]
+            if len(addresses) > 1:
+                size = nbytes
+                other = addresses[1]
+            else:
+                size = nbytes // 2
+                other = one + size
             kept = ctypes.string_at(one, size)
             ctypes.memmove(one, other, size)
             ctypes.memmove(other, kept, size)
@@ -175,7 +198,9 @@ class Strike(NamedTuple):
             ctypes.c_uint8.from_address(addresses[0]).value ^= 1
 
     def fail(self) -> None:
-        if (status := self.fault.status) is not None:
+        """Raises the fault's status, if it has one."""
+        status = self.fault.status
+        if status is not None:
             raise LLMException(f"injected {status} on {self.fault.call}", status_code=status)
 
 
@@ -195,7 +220,7 @@ def inject(*faults: Fault) -> Iterator[Injection]:
 
 
 class Exposure:
-    """The faults that can strike one instance: those injected, and then its own."""
+    """The faults that can strike one instance: those of `inject`, then its PDKV_SIM_FAULTS."""
 
     def __init__(self, cluster_id: int, own: Sequence[Fault]) -> None:
         self._cluster_id = cluster_id
@@ -203,12 +228,14 @@ class Exposure:
 
     def strike(self, call: str, peer: int | None = None, port: int | None = None) -> Strike | None:
         for injection in _injections + self._own:
-            if fault := injection._match(call, self._cluster_id, peer, port):
+            fault = injection._match(call, self._cluster_id, peer, port)
+            if fault:
                 return Strike(fault, injection)
         return None
 
     def suffer(self, call: str, peer: int | None = None, port: int | None = None) -> None:
-        """The whole effect of a fault on a call that moves no bytes."""
-        if strike := self.strike(call, peer, port):
+        """Waits and fails as a matching fault says, for a call that moves no bytes."""
+        strike = self.strike(call, peer, port)
+        if strike:
             strike.wait()
             strike.fail()

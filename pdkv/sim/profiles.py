@@ -11,7 +11,8 @@ from pdkv.errors import InvalidArgumentError
 
 _SIZES = tuple(16 * 1024 << doubling for doubling in range(8))  # 16 KiB to 2 MiB
 
-# Decimal GB/s at each size. RoCE is between two hosts, and HCCS within one unless it says so.
+# Decimal GB/s at each size. The RoCE rows are for two hosts. The HCCS rows are for one host, unless
+# the name says two.
 _RATES = {
     "a2-hccs": (1.39, 2.74, 5.50, 11.0, 22.0, 26.4, 27.0, 27.3),
     "a2-hccs-hixl_cs": (10.3, 15.5, 19.7, 22.8, 24.8, 25.8, 26.3, 26.8),
@@ -43,16 +44,18 @@ class Profile:
     times: tuple[float, ...]  # seconds for one read of each of _SIZES
 
     def seconds(self, nbytes: int) -> float:
+        """The time of one read, on a straight line between the published sizes around it."""
         if nbytes <= _SIZES[0]:
             return self.times[0]
         if nbytes >= _SIZES[-1]:
             return self.times[-1] * nbytes / _SIZES[-1]
         above = bisect_left(_SIZES, nbytes)
-        share = nbytes / _SIZES[above - 1] - 1
+        share = nbytes / _SIZES[above - 1] - 1  # from 0 to 1, since the sizes double
         return self.times[above - 1] * (1 - share) + self.times[above] * share
 
 
 def find_profile(name: str, source: str) -> Profile:
+    """The named profile. `source` is where the name came from, for the error if it is unknown."""
     if name not in _RATES:
         raise InvalidArgumentError(f"{source} is {name!r}: use one of {', '.join(PROFILES)}")
     rates = zip(_SIZES, _RATES[name], strict=True)

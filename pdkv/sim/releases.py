@@ -10,10 +10,10 @@ class Release(NamedTuple):
     int_codes: bool  # whether LLMStatusCode is an IntEnum
     missing_options: tuple[str, ...]  # attributes that LLMConfig does not have yet
     has_hixl_cs: bool
-    hixl_pauses: bool  # in an unlink after a failed read, for the reads that an abort does not stop
+    hixl_pauses: bool  # whether hixl's unlink after a failed read waits for late bytes
     # A call's request holds one entry for each tensor and two for each run of blocks.
     most_entries: int
-    counts_every_tensor: bool  # even those that the layer range leaves out
+    counts_every_tensor: bool  # whether tensors outside the layer range take entries too
 
 
 _OLD = Release(

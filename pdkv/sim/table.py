@@ -1,4 +1,9 @@
-"""The caches that an instance has registered, within the library's documented limits."""
+"""The caches that an instance has registered, within the library's documented limits.
+
+The library registers each tensor's memory once, by its address and size. A later cache over the
+same tensors is a *view*: it gives them another shape, counts towards no limit, works over links
+that already exist, and ends with the cache that registered them.
+"""
 
 import threading
 from collections.abc import Iterable
@@ -30,24 +35,24 @@ class Entry(msgspec.Struct, frozen=True):
     stride: Positive  # of one block
 
 
-class Local(NamedTuple):
+class LocalCache(NamedTuple):
     entry: Entry
     tensors: _native.Tensors
-    # For each tensor, the id of the first registration of its memory. If that is another cache,
-    # this one is a view. A link knows only the memory that was registered before it.
+    # The ids of the caches that first registered these tensors: its own id, unless it is a view.
     owners: frozenset[int]
 
 
 def _regions(entries: Iterable[Entry]) -> list[tuple[int, int]]:
+    """The address and size of each distinct tensor, in order of address."""
     return sorted({(address, entry.size) for entry in entries for address in entry.addresses})
 
 
 class Table:
-    """Thread-safe: `caches` is replaced, never changed."""
+    """An instance's caches. Any thread may read `caches`, which is replaced and never changed."""
 
     def __init__(self, server: _native.Server, refusal: Status) -> None:
-        self.refusal = refusal  # what the backend makes of HCCL's refusals
-        self.caches: dict[int, Local] = {}
+        self.refusal = refusal  # this backend's status for an overlap, or for memory in use
+        self.caches: dict[int, LocalCache] = {}
         self.last_id = 0
         self._server = server
         self._lock = threading.Lock()
@@ -68,37 +73,48 @@ class Table:
             accessible = desc.placement is Placement.DEVICE
         with self._lock:
             cache_id = self.last_id + 1
-            size, stride = desc.size, desc.size // desc.shape[0]
-            entry = Entry(cache_id, model_id, accessible, tuple(addrs), size, stride)
+            entry = Entry(
+                cache_id=cache_id,
+                model_id=model_id,
+                accessible=accessible,
+                addresses=tuple(addrs),
+                size=desc.size,
+                stride=desc.size // desc.shape[0],
+            )
             _check_limits(_regions([*self.entries(), entry]), self.refusal)
-            first = {
-                region: other.entry.cache_id
-                for other in reversed(self.caches.values())
-                if other.entry.accessible and accessible
-                for region in _regions([other.entry])
-            }
-            owners = frozenset(first.get(region, cache_id) for region in _regions([entry]))
-            local = Local(entry, _native.Tensors(addrs, size), owners)
+            local = LocalCache(entry, _native.Tensors(addrs, entry.size), self._owners(entry))
             self._replace({**self.caches, cache_id: local})
             self.last_id = cache_id
         return Cache(cache_id, desc, list(addrs))
 
+    def _owners(self, entry: Entry) -> frozenset[int]:
+        first_by_region: dict[tuple[int, int], int] = {}
+        for other in self.entries():  # oldest first
+            if other.accessible and entry.accessible:
+                for region in _regions([other]):
+                    first_by_region.setdefault(region, other.cache_id)
+        regions = _regions([entry])
+        return frozenset(first_by_region.get(region, entry.cache_id) for region in regions)
+
     def owns_memory(self, cache_id: int) -> bool:
-        """Whether the cache registered memory for links to use, as a view does not."""
+        """Whether links may use memory that this cache registered. A view has registered none."""
         local = self.caches.get(cache_id)
         return local is not None and local.entry.accessible and cache_id in local.owners
 
     def remove(self, cache_id: int) -> None:
-        """Removing the first registration of some memory also ends the later views of it."""
+        """Removes a cache, and every view of the memory that it registered."""
         with self._lock:
-            kept = {i: c for i, c in self.caches.items() if cache_id not in (i, *c.owners)}
+            kept = {}
+            for other_id, other in self.caches.items():
+                if other_id != cache_id and cache_id not in other.owners:
+                    kept[other_id] = other
             self._replace(kept)
 
     def clear(self) -> None:
         with self._lock:
             self._replace({})
 
-    def _replace(self, caches: dict[int, Local]) -> None:
+    def _replace(self, caches: dict[int, LocalCache]) -> None:
         self._server.expose(_regions(c.entry for c in caches.values() if c.entry.accessible))
         self.caches = caches
 

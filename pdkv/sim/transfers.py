@@ -16,7 +16,7 @@ from pdkv.sim.codes import INT64, UINT32, LLMException, check_int, check_type, i
 from pdkv.sim.instance import Instance
 from pdkv.sim.link import Ends, Link
 from pdkv.sim.releases import Release
-from pdkv.sim.table import Entry, Local
+from pdkv.sim.table import Entry, LocalCache
 from pdkv.status import Status
 
 _FIRST_TENSOR = (0, 1)  # as a selection: the first, and how many
@@ -65,7 +65,11 @@ class CacheManager:
         label: str = "",
         **ignored: object,
     ) -> None:
-        """As in the library, a block is the destination's size and shapes are not compared."""
+        """As in the library, a block is the destination's size and shapes are not compared.
+
+        The library ignores keywords that it does not know. `label="probe"` is one: here it makes
+        the call match faults on "probe" in place of those on "pull".
+        """
         if not isinstance(src_cache_key, BlocksCacheKey):
             raise TypeError(f"src_cache_key must be a BlocksCacheKey, not {src_cache_key!r}")
         if type(src_blocks) not in _LISTS or type(dst_blocks) not in _LISTS:
@@ -171,7 +175,7 @@ class CacheManager:
         instance.modelled_seconds += modelled
 
 
-def _match(link: Link, model_id: int, local: Local, layers: _Layers, release: Release) -> Ends:
+def _match(link: Link, model_id: int, local: LocalCache, layers: _Layers, release: Release) -> Ends:
     """Checks that the peer's cache can be read into the local one, in these layers."""
     remote = link.by_model.get(model_id)
     if remote is None:
