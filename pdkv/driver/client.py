@@ -9,7 +9,7 @@ from pdkv.wire.messages import Reply, Request
 
 
 class ControlClient:
-    """Thread-safe, and listens nowhere. Connections stay open between questions."""
+    """Sends requests from any thread. It opens no port, and keeps its connections open."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -17,7 +17,7 @@ class ControlClient:
             self._loop = Loop(settings, "visitor", listen=False)
 
     def ask(self, addresses: Sequence[str], request: Request) -> list[Reply]:
-        """Ask every `ip:port` at once. One that fails or is silent gives a Refusal in its place."""
+        """Ask every `ip:port` at once. An agent that fails or is silent gives a Refusal."""
         runtime = self._loop.node.runtime
         for address in addresses:
             self._settings._check_reach(address)

@@ -10,7 +10,6 @@ from pdkv.cache.memory import allocate_bytes
 from pdkv.core import effects
 from pdkv.core.effects import Job, JobResult
 from pdkv.core.pulls.puller import PullerConfig
-from pdkv.driver import resources
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.pump.copier import Copier, digest_of
 from pdkv.pump.datadist import DataDist, outcome_of_error
@@ -44,9 +43,7 @@ class Executor:
         memory = allocate_bytes(staging.nbytes, device, populate=False)
         with contextlib.ExitStack() as stack:
             # The copier comes first, so that its failure leaves no library open.
-            self._copier = stack.enter_context(
-                contextlib.closing(Copier(cache, memory, resources.start))
-            )
+            self._copier = stack.enter_context(contextlib.closing(Copier(cache, memory)))
             if settings.verify != "off" and not serves:
                 self._copier.check_digests()
             self.library = DataDist(cache, settings, self.cluster, memory, serves=serves)

@@ -1,14 +1,14 @@
-"""Naming what the system has refused."""
+"""Turns the system's refusal of a thread, a descriptor or memory into an error that names it."""
 
 import contextlib
 import errno
-import mmap
 import os
 import threading
 import time
 from collections.abc import Iterator
 
 from pdkv.errors import PdkvError
+from pdkv.pump.device_thread import DeviceThread
 from pdkv.status import Status
 
 _DESCRIPTORS = "file descriptors; raise `ulimit -n`"
@@ -22,56 +22,41 @@ _BY_ERRNO = {
     errno.EFBIG: "shared memory; raise `ulimit -f`, or lower staging_bytes",
 }
 
+_ZEROMQ_THREADS = 2  # one for its I/O, and one that disposes of closed sockets
+_ZEROMQ_DESCRIPTORS = 16  # a context and its first socket take 6; the rest is a margin
+_REAPING_SECONDS = 1.0
 
-# What ZeroMQ takes as it starts, with room to spare.
-_ZEROMQ_THREADS, _ZEROMQ_DESCRIPTORS, _ZEROMQ_BYTES = 2, 16, 16 << 20
-_THREAD_BYTES = 16 << 20
+
+def check_room_for_zeromq() -> None:
+    """Raise an ordinary error now, where starting a ZeroMQ context would abort the process.
+
+    libzmq asserts that it gets its threads and their epoll descriptors, so no caller can catch a
+    refusal. Nor can the room be calculated: the limits on threads are shared by all the processes
+    of a user or a container. So this takes what ZeroMQ is about to take, and gives it back.
+    """
+    with contextlib.ExitStack() as held:
+        for _ in range(_ZEROMQ_DESCRIPTORS):
+            held.callback(os.close, os.eventfd(0))
+        for _ in range(_ZEROMQ_THREADS):
+            held.enter_context(_idle_thread())
 
 
-def start(thread: threading.Thread) -> None:
-    """Python waits for ever for a thread that gets its stack, and then no more memory."""
-    try:
-        mmap.mmap(-1, _THREAD_BYTES, flags=mmap.MAP_PRIVATE).close()
-    except OSError as error:
-        raise RuntimeError("no memory for a new thread") from error
+@contextlib.contextmanager
+def _idle_thread() -> Iterator[None]:
+    """Holds a thread, and so also the memory for its stack, until the block ends."""
+    finished = threading.Event()
+    thread = DeviceThread("pdkv-trial", "cpu", finished.wait)
     thread.start()
-
-
-def make_sure_of_room() -> None:
-    """ZeroMQ aborts the process if it is refused a thread, its pollers or memory. So ask first."""
-    finished, threads = threading.Event(), []
     try:
-        with contextlib.ExitStack() as stack:
-            stack.callback(finished.set)
-            for _ in range(_ZEROMQ_DESCRIPTORS):
-                stack.callback(os.close, os.eventfd(0))
-            stack.enter_context(mmap.mmap(-1, _ZEROMQ_BYTES, flags=mmap.MAP_PRIVATE))
-            for _ in range(_ZEROMQ_THREADS):
-                thread = threading.Thread(target=finished.wait, name="pdkv-trial", daemon=True)
-                start(thread)
-                threads.append(thread)
+        yield
     finally:
-        deadline = time.monotonic() + 1
-        for thread in threads:
-            thread.join()
-            # It counts against the limits until the kernel has reaped it.
-            task = f"/proc/self/task/{thread.native_id}"
-            while os.path.exists(task) and time.monotonic() < deadline:
-                time.sleep(0.0001)
-
-
-def _refused(error: BaseException | None) -> str | None:
-    while error:
-        if isinstance(error, MemoryError):
-            return _MEMORY
-        if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
-            return _THREAD
-        if isinstance(error, OSError) and error.errno == errno.EAGAIN:  # pthread_create's
-            return _THREAD
-        if resource := _BY_ERRNO.get(getattr(error, "errno", 0)):
-            return resource
-        error = error.__cause__ or error.__context__
-    return None
+        finished.set()
+        thread.join()
+        # A joined thread counts against the limits until the kernel has reaped it, which only its
+        # entry in /proc shows. With no room to spare, ZeroMQ would be refused in that moment.
+        deadline = time.monotonic() + _REAPING_SECONDS
+        while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
+            time.sleep(0.0001)
 
 
 @contextlib.contextmanager
@@ -80,7 +65,22 @@ def naming_refusals() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if resource := _refused(error):
+        if resource := _refused_resource(error):
             status = Status.OUT_OF_MEMORY if resource is _MEMORY else Status.FAILED
             raise PdkvError(f"the system refused {resource}", status=status) from error
         raise
+
+
+def _refused_resource(error: BaseException | None) -> str | None:
+    """The resource whose lack caused `error` or an error behind it, with the remedy."""
+    while error:
+        if isinstance(error, MemoryError):
+            return _MEMORY
+        if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+            return _THREAD
+        if isinstance(error, OSError) and error.errno == errno.EAGAIN:  # from pthread_create
+            return _THREAD
+        if resource := _BY_ERRNO.get(getattr(error, "errno", 0)):
+            return resource
+        error = error.__cause__ or error.__context__
+    return None

@@ -1,6 +1,16 @@
-"""How pdkv's threads live beside the program's own, whatever a signal or a fork does to those."""
+"""How pdkv's threads share a process with the program's own.
 
-import contextlib
+The program's threads do three things that pdkv cannot prevent, and each has its answer here.
+
+- A signal can stop a caller between any two bytecodes, and its handler may call pdkv again or
+  raise. If the caller held a lock then, pdkv's threads or the handler would wait for ever. So work
+  goes to a `Worker`, and results come back in a `Promise`, by single steps that need no lock.
+- A fork copies an agent but none of its threads, so a call in the child would never be answered.
+  `check_not_forked` refuses the call.
+- A busy thread keeps the GIL for a whole switch interval each time that one of ours wakes.
+  `shorten_gil_waits` makes that interval short while a transfer is open.
+"""
+
 import logging
 import math
 import os
@@ -8,17 +18,22 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from pdkv.driver import resources
 from pdkv.errors import AgentDeadError
-from pdkv.pump.library import select_device
+from pdkv.pump.device_thread import DeviceThread
 
 T = TypeVar("T")
 
+# ---- Signals
+
 
 class Promise(Generic[T]):
-    """Waiters share no lock, unlike a Future's, so one that is interrupted cannot block another."""
+    """A result that one thread sets and any threads wait for.
+
+    The waiters of a `concurrent.futures.Future` share a lock, so an interrupted waiter can block
+    the others. Here each waiter has a lock of its own, which `set` releases.
+    """
 
     __slots__ = ("_callbacks", "_value", "done")
 
@@ -27,12 +42,13 @@ class Promise(Generic[T]):
         self._callbacks: list[Callable[[], object]] = []
 
     def set(self, value: T | BaseException) -> None:
-        """Once. An exception is raised by `result`."""
-        self._value, self.done = value, True
+        """Call this only once. If `value` is an exception, `result` raises it."""
+        self._value = value
+        self.done = True
         while self._callbacks:
             try:
                 callback = self._callbacks.pop(0)
-            except IndexError:  # its owner has just taken it back
+            except IndexError:  # another thread has just taken the last one, in `forget`
                 return
             try:
                 callback()
@@ -40,6 +56,7 @@ class Promise(Generic[T]):
                 logging.getLogger("pdkv").exception("a callback could not be started")
 
     def wait(self, seconds: float = -1) -> None:
+        """Return when it is done, or after `seconds` if that is not negative."""
         if not self.done:
             unset = threading.Lock()
             unset.acquire()
@@ -54,13 +71,16 @@ class Promise(Generic[T]):
         return self._value
 
     def then(self, callback: Callable[[], object]) -> None:
-        """Call it once, on the thread that sets the value or on this one. It must not block."""
+        """Run `callback`, which must not block, in `set`; or here, if the value is set already.
+
+        Whichever thread removes the callback from the list runs it, so it runs exactly once.
+        """
         self._callbacks.append(callback)
         if self.done and self.forget(callback):
             callback()
 
     def forget(self, callback: Callable[[], object]) -> bool:
-        """False if it is too late."""
+        """Withdraw a callback. Gives False if it has run already, or is about to."""
         try:
             self._callbacks.remove(callback)
         except ValueError:
@@ -68,42 +88,33 @@ class Promise(Generic[T]):
         return True
 
 
-def join_device(device: str) -> None:
-    """The first thing that each of an agent's threads does.
-
-    Any of them may drop the last reference to a caller's event. torch_npu destroys an event on the
-    thread's current device, which is NPU 0 until another is set, and opens that device to do so.
-    """
-    with contextlib.suppress(Exception):  # the agent's start meets the same error, and raises it
-        select_device(device)
-
-
 class Worker:
-    """Runs tasks in order. Handing one over is a single step, so a signal may land anywhere.
+    """A thread that runs tasks in order.
 
-    Not a ThreadPoolExecutor, whose threads are joined at exit: a library call may never return.
+    A `ThreadPoolExecutor` would not do: it takes locks as a task is submitted, and joins its
+    threads at exit, though a call into the library may never return.
     """
 
     def __init__(self, name: str, device: str = "cpu") -> None:
-        self._device = device
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended = False
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread = DeviceThread(name, device, self._work)
 
     def start(self) -> None:
-        resources.start(self._thread)
+        self._thread.start()
 
     @property
     def running(self) -> bool:
         return self._thread.is_alive()
 
     def submit(self, task: Callable[[], object]) -> None:
-        """`task` must not raise. After `close` it runs on this thread."""
+        """Queue a task, which must not raise. Once the worker has ended, the caller runs it."""
         self._tasks.put(task)
         if self._ended:
-            self._finish()
+            self._run_leftovers()
 
     def begin(self, task: Callable[[], T]) -> Promise[T]:
+        """Queue a task, and give a promise of what it returns or raises."""
         result: Promise[T] = Promise()
 
         def run() -> None:
@@ -116,23 +127,22 @@ class Worker:
         return result
 
     def flush(self, seconds: float) -> None:
-        """Wait so long for the tasks that were submitted, unless one of them is asking."""
+        """Wait at most `seconds` for the queued tasks. Inside one of them, return at once."""
         if self.running and self._thread is not threading.current_thread():
             self.begin(lambda: None).wait(seconds)
 
     def close(self) -> None:
-        """The thread ends after the tasks that it has."""
+        """Let the thread end after the tasks that are queued."""
         self._tasks.put(None)
 
     def _work(self) -> None:
-        join_device(self._device)
         while task := self._tasks.get():
             task()
-            del task
+            del task  # or what it refers to would live until the next task comes
         self._ended = True
-        self._finish()
+        self._run_leftovers()
 
-    def _finish(self) -> None:
+    def _run_leftovers(self) -> None:
         while True:
             try:
                 task = self._tasks.get_nowait()
@@ -142,18 +152,15 @@ class Worker:
                 task()
 
 
-forks = 0  # the forks since pdkv was imported; reading it is cheaper than asking for the process id
+# ---- Forks
 
-
-def _count_fork() -> None:
-    global forks
-    forks += 1
-
-
-os.register_at_fork(after_in_child=_count_fork)
+# How many forks lie between this process and the one that imported pdkv. An object notes the count
+# when it is made. Comparing counts is cheaper than asking for the process id in every call.
+forks = 0
 
 
 def check_not_forked(made_at: int) -> None:
+    """Raise unless `forks` is still `made_at`, its value when the agent was made."""
     if made_at != forks:
         raise AgentDeadError(
             "this process was forked from the one that made the agent, and only that one can use "
@@ -161,37 +168,53 @@ def check_not_forked(made_at: int) -> None:
         )
 
 
-# Beside a busy Python thread, each of pdkv's threads waits one switch interval whenever it wakes.
-# The default of 5 ms is 120 MB of an A2 link. Nothing here takes a lock, since `pull()` calls it
-# and may be interrupted. What a race undoes, the next call does again.
-_wanted: dict[object, float] = {}
-_changed: list[float] = []  # the interval that the program had, and the one that we set
+def _after_fork_in_child() -> None:
+    global forks
+    forks += 1
+    _hurried.clear()  # the parent's transfers do not go on here
+    restore_gil_waits(None)
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+
+# ---- The GIL
+#
+# In Python's default switch interval of 5 ms, an A2 link could move 120 MB. `pull()` calls these
+# functions, so they take no lock. If a race undoes a change, the next call makes it again.
+
+
+class _Change(NamedTuple):
+    """The switch interval that the program had, and the shorter one that pdkv has set."""
+
+    programs: float
+    ours: float
+
+    def stands(self) -> bool:
+        """False once the program has set another interval. Python keeps whole microseconds."""
+        return math.isclose(sys.getswitchinterval(), self.ours, abs_tol=1.1e-6)
+
+
+_hurried: set[object] = set()  # the users that want a short interval now
+_change: _Change | None = None
 
 
 def shorten_gil_waits(user: object, seconds: float) -> None:
-    _wanted[user] = seconds
+    """Keep the process's switch interval at `seconds` or less, until `user` restores it."""
+    global _change
+    _hurried.add(user)
     current = sys.getswitchinterval()
-    if current > seconds * 1.05:  # it is kept in whole microseconds
-        before = _changed[:]
-        _changed[:] = before[0] if before and _is_ours(current, before) else current, seconds
+    if current > seconds * 1.05:  # the margin allows for Python's rounding
+        earlier = _change
+        programs = earlier.programs if earlier and earlier.stands() else current
+        _change = _Change(programs, seconds)
         sys.setswitchinterval(seconds)
 
 
 def restore_gil_waits(user: object) -> None:
-    """Unless another agent still wants it short, or the program has set it since."""
-    _wanted.pop(user, None)
-    if not _wanted and (before := _changed[:]) and _is_ours(sys.getswitchinterval(), before):
-        sys.setswitchinterval(before[0] + 1e-9)
-        _changed.clear()
-
-
-def _restore_in_child() -> None:
-    _wanted.clear()
-    restore_gil_waits(None)
-
-
-os.register_at_fork(after_in_child=_restore_in_child)
-
-
-def _is_ours(current: float, changed: list[float]) -> bool:
-    return math.isclose(current, changed[1], abs_tol=1.1e-6)
+    """Restore the program's interval, unless another user is left or the program has set one."""
+    global _change
+    _hurried.discard(user)
+    change = _change
+    if not _hurried and change and change.stands():
+        sys.setswitchinterval(change.programs + 1e-9)  # Python rounds down
+        _change = None

@@ -7,9 +7,9 @@ and tensor operators for one on an NPU. PDKV_SIM_COPIER=torch runs the second ki
 import contextlib
 import hashlib
 import os
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from pdkv import _native
@@ -18,6 +18,7 @@ from pdkv.cache.layout import Selection
 from pdkv.core.effects import DigestTokens
 from pdkv.errors import PdkvError
 from pdkv.plan.cost import HOST_COPY
+from pdkv.pump.device_thread import DeviceThread
 from pdkv.pump.places import host_copier
 from pdkv.pump.trial import Trial
 from pdkv.pump.workspace import Workspace, own_stream
@@ -25,7 +26,7 @@ from pdkv.settings.parse import parse_choice
 from pdkv.status import Status
 from pdkv.wire.messages import Digested
 
-_CLOSING_SECONDS = 2.0  # after which a copy that has not returned is left behind
+_CLOSING_SECONDS = 2.0  # `close` waits so long for a running copy, and then leaves it behind
 
 
 def uses_operators(cache: KVCache) -> bool:
@@ -35,33 +36,30 @@ def uses_operators(cache: KVCache) -> bool:
 
 
 class Copier:
-    """Any thread may call it. `staging` is flat bytes on the cache's device.
+    """Copies between a cache and `staging`, which is flat bytes on the cache's device.
 
-    A copy that fails raises MemoryError if it may be tried again. After an OSError, none can be.
+    Any thread may call it, and the copies run in order on the copier's own thread. A copy that may
+    be tried again raises MemoryError. After an OSError, every later copy fails too.
     """
 
     native: _native.Copier
 
-    def __init__(
-        self,
-        cache: KVCache,
-        staging: Any,
-        start: Callable[[threading.Thread], None] = threading.Thread.start,
-    ) -> None:
+    def __init__(self, cache: KVCache, staging: Any) -> None:
         self.cost = HOST_COPY
         self.digest_fault = ""  # why this device cannot compute digests, if it cannot
         started: Future[None] = Future()
-        self._thread = threading.Thread(
-            target=self._run,
-            args=(cache, staging, uses_operators(cache), started),
-            name="pdkv-copier",
-            daemon=True,
-        )
-        start(self._thread)
+        operators = uses_operators(cache)
+        run = partial(self._run, cache, staging, operators, started)
+        self._thread = DeviceThread("pdkv-copier", cache.device, run)
+        self._thread.start()
         started.result()
 
     def _run(self, cache: KVCache, staging: Any, operators: bool, started: Future[None]) -> None:
-        """Its arguments keep the memory alive for as long as a copy may touch it."""
+        """Set up the native copier, and lend it this thread until `close`.
+
+        Native code holds only addresses. This frame keeps `cache` and `staging` alive for as long
+        as a copy may touch them.
+        """
         with contextlib.ExitStack() as stack:
             try:
                 if operators:
@@ -70,7 +68,7 @@ class Copier:
                     self.digest_fault = trial.digest_fault()
                     trial.check_copies()
                     self.cost = trial.cost()
-                    del trial
+                    del trial  # which frees its memory on the device
                     self.native = workspace.copier(cache, staging)
                 else:
                     self.native = host_copier(cache, staging)
@@ -82,7 +80,7 @@ class Copier:
             self.native.serve()
 
     def copy(self, selection: Selection, offset: int, *, gather: bool) -> None:
-        """To or from `offset` of the staging area. The pump makes its own copies natively."""
+        """Gather to `offset` of the staging area, or scatter from it. The pump bypasses this."""
         self.native.copy(selection, offset, gather=gather)
 
     def zero(self, selections: Iterable[Selection]) -> None:
@@ -105,6 +103,7 @@ class Copier:
 
 
 def digest_of(copier: Copier | _native.Copier, job: DigestTokens) -> Digested:
+    """A digest that the device computes; or, for a link's sample, a hash of the fetched bytes."""
     if not job.on_host:
         return Digested(b"".join(map(copier.digest, job.selections)))
     fetched = copier.fetch(job.selections)

@@ -14,13 +14,13 @@ from pdkv.status import Status
 
 
 def set_gate(host: str, port: int, settings: Settings, *, simulated: bool) -> _native.Gate | None:
-    """For a library that has just begun to listen there. None if the port has no gate."""
+    """Gate `host:port`, where the library has just begun to listen. None if it needs no gate."""
     if not settings.secret or settings.data_port_fenced:
         return None
     try:
         return _native.Gate(host, port)
     except (OSError, MemoryError) as error:
-        # The simulator's own handshake asks for the secret.
+        # The simulator is safe without a gate, since its own handshake asks for the secret.
         if simulated or settings.insecure or is_loopback(host):
             return None
         raise PdkvError(

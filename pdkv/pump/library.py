@@ -33,8 +33,8 @@ _HIXL_CS_VERSION = "1.3"  # of local_comm_res
 # hixl_cs reads through a pool of channels, which it makes as it starts. Each takes a context and
 # two of the device's streams, which the engine needs too. A link holds one for the length of a
 # read, and a read that finds none free fails at once. Before CANN 9.2, llm_datadist cannot set
-# the pool's size. Ours is ample for a pull from 16 ranks, with room for reads that wait on a
-# dead peer. More would add nothing, since all links share the device's bandwidth.
+# the pool's size. Our number is ample for a pull from 16 ranks, with room for reads that wait on
+# a dead peer. More would add nothing, since all links share the device's bandwidth.
 _CHANNELS_KEY = "comm_resource_config.max_active_channels"
 _LIBRARY_CHANNELS = 128
 _OUR_CHANNELS = 32
@@ -45,7 +45,7 @@ def is_simulated(backend: Any, device: str) -> bool:
 
 
 def load(backend: Any, device: str) -> Any:
-    """The module to use. NPU tensors never fall back to the simulator."""
+    """The library's module, or the simulator. NPU tensors never fall back to the simulator."""
     on_npu = device != "cpu"
     if is_simulated(backend, device):
         if on_npu:
@@ -78,15 +78,15 @@ def select_device(device: str) -> int:
 
 
 def is_950(chip: str) -> bool:
-    """By the chip's name, as the library tells."""
+    """Whether the chip's name is an Ascend 950's. The library goes by the name too."""
     return "Ascend950" in chip
 
 
 def settings_for(device: str, settings: Settings) -> Settings:
     """Adds the options that the device needs, where the user has given none.
 
-    An Ascend 950 works only with hixl_cs. Given just the version, that finds the device's
-    endpoints by itself.
+    An Ascend 950 works only with hixl_cs. If `local_comm_res` has just the version, hixl_cs finds
+    the device's endpoints by itself.
     """
     if not device.startswith("npu") or not is_950(torch_for(device).npu.get_device_name(device)):
         return settings
@@ -101,12 +101,15 @@ def settings_for(device: str, settings: Settings) -> Settings:
 
 
 def uses_hixl(given: Mapping[str, Any]) -> bool:
-    """That backend listens at both ends. With the default one, only the prompt side does."""
+    """Whether the options select the hixl backend, on which a reader has a data port too."""
     return any(name in given for name in _BACKEND)
 
 
 def engine_of(options: Mapping[str, Any]) -> str:
-    """The one that the library selects: "default", "hixl" or "hixl_cs". Only equal ones link."""
+    """The library's engine for these options: "default", "hixl" or "hixl_cs".
+
+    Two devices can link only if they have the same engine.
+    """
     if not uses_hixl(options):
         return "default"
     config = _global_config(options)
@@ -129,8 +132,9 @@ def most_active_links(options: Mapping[str, str]) -> int:
 
 
 def listen_host(settings: Settings) -> str:
-    """The library takes this for the host's identity too, so it is never a wildcard."""
-    bind, advertise = settings.listen.host, settings.host
+    """The data port's IP address. It is never a wildcard: the library tells hosts apart by it."""
+    bind = settings.listen.host
+    advertise = settings.host
     host = own_address(advertise) if bind == WILDCARD else bind
     if host != advertise and engine_of(settings.backend_options) == "hixl":
         raise InvalidArgumentError(
@@ -149,7 +153,10 @@ def options_for(
     timeout_ms: int,
     link_keys: Sequence[bytes],
 ) -> dict[str, str]:
-    """`given` has attributes of `LLMConfig`, or the library's own keys, which contain a dot."""
+    """The options with which the library starts: pdkv's own, and then the user's.
+
+    `given` has attributes of `LLMConfig`, or the library's own keys, which contain a dot.
+    """
     config = library.LLMConfig()
     if uses_hixl(given) and not hasattr(config, "transfer_backend"):
         raise InvalidArgumentError(
@@ -206,7 +213,8 @@ def _set(config: Any, name: str, value: Any) -> None:
     if name not in known:
         raise unknown_name("backend option", name, sorted(set(known) - set(_SET_BY_PDKV)))
     if name in _RDMA:
-        value, allowed = parse_int(name, value), _RDMA[name]
+        value = parse_int(name, value)
+        allowed = _RDMA[name]
         if value not in allowed:
             raise invalid(name, value, f"from 0 to {allowed[-1]} in steps of {allowed.step}")
     if name == "transfer_backend" and value != "hixl":
@@ -218,7 +226,7 @@ def _set(config: Any, name: str, value: Any) -> None:
 
 
 def _option(options: Mapping[str, Any], names: tuple[str, str]) -> Any:
-    """Its value under either name. The library's own key overrides the attribute."""
+    """An option's value under either name. The library's own key overrides the attribute."""
     attribute, key = names
     return options.get(key, options.get(attribute))
 
@@ -242,7 +250,7 @@ def _json_object(value: object) -> Mapping[str, Any] | None:
 
 
 def _text_of(path: object) -> str:
-    """A file that cannot be read is left for the library to refuse."""
+    """A file's text, or "" if it cannot be read. The library will then refuse the file itself."""
     try:
         return Path(path).read_text() if isinstance(path, str) else ""
     except (OSError, ValueError):

@@ -22,6 +22,7 @@ class TensorPlace(NamedTuple):
 
 
 def allocations_of(cache: KVCache) -> list[range]:
+    """The addresses of each allocation that holds some of the cache's tensors."""
     return list(dict.fromkeys(placed.memory.allocation for placed in cache._placed))
 
 
@@ -44,7 +45,7 @@ def places_of(cache: KVCache) -> list[TensorPlace]:
 
 
 def host_copier(cache: KVCache, staging: Any) -> _native.Copier:
-    """For a cache in the host's memory. The caller keeps both alive."""
+    """A copier for a cache in host memory. The caller must keep `cache` and `staging` alive."""
     return _native.host_copier(
         places_of(cache), memory_of("staging", staging).address, len(staging)
     )

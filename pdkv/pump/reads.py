@@ -1,4 +1,4 @@
-"""Makes the library calls that a reader's pump asks for. This is all that it needs Python for."""
+"""Makes the library calls that a reader's pump asks for. The pump needs Python for no more."""
 
 import itertools
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from pdkv.settings.policy import UNSETTLED
 def make_reads(
     library: DataDist, pump: _native.ReaderPump, parts: Mapping[int, Part], first: _native.Read
 ) -> None:
-    """Make this call, and go on while the pump has another ready.
+    """Make the call for `first`, and go on while the pump has another read ready.
 
     The GIL is kept from one call's return to the next one's start. Beside a busy engine, getting it
     back costs more than a range takes to cross the fastest links.
@@ -31,6 +31,7 @@ def make_reads(
 
 
 def _call(library: DataDist, parts: Mapping[int, Part], read: _native.Read) -> None:
+    """Read a piece of a staged wave, or time the link, or read some direct waves in one call."""
     staging = library.staging
     if read.units:
         assert staging

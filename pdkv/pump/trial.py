@@ -1,6 +1,7 @@
 """Proves a device's copier at start-up, on scratch memory and never on the cache.
 
-That also warms it, since an operator may be compiled at its first use, and times it.
+The same copies run on the device and on the host, and must give the same bytes. The trial also
+times the copier, and warms it up, since an operator may be compiled at its first use.
 """
 
 import math
@@ -17,8 +18,9 @@ from pdkv.pump.places import allocations_of, host_copier
 from pdkv.pump.workspace import Workspace
 from pdkv.status import Status
 
-_BLOCKS, _ROWS = 16, 4
-_WIDTHS = 8192, 8192, 8192, 8192, 3  # the last cannot be moved as int32
+_BLOCKS = 16
+_ROWS = 4  # in a block
+_WIDTHS = 8192, 8192, 8192, 8192, 3  # the bytes in a row of each tensor; 3 cannot move as int32
 _REPEATS = 5
 
 
@@ -26,7 +28,8 @@ class Trial:
     """A small cache on the device, and its twin on the host, which must stay equal."""
 
     def __init__(self, workspace: Workspace, served: KVCache) -> None:
-        self._served, self._workspace = served, workspace
+        self._served = served
+        self._workspace = workspace
         random = np.random.default_rng(0)
         shapes = [(_BLOCKS, _ROWS, 1, width) for width in _WIDTHS]
         self._expected = [random.integers(-128, 128, shape, np.int8) for shape in shapes]
@@ -64,7 +67,11 @@ class Trial:
             raise _unusable("a copy to the host gave wrong bytes")
 
     def digest_fault(self) -> str:
-        """A device whose products saturated would agree with its peer about different bytes."""
+        """Why the device's digests cannot be used, or "" if they equal the host's.
+
+        A digest needs products that wrap around. If they saturated, different bytes would get the
+        same digest, and `verify` would pass a wrong wave.
+        """
         everything = self._blocks(list(range(_BLOCKS)))
         try:
             right = self._new_copier().digest(everything) == self._on_host.digest(everything)
@@ -74,8 +81,9 @@ class Trial:
 
     def cost(self) -> CopyCost:
         """What a copy costs the host. The device's own time is learnt later, from whole waves."""
-        one, several = self._seconds(tensors=1), self._seconds(tensors=4)
-        per_operator = max(0.0, several - one) / 3
+        one = self._seconds(tensors=1)
+        four = self._seconds(tensors=4)
+        per_operator = max(0.0, four - one) / 3
         operators_per_tensor = len(allocations_of(self._served)) / len(self._served._placed)
         return CopyCost(
             per_range=max(0.0, one - per_operator),
@@ -84,8 +92,9 @@ class Trial:
         )
 
     def _seconds(self, tensors: int) -> float:
-        """Of one small copy: the mean of a gather and a scatter."""
-        selection, best = Selection(self._cuts[:tensors], [1], 0, 1), math.inf
+        """The time to copy one row of so many tensors: the mean of a gather and a scatter."""
+        selection = Selection(self._cuts[:tensors], blocks=[1], first=0, count=1)
+        best = math.inf
         for _ in range(_REPEATS):
             started = time.perf_counter()
             self._on_device.copy(selection, 0, gather=True)

@@ -15,7 +15,7 @@ from pdkv.pump.places import allocations_of, places_of
 from pdkv.status import Status
 
 LARGEST_VIEW = 2**31 - 1  # bytes
-_INDEX_NUMBERS = 1 << 17
+_INDEX_NUMBERS = 1 << 17  # the most indices that go up to the device at once
 
 
 class StreamWait(NamedTuple):
@@ -30,8 +30,9 @@ def own_stream(device: str) -> Iterator[StreamWait]:
     """Gives the calling thread a stream of its own on `device`.
 
     An ordinary stream of torch_npu launches through the one task queue that it shares with the
-    engine, and waits until that is empty. This kind launches from the calling thread. It also
-    raises each failure there, where the queue would raise only its first and drop what follows.
+    engine, so it waits behind the engine's operators. A SyncLaunchStream launches from the calling
+    thread. It also raises each failure there, whereas the queue raises only its first failure and
+    drops the operators that follow.
     """
     torch = torch_for(device)
     # Engines make their caches in inference mode, and only that mode may write to them.
@@ -70,8 +71,12 @@ class Workspace:
         )
 
     def copier(self, cache: KVCache, staging: Any, window: int = LARGEST_VIEW) -> _native.Copier:
-        """Copiers of one workspace must take turns."""
-        # The narrowest dtype comes last and is kept, since only it surely reaches the last byte.
+        """A native copier, none of whose views has more than `window` bytes.
+
+        All the copiers of a workspace share its buffers, so only one of them may work at a time.
+        """
+        # Each allocation is viewed through one of its tensors. A wide dtype may not reach the last
+        # byte, so the tensors are sorted to leave the one with the narrowest dtype in the dict.
         members = sorted(cache._placed, key=lambda placed: -placed.memory.itemsize)
         tensors = {placed.memory.allocation: placed.given.tensor for placed in members}
         if isinstance(staging, np.ndarray):
@@ -94,12 +99,12 @@ class Workspace:
         )
 
     def _flat(self, flat: Any) -> tuple[int, int, object, object | None]:
-        """An int8 vector's address and size, and its handles as int8 and, if it can be, int32."""
+        """An int8 vector's address, size, handle, and handle as int32 if it is aligned for that."""
         words = None
         if len(flat) >= 4 and flat.data_ptr() % 4 == 0 and flat.storage_offset() % 4 == 0:
             words = self._handle(flat[: len(flat) // 4 * 4].view(self.torch.int32))
         return flat.data_ptr(), len(flat), self._handle(flat), words
 
     def _handle(self, tensor: Any) -> object:
-        """A reference to it for torch's C interface, which native code will own."""
+        """A reference to `tensor` for torch's C interface. Native code takes it over."""
         return self.torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor)
