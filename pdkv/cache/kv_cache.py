@@ -108,11 +108,16 @@ class KVCache:
             raise invalid("layers", layers, "distinct names")
         count = parse_int("layers", layers if names is None else len(names), 1)
         blocks = parse_int("num_blocks", num_blocks, 1)
-        inner = parse_int("block_size", block_size, 1), parse_int("kv_heads", kv_heads, 1)
-        if parse_order(layout) != "NHD":
-            inner = inner[::-1]
+        rows = parse_int("block_size", block_size, 1)
+        heads = parse_int("kv_heads", kv_heads, 1)
+        tokens_first = parse_order(layout) == "NHD"
         dims = head_dim if isinstance(head_dim, list | tuple) and head_dim else [head_dim] * 2
-        shapes = [(blocks, *inner, parse_int("head_dim", dim, 1)) for dim in dims]
+        shapes = []
+        for given in dims:
+            dim = parse_int("head_dim", given, 1)
+            shapes.append(
+                (blocks, rows, heads, dim) if tokens_first else (blocks, heads, rows, dim)
+            )
         flat = allocate_tensors(
             shapes * count, parse_dtype(dtype), None if device is None else str(device)
         )
@@ -148,13 +153,15 @@ class KVCache:
 
 
 def _place(groups: Sequence[CacheGroup]) -> list[Placed]:
-    placed, homes = [], dict[str, int]()
+    """Every tensor of every layer of every group, in that order."""
+    placed = []
+    group_of_layer: dict[str, int] = {}
     for number, group in enumerate(groups):
         for name, layer in group.layers.items():
-            if str(name) in homes:  # peers know a layer only by its name as text
-                where = "given twice" if homes[str(name)] == number else "in two groups"
+            if str(name) in group_of_layer:  # peers know a layer only by its name as text
+                where = "given twice" if group_of_layer[str(name)] == number else "in two groups"
                 raise InvalidArgumentError(f"layer {str(name)!r} is {where}")
-            homes[str(name)] = number
+            group_of_layer[str(name)] = number
             members = layer if isinstance(layer, list | tuple) else [layer]
             if not members:
                 raise InvalidArgumentError(f"layer {name!r} has no tensors")

@@ -1,4 +1,17 @@
-"""What a cache looks like, with no address in it. Peers exchange this before they link."""
+"""What a cache looks like, with no address in it. Peers exchange this before they link.
+
+Two engines may store the same KV in different shapes, so each describes its cache in one common
+form, and a reader pairs the two descriptions. Every tensor is seen as [entry, row, head, bytes]:
+
+- A block is what an id in a block table names. It is one entry of axis 0, or several in a row.
+- A row of an entry usually holds one token, but may stand for several, or be part of a state.
+- A `Tiling` says how tokens map to a tensor's entries and rows, and a `Split` which tokens this
+  device holds at all. A `Group` is the layers that share a block table.
+
+Data is named in two ways, one for each way of moving it. A copy names a `Selection`: some rows of
+some `Cut`s, where a cut is some heads of one tensor. A direct read names pages, which are runs of
+memory that one block fills exactly, and a `Plane` says where those lie in registered memory.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,11 +29,11 @@ TOKEN_ORDERS = ("NHD", "HND")
 MAX_ADDRESSES = 240 - 3
 MAX_REGISTERED_BYTES = 50 * 10**9
 
-# A link's selections repeat a few tuples of cuts, so what follows from one is worked out once.
+# Selections use the same few tuples of cuts again and again, so results are cached for this many.
 REMEMBERED_CUTS = 256
 
 Tables = list[list[int]]  # a block table for each group
-ABSENT = -1  # an entry of a table from before its window
+ABSENT = -1  # stands in a table for a block that its window has left behind
 
 _Count = Annotated[int, Meta(ge=0)]
 _Size = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -61,13 +74,16 @@ def check_heads(heads: object) -> None:
 
 
 class Group(Struct, frozen=True):
-    """The layers that share a block table. Those of one `pool` are views of the same memory."""
+    """The layers that share a block table.
+
+    It keeps every token (a prefix), the last `window` tokens, or one state.
+    """
 
     block_size: _Count  # 0: it holds a state
     num_blocks: _Count  # 0: this device has none of its layers
     window: _Count = 0
-    whole_blocks: bool = False
-    pool: _Count = 0
+    whole_blocks: bool = False  # the block in which the window starts must be filled
+    pool: _Count = 0  # groups with the same number are views of the same memory
     row_tokens: _Size = 1  # every row stands for a multiple of so many tokens
 
     @property
@@ -80,14 +96,16 @@ class Group(Struct, frozen=True):
 
     @property
     def kind(self) -> str:
+        """What it keeps, in words."""
         if self.state:
             return "state"
         kept = f"a window of {self.window}" if self.window else "every token"
         return f"{kept} in blocks of {self.block_size}"
 
     def blocks_for(self, tokens: int) -> range:
-        """The entries of its table that hold what it keeps of so many tokens."""
-        if not (size := self.block_size):
+        """The places in its table that hold what it keeps of so many tokens."""
+        size = self.block_size
+        if not size:
             return range(1)
         start = max(0, tokens - self.window) // size if self.window else 0
         return range(start, -(-tokens // size))
@@ -101,7 +119,7 @@ class Group(Struct, frozen=True):
 
 
 class Split(NamedTuple):
-    """A device holds one in every `size` runs of tokens."""
+    """Which tokens a device holds: runs of `run` tokens are dealt in turn to `size` devices."""
 
     rank: _Count = 0
     size: _Size = 1
@@ -119,13 +137,13 @@ class Split(NamedTuple):
 
 
 class Tiling(Struct, frozen=True):
-    """Where a group's tokens lie in a tensor. A block id is one or more entries of its axis 0."""
+    """Where a group's tokens lie in a tensor."""
 
     group: _Count
-    order: str
-    rows: _Size  # of one entry; an opaque packing has one
-    row_tokens: _Count  # 0 in a state
-    entries: _Size = 1
+    order: str  # one of TOKEN_ORDERS, or the name of an opaque packing
+    rows: _Size  # in one entry; an opaque packing has one
+    row_tokens: _Count  # the tokens that one row stands for; 0 in a state
+    entries: _Size = 1  # in one block
     split: Split = Split()
     compressed: bool = False  # a row that is incomplete holds nothing
 
@@ -134,7 +152,7 @@ class Tiling(Struct, frozen=True):
         return self.order not in TOKEN_ORDERS
 
     def rows_in(self, tokens: int) -> int:
-        """That so many of a device's tokens reach. The last may be incomplete."""
+        """How many rows a device needs for so many of its tokens. The last may be incomplete."""
         return -(-tokens // self.row_tokens)
 
     @property
@@ -154,13 +172,13 @@ class TensorLayout(Struct, frozen=True, omit_defaults=True):
     """
 
     layer: str
-    index: int
+    index: int  # among its layer's tensors
     dtype: str
     heads: int
     sharded: bool
     head_shape: tuple[int, ...]
-    width: int
-    token_stride: int
+    width: int  # the bytes in one head of one row
+    token_stride: int  # the bytes from one row to the next
     head_stride: int
     tiling: Tiling
     first_head: _Count | None = None
@@ -171,21 +189,21 @@ class Plane(Struct, frozen=True):
     """One page of every block, at equal distances, inside a registered region."""
 
     bank: Annotated[int, Meta(ge=0)]  # the set of registered regions, all of one size
-    region: Annotated[int, Meta(ge=0)]  # which of them
+    region: Annotated[int, Meta(ge=0)]  # its number in the bank
     region_bytes: Annotated[int, Meta(ge=1)]
-    start: Annotated[int, Meta(ge=0)]  # bytes into the region
+    start: Annotated[int, Meta(ge=0)]  # of the first page, in bytes into the region
     page_bytes: int
     tensors: tuple[tuple[int, int], ...]  # (tensor, byte offset) in a page
     gap: _Count = 0  # the bytes between one page and the next
 
 
 class Units(NamedTuple):
-    """How one `pull_blocks` counts: the library knows a region only as equal units."""
+    """Where some planes lie in the units of one `pull_blocks`, which reads by the units' ids."""
 
-    nbytes: int
+    nbytes: int  # in one unit
     per_page: int
     starts: tuple[tuple[int, int], ...]  # the first unit of each plane, there and here
-    gaps: tuple[int, int] = (0, 0)  # between one page and the next, there and here
+    gaps: tuple[int, int] = (0, 0)  # the units between one page and the next, there and here
 
 
 class Layout(Struct, frozen=True, dict=True):
@@ -196,39 +214,45 @@ class Layout(Struct, frozen=True, dict=True):
     world_size: int
     first_head: int
     num_heads: int
-    all_heads: bool
-    all_layers: bool
+    all_heads: bool  # it claims to hold every head of the model
+    all_layers: bool  # it claims to hold every layer
     tensors: Annotated[tuple[TensorLayout, ...], Meta(min_length=1)]
     cache_groups: tuple[Group, ...]
     of_groups: bool  # its callers may give a list of tables, even for one group
-    planes: tuple[Plane, ...]  # all of the cache; or none, if the library cannot register it
-    unregistrable: str = ""  # and then, why
+    planes: tuple[Plane, ...]  # they cover the whole cache, or there are none
+    unregistrable: str = ""  # if there are no planes, why the library cannot register the cache
 
     def __post_init__(self) -> None:
-        """A peer's layout must not make the planner's arithmetic fail."""
+        """Refuse a layout, such as a peer may send, on which the planner's sums would fail."""
         for tiling in set(self.tilings):
-            (rank, size, run), tokens = tiling.split, tiling.entry_tokens * tiling.entries
-            group = self.cache_groups[tiling.group : tiling.group + 1]
-            if not group or group[0].block_size != tokens * size or rank >= size or tokens % run:
+            split = tiling.split
+            held = tiling.entry_tokens * tiling.entries  # of the tokens of one block
+            if (
+                tiling.group >= len(self.cache_groups)
+                or self.cache_groups[tiling.group].block_size != held * split.size
+                or split.rank >= split.size
+                or held % split.run
+            ):
                 raise ValueError("a tensor's rows do not make up its group's blocks")
 
     @functools.cached_property
     def block_size(self) -> int:
-        """Of the first group that is not a state."""
+        """The block size of the first group that is not a state."""
         return next((group.block_size for group in self.cache_groups if group.block_size), 1)
 
     @functools.cached_property
     def num_blocks(self) -> int:
-        """Of the first group of which this device has a layer."""
+        """The number of blocks in the first group of which this device has a layer."""
         return self.cache_groups[self.tensors[0].tiling.group].num_blocks
 
     @functools.cached_property
     def tilings(self) -> tuple[Tiling, ...]:
-        """Of each tensor."""
+        """The tiling of each tensor."""
         return tuple(tensor.tiling for tensor in self.tensors)
 
     @functools.cached_property
     def whole_tensors(self) -> dict[Tiling, tuple["Cut", ...]]:
+        """A cut of all the heads of each tensor, by the tensors' tiling."""
         found: dict[Tiling, list[Cut]] = {}
         for number, tensor in enumerate(self.tensors):
             found.setdefault(tensor.tiling, []).append(Cut(number, 0, tensor.heads))
@@ -239,7 +263,7 @@ class Layout(Struct, frozen=True, dict=True):
         return range(self.first_head, self.first_head + self.num_heads)
 
     def heads_of(self, tensor: TensorLayout) -> range | None:
-        """Its range of its layer's heads, or None if it cannot be cut by head."""
+        """Which of its layer's heads a tensor holds, or None if it cannot be cut by head."""
         if tensor.first_head is not None:
             return range(tensor.first_head, tensor.first_head + tensor.heads)
         return self.heads if tensor.sharded else None
@@ -255,18 +279,22 @@ class Layout(Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def row_bytes(self) -> Callable[[tuple["Cut", ...]], int]:
-        """Gives the bytes in one row of some cuts; 0 unless all are in the cache, tiled alike."""
+        """A function, which remembers its answers, for the bytes in one row of some cuts.
+
+        It gives 0 unless the cuts all lie inside this cache and are tiled alike.
+        """
         tensors, tilings = self.tensors, self.tilings
 
         @functools.lru_cache(REMEMBERED_CUTS)
         def row_bytes(cuts: tuple[Cut, ...]) -> int:
-            inside = all(
-                0 <= tensor < len(tensors)
-                and 0 <= head < head + heads <= tensors[tensor].heads
-                and tilings[tensor] == tilings[cuts[0].tensor]
-                for tensor, head, heads in cuts
-            )
-            return sum(cut.heads * tensors[cut.tensor].width for cut in cuts) if inside else 0
+            for cut in cuts:
+                if not (
+                    0 <= cut.tensor < len(tensors)
+                    and 0 <= cut.head < cut.head + cut.heads <= tensors[cut.tensor].heads
+                    and tilings[cut.tensor] == tilings[cuts[0].tensor]
+                ):
+                    return 0
+            return sum(cut.heads * tensors[cut.tensor].width for cut in cuts)
 
         return row_bytes
 
@@ -282,8 +310,9 @@ class Cut(NamedTuple):
 class Selection(Struct, frozen=True, array_like=True, gc=False):
     """What a copy moves: `count` rows from row `first` of `blocks`, for each cut.
 
-    `blocks` are entries of axis 0; or with `piece`, pieces of so many rows, numbered through them.
-    A gather gives zeroes in place of the last `blank` of the `count` rows.
+    `blocks` lists entries of axis 0. With `piece`, it lists pieces instead: every entry is cut into
+    pieces of so many rows, which are numbered through the whole tensor. A gather gives zeroes in
+    place of the last `blank` of the `count` rows.
     """
 
     cuts: tuple[Cut, ...]
@@ -294,12 +323,13 @@ class Selection(Struct, frozen=True, array_like=True, gc=False):
     blank: _Count = 0
 
     def rows(self, layout: Layout) -> int:
-        """In each of `blocks`."""
+        """The rows in each of `blocks`."""
         return self.piece or layout.tilings[self.cuts[0].tensor].rows
 
     def part(self, layout: Layout, at: int, count: int, cuts: tuple[Cut, ...] = ()) -> "Selection":
-        """Some of its rows, and of its cuts. It lists only the blocks that they touch."""
-        rows, first = self.rows(layout), self.first + at
+        """`count` of its rows from number `at`, for `cuts` if those are given."""
+        rows = self.rows(layout)
+        first = self.first + at
         blocks = self.blocks[first // rows : -(-(first + count) // rows)]
         return Selection(cuts or self.cuts, blocks, first % rows, count, self.piece)
 
@@ -308,14 +338,17 @@ class Selection(Struct, frozen=True, array_like=True, gc=False):
 
     def fits(self, layout: Layout) -> bool:
         """Whether every byte of it lies inside the cache."""
-        # The first test bounds what the second keeps.
-        if len(self.cuts) > len(layout.tensors) * layout.num_heads or not self.nbytes(layout):
+        # This comes first, since `row_bytes` would remember a peer's huge tuple of cuts.
+        if len(self.cuts) > len(layout.tensors) * layout.num_heads:
             return False
-        tiling, rows = layout.tilings[self.cuts[0].tensor], self.rows(layout)
+        if not self.nbytes(layout):
+            return False
+        tiling = layout.tilings[self.cuts[0].tensor]
+        rows = self.rows(layout)
         all_rows = layout.cache_groups[tiling.group].num_blocks * tiling.block_rows
         return (
             0 <= self.first < self.first + self.count <= len(self.blocks) * rows
-            and not tiling.rows % rows
+            and tiling.rows % rows == 0
             and min(self.blocks) >= 0
             and max(self.blocks) * rows < all_rows
         )

@@ -38,33 +38,36 @@ def memory_of(name: str, tensor: Any) -> Memory:
         if tensor.dtype.hasobject or not tensor.flags.writeable:
             raise InvalidArgumentError(f"{name} must be a writeable array of numbers")
         return Memory(
-            tensor.__array_interface__["data"][0],
-            tensor.shape,
-            tensor.strides,
-            tensor.itemsize,
-            str(tensor.dtype),
-            "cpu",
-            _allocation_of(tensor),
+            address=tensor.__array_interface__["data"][0],
+            shape=tensor.shape,
+            strides=tensor.strides,
+            itemsize=tensor.itemsize,
+            dtype=str(tensor.dtype),
+            device="cpu",
+            allocation=_allocation_of(tensor),
         )
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         raise invalid(name, type(tensor), "a NumPy array or a torch tensor")
-    size, storage = tensor.element_size(), tensor.untyped_storage()
+    itemsize = tensor.element_size()
+    storage = tensor.untyped_storage()
     return Memory(
-        tensor.data_ptr(),
-        tuple(tensor.shape),
-        tuple(stride * size for stride in tensor.stride()),
-        size,
-        str(tensor.dtype).removeprefix("torch."),
-        _supported(name, str(tensor.device)),
-        range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()),
+        address=tensor.data_ptr(),
+        shape=tuple(tensor.shape),
+        strides=tuple(stride * itemsize for stride in tensor.stride()),
+        itemsize=itemsize,
+        dtype=str(tensor.dtype).removeprefix("torch."),
+        device=_supported(name, str(tensor.device)),
+        allocation=range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()),
     )
 
 
 def _allocation_of(array: Any) -> range:
+    """The addresses of the outermost contiguous array that this one is a view of."""
     while isinstance(array.base, np.ndarray) and array.base.flags.forc:
         array = array.base
-    start, axes = array.ctypes.data, zip(array.shape, array.strides, strict=True)
+    start = array.ctypes.data
+    axes = zip(array.shape, array.strides, strict=True)
     return range(start, start + array.itemsize + sum((size - 1) * stride for size, stride in axes))
 
 
@@ -77,13 +80,19 @@ def _supported(name: str, device: str) -> str:
 
 
 def bytes_at(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """A uint8 view of raw memory. For device memory it may be compared, but never read."""
-    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": "|u1"}
-    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))
+    """A uint8 view of raw memory. One of a device's memory serves only to find overlaps."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": shape,
+        "strides": strides,
+        "typestr": "|u1",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def flat_bytes(tensor: Any, allocation: range) -> Any:
-    """A tensor's whole allocation as a torch tensor of int8, as far as its own dtype reaches."""
+    """A tensor's whole allocation as torch's int8, less any end too short for its own dtype."""
     torch = torch_for("cpu")
     if isinstance(tensor, np.ndarray):
         flat = torch.from_numpy(bytes_at(allocation.start, (len(allocation),), (1,)))
@@ -93,7 +102,7 @@ def flat_bytes(tensor: Any, allocation: range) -> Any:
 
 
 def torch_for(device: str) -> ModuleType:
-    """torch, able to use `device`."""
+    """Import torch, and torch_npu too if `device` needs it."""
     torch = require("torch", "install pdkv's 'torch' extra")
     if _supported("the cache", device).startswith("npu"):
         require("torch_npu", "install pdkv's 'ascend' extra, in the release that matches CANN")
@@ -110,7 +119,10 @@ def parse_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def allocate_bytes(nbytes: int, device: str | None, *, populate: bool = True) -> Any:
-    """Aligned, zeroed bytes: NumPy with no device, else torch. Peers on the host can map them."""
+    """Aligned, zeroed bytes: a NumPy array if no device is given, and otherwise a torch tensor.
+
+    On the host they are shared memory, which the simulator in another process can map.
+    """
     if device is None:
         return _native.allocate_shared(nbytes, populate)
     torch = torch_for(device)
@@ -129,8 +141,12 @@ def allocate_tensors(
     if device is not None and device.startswith("npu"):
         buffers = [allocate_bytes(size, device) for size in sizes]
     else:  # one mapping, so that a peer needs one descriptor for the whole cache
-        starts = np.cumsum([0] + [size + -size % 4096 for size in sizes]).tolist()
-        pool = allocate_bytes(starts.pop(), device)
-        buffers = [pool[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+        starts = []
+        end = 0
+        for size in sizes:
+            starts.append(end)
+            end += size + -size % 4096
+        whole = allocate_bytes(end, device)
+        buffers = [whole[start : start + size] for start, size in zip(starts, sizes, strict=True)]
     kind = dtype if device is None else getattr(torch_for(device), dtype.name)
     return [raw.view(kind).reshape(shape) for raw, shape in zip(buffers, shapes, strict=True)]

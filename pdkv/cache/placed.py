@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from pdkv.errors import InvalidArgumentError
 
 @dataclass(frozen=True)
 class Placed:
-    """One of the caller's tensors, under the name that errors use for it."""
+    """One of the caller's tensors, with its place in the cache and in memory."""
 
     layer: str
     index: int
@@ -24,82 +25,115 @@ class Placed:
         return f"tensor {self.index} of layer {self.layer!r}"
 
     @property
+    def num_blocks(self) -> int:
+        return self.memory.shape[0] // self.given.kernel_blocks
+
+    @property
     def block_stride(self) -> int:
-        """From one entry of axis 0 to the next."""
-        memory = self.memory
-        return memory.strides[0] if memory.shape[0] > 1 else max(memory.strides[0], self.span(1))
+        """The bytes from one entry of axis 0 to the next."""
+        if self.memory.shape[0] == 1:  # then the stride is arbitrary, and may be too small
+            return max(self.memory.strides[0], self.span(1))
+        return self.memory.strides[0]
 
     def span(self, axis: int) -> int:
-        """The bytes from the first to the last of the axes from `axis` on."""
+        """The bytes that the axes from `axis` on cover, with any gaps among them."""
         memory = self.memory
         axes = zip(memory.shape[axis:], memory.strides[axis:], strict=True)
         return memory.itemsize + sum((size - 1) * stride for size, stride in axes)
 
 
-def check_agreement(placed: Sequence[Placed]) -> dict[int, int]:
-    """The number of blocks in each group that has a tensor."""
-    firsts: dict[int, tuple[Placed, int]] = {}
-    for each in placed:
-        memory = each.memory
-        if len(memory.shape) < 2 or 0 in memory.shape:
+def count_blocks(placed: Sequence[Placed]) -> dict[int, int]:
+    """The number of blocks in each group that has a tensor. Tensors that disagree are refused."""
+    first_of_group: dict[int, Placed] = {}
+    for tensor in placed:
+        _check_shape(tensor)
+        first = first_of_group.setdefault(tensor.group, tensor)
+        if tensor.num_blocks != first.num_blocks:
             raise InvalidArgumentError(
-                f"{each} has shape {memory.shape}; it needs blocks on axis 0 and values in them"
+                f"{tensor} has {tensor.num_blocks} blocks, but {first} has {first.num_blocks}"
             )
-        blocks, rest = divmod(memory.shape[0], each.given.kernel_blocks)
-        if rest:
+        if tensor.memory.device != placed[0].memory.device:
             raise InvalidArgumentError(
-                f"{each} has {memory.shape[0]} entries on axis 0, which is no multiple of "
-                f"kernel_blocks={each.given.kernel_blocks}"
+                f"{tensor} is on {tensor.memory.device}, but {placed[0]} is on "
+                f"{placed[0].memory.device}"
             )
-        first, wanted = firsts.setdefault(each.group, (each, blocks))
-        if blocks != wanted:
-            raise InvalidArgumentError(f"{each} has {blocks} blocks, but {first} has {wanted}")
-        if memory.device != placed[0].memory.device:
+        _check_strides(tensor)
+    return {group: first.num_blocks for group, first in first_of_group.items()}
+
+
+def _check_shape(tensor: Placed) -> None:
+    shape = tensor.memory.shape
+    if len(shape) < 2 or 0 in shape:
+        raise InvalidArgumentError(
+            f"{tensor} has shape {shape}; it needs blocks on axis 0 and values in them"
+        )
+    if shape[0] % tensor.given.kernel_blocks:
+        raise InvalidArgumentError(
+            f"{tensor} has {shape[0]} entries on axis 0, which is no multiple of "
+            f"kernel_blocks={tensor.given.kernel_blocks}"
+        )
+
+
+def _check_strides(tensor: Placed) -> None:
+    """Each axis must step past all that the axes with smaller strides span."""
+    memory = tensor.memory
+    spanned = memory.itemsize
+    for stride, size in sorted(zip(memory.strides, memory.shape, strict=True)):
+        if size > 1 and stride < spanned:
             raise InvalidArgumentError(
-                f"{each} is on {memory.device}, but {placed[0]} is on {placed[0].memory.device}"
+                f"{tensor} has strides {memory.strides} (bytes), which run backwards or overlap"
             )
-        reach = memory.itemsize
-        for stride, size in sorted(zip(memory.strides, memory.shape, strict=True)):
-            if size > 1 and stride < reach:
-                raise InvalidArgumentError(
-                    f"{each} has strides {memory.strides} (bytes), which run backwards or overlap"
-                )
-            reach += (size - 1) * stride
-    return {group: blocks for group, (_, blocks) in firsts.items()}
+        spanned += (size - 1) * stride
+
+
+class _Extent(NamedTuple):
+    tensor: Placed
+    end: int  # the address after its last byte
+    view: Any  # of its bytes, for NumPy to find overlaps in
 
 
 def find_pools(placed: Sequence[Placed], groups: int) -> list[int]:
-    """A number for each group, which is the same for those that share memory.
+    """A number for each group, which is the same for groups that share memory.
 
     Two tensors may share bytes only if they are in different groups, and only at equal block ids.
+    A caller never gives one id to two such groups, so a write to one cannot harm the other.
     """
     pools = list(range(groups))
-    reaching: list[tuple[int, Placed, np.ndarray[tuple[int, ...], np.dtype[np.uint8]]]] = []
-    for each in sorted(placed, key=lambda each: each.memory.address):
-        memory = each.memory
+    earlier: list[_Extent] = []  # the tensors that start before this one and reach into it
+    for tensor in sorted(placed, key=lambda tensor: tensor.memory.address):
+        memory = tensor.memory
         view = bytes_at(memory.address, (*memory.shape, memory.itemsize), (*memory.strides, 1))
-        reaching = [entry for entry in reaching if entry[0] > memory.address]
-        for _, other, other_view in reaching:
-            mine, theirs = pools[each.group], pools[other.group]
-            allowed = each.group != other.group and _same_pages(other, each)
-            if (allowed and mine == theirs) or not np.shares_memory(view, other_view):
+        earlier = [extent for extent in earlier if extent.end > memory.address]
+        for other, _, other_view in earlier:
+            joined = (pools[tensor.group], pools[other.group])
+            may_share = tensor.group != other.group and _blocks_coincide(other, tensor)
+            if may_share and joined[0] == joined[1]:
+                continue  # the slow test below could tell us nothing new
+            if not np.shares_memory(view, other_view):
                 continue
-            if each.group == other.group:
-                raise InvalidArgumentError(f"{each} overlaps {other}; give each byte only once")
-            if not allowed:
+            if tensor.group == other.group:
+                raise InvalidArgumentError(f"{tensor} overlaps {other}; give each byte only once")
+            if not may_share:
                 raise InvalidArgumentError(
-                    f"{each} overlaps {other} at other block ids; groups may share memory only "
-                    "if an id means the same page in each"
+                    f"{tensor} overlaps {other} at other block ids; groups may share memory only "
+                    "if an id means the same part of it in each"
                 )
-            pools = [min(mine, theirs) if pool in (mine, theirs) else pool for pool in pools]
-        reaching.append((memory.address + each.span(0), each, view))
+            pools = [min(joined) if pool in joined else pool for pool in pools]
+        earlier.append(_Extent(tensor, memory.address + tensor.span(0), view))
     return pools
 
 
-def _same_pages(first: Placed, second: Placed) -> bool:
-    """Whether block 0 of both lies in one page, which starts where `first` does."""
-    strides, ends = set(), []
-    for each in (first, second):
-        strides.add(stride := each.block_stride * each.given.kernel_blocks)
-        ends.append(each.memory.address + stride - each.block_stride + each.span(1))
-    return len(strides) == 1 and max(ends) - first.memory.address <= stride
+def _blocks_coincide(first: Placed, second: Placed) -> bool:
+    """Whether each block of one tensor can overlap only the same block of the other.
+
+    That is so if their blocks are equally far apart, and block 0 of both ends before block 1 of
+    `first`, which has the lower address, begins.
+    """
+    stride = first.block_stride * first.given.kernel_blocks
+    if stride != second.block_stride * second.given.kernel_blocks:
+        return False
+    for tensor in (first, second):
+        last_entry = tensor.memory.address + stride - tensor.block_stride  # of block 0
+        if last_entry + tensor.span(1) > first.memory.address + stride:
+            return False
+    return True

@@ -23,7 +23,8 @@ class BlockPool:
             raise invalid("reclaim", reclaim, "callable")
         self.num_blocks = parse_int("num_blocks", num_blocks, 1)
         self._reclaim = reclaim
-        # Blocks change hands in one call into C, with no lock that a signal could leave held.
+        # A byte for each block, which is 1 while it is free. They change in one call into C, so
+        # there is no lock that a signal's exception could leave held.
         self._free = bytearray(b"\1") * self.num_blocks
         # On a device, kernels that were queued before a block was freed may still use it. So each
         # `free` leaves an event on its stream, and a pull that takes blocks waits for those.
@@ -43,35 +44,46 @@ class BlockPool:
         if self._mark_stream:
             stream, event = self._mark_stream()
             self._last_freed[stream] = event
-        if (at := _native.mark_blocks(self._free, ids, True)) >= 0:
-            raise InvalidArgumentError(f"block {ids[at]} is already free")
+        wrong = _native.mark_blocks(self._free, ids, True)
+        if wrong >= 0:
+            raise InvalidArgumentError(f"block {ids[wrong]} is already free")
 
     def _take(self, n: int, reclaim: bool) -> list[int]:
-        """For a pull: as many of `n` as there are; or none, and ask the owner for what is short."""
+        """Take up to `n` blocks for a pull. With `reclaim`, only ask the owner to free enough."""
         if not reclaim:
             return self._pop(n, all_or_none=False)
-        if self._reclaim and (short := n - self.available) > 0:
+        short = n - self.available
+        if self._reclaim and short > 0:
             self._reclaim(short)
         return []
 
-    def _pop(self, n: int, all_or_none: bool) -> list[int]:
+    def _pop(self, n: int, *, all_or_none: bool) -> list[int]:
         while True:  # again, if another thread takes one of them first
-            free, block, blocks = bytes(self._free), -1, list[int]()
-            while len(blocks) < n and (block := free.find(1, block + 1)) >= 0:
-                blocks.append(block)
+            blocks = self._lowest_free(n)
             if all_or_none and len(blocks) < n:
                 raise PdkvError(
                     f"{n} blocks were asked for, but {len(blocks)} of {self.num_blocks} are "
                     "free; free some first",
                     status=Status.NO_FREE_BLOCK,
                 )
-            clash: list[int] = []
+            # A signal's handler may raise between a call and the assignment of its result, and we
+            # would not know whether the blocks were taken. `extend` makes the call and stores its
+            # result within C, where no handler runs. The result is -1 if they were taken.
+            result: list[int] = []
             try:
-                # Through `extend`, so that no signal comes between the marks and our note of them.
-                clash.extend(map(_native.mark_blocks, (self._free,), (blocks,), (False,)))
-                if clash == [-1]:
+                result.extend(map(_native.mark_blocks, (self._free,), (blocks,), (False,)))
+                if result == [-1]:
                     return blocks
             except BaseException:
-                if clash == [-1]:
+                if result == [-1]:
                     self.free(blocks)
                 raise
+
+    def _lowest_free(self, most: int) -> list[int]:
+        free = bytes(self._free)
+        blocks: list[int] = []
+        block = free.find(1)
+        while block >= 0 and len(blocks) < most:
+            blocks.append(block)
+            block = free.find(1, block + 1)
+        return blocks

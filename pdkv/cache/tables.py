@@ -17,7 +17,7 @@ from pdkv.status import Status
 def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
     """Distinct block ids of a cache of `num_blocks`, as plain ints."""
     ids = blocks.copy() if type(blocks) is list else parse_ints(name, blocks).tolist()
-    try:
+    try:  # `wrong` is the place of the first id that is out of range or repeated, or else -1
         wrong = _native.mark_blocks(bytearray(num_blocks), ids, True)
     except TypeError:  # a list of something else, such as NumPy's integers
         return parse_blocks(name, parse_ints(name, ids), num_blocks)
@@ -34,7 +34,11 @@ def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
 def parse_tables(
     name: str, given: Any, groups: Sequence[Group], of_groups: bool
 ) -> tuple[Tables, bool]:
-    """Also says whether the caller gave a list of tables, as only a cache of groups allows."""
+    """A checked table for each group, and whether the caller gave a nested list.
+
+    A plain cache takes one flat table. A cache `of_groups` takes a list of tables, or a flat table
+    if it has only one group. An empty list stands for tables that are all empty.
+    """
     if not of_groups:
         return [parse_blocks(name, given, groups[0].num_blocks)], False
     listed = isinstance(given, list | tuple)
@@ -47,9 +51,10 @@ def parse_tables(
         _parse_table(f"{name}[{number}]", given[number] if given else [], group)
         for number, group in enumerate(groups)
     ]
-    taken: dict[int, set[int]] = defaultdict(set)
+    taken: dict[int, set[int]] = defaultdict(set)  # by pool
     for group, table in zip(groups, tables, strict=True):
-        if twice := taken[group.pool].intersection(table) - {ABSENT}:
+        twice = taken[group.pool].intersection(table) - {ABSENT}
+        if twice:
             raise InvalidArgumentError(
                 f"{name}= has block {min(twice)} in two groups that are views of the same memory"
             )
@@ -68,8 +73,8 @@ def _parse_table(name: str, given: Any, group: Group) -> list[int]:
         return parse_blocks(name, ids, group.num_blocks)
 
     if group.window and isinstance(given, list | tuple):
-        ids = iter(parse([at for at in given if at is not None]))
-        return [ABSENT if at is None else next(ids) for at in given]
+        ids = iter(parse([block for block in given if block is not None]))
+        return [ABSENT if block is None else next(ids) for block in given]
     table = parse(given)
     if group.state and len(table) > 1:
         raise InvalidArgumentError(f"{name}= has {len(table)} blocks, but a state is in one")
@@ -82,14 +87,16 @@ def as_given(tables: Tables, nested: bool) -> list[Any]:
 
 
 def _shown(table: list[int]) -> list[Any]:
-    return [None if at == ABSENT else at for at in table] if ABSENT in table else table
+    if ABSENT not in table:
+        return table
+    return [None if block == ABSENT else block for block in table]
 
 
 def common_groups(layouts: Sequence[Layout]) -> tuple[Group, ...]:
-    """An engine's groups, of which each rank may hold only some."""
+    """An engine's groups, from its ranks' layouts. Each has the blocks that all its holders do."""
     common = []
-    for each in zip(*(layout.cache_groups for layout in layouts), strict=True):
-        held = [group for group in each if group.num_blocks] or each
+    for on_each_rank in zip(*(layout.cache_groups for layout in layouts), strict=True):
+        held = [group for group in on_each_rank if group.num_blocks] or on_each_rank
         least = min(group.num_blocks for group in held)
         row_tokens = math.gcd(*(group.row_tokens for group in held))
         common.append(replace(held[0], num_blocks=least, row_tokens=row_tokens))
@@ -97,15 +104,16 @@ def common_groups(layouts: Sequence[Layout]) -> tuple[Group, ...]:
 
 
 def shortage(name: str, group: Group, table: list[int], tokens: int, start: int = 0) -> str:
-    """Why a table cannot hold what `group` keeps of `tokens`, from block `start` on; if so."""
-    if not group.num_blocks:  # without its layers, the length of its rows is not known
+    """Why a table cannot hold a group's `tokens` from block `start` on, if it cannot."""
+    if not group.num_blocks:  # with none of its layers here, we cannot know how long its rows are
         return ""
-    needed, least = group.blocks_for(tokens), group.least_blocks(tokens)
+    least = group.least_blocks(tokens)
     if len(table) < least:
         if group.state:
             return f"{name}= has no block for the state"
         size = group.block_size
         return f"{tokens} tokens need {least} blocks of {size}, but {name}= has {len(table)}"
+    needed = group.blocks_for(tokens)
     start = max(start, needed.start)
     if group.window and ABSENT in table[start : needed.stop]:
         return (
@@ -116,8 +124,13 @@ def shortage(name: str, group: Group, table: list[int], tokens: int, start: int 
 
 
 def check_written(tables: Tables, groups: Sequence[Group], written: int, whole: bool) -> None:
-    """An offer's tables must hold what is written. Windows and state matter only at the end."""
+    """An offer's tables must have room for the `written` tokens.
+
+    Windows and state are checked only once the `whole` prompt is written, since they move last.
+    """
     for number, (group, table) in enumerate(zip(groups, tables, strict=True)):
+        if not (whole or group.prefix):
+            continue
         name = f"blocks[{number}]" if len(groups) > 1 else "blocks"
-        if (whole or group.prefix) and (cause := shortage(name, group, table, written)):
+        if cause := shortage(name, group, table, written):
             raise InvalidArgumentError(cause, status=Status.SEQ_LEN_OVER_LIMIT)

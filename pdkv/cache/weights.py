@@ -64,7 +64,7 @@ class WeightsSample:
 
     @classmethod
     def of_files(cls, path: str | os.PathLike[str]) -> "WeightsSample":
-        """Of the checkpoint or adapter in a directory or file. Not `known` if it cannot be read."""
+        """Sample the checkpoint or adapter at `path`. It is not `known` if it cannot be read."""
         if not isinstance(path, str | os.PathLike):
             raise invalid("path", path, "the path of a directory or a file")
         sample = cls()
@@ -117,6 +117,7 @@ class WeightsSample:
         return self.__dict__
 
     def _take(self, name: str, tensor: Any, places: int) -> None:
+        """Sample a tensor on its own device. `_fetch` turns the sample into a digest later."""
         self._name = None
         self._loaded_in[name] = self._watches
         try:
@@ -160,7 +161,7 @@ class WeightsSample:
 
 
 def _places_in(name: str) -> int:
-    """How many places of a tensor are sampled, if any. Most of a large model's are its experts'."""
+    """How many places of a tensor are sampled. Experts' tensors are many, so most get none."""
     if _EXPERT.search(name):
         chosen = hashlib.sha256(ascii(name).encode()).digest()[0] % _EXPERT_SHARE == 0
         return _EXPERT_PLACES if chosen else 0
@@ -168,12 +169,14 @@ def _places_in(name: str) -> int:
 
 
 def _spread(size: int, places: int) -> tuple[int, int]:
-    """How many places are read among so many bytes, and how long each is. Few are all read."""
-    return (1, size) if size <= places * _PLACE_BYTES else (places, _PLACE_BYTES)
+    """How many places are read in `size` bytes, and their length. A small tensor is read whole."""
+    if size <= places * _PLACE_BYTES:
+        return 1, size
+    return places, _PLACE_BYTES
 
 
 def _start_of(place: Any, size: int, places: int) -> Any:
-    """The first byte of a place, or of each in a tensor of them. They run from end to end."""
+    """Where place number `place` starts; it may be a tensor of numbers. Places run end to end."""
     last = (size - _PLACE_BYTES) // _ALIGNMENT
     return place * last // (places - 1) * _ALIGNMENT
 
@@ -186,7 +189,7 @@ def _sample_tensor(tensor: Any, places: int) -> Any:
     """The bytes that a file would have at those places. They stay on the tensor's device."""
     import torch
 
-    if tensor.is_meta or hasattr(tensor, "to_local"):  # the second is a DTensor
+    if tensor.is_meta or hasattr(tensor, "to_local"):  # only a DTensor has `to_local`
         raise ValueError("its values are not all in this process")
     width = tensor.element_size()
     count, length = _spread(tensor.nbytes, places)
@@ -199,7 +202,7 @@ def _sample_tensor(tensor: Any, places: int) -> Any:
 
 
 def _weight_files(directory: Path) -> list[Path]:
-    """Those that an engine loads. One host may have downloaded more formats than another."""
+    """The files that an engine loads. One host may have downloaded more formats than another."""
     names = sorted(n for n in os.listdir(directory) if not n.startswith((".", *_TRAINING_STATE)))
     if _INDEX in names and any(name.endswith(".safetensors") for name in names):
         match json.loads((directory / _INDEX).read_bytes()):
@@ -227,7 +230,7 @@ def _sample_files(files: list[Path]) -> dict[str, bytes]:
 
 def _sample_file(path: Path, opaque_places: int) -> dict[str, bytes]:
     with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # or each read pulls in more
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # turns read-ahead off
         spans = _tensor_spans(file)
         if spans is None:
             size = os.fstat(file.fileno()).st_size

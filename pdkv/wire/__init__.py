@@ -1,1 +1,1 @@
-"""The control plane: its messages, its ZeroMQ endpoint and its keys."""
+"""What agents tell each other: messages, tickets and names, and the sockets and keys for them."""

@@ -1,4 +1,18 @@
-"""An agent's ZeroMQ sockets: one that it serves on, and one that dials every peer."""
+"""An agent's ZeroMQ sockets: one that it serves on, and one that dials every peer.
+
+The core only says "send this to that address", and hears of requests, replies and peers that cannot
+be reached. The endpoint dials on first use, and sends what a turn has for one peer as one frame. It
+never blocks, and the core repeats whatever is lost. Two things about ZeroMQ shape the rest:
+
+- A socket's descriptor does not stay readable while frames wait. It gives one sign that there may
+  be news, and any call on the socket, even a send, can swallow that sign. So after a sign or a call
+  a socket is marked as unchecked, and the loop does not sleep until all have been found empty.
+- ZeroMQ hides connections, so a peer that is gone or has another secret would show only as a
+  timeout. A monitor socket reports each connection's events, which tell us at once, and why.
+
+With a secret, connections use CURVE. An agent serves under its first secret, admits clients that
+have any of its secrets, and tries each in turn when it dials. That lets a fleet change its secret.
+"""
 
 import errno
 import inspect
@@ -25,15 +39,18 @@ from pdkv.wire.ports import free_ports
 log = logging.getLogger("pdkv")
 
 _GREETED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED)
-# A connection that is refused gives both of these. One that we give up on gives only the first,
-# perhaps after the address has been dialled again.
-_CLOSED, _RETRIED = int(zmq.EVENT_CLOSED), int(zmq.EVENT_CONNECT_RETRIED)
+# A refused connection gives CLOSED and then RETRIED. CLOSED alone is no failure: it also comes when
+# we hang up, and may arrive after we have dialled the same address again.
+_CLOSED = int(zmq.EVENT_CLOSED)
+_RETRIED = int(zmq.EVENT_CONNECT_RETRIED)
 _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
 
 _Socket = zmq.Socket[bytes]
 
 
 class Receiver(Protocol):
+    """Whoever is told what has arrived."""
+
     def on_request(self, sender: bytes, host: str, number: int, request: Request) -> None: ...
     def on_reply(self, address: str, number: int, reply: Reply) -> None: ...
     def on_unreachable(self, address: str, outcome: Outcome) -> None: ...
@@ -42,18 +59,18 @@ class Receiver(Protocol):
 
 @dataclass
 class _Dialled:
-    key: int
-    unanswered: list[bytes] | None  # kept until the handshake, to send again under the next key
-    closed: bool = False
+    """A connection to one peer."""
+
+    key: int  # which of our secrets it uses
+    # The frames sent so far, to send again under the next key. None once the handshake has passed.
+    unanswered: list[bytes] | None
+    closed: bool = False  # a CLOSED event has come
 
 
 class Endpoint:
-    """For one thread at a time.
+    """Sends and receives control messages. Only one thread at a time may use it.
 
-    A socket's descriptor only says that it may have news, and any call on the socket can swallow
-    that sign. So after either a socket stays unchecked, until it has been found empty.
-
-    From `start` on, the two that carry frames are shared with the pump, through `sockets`.
+    From `start` on, the server and the client socket are shared with the pump, through `sockets`.
     """
 
     sockets: _native.Sockets
@@ -73,8 +90,10 @@ class Endpoint:
             raise
 
     def _open_sockets(self, keys: Sequence[Keys]) -> None:
-        self._server, self._client = self._socket(zmq.ROUTER), self._socket(zmq.ROUTER)
-        # The core decides when to dial again, but a first failure must still be reported.
+        self._server = self._socket(zmq.ROUTER)
+        self._client = self._socket(zmq.ROUTER)
+        # The core decides when to dial again, so ZeroMQ should not. But with its retries turned
+        # off there would be no RETRIED event, so they are only made very slow.
         self._client.setsockopt(zmq.RECONNECT_IVL, 60_000)
         self._monitor = self._client.get_monitor_socket(
             _GREETED | _CLOSED | _RETRIED | _DISCONNECTED
@@ -100,8 +119,8 @@ class Endpoint:
 
     def listen(self, address: Address, ports: range | None, first_engine: int = 0) -> int:
         """Serve on `address`, or with port 0 on a free one of `ports`, and return the port."""
-        host = address.host
-        for port in [address.port] if address.port else free_ports(host, ports, first_engine):
+        choices = [address.port] if address.port else free_ports(address.host, ports, first_engine)
+        for port in choices:
             try:
                 self._server.bind(f"tcp://{address.host}:{port}")
                 return port
@@ -116,12 +135,12 @@ class Endpoint:
 
     @property
     def own_descriptors(self) -> list[int]:
-        """Those that `start` does not add to the epoll."""
+        """The descriptors that the caller must add to its epoll. `start` adds the other two."""
         shared = self._server, self._client
         return [number for number, socket in self.descriptors.items() if socket not in shared]
 
     def start(self, epoll: int) -> None:
-        """After `listen`. Whoever drives it then waits with `sockets.wait`, on this epoll."""
+        """Call this after `listen`. From then on, wait for the epoll only with `sockets.wait`."""
         server, client = self._server, self._client
         self.sockets = _native.Sockets(
             inspect.getfile(zmq.backend.Socket),
@@ -138,9 +157,9 @@ class Endpoint:
         self._replies[sender].append((number, reply))
 
     def flush(self) -> None:
-        """Send what has gathered, in one frame for each peer. A full queue drops it."""
+        """Send what `send` and `reply` have collected. A peer whose queue is full loses it."""
         for address, batch in self._requests.items():
-            peer = self._dialled.get(address) or self._dial(address, 0)
+            peer = self._dialled.get(address) or self._dial(address, key=0)
             for frame in messages.frames(batch):
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
@@ -169,7 +188,7 @@ class Endpoint:
             ]
         self._unchecked.add(self._client)
         self.sockets.dial(address, str(next(self._names)), options)
-        peer = self._dialled[address] = _Dialled(key, [])
+        peer = self._dialled[address] = _Dialled(key, unanswered=[])
         return peer
 
     def hang_up(self, address: str) -> None:
@@ -189,7 +208,7 @@ class Endpoint:
         return events
 
     def receive(self, descriptors: Iterable[int], receiver: Receiver) -> None:
-        """`descriptors` have become readable. Those that are not ours are ignored."""
+        """Hand all news to `receiver`. `descriptors` are readable, and need not all be ours."""
         unchecked = self._unchecked
         for descriptor in descriptors:
             if descriptor in self.descriptors:
@@ -215,15 +234,17 @@ class Endpoint:
         failed: set[str] = set()  # the events that follow a failure are about the old connection
         for event, endpoint in events:
             address = endpoint.decode().removeprefix("tcp://")
-            if address not in failed and address in self._dialled:
-                code, peer = struct.unpack_from("=H", event)[0], self._dialled[address]
-                if code == _GREETED:
-                    peer.unanswered = None
-                elif code == _CLOSED:
-                    peer.closed = True
-                elif code == _DISCONNECTED or peer.closed:
-                    failed.add(address)
-                    self._on_failure(address, code, receiver)
+            peer = self._dialled.get(address)
+            if peer is None or address in failed:
+                continue
+            (code,) = struct.unpack_from("=H", event)
+            if code == _GREETED:
+                peer.unanswered = None
+            elif code == _CLOSED:
+                peer.closed = True
+            elif code == _DISCONNECTED or (code == _RETRIED and peer.closed):
+                failed.add(address)
+                self._on_failure(address, code, receiver)
 
     def _on_replies(self, address: str, frame: bytes, receiver: Receiver) -> None:
         try:
@@ -241,12 +262,12 @@ class Endpoint:
             requests = messages.decode_requests(frame)
         except VersionError as error:
             receiver.on_other_version(str(error))
-            self._reply(sender, messages.encode([]))  # our header tells them why
+            self._reply(sender, messages.encode([]))  # the frame's header tells them our version
         except MalformedFrameError as error:
             log.debug("dropped a control frame: %r", error)
         else:
             for number, request in requests:
-                if isinstance(request, Refusal):
+                if isinstance(request, Refusal):  # it could not be decoded
                     self.reply(sender, number, request)
                 else:
                     receiver.on_request(sender, host, number, request)
@@ -272,15 +293,14 @@ class Endpoint:
         """Answer ZeroMQ's question whether a client's key may pass."""
         version, number, *_, key = self._authenticator.recv_multipart()
         known = any(key == z85.decode(keys.client_public) for keys in self._keys)
-        self._authenticator.send_multipart(
-            [version, number, b"200" if known else b"400", b"", b"", b""]
-        )
+        status = b"200" if known else b"400"
+        self._authenticator.send_multipart([version, number, status, b"", b"", b""])
 
     def close(self) -> None:
         if self._context.closed:
             return
         if self._started:
             self.sockets.close()
-        self._server.setsockopt(zmq.LINGER, 100)  # the last replies
+        self._server.setsockopt(zmq.LINGER, 100)  # milliseconds, for the last replies to leave
         self._client.disable_monitor()
         self._context.destroy()

@@ -11,8 +11,9 @@ from zmq.utils import z85
 
 @dataclass(frozen=True, repr=False)
 class Keys:
-    ticket: bytes
-    link: bytes
+    ticket: bytes  # signs tickets and invitations
+    link: bytes  # for the simulator's links
+    # ZeroMQ's CURVE key pairs, for the control connections.
     server_secret: bytes
     server_public: bytes
     client_secret: bytes
@@ -21,13 +22,14 @@ class Keys:
 
 @functools.lru_cache(maxsize=16)
 def derive(secret: bytes) -> Keys:
-    # Stretched, because a signed ticket lets any API client test guesses offline.
+    # This is slow on purpose: with a signed ticket, any API client can test guesses at the secret.
     root = hashlib.pbkdf2_hmac("sha256", secret, b"pdkv secret 1", 100_000)
 
     def key(use: bytes) -> bytes:
         return hmac.digest(root, use, "sha256")
 
-    server, client = z85.encode(key(b"server")), z85.encode(key(b"client"))
+    server = z85.encode(key(b"server"))
+    client = z85.encode(key(b"client"))
     return Keys(
         ticket=key(b"ticket"),
         link=key(b"link"),

@@ -1,4 +1,9 @@
-"""How the two sides meet when a router calls both at once, and so carries no ticket."""
+"""How the two sides meet when a router does not carry a ticket from the one to the other.
+
+If the router calls both at once, they agree on a name, and the reader asks the prompt side for the
+offer of that name. If it calls the decode side first, that side makes an invitation, and the prompt
+side sends the ticket to it. Either may come from an API client, so its address is checked first.
+"""
 
 import hashlib
 import hmac
@@ -43,7 +48,7 @@ def require_tokens(prompt: PromptDigest, what: str) -> None:
 
 
 def admit_name(given: OfferName, settings: Settings) -> Ticket:
-    """What is known of its ticket so far. All of it may have come from an API client."""
+    """Check an offer's name, and give a ticket that holds what is known of the offer so far."""
     text = given.address if isinstance(given.address, str) else ""
     host, _, port = text.strip().rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= MAX_PORT):
@@ -58,7 +63,14 @@ def admit_name(given: OfferName, settings: Settings) -> Ticket:
         num_tokens = parse_count("num_tokens", given.num_tokens)
     except InvalidArgumentError as error:
         raise TicketError(f"malformed offer name: {error}") from None
-    return Ticket(TICKET_VERSION, address, "", "", num_tokens, settings.lease)
+    return Ticket(
+        version=TICKET_VERSION,
+        address=address,
+        incarnation="",
+        offer="",
+        num_tokens=num_tokens,
+        lease=settings.lease,
+    )
 
 
 class Invitation(msgspec.Struct, frozen=True):
@@ -74,18 +86,19 @@ class Invitation(msgspec.Struct, frozen=True):
 
 
 def admit_invitation(given: object, keys: Sequence[bytes], settings: Settings) -> Invitation:
+    """Read an invitation from outside, and refuse one whose address must not be dialled."""
     try:
         invitation = msgspec.convert(given, Invitation)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise TicketError(f"malformed invitation {quoted(given)}: {error}") from None
-    address, (host, _, port) = invitation.address, invitation.address.partition(":")
+    address = invitation.address
+    host, _, port = address.partition(":")
     if int(port) > MAX_PORT:
         raise TicketError(f"malformed invitation: no such port in {address}")
     if keys:
-        if any(
-            hmac.compare_digest(invitation.signature_with(x), invitation.signature) for x in keys
-        ):
-            return invitation
+        for key in keys:
+            if hmac.compare_digest(invitation.signature_with(key), invitation.signature):
+                return invitation
         cause = f"the invitation from {address} is not signed with this agent's secret"
     elif settings.allows(host, int(port)) and (settings.insecure or is_loopback(address)):
         return invitation

@@ -27,13 +27,15 @@ LINK_CAUSES = (SIGNATURE, OTHER_MODEL, VERSION)
 
 
 class TicketError(InvalidArgumentError):
+    """A ticket, an offer's name or an invitation is refused, for one of `TICKET_CAUSES`."""
+
     def __init__(self, message: str, cause: str = MALFORMED) -> None:
         super().__init__(message)
         self.cause = cause
 
 
 def cause_of_part(part: str) -> str:
-    """For a ticket whose identity differs in this part."""
+    """The cause for refusing a ticket whose identity differs from ours in this part."""
     return OTHER_MEDIA if part == "media" else OTHER_MODEL
 
 

@@ -1,4 +1,16 @@
-"""The ticket: what travels from the prompt side to the decode side, through anyone's hands."""
+"""The ticket: the note that tells a decode engine where a request's KV is on offer.
+
+A ticket travels through routers, and often through the API client itself, so anyone may read or
+alter it. It therefore holds nothing secret, and its reader trusts none of it unchecked:
+
+- It names an address that the reader will dial. With a secret, it is signed. Without one, only
+  loopback is dialled, unless the agent is `insecure`. `admit` decides that.
+- It must not be used for another prompt, so it holds a digest of the tokens: `PromptDigest`.
+- It must not be used with other weights, adapters or media. The caller names such things in an
+  identity, which maps each part's name to a text, and the ticket holds a digest of each part.
+
+The digests are salted with the offer's id, so tickets do not show which requests are alike.
+"""
 
 import hashlib
 import hmac
@@ -17,7 +29,7 @@ TICKET_VERSION = 2
 
 _Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
 _OptionalId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
-# The name and the digest of each part.
+# `name:digest` for each part of the identity, with commas between.
 _Identity = Annotated[str, Meta(pattern=r"\A([\w.-]{1,64}:[0-9a-f]{12},?)*\Z", max_length=4096)]
 
 
@@ -25,13 +37,13 @@ class Ticket(msgspec.Struct, frozen=True):
     """Names one offer. It holds no memory address and no block id, so it opens nothing else."""
 
     version: int
-    address: WireAddress
-    incarnation: _Id
+    address: WireAddress  # of the desk that keeps the offer
+    incarnation: _Id  # of that desk; it is new at every start
     offer: _Id
     num_tokens: Annotated[int, Meta(ge=1, lt=2**31)]
     lease: Annotated[float, Meta(gt=0, lt=1e9)]
-    shared: bool = False
-    digest: _OptionalId = ""
+    shared: bool = False  # the offer is a prefix that any number of readers may pull
+    digest: _OptionalId = ""  # of the prompt
     identity: _Identity = ""
     linger: Annotated[float, Meta(ge=0, lt=1e9)] = 0.0
     signature: _OptionalId = ""  # over every other field
@@ -63,7 +75,8 @@ def signed(ticket: Ticket, key: bytes) -> Ticket:
 
 
 def _signature(ticket: Ticket, key: bytes) -> str:
-    fields = ascii(msgspec.structs.astuple(msgspec.structs.replace(ticket, signature="")))
+    unsigned = msgspec.structs.replace(ticket, signature="")
+    fields = ascii(msgspec.structs.astuple(unsigned))
     return hashlib.blake2b(fields.encode(), key=key, digest_size=16).hexdigest()
 
 
@@ -100,7 +113,7 @@ class PromptDigest:
         self.context = bytes(context or b"")
 
     def digest(self, offer: str, num_tokens: int) -> str:
-        """Salted with the offer's id, so that equal prompts cannot be told from their tickets."""
+        """The digest of the context and the first `num_tokens` tokens, for one offer's ticket."""
         if self.tokens is None and not self.context:
             return ""
         digest = hashlib.sha256(f"{offer}:{len(self.context)}:".encode() + self.context)
@@ -108,8 +121,11 @@ class PromptDigest:
             digest.update(b":" + self.tokens[:num_tokens].tobytes())
         return digest.hexdigest()[:32]
 
-    def matches(self, ticket: Ticket, must_know: bool = False) -> bool:
-        """A reader that says nothing about its prompt takes the ticket's word, if it may."""
+    def matches(self, ticket: Ticket, *, must_know: bool = False) -> bool:
+        """Whether the ticket is for this prompt.
+
+        A reader that gave neither tokens nor context accepts any ticket, unless it `must_know`.
+        """
         if not (self.given or must_know):
             return True
         return self.digest(ticket.offer, ticket.num_tokens) == ticket.digest
@@ -121,6 +137,7 @@ _PART_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
 def parse_identity(given: object) -> dict[str, str]:
+    """Check a caller's `identity=`, and shorten its values to fit a message."""
     if given is None:
         return {}
     if not (
@@ -143,16 +160,23 @@ def _short(value: str) -> str:
 
 def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     """The name of the first part that both have, and that is not the same."""
-    return next((name for name, value in ours.items() if theirs.get(name, value) != value), None)
+    for name, value in ours.items():
+        if name in theirs and theirs[name] != value:
+            return name
+    return None
 
 
 def for_ticket(identity: Mapping[str, str], offer: str) -> str:
-    """API clients see tickets, so this holds salted digests and no value."""
-    return ",".join(map(":".join, _digests(identity, offer).items()))
+    """An identity as a ticket carries it: with a digest in place of each value."""
+    return ",".join([f"{name}:{digest}" for name, digest in _digests(identity, offer).items()])
 
 
 def differing_from_ticket(identity: Mapping[str, str], offer: str, digests: str) -> str | None:
-    theirs = dict(part.partition(":")[::2] for part in digests.split(","))
+    """Like `differing`, where the other identity is given as `for_ticket` made it."""
+    theirs = {}
+    for part in digests.split(","):
+        name, _, digest = part.partition(":")
+        theirs[name] = digest
     return differing(_digests(identity, offer), theirs)
 
 

@@ -14,7 +14,7 @@ def zeros(*shape, dtype="float16"):
 
 
 def pages(cache):
-    """For each cache that is registered, the bytes of a page and the number of its planes."""
+    """For each bank, the bytes of a page and the number of its planes."""
     counts = Counter((plane.bank, plane.page_bytes) for plane in cache._layout.planes)
     return [(page_bytes, count) for (_, page_bytes), count in counts.items()]
 
@@ -45,7 +45,7 @@ def test_numpy_and_torch_caches_of_one_dtype_have_one_layout(dtype, numpy, in_to
     assert plain._layout == torched._layout
 
 
-def test_there_is_one_registered_cache_for_each_page_size():
+def test_there_is_one_bank_for_each_page_size():
     mla = KVCache.allocate(layers=3, num_blocks=4, block_size=2, kv_heads=1, head_dim=(512, 64))
     assert pages(mla) == [(2048, 3), (256, 3)]
 
@@ -64,6 +64,12 @@ def test_padding_and_too_many_addresses_leave_only_staging():
     assert pages(padded) == pages(deep) == []
     with pytest.raises(InvalidArgumentError, match=r"252 addresses.*staging_bytes"):
         pdkv.PromptAgent(deep, staging_bytes=0)
+
+
+@pytest.mark.parametrize(("tensors", "registered"), [(237, [(8, 237)]), (238, [])])
+def test_three_of_the_library_s_240_addresses_are_left_for_pdkv(tensors, registered):
+    cache = KVCache([zeros(2, 2, 1, 2) for _ in range(tensors)], block_size=2)
+    assert pages(cache) == registered
 
 
 SAME = zeros(8, 4, 2, 8)

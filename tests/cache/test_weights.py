@@ -31,6 +31,13 @@ def write(path, sizes=SIZES, changed=()):
     return path.parent
 
 
+def known_name(path):
+    """Unknown weights differ from all others, so with them any change would seem to be seen."""
+    sample = WeightsSample.of_files(path)
+    assert sample.known
+    return sample.name
+
+
 @pytest.fixture
 def model(tmp_path):
     return write(tmp_path / "v1" / "model.safetensors")
@@ -47,7 +54,7 @@ def test_the_same_weights_have_one_name_whatever_lies_beside_them(model, tmp_pat
 @pytest.mark.parametrize("tensor", ["norm", "head"])
 def test_a_change_to_any_one_tensor_is_seen(model, tmp_path, tensor):
     other = write(tmp_path / "v2" / "model.safetensors", changed=[tensor])
-    assert sample_weights(model) != sample_weights(other)
+    assert known_name(model) != known_name(other)
 
 
 def test_an_adapter_s_scale_counts_and_its_training_state_does_not(tmp_path):
@@ -57,7 +64,7 @@ def test_an_adapter_s_scale_counts_and_its_training_state_does_not(tmp_path):
     (tmp_path / "training_args.bin").write_text("more")
     assert sample_weights(tmp_path) == first
     (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 16}')
-    assert sample_weights(tmp_path) != first
+    assert known_name(tmp_path) != first
 
 
 def deepseek(expert_bytes, other_bytes):
@@ -91,7 +98,7 @@ def test_small_changes_among_90_000_tensors_are_seen(tmp_path):
             for matrix in ("gate", "up", "down")
         ],
     ]
-    names = {sample_weights(write(tmp_path / "model.safetensors", sizes, each)) for each in changes}
+    names = {known_name(write(tmp_path / "model.safetensors", sizes, each)) for each in changes}
     assert len(names) == len(changes)
 
 
@@ -119,7 +126,7 @@ def test_files_in_another_format_are_named_by_their_bytes(tmp_path):
         (tmp_path / directory).mkdir()
         (tmp_path / directory / "model-1.bin").write_bytes(bytes(3 << 20))
         (tmp_path / directory / "model-2.bin").write_bytes(bytes(3 << 20) + last * 4096)
-        return sample_weights(tmp_path / directory)
+        return known_name(tmp_path / directory)
 
     assert name("a", b"1") == name("b", b"1") != name("c", b"2")
 
@@ -196,7 +203,7 @@ def test_a_tensor_is_not_copied():
 def test_a_change_to_a_tenth_of_a_tensor_is_seen(v1, rows):
     first, embedding = v1.name, tensors(1)["embedding"]
     embedding[rows] += 1
-    assert load(v1, {"embedding": embedding}).name != first
+    assert load(v1, {"embedding": embedding}).name != first and v1.known
 
 
 def test_tensors_pass_one_by_one_and_are_sampled_before_their_buffer_is_reused(v1):
@@ -216,7 +223,7 @@ def test_many_tensors_leave_their_device_in_one_copy(v1, monkeypatch):
 def test_it_matters_whether_a_fused_tensor_or_its_parts_came_last(v1):
     fused = load(v1, {"kv_proj": torch.ones(9)})
     restored = load(pickle.loads(pickle.dumps(fused)), tensors(1))
-    assert fused.name != restored.name
+    assert fused.known and restored.known and fused.name != restored.name
 
 
 def test_forgotten_weights_are_known_once_all_have_been_loaded(v1):

@@ -69,7 +69,7 @@ def test_a_futile_setting_gets_one_warning_that_names_it(name, settings):
         {"policy": {"pull_timeout": "5s", "actions": {"TIMEOUT": "recompute"}}},
     ],
 )
-def test_sensible_settings_that_both_roles_share_get_none(keep, settings):
+def test_sensible_settings_that_both_roles_share_get_none(settings):
     for kind in pdkv.PromptAgent, pdkv.DecodeAgent:
         assert warned(lambda kind=kind: kind(make_cache(), **settings).close()) == []
 

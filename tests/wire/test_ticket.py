@@ -64,8 +64,24 @@ def test_a_ticket_names_only_an_ip_address_and_a_port(address):
         Ticket.from_dict(Ticket(2, address, "a", "b", 1, 1.0).to_dict())
 
 
-@pytest.mark.parametrize(("field", "value"), [("identity", ""), ("linger", 9.0)])
-def test_what_a_ticket_says_of_its_weights_and_its_lingering_is_signed_too(field, value):
+OTHER_VALID_VALUES = {
+    "address": "127.0.0.1:7001",
+    "incarnation": "0c",
+    "offer": "0c",
+    "num_tokens": 4,
+    "lease": 31.0,
+    "shared": True,
+    "digest": "0c",
+    "identity": "",
+    "linger": 9.0,
+    "signature": "",
+}
+
+
+@pytest.mark.parametrize("field", [name for name in Ticket.__struct_fields__ if name != "version"])
+def test_every_field_is_signed(field):
+    """Random values are mostly refused as malformed, and never reach the signature."""
+    value = OTHER_VALID_VALUES[field]
     ticket = Ticket(2, "127.0.0.1:7000", "0a", "0b", 3, 30.0, identity="a:" + "0" * 12, linger=1.0)
     with pytest.raises(InvalidArgumentError, match="not signed"):
         admit(signed(ticket, KEY).to_dict() | {field: value}, [KEY], insecure=False)
