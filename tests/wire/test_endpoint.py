@@ -49,7 +49,24 @@ def test_more_frames_than_one_turn_reads_all_arrive(ends):
     assert numbers == list(range(900))
 
 
-def test_a_reply_whose_sign_a_send_has_swallowed_is_still_read(ends):
+def test_after_a_send_a_socket_is_looked_at_again_before_the_loop_sleeps(ends):
+    server, client, address = ends
+    routes, replies = [], []
+    serving = SimpleNamespace(on_request=lambda route, *_: routes.append(route))
+    asking = SimpleNamespace(on_reply=lambda _, number, __: replies.append(number))
+    client.send(address, 0, Hello())
+    client.flush()
+    take_turns(server, serving, lambda: routes and not server.busy())
+    server.reply(routes[0], 0, DONE)
+    server.flush()
+    assert server.busy()
+    take_turns(client, asking, lambda: replies and not client.busy())
+    client.send(address, 1, Hello())
+    client.flush()
+    assert client.busy()
+
+
+def test_a_reply_that_has_come_just_before_a_send_is_still_read(ends):
     server, client, address = ends
     routes, replies = [], []
     serving = SimpleNamespace(on_request=lambda route, *_: routes.append(route))
