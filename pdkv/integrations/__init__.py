@@ -1,1 +1,4 @@
-"""Adapters from inference engines to pdkv's public API."""
+"""The connectors, which translate an inference engine's hooks into pdkv's public API.
+
+Each engine has a folder. The modules beside those folders hold what both connectors need.
+"""

@@ -1,10 +1,16 @@
-"""How a connector knows which weights its engine holds: from the files, then from each update."""
+"""Which model an engine runs: its configuration and its weights, as parts of `identity=`.
+
+KV may move only between engines that would compute the same KV. A model's path or served name does
+not settle that: the same weights lie under different paths, and a trainer replaces the weights of a
+running engine. So a connector compares the model's config.json, and a `pdkv.WeightsSample` that
+starts from the checkpoint's files and then follows every tensor that the engine loads.
+"""
 
 import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +21,40 @@ import pdkv
 log = logging.getLogger("pdkv")
 
 # Keys of a model's configuration that change no KV, or that a connector compares in another way.
-_IDLE_KEYS = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
-_IDLE_KEYS |= {"bos_token_id", "eos_token_id", "pad_token_id", "max_model_len", "head_dtype"}
-_IDLE_KEYS |= {"num_nextn_predict_layers", "max_position_embeddings"}
+_IGNORED_KEYS = {
+    "_name_or_path",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "head_dtype",
+    "max_model_len",
+    "max_position_embeddings",
+    "num_nextn_predict_layers",
+    "pad_token_id",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+}
 
-_NO_NAME = (
+_WHY_NO_NAME = (
     "pdkv could not read them, or they changed in a way that it cannot follow; give the engine a "
     "weight version for them, or put a new name in the file that PDKV_WEIGHTS_FILE points to"
 )
 
 
 def directory_of(name: str, member: str, revision: str | None = None, cache: Any = None) -> str:
-    """Where a model or adapter lies, if it was given by its name on the hub. It asks no server."""
-    if not os.path.exists(os.path.expanduser(name)):
-        try:
-            if isinstance(found := try_to_load_from_cache(name, member, cache, revision), str):
-                return os.path.dirname(found)
-        except ValueError:  # not a name on the hub either
-            pass
-    return name
+    """The local directory of a model or adapter that is given by its path or its name on the hub.
+
+    A name is looked up in the hub's local `cache`, by the file `member`; no server is asked. A
+    path, or a name that is not in the cache, is returned as it is.
+    """
+    if os.path.exists(os.path.expanduser(name)):
+        return name
+    try:
+        found = try_to_load_from_cache(name, member, cache, revision)
+    except ValueError:  # it is not a valid name on the hub either
+        return name
+    return os.path.dirname(found) if isinstance(found, str) else name
 
 
 def read_json(name: str, member: str, revision: str | None) -> Any:
@@ -45,35 +66,71 @@ def read_json(name: str, member: str, revision: str | None) -> Any:
 
 
 def as_text(value: object) -> str:
-    """The same in every process. A function, as an override may be, has only its name."""
+    """A value as text that is the same in every process. A function is written as its name."""
     return json.dumps(value, sort_keys=True, default=lambda v: getattr(v, "__qualname__", str(v)))
 
 
-def without_idle_keys(fields: Any) -> Any:
-    """What matters to the KV in a model's configuration, or in overrides of it."""
+def kv_relevant(fields: Any) -> Any:
+    """A model's configuration, or overrides of it, without the keys that are not compared."""
     if not isinstance(fields, dict):
         return fields
-    return {key: without_idle_keys(value) for key, value in fields.items() if key not in _IDLE_KEYS}
+    return {key: kv_relevant(value) for key, value in fields.items() if key not in _IGNORED_KEYS}
+
+
+def kv_relevant_overrides(overrides: Any, stored: Mapping[str, Any] | None) -> Any:
+    """Those of an operator's overrides that change the `stored` configuration, and matter to KV.
+
+    vLLM also takes a function for its overrides, which is returned as it is.
+    """
+    if stored and isinstance(overrides, dict):
+        overrides = {key: value for key, value in overrides.items() if stored.get(key) != value}
+    return kv_relevant(overrides)
+
+
+def scaled_ropes(text_config: Any) -> dict[str, dict[str, Any]]:
+    """The parameters of each kind of scaled RoPE that a model uses, by kind, such as "yarn".
+
+    Each connector decides which kinds depend on a length, since the engines compute them in
+    different ways.
+    """
+    given = getattr(text_config, "rope_parameters", None)
+    given = given or getattr(text_config, "rope_scaling", None) or {}
+    # A model with several types of layer may have one set of parameters for each type.
+    by_layer_type = [each for each in given.values() if isinstance(each, dict)]
+    scaled = {}
+    for parameters in by_layer_type or [given]:
+        kind = parameters.get("rope_type", parameters.get("type"))
+        if kind not in (None, "default"):
+            scaled[kind] = parameters
+    return scaled
+
+
+def unmatched_name() -> str:
+    """A new name for weights that are not known. No other engine's weights have it."""
+    return pdkv.WeightsSample().name
+
+
+def sample_tensors(named_tensors: Iterable[tuple[str, Any]]) -> pdkv.WeightsSample:
+    sample = pdkv.WeightsSample()
+    for _ in sample.watch(named_tensors):
+        pass
+    return sample
 
 
 def sample_checkpoint(
     name: str, revision: str | None, cache: Any, load_format: str
 ) -> pdkv.WeightsSample:
-    """Of the model that an engine was given by its path or by its name on the hub."""
+    """A sample of the files of a model that is given by its path or its name on the hub."""
     if load_format == "dummy":
-        return _dummy_sample()
-    members = "model.safetensors.index.json", "model.safetensors", "config.json"
-    places = (directory_of(name, each, revision, cache) for each in members)
-    return pdkv.WeightsSample.of_files(next((each for each in places if each != name), name))
+        import torch
 
-
-def _dummy_sample() -> pdkv.WeightsSample:
-    """Engines that make up their weights, as for a benchmark, all count as having the same."""
-    import torch
-
-    sample = pdkv.WeightsSample()
-    list(sample.watch([("dummy weights", torch.empty(0, device="cpu"))]))
-    return sample
+        # Engines that make up their weights, as for a benchmark, all count as having the same.
+        return sample_tensors([("dummy weights", torch.empty(0, device="cpu"))])
+    for member in ("model.safetensors.index.json", "model.safetensors", "config.json"):
+        directory = directory_of(name, member, revision, cache)
+        if directory != name:
+            return pdkv.WeightsSample.of_files(directory)
+    return pdkv.WeightsSample.of_files(name)
 
 
 def watch_loads(model: Any, sample: Callable[[], pdkv.WeightsSample]) -> None:
@@ -85,11 +142,11 @@ def watch_loads(model: Any, sample: Callable[[], pdkv.WeightsSample]) -> None:
 
     @functools.wraps(load_weights)
     def watched(weights: Iterable[tuple[str, Any]], *args: Any, **kwargs: Any) -> Any:
-        passing = sample().watch(weights)
+        passing: Iterable[tuple[str, Any]] = sample().watch(weights)
         try:
-            # A model that is given a list may go through it twice.
-            given = list(passing) if isinstance(weights, Collection) else passing
-            return load_weights(given, *args, **kwargs)
+            if isinstance(weights, Collection):
+                passing = list(passing)  # a model that is given a list may go through it twice
+            return load_weights(passing, *args, **kwargs)
         except BaseException:
             sample().forget()  # there is no telling which of the tensors were written
             raise
@@ -100,11 +157,13 @@ def watch_loads(model: Any, sample: Callable[[], pdkv.WeightsSample]) -> None:
 class WeightsNaming:
     """Chooses the text that stands for an engine's weights in `identity=`.
 
-    The operator's name for the weights comes first, then their sample, and then the engine's own
-    weight version. Where the operator gives names, a version that comes with an update is the next
-    one. A name or a version holds only for the weights that it was given to, so one that is left in
-    place across an update cannot pass the new weights off as the old. If none of the three will do,
-    the text is one that no other engine has, and so no KV moves.
+    There are three candidates: the name that the operator has given in pdkv's settings, the name of
+    the weights' sample, and the engine's own weight version. They count in that order, except that
+    on an engine with an operator's name, a version comes before the sample.
+
+    A name or a version holds only for the weights that it was given to, so one that is left in
+    place across an update cannot pass the new weights off as the old. If no candidate will do, the
+    text is one that no other engine has, and so no KV moves.
     """
 
     def __init__(self, settings: pdkv.Settings, sample: pdkv.WeightsSample) -> None:
@@ -113,8 +172,8 @@ class WeightsNaming:
         self._given_to = sample.name
         self._version = ""
         self._version_of: str | None = None
-        self._unreadable = pdkv.WeightsSample().name  # stands in while `weights_file` is unreadable
-        self._last: str | None = None
+        self._unreadable = unmatched_name()  # stands in while `weights_file` is unreadable
+        self._last_logged: str | None = None
 
     def set_version(self, version: str, sample: pdkv.WeightsSample) -> None:
         """The engine was told that the weights which it holds now have this version."""
@@ -122,13 +181,18 @@ class WeightsNaming:
         self._version_of = sample.name
 
     def name(self, sample: pdkv.WeightsSample) -> str:
-        """A new name in `weights_file` is given to the weights of the first call that reads it."""
+        """The text for the weights that the engine holds now, whose sample this is.
+
+        If `weights_file` has a new name, that name is hereby given to these weights.
+        """
+        problem = _WHY_NO_NAME
         try:
-            name, problem = self._choose(sample), _NO_NAME
+            name = self._choose(sample)
         except pdkv.InvalidArgumentError as error:
-            name, problem = self._unreadable, str(error)
-        if name != self._last:
-            self._last = name
+            name = self._unreadable
+            problem = str(error)
+        if name != self._last_logged:
+            self._last_logged = name
             if name == self._unreadable or (name == sample.name and not sample.known):
                 log.error("no KV is moved until the weights have a name: %s", problem)
             else:
@@ -144,4 +208,6 @@ class WeightsNaming:
             return given
         if self._version and self._version_of == sample.name and (given or not sample.known):
             return self._version
-        return f"{given}, updated to {sample.name}" if given and sample.known else sample.name
+        if given and sample.known:
+            return f"{given}, updated to {sample.name}"
+        return sample.name

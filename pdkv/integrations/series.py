@@ -1,19 +1,33 @@
-"""The series that pdkv adds to an engine's own /metrics. The names are `pdkv monitor`'s."""
+"""The series that pdkv adds to an engine's own /metrics, named as `pdkv monitor` names them."""
 
-# The name after "pdkv_": its label, if any, and its help.
-COUNTERS = {
-    "loaded_tokens": ("", "Tokens that every rank loaded."),
-    "recomputed_tokens": ("", "Tokens that pulls left to recompute."),
-    "skipped_tokens": ("", "Tokens that pulls skipped as local prefix hits."),
-    "pulled_bytes": ("", "Bytes that crossed a link, kept or not."),
-    "pulls": ("status", "Pulls, by the status of the rank that loaded least."),
-    "unusable_tickets": ("", "Requests that could not use their ticket, and made no pull."),
-    "refused_tickets": ("cause", "Tickets that were refused on arrival, by cause."),
-    "offers": ("", "Offers made."),
-    "offers_released": ("reason", "Offers that have ended."),
-}
-LATENCY, PHASES = "pull_duration_seconds", "pull_phase_seconds"
-HISTOGRAMS = {
-    LATENCY: ("", "The time of a pull on its slowest rank."),
-    PHASES: ("phase", "The part of that time in each phase that the pull went through."),
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Series:
+    help: str
+    label: str | None = None
+    is_histogram: bool = False  # of seconds; any other series is a counter
+
+
+LATENCY = "pull_duration_seconds"
+PHASES = "pull_phase_seconds"
+
+# By name, without the prefix "pdkv_".
+SERIES = {
+    "loaded_tokens": Series("Tokens that every rank loaded."),
+    "recomputed_tokens": Series("Tokens that pulls left to recompute."),
+    "skipped_tokens": Series("Tokens that pulls skipped as local prefix hits."),
+    "pulled_bytes": Series("Bytes that crossed a link, kept or not."),
+    "pulls": Series("Pulls, by the status of the rank that loaded least.", label="status"),
+    "unusable_tickets": Series("Requests that could not use their ticket, and made no pull."),
+    "refused_tickets": Series("Tickets that were refused on arrival, by cause.", label="cause"),
+    "offers": Series("Offers made."),
+    "offers_released": Series("Offers that have ended.", label="reason"),
+    LATENCY: Series("The time of a pull on its slowest rank.", is_histogram=True),
+    PHASES: Series(
+        "The part of that time in each phase that the pull went through.",
+        label="phase",
+        is_histogram=True,
+    ),
 }

@@ -1,4 +1,9 @@
-"""A decode server. Each rank pulls its own heads, from the offer that has the request's name."""
+"""A decode server. Each rank pulls its own heads, from the offer that has the request's name.
+
+SGLang makes a *manager* once on each rank, and a *receiver* for each request. It polls the
+receiver, tells it in `send_metadata` which blocks it has allocated, and polls on until the KV is
+there. The methods and attributes whose names are not pdkv's are those that SGLang requires.
+"""
 
 import itertools
 import logging
@@ -7,14 +12,18 @@ from types import SimpleNamespace
 from typing import Any
 
 import pdkv
-from pdkv.integrations.sglang.rank import Rank
+from pdkv.integrations.sglang.rank import SchedulerRank
 from pdkv.integrations.sglang.transfer import UPDATED, Poll, Prompt, Transfer
 
 log = logging.getLogger("pdkv")
 
 
 class _AnyPrefillServer:
-    """SGLang asks how many engines a prefill server has. All else is learnt at the first link."""
+    """Stands in for SGLang's table of what it knows of each prefill server.
+
+    SGLang looks up only how many data-parallel engines the server has, which is always one. pdkv
+    learns all else at the first link.
+    """
 
     def get(self, address: str) -> Any:
         return SimpleNamespace(dp_size=1)
@@ -27,18 +36,23 @@ class DecodeSide:
     supports_host_destination = False
     enable_deferred_decode_kv_release = False  # a receiver that has failed writes no more
 
-    def __init__(self, rank: Rank, timeout: float) -> None:
-        self.kv_args, self.rank, self.timeout = rank.pools.args, rank, timeout
-        cache, settings = rank.pools.cache(), rank.settings
+    def __init__(self, rank: SchedulerRank, timeout: float) -> None:
+        self.kv_args = rank.pools.args
+        self.rank = rank
+        self.timeout = timeout
+        cache = rank.pools.cache()
+        settings = rank.settings
+        # Only the first rank has a holder. It discards offers, and answers for the whole engine.
         self.holder: pdkv.DecodeAgent | pdkv.TicketHolder | None = None
         if rank.pools.ranks == 1:
-            self.holder = self.agent = pdkv.DecodeAgent(cache, **settings.for_engine(rank.engine))
+            self.agent = pdkv.DecodeAgent(cache, **settings.for_engine(rank.engine))
+            self.holder = self.agent
         else:
             self.agent = pdkv.DecodeAgent(cache, **settings.for_rank())
             addresses = rank.gather(self.agent.address)
-            if rank.leads:
-                front = settings.for_engine(rank.engine)
-                self.holder = pdkv.TicketHolder.for_ranks(addresses, **front)
+            if rank.is_first:
+                of_engine = settings.for_engine(rank.engine)
+                self.holder = pdkv.TicketHolder.for_ranks(addresses, **of_engine)
         if self.holder:
             rank.weights.show_in(self.holder.show_weights)
             log.info("pdkv answers for this decode engine at %s", self.holder.address)
@@ -59,22 +73,31 @@ class DecodeSide:
 
 
 class Receiver(Transfer):
-    """SGLang cannot compute a prompt's tail here, so a pull that stops short fails the request."""
+    """One request's pull on one rank.
 
-    require_staging = abort_notified = supports_host_destination = False
+    SGLang cannot compute a prompt's tail on a decode server, so a pull that stops short fails the
+    request.
+    """
+
+    require_staging = False
+    abort_notified = False
+    supports_host_destination = False
 
     def __init__(self, mgr: DecodeSide, bootstrap_addr: str, bootstrap_room: int | None) -> None:
         super().__init__(bootstrap_room)
-        self.kv_mgr, self._address = mgr, bootstrap_addr
+        self.kv_mgr = mgr
+        self._address = bootstrap_addr
         self._pull: pdkv.Pull | None = None  # until its result is taken
-        self._row = self._skipped = 0
-        self._cancelled, self._unread = False, True
+        self._first_token_row = 0
+        self._skipped_tokens = 0
+        self._cancelled = False
+        self._must_discard = True  # no pull has read from the offer, so it still waits for us
 
     def open(self, prompt: Prompt) -> None:
         self._prompt = prompt
-        self._tokens = self.kv_mgr.rank.tokens(prompt.tokens)
+        self._tokens = self.kv_mgr.rank.comparable_tokens(prompt.tokens)
         self._offer = pdkv.OfferName(self._address, self.name, len(prompt.tokens))
-        if self.kv_mgr.rank.leads:
+        if self.kv_mgr.rank.is_first:
             log.info("request %r is in %s", prompt.request_id, self.name)
 
     def init(self, prefill_dp_rank: int) -> None:
@@ -87,20 +110,21 @@ class Receiver(Transfer):
         state_indices: Sequence[Any] | None = None,
         decode_prefix_len: int | None = None,
     ) -> None:
+        """Start the pull. `kv_indices` are the blocks for the tokens after the local prefix hit."""
         self._fail_if_updated()
         if self._failure:
             return
-        rank, pages = self.kv_mgr.rank, kv_indices.tolist()
-        self._row, self._skipped = aux_index, decode_prefix_len or 0
-        # SGLang does not name the pages of its prefix hit. They are not touched, so any will do.
-        others = itertools.filterfalse(set(pages).__contains__, itertools.count())
-        pages[:0] = itertools.islice(others, self._skipped // rank.pools.args.page_size)
+        rank = self.kv_mgr.rank
+        self._first_token_row = aux_index
+        self._skipped_tokens = decode_prefix_len or 0
+        skipped_blocks = self._skipped_tokens // rank.pools.block_size
+        blocks = _with_placeholders(kv_indices.tolist(), skipped_blocks)
         try:
             self._pull = self.kv_mgr.agent.pull(
                 self._offer,
-                into=rank.pools.tables(pages, state_indices),
+                into=rank.pools.tables(blocks, state_indices),
                 request_id=self.name,
-                skip_tokens=self._skipped,
+                skip_tokens=self._skipped_tokens,
                 tokens=self._tokens,
                 identity=rank.identity_of(self._prompt),
                 timeout=self.kv_mgr.timeout,
@@ -116,7 +140,11 @@ class Receiver(Transfer):
         self._fail_if_updated()
         if self._pull and self._pull.done():
             self._finish(self._pull)
-        return Poll.FAILED if self._failure and not self._pull else self._state
+        # SGLang frees a failed request's blocks, so it hears of a failure only after the pull's
+        # end.
+        if self._failure and not self._pull:
+            return Poll.FAILED
+        return self._state
 
     def clear(self) -> None:
         super().clear()
@@ -124,7 +152,7 @@ class Receiver(Transfer):
             self._finish(self._pull)
 
     def _fail_if_updated(self) -> None:
-        """Its pull names the old weights, and its prefix hit may be of their KV."""
+        """After an update, the pull names the old weights, and the prefix hit may be their KV."""
         if not self._failure and self._prompt.epoch != self.kv_mgr.rank.weights.epoch:
             self.fail(UPDATED)
 
@@ -132,28 +160,46 @@ class Receiver(Transfer):
         if self._pull:
             self._cancelled = True
             self._pull.cancel()
-        elif self._unread and (holder := self.kv_mgr.holder):
-            self._unread = False
-            holder.discard(self._offer, tokens=self._tokens)  # or the prefill server would wait
+        elif self._must_discard and self.kv_mgr.holder:
+            self._must_discard = False
+            self.kv_mgr.holder.discard(self._offer, tokens=self._tokens)
 
     def _finish(self, pull: pdkv.Pull) -> None:
+        """Wait for the pull's result, and act on it."""
         # AgentDeadError is left to stop the server. It means that a write may still land, and
-        # SGLang cannot end the request without reusing its pages.
-        result, rank = pull.result(), self.kv_mgr.rank
-        self._pull, self._unread = None, not (result.ok or result.nbytes)
-        rank.metrics.add("pulled_bytes", result.nbytes)
-        if rank.leads:
-            rank.metrics.add_pull(result, self._skipped)
-            if not result.ok:
-                rank.metrics.add_refusals(self.kv_mgr.agent.stats())
+        # SGLang cannot end the request without reusing its blocks.
+        result = pull.result()
+        self._pull = None
+        self._must_discard = not (result.ok or result.nbytes)
+        self._count(result)
         if self._cancelled:
             self._stop()
-            return
-        try:
-            if not result.ok:
-                raise ValueError(f"{result.status.name}: {result.message}")
-            rank.first_token.write(self._row, result.attachment)
-        except ValueError as error:
-            self.fail(str(error))
+        elif not result.ok:
+            self.fail(f"{result.status.name}: {result.message}")
         else:
-            self._state = Poll.SUCCESS
+            try:
+                self.kv_mgr.rank.first_token.write(self._first_token_row, result.attachment)
+            except ValueError as error:
+                self.fail(str(error))
+            else:
+                self._state = Poll.SUCCESS
+
+    def _count(self, result: pdkv.PullResult) -> None:
+        """SGLang adds up the ranks' counts, so all but the bytes are counted on one rank only."""
+        rank = self.kv_mgr.rank
+        rank.metrics.add("pulled_bytes", result.nbytes)
+        if rank.is_first:
+            rank.metrics.add_pull(result, self._skipped_tokens)
+            if not result.ok:
+                rank.metrics.add_refusals(self.kv_mgr.agent.stats())
+
+
+def _with_placeholders(blocks: list[int], count: int) -> list[int]:
+    """A table that has `count` other blocks before these.
+
+    A pull's table starts at the prompt's first block, but SGLang does not name the blocks of its
+    prefix hit. The pull does not touch those, so any that are not in the table already will do.
+    """
+    taken = set(blocks)
+    others = (block for block in itertools.count() if block not in taken)
+    return [*itertools.islice(others, count), *blocks]

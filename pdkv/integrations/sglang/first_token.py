@@ -11,11 +11,14 @@ import torch
 
 from pdkv.integrations.sglang.pools import tensors_of
 
-# It only seeds a draft model, and has another size on a server that runs none.
+# This buffer only seeds a draft model, and has another size on a server that runs no draft. So a
+# difference in its size is no error.
 _DRAFT_SEED = "output_hidden_states"
 
 
 class FirstToken:
+    """Those of SGLang's metadata `buffers` that it wants moved, which it names by `addresses`."""
+
     def __init__(self, buffers: Any, addresses: list[int]) -> None:
         self._buffers = {
             name: tensor.view(torch.uint8).flatten(1)
@@ -24,6 +27,7 @@ class FirstToken:
         }
 
     def read(self, row: int) -> bytes:
+        """A request's rows, as an attachment. They leave the device in one copy."""
         rows = [buffer[row] for buffer in self._buffers.values()]
         on_host = torch.cat(rows).cpu().split([len(each) for each in rows])
         return msgspec.msgpack.encode(
@@ -31,18 +35,22 @@ class FirstToken:
         )
 
     def clear(self, row: int) -> None:
-        """SGLang fills only what a request asks for, so the next would carry this one's values."""
+        """Zero a request's rows, or the next request that gets them could send on these values.
+
+        SGLang fills only the buffers that a request asks for.
+        """
         for buffer in self._buffers.values():
             buffer[row].zero_()
 
     def write(self, row: int, attachment: bytes) -> None:
-        """Raises ValueError, having written nothing, if the other server's rows differ."""
+        """Fill a request's rows. If their sizes differ, write nothing and raise ValueError."""
         try:
             given = msgspec.msgpack.decode(attachment, type=dict[str, bytearray])
         except msgspec.DecodeError:
             raise ValueError("the offer has no first token, so SGLang did not make it") from None
         for name, buffer in self._buffers.items():
-            here, there = buffer.shape[1], len(given.get(name, b""))
+            here = buffer.shape[1]
+            there = len(given.get(name, b""))
             if here != there and name == _DRAFT_SEED:
                 given[name] = bytearray(here)
             elif here != there:

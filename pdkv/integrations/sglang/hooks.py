@@ -1,8 +1,13 @@
 """How the backend gets into SGLang, which has no registry of backends. Only this file imports it.
 
-SGLang merely logs a hook that it cannot apply. So every name is looked up first, and if one is
-missing, `pdkv` does not become a choice of --disaggregation-transfer-backend. A server that uses it
-checks again, when it starts, that every hook was applied. In other servers the hooks do nothing.
+A plugin may put hooks before, after or around any of SGLang's functions. With those, this file adds
+"pdkv" to the choices of --disaggregation-transfer-backend, hands SGLang the backend's classes, and
+shows them what SGLang does not pass to a backend: the pools' tensors, each request's tokens and
+media, and every update of the weights.
+
+SGLang merely logs a hook that it cannot apply, and a missing hook could let wrong KV move. So every
+name is looked up first, and if one is missing, "pdkv" does not become a choice. A server that uses
+it checks again, when it starts, that every hook was applied. In other servers the hooks do nothing.
 """
 
 import enum
@@ -14,9 +19,12 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.sglang import identity, updates
-from pdkv.integrations.sglang.pools import unsupported
-from pdkv.integrations.sglang.transfer import Prompt
+from pdkv.integrations.sglang.decode import DecodeSide, Receiver
+from pdkv.integrations.sglang.prefill import PrefillSide, Sender
+from pdkv.integrations.sglang.rank import check_options, describe
+from pdkv.integrations.sglang.transfer import Prompt, Transfer
 from pdkv.integrations.sglang.weights import Weights
 
 log = logging.getLogger("pdkv")
@@ -24,32 +32,57 @@ log = logging.getLogger("pdkv")
 NAME = "pdkv"
 TESTED_RELEASE = "1.0.1"
 
+# SGLang's names are given without this prefix.
 _ROOT = "sglang.srt."
-_BACKENDS = "disaggregation.utils.TransferBackend"
-_PREFILL = "disaggregation.prefill.PrefillBootstrapQueue"
-_DECODE = "disaggregation.decode.DecodePreallocQueue"
+
+# The queues that make the manager, and each request's sender or receiver
+_PREFILL_QUEUE = "disaggregation.prefill.PrefillBootstrapQueue"
+_DECODE_QUEUE = "disaggregation.decode.DecodePreallocQueue"
+
 _ADD_CHOICES = "arg_groups.choices.add_disagg_transfer_backend_choices"
-_REGISTRY, _KINDS = "plugins.hook_registry.HookRegistry", "plugins.hook_registry.HookType"
-_PARALLEL, _DISAGG = "runtime_context.get_parallel", "runtime_context.get_disagg"
-_STORAGE = "mem_cache.static_kv_storage.kv_storage_of"
-_ENVIRONMENT = "environ.envs"
-_MODEL, _EXECUTION = "runtime_context.get_model", "runtime_context.get_exec"
-_DIGEST = "multimodal.cache.digest.structured_digest"
+_APPLIED_HOOKS = "plugins.hook_registry.HookRegistry._patched"
+_BACKENDS = "disaggregation.utils.TransferBackend"
 _CLEAR_EMBEDDINGS = "managers.mm_schedule.clear_mm_embedding_cache"
-_APPLIED = f"{_REGISTRY}._patched"
-_USED = [_BACKENDS, _ADD_CHOICES, _REGISTRY, _KINDS, _PARALLEL, _DISAGG, _STORAGE, _ENVIRONMENT]
-_USED += [_MODEL, _EXECUTION, _DIGEST, _CLEAR_EMBEDDINGS, _APPLIED]
+_DIGEST = "multimodal.cache.digest.structured_digest"
+_ENVIRONMENT = "environ.envs"
+_GET_DISAGG_OPTIONS = "runtime_context.get_disagg"
+_GET_EXECUTION_OPTIONS = "runtime_context.get_exec"
+_GET_MODEL_OPTIONS = "runtime_context.get_model"
+_GET_PARALLEL_OPTIONS = "runtime_context.get_parallel"
+_HOOK_REGISTRY = "plugins.hook_registry.HookRegistry"
+_HOOK_TYPE = "plugins.hook_registry.HookType"
+_KV_STORAGE_OF = "mem_cache.static_kv_storage.kv_storage_of"
+# What `install` looks up, besides the targets of the hooks
+_USED = [
+    _BACKENDS,
+    _ADD_CHOICES,
+    _APPLIED_HOOKS,
+    _CLEAR_EMBEDDINGS,
+    _DIGEST,
+    _ENVIRONMENT,
+    _GET_DISAGG_OPTIONS,
+    _GET_EXECUTION_OPTIONS,
+    _GET_MODEL_OPTIONS,
+    _GET_PARALLEL_OPTIONS,
+    _HOOK_REGISTRY,
+    _HOOK_TYPE,
+    _KV_STORAGE_OF,
+]
 
 
 @dataclass(frozen=True)
 class _Running:
+    """What the hooks need of the backend."""
+
     weights: Weights
     identity: identity.Identity
 
 
 @dataclass(frozen=True)
 class _Arrival:
-    epoch: int
+    """What is noted on a request when it reaches the scheduler."""
+
+    epoch: int  # of the weights
     media_mark: str | None
 
 
@@ -57,18 +90,25 @@ _running: _Running | None = None  # once the backend has started in this process
 
 
 def _hooks() -> dict[str, tuple[str, Callable[..., Any]]]:
-    on_updates = updates.hooks(lambda: _find(_EXECUTION)().features)
-    return {
+    """Each hook's type and function, by its target.
+
+    An AFTER hook gets the target's result and then its arguments, and may return another result. An
+    AROUND hook gets the target itself and then its arguments.
+    """
+    hooks: dict[str, tuple[str, Callable[..., Any]]] = {
         "disaggregation.utils.get_kv_class": ("AROUND", _class_of),
-        f"{_PREFILL}._init_kv_manager": ("AFTER", _start),
-        f"{_DECODE}._init_kv_manager": ("AFTER", _start),
-        f"{_PREFILL}.create_sender": ("AFTER", _show_request_to_sender),
-        f"{_DECODE}._create_receiver_and_enqueue": ("AFTER", _show_request_to_receiver),
+        f"{_PREFILL_QUEUE}._init_kv_manager": ("AFTER", _start),
+        f"{_DECODE_QUEUE}._init_kv_manager": ("AFTER", _start),
+        f"{_PREFILL_QUEUE}.create_sender": ("AFTER", _open_sender),
+        f"{_DECODE_QUEUE}._create_receiver_and_enqueue": ("AFTER", _open_receiver),
         "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": ("AFTER", _mark),
         "managers.scheduler.Scheduler._maybe_namespace_elastic_radix_cache": ("BEFORE", _arrive),
         "lora.lora.LoRAAdapter._normalize_weights": ("AFTER", _sample_adapter),
-        **{name: ("AROUND", partial(_with_weights, hook)) for name, hook in on_updates.items()},
     }
+    on_updates = updates.hooks(features=lambda: _find(_GET_EXECUTION_OPTIONS)().features)
+    for target, hook in on_updates.items():
+        hooks[target] = ("AROUND", partial(_with_weights, hook))
+    return hooks
 
 
 def install() -> None:
@@ -80,14 +120,20 @@ def install() -> None:
             log.warning(
                 "--disaggregation-transfer-backend %s is refused: SGLang %s has no %s (%s); "
                 "use SGLang %s",
-                *(NAME, version("sglang"), _ROOT + name, error, TESTED_RELEASE),
+                NAME,
+                version("sglang"),
+                _ROOT + name,
+                error,
+                TESTED_RELEASE,
             )
             return
+    # An enum cannot be extended, so SGLang's is replaced with one that has a member more.
     backends = _find(_BACKENDS)
     members = {each.name: each.value for each in backends} | {NAME.upper(): NAME}
     wider = enum.Enum(backends.__name__, members, module=backends.__module__)  # type: ignore[misc]
-    for name, (kind, hook) in (hooks | {_BACKENDS: ("REPLACE", wider)}).items():
-        _find(_REGISTRY).register(_ROOT + name, hook, _find(_KINDS)[kind])
+    hooks[_BACKENDS] = ("REPLACE", wider)
+    for target, (kind, hook) in hooks.items():
+        _find(_HOOK_REGISTRY).register(_ROOT + target, hook, _find(_HOOK_TYPE)[kind])
     _find(_ADD_CHOICES)([NAME])
 
 
@@ -95,35 +141,44 @@ def _find(name: str) -> Any:
     return pkgutil.resolve_name(_ROOT + name)
 
 
+# Starting the backend
+
+
 class _NoBootstrapServer:
-    """The prompt agent itself listens on the bootstrap port, in the first rank's process."""
+    """Does nothing, since the first rank's prompt agent itself listens on the bootstrap port."""
 
     def __init__(self, host: str, port: int) -> None:
         pass
 
 
 class _Unstarted:
-    """What SGLang gives a manager has no tensors in it, so `_start` makes the real one."""
+    """Stands in for the manager until `_start` makes the real one.
+
+    SGLang gives a manager's constructor only addresses, and pdkv needs the tensors.
+    """
 
     def __init__(self, args: Any, mode: Any, *_: Any) -> None:
-        self.kv_args, self.mode = args, mode.value
+        self.kv_args = args
+        self.mode = mode.value
 
 
 def _class_of(original: Callable[..., Any], transfer_backend: Any, class_type: Any) -> Any:
     if transfer_backend.value != NAME or class_type.value == "kvargs":
         return original(transfer_backend, class_type)
-    from pdkv.integrations.sglang.decode import Receiver
-    from pdkv.integrations.sglang.prefill import Sender
-
-    classes = {"manager": _Unstarted, "bootstrap_server": _NoBootstrapServer}
-    return (classes | {"sender": Sender, "receiver": Receiver})[class_type.value]
+    classes = {
+        "manager": _Unstarted,
+        "bootstrap_server": _NoBootstrapServer,
+        "sender": Sender,
+        "receiver": Receiver,
+    }
+    return classes[class_type.value]
 
 
 def _check_hooks() -> None:
-    for name in _hooks():
-        if _ROOT + name not in _find(_APPLIED):
+    for target in _hooks():
+        if _ROOT + target not in _find(_APPLIED_HOOKS):
             raise unsupported(
-                f"this SGLang, which could not apply the hook on {_ROOT + name}",
+                f"this SGLang, which could not apply the hook on {_ROOT + target}",
                 f"use SGLang {TESTED_RELEASE}",
             )
     updates.refuse_other_updates(_find(updates.SCHEDULER_UPDATER))
@@ -133,58 +188,82 @@ def _start(manager: Any, queue: Any) -> Any:
     global _running
     if not isinstance(manager, _Unstarted):
         return manager
-    from pdkv.integrations.sglang.decode import DecodeSide
-    from pdkv.integrations.sglang.prefill import PrefillSide
-    from pdkv.integrations.sglang.rank import describe
-
     _check_hooks()
-    scheduler, envs = queue.scheduler, _find(_ENVIRONMENT)
-    storage = _find(_STORAGE)(scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator)
-    rank = describe(queue, manager.kv_args, _find(_PARALLEL)(), _find(_DISAGG)(), storage)
-    # Images' embeddings are cached too, by no key that could tell the epochs apart.
+    scheduler = queue.scheduler
+    parallel = _find(_GET_PARALLEL_OPTIONS)()
+    check_options(scheduler, parallel, _find(_GET_DISAGG_OPTIONS)())
+    storage = _find(_KV_STORAGE_OF)(
+        scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
+    )
+    rank = describe(queue, manager.kv_args, parallel, storage)
+    # SGLang also caches the embeddings of images, under keys to which no epoch can be added.
     rank.weights.on_new_epoch = _find(_CLEAR_EMBEDDINGS)
+
     runner = scheduler.tp_worker.model_runner
     configured = identity.configured_parts(
-        scheduler.model_config, _find(_MODEL)(), _find(_EXECUTION)(), runner.model
+        config=scheduler.model_config,
+        options=_find(_GET_MODEL_OPTIONS)(),
+        execution=_find(_GET_EXECUTION_OPTIONS)(),
+        model=runner.model,
     )
     _running = _Running(
         rank.weights, identity.Identity(configured, runner.lora_manager, _find(_DIGEST))
     )
+
+    envs = _find(_ENVIRONMENT)
     if manager.mode == "prefill":
         timeout = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
         return PrefillSide(rank, queue.bootstrap_port, timeout)
     return DecodeSide(rank, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
 
 
-def _show_request_to_sender(_: None, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
-    _show(req.disagg_kv_sender, req)
+# Following a request
 
 
-def _show_request_to_receiver(queued: Any, *args: Any, **kwargs: Any) -> None:
-    _show(queued.kv_receiver, queued.req)
-
-
-def _show(transfer: Any, req: Any) -> None:
-    if _running and type(transfer).__module__.startswith(__package__):
-        arrival = _arrival_of(req, _running.weights)
-        parts = _running.identity.of(req, arrival.media_mark)
-        transfer.open(Prompt(req.rid, req.origin_input_ids, parts, arrival.epoch))
+def _mark(tokenized: Any, manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    """In the tokenizer's process, which alone sees the media as the client sent them."""
+    if hasattr(tokenized, "extra_key") and _is_chosen():  # a request for an embedding has none
+        identity.mark_media(request, tokenized, _find(_DIGEST))
 
 
 def _arrive(scheduler: Any, req: Any) -> None:
-    """The last moment before SGLang uses a request's key in the prefix cache."""
+    """This runs just before SGLang first uses the request's key in the prefix cache."""
     if _running:
         _arrival_of(req, _running.weights)
 
 
 def _arrival_of(req: Any, weights: Weights) -> _Arrival:
-    """The first call puts the request into the present epoch of the weights."""
+    """The first time, this puts the request into the present epoch of the weights."""
     if not hasattr(req, "pdkv_arrival"):
         req.pdkv_arrival = _Arrival(weights.epoch, identity.take_media_mark(req))
         if weights.cache_namespace:
             req.extra_key = (req.extra_key or "") + weights.cache_namespace
     arrival: _Arrival = req.pdkv_arrival
     return arrival
+
+
+def _open_sender(_: None, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+    _open(req.disagg_kv_sender, req)
+
+
+def _open_receiver(queued: Any, *args: Any, **kwargs: Any) -> None:
+    _open(queued.kv_receiver, queued.req)
+
+
+def _open(transfer: Any, req: Any) -> None:
+    # SGLang gives its own warm-up and health checks a fake sender or receiver.
+    if _running and isinstance(transfer, Transfer):
+        arrival = _arrival_of(req, _running.weights)
+        prompt = Prompt(
+            request_id=req.rid,
+            tokens=req.origin_input_ids,
+            identity=_running.identity.of(req, arrival.media_mark),
+            epoch=arrival.epoch,
+        )
+        transfer.open(prompt)
+
+
+# Following the weights
 
 
 def _with_weights(
@@ -195,18 +274,16 @@ def _with_weights(
     return original(*args, **kwargs)
 
 
-def _is_chosen() -> bool:
-    """For hooks that run in another process than a scheduler's, or before the backend starts."""
-    disagg = _find(_DISAGG)()
-    backend: str = disagg.disaggregation_transfer_backend
-    return backend == NAME and disagg.disaggregation_mode != "null"
-
-
-def _mark(tokenized: Any, manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-    if hasattr(tokenized, "extra_key") and _is_chosen():  # a request for an embedding has none
-        identity.mark_media(request, tokenized, _find(_DIGEST))
-
-
 def _sample_adapter(_: None, adapter: Any) -> None:
     if _is_chosen():
         identity.sample_adapter(adapter)
+
+
+def _is_chosen() -> bool:
+    """Whether this server uses the backend.
+
+    `_running` cannot tell that in another process than a scheduler's, or before the backend starts.
+    """
+    disagg = _find(_GET_DISAGG_OPTIONS)()
+    backend: str = disagg.disaggregation_transfer_backend
+    return backend == NAME and disagg.disaggregation_mode != "null"

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import pdkv
-from pdkv.integrations.checkpoints import as_text, read_json, without_idle_keys
+from pdkv.integrations.checkpoints import (
+    as_text,
+    kv_relevant,
+    kv_relevant_overrides,
+    read_json,
+    sample_tensors,
+    scaled_ropes,
+)
 
 # SGLang's options that change what is computed, and not only how fast or how it is rounded.
 _QUANTISATION = ("modelopt_quant", "quantize_and_serve")
@@ -22,12 +29,15 @@ Digest = Callable[[Any], bytes]  # SGLang's own, of nested values, images and te
 
 
 def configured_parts(config: Any, options: Any, execution: Any, model: Any) -> dict[str, str]:
-    """From SGLang's `ModelConfig`, its options for the model and for running it, and the model."""
+    """The parts that are fixed at start-up.
+
+    They come from SGLang's `ModelConfig`, its options for the model and for running it, and the
+    model.
+    """
     stored = _stored_config(config, options)
-    overrides = config.model_override_args.items()
     parts = {
-        "config.json": without_idle_keys(stored),
-        "model_overrides": without_idle_keys({k: v for k, v in overrides if stored.get(k) != v}),
+        "config.json": kv_relevant(stored),
+        "model_overrides": kv_relevant_overrides(config.model_override_args, stored),
         "rope_length": _rope_length(config.hf_text_config),
         "model_class": type(model).__name__,
         "dtype": config.dtype,
@@ -47,7 +57,8 @@ def configured_parts(config: Any, options: Any, execution: Any, model: Any) -> d
 
 
 def _chosen(options: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(options, name))}
+    """The options of these names that are set. It raises if a release has renamed one."""
+    return {name: getattr(options, name) for name in names if getattr(options, name)}
 
 
 def _sample_of(path: str | None) -> str | None:
@@ -55,7 +66,7 @@ def _sample_of(path: str | None) -> str | None:
 
 
 def _stored_config(config: Any, options: Any) -> dict[str, Any]:
-    """The file if there is one, since the loaded object's keys change with transformers."""
+    """The model's config.json if there is one. The loaded object's keys vary with transformers."""
     member = options.decrypted_config_file or "config.json"
     return dict(
         read_json(config.model_path, member, options.revision) or config.hf_config.to_dict()
@@ -63,27 +74,28 @@ def _stored_config(config: Any, options: Any) -> dict[str, Any]:
 
 
 def _rope_length(text_config: Any) -> int | None:
-    """Scaled RoPE may depend on this length, which the two servers can otherwise choose freely."""
-    rope = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_scaling", {})
-    kinds = [each for each in (rope or {}).values() if isinstance(each, dict)] or [rope or {}]
-    if all(each.get("rope_type", each.get("type")) in (None, "default") for each in kinds):
+    """The length that the model's RoPE may depend on in SGLang, or None if it depends on none.
+
+    With plain RoPE, each server may choose its own length. Any scaled kind counts, since SGLang
+    uses this length in place of an original length that the configuration leaves out.
+    """
+    if not scaled_ropes(text_config):
         return None
     return getattr(text_config, "max_position_embeddings", None)
 
 
 @dataclass(frozen=True)
 class _AdapterSample:
-    name: str
-    tensors: tuple[str, ...]
+    name: str  # of the sample
+    tensors: tuple[str, ...]  # their names
 
 
 def sample_adapter(adapter: Any) -> None:
-    """Call it when a `LoRAAdapter` has all its tensors, whether from files or from a trainer."""
+    """Sample a `LoRAAdapter` that has got all its tensors, from files or from a trainer."""
     tensors = adapter.embedding_layers | adapter.added_tokens_embeddings
     for layer in adapter.layers:
         tensors |= layer.weights
-    sample = pdkv.WeightsSample()
-    list(sample.watch(tensors.items()))
+    sample = sample_tensors(tensors.items())
     adapter.pdkv_sample = _AdapterSample(sample.name, tuple(tensors))
 
 
@@ -96,27 +108,32 @@ def mark_media(request: Any, tokenized: Any, digest: Digest) -> None:
     if request.contains_mm_input():
         try:
             media = digest([request.image_data, request.video_data, request.audio_data])
-        except (TypeError, ValueError):  # no kind of value that comes over HTTP
+        except (TypeError, ValueError):  # objects from a Python caller; SGLang's hashes then serve
             return
         tokenized.extra_key = f"{tokenized.extra_key or ''}|pdkv-media={media.hex()};"
 
 
 def take_media_mark(req: Any) -> str | None:
-    """It must not stay in the key, or prompts with different media would share no prefix."""
+    """Take the digest that `mark_media` has added out of the request's `extra_key`.
+
+    That field is also a key of the prefix cache. If the digest stayed in it, prompts with different
+    media would not even share the text before them.
+    """
     marks = list(_MEDIA_MARK.finditer(req.extra_key or ""))
     if not marks:
         return None
     last = marks[-1]
-    req.extra_key = req.extra_key[: last.start()] + req.extra_key[last.end() :] or None
+    rest = req.extra_key[: last.start()] + req.extra_key[last.end() :]
+    req.extra_key = rest or None
     return last[1]
 
 
 @dataclass(frozen=True)
 class Identity:
-    """One server's. `adapters` is SGLang's `LoRAManager`, if it has one."""
+    """Gives each request's identity on one server, without the weights."""
 
     configured: dict[str, str]
-    adapters: Any
+    adapters: Any  # SGLang's `LoRAManager`, if it has one
     digest: Digest
 
     def of(self, req: Any, media_mark: str | None) -> dict[str, str]:
@@ -130,15 +147,17 @@ class Identity:
         adapter = self.adapters.loras.get(lora_id)
         if adapter is None:
             return _unmatched("not loaded")
-        sample, config = adapter.pdkv_sample, adapter.config
+        sample = adapter.pdkv_sample
         # A server applies an adapter only to the modules that it was started for.
         modules = self.adapters.target_modules
         applied = sorted(each for each in modules if any(each in name for name in sample.tensors))
-        return as_text([sample.name, adapter.scaling, config.use_dora, applied])
+        return as_text([sample.name, adapter.scaling, adapter.config.use_dora, applied])
 
     def _media(self, req: Any, mark: str | None) -> str:
         items = req.multimodal_inputs.mm_items if req.multimodal_inputs else []
         from_earlier_turns = req.session is not None or req.inherits_session_context
+        # The mark covers only what the client sent with this request. Where that is not all,
+        # SGLang's own hashes are compared, although they may differ for the same media.
         if items and (mark is None or from_earlier_turns):
             return hashlib.sha256(b"".join(item.cache_key for item in items)).hexdigest()
         return mark or "none"
@@ -162,4 +181,5 @@ class Identity:
 
 
 def _unmatched(why: str) -> str:
+    """A part that equals no other server's, so that no KV moves."""
     return f"{why} ({secrets.token_hex(8)})"

@@ -5,35 +5,47 @@ from collections import Counter
 from typing import Any
 
 import pdkv
-from pdkv.integrations.series import COUNTERS, HISTOGRAMS, LATENCY, PHASES
+from pdkv.integrations.series import LATENCY, PHASES, SERIES, Series
 
-_REFUSED_LINKS = {"refused_links": ("cause", "Links that were refused, by cause.")}
-_NO_SUCH_THING = ("recomputed_tokens", "unusable_tickets")  # here, such a request fails
+_SERIES = SERIES | {"refused_links": Series("Links that were refused, by cause.", label="cause")}
+# A decode server computes no part of a prompt. A request that would count in these fails instead.
+del _SERIES["recomputed_tokens"]
+del _SERIES["unusable_tickets"]
 
 
 @functools.cache
-def _series() -> dict[str, Any]:
-    import prometheus_client  # only now: it reads at import where SGLang's processes keep counts
+def _register() -> dict[str, Any]:
+    # Imported late, since it reads at import where SGLang's processes keep their counts.
+    import prometheus_client
 
-    histogram = functools.partial(prometheus_client.Histogram, buckets=pdkv.LATENCY_BOUNDS)
-    kinds: Any = (COUNTERS | _REFUSED_LINKS, prometheus_client.Counter), (HISTOGRAMS, histogram)
-    return {
-        name: kind(f"pdkv_{name}", text, [label] if label else [])
-        for table, kind in kinds
-        for name, (label, text) in table.items()
-        if name not in _NO_SUCH_THING
-    }
+    metrics: dict[str, Any] = {}
+    for name, series in _SERIES.items():
+        labels = [series.label] if series.label else []
+        if series.is_histogram:
+            buckets = pdkv.LATENCY_BOUNDS
+            metrics[name] = prometheus_client.Histogram(
+                f"pdkv_{name}", series.help, labels, buckets=buckets
+            )
+        else:
+            metrics[name] = prometheus_client.Counter(f"pdkv_{name}", series.help, labels)
+    return metrics
 
 
 class Metrics:
-    def __init__(self, enabled: bool) -> None:
-        self._series = _series() if enabled else {}
-        self._refusals: Counter[tuple[str, str]] = Counter()
+    """One rank's counts. Unless it is `enabled`, it drops them."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._metrics = _register() if enabled else {}
+        self._refusals: Counter[tuple[str, str]] = Counter()  # those added so far
 
     def add(self, name: str, value: float = 1, label: str = "") -> None:
-        if self._series:
-            series = self._series[name].labels(label) if label else self._series[name]
-            (series.observe if name in HISTOGRAMS else series.inc)(value)
+        if not self._metrics:
+            return
+        metric = self._metrics[name].labels(label) if label else self._metrics[name]
+        if _SERIES[name].is_histogram:
+            metric.observe(value)
+        else:
+            metric.inc(value)
 
     def add_pull(self, result: pdkv.PullResult, skipped: int) -> None:
         self.add("pulls", label=result.status.name)
@@ -42,11 +54,11 @@ class Metrics:
         self.add(LATENCY, result.seconds)
         for phase, seconds in result.phases.items():
             if seconds:
-                self.add(PHASES, seconds, phase)
+                self.add(PHASES, seconds, label=phase)
 
     def add_refusals(self, stats: dict[str, Any]) -> None:
-        """Those that an agent has counted since the last call."""
+        """Add the refusals in an agent's stats that have not been added before."""
         for name in ("refused_tickets", "refused_links"):
             for cause, count in stats[name].items():
-                self.add(name, count - self._refusals[name, cause], cause)
+                self.add(name, count - self._refusals[name, cause], label=cause)
                 self._refusals[name, cause] = count

@@ -1,6 +1,6 @@
 """What the backend needs to know of one of SGLang's scheduler processes, on either side."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,111 +10,121 @@ import torch
 
 import pdkv
 from pdkv.integrations.checkpoints import sample_checkpoint
+from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
-from pdkv.integrations.sglang.pools import Pools, unsupported
+from pdkv.integrations.sglang.pools import Pools
 from pdkv.integrations.sglang.transfer import Prompt
-from pdkv.integrations.sglang.weights import Weights
+from pdkv.integrations.sglang.weights import Gather, Weights
 
 
-@dataclass(frozen=True)
-class Rank:
+@dataclass(frozen=True, kw_only=True)
+class SchedulerRank:
+    """One scheduler process. SGLang runs one for each rank, and all take the same steps."""
+
     pools: Pools
     first_token: FirstToken
     settings: pdkv.Settings
     metrics: Metrics
-    gather: Callable[[Any], list[Any]]  # one value from each rank of the engine, once all call it
-    vocabulary: int
+    gather: Gather
+    vocabulary_size: int
     weights: Weights
-    engine: int = 0  # its place among the data-parallel engines of a server
+    engine: int = 0  # its engine's number among the data-parallel engines of the server
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         return self.pools.rank == 0
 
     def identity_of(self, prompt: Prompt) -> dict[str, str]:
         return {"weights": self.weights.name} | prompt.identity
 
-    def tokens(self, prompt: Sequence[int]) -> Any:
-        """SGLang puts a hash in an image's place, which two servers need not agree on.
+    def comparable_tokens(self, tokens: Sequence[int]) -> Any:
+        """A prompt's tokens, with one fixed value for every token of an image or the like.
 
-        The images themselves are compared as a part of the identity.
+        In their place SGLang puts a hash, beyond the vocabulary, which two servers need not agree
+        on. The images themselves are compared as a part of the identity.
         """
-        return np.minimum(np.asarray(prompt, np.int64), self.vocabulary)
+        return np.minimum(np.asarray(tokens, np.int64), self.vocabulary_size)
 
 
-def describe(queue: Any, args: Any, parallel: Any, disagg: Any, storage: Any) -> Rank:
-    """From SGLang's bootstrap queue or preallocation queue, and its settings."""
-    scheduler, prefill = queue.scheduler, disagg.disaggregation_mode == "prefill"
-    options, model = scheduler.server_args, scheduler.model_config
-    for present, what, remedy in (
-        (parallel.pp_size > 1, "pipeline parallelism", "leave out --pp-size"),
-        (parallel.attn_cp_size > 1, "context parallelism", "leave out --attn-cp-size"),
-        (parallel.attn_dcp_size > 1, "context parallelism", "leave out --dcp-size"),
-        (
-            prefill and parallel.num_dp_ranks > 1,
-            "data parallelism in a prefill server",
-            _SEVERAL_SERVERS,
-        ),
-        (scheduler.enable_hisparse, "HiSparse", "leave out --enable-hisparse"),
-        (disagg.enable_pd_role_switch, "switching roles", "leave out --enable-pd-role-switch"),
-    ):
-        if present:
-            raise unsupported(what, remedy)
-    settings, draft = pdkv.Settings.load(), queue.draft_token_to_kv_pool
+def check_options(scheduler: Any, parallel: Any, disagg: Any) -> None:
+    """Refuse a server that the backend cannot serve. The last two are SGLang's sets of options."""
+    if parallel.pp_size > 1:
+        raise unsupported("pipeline parallelism", "leave out --pp-size")
+    if parallel.attn_cp_size > 1:
+        raise unsupported("context parallelism", "leave out --attn-cp-size")
+    if parallel.attn_dcp_size > 1:
+        raise unsupported("context parallelism", "leave out --dcp-size")
+    if disagg.disaggregation_mode == "prefill" and parallel.num_dp_ranks > 1:
+        raise unsupported(
+            "data parallelism in a prefill server", "put several prefill servers behind the router"
+        )
+    if scheduler.enable_hisparse:
+        raise unsupported("HiSparse", "leave out --enable-hisparse")
+    if disagg.enable_pd_role_switch:
+        raise unsupported("switching roles", "leave out --enable-pd-role-switch")
+
+
+def describe(queue: Any, args: Any, parallel: Any, storage: Any) -> SchedulerRank:
+    """This process, from the queue of SGLang's that makes the manager, and its `KVArgs`."""
+    scheduler = queue.scheduler
+    model = scheduler.model_config
+    settings = pdkv.Settings.load()
     window = next(iter(storage.retained_window_lengths().values()), None)
+    draft = queue.draft_token_to_kv_pool
     pools = Pools(
-        args,
-        queue.token_to_kv_pool,
-        model.get_total_num_kv_heads(),
-        parallel.attn_tp_rank,
-        parallel.attn_tp_size,
-        window,
-        model.get_swa_num_kv_heads(1) if window else 0,
-        draft,
-        _draft_model(model, options).get_total_num_kv_heads() if draft is not None else 0,
+        args=args,
+        target=queue.token_to_kv_pool,
+        heads=model.get_total_num_kv_heads(),
+        rank=parallel.attn_tp_rank,
+        ranks=parallel.attn_tp_size,
+        window=window,
+        window_heads=model.get_swa_num_kv_heads(1) if window else 0,
+        draft=draft,
+        draft_heads=0 if draft is None else _draft_heads(model, scheduler.server_args),
     )
     gather = partial(_gather, scheduler.attn_tp_cpu_group)
-    return Rank(
-        pools,
-        FirstToken(queue.metadata_buffers, args.aux_data_ptrs),
-        settings,
-        Metrics(scheduler.metrics_reporter.enable_metrics),
-        gather,
-        model.vocab_size,
-        _weights(scheduler, settings, gather),
-        parallel.dp_rank or 0,
+    return SchedulerRank(
+        pools=pools,
+        first_token=FirstToken(queue.metadata_buffers, args.aux_data_ptrs),
+        settings=settings,
+        metrics=Metrics(enabled=scheduler.metrics_reporter.enable_metrics),
+        gather=gather,
+        vocabulary_size=model.vocab_size,
+        weights=_weights(scheduler, settings, gather),
+        engine=parallel.dp_rank or 0,
     )
 
 
-_SEVERAL_SERVERS = "put several prefill servers behind the router"
-
-
-def _weights(
-    scheduler: Any, settings: pdkv.Settings, gather: Callable[[Any], list[Any]]
-) -> Weights:
-    options, config, draft = scheduler.server_args, scheduler.model_config, scheduler.draft_worker
-    path = getattr(config, "model_weights", config.model_path)  # the first, if they are remote
+def _weights(scheduler: Any, settings: pdkv.Settings, gather: Gather) -> Weights:
+    options = scheduler.server_args
+    config = scheduler.model_config
+    # For a remote model, `model_path` is a local copy without the weights.
+    path = getattr(config, "model_weights", config.model_path)
+    drafts = []
+    if scheduler.draft_worker:
+        drafts = [runner.model for _, runner in scheduler.draft_worker.weight_update_runners()]
     return Weights(
         sample_checkpoint(path, options.revision, options.download_dir, options.load_format),
         settings,
         gather,
         model=scheduler.tp_worker.model_runner.model,
-        drafts=[runner.model for _, runner in draft.weight_update_runners()] if draft else [],
+        drafts=drafts,
         version=options.weight_version,
     )
 
 
-def _draft_model(model: Any, options: Any) -> Any:
-    return type(model).from_server_args(
+def _draft_heads(model: Any, options: Any) -> int:
+    draft = type(model).from_server_args(
         options,
         model_path=options.speculative_draft_model_path,
         model_revision=options.speculative_draft_model_revision,
         is_draft_model=True,
     )
+    return int(draft.get_total_num_kv_heads())
 
 
-def _gather(group: Any, value: Any) -> list[Any]:
-    values = [None] * torch.distributed.get_world_size(group)
-    torch.distributed.all_gather_object(values, value, group=group)
+def _gather(process_group: Any, value: Any) -> list[Any]:
+    values = [None] * torch.distributed.get_world_size(process_group)
+    torch.distributed.all_gather_object(values, value, group=process_group)
     return values

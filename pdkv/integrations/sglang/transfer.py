@@ -29,7 +29,7 @@ class Poll(enum.IntEnum):
 
 
 class TransferError(Exception):
-    """With the attributes that SGLang's schedulers read."""
+    """Why a transfer failed, with the attributes that SGLang's schedulers read."""
 
     def __init__(self, reason: str | None) -> None:
         self.is_from_another_rank = reason is None
@@ -38,7 +38,10 @@ class TransferError(Exception):
 
 
 class Transfer:
-    """The router gives both servers one number for a request, its room, which names the offer."""
+    """One request's sender or receiver, on one rank.
+
+    The router gives both servers the same number for a request, its *room*, which names the offer.
+    """
 
     def __init__(self, room: int | None) -> None:
         self.bootstrap_room = room
@@ -47,11 +50,11 @@ class Transfer:
         self._failure: str | None = None
 
     def open(self, prompt: Prompt) -> None:
-        """Called right after the constructor."""
+        """Take the request's prompt. A hook does this right after SGLang has made the transfer."""
         raise NotImplementedError
 
     def fail(self, reason: str) -> None:
-        """The first reason stands."""
+        """Stop the transfer. If it has failed before, it keeps the first reason."""
         self._failure = self._failure or reason
         self._stop()
 
@@ -59,13 +62,14 @@ class Transfer:
         self.fail(ABORTED)
 
     def failure_exception(self) -> None:
-        """SGLang frees the request's pages next, even if it is another rank that has failed."""
+        """Raise the failure. SGLang then frees the blocks, also if only another rank has failed."""
         self.clear()
         raise TransferError(self._failure)
 
     def clear(self) -> None:
-        """After this, the transfer no longer depends on the request's pages."""
+        """After this, the transfer no longer depends on the request's blocks."""
         self._stop()
 
     def _stop(self) -> None:
+        """End the offer or cancel the pull, if there is one."""
         raise NotImplementedError

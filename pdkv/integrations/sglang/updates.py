@@ -1,18 +1,21 @@
-"""The hooks on SGLang's ways to change weights. Each tells `Weights` what the call did.
+"""The hooks on SGLang's ways to change weights. Each tells `Weights` what happened.
 
-SGLang updates in two layers. The scheduler's updater gets a request on every rank, and calls a
-runner's updater for each model that the request selects: the target, and any drafts.
+SGLang updates in two layers. The scheduler's updater gets a request on every rank, and hands it to
+a runner's updater for each model that the request selects: the target, and any drafts. A hook on
+the outer layer starts a new epoch, and one on the inner layer tells whether the sample saw all
+writes.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from pdkv.integrations.sglang.pools import unsupported
+from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.sglang.weights import Weights
 
 SCHEDULER_UPDATER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _RUNNER_UPDATER = "model_executor.model_runner_components.weight_updater.WeightUpdater"
 
+# Methods of the scheduler's updater
 _UPDATES = (
     "update_weights_from_disk",
     "update_weights_from_distributed",
@@ -21,19 +24,23 @@ _UPDATES = (
     "begin_weight_update",
     "end_weight_update",
 )
+# Methods of a runner's updater that always go through the model's `load_weights`
 _LOADS = ("update_weights_from_disk", "load_weights_from_distributed", "update_weights_from_ipc")
-_THROUGH_LOAD_WEIGHTS = (None, "flattened_bucket")  # and not "direct", or a loader of the user's
+# The formats in which `update_weights_from_tensor` does so. "direct" and a user's loader do not.
+_THROUGH_LOAD_WEIGHTS = (None, "flattened_bucket")
 
-Call = Callable[..., Any]
+Function = Callable[..., Any]
 
 
-def hooks(features: Callable[[], Any]) -> dict[str, Call]:
-    """By the name of what each wraps. It gets the weights, the original, and its arguments.
+def hooks(features: Callable[[], Any]) -> dict[str, Function]:
+    """The hooks, by the method that each wraps.
 
-    `features` gives SGLang's options of that name.
+    A hook gets the `Weights`, the original method, and then that method's arguments. `features`
+    gives SGLang's set of options of that name.
     """
 
-    def release(weights: Weights, original: Call, updater: Any, request: Any) -> Any:
+    def release(weights: Weights, original: Function, updater: Any, request: Any) -> Any:
+        """Releasing the weights' memory loses their values, unless they have a backup."""
         result = original(updater, request)
         discards = updater.memory_saver_adapter.enabled and not features().enable_weights_cpu_backup
         if discards and "weights" in updater.offload_tags:
@@ -54,6 +61,7 @@ def hooks(features: Callable[[], Any]) -> dict[str, Call]:
 
 
 def refuse_other_updates(scheduler_updater: type) -> None:
+    """Refuse a release that has a way to update weights for which there is no hook here."""
     for name in dir(scheduler_updater):
         if name.startswith("update_weights") and name not in _UPDATES:
             raise unsupported(
@@ -62,11 +70,13 @@ def refuse_other_updates(scheduler_updater: type) -> None:
             )
 
 
-def _update(weights: Weights, original: Call, updater: Any, request: Any) -> Any:
+def _update(weights: Weights, original: Function, updater: Any, request: Any) -> Any:
     return weights.update(lambda: original(updater, request))
 
 
-def _update_through_platform(weights: Weights, original: Call, updater: Any, request: Any) -> Any:
+def _update_through_platform(
+    weights: Weights, original: Function, updater: Any, request: Any
+) -> Any:
     """A platform's transport hands its tensors to `load_weights`, or else writes them itself."""
 
     def update() -> Any:
@@ -78,21 +88,21 @@ def _update_through_platform(weights: Weights, original: Call, updater: Any, req
     return weights.update(update)
 
 
-def _check(weights: Weights, original: Call, updater: Any, request: Any) -> Any:
+def _check(weights: Weights, original: Function, updater: Any, request: Any) -> Any:
     """One of the checker's actions fills the weights with noise."""
     if request.action == "reset_tensors":
         weights.update(weights.forget)
     return original(updater, request)
 
 
-def _load(weights: Weights, original: Call, updater: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(weights: Weights, original: Function, updater: Any, *args: Any, **kwargs: Any) -> Any:
     model = updater.get_model()
     return weights.load(model, lambda: original(updater, *args, **kwargs), watched=True)
 
 
 def _load_tensors(
     weights: Weights,
-    original: Call,
+    original: Function,
     updater: Any,
     named_tensors: Any,
     load_format: str | None = None,
@@ -104,18 +114,20 @@ def _load_tensors(
     )
 
 
-def _begin_session(weights: Weights, original: Call, updater: Any) -> None:
+def _begin_session(weights: Weights, original: Function, updater: Any) -> None:
     weights.begin_session(updater.get_model())
     original(updater)
 
 
-def _end_session(weights: Weights, original: Call, updater: Any, *, run_post_load: bool) -> Any:
+def _end_session(weights: Weights, original: Function, updater: Any, *, run_post_load: bool) -> Any:
     """`run_post_load` says that SGLang loaded nothing, so the trainer wrote to memory itself."""
     error = original(updater, run_post_load=run_post_load)
     weights.end_session(updater.get_model(), seen=error is None and not run_post_load)
     return error
 
 
-def _set_version(weights: Weights, original: Call, scheduler: Any, new_version: str | None) -> None:
+def _set_version(
+    weights: Weights, original: Function, scheduler: Any, new_version: str | None
+) -> None:
     original(scheduler, new_version)
     weights.set_version(new_version)

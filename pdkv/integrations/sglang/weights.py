@@ -18,19 +18,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pdkv
-from pdkv.integrations.checkpoints import WeightsNaming, watch_loads
+from pdkv.integrations.checkpoints import WeightsNaming, sample_tensors, unmatched_name, watch_loads
 
 _NO_VERSION = "default"  # what SGLang has without --weight-version
 
+# Takes this rank's value, waits until every rank of the engine has given one, and returns them all.
+Gather = Callable[[Any], list[Any]]
+
 
 class Weights:
-    """`gather` gives one value from each rank of the engine, once all have called it."""
+    """The name and the epoch of one rank's weights. The hooks in `updates.py` keep them current."""
 
     def __init__(
         self,
         sample: pdkv.WeightsSample,
         settings: pdkv.Settings,
-        gather: Callable[[Any], list[Any]],
+        gather: Gather,
         model: Any,
         drafts: Sequence[Any] = (),
         version: str | None = None,
@@ -45,7 +48,9 @@ class Weights:
         self._drafts = drafts
         self._shared_name = self._sample_shared_with_drafts()
         self._show: Callable[[str], None] = lambda _: None
-        self._session: str | None = None  # the weights' name while an update in many calls is open
+        self._session: str | None = (
+            None  # the weights' name while an update of many requests is open
+        )
         self._session_version: str | None = None
         watch_loads(model, lambda: sample)
         self._agree_with_other_ranks()
@@ -61,11 +66,11 @@ class Weights:
         self._show = show
         show(self.name)
 
-    def update(self, call: Callable[[], Any]) -> Any:
-        """Run one of the scheduler's calls that may change the weights. Every rank runs it."""
+    def update(self, change: Callable[[], Any]) -> Any:
+        """Run something that may change the weights, and start a new epoch. Every rank must."""
         self._show(self.name)  # a name that the operator has given by now is for the old weights
         try:
-            result = call()
+            result = change()
             self._agree_with_other_ranks()
             return result
         finally:
@@ -76,14 +81,15 @@ class Weights:
             self.on_new_epoch()
             self._show(self.name)
 
-    def load(self, model: Any, call: Callable[[], tuple[bool, str]], *, watched: bool) -> Any:
+    def load(self, model: Any, write: Callable[[], tuple[bool, str]], *, watched: bool) -> Any:
         """Run the part of an update that writes to one model, which is the target or a draft.
 
         It is `watched` if it writes only through `load_weights`.
         """
-        before, succeeded = self._sample.name, False
+        before = self._sample.name
+        succeeded = False
         try:
-            result = call()
+            result = write()
             succeeded = result[0]
             return result
         finally:
@@ -92,19 +98,23 @@ class Weights:
             self._after_writing(model, seen=seen)
 
     def begin_session(self, model: Any) -> None:
-        """Until it ends, the weights are partly new, and a trainer may write to them remotely."""
+        """An update of many requests begins, and the weights match no others until it ends.
+
+        Meanwhile they are partly new, and a trainer may write to their memory from afar.
+        """
         if model is self._model:
-            self._session = f"in an update, {pdkv.WeightsSample().name}"
+            self._session = f"in an update, {unmatched_name()}"
 
     def end_session(self, model: Any, *, seen: bool) -> None:
         self._after_writing(model, seen=seen)
         if model is self._model:
             version = self._session_version
-            self._session = self._session_version = None
+            self._session = None
+            self._session_version = None
             self.set_version(version)
 
     def set_version(self, version: str | None) -> None:
-        """One that is given during a session is for the weights that the session leaves."""
+        """A version that is given during a session is for the weights at the session's end."""
         if version and self._session:
             self._session_version = version
         elif version:
@@ -115,24 +125,31 @@ class Weights:
         self._sample.forget()
 
     def _after_writing(self, model: Any, *, seen: bool) -> None:
+        """Make the weights unknown, unless the sample has `seen` all that was written to them."""
         shared_name = self._sample_shared_with_drafts()
-        if model is not self._model:
+        if model is not self._model:  # a draft, which matters only if it wrote a shared tensor
             seen = shared_name == self._shared_name
         self._shared_name = shared_name
         if not seen:
             self.forget()
 
     def _sample_shared_with_drafts(self) -> str | None:
-        """A draft often uses the target's own embedding, which an update of the draft may write."""
+        """The name of a sample of the target's tensors that a draft uses too, if there are any.
+
+        A draft often uses the target's own embedding, which an update of the draft may then write.
+        """
         theirs = {each.data_ptr() for draft in self._drafts for each in draft.parameters()}
         if not theirs:
             return None
-        sample = pdkv.WeightsSample()
-        shared = [pair for pair in self._model.named_parameters() if pair[1].data_ptr() in theirs]
-        return sample.name if list(sample.watch(shared)) else None
+        named = self._model.named_parameters()
+        shared = [(name, tensor) for name, tensor in named if tensor.data_ptr() in theirs]
+        return sample_tensors(shared).name if shared else None
 
     def _agree_with_other_ranks(self) -> None:
-        """A load may fail on one rank alone, and the first rank makes the offers for all."""
+        """Make the weights unknown on every rank, if the ranks' samples differ.
+
+        A load may fail on one rank alone, and the first rank would still offer for all.
+        """
         names = self._gather(self._sample.name if self._sample.known else None)
         if len(set(names)) > 1:
             self.forget()

@@ -1,17 +1,28 @@
-"""Where the blocks, tokens and heads of an attention layer lie in its tensors."""
+"""Where the blocks, tokens and heads of an attention layer lie in its tensors.
+
+vLLM does not say which axis of a tensor is which, and that differs between attention backends and
+releases. So the axes are told from their sizes, and a shape that could be read in two ways is
+refused.
+
+A kernel may also use smaller blocks than the scheduler does. One block id then stands for several
+consecutive *kernel blocks* on axis 0.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
-from pdkv.integrations.vllm.groups import Group, tokens_per_row
-from pdkv.integrations.vllm.refusals import unsupported
+from pdkv.integrations.refusals import unsupported
+from pdkv.integrations.vllm.groups import EngineGroup, tokens_per_row
 
-_QFA_LANE = 32  # bytes
+_QFA_LANE = 32  # QFA, vllm-ascend's quantised attention, stores a head in lanes of so many bytes
 
 
 @dataclass(frozen=True)
-class Paged:
-    """A tensor as [block, row, head, ...], or as [block, head, ...] in an opaque `packing`."""
+class BlockTensor:
+    """A tensor whose axes are known: [block, row, head, ...].
+
+    With a `packing`, it is [block, head, ...], and the rest is in an order that pdkv does not know.
+    """
 
     tensor: Any
     heads: int
@@ -28,19 +39,21 @@ def cpu_packing(config: Any, block_size: int, head_size: int) -> str:
     return f"vllm-cpu-{_get_attn_isa(dtype, block_size, head_size, cache_dtype)}"
 
 
-def on_cpu(config: Any, name: str, tensor: Any, group: Group, num_blocks: int) -> Paged:
+def on_cpu(config: Any, name: str, tensor: Any, group: EngineGroup, num_blocks: int) -> BlockTensor:
     spec = group.specs[name]
-    parts, rest = divmod(len(tensor), num_blocks)
-    if rest or not parts or group.block_size % parts:
+    kernel_blocks, rest = divmod(len(tensor), num_blocks)
+    if rest or not kernel_blocks or group.block_size % kernel_blocks:
         raise _misshapen(name, tensor, num_blocks, group.block_size)
     heads = tensor.shape[1] if tensor.dim() == 4 else spec.num_kv_heads
-    return Paged(tensor, heads, parts, cpu_packing(config, group.block_size, spec.head_size))
+    packing = cpu_packing(config, group.block_size, spec.head_size)
+    return BlockTensor(tensor, heads=heads, kernel_blocks=kernel_blocks, packing=packing)
 
 
 def on_ascend(
-    config: Any, name: str, tensors: list[Any], group: Group, num_blocks: int
-) -> list[Paged]:
-    spec, first = group.specs[name], tensors[0]
+    config: Any, name: str, tensors: list[Any], group: EngineGroup, num_blocks: int
+) -> list[BlockTensor]:
+    spec = group.specs[name]
+    first = tensors[0]
     if getattr(config.quant_config, "enable_fa_quant", False) and _is_int8(first):
         raise unsupported("int8 FA caches, which are in the NZ order", "use other weights")
     if type(spec).__module__.startswith("vllm_ascend.models."):
@@ -49,47 +62,63 @@ def on_ascend(
     if getattr(spec, "indexer_cp_size", 1) > 1:
         raise unsupported("indexers that split their tokens over ranks", "turn that split off")
     if len(tensors) > 1 and tensors[-1].data_ptr() == first.data_ptr():
-        # vllm-ascend 0.23 gives a 950 keys, scales, and last a view of both in an order of its own.
-        return [Paged(tensors[-1][:num_blocks].transpose(1, 2), 1, packing="vllm-ascend-indexer")]
+        # On an Ascend 950, vllm-ascend 0.23 gives an indexer three tensors: its keys, its scales,
+        # and a view that covers both in an order of its own. Moving that view moves all.
+        both = tensors[-1][:num_blocks].transpose(1, 2)
+        return [BlockTensor(both, heads=1, packing="vllm-ascend-indexer")]
     copies = getattr(spec, "sfa_dcp_replicated_indexer_size", 1)
     if copies not in (1, group.context_size):
         raise unsupported("this mix of context parallelism with an indexer", "turn PCP off")
-    paged = []
+    found = []
     for tensor in tensors:
         # In vllm-ascend 0.23 the indexer's tensors follow the latents, in the same layer.
         latent = hasattr(spec, "sparse_head_dim") and len(tensor) == len(first)
         replicated = copies > 1 and not latent
         tokens = group.block_size // (1 if replicated else group.context_size)
-        paged.append(_paged(name, tensor, spec, num_blocks, tokens, replicated=replicated))
-    return paged
+        found.append(_find_axes(name, tensor, spec, num_blocks, tokens, replicated=replicated))
+    return found
 
 
 def _is_int8(tensor: Any) -> bool:
     return str(tensor.dtype) == "torch.int8"
 
 
-def _paged(
+def _find_axes(
     name: str, given: Any, spec: Any, num_blocks: int, tokens: int, *, replicated: bool
-) -> Paged:
-    heads, rows = spec.num_kv_heads, tokens // tokens_per_row(spec)
-    tensor, packing = given, None
+) -> BlockTensor:
+    """One of an Ascend layer's tensors, in which a block id covers so many `tokens`."""
+    heads = spec.num_kv_heads
+    tensor = given
+    packing = None
     if given.dim() == 5 and _is_int8(given) and given.shape[4] == _QFA_LANE:
-        # [block, head, lane, token, value]. Both roles write this order, so whole blocks suffice.
-        packing, kernel_rows = "vllm-ascend-qfa", given.shape[3] * (given.shape[1] == heads)
-    elif given.dim() not in (4, 5) or given.shape[1] == given.shape[2] > 1:
-        kernel_rows = 0
-    else:
-        if given.shape[2] != heads and given.dim() == 4:
-            tensor = given.transpose(1, 2)
-        kernel_rows = tensor.shape[1] * (tensor.shape[2] == heads)
-    if not kernel_rows or rows % kernel_rows or len(tensor) < num_blocks * (rows // kernel_rows):
+        # It is [block, head, lane, token, value]. Both sides use this order, so it is left opaque.
+        packing = "vllm-ascend-qfa"
+        found_heads = given.shape[1]
+        kernel_rows = given.shape[3]
+    elif given.dim() in (4, 5) and not given.shape[1] == given.shape[2] > 1:
+        if given.dim() == 4 and given.shape[2] != heads:
+            tensor = given.transpose(1, 2)  # the heads came before the rows
+        kernel_rows = tensor.shape[1]
+        found_heads = tensor.shape[2]
+    else:  # an unknown form, or as many rows as heads
         raise _misshapen(name, given, num_blocks, tokens)
-    parts = rows // kernel_rows
-    tensor = tensor[: num_blocks * parts]
-    # Left apart, a replicated tensor's kernel blocks match those of a side with another DCP size.
+
+    rows = tokens // tokens_per_row(spec)
+    if found_heads != heads or not kernel_rows or rows % kernel_rows:
+        raise _misshapen(name, given, num_blocks, tokens)
+    kernel_blocks = rows // kernel_rows
+    if len(tensor) < num_blocks * kernel_blocks:
+        raise _misshapen(name, given, num_blocks, tokens)
+    tensor = tensor[: num_blocks * kernel_blocks]
+
+    # Kernel blocks are joined where they can be. A replicated tensor's are not: its block grows
+    # with the size of context parallelism, so only its kernel blocks are the same on both sides.
     if tensor.is_contiguous() and not (packing or replicated):
-        tensor, parts = tensor.view(num_blocks, rows, *tensor.shape[2:]), 1
-    return Paged(tensor, heads, parts, packing, replicated)
+        tensor = tensor.view(num_blocks, rows, *tensor.shape[2:])
+        kernel_blocks = 1
+    return BlockTensor(
+        tensor, heads=heads, kernel_blocks=kernel_blocks, packing=packing, replicated=replicated
+    )
 
 
 def _misshapen(name: str, tensor: Any, num_blocks: int, block_size: int) -> Exception:

@@ -1,4 +1,9 @@
-"""vLLM's hooks. It builds this class once in the scheduler's process, and once in each worker."""
+"""vLLM's hooks. vLLM builds this class once in the scheduler's process, and once in each worker.
+
+The scheduler's instance decides what is offered and loaded: `Offers` in a prompt engine, `Loads` in
+a decode engine. A worker's instance holds the agent of one device, in `Worker`. The two talk only
+through what vLLM carries for them, which is in `messages.py`.
+"""
 
 import logging
 from typing import Any
@@ -10,24 +15,28 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import pdkv
+from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm import layout, notices, options, parameters, versions
 from pdkv.integrations.vllm.identity import Identity
-from pdkv.integrations.vllm.loads import Limits, Loads
+from pdkv.integrations.vllm.loads import Loads
 from pdkv.integrations.vllm.media import Media
 from pdkv.integrations.vllm.media_guard import MediaGuard
-from pdkv.integrations.vllm.messages import Handshake, Report, Step
-from pdkv.integrations.vllm.metrics import Prometheus, Stats
+from pdkv.integrations.vllm.messages import Handshake, Step, StepOutcome
+from pdkv.integrations.vllm.metrics import ConnectorStats, Prometheus
 from pdkv.integrations.vllm.offers import Offers
 from pdkv.integrations.vllm.prompts import Prompts
 from pdkv.integrations.vllm.proxy import Proxy
-from pdkv.integrations.vllm.refusals import unsupported
 from pdkv.integrations.vllm.worker import Worker
 
 log = logging.getLogger("pdkv")
 
 
 def _addresses(handshakes: dict[Any, Any]) -> list[str]:
-    """vllm-ascend's keys have the rank of prefill context parallelism too, and sort as well."""
+    """The addresses of the workers' agents, in the order of their ranks.
+
+    vLLM's keys are tuples of a pipeline stage and a tensor-parallel rank. vllm-ascend's also have
+    the rank of prefill context parallelism. Both kinds sort into the order of the ranks.
+    """
     if not all(isinstance(each, Handshake) for each in handshakes.values()):
         raise unsupported(
             "a place after another connector with a handshake, in this release's MultiConnector",
@@ -36,63 +45,46 @@ def _addresses(handshakes: dict[Any, Any]) -> list[str]:
     return [handshakes[key].address for key in sorted(handshakes)]
 
 
-def _limits(config: Any, policy: pdkv.Policy, *, recomputes: bool) -> Limits:
-    """A decode engine's, which it also says at start-up."""
-    if not (cause := options.why_no_prefill(config)):
-        if not recomputes:
-            log.warning(
-                "a pull that fails will fail its request, unless the outermost object of "
-                '--kv-transfer-config has "kv_load_failure_policy": "recompute"; under '
-                "MultiConnector, only that one counts"
-            )
-        return Limits()
-    timeout = max(policy.pull_timeout, policy.max_hold)
-    if recomputes:
-        log.warning(
-            'this engine must not prefill, since %s, but "kv_load_failure_policy": "recompute" '
-            'defeats that: it prefills whatever is not loaded. Use "fail" in the outermost object '
-            'of --kv-transfer-config, or set "local_prefill": true if a prefill is safe here',
-            cause,
-        )
-        return Limits(pull_timeout=timeout)
-    log.info(
-        "this engine must not prefill, since %s; so a pull may take %g s, and a request whose KV "
-        "is not loaded fails",
-        cause,
-        timeout,
-    )
-    drafts = getattr(config.speculative_config, "num_speculative_tokens", 0)
-    return Limits(most_tokens=1 + drafts, pull_timeout=timeout)
+def _log_as_vllm_does() -> None:
+    if not log.hasHandlers():
+        engine_log = logging.getLogger("vllm")
+        log.handlers = list(engine_log.handlers)
+        log.level = engine_log.level
 
 
 class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        if not log.hasHandlers():
-            engine_log = logging.getLogger("vllm")
-            log.handlers, log.level = list(engine_log.handlers), engine_log.level
+        _log_as_vllm_does()
         layout.check_config(vllm_config)
         self._settings = options.settings_of(vllm_config)
         self._prompts = Prompts.of(vllm_config, kv_cache_config)
         self._prompt_side = vllm_config.kv_transfer_config.is_kv_producer
+        self._stats = ConnectorStats()
+
+        # In the scheduler. All but the first are set once the workers have sent their addresses.
         self._scheduler: Any = None
+        self._rank_addresses: list[str] = []
+        self._side: Offers | Loads | None = None
+        self._identity: Identity | None = None
+        self._proxy: Proxy | None = None
+
+        # In a worker
+        self._worker: Worker | None = None
+        self._outcome = StepOutcome()
+
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = notices.scheduler_in_the_making()
         else:
             notices.check_workers()
-        self._stats = Stats()
-        self._ranks: list[str] = []
-        self._side: Offers | Loads | None = None
-        self._identity: Identity | None = None
-        self._proxy: Proxy | None = None
-        self._worker: Worker | None = None
-        self._report = Report()
 
     def shutdown(self) -> None:
         if self._proxy:
             self._proxy.close()
-        if part := self._side or self._worker:
-            part.agent.close()
+        if self._side:
+            self._side.agent.close()
+        if self._worker:
+            self._worker.agent.close()
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -101,44 +93,52 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
-        """vllm-ascend calls this again after a fault, with the same workers."""
-        config, ranks = self._vllm_config, _addresses(metadata)
-        if self._side:
-            if ranks != self._ranks:
+        """Start the scheduler's agent, over the workers' agents."""
+        config = self._vllm_config
+        addresses = _addresses(metadata)
+        if self._side:  # vllm-ascend repeats the handshake after a fault, with the same workers
+            if addresses != self._rank_addresses:
                 raise unsupported("workers that are replaced in a running engine", "restart it")
             return
-        self._ranks = ranks
+        self._rank_addresses = addresses
         settings = self._settings.for_engine(config.parallel_config.data_parallel_index)
-        identity = self._identity = Identity(config, self._settings, self._scheduler)
+        identity = Identity(config, self._settings, self._scheduler)
+        self._identity = identity
         media = Media(config, identity.media_processing, hashed=self._prompts.hashes_media)
         if self._prompt_side:
-            desk = pdkv.PromptAgent.for_ranks(ranks, **settings)
+            desk = pdkv.PromptAgent.for_ranks(addresses, **settings)
             self._side = Offers(desk, self._prompts, self._stats, identity, media, self._scheduler)
         else:
-            holder = pdkv.TicketHolder.for_ranks(ranks, **settings)
-            self._side = self._loads(holder, identity, media)
+            holder = pdkv.TicketHolder.for_ranks(addresses, **settings)
+            self._side = self._start_loads(holder, identity, media)
         identity.show_in(self._side.agent)
         log.info("pdkv's control port is %s", self._side.agent.address)
 
-    def _loads(self, holder: pdkv.TicketHolder, identity: Identity, media: Media) -> Loads:
+    def _start_loads(self, holder: pdkv.TicketHolder, identity: Identity, media: Media) -> Loads:
         scheduler = self._scheduler
-        # Under MultiConnector, only the scheduler has the policy that counts.
-        recomputes = scheduler.recompute_kv_load_failures
         if not (versions.FAILS_REQUESTS or self._prompts.divisible):
-            versions.take_requests_for_blocks(scheduler)
-        limits = _limits(self._vllm_config, self._settings.policy, recomputes=recomputes)
-        proxy = self._proxy = Proxy(holder, self._settings)
+            versions.accept_failed_requests(scheduler)
+        limits = options.prefill_limits(
+            self._vllm_config,
+            self._settings.policy,
+            # Under MultiConnector, this connector's own `kv_load_failure_policy` does not count.
+            recomputes=scheduler.recompute_kv_load_failures,
+        )
+        proxy = Proxy(holder, self._settings)
+        self._proxy = proxy
         guard = MediaGuard(holder, media, self._stats, identity, proxy, scheduler)
         return Loads(holder, self._prompts, self._stats, identity, guard, limits, proxy, scheduler)
 
     def on_new_request(self, request: Any) -> None:
         assert self._side and self._identity
-        self._identity.refresh_for(request)  # even with no ticket, it may hit or fill the caches
+        # Even a request with no ticket hits and fills vLLM's caches, which must be up to date.
+        self._identity.refresh_for(request)
         self._side.arrive(request)
-        self._identity.old_results.avoid_in(request)  # last, since it changes the media's keys
+        # This comes last, since it changes the keys of the media, which `arrive` compares.
+        self._identity.old_results.avoid_in(request)
 
     def may_load_async(self, request: Any) -> bool:
-        """From 0.35 on, such a request may start to load while the running batch is full."""
+        """From 0.35 on, vLLM lets such a request start to load while the running batch is full."""
         return isinstance(self._side, Loads) and self._side.may_load(request.request_id)
 
     def get_num_new_matched_tokens(
@@ -147,10 +147,11 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         if not isinstance(self._side, Loads):
             return 0, False
         count = self._side.match(request, num_computed_tokens)
-        return count, bool(count)
+        loads_in_the_background = bool(count)
+        return count, loads_in_the_background
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """vLLM leaves the new blocks of these groups alone, where its zeroing could race a pull."""
+        """The groups whose new blocks vLLM must not zero, since that could race with a pull."""
         return tuple(group.index for group in self._prompts.groups)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -159,22 +160,22 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         assert self._side
-        return self._side.step(scheduler_output)
+        return self._side.next_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        report = connector_output.kv_connector_worker_meta or Report()
-        if report.loaded_weights:
+        outcome = connector_output.kv_connector_worker_meta or StepOutcome()
+        if outcome.loaded_weights:
             assert self._identity
             self._identity.unsettle()
         if isinstance(self._side, Loads):
-            self._side.hear(report.loads, connector_output.finished_recving or set())
-        elif self._side and report.step:
-            self._side.hear(report.step)
+            self._side.on_loads_ended(outcome.loads, connector_output.finished_recving or set())
+        elif self._side and outcome.written_step:
+            self._side.on_step_written(outcome.written_step)
 
     def request_finished(
         self, request: Any, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        """MultiConnector calls this if another of its children cannot have several groups."""
+        """MultiConnector uses this hook if another of its children cannot have several groups."""
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
@@ -187,7 +188,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         return False, None
 
     def reset_cache(self) -> bool:
-        """No offer or ticket from before this loads, and no running load is kept."""
+        """Revoke every offer, give back every ticket, and keep nothing of the loads that run."""
         assert self._identity
         self._identity.reset()
         return True
@@ -196,7 +197,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     @property
     def supports_transfer_polling(self) -> bool:
-        """From 0.35 on, the worker then looks for loads that have ended while a step runs."""
+        """From 0.35 on, this makes vLLM look for loads that have ended while a step runs."""
         return not self._prompt_side
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
@@ -209,31 +210,38 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         return Handshake(self._worker.agent.address)
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
-        """The first hook of a step that follows all other use of newly allocated blocks."""
+        """Start the step's loads.
+
+        This is the earliest hook of a step at which vLLM has queued all its own work on the blocks
+        that it has just allocated.
+        """
         super().bind_connector_metadata(connector_metadata)
         assert self._worker
         self._worker.start(connector_metadata)
-        self._report.step = connector_metadata.number
+        self._outcome.written_step = connector_metadata.number
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """From 0.32 on this follows the forward pass, which a load would then have to wait for."""
+        """Loads do not start here: from 0.32 on, they would then wait for the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only after its load has ended."""
+        """There is nothing to wait for, since a request runs only after its load has ended."""
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        """The decode side reads the blocks where they are."""
+        """There is nothing to save, since the decode side reads the blocks where they are."""
 
     def wait_for_save(self) -> None:
-        """The step's output leaves after this, even where its report was taken before."""
+        """Wait until the KV that this step adds to an offer is written.
+
+        vLLM may take the `StepOutcome` before this hook, but it sends it only afterwards.
+        """
         assert self._worker
         self._worker.wait_for_offered_kv(drafts=bool(self._vllm_config.speculative_config))
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
         assert self._worker
-        released, loaded = self._worker.poll(finished_req_ids)
-        self._report.loads += loaded
-        return released, {each.request_id for each in loaded}
+        loads = self._worker.take_ended_loads(finished_req_ids)
+        self._outcome.loads += loads
+        return self._worker.take_released(), {each.request_id for each in loads}
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         assert self._worker
@@ -242,23 +250,32 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_block_ids_with_load_errors(self) -> set[Any]:
         assert self._worker
-        failed = set() if versions.FAILS_REQUESTS else self._worker.take_failed_requests()
-        return {*self._worker.take_bad_blocks(), *failed}
+        ids: set[Any] = self._worker.take_bad_blocks()
+        if not versions.FAILS_REQUESTS:  # see `versions.accept_failed_requests`
+            ids |= self._worker.take_failed_requests()
+        return ids
 
-    def build_connector_worker_meta(self) -> Report | None:
-        report, self._report = self._report, Report()
-        report.loaded_weights = parameters.loaded_between_rpcs(self._vllm_config)
-        return report if report.loads or report.step or report.loaded_weights else None
+    def build_connector_worker_meta(self) -> StepOutcome | None:
+        outcome = self._outcome
+        self._outcome = StepOutcome()
+        outcome.loaded_weights = parameters.loaded_between_rpcs(self._vllm_config)
+        if outcome.loads or outcome.written_step or outcome.loaded_weights:
+            return outcome
+        return None
 
     # In both, and in the API server
 
-    def get_kv_connector_stats(self) -> Stats:
-        """A worker's are empty, but 0.23 asks the scheduler only if a worker has sent some."""
+    def get_kv_connector_stats(self) -> ConnectorStats:
+        """The samples since vLLM last asked.
+
+        A worker has none. It still answers with empty stats and not with None, since 0.23 asks the
+        scheduler's instance only if a worker has answered.
+        """
         return self._stats.take()
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(cls, *args: Any) -> Prometheus:

@@ -1,16 +1,22 @@
-"""vLLM's cache groups in pdkv's terms: prefixes, windows and states. It needs no tensor."""
+"""vLLM's cache groups in pdkv's terms: prefixes, windows and states.
+
+This reads only the configuration and no tensor, so the scheduler can use it as the workers do.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pdkv.integrations.vllm.refusals import NO_HYBRID_MANAGER, unsupported
+from pdkv.integrations.refusals import unsupported
 
-_STATES = {"Mamba", "CircularBuffer"}  # a ring is one block too, valid only at the last token
+# The kinds that keep one block for a request, which is valid only after the last computed token.
+_STATES = {"Mamba", "CircularBuffer"}
 
 
 @dataclass(frozen=True)
-class Group:
+class EngineGroup:
+    """How vLLM keeps one group of layers that share a block table."""
+
     index: int  # vLLM's number for it
     block_size: int  # the tokens that one block id covers, over all context-parallel ranks
     window: int | None  # how many of the last tokens it keeps
@@ -32,20 +38,33 @@ class _Described:
 
 
 def kinds_of(kind: type) -> set[str]:
+    """The names of a class and its bases, such as "FullAttention" for `FullAttentionSpec`.
+
+    Classes are told by name, since they move between releases and some are vllm-ascend's.
+    """
     return {base.__name__.removesuffix("Spec").removesuffix("Manager") for base in kind.__mro__}
 
 
 def _describe(group: Any) -> _Described:
     if hasattr(group, "manager_config"):  # from 0.35 on, the rules are apart from the specs
-        kinds, rules = kinds_of(group.manager_cls), group.manager_config.params
-        specs = dict(group.kv_cache_specs)
-        return _Described(kinds, rules, group.block_size, specs, list(group.distinct_specs))
+        return _Described(
+            kinds=kinds_of(group.manager_cls),
+            rules=group.manager_config.params,
+            block_size=group.block_size,
+            specs=dict(group.kv_cache_specs),
+            all_specs=list(group.distinct_specs),
+        )
     spec = group.kv_cache_spec
     by_layer = getattr(spec, "kv_cache_specs", None) or {}
     all_specs = list(by_layer.values()) or [spec]
     first = all_specs[0]
-    specs = {name: by_layer.get(name, first) for name in group.layer_names}
-    return _Described(kinds_of(type(first)), first, first.block_size, specs, all_specs)
+    return _Described(
+        kinds=kinds_of(type(first)),
+        rules=first,
+        block_size=first.block_size,
+        specs={name: by_layer.get(name, first) for name in group.layer_names},
+        all_specs=all_specs,
+    )
 
 
 def tokens_per_row(spec: Any) -> int:
@@ -55,7 +74,7 @@ def tokens_per_row(spec: Any) -> int:
     return max(1, int(ratio))
 
 
-def groups_of(config: Any, caches: Any) -> list[Group]:
+def groups_of(config: Any, caches: Any) -> list[EngineGroup]:
     """The groups that are transferred, from a VllmConfig and a KVCacheConfig."""
     return [
         _group(config, index, group)
@@ -64,19 +83,23 @@ def groups_of(config: Any, caches: Any) -> list[Group]:
     ]
 
 
-def _group(config: Any, index: int, group: Any) -> Group:
+def _group(config: Any, index: int, group: Any) -> EngineGroup:
     described = _describe(group)
-    kinds, rules, specs = described.kinds, described.rules, described.all_specs
-    if getattr(group, "host_resident", False) or any(
-        getattr(spec, "store_on_host", False) for spec in specs
-    ):
+    kinds = described.kinds
+    rules = described.rules
+    specs = described.all_specs
+    stored_on_host = any(getattr(spec, "store_on_host", False) for spec in specs)
+    if stored_on_host or getattr(group, "host_resident", False):
         raise unsupported("caches that are kept on the host", "turn sparse KV offloading off")
     state = bool(kinds & _STATES)
     window = None
     if "ChunkedLocalAttention" in kinds:
-        remedy = f"if the model has layers of full attention too, add {NO_HYBRID_MANAGER}"
-        raise unsupported("a cache group of chunked local attention", remedy)
+        raise unsupported(
+            "a cache group of chunked local attention",
+            "if the model has layers of full attention too, add --disable-hybrid-kv-cache-manager",
+        )
     if "SlidingWindow" in kinds and not state:
+        # vLLM's window counts the token that is about to be computed.
         window = rules.sliding_window - 1 + getattr(rules, "extra_retained_tokens", 0)
     elif "FullAttention" not in kinds and not state:
         what = f"cache groups of the kinds {sorted(kinds - {'object', 'ABC'})}"
@@ -86,7 +109,7 @@ def _group(config: Any, index: int, group: Any) -> Group:
     block_size = described.block_size * context_size
     if "AscendMLAAttention" in kinds and not hasattr(rules, "tokens_per_state"):
         block_size *= ratio  # vllm-ascend 0.23 counts a compressed block in rows
-    return Group(
+    return EngineGroup(
         index=index,
         block_size=block_size,
         window=window,
@@ -98,6 +121,7 @@ def _group(config: Any, index: int, group: Any) -> Group:
 
 
 def _context_size(parallel: Any, group: Any, spec: Any) -> int:
+    """Over how many ranks the group's tokens are split."""
     size: int = parallel.decode_context_parallel_size
     if not hasattr(spec, "dcp_sharded"):  # in 0.23, prefill context parallelism splits tokens too
         return size * int(parallel.prefill_context_parallel_size)

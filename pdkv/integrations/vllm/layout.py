@@ -5,20 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import pdkv
+from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm import attention, ranks, states
-from pdkv.integrations.vllm.groups import Group, groups_of, tokens_per_row
-from pdkv.integrations.vllm.refusals import unsupported
+from pdkv.integrations.vllm.groups import EngineGroup, groups_of, tokens_per_row
 
-_Layer = tuple[str, tuple[pdkv.CacheTensor, ...]]
+_Layer = tuple[str, tuple[pdkv.CacheTensor, ...]]  # its name on both sides, and its tensors
 
 
 def check_config(config: Any) -> None:
     cache = config.cache_config
     if config.kv_transfer_config.kv_role == "kv_both":
-        raise unsupported(
-            "kv_role 'kv_both', as LLM-DataDist allows a process one role",
-            "use 'kv_producer' or 'kv_consumer'",
-        )
+        raise unsupported("kv_role 'kv_both'", "use 'kv_producer' or 'kv_consumer'")
     if config.model_config.enable_sleep_mode:
         raise unsupported("sleep mode, which moves the cache", "leave out --enable-sleep-mode")
     if getattr(cache, "calculate_kv_scales", False):
@@ -37,7 +34,7 @@ def check_config(config: Any) -> None:
 
 
 def _meaning(config: Any) -> dict[str, Any]:
-    """What gives the bytes their meaning, and neither the shapes nor the weights' name show."""
+    """The options that change what the cache's bytes mean, though its shapes stay the same."""
     model = config.model_config
     return {
         "quantization": model.quantization,
@@ -49,7 +46,7 @@ def _meaning(config: Any) -> dict[str, Any]:
 
 
 def cache_of(config: Any, caches: Any, tensors: Mapping[str, Any]) -> pdkv.KVCache:
-    """From a VllmConfig, a KVCacheConfig and what `register_kv_caches` gets."""
+    """A worker's cache, from its VllmConfig, its KVCacheConfig and its tensors by layer."""
     groups = groups_of(config, caches)
     shard = ranks.shard_of(config, max(group.context_size for group in groups))
     layers = _Layers(config, tensors, caches.num_blocks, shard)
@@ -61,7 +58,7 @@ def cache_of(config: Any, caches: Any, tensors: Mapping[str, Any]) -> pdkv.KVCac
 
 
 class _Layers:
-    """One worker's layers."""
+    """Describes one worker's layers to pdkv."""
 
     def __init__(
         self, config: Any, tensors: Mapping[str, Any], num_blocks: int, shard: pdkv.Shard
@@ -73,11 +70,12 @@ class _Layers:
         self._modules = config.compilation_config.static_forward_context
         self._on_cpu = config.device_config.device_type == "cpu"
 
-    def group(self, group: Group) -> pdkv.CacheGroup:
+    def group(self, group: EngineGroup) -> pdkv.CacheGroup:
         names = [name for name in group.specs if not self._borrows(name)]
         if group.state:
             return pdkv.CacheGroup(dict(self._state(name, group) for name in names), state=True)
-        order, config = "NHD", self._config
+        config = self._config
+        order = "NHD"
         if self._on_cpu:
             head_size = config.model_config.get_head_size()
             order = attention.cpu_packing(config, group.block_size, head_size)
@@ -91,18 +89,24 @@ class _Layers:
         )
 
     def _borrows(self, name: str) -> bool:
-        """Equal addresses prove nothing, since the layers of different groups share memory."""
+        """Whether the layer uses another layer's KV, which is then moved only once.
+
+        The tensors' addresses cannot tell, since the layers of different groups share memory too.
+        """
         return bool(getattr(self._modules.get(name), "kv_sharing_target_layer_name", None))
 
     def _members(self, name: str) -> list[Any]:
+        """The layer's tensors that hold anything. vLLM gives either one tensor or several."""
         layer = self._tensors.get(name)
-        members = layer if isinstance(layer, list | tuple) else [layer]
-        if not (members := [each for each in members if each is not None and each.numel()]):
+        given = layer if isinstance(layer, list | tuple) else [layer]
+        members = [each for each in given if each is not None and each.numel()]
+        if not members:
             raise unsupported(f"the layer {name}, which has no tensor", "use another connector")
         return members
 
-    def _state(self, name: str, group: Group) -> _Layer:
-        module, spec = self._modules.get(name), group.specs[name]
+    def _state(self, name: str, group: EngineGroup) -> _Layer:
+        module = self._modules.get(name)
+        spec = group.specs[name]
         draft = ranks.is_draft(self._config, name, module)
         name, parts = states.parts_of(
             self._config, name, self._members(name), spec, module, self._num_blocks
@@ -111,48 +115,51 @@ class _Layers:
             pdkv.CacheTensor(part.tensor, heads=part.heads, optional=draft) for part in parts
         )
 
-    def _attention(self, name: str, group: Group, order: str) -> _Layer:
-        config, spec, members = self._config, group.specs[name], self._members(name)
+    def _attention(self, name: str, group: EngineGroup, order: str) -> _Layer:
+        config = self._config
+        module = self._modules.get(name)
+        members = self._members(name)
         if self._on_cpu:
-            paged = [
+            found = [
                 attention.on_cpu(config, name, one, group, self._num_blocks) for one in members
             ]
         else:
-            paged = attention.on_ascend(config, name, members, group, self._num_blocks)
-        draft = ranks.is_draft(config, name, self._modules.get(name))
-        # The spec of a packed cache is the same, and there an incomplete row has tokens in it.
-        compressed = (
-            getattr(self._modules.get(name), "compress_ratio", 0) == tokens_per_row(spec) > 1
-        )
-        name, heads = self._own_heads(name, group, paged[0].heads, draft=draft)
-        unsplit = group.context_size < self._shard.context_size
+            found = attention.on_ascend(config, name, members, group, self._num_blocks)
+        draft = ranks.is_draft(config, name, module)
+        # A compressed row is written only once all its tokens are there. A row may also just pack
+        # several tokens, and then an incomplete one must move too. Only the module says which.
+        row_tokens = tokens_per_row(group.specs[name])
+        compressed = row_tokens > 1 and getattr(module, "compress_ratio", 0) == row_tokens
+        name, heads = self._own_heads(name, group, found[0].heads, draft=draft)
+        unsplit = group.context_size < self._shard.context_size  # only other groups split tokens
         return name, tuple(
             pdkv.CacheTensor(
                 each.tensor,
                 heads=heads,
-                tokens_per_row=tokens_per_row(spec),
+                tokens_per_row=row_tokens,
                 compressed=compressed,
                 kernel_blocks=each.kernel_blocks,
                 replicated=each.replicated or unsplit,
                 optional=draft,
                 layout=None if each.packing == order else each.packing,
             )
-            for each in paged
+            for each in found
         )
 
     def _own_heads(
-        self, name: str, group: Group, count: int, *, draft: bool
+        self, name: str, group: EngineGroup, count: int, *, draft: bool
     ) -> tuple[str, range | None]:
-        """The name under which a layer is paired, and its heads unless they are the shard's."""
+        """The name under which a layer is paired, and its heads, or None for the shard's."""
         config = self._config
         heads = ranks.heads_of(config, name, group.specs[name], count, draft=draft)
-        if heads == (self._shard.heads, ranks.kv_heads(config.model_config)):
-            return name, None
         if heads:
+            same_total = heads.total == ranks.kv_heads(config.model_config)
+            if same_total and heads.held == self._shard.heads:
+                return name, None
             return name, heads.held
         if group.context_size > 1:
             raise unsupported(
                 f"context parallelism with {name}, whose number of KV heads is unknown",
                 "set decode_context_parallel_size to 1",
             )
-        return ranks.Rank.of(config).apart(name, count)
+        return ranks.StagePosition.of(config).for_unknown_split(name, count)

@@ -25,7 +25,7 @@ import torch
 
 NOTE = "pdkv_media"  # its key in `kv_transfer_params`
 
-# A prompt engine that was called second gives its finding as this part of its ticket's identity.
+# A prompt engine that was called second gives its verdict as this part of its ticket's identity.
 PART = "media"
 SAME = "the same on both sides"
 NOT_SAME = "not the same"
@@ -34,7 +34,10 @@ _ROW_BYTES = 8 * 509  # a prime number of words, so that no image's rows line up
 
 
 class Note(msgspec.Struct, frozen=True):
-    """Its texts are digests, salted so that equal prompts cannot be told from their notes."""
+    """One engine's description of a prompt and its media.
+
+    The strings are digests. They are salted, so that notes do not reveal which prompts are equal.
+    """
 
     salt: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     num_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -42,8 +45,8 @@ class Note(msgspec.Struct, frozen=True):
     text: str  # the tokens that are no placeholders
     count: int  # of images and the like
     processing: str  # all that decides how they become tensors
-    tensors: str | None
-    hashes: str | None
+    tensors: str | None  # what the encoder would get, if the scheduler has that
+    hashes: str | None  # vLLM's own of the media, if it makes any
 
     @staticmethod
     def read(given: object) -> "Note | None":
@@ -54,7 +57,7 @@ class Note(msgspec.Struct, frozen=True):
 
 
 class Media:
-    """One engine's notes."""
+    """Writes this engine's notes, and compares them with another engine's."""
 
     def __init__(self, config: Any, options: str, *, hashed: bool) -> None:
         model = config.model_config
@@ -75,7 +78,10 @@ class Media:
         return _difference(theirs, self._note(request, theirs.salt))
 
     def difference_if_same_prompt(self, theirs: Note, request: Any) -> str | None:
-        """All the prompts of a list bring the note of one, which says nothing about the others."""
+        """Like `difference`, but None if the note is about another prompt.
+
+        For a list of prompts, vLLM answers with one note, which then comes with each of them.
+        """
         if not (theirs.count or request.mm_features):
             return None
         ours = self._note(request, theirs.salt, theirs.num_tokens)
@@ -86,10 +92,11 @@ class Media:
         return _difference(theirs, ours) if ours.text == theirs.text else None
 
     def _note(self, request: Any, salt: str, stop: int | None = None) -> Note:
-        """Of the prompt's tokens before `stop`."""
+        """A note about the prompt's tokens before `stop`, and the media among them."""
         tokens = array("q", (request.prompt_token_ids or [])[:stop])
         features = [each for each in request.mm_features if each.mm_position.offset < len(tokens)]
-        tensors = hashes = None
+        tensors = None
+        hashes = None
         if self._has_tensors and all(each.data is not None for each in features):
             tensors = _digest(salt, _checksum([each.data.get_data() for each in features]))
         if self._hashed:
@@ -126,6 +133,7 @@ def _digest(salt: str, value: bytes) -> str:
 
 
 def _text(tokens: "array[int]", features: Sequence[Any]) -> bytes:
+    """The prompt's tokens without the placeholders for media."""
     is_text = np.ones(len(tokens), dtype=bool)
     for each in features:
         place = each.mm_position
@@ -134,7 +142,10 @@ def _text(tokens: "array[int]", features: Sequence[Any]) -> bytes:
 
 
 def _checksum(value: Any) -> bytes:
-    """Of tensors in lists and dicts. It adds up their bytes, as a hash would stall the engine."""
+    """A checksum of tensors, which may be in lists and dicts.
+
+    It cuts a tensor's bytes into rows and adds those up. A real hash would stall the scheduler.
+    """
     if isinstance(value, dict):
         return b"".join(key.encode() + _checksum(value[key]) for key in sorted(value))
     if isinstance(value, list | tuple):

@@ -1,4 +1,8 @@
-"""What vLLM carries between the connector in the scheduler and those in the workers."""
+"""What vLLM carries between the connector in the scheduler and those in the workers.
+
+At start-up, each worker sends a `Handshake`. From then on, the scheduler sends a `Step` with each
+step that it plans, and each worker may answer with a `StepOutcome`.
+"""
 
 from dataclasses import dataclass, field
 
@@ -13,20 +17,18 @@ import pdkv
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    address: str
+    address: str  # of the worker's agent
 
 
 @dataclass(frozen=True)
 class Load:
-    """`tokens` are wanted. A table starts at the prompt's first block, so it may have shared hits.
+    """Tells every worker to pull some of a prompt's tokens. With no ticket, it fails at once."""
 
-    With no ticket, the load fails at once.
-    """
-
-    request_id: str
-    reader: str
+    request_id: str  # vLLM's
+    reader: str  # the request's id in pdkv
+    # They start at the prompt's first block, so they include a prefix hit that others may share.
     tables: list[list[int | None]]
-    tokens: range
+    tokens: range  # to load
     ticket: pdkv.Ticket | None = None
     identity: dict[str, str] | None = None
     timeout: float | None = None
@@ -35,32 +37,36 @@ class Load:
 @dataclass
 class Step(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
-    released: list[str] = field(default_factory=list)  # vLLM frees blocks only on workers' word
-    ends_a_prompt: bool = False  # whose KV will be offered when the step is over
-    number: int = 0  # if it writes KV for an offer that grows; its end is then reported
+    # The requests whose offers have ended. vLLM frees their blocks only when the workers name them,
+    # so the workers send these ids straight back.
+    released: list[str] = field(default_factory=list)
+    ends_a_prompt: bool = False  # it computes the last tokens of a prompt that will be offered
+    number: int = 0  # 0 unless it writes KV for a growing offer; see `StepOutcome.written_step`
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """How a load ended on one rank: the first `tokens` of the prompt are in place."""
+class LoadOutcome:
+    """How a load ended on one rank."""
 
     request_id: str
     status: str
-    tokens: int
+    tokens: int  # so many of the prompt's first tokens are in place, a prefix hit included
     nbytes: int = 0
     seconds: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
-    loads: list[Loaded] = field(default_factory=list)
-    step: int = 0  # the number of a step whose KV is written
-    loaded_weights: bool = False  # since the last RPC, and so unknown to the scheduler
+class StepOutcome(KVConnectorWorkerMetadata):
+    """What a worker tells the scheduler after a step. vLLM merges those of all the workers."""
 
-    def aggregate(self, other: "Report") -> "Report":
-        return Report(
+    loads: list[LoadOutcome] = field(default_factory=list)
+    written_step: int = 0  # the `Step.number` of a step whose KV is now written
+    loaded_weights: bool = False  # outside any RPC, so the scheduler does not know of it
+
+    def aggregate(self, other: "StepOutcome") -> "StepOutcome":
+        return StepOutcome(
             loads=self.loads + other.loads,
-            step=max(self.step, other.step),
+            written_step=max(self.written_step, other.written_step),
             loaded_weights=self.loaded_weights or other.loaded_weights,
         )

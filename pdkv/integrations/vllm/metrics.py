@@ -1,7 +1,10 @@
-"""Samples from the scheduler, for vLLM's log and /metrics."""
+"""pdkv's series in vLLM's log and /metrics.
+
+The scheduler's process records samples, and vLLM carries them to the API server's process, which
+has the Prometheus registry.
+"""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
@@ -10,39 +13,42 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 import pdkv
-from pdkv.integrations.series import COUNTERS, HISTOGRAMS, LATENCY, PHASES
-from pdkv.integrations.vllm.messages import Loaded
+from pdkv.integrations.series import LATENCY, PHASES, SERIES
+from pdkv.integrations.vllm.messages import LoadOutcome
 
 
-class Stats(KVConnectorStats):
-    """`data["samples"]` is a list of (name, label, value)."""
+class ConnectorStats(KVConnectorStats):
+    """Samples on their way to the API server: `data["samples"]` lists (name, label, value)."""
 
     data: dict[str, Any]
 
     def add(self, name: str, value: float = 1, label: str = "") -> None:
         self.data.setdefault("samples", []).append((name, label, value))
 
-    def add_load(self, wanted: range, ranks: list[Loaded], *, kept: bool) -> None:
-        least = min(ranks, key=lambda rank: rank.tokens)
+    def add_load(self, wanted: range, by_rank: list[LoadOutcome], *, kept: bool) -> None:
+        """Count a load that has ended on every rank. Unless it is `kept`, all is recomputed."""
+        least = min(by_rank, key=lambda outcome: outcome.tokens)
+        slowest = max(by_rank, key=lambda outcome: outcome.seconds)
         stop = min(least.tokens, wanted.stop) if kept else wanted.start
         self.add("pulls", label=least.status)
         self.add("skipped_tokens", wanted.start)
         self.add("loaded_tokens", stop - wanted.start)
         self.add("recomputed_tokens", wanted.stop - stop)
-        self.add("pulled_bytes", sum(rank.nbytes for rank in ranks))
-        self.add(LATENCY, max(rank.seconds for rank in ranks))
-
-    def add_phases(self, phases: Mapping[str, float]) -> None:
-        for phase, seconds in phases.items():
+        self.add("pulled_bytes", sum(outcome.nbytes for outcome in by_rank))
+        self.add(LATENCY, slowest.seconds)
+        for phase, seconds in slowest.phases.items():
             if seconds:
-                self.add(PHASES, seconds, phase)
+                self.add(PHASES, seconds, label=phase)
 
     def on_refusal(self, cause: str, message: str) -> None:
         self.add("refused_tickets", label=cause)
 
-    def take(self) -> "Stats":
-        taken, self.data = Stats(self.data), {}
+    def take(self) -> "ConnectorStats":
+        taken = ConnectorStats(self.data)
+        self.data = {}
         return taken
+
+    # What vLLM requires
 
     def reset(self) -> None:
         self.data = {}
@@ -50,7 +56,7 @@ class Stats(KVConnectorStats):
     def is_empty(self) -> bool:
         return not self.data
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
         for name, label, value in other.data.get("samples", ()):
             self.add(name, value, label)
         return self
@@ -63,29 +69,32 @@ class Stats(KVConnectorStats):
 
 
 class Prometheus(KVConnectorPromMetrics):
+    """In the API server. `labels` are vLLM's own, and `engines` has their values by engine."""
+
     def __init__(self, config: Any, kinds: Any, labels: list[str], engines: dict[int, Any]) -> None:
         super().__init__(config, kinds, labels, engines)
-        self._metrics = {
-            name: self._counter_cls(
-                name=f"pdkv_{name}",
-                documentation=text,
-                labelnames=[*labels, own] if own else labels,
-            )
-            for name, (own, text) in COUNTERS.items()
-        }
-        for name, (own, text) in HISTOGRAMS.items():
-            self._metrics[name] = self._histogram_cls(
-                name=f"pdkv_{name}",
-                documentation=text,
-                labelnames=[*labels, own] if own else labels,
-                buckets=pdkv.LATENCY_BOUNDS,
-            )
-        for name in [LATENCY, *(name for name, (own, _) in COUNTERS.items() if not own)]:
-            for values in engines.values():
-                self._metrics[name].labels(*values)  # so that it reads 0, and is not absent
+        self._metrics = {}
+        for name, series in SERIES.items():
+            description = {
+                "name": f"pdkv_{name}",
+                "documentation": series.help,
+                "labelnames": [*labels, series.label] if series.label else labels,
+            }
+            if series.is_histogram:
+                metric = self._histogram_cls(**description, buckets=pdkv.LATENCY_BOUNDS)
+            else:
+                metric = self._counter_cls(**description)
+            if not series.label:
+                for values in engines.values():
+                    metric.labels(*values)  # so that it reads 0, and is not absent
+            self._metrics[name] = metric
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
         for name, label, value in transfer_stats_data.get("samples", ()):
-            series = self._metrics[name].labels(*engine, *([label] if label else []))
-            (series.observe if name in HISTOGRAMS else series.inc)(value)
+            values = [*engine, label] if label else engine
+            metric = self._metrics[name].labels(*values)
+            if SERIES[name].is_histogram:
+                metric.observe(value)
+            else:
+                metric.inc(value)

@@ -1,8 +1,9 @@
-"""What an operator does to a running engine, and vLLM tells no connector of.
+"""Notices when an operator pauses a running engine, or changes its weights or adapters.
 
-vLLM has no hook for these, so some of its methods are wrapped. Each runs as ever, on the
-scheduler's thread, and that engine's listener is told. If one of them had moved, KV from old
-weights would pass for new, so the engine does not start without all of them.
+vLLM has no hook that tells a connector of these, so the methods that do them are wrapped. Each
+still does what it did, on the scheduler's thread, and also tells the engine's `Identity`. If a
+release of vLLM had renamed one of them, KV from old weights would pass for new. So the engine does
+not start unless all of them are there.
 """
 
 import contextlib
@@ -14,11 +15,11 @@ from weakref import WeakSet
 
 import vllm
 
+from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm import versions
-from pdkv.integrations.vllm.refusals import unsupported
 
-# Each has a `scheduler`, and for each wrapped method of the engine a context manager
-# `around_<name>(engine, first argument)`.
+# The `Identity` of each engine in this process. Each has a `scheduler`, and for each wrapped method
+# of vLLM's EngineCore a context manager `around_<name>(engine, first_argument)`.
 _listeners: WeakSet[Any] = WeakSet()
 
 
@@ -40,9 +41,9 @@ def listen(listener: Any) -> None:
 
 
 def check_workers() -> None:
-    """The methods that `parameters.py` calls, wraps or knows by name.
+    """Refuse a release that lacks a method which `parameters.py` uses, wraps or knows by name.
 
-    They are sought in vLLM's own worker, since a platform's may leave out the updates.
+    They are sought in vLLM's own worker class, since a platform's class may support no updates.
     """
     from vllm.lora.worker_manager import WorkerLoRAManager
     from vllm.v1.worker.gpu_worker import Worker
@@ -52,11 +53,15 @@ def check_workers() -> None:
 
 
 def scheduler_in_the_making() -> Any:
-    """The scheduler whose constructor is building a connector, which vLLM does not pass to it."""
+    """The scheduler whose constructor is building this connector.
+
+    vLLM does not pass the scheduler to its connector, so it is found on the stack.
+    """
     from vllm.v1.core.sched.interface import SchedulerInterface
 
     for frame, _ in traceback.walk_stack(None):
-        if isinstance(caller := frame.f_locals.get("self"), SchedulerInterface):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, SchedulerInterface):
             return caller
     raise unsupported(
         "being built outside the constructor of vLLM's scheduler",
@@ -87,13 +92,14 @@ def _wrap(owner: type, name: str) -> None:
     signature = inspect.signature(method)
 
     @functools.wraps(method)
-    def call_and_tell(*args: Any, **kwargs: Any) -> Any:
+    def run_and_tell(*args: Any, **kwargs: Any) -> Any:
         engine, first, *_ = signature.bind(*args, **kwargs).arguments.values()
         with contextlib.ExitStack() as stack:
             for listener in list(_listeners):
+                # A process may have several engines. Each has a scheduler config of its own.
                 config = listener.scheduler.vllm_config
                 if config.scheduler_config is engine.vllm_config.scheduler_config:
                     stack.enter_context(getattr(listener, f"around_{name}")(engine, first))
             return method(*args, **kwargs)
 
-    setattr(owner, name, call_and_tell)
+    setattr(owner, name, run_and_tell)

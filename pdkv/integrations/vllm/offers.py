@@ -1,4 +1,12 @@
-"""The connector in a prompt engine's scheduler."""
+"""The connector in a prompt engine's scheduler: it puts finished prefills on offer.
+
+Usually the proxy calls this engine first. When the request ends, its blocks are offered, and the
+ticket goes back in the answer's `kv_transfer_params`. vLLM keeps the blocks until the offer has
+ended and `next_step` names the request as released.
+
+A proxy may instead call the decode engine first (see `proxy.py`). The request then brings that
+engine's invitation, and is offered as soon as it starts, in an offer that grows (see `growing.py`).
+"""
 
 import logging
 import secrets
@@ -10,35 +18,36 @@ from vllm.v1.request import RequestStatus
 
 import pdkv
 from pdkv.integrations.vllm import media, proxy, versions
-from pdkv.integrations.vllm.growing import Growing
-from pdkv.integrations.vllm.identity import Identity
+from pdkv.integrations.vllm.growing import GrowingOffer
+from pdkv.integrations.vllm.identity import Identity, RequestFilter
 from pdkv.integrations.vllm.messages import Step
-from pdkv.integrations.vllm.metrics import Stats
-from pdkv.integrations.vllm.old_results import Requests
-from pdkv.integrations.vllm.prompts import Prompts, family_of, name_of, parameter, shorten
+from pdkv.integrations.vllm.metrics import ConnectorStats
+from pdkv.integrations.vllm.prompts import Prompts, new_name_for, parent_of, shorten, transfer_param
 
 log = logging.getLogger("pdkv")
 
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
-_LINGER = 3.0  # seconds; the samples of a request reach their engines at about the same time
+# For how many seconds an offer for `n > 1` outlasts its last reader. The samples of a request reach
+# their decode engines at about the same time.
+_LINGER = 3.0
 
 
 @dataclass
 class _Prefill:
-    """A request whose KV a decode engine wants, until it ends."""
+    """A running request whose KV a decode engine wants."""
 
     request: Any
     num_tokens: int  # to offer
     context: bytes
-    invitation: object = None  # the decode engine was called first, and waits for the ticket
-    finding: str = media.SAME  # about the media that such an engine has
-    unwritten: bool = False  # its prompt has steps to come
-    stale: bool = False  # it has KV from before a change
+    invitation: object = None  # if the decode engine was called first, and waits for the ticket
+    media_verdict: str = media.SAME  # on the media of such a decode engine
+    unwritten: bool = False  # the step that ends its prompt has yet to be planned
+    stale: bool = False  # some of its KV is from before a reset or a change of the weights
 
 
 def _is_first_sample(request: Any) -> bool:
-    """All samples bring the same invitation, and one offer serves them."""
-    return not family_of(request.request_id) or request.request_id.startswith("0_")
+    """True for a request with `n = 1` too."""
+    return not parent_of(request.request_id) or request.request_id.startswith("0_")
 
 
 class Offers:
@@ -46,7 +55,7 @@ class Offers:
         self,
         agent: pdkv.PromptAgent,
         prompts: Prompts,
-        stats: Stats,
+        stats: ConnectorStats,
         identity: Identity,
         own_media: media.Media,
         scheduler: Any,
@@ -59,42 +68,57 @@ class Offers:
         self._scheduler = scheduler
         identity.on_change = self._forget
         self._steps = 0
-        self._growing: dict[str, Growing] = {}  # by vLLM's id
-        self._prefills: dict[str, _Prefill] = {}  # by vLLM's id
-        self._offered: dict[str, Any] = {}  # requests that have ended, by the name of their offer
-        self._notes: dict[str, dict[str, Any]] = {}  # about the media, by vLLM's id
+
+        # Of running requests, by vLLM's id
+        self._prefills: dict[str, _Prefill] = {}
+        self._growing: dict[str, GrowingOffer] = {}
+        self._media_notes: dict[str, dict[str, Any]] = {}
+
+        # Requests that have ended and whose blocks are on offer, by the name of the offer
+        self._offered: dict[str, Any] = {}
+
+    # A request arrives and starts
 
     def arrive(self, request: Any) -> None:
-        if not parameter(request, "do_remote_decode"):
+        if not transfer_param(request, "do_remote_decode"):
             return
         if proxy.is_relayed(request):
-            self._arrive_second(request, proxy.posted(request) or {})
+            self._arrive_invited(request, proxy.posted(request) or {})
             return
-        self._notes[request.request_id] = self._media.note(request)
+        self._media_notes[request.request_id] = self._media.note(request)
         num_tokens = request.num_prompt_tokens - self._prompts.left_out
-        if num_tokens > 0 and (context := self._prepare(request, num_tokens)):
+        if num_tokens < 1:
+            return
+        if context := self._prepare(request, num_tokens):
             self._prefills[request.request_id] = _Prefill(request, num_tokens, context)
 
-    def _arrive_second(self, request: Any, post: dict[str, Any]) -> None:
-        invitation, num_tokens = post.get("invitation"), post.get("num_tokens")
+    def _arrive_invited(self, request: Any, post: dict[str, Any]) -> None:
+        invitation = post.get("invitation")
+        num_tokens = post.get("num_tokens")
         note = media.Note.read(post.get("note"))
-        if not (invitation and note and type(num_tokens) is int and _is_first_sample(request)):
+        if not (invitation and note and type(num_tokens) is int):
             return
-        finding = media.SAME
+        if not _is_first_sample(request):
+            return  # all the samples bring the same invitation, and one offer serves them
+        verdict = media.SAME
         if difference := self._media.difference(note, request):
             log.error("request %r will fail: %s", request.request_id[:200], difference)
-            finding = media.NOT_SAME
-            num_tokens = request.num_prompt_tokens - 1  # a stand-in's size may be another
+            verdict = media.NOT_SAME
+            num_tokens = request.num_prompt_tokens - 1  # other media may take more tokens
         if not (request.prompt_token_ids and 0 < num_tokens < request.num_prompt_tokens):
             return
-        # Only a ticket can bring the decode engine that finding. So it gets one even if the KV must
-        # not be moved, with a context that no request has.
+        # Only a ticket can bring the verdict to the decode engine. So it gets one even if the KV
+        # must not be moved, with a context that no request has.
         context = self._prepare(request, num_tokens) or secrets.token_bytes(16)
-        prefill = _Prefill(request, num_tokens, context, invitation, finding)
-        self._prefills[request.request_id] = prefill
+        self._prefills[request.request_id] = _Prefill(
+            request, num_tokens, context, invitation=invitation, media_verdict=verdict
+        )
 
     def _prepare(self, request: Any, num_tokens: int) -> bytes | None:
-        """Have the request leave KV that can be offered, if it can, and give its context."""
+        """Shorten the prompt if the cache needs that, and give the context of its offer.
+
+        None if the request cannot be offered.
+        """
         context = self._prompts.context(request)
         if context and self._prompts.stops_early and not shorten(request, num_tokens):
             return None
@@ -102,29 +126,100 @@ class Offers:
 
     def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
         """The request starts, or starts again after it was preempted."""
-        if prefill := self._prefills.get(request.request_id):
-            self._identity.refresh()
-            prefill.unwritten = True
-            if prefill.invitation and request.request_id not in self._growing:
-                terms = self._terms(prefill) | {"invitation": prefill.invitation}
-                growing = Growing(self.agent, self._prompts, self._stats, request, terms)
-                self._growing[request.request_id] = growing
+        prefill = self._prefills.get(request.request_id)
+        if not prefill:
+            return
+        self._identity.refresh()
+        prefill.unwritten = True
+        if prefill.invitation and request.request_id not in self._growing:
+            terms = self._terms(prefill) | {"invitation": prefill.invitation}
+            growing = GrowingOffer(self.agent, self._prompts, self._stats, request, terms)
+            self._growing[request.request_id] = growing
 
     def _terms(self, prefill: _Prefill) -> dict[str, Any]:
+        """The keyword arguments of `PromptAgent.offer`."""
         request = prefill.request
         terms = {
             "num_tokens": prefill.num_tokens,
             "tokens": request.prompt_token_ids,
             "context": prefill.context,
-            "identity": self._identity.of(request) | {media.PART: prefill.finding},
-            # The workers have reported it written. One of them may share this thread's stream, on
-            # which the next step is queued by now.
+            "identity": self._identity.of(request) | {media.PART: prefill.media_verdict},
+            # The workers have said that the KV is written. By default the offer would wait for this
+            # thread's stream, on which a worker in this process has queued the next step by now.
             "ready": True,
         }
-        # All the samples bring one ticket, each to any engine of a pool.
-        return terms | (
-            {"readers": None, "linger": _LINGER} if family_of(request.request_id) else {}
+        if parent_of(request.request_id):
+            # All the samples bring one ticket, each to any engine of a pool.
+            terms["readers"] = None
+            terms["linger"] = _LINGER
+        return terms
+
+    # Each step
+
+    def next_step(self, plan: Any) -> Step:
+        if self._offered or self._growing:
+            self._identity.refresh()
+        self._steps += 1
+        grows = self._add_chunks(plan)
+        return Step(
+            number=self._steps if grows else 0,
+            ends_a_prompt=self._mark_ending_prompts(plan),
+            released=self._take_released(),
         )
+
+    def _add_chunks(self, plan: Any) -> bool:
+        """Tell the growing offers what this step will write. False if it writes for none."""
+        any_grows = False
+        for request_id, growing in self._growing.items():
+            growing.follow_preemption()  # now, since this step may reuse the request's old blocks
+            count = plan.num_scheduled_tokens.get(request_id)
+            if growing.name and count:
+                blocks = self._scheduler.kv_cache_manager.get_block_ids(request_id)
+                growing.on_chunk_scheduled(self._steps, count, blocks)
+                any_grows = True
+        return any_grows
+
+    def _mark_ending_prompts(self, plan: Any) -> bool:
+        """Note the prefills whose last tokens this step computes. False if there are none."""
+        any_ends = False
+        for request_id, count in plan.num_scheduled_tokens.items():
+            prefill = self._prefills.get(request_id)
+            if not (prefill and prefill.unwritten):
+                continue
+            request = prefill.request
+            if request.num_computed_tokens + count >= request.num_prompt_tokens:
+                prefill.unwritten = False
+                any_ends = True
+        return any_ends
+
+    def _take_released(self) -> list[str]:
+        """vLLM's ids of the finished requests whose offers have ended since the last step."""
+        request_ids = []
+        for released in self.agent.released():
+            self._stats.add("offers_released", label=released.reason)
+            request = self._offered.pop(released.request_id, None)
+            if not request:
+                self._stop_growing(released.request_id)
+                continue
+            request_ids.append(request.request_id)
+            parent = parent_of(request.request_id)
+            if parent and released.reason == "pulled":
+                # vLLM answers with one sample's ticket, so nobody has those of the others.
+                self._revoke_samples(parent)
+        return request_ids
+
+    def _stop_growing(self, name: str) -> None:
+        """An offer has ended before its request has. vLLM will free those blocks as usual."""
+        for growing in self._growing.values():
+            if growing.name == name:
+                growing.name = None
+
+    def on_step_written(self, step: int) -> None:
+        """The workers have written all that was scheduled up to this step."""
+        for growing in self._growing.values():
+            growing.on_step_written(step)
+
+    # A request ends
 
     def finish(
         self, request: Any, blocks: Sequence[list[int]]
@@ -132,16 +227,18 @@ class Offers:
         """Whether the blocks are now on offer, and the parameters for the decode engine."""
         if request.request_id in self._prefills:
             self._identity.refresh_for(request)
-        note = self._notes.pop(request.request_id, None)
+        note = self._media_notes.pop(request.request_id, None)
         prefill = self._prefills.pop(request.request_id, None)
         if prefill and prefill.invitation:
-            return self._complete(prefill, blocks), None
+            return self._complete_growing(prefill, blocks), None
         ticket = self._offer(prefill, blocks) if prefill else None
         flags = {"do_remote_prefill": True, "do_remote_decode": False}
         if ticket:
             return True, flags | {"pdkv": ticket.to_dict(), media.NOTE: note}
         if note and request.mm_features and request.status in _ANSWERED:
-            return False, flags | {media.NOTE: note}  # the decode engine will compute its own media
+            # The decode engine will compute the prompt, and must first know that its media are
+            # right.
+            return False, flags | {media.NOTE: note}
         return False, None
 
     def _offer(self, prefill: _Prefill, blocks: Sequence[list[int]]) -> pdkv.Ticket | None:
@@ -150,7 +247,8 @@ class Offers:
             return None
         if request.num_preemptions and not versions.PREEMPTED_KV_IS_SOUND:
             return None
-        name, tables = name_of(request), self._prompts.tables(blocks, prefill.num_tokens)
+        name = new_name_for(request)
+        tables = self._prompts.tables(blocks, prefill.num_tokens)
         try:
             ticket = self.agent.offer(name, tables, **self._terms(prefill))
         except pdkv.PdkvError as error:
@@ -160,76 +258,46 @@ class Offers:
         self._stats.add("offers")
         return ticket
 
-    def _complete(self, prefill: _Prefill, blocks: Sequence[list[int]]) -> bool:
-        if not (growing := self._growing.pop(prefill.request.request_id, None)):
+    def _complete_growing(self, prefill: _Prefill, blocks: Sequence[list[int]]) -> bool:
+        """Whether the request's blocks stay on offer."""
+        growing = self._growing.pop(prefill.request.request_id, None)
+        if not growing:
             return False
         if self._is_written(prefill):
             growing.complete(blocks)
         else:
             growing.abort()
-        if growing.name:
-            self._offered[growing.name] = prefill.request
-        return bool(growing.name)
+        if not growing.name:
+            return False
+        self._offered[growing.name] = prefill.request
+        return True
 
     def _is_written(self, prefill: _Prefill) -> bool:
+        """Whether the blocks of a request that has ended hold the KV that is to be offered."""
         request = prefill.request
-        beyond = request.num_computed_tokens - prefill.num_tokens
-        return (
-            request.status in _ANSWERED
-            and not prefill.stale
-            and (beyond == 0 if self._prompts.stops_early else beyond >= 0)
-        )
+        if request.status not in _ANSWERED or prefill.stale:
+            return False
+        if self._prompts.stops_early:
+            return bool(request.num_computed_tokens == prefill.num_tokens)
+        return bool(request.num_computed_tokens >= prefill.num_tokens)
 
-    def step(self, plan: Any) -> Step:
-        step = Step()
-        if self._offered or self._growing:
-            self._identity.refresh()
-        self._steps += 1
-        for request_id, growing in self._growing.items():
-            growing.follow_preemption()  # before the step that reuses its blocks is sent
-            if growing.name and (count := plan.num_scheduled_tokens.get(request_id)):
-                blocks = self._scheduler.kv_cache_manager.get_block_ids(request_id)
-                growing.scheduled(self._steps, count, blocks)
-                step.number = self._steps
-        for request_id, count in plan.num_scheduled_tokens.items():
-            if (prefill := self._prefills.get(request_id)) and prefill.unwritten:
-                request = prefill.request
-                if request.num_computed_tokens + count >= request.num_prompt_tokens:
-                    prefill.unwritten, step.ends_a_prompt = False, True
-        for released in self.agent.released():
-            self._stats.add("offers_released", label=released.reason)
-            if not (request := self._offered.pop(released.request_id, None)):
-                self._stop_growing(released.request_id)
-                continue
-            step.released.append(request.request_id)
-            if released.reason == "pulled" and (family := family_of(request.request_id)):
-                # vLLM answers with one sample's ticket, so nobody has those of the others.
-                self._revoke_samples(family)
-        return step
+    # Taking offers back
 
-    def _stop_growing(self, name: str) -> None:
-        """The offer has ended before its request, whose blocks vLLM will then free as ever."""
-        for growing in self._growing.values():
-            if growing.name == name:
-                growing.name = None
-
-    def hear(self, step: int) -> None:
-        """The workers have written all that was scheduled up to this step."""
-        for growing in self._growing.values():
-            growing.written(step)
-
-    def _revoke_samples(self, family: str) -> None:
-        self._revoke(lambda each: family_of(each.request_id) == family)
-
-    def _forget(self, among: Requests) -> None:
+    def _forget(self, affected: RequestFilter) -> None:
+        """The weights have changed or the engine was reset, so these requests' KV must not move."""
         for request_id, prefill in self._prefills.items():
-            if among(prefill.request):
-                prefill.stale |= prefill.request.num_computed_tokens > 0
-                if growing := self._growing.get(request_id):
-                    growing.abort()
-        self._revoke(among)
+            if not affected(prefill.request):
+                continue
+            if prefill.request.num_computed_tokens > 0:
+                prefill.stale = True
+            if growing := self._growing.get(request_id):
+                growing.abort()
+        self._revoke(affected)
 
-    def _revoke(self, among: Requests) -> None:
+    def _revoke_samples(self, parent: str) -> None:
+        self._revoke(lambda request: parent_of(request.request_id) == parent)
+
+    def _revoke(self, affected: RequestFilter) -> None:
         for name, request in self._offered.items():
-            if among(request):
+            if affected(request):
                 self.agent.revoke(name)

@@ -1,10 +1,10 @@
 """In a worker: follows what each of the engine's RPCs does to the model's weights.
 
-vLLM changes weights only in a `collective_rpc`, so the scheduler calls `begin` before each one and
-`end` after it. Tensors that pass through the model's `load_weights` go into a sample, which names
-the new weights. But anything else may write to the parameters too. So each parameter is also
-sampled before and after the RPC, and if one has changed that `load_weights` does not account for,
-the weights are unknown.
+vLLM changes weights only in a `collective_rpc`, so the scheduler has the workers run `begin` before
+each one and `end` after it. Tensors that pass through the model's `load_weights` go into a sample,
+which names the new weights. But anything else may write to the parameters too. So each parameter is
+also sampled before and after the RPC, and if one has changed that `load_weights` does not account
+for, the weights are unknown.
 """
 
 import functools
@@ -19,7 +19,7 @@ import torch
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 import pdkv
-from pdkv.integrations.checkpoints import watch_loads
+from pdkv.integrations.checkpoints import sample_tensors, watch_loads
 from pdkv.integrations.vllm import versions
 
 log = logging.getLogger("pdkv")
@@ -32,29 +32,31 @@ _watches: "WeakKeyDictionary[Any, _Watch]" = WeakKeyDictionary()  # by worker
 
 @dataclass(frozen=True)
 class Finding:
-    """One worker's, after an RPC."""
+    """What one worker holds, as it tells the scheduler."""
 
     sample: pdkv.WeightsSample | None  # None while an update is under way
     adapters: set[int]  # the ids of those that the RPC has loaded
 
 
 def begin(worker: Any, method: object, first_sample: pdkv.WeightsSample | None) -> None:
-    """`first_sample` is of the files that the engine started from, and comes with the first RPC."""
+    """An RPC is about to run. With the first comes a sample of the engine's checkpoint."""
     if worker not in _watches:
         _watches[worker] = _Watch(first_sample or pdkv.WeightsSample())
     _watches[worker].begin(worker, method)
 
 
 def end(worker: Any, method: object, failed: bool) -> Finding:
+    """The RPC has run."""
     return _watches[worker].end(worker, method, failed=failed)
 
 
 def look(worker: Any) -> Finding:
+    """What the worker holds, between two RPCs."""
     return _watches[worker].finding(set())
 
 
 def loaded_between_rpcs(config: Any) -> bool:
-    """Whether something has called `load_weights` unasked, as an extension's own thread may."""
+    """Whether `load_weights` has run outside any RPC, as it may on an extension's own thread."""
     return any(
         watch.loaded_unasked and worker.vllm_config.scheduler_config is config.scheduler_config
         for worker, watch in _watches.items()
@@ -63,23 +65,26 @@ def loaded_between_rpcs(config: Any) -> bool:
 
 @dataclass
 class _Change:
-    """One RPC, or all those from the start of a trainer's update to its end."""
+    """A span in which weights may change: one RPC, or all the RPCs of a trainer's update."""
 
-    expected: dict[str, object]  # each parameter's state
-    by_vllm: bool  # vLLM itself loads, and rearranges the parameters when `load_weights` is done
+    expected: dict[str, object]  # each parameter's `_state`, unless something writes to it unseen
+    # It is one of vLLM's own updates, which rearrange the parameters after `load_weights`.
+    by_vllm: bool
     spans_rpcs: bool = False
     for_draft: bool = False
-    any_loaded: bool = False
+    any_loaded: bool = False  # `load_weights` has run
     modules: set[str] = field(default_factory=set)  # those that `load_weights` has filled
 
 
 class _Watch:
+    """Follows one worker's model."""
+
     def __init__(self, sample: pdkv.WeightsSample) -> None:
         self.loaded_unasked = False
         self._sample = sample
         self._model: Any = None
         self._change: _Change | None = None
-        self._adapters: set[int] | None = None  # only during an RPC
+        self._adapters: set[int] | None = None  # the ids that the running RPC has loaded
 
     def begin(self, worker: Any, method: object) -> None:
         if self._model is not worker.get_model():
@@ -90,16 +95,18 @@ class _Watch:
         self._adapters = set()
         if not (self._change and self._change.spans_rpcs):
             by_vllm = method in (versions.RELOAD, versions.START, versions.START_DRAFT)
-            self._change = _Change(_states(self._model), by_vllm)
+            self._change = _Change(expected=_states(self._model), by_vllm=by_vllm)
 
     def end(self, worker: Any, method: object, *, failed: bool) -> Finding:
-        adapters, self._adapters = self._adapters or set(), None
+        adapters = self._adapters or set()
+        self._adapters = None
         change = self._change
         if change and method in (versions.START, versions.START_DRAFT) and not failed:
             change.spans_rpcs = True
             change.for_draft = method == versions.START_DRAFT
         ends_update = method == versions.FINISH or (method == versions.UPDATE and failed)
-        if not (change and change.spans_rpcs) or ends_update:
+        goes_on = change and change.spans_rpcs and not ends_update
+        if not goes_on:
             self._change = None
             if not (change and _is_accounted_for(worker, change, failed=failed)):
                 self._sample.forget()
@@ -122,7 +129,8 @@ class _Watch:
             try:
                 names = watched(weights, *args, **kwargs)
             finally:
-                self.loaded_unasked |= self._change is None
+                if self._change is None:
+                    self.loaded_unasked = True
             if _is_patch(first):
                 self._sample.forget()
             if self._change:
@@ -147,16 +155,18 @@ def _peek(weights: _Tensors) -> tuple[Any, _Tensors]:
     pairs = iter(weights)
     start = list(itertools.islice(pairs, 1))
     first = start[0][1] if start else None
-    return first, weights if isinstance(weights, Collection) else itertools.chain(start, pairs)
+    if isinstance(weights, Collection):
+        return first, weights
+    return first, itertools.chain(start, pairs)
 
 
 def _has_values(tensor: Any) -> bool:
-    """Some of vLLM's transfer engines plan their copies by loading fakes, which record each use."""
+    """False for a fake tensor, which some of vLLM's transfer engines load to plan their copies."""
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
 
 
 def _is_patch(tensor: Any) -> bool:
-    """vLLM loads a sparse patch as a whole tensor, with NaN wherever the old value is to stay."""
+    """Whether this is a sparse patch, which has NaN wherever the old value is to stay."""
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return False
     step = max(1, tensor.numel() // _NAN_PROBES)
@@ -164,11 +174,12 @@ def _is_patch(tensor: Any) -> bool:
 
 
 def _module_of(parameter: str) -> str:
-    return parameter.replace(".base_layer.", ".").rpartition(".")[0]  # LoRA wraps a module
+    """The name of a parameter's module, without the level that LoRA's wrapper adds."""
+    return parameter.replace(".base_layer.", ".").rpartition(".")[0]
 
 
 def _parameters_in(model: Any, modules: set[str]) -> set[str]:
-    """Their names, with the other names of those that are tied."""
+    """The names of these modules' parameters, and any other names that tied parameters have."""
     named = list(model.named_parameters(remove_duplicate=False))
     chosen = {id(each) for name, each in named if _module_of(name) in modules}
     return {name for name, each in named if id(each) in chosen}
@@ -180,17 +191,22 @@ def _states(model: Any, names: set[str] | None = None) -> dict[str, object]:
 
 
 def _state(parameter: Any) -> object:
-    """The sample shows a write to most of it, and torch counts any write that avoids `.data`."""
+    """A value that changes when the parameter is written to.
+
+    It has two halves, since neither sees every write. A sample misses an edit of a few values, and
+    torch's count of writes misses those that go through `.data`.
+    """
     if parameter.is_meta:
         return None
-    sample = pdkv.WeightsSample()
-    list(sample.watch([("parameter", parameter)]))
+    sample = sample_tensors([("parameter", parameter)])
     return sample.name, versions.writes_to(parameter)
 
 
 def _account_for(names: Iterable[str] | None, change: _Change, model: Any) -> None:
-    """`load_weights` has filled these parameters. A few models do not say which."""
-    modules = set(map(_module_of, change.expected if names is None else names))
+    """Note that `load_weights` has filled these parameters, so their change is expected."""
+    if names is None:  # a few models do not say which they have filled
+        names = change.expected
+    modules = {_module_of(name) for name in names}
     change.any_loaded = True
     change.modules |= modules
     if not change.by_vllm:

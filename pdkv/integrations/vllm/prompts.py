@@ -1,13 +1,14 @@
 """What of a request's prompt this engine can move, and the blocks that hold it."""
 
 import json
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pdkv.integrations.vllm import versions
-from pdkv.integrations.vllm.groups import Group, groups_of
+from pdkv.integrations.vllm.groups import EngineGroup, groups_of
 
 Tables = list[list[int | None]]  # one for each group that is moved
 
@@ -16,10 +17,12 @@ _NULL_BLOCK = 0  # stands in for a block that vLLM has let go
 
 @dataclass(frozen=True)
 class Prompts:
-    groups: list[Group]
+    """The rules for moving a prompt, which follow from the engine's configuration."""
+
+    groups: list[EngineGroup]  # those that are moved
     divisible: bool  # whether vLLM can keep the start of a load that broke off
     left_out: int  # how many of a prompt's last tokens the decode engine runs itself
-    hashes_media: bool
+    hashes_media: bool  # whether vLLM identifies an image or the like by its content
 
     @classmethod
     def of(cls, config: Any, caches: Any) -> "Prompts":
@@ -28,18 +31,22 @@ class Prompts:
         media_cache = getattr(config.model_config.multimodal_config, "mm_processor_cache_gb", 1)
         return cls(
             groups,
-            divisible=len(caches.kv_cache_groups) == 1 and not _need_the_end(groups),
-            left_out=max(1, versions.guessed_tokens(config)),  # the last gives the logits
+            divisible=len(caches.kv_cache_groups) == 1 and not _valid_only_at_the_end(groups),
+            # It runs at least the last token, whose logits give the first token of the answer.
+            left_out=max(1, versions.guessed_tokens(config)),
             hashes_media=bool(media_cache or config.cache_config.enable_prefix_caching),
         )
 
     @property
     def stops_early(self) -> bool:
         """Whether the prompt engine must compute no more tokens than it offers."""
-        return _need_the_end(self.groups)
+        return _valid_only_at_the_end(self.groups)
 
     def context(self, request: Any) -> bytes | None:
-        """All but the tokens that decides a prompt's KV. None if that KV must not be moved."""
+        """The `context=` of the request's offer: its adapter's name, cache salt and media.
+
+        None if its KV must not be moved.
+        """
         return None if self.obstacle(request) else _context(request)
 
     def obstacle(self, request: Any) -> str | None:
@@ -53,25 +60,33 @@ class Prompts:
         return None
 
     def starts_a_block(self, token: int) -> bool:
-        return not any(token % group.block_size for group in self.groups if not group.state)
+        """Whether this token is the first of a block, in every group that has blocks of tokens."""
+        return all(token % group.block_size == 0 for group in self.groups if not group.state)
 
     def tables(self, blocks: Sequence[list[int]], num_tokens: int, *, whole: bool = True) -> Tables:
-        """From vLLM's lists for all its groups. Windows and state exist only in a whole prompt."""
-        return [
-            _table(group, blocks[group.index], num_tokens)
-            if whole or not (group.window or group.state)
-            else []
-            for group in self.groups
-        ]
+        """The block tables of the first `num_tokens`, from vLLM's lists for all its groups.
+
+        Windows and state move last, so their tables are empty until the prompt is `whole`.
+        """
+        tables: Tables = []
+        for group in self.groups:
+            if (group.window or group.state) and not whole:
+                tables.append([])
+            else:
+                tables.append(_table(group, blocks[group.index], num_tokens))
+        return tables
 
 
-def _need_the_end(groups: list[Group]) -> bool:
-    """These are valid only after exactly the offered tokens, since a step changes or frees them."""
+def _valid_only_at_the_end(groups: list[EngineGroup]) -> bool:
+    """Whether some group is valid only right after the last token that was computed.
+
+    One more token overwrites a state, moves a window, or completes a compressed row.
+    """
     return any(group.window or group.state or group.compressed for group in groups)
 
 
-def _table(group: Group, blocks: list[int], num_tokens: int) -> list[int | None]:
-    blocks = blocks[: -(-num_tokens // group.block_size)]
+def _table(group: EngineGroup, blocks: list[int], num_tokens: int) -> list[int | None]:
+    blocks = blocks[: math.ceil(num_tokens / group.block_size)]
     if group.state:  # those before the last token's block are stale, and those after are scratch
         blocks = blocks[-1:]
     return [None if block == _NULL_BLOCK else block for block in blocks]
@@ -87,30 +102,43 @@ def _context(request: Any) -> bytes:
 
 
 def shorten(request: Any, num_tokens: int) -> bool:
-    """Make a request that has just arrived end after `num_tokens`, unless that splits an image."""
+    """Cut the prompt of a request that has just arrived to `num_tokens`.
+
+    False if that would cut into an image or the like. The request is then left as it is.
+    """
     places = (each.mm_position for each in request.mm_features)
     if any(place.offset + place.length > num_tokens for place in places):
         return False
     dropped = request.num_prompt_tokens - num_tokens
     request.prompt_token_ids = request.prompt_token_ids[:num_tokens]
     del versions.all_tokens(request)[num_tokens:]
-    request.num_prompt_tokens, request.max_tokens = num_tokens, 1
-    del request.block_hashes[-dropped:]  # no more can rest on those tokens
+    request.num_prompt_tokens = num_tokens
+    request.max_tokens = 1
+    # At most one hash for each dropped token covers it. Any others that go are made again.
+    del request.block_hashes[-dropped:]
     request.update_block_hashes()
     return True
 
 
-def parameter(request: Any, name: str) -> object:
+def transfer_param(request: Any, name: str) -> object:
+    """One of the request's `kv_transfer_params`, which a client may have filled with anything."""
     given = request.kv_transfer_params
     return given.get(name) if isinstance(given, dict) else None
 
 
-def name_of(request: Any) -> str:
-    """For pdkv, which takes only short and unique names; a client chooses most of vLLM's id."""
-    return f"{ascii(request.request_id)[1:-1][:200]}#{secrets.token_hex(4)}"
+def new_name_for(request: Any) -> str:
+    """A request id for pdkv, which is another each time.
+
+    pdkv needs ids that are short, printable and unique, but a client chooses most of vLLM's.
+    """
+    printable = ascii(request.request_id)[1:-1]
+    return f"{printable[:200]}#{secrets.token_hex(4)}"
 
 
-def family_of(request_id: str) -> str | None:
-    """The request that this is a sample of. With `n > 1`, vLLM puts the index before its id."""
+def parent_of(request_id: str) -> str | None:
+    """The id of the client's request, if this is one of its several samples.
+
+    With `n > 1`, vLLM makes a request for each sample, with an id such as "2_PARENT".
+    """
     index, _, parent = request_id.partition("_")
     return parent if index.isdecimal() and parent else None

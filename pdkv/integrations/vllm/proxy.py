@@ -1,8 +1,9 @@
-"""A proxy that calls the decode engine first, as vllm-ascend's layerwise proxy does.
+"""Serving behind a proxy that calls the decode engine first, as vllm-ascend's layerwise proxy does.
 
-It names a URL in the request. When the decode engine posts there, the proxy sends the prompt to a
-prompt engine with that post as its parameters, and answers once the prefill has ended. pdkv posts
-an invitation, for which the prompt engine delivers its ticket as the prefill starts.
+The proxy names a URL in the request. When the decode engine posts there, the proxy sends the prompt
+to a prompt engine, with that post as its `kv_transfer_params`, and answers the post once the
+prefill has ended. pdkv posts an invitation, so the prompt engine can deliver its ticket straight to
+the decode engine as the prefill starts.
 """
 
 import asyncio
@@ -18,146 +19,183 @@ from urllib.parse import urlsplit
 from vllm import envs
 
 import pdkv
-from pdkv.integrations.vllm.prompts import family_of, parameter
+from pdkv.integrations.vllm.prompts import parent_of, transfer_param
 
 log = logging.getLogger("pdkv")
 
-URL = "metaserver"  # the parameter that the proxy gives the decode engine
-_POSTED = "pdkv_invitation"
+# Keys of `kv_transfer_params`
+URL = "metaserver"  # where the decode engine is to post
+_POSTED = "pdkv_invitation"  # pdkv's part of a post
 _BY_PROMPT = "batch_kv_transfer_params"  # the posts for a list of prompts, by their ids
-_PORTS = {"http": 80, "https": 443}
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def proxy_id(request_id: str) -> str:
     """The id that the proxy knows, without a sample's index and vLLM's random ending."""
-    parent = family_of(request_id) or request_id
-    return parent if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION else parent.rpartition("-")[0]
+    parent = parent_of(request_id) or request_id
+    if envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
+        return parent
+    return parent.rpartition("-")[0]
+
+
+def is_relayed(request: Any) -> bool:
+    """On the prompt engine: whether the request brings a decode engine's post."""
+    return any(transfer_param(request, name) is not None for name in (_POSTED, _BY_PROMPT))
 
 
 def posted(request: Any) -> dict[str, Any] | None:
     """On the prompt engine: the `invitation`, `num_tokens` and `note` posted for this prompt."""
-    post, batch = request.kv_transfer_params, parameter(request, _BY_PROMPT)
+    post = request.kv_transfer_params
+    batch = transfer_param(request, _BY_PROMPT)
     if isinstance(batch, dict):
         post = batch.get(proxy_id(request.request_id))
     found = post.get(_POSTED) if isinstance(post, dict) else None
     return found if isinstance(found, dict) else None
 
 
-def is_relayed(request: Any) -> bool:
-    return any(parameter(request, name) is not None for name in (_POSTED, _BY_PROMPT))
+@dataclass(frozen=True)
+class _Answer:
+    """How a post ended."""
+
+    at: float  # on the monotonic clock
+    error: str | None
 
 
 @dataclass(eq=False)
-class Call:
-    """One prompt's prefill, which all its samples share. It stands in for the ticket to come."""
+class AwaitedTicket:
+    """Stands in for the ticket that a prompt engine will deliver. A request's samples share one."""
 
-    parent_id: str
+    parent_id: str  # vLLM's id of the request, without a sample's index
+    proxy_id: str
     url: str
-    request_id: str  # the proxy's
-    num_tokens: int
+    num_tokens: int  # these two are as in a `pdkv.Ticket`
     linger: bool
-    note: dict[str, Any]  # about its media
+    note: dict[str, Any]  # about the request's media
     invitation: object = None
-    answer: Future[tuple[float, str | None]] | None = None  # when it came, and what went wrong
+    answer: Future[_Answer] | None = None  # None until it has been posted
 
 
 class Proxy:
-    """The decode engine's calls. The posts wait on a thread of their own."""
+    """The decode engine's dealings with the proxy.
+
+    A post takes as long as the prefill, so the posts run in an asyncio loop on a thread of its own.
+    """
 
     def __init__(self, agent: pdkv.TicketHolder, settings: pdkv.Settings) -> None:
         self._agent = agent
         self._settings = settings
-        self._calls: dict[str, Call] = {}
+        self._awaited: dict[str, AwaitedTicket] = {}  # by `parent_id`
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def obstacle(self, request: Any) -> str | None:
-        """The URL is a client's input, like all of a request."""
-        url = parameter(request, URL)
+        """Why this engine must not post to the request's URL, which any client may choose."""
+        url = transfer_param(request, URL)
+        not_plain = f"its {URL} is not a plain HTTP URL"
+        if not (isinstance(url, str) and url.isprintable()):
+            return not_plain
         try:
-            parts = urlsplit(url if isinstance(url, str) and url.isprintable() else "")
-            host, port = parts.hostname, parts.port or _PORTS[parts.scheme]
-        except (ValueError, KeyError):
-            host = None
-        if not host or parts.scheme not in _PORTS or "@" in parts.netloc:
-            return f"its {URL} is not a plain HTTP URL"
+            parts = urlsplit(url)
+            port = parts.port
+        except ValueError:
+            return not_plain
+        host = parts.hostname
+        if not host or parts.scheme not in _DEFAULT_PORTS or "@" in parts.netloc:
+            return not_plain
+        port = port or _DEFAULT_PORTS[parts.scheme]
         if not self._settings.allows(host, port):
             return f"its {URL}, {host[:100]!r} port {port}, is not in the setting allow_dial"
         return None
 
-    def call_for(self, request: Any, num_tokens: int, note: dict[str, Any]) -> Call:
-        request_id, url = request.request_id, str(parameter(request, URL))
-        family = family_of(request_id)
-        call = Call(
-            family or request_id,
-            url,
-            proxy_id(request_id),
-            num_tokens,
-            linger=bool(family),
+    def awaited_by(self, request: Any, num_tokens: int, note: dict[str, Any]) -> AwaitedTicket:
+        """The ticket that the request waits for. Another of its samples may do so already."""
+        parent = parent_of(request.request_id)
+        awaited = AwaitedTicket(
+            parent_id=parent or request.request_id,
+            proxy_id=proxy_id(request.request_id),
+            url=str(transfer_param(request, URL)),
+            num_tokens=num_tokens,
+            linger=bool(parent),
             note=note,
         )
-        return self._calls.setdefault(call.parent_id, call)
+        return self._awaited.setdefault(awaited.parent_id, awaited)
 
-    def invite(self, call: Call) -> None:
-        """Have the prefill started, once."""
-        if call.answer:
+    def invite(self, awaited: AwaitedTicket) -> None:
+        """Post an invitation, so that the proxy starts the prefill. Only the first time counts."""
+        if awaited.answer:
             return
         try:
-            call.invitation = self._agent.invite()
+            awaited.invitation = self._agent.invite()
         except pdkv.PdkvError as error:
-            call.answer = Future()
-            call.answer.set_result((0.0, str(error)))
+            awaited.answer = Future()
+            awaited.answer.set_result(_Answer(time.monotonic(), str(error)))
             return
-        post = {"invitation": call.invitation, "num_tokens": call.num_tokens, "note": call.note}
-        call.answer = self._post(call, {"do_remote_decode": True, _POSTED: post})
+        ours = {
+            "invitation": awaited.invitation,
+            "num_tokens": awaited.num_tokens,
+            "note": awaited.note,
+        }
+        self._post(awaited, ours)
 
-    def ticket(self, call: Call) -> pdkv.Ticket | None:
-        return self._agent.delivered(call.invitation) if call.invitation else None
+    def ticket(self, awaited: AwaitedTicket) -> pdkv.Ticket | None:
+        """The real ticket, once it has been delivered."""
+        return self._agent.delivered(awaited.invitation) if awaited.invitation else None
 
-    def failure(self, call: Call) -> str | None:
+    def failure(self, awaited: AwaitedTicket) -> str | None:
         """Why no ticket will come, once that is known."""
-        if not (call.answer and call.answer.done()):
+        if not (awaited.answer and awaited.answer.done()):
             return None
-        when, error = call.answer.result()
-        # The prefill has ended, but the ticket takes another way than the answer.
-        if not error and time.monotonic() > when + self._settings.policy.pull_timeout:
+        answer = awaited.answer.result()
+        if answer.error:
+            return answer.error
+        # The prefill has ended. Its ticket does not pass through the proxy, and may be slower.
+        if time.monotonic() > answer.at + self._settings.policy.pull_timeout:
             return "the proxy has answered, but no prompt engine has delivered a ticket"
-        return error
+        return None
 
-    def end(self, call: Call) -> None:
-        self._calls.pop(call.parent_id, None)
-        if call.invitation:
-            self._agent.discard(call.invitation)
-        elif not call.answer and call.request_id.startswith("cmpl-"):
-            # It may be one of a list, and the proxy sends no prompt on until it has heard of all.
-            call.answer = self._post(call, {"do_remote_decode": True, _POSTED: False})
+    def end(self, awaited: AwaitedTicket) -> None:
+        """No request waits for this ticket any more."""
+        self._awaited.pop(awaited.parent_id, None)
+        if awaited.invitation:
+            self._agent.discard(awaited.invitation)
+        elif not awaited.answer and awaited.proxy_id.startswith("cmpl-"):
+            # A completion's prompt may be one of a list, and the proxy starts no prefill until it
+            # has a post for each. So this one posts that it wants no ticket.
+            self._post(awaited, ours=False)
 
     def close(self) -> None:
         if self._loop:
             asyncio.run_coroutine_threadsafe(_stop(), self._loop)
             self._loop = None
 
-    def _post(self, call: Call, fields: dict[str, Any]) -> Future[tuple[float, str | None]]:
+    def _post(self, awaited: AwaitedTicket, ours: object) -> None:
         if not self._loop:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=_run, args=[self._loop], name="pdkv-proxy", daemon=True).start()
-        body = {"request_id": call.request_id, "do_remote_prefill": False} | fields
-        posting = _post(call.url, body, self._settings.policy.name_timeout)
-        return asyncio.run_coroutine_threadsafe(posting, self._loop)
+        body = {
+            "request_id": awaited.proxy_id,
+            "do_remote_prefill": False,
+            "do_remote_decode": True,
+            _POSTED: ours,
+        }
+        posting = _post(awaited.url, body, self._settings.policy.name_timeout)
+        awaited.answer = asyncio.run_coroutine_threadsafe(posting, self._loop)
 
 
-async def _post(url: str, body: object, timeout: float) -> tuple[float, str | None]:
-    """It follows no redirect, which could lead to an address that is not allowed."""
-    aiohttp, error = import_module("aiohttp"), None  # vLLM requires it
+async def _post(url: str, body: object, timeout: float) -> _Answer:
+    aiohttp = import_module("aiohttp")  # vLLM requires it
+    error = None
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(timeout)) as session,
+            # A redirect could lead to an address that `allow_dial` does not allow.
             session.post(url, json=body, allow_redirects=False) as response,
         ):
             if response.status != 200:
                 error = f"the proxy has answered with HTTP status {response.status}"
     except (aiohttp.ClientError, OSError, ValueError, asyncio.TimeoutError) as failure:
         error = f"the proxy has not answered: {failure!r}"
-    return time.monotonic(), error
+    return _Answer(time.monotonic(), error)
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:

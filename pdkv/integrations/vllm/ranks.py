@@ -2,19 +2,22 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import pdkv
 from pdkv.integrations.vllm.groups import kinds_of
 
-_LATENT_KINDS = {"MLAAttention", "SlidingWindowMLA"}  # every rank computes the same latents
+_LATENT_KINDS = {"MLAAttention", "SlidingWindowMLA"}
 _DRAFT_PREFIXES = {"mtp", "draft_model"}
 _HEAD_COUNT = re.compile("key_value_heads|kv_heads")
 
 
 @dataclass(frozen=True)
-class Rank:
-    """A worker's place in its pipeline stage: `pcp_size` runs of `tp_size` ranks."""
+class StagePosition:
+    """A worker's place in its pipeline stage, by tensor and by prefill context parallelism.
+
+    vLLM numbers a stage's ranks as `pcp_size` runs of `tp_size` each.
+    """
 
     tp: int
     tp_size: int
@@ -22,25 +25,34 @@ class Rank:
     pcp_size: int
 
     @classmethod
-    def of(cls, config: Any) -> "Rank":
+    def of(cls, config: Any) -> "StagePosition":
         parallel = config.parallel_config
-        tp_size, pcp_size = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
+        tp_size = parallel.tensor_parallel_size
+        pcp_size = parallel.prefill_context_parallel_size
         pcp, tp = divmod(parallel.rank % (tp_size * pcp_size), tp_size)
-        return cls(tp, tp_size, pcp, pcp_size)
+        return cls(tp=tp, tp_size=tp_size, pcp=pcp, pcp_size=pcp_size)
 
-    def dealt(self, total: int) -> range:
-        """vLLM deals the KV heads out in order, and repeats them where there are more ranks."""
+    def heads_among(self, total: int) -> range:
+        """Which of a layer's `total` KV heads this worker has.
+
+        vLLM deals the heads out in order, and repeats them if there are more ranks than heads.
+        """
         first = self.tp * total // self.tp_size
         return range(first, first + max(1, total // self.tp_size))
 
-    def apart(self, name: str, count: int) -> tuple[str, range]:
-        """A name and heads for a layer whose split is unknown, which only a like rank matches."""
+    def for_unknown_split(self, name: str, count: int) -> tuple[str, range]:
+        """A name and `count` heads for a layer of which it is not known how it splits over ranks.
+
+        The name holds the parallel sizes, and no other rank has these heads. So the layer moves
+        only between engines of the same shape, from each rank to its counterpart.
+        """
         if self.tp_size * self.pcp_size > 1:
             name = f"{name}, which needs TP {self.tp_size} and PCP {self.pcp_size} on both sides"
         return name, share(self.pcp * self.tp_size + self.tp, count)
 
 
 def share(number: int, count: int) -> range:
+    """The heads of the share with this number, if each share has `count`."""
     return range(number * count, (number + 1) * count)
 
 
@@ -49,26 +61,32 @@ def kv_heads(model: Any) -> int:
 
 
 def shard_of(config: Any, context_size: int) -> pdkv.Shard:
-    parallel, rank = config.parallel_config, Rank.of(config)
-    world_size = rank.tp_size * rank.pcp_size * parallel.pipeline_parallel_size
+    parallel = config.parallel_config
+    position = StagePosition.of(config)
+    world_size = position.tp_size * position.pcp_size * parallel.pipeline_parallel_size
     split = context_size > 1
     return pdkv.Shard(
         rank=parallel.rank % world_size,
         world_size=world_size,
-        heads=rank.dealt(kv_heads(config.model_config)),
-        context_rank=_context_rank(rank, context_size) if split else 0,
+        heads=position.heads_among(kv_heads(config.model_config)),
+        context_rank=_context_rank(position, context_size) if split else 0,
         context_size=context_size,
         interleave=parallel.cp_kv_cache_interleave_size if split else 1,
     )
 
 
-def _context_rank(rank: Rank, context_size: int) -> int:
-    """vLLM is asked, since each of its releases numbers these ranks in another way."""
+def _context_rank(position: StagePosition, context_size: int) -> int:
+    """This worker's number among the ranks that split a prompt's tokens.
+
+    It is read from vLLM's process group for decode context parallelism, since each release numbers
+    these ranks in another way.
+    """
     from vllm.distributed import get_dcp_group
 
-    group = get_dcp_group()
-    before = rank.pcp * group.world_size if context_size > group.world_size else 0
-    return int(before + group.rank_in_group)
+    dcp = get_dcp_group()
+    if context_size > dcp.world_size:  # prefill context parallelism splits the tokens too
+        return int(position.pcp * dcp.world_size + dcp.rank_in_group)
+    return int(dcp.rank_in_group)
 
 
 def draft_of(config: Any) -> Any:
@@ -77,7 +95,11 @@ def draft_of(config: Any) -> Any:
 
 
 def is_draft(config: Any, name: str, module: Any) -> bool:
-    """vLLM's older model runner marks no layer, but names a draft's apart from the model's."""
+    """Whether a layer is the draft's.
+
+    vLLM's older model runner marks no layer as such. There a draft's layer has a prefix in its
+    name, or a number beyond the model's last.
+    """
     if not draft_of(config):
         return False
     return (
@@ -92,10 +114,12 @@ def _layer_number(name: str) -> int:
 
 
 def is_latent(spec: Any) -> bool:
+    """Whether every rank has the same values for the layer, as with MLA's latents."""
     return bool(kinds_of(type(spec)) & _LATENT_KINDS) or getattr(spec, "max_tp_shards", 0) == 1
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     """What one rank holds of a layer's KV heads."""
 
     held: range
@@ -104,21 +128,29 @@ class Heads(NamedTuple):
 
 def heads_of(config: Any, name: str, spec: Any, count: int, *, draft: bool) -> Heads | None:
     """Which `count` heads this rank has of an attention layer. None if that cannot be told."""
-    rank, whole = Rank.of(config), Heads(range(count), count)
-    if rank.tp_size == 1 or is_latent(spec):
+    position = StagePosition.of(config)
+    whole = Heads(held=range(count), total=count)
+    if position.tp_size == 1 or is_latent(spec):
         return whole
     totals = _head_counts(draft_of(config) if draft else config.model_config, name)
-    fitting = [total for total in totals if len(rank.dealt(total)) == count]
+    fitting = [total for total in totals if len(position.heads_among(total)) == count]
     if len(fitting) == 1:
-        return Heads(rank.dealt(fitting[0]), fitting[0])
-    return whole if draft and totals == {count} else None  # a draft may run whole on every rank
+        return Heads(held=position.heads_among(fitting[0]), total=fitting[0])
+    if draft and totals == {count}:  # a draft may run whole on every rank
+        return whole
+    return None
 
 
 def _head_counts(model: Any, name: str) -> set[int]:
-    """The KV heads that the layer may have in all. A spec has only the number on one rank."""
-    total, number = model.get_total_num_kv_heads(), _layer_number(name)
+    """How many KV heads the layer may have over all ranks. Its spec tells only of this rank."""
+    total = model.get_total_num_kv_heads()
+    number = _layer_number(name)
     by_layer = getattr(getattr(model, "model_arch_config", None), "per_layer_overrides", None)
     if by_layer and number < len(by_layer):
         return {by_layer[number].get("total_num_kv_heads", total)}
-    fields = vars(model.hf_text_config).items()  # windowed layers may have a count of their own
-    return {total} | {n for key, n in fields if _HEAD_COUNT.search(key) and type(n) is int and n}
+    counts = {total}
+    # Some layers, such as those with a window, may have a count of their own under another key.
+    for key, value in vars(model.hf_text_config).items():
+        if _HEAD_COUNT.search(key) and type(value) is int and value:
+            counts.add(value)
+    return counts

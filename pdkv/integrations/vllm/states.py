@@ -1,25 +1,31 @@
 """A recurrent layer's state, cut into parts that each split over ranks as heads do.
 
-A rank's convolution state holds its share of each part side by side, as in Q0 K0 V0, so two ranks
-join to Q0 Q1 K0 K1 V0 V1. Each channel counts as a head, so either order of the axes will do.
+pdkv moves a tensor between engines of different sizes by joining or splitting ranges of heads. Most
+states are simply split by head, but a convolution state is not: each rank holds its share of
+several parts side by side. Rank 0 has the channels Q0 K0 V0 and rank 1 has Q1 K1 V1, where a single
+rank would have Q0 Q1 K0 K1 V0 V1. So each part becomes a tensor of its own, whose channels count as
+heads.
 """
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm.groups import kinds_of
-from pdkv.integrations.vllm.ranks import Rank, is_latent, share
-from pdkv.integrations.vllm.refusals import unsupported
+from pdkv.integrations.vllm.ranks import StagePosition, is_latent, share
 
 _KERNEL_SIZES = ("conv_kernel_size", "conv_size", "L_cache")  # vLLM's layers have one of these
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     tensor: Any  # as [block, row, head, ...]
     heads: range
 
 
-class _Channels(NamedTuple):
+@dataclass(frozen=True)
+class _Channels:
     """One part of a convolution state."""
 
     size: int
@@ -30,13 +36,16 @@ def parts_of(
     config: Any, name: str, tensors: list[Any], spec: Any, module: Any, num_blocks: int
 ) -> tuple[str, list[Part]]:
     """The name under which the layer is paired, and its parts."""
-    rank, states = Rank.of(config), _states(name, tensors, spec, num_blocks)
+    states = _states(name, tensors, spec, num_blocks)
     if getattr(spec, "tp_replicated", False) or is_latent(spec):
         return name, [Part(each[:, None, None], range(1)) for each in states]
-    number = _share_number(rank, module)
-    if number is not None and (parts := _split(states, module, number, _drafted(config))):
-        return name, parts
-    name, heads = rank.apart(name, 1)
+    position = StagePosition.of(config)
+    number = _share_number(position, module)
+    if number is not None:
+        parts = _split(states, module, number, _drafted(config))
+        if parts:
+            return name, parts
+    name, heads = position.for_unknown_split(name, 1)
     return name, [Part(each[:, None, None], heads) for each in states]
 
 
@@ -45,17 +54,13 @@ def _drafted(config: Any) -> int:
 
 
 def _states(name: str, tensors: list[Any], spec: Any, num_blocks: int) -> list[Any]:
-    """Each state as [block, ...]. From 0.32 on, vLLM itself gives only the bytes of the pages."""
-    shapes = getattr(spec, "shapes", None)  # a ring has none
+    """Each of the layer's states, as [block, ...]."""
+    shapes = getattr(spec, "shapes", None)  # a circular buffer's spec has none
     if shapes and len(tensors) == 1 and tensors[0].shape[1:-1] == (1, 1):
-        pages, tensors, at = tensors[0][:, 0, 0], [], 0
-        alignment = getattr(spec, "state_alignment", 1)
-        for shape, dtype in zip(shapes, spec.dtypes, strict=False):
-            size = math.prod(shape) * dtype.itemsize
-            tensors.append(pages[:, at : at + size].view(dtype).unflatten(1, shape))
-            at += -(-size // alignment) * alignment
+        tensors = _unpack(tensors[0][:, 0, 0], spec)
+    too_short = any(len(each) < num_blocks for each in tensors)
     found = [tuple(each.shape[1:]) for each in tensors]
-    if min(map(len, tensors)) < num_blocks or (shapes and found != list(map(tuple, shapes))):
+    if too_short or (shapes and found != [tuple(shape) for shape in shapes]):
         raise unsupported(
             f"the state of {name}, whose shapes {[tuple(each.shape) for each in tensors]} are not "
             f"{num_blocks} blocks of {shapes}",
@@ -64,15 +69,27 @@ def _states(name: str, tensors: list[Any], spec: Any, num_blocks: int) -> list[A
     return [each[:num_blocks] for each in tensors]
 
 
-def _share_number(rank: Rank, module: Any) -> int | None:
-    """Which share of the heads this rank has. None if other ranks may or may not hold the same."""
-    if getattr(module, "tp_size", rank.tp_size) != rank.tp_size * rank.pcp_size:
+def _unpack(pages: Any, spec: Any) -> list[Any]:
+    """From 0.32 on, vLLM gives only each block's bytes, in which the states lie in a row."""
+    alignment = getattr(spec, "state_alignment", 1)
+    states = []
+    start = 0
+    for shape, dtype in zip(spec.shapes, spec.dtypes, strict=False):
+        size = math.prod(shape) * dtype.itemsize
+        states.append(pages[:, start : start + size].view(dtype).unflatten(1, shape))
+        start += math.ceil(size / alignment) * alignment
+    return states
+
+
+def _share_number(position: StagePosition, module: Any) -> int | None:
+    """Which share of the heads this rank has. None unless the whole stage splits the layer."""
+    if getattr(module, "tp_size", position.tp_size) != position.tp_size * position.pcp_size:
         return None
-    return int(getattr(module, "tp_rank", rank.tp))
+    return int(getattr(module, "tp_rank", position.tp))
 
 
 def _split(states: list[Any], module: Any, number: int, drafted: int) -> list[Part] | None:
-    """None if this is not one of vLLM's own layers, in its usual form."""
+    """The parts of one of vLLM's own layers. None for another layer, or one in an unusual form."""
     kinds = kinds_of(type(module))
     by_head = [Part(each[:, None], share(number, each.shape[1])) for each in states]
     if "LinearAttention" in kinds and len(states) == 1:
@@ -84,31 +101,45 @@ def _split(states: list[Any], module: Any, number: int, drafted: int) -> list[Pa
     if not pieces or min(each.size for each in pieces) < 1:
         return None
     cut = convolution.split([each.size for each in pieces], dim=2)
-    return [
-        Part(tensor, share(0 if each.repeated else number, each.size))
-        for tensor, each in zip(cut, pieces, strict=True)
-    ] + by_head[1:]
+    parts = []
+    for tensor, piece in zip(cut, pieces, strict=True):
+        parts.append(Part(tensor, share(0 if piece.repeated else number, piece.size)))
+    return parts + by_head[1:]
 
 
 def _by_row(state: Any, module: Any, drafted: int) -> Any:
-    """A convolution state as [block, row, channel], without the rows for drafted tokens."""
+    """A convolution state as [block, row, channel], without the rows for drafted tokens.
+
+    The rows may be on either axis, and are told by their number. None if that does not tell.
+    """
     kernel = next((getattr(module, key) for key in _KERNEL_SIZES if hasattr(module, key)), 0)
     if kernel < 2 or state.dim() != 3:
         return None
     axes = [axis for axis in (1, 2) if state.shape[axis] in (kernel - 1, kernel - 1 + drafted)]
-    return state.transpose(1, axes[0])[:, : kernel - 1] if len(axes) == 1 else None
+    if len(axes) != 1:
+        return None
+    return state.transpose(1, axes[0])[:, : kernel - 1]
 
 
 def _channels(kinds: set[str], module: Any, total: int, rest: list[Any]) -> list[_Channels]:
+    """The parts of a convolution state's `total` channels, or none if the layer is not known.
+
+    `rest` are the layer's other states.
+    """
     if ("ShortConv" in kinds and not rest) or ("MambaMixer" in kinds and len(rest) == 1):
         return [_Channels(total)]
     if len(rest) != 1 or rest[0].dim() != 4:
         return []
-    values = rest[0].shape[1] * rest[0].shape[2]  # the heads of the second state, by their size
-    pair, odd = divmod(total - values, 2)
-    if "MambaMixer2" in kinds and not odd:  # x, B and C; its own n_groups counts the repeats
-        group = _Channels(pair, repeated=module.norm.n_groups == 1)
-        return [_Channels(values), group, group]
-    if "GatedDeltaNetAttention" in kinds and not odd:  # Q, K and V
-        return [_Channels(pair), _Channels(pair), _Channels(values)]
+    # One part has a channel for each value of each head. The other two are of equal size.
+    values = rest[0].shape[1] * rest[0].shape[2]
+    half, odd = divmod(total - values, 2)
+    if odd:
+        return []
+    if "MambaMixer2" in kinds:  # the parts are x, B and C
+        # If Mamba's own `n_groups` is 1, every rank has the same B and C. It is read from the norm,
+        # since the mixer's attribute of that name also counts those copies.
+        b_or_c = _Channels(half, repeated=module.norm.n_groups == 1)
+        return [_Channels(values), b_or_c, b_or_c]
+    if "GatedDeltaNetAttention" in kinds:  # the parts are Q, K and V
+        return [_Channels(half), _Channels(half), _Channels(values)]
     return []

@@ -1,4 +1,4 @@
-"""All that differs between the releases of vLLM from 0.23 on."""
+"""What differs between the releases of vLLM from 0.23 on, and the private names that are used."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 # then count as computed before they are.
 PREEMPTED_KV_IS_SOUND = hasattr(KVConnectorBase_V1, "requires_kv_delivery")
 
-FAILS_REQUESTS = hasattr(KVConnectorBase_V1, "get_transfer_results")  # 0.23 fails only blocks
+# Whether a worker can say that a whole request's load has failed. In 0.23 it can name only blocks.
+FAILS_REQUESTS = hasattr(KVConnectorBase_V1, "get_transfer_results")
+
 _FIND_FAILED = "_update_requests_with_invalid_blocks"
 _ALL_TOKENS = "_all_token_ids"
 _WRITES = "_version"  # of a torch tensor
@@ -21,18 +23,21 @@ START = "start_weight_update"
 START_DRAFT = "start_draft_weight_update"
 UPDATE = "update_weights"
 FINISH = "finish_weight_update"
+
 # vLLM's own frequent RPCs, and those for a faulty device. They change no weights.
-ROUTINE = (
+ROUTINE_RPCS = (
     "has_incomplete_weight_update",
     "synchronize_device",
     "release_late_interaction_query_cache",
     "handle_ft_command",
 )
-_HAS_WEIGHT_VERSIONS = vllm.__version_tuple__[:2] >= (0, 32)  # and updates of a draft
+
+# The releases that have weight versions can also update a draft.
+_HAS_WEIGHT_VERSIONS = vllm.__version_tuple__[:2] >= (0, 32)
 
 
 def engine_methods(engine: type) -> list[str]:
-    """Those with which an operator changes weights or adapters, or names them."""
+    """The methods of EngineCore with which an operator changes or names weights and adapters."""
     names = ["collective_rpc", "add_lora", "remove_lora"]
     if _HAS_WEIGHT_VERSIONS or hasattr(engine, "get_weight_version"):
         names.append("set_weight_version")
@@ -41,7 +46,9 @@ def engine_methods(engine: type) -> list[str]:
 
 def worker_methods() -> list[str]:
     names = ["get_model", RELOAD, START, UPDATE, FINISH]
-    return [*names, START_DRAFT] if _HAS_WEIGHT_VERSIONS else names
+    if _HAS_WEIGHT_VERSIONS:
+        names.append(START_DRAFT)
+    return names
 
 
 def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> Any:
@@ -50,18 +57,23 @@ def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> An
     return KVConnectorTransferResults(sent, received, failed)
 
 
-def take_requests_for_blocks(scheduler: Any) -> None:
-    """Let 0.23 find the ids of failed requests among those of bad blocks.
+def accept_failed_requests(scheduler: Any) -> None:
+    """Let the workers of 0.23 fail a whole request, by putting its id among the ids of bad blocks.
 
-    Its own search raises if there are several groups, and would keep a part of a window.
+    Naming its blocks will not do. The scheduler's search for their requests raises if there are
+    several groups, and it would keep a part of a window.
     """
     find_by_blocks = getattr(scheduler, _FIND_FAILED)
 
     def find(requests: Iterable[Any], ids: set[Any], *args: Any, **kwargs: Any) -> Any:
-        requests, blocks = list(requests), {each for each in ids if isinstance(each, int)}
-        nothing: Any = set(), 0, set()
-        found = find_by_blocks(requests, blocks, *args, **kwargs) if blocks else nothing
-        failed, tokens, evicted = found
+        requests = list(requests)
+        blocks = {each for each in ids if isinstance(each, int)}
+        if blocks:
+            failed, tokens, evicted = find_by_blocks(requests, blocks, *args, **kwargs)
+        else:
+            failed = set()
+            tokens = 0
+            evicted = set()
         for request in requests:
             if request.request_id in ids:
                 failed.add(request.request_id)
@@ -73,12 +85,15 @@ def take_requests_for_blocks(scheduler: Any) -> None:
 
 
 def guessed_tokens(config: Any) -> int:
-    """With multi-module MTP, the draft's KV for so many last tokens rests on unverified guesses."""
+    """How many of a prompt's last tokens have draft KV that rests on guesses (multi-module MTP)."""
     return max(0, int(getattr(config, "num_prefill_lookahead_tokens", 0)) - 1)
 
 
 def allow_loads(request: Any) -> None:
-    """From 0.32 on, vLLM ignores a connector's answer for a request that may take no hit."""
+    """Make vLLM heed the connector's answer for this request.
+
+    From 0.32 on, it does not for a request that must not use the prefix cache.
+    """
     if hasattr(request, "prefix_cache_hit_limit"):  # 0.35
         request.prefix_cache_hit_limit = None
     else:
@@ -94,18 +109,18 @@ def restore_load_limit(request: Any) -> None:
 
 
 def all_tokens(request: Any) -> list[int]:
-    """The list itself. vLLM's own connectors shorten it too, for want of a method."""
+    """The request's private list of its tokens, to shorten it as vLLM's own connectors do."""
     tokens: list[int] = getattr(request, _ALL_TOKENS)
     return tokens
 
 
 def writes_to(tensor: Any) -> int | None:
-    """torch's count of them, for which it has no public name. Inference tensors keep none."""
+    """torch's private count of the writes to a tensor. Inference tensors have none."""
     return None if tensor.is_inference() else getattr(tensor, _WRITES)
 
 
 def registered_access() -> Any:
-    """Asked for from 0.35 on, where a cache may otherwise be made of several allocations."""
+    """Tells 0.35 that the connector registers the cache, which restricts how it is allocated."""
     from vllm.config.kv_transfer import KVCacheAccess
 
     return KVCacheAccess.REGISTERS

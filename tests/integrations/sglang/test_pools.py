@@ -143,4 +143,5 @@ def test_the_classes_keep_to_sglangs_contract():
     assert {each.name.replace("_", "").lower(): each for each in transfer.Poll} == polls
     assert transfer.ABORTED == utils.ABORT_REASON_REQUEST
     for ours, base in ((Sender, conn.BaseKVSender), (Receiver, conn.BaseKVReceiver)):
+        assert base.__abstractmethods__
         assert [name for name in base.__abstractmethods__ if not hasattr(ours, name)] == []

@@ -48,7 +48,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from pdkv.integrations.vllm.metrics import Stats
+from pdkv.integrations.vllm.metrics import ConnectorStats
 from scripts import vllm_servers as servers
 from tests.integrations.vllm.pair import BLOCK, SETTINGS
 from tests.integrations.vllm.weight_workers import Executor
@@ -217,7 +217,7 @@ class Engine:
             self.__exit__()
             raise
         self._aggregator = KVOutputAggregator(len(self.workers))
-        self._stats = Stats()
+        self._stats = ConnectorStats()
         children = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
         (self._own,) = (each for each in children if type(each).__name__ == "PdkvConnector")
         self._own.get_kv_connector_stats = self._keep_stats

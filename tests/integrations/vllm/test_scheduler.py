@@ -135,7 +135,9 @@ def test_an_abort_keeps_the_blocks_until_the_write_has_stopped(prompt, decode):
         assert decode.scheduler.kv_cache_manager.usage > 0
     decode.drain()
     prompt.drain()
-    assert decode.count("loaded_tokens") < 199
+    decode.step()  # 0.23 collects a load's counts in the step after it
+    assert decode.loads_ended == [aborted.request_id]
+    assert 0 < decode.count("recomputed_tokens") == 199 - decode.count("loaded_tokens")
 
 
 def test_a_load_waits_for_the_work_that_is_queued_on_the_device(prompt, decode, monkeypatch):

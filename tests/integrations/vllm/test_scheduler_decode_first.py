@@ -176,3 +176,7 @@ def test_no_malformed_post_raises_or_holds_blocks(prompt, decode, proxy):
     prompt.add(*(request(TOKENS, {"do_remote_decode": True} | each) for each in posts))
     prompt.drain()
     assert prompt.count("offers") == 0
+
+    sound = prompt.add(request(TOKENS, {"do_remote_decode": True, "pdkv_invitation": good}))
+    prompt.run_until(sound.is_finished)
+    assert prompt.count("offers") == 1

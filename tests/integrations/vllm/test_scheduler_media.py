@@ -194,7 +194,7 @@ def test_the_same_media_are_computed_if_their_pull_fails(prompt, decode):
     assert (decode.computed, decode.encoded) == (200, 1)
 
 
-def test_a_scored_prompt_that_waited_for_the_finding_takes_no_hit(prompt, decode, proxy):
+def test_a_scored_prompt_that_waited_for_the_verdict_takes_no_hit(prompt, decode, proxy):
     serve(prompt, decode, request(TOKENS, **image("cat")))
     client = Client(proxy, decode, TOKENS, **image("cat"), **SCORED)
     client.relay(prompt)

@@ -99,6 +99,15 @@ def long_rope(max_model_len):
     return {"hf_text_config": text, "max_model_len": max_model_len}
 
 
+def dynamic_rope(length, layer_type=None):
+    text = copy.copy(model_config().hf_text_config)
+    text.rope_parameters = {"rope_type": "dynamic", "factor": 2.0}
+    if layer_type:
+        text.rope_parameters = {layer_type: text.rope_parameters}
+    text.max_position_embeddings = length
+    return {"hf_text_config": text}
+
+
 @pytest.mark.parametrize(
     ("there", "here", "part"),
     [
@@ -106,6 +115,8 @@ def long_rope(max_model_len):
         ({}, {"code_revision": "b"}, "model_code"),
         (long_rope(512), long_rope(1024), "rope_length"),
         (long_rope(512), long_rope(600), None),
+        (dynamic_rope(512), dynamic_rope(1024), "rope_length"),
+        (dynamic_rope(512, "full_attention"), dynamic_rope(1024, "full_attention"), "rope_length"),
         ({}, {"hf_overrides": {"hidden_act": "silu", "max_position_embeddings": 9000}}, None),
         ({}, {"max_model_len": 400, "seed": 5, "enforce_eager": True}, None),
     ],

@@ -16,7 +16,7 @@ from pdkv.integrations.sglang.decode import DecodeSide, Receiver
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
-from pdkv.integrations.sglang.rank import Rank
+from pdkv.integrations.sglang.rank import SchedulerRank
 from pdkv.integrations.sglang.transfer import Poll, Prompt, TransferError
 from pdkv.integrations.sglang.weights import Weights
 
@@ -65,7 +65,7 @@ class Engine:
         self.models = [Model() for _ in range(tp)]
         settings = pdkv.Settings.load(**{"allow_dial": "127.0.0.1"} | settings)
         barrier, values = threading.Barrier(tp, timeout=120), [None] * tp
-        metrics = [Metrics(True) for _ in range(tp)]  # a real rank has a process of its own
+        metrics = [Metrics(enabled=True) for _ in range(tp)]  # a real rank has a process of its own
 
         def start(number):
             def gather(value):
@@ -79,7 +79,15 @@ class Engine:
             first = FirstToken(buffers, [each.data_ptr() for each in vars(buffers).values()])
             model = self.models[number]
             weights = Weights(model.sample(), settings, gather, model)
-            rank = Rank(self.pools[number], first, settings, metrics[number], gather, 1000, weights)
+            rank = SchedulerRank(
+                pools=self.pools[number],
+                first_token=first,
+                settings=settings,
+                metrics=metrics[number],
+                gather=gather,
+                vocabulary_size=1000,
+                weights=weights,
+            )
             if mode == "prefill":
                 return PrefillSide(rank, port, timeout)
             return DecodeSide(rank, timeout)
@@ -100,12 +108,12 @@ class Engine:
     def sender(self, room, prompt, **identity):
         terms = {"bootstrap_addr": "unused", "req_has_disagg_prefill_dp_rank": False}
         senders = [Sender(mgr=side, bootstrap_room=room, **terms) for side in self.sides]
-        return Ranks(senders, self.prompt(prompt, identity))
+        return Transfers(senders, self.prompt(prompt, identity))
 
     def receiver(self, address, room, prompt, **identity):
         terms = {"bootstrap_addr": address, "bootstrap_room": room}
         receivers = [Receiver(mgr=side, **terms) for side in self.sides]
-        ranks = Ranks(receivers, self.prompt(prompt, identity))
+        ranks = Transfers(receivers, self.prompt(prompt, identity))
         ranks.call("init", 0)
         return ranks
 
@@ -117,8 +125,8 @@ class Engine:
             side.close()
 
 
-class Ranks:
-    """One request's senders or receivers."""
+class Transfers:
+    """One request's senders or receivers, one for each rank."""
 
     def __init__(self, each, prompt):
         self.each = each

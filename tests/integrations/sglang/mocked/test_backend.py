@@ -173,7 +173,7 @@ def test_a_prefix_hit_on_the_decode_side_is_neither_read_nor_touched(prefill, de
     source = prefill.pools[0].target.buffers[0].view(8, PAGE, -1)
     expected[INTO[hit:].tolist()] = source[SOURCE[hit:].tolist()]
     assert torch.equal(buffer.view(8, PAGE, -1), expected)
-    assert metric("pulled_bytes_total") - read == (4 - hit) * prefill.sides[0].page_bytes
+    assert metric("pulled_bytes_total") - read == (4 - hit) * prefill.sides[0].block_bytes
     assert decode.buffers[0].output_ids[ROW, 0] == 42
 
 
