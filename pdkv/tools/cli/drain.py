@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -12,7 +12,7 @@ from pdkv.settings.parse import Address, parse_address, parse_int, parse_seconds
 from pdkv.settings.settings import Settings
 from pdkv.tools.cli.options import peer_options, plain, settings_from
 from pdkv.tools.monitor.pool import slice_of
-from pdkv.tools.monitor.readings import Observer, Reading
+from pdkv.tools.monitor.readings import Observer, Reading, pulls_ended, pulls_open
 from pdkv.wire.messages import Drain, Draining, outcome_of
 
 _POLL_SECONDS = 0.1
@@ -57,11 +57,7 @@ def drain(
     """
     if wait_only and undo:
         raise click.UsageError("--undo does not wait, so it cannot go with --wait-only")
-    count = parse_int("--engine-count", engine_count, 1)
-    firsts = [str(parse_address("ADDRESS", address)) for address in addresses]
-    engines = list(
-        dict.fromkeys(at for first in firsts for at in slice_of([first], count).values())
-    )
+    engines = _engines(addresses, parse_int("--engine-count", engine_count, 1))
     quiet = parse_seconds("--idle", idle, zero=True)
     patience = parse_seconds("--deadline", deadline, zero=True)
     if quiet > patience and not undo:
@@ -80,6 +76,15 @@ def drain(
     raise SystemExit(1 if faults or busy else 0)
 
 
+def _engines(addresses: Sequence[str], count: int) -> list[Address]:
+    """`count` engines on consecutive ports from each address on. None is listed twice."""
+    engines: list[Address] = []
+    for address in addresses:
+        first = parse_address("ADDRESS", address)
+        engines += slice_of([str(first)], count).values()
+    return list(dict.fromkeys(engines))
+
+
 def _show(faults: Mapping[Address, str]) -> None:
     for engine, fault in faults.items():
         click.echo(f"{engine}: {plain(fault)}", err=True)
@@ -90,60 +95,80 @@ class _NotSwitchedError(Exception):
 
 
 def _switch_all(settings: Settings, engines: list[Address], *, on: bool) -> dict[Address, str]:
-    """Why each engine that was not switched was not."""
+    """Start or end every engine's drain. Gives the cause for each engine where that failed."""
     faults = {}
     with contextlib.closing(ControlClient(settings)) as client:
         for engine in engines:
             try:
-                _switch(client, str(engine), on)
+                _switch(client, str(engine), on=on)
             except _NotSwitchedError as error:
                 faults[engine] = str(error)
     return faults
 
 
-def _switch(client: ControlClient, address: str, on: bool) -> None:
+def _switch(client: ControlClient, address: str, *, on: bool) -> None:
+    """Start or end an engine's drain.
+
+    An engine obeys only a request that names the present position of its switch, so that an old or
+    repeated request does nothing. So the position is asked for first.
+    """
+
     def ask(request: Drain) -> Draining:
         (reply,) = client.ask([address], request)
         if isinstance(reply, Draining):
             return reply
         raise _NotSwitchedError(outcome_of(reply, Draining).message)
 
-    if ask(Drain(ask(Drain()).position, on)).on != on:
+    before = ask(Drain())
+    after = ask(Drain(position=before.position, on=on))
+    if after.on != on:
         raise _NotSwitchedError("it was restarted or switched meanwhile; run this again")
 
 
 def _wait(
     settings: Settings, engines: list[Address], quiet: float, patience: float
 ) -> dict[Address, str]:
-    """Until all are idle at once. What keeps each of the others from being so."""
+    """Wait until all the engines have been idle for `quiet` seconds, or `patience` has run out.
+
+    Gives the cause for each engine that is not idle by then.
+    """
     with contextlib.closing(Observer(settings, dict(enumerate(engines)))) as observer:
         started = time.monotonic()
-        latest: dict[Address, tuple[object, float]] = {}  # its counts, and since when it is idle
+        idle_since = dict.fromkeys(engines, started)
+        last_activity: dict[Address, object] = {}
         while True:
-            readings = [each.result() for each in [observer.read(n) for n in observer.engines]]
-            now, busy = time.monotonic(), {}
+            readings = observer.read_all()
+            now = time.monotonic()
+            busy = {}
             for reading in readings:
-                stats, work = reading.stats, _open_work(reading)
-                counts = stats and (stats.offers, stats.pulls_ended, work)
-                before, since = latest.get(reading.address, (counts, started))
-                since = now if work or counts != before else since
-                latest[reading.address] = counts, since
-                if work or now - since < quiet:
-                    cause = work or f"it has been idle for only {now - since:.1f} s"
-                    busy[reading.address] = f"not idle after {patience:g} s: {cause}"
+                engine = reading.address
+                work = _open_work(reading)
+                # A request may begin and end between two readings. It then shows only in these.
+                stats = reading.stats
+                activity = (stats.offers, pulls_ended(stats), work) if stats else None
+                if work or activity != last_activity.get(engine, activity):
+                    idle_since[engine] = now
+                last_activity[engine] = activity
+                idle_for = now - idle_since[engine]
+                if work or idle_for < quiet:
+                    cause = work or f"it has been idle for only {idle_for:.1f} s"
+                    busy[engine] = f"not idle after {patience:g} s: {cause}"
             if not busy or now - started >= patience:
                 return busy
             time.sleep(_POLL_SECONDS)
 
 
 def _open_work(reading: Reading) -> str:
-    if (stats := reading.stats) is None:  # it may be frozen, with offers that are still wanted
+    """What keeps the engine from being idle now, in words. Empty if nothing does."""
+    stats = reading.stats
+    if stats is None:
+        # An engine that gives no answer may be frozen, with offers that are still wanted.
         return "" if reading.health.reason == "dead" else reading.health.message
-    shared = (reading.reported or {}).get("offers_shared", 0)  # these stay until they are revoked
     counts = {
-        "open offers": (stats.offers_open or 0) - shared,
+        # A shared prefix stays on offer until it is revoked, so there is no use in waiting for it.
+        "open offers": (stats.offers_open or 0) - (stats.offers_shared or 0),
         "readers": stats.claims_open,
         "held tickets": stats.holds,
-        "open pulls": stats.pulls_open,
+        "open pulls": pulls_open(stats),
     }
     return ", ".join(f"{name}: {count}" for name, count in counts.items() if count)

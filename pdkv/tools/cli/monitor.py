@@ -56,18 +56,22 @@ def monitor(
     engines = slice_of(agents, size, engine_start_index, engine_count)
     settings = settings_from(**given)
     serve_on = Address(parse_host("--host", host), port)
-    for rank, address in engines.items():
+    for number, address in engines.items():
         if address.port == port and serve_on.host in (address.host, "0.0.0.0"):
-            raise InvalidArgumentError(f"--port {port} is where engine {rank} listens; use another")
+            raise InvalidArgumentError(
+                f"--port {port} is where engine {number} listens; use another"
+            )
     for module in ("aiohttp", "prometheus_client"):
         require(module, "the monitor needs it: in pdkv's checkout, pip install '.[monitor]'")
+    # These are imported only now, so that the other commands work without that extra.
     from aiohttp import web
 
     from pdkv.tools.monitor.routes import application
 
     with contextlib.closing(Observer(settings, engines)) as observer, _listen(serve_on) as listener:
+        bound_host, bound_port = listener.getsockname()
         banner = (
-            f"Serving http://{Address(*listener.getsockname())} for engines {min(engines)} to "
+            f"Serving http://{Address(bound_host, bound_port)} for engines {min(engines)} to "
             f"{max(engines)} of {size}"
         )
         web.run_app(application(observer), sock=listener, print=lambda _: click.echo(banner))

@@ -15,7 +15,10 @@ _LONGEST_TEXT = 1000
 
 
 def peer_options(command: F) -> F:
-    """The options that `settings_from` takes. None holds a secret, which `ps` would show."""
+    """Add the options that `settings_from` takes.
+
+    There is no option for the secret itself, since `ps` would show it.
+    """
     for option in (
         click.option(
             "--timeout", metavar="TIME", help="How long to wait for each answer.  [default: 2s]"
@@ -34,6 +37,7 @@ def peer_options(command: F) -> F:
 def settings_from(
     secret_file: str | None, insecure: bool, timeout: str | None, **more: Any
 ) -> Settings:
+    # A flag that is not given must leave PDKV_INSECURE in force, so it is None and not False.
     settings = Settings.load(secret_file=secret_file, insecure=insecure or None, **more)
     if timeout is None:
         return settings
@@ -42,5 +46,7 @@ def settings_from(
 
 
 def plain(text: str) -> str:
-    """A peer's words, harmless and of bounded length."""
-    return printable(text[:_LONGEST_TEXT]) + "..." * (len(text) > _LONGEST_TEXT)
+    """A peer's words as they may be printed: with no control characters, and of bounded length."""
+    if len(text) > _LONGEST_TEXT:
+        return printable(text[:_LONGEST_TEXT]) + "..."
+    return printable(text)

@@ -1,110 +1,163 @@
-"""What `pdkv status` prints: the engines, their links to peers, notes, and what each runs."""
+"""What `pdkv status` prints: the engines, their links to peers, notes, and what each runs.
+
+An engine's own words always go through `plain` and into a `Text`, so that neither the terminal nor
+rich takes them for commands.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+import rich.console
 from rich import filesize
-from rich.console import Group, JustifyMethod, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from pdkv.settings.parse import Address
 from pdkv.tools.cli.options import plain
-from pdkv.tools.monitor.peers import troubles
-from pdkv.tools.monitor.readings import Reading, Stats
+from pdkv.tools.monitor import peers
+from pdkv.tools.monitor.readings import Reading, pulls_ended, pulls_open
+from pdkv.wire.stats import PeerStats, Stats
 
 _ENGINE_COUNTS = ("links", "open", "ended", "failed", "refused")
-_PEER_COUNTS = ("open", "pulls", "failed", "ms/pull", "queue ms", "read MB/s")
-_MOST_PEERS = 64  # rows; a fleet has one for each pair of engines
+_LINK_COUNTS = ("open", "pulls", "failed", "ms/pull", "queue ms", "read MB/s")
+_MOST_LINKS = 64  # rows; a fleet has one for each pair of engines
 _RECENT = 60  # seconds for which a refusal is shown in red
 
 
-def screen(readings: Sequence[Reading]) -> Group:
-    parts: list[RenderableType] = [_engines(readings)]
-    if (peers := _peers(readings)).row_count:
-        parts += [Text(), peers]
+def screen(readings: Sequence[Reading]) -> RenderableType:
+    blank_line = Text()
+    parts: list[RenderableType] = [_engine_table(readings)]
+    if links := _links(readings):
+        parts += [blank_line, _link_table(links)]
     notes = [
         f"{reading.address}: {plain(note)}" for reading in readings for note in _notes(reading)
     ]
-    for lines in (notes, list(_fleet(readings))):
-        parts += [Text(), *map(Text, lines)] if lines else []
-    return Group(*parts)
+    for lines in (notes, list(_releases_and_weights(readings))):
+        if lines:
+            parts.append(blank_line)
+            parts += [Text(line) for line in lines]
+    return rich.console.Group(*parts)
 
 
-def _table(names: Sequence[str], counts: Sequence[str], last: Sequence[str] = ()) -> Table:
+def _table(names: Sequence[str], counts: Sequence[str]) -> Table:
     table = Table(box=None, pad_edge=False)
-    for heading in (*names, *counts, *last):
-        justify: JustifyMethod = "right" if heading in counts else "left"
-        table.add_column(heading, justify=justify, no_wrap=heading in names)
+    for heading in names:
+        table.add_column(heading, no_wrap=True)
+    for heading in counts:
+        table.add_column(heading, justify="right")
     return table
 
 
-def _number(value: float | None, scale: float | None = None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,}" if scale is None else f"{value * scale:,.1f}"
+def _count(value: int | None) -> str:
+    return "-" if value is None else f"{value:,}"
 
 
-def _engines(readings: Sequence[Reading]) -> Table:
+def _scaled(value: float | None, scale: float) -> str:
+    return "-" if value is None else f"{value * scale:,.1f}"
+
+
+def _engine_table(readings: Sequence[Reading]) -> Table:
     table = _table(("engine", "role", "health"), _ENGINE_COUNTS)
     for reading in readings:
-        colour = "green" if reading.ready else "yellow" if reading.routable else "red"
-        health = Text(plain(reading.health.reason or "ready"), colour)
-        if (stats := reading.stats) is None:
-            table.add_row(str(reading.address), "-", health, *"-" * len(_ENGINE_COUNTS))
+        health = Text(plain(reading.health.reason or "ready"), _colour(reading))
+        stats = reading.stats
+        if stats is None:
+            table.add_row(str(reading.address), "-", health, *["-" for _ in _ENGINE_COUNTS])
             continue
         recent = any(last.seconds_ago < _RECENT for last in stats.last_refusals.values())
         table.add_row(
             str(reading.address),
             Text(plain(stats.role)),
             health,
-            *map(_number, _counts(stats)),
-            Text(_number(sum(stats.refused_tickets.values())), "red" if recent else ""),
+            _count(stats.links),
+            *_open_ended_failed(stats),
+            Text(_count(sum(stats.refused_tickets.values())), "red" if recent else ""),
         )
     return table
 
 
-def _counts(stats: Stats) -> Sequence[int | None]:
-    """Of pulls on the decode side, and of offers on the prompt side."""
-    if stats.role == "decode":
-        failed = stats.pulls_ended - stats.pulls.get("SUCCESS", 0)
-        return stats.links, stats.pulls_open, stats.pulls_ended, failed
-    ended = sum(stats.released.values())
-    return stats.links, stats.offers_open, ended, stats.released.get("expired", 0)
+def _colour(reading: Reading) -> str:
+    if reading.ready:
+        return "green"
+    return "yellow" if reading.routable else "red"
 
 
-def _peers(readings: Sequence[Reading]) -> Table:
-    table = _table(("engine", "peer", "link"), _PEER_COUNTS, ("longest phase",))
-    rows = [
-        (reading.address, address, peer)
-        for reading in readings
-        if reading.stats
-        for address, peer in sorted(reading.stats.peers.items())
+def _open_ended_failed(stats: Stats) -> list[str]:
+    """The cells that count an engine's offers or its pulls. If it does both, each is "2+1"."""
+    offers = [
+        _count(stats.offers_open),
+        _count(sum(stats.released.values())),
+        _count(stats.released.get("expired", 0)),
     ]
-    judged = list(zip(rows, troubles([peer for _, _, peer in rows]), strict=True))
-    judged.sort(key=lambda row: not row[1])
-    if (more := len(rows) - _MOST_PEERS) > 0:
-        ailing = sum(bool(found) for _, found in judged[_MOST_PEERS:])
-        table.caption = f"and {more:,} more, of which {ailing:,} are in trouble; --json has all"
-    for (engine, address, peer), found in judged[:_MOST_PEERS]:
+    pulls = [
+        _count(pulls_open(stats)),
+        _count(pulls_ended(stats)),
+        _count(pulls_ended(stats) - stats.pulls.get("SUCCESS", 0)),
+    ]
+    if stats.role == "both":
+        return ["+".join(pair) for pair in zip(offers, pulls, strict=True)]
+    return pulls if stats.role == "decode" else offers
+
+
+@dataclass(frozen=True)
+class _Link:
+    """From an engine that pulls, to one of its peers."""
+
+    engine: Address
+    peer: str
+    stats: PeerStats
+
+
+def _links(readings: Sequence[Reading]) -> list[_Link]:
+    links = []
+    for reading in readings:
+        if reading.stats and reading.stats.peers:
+            for peer, stats in sorted(reading.stats.peers.items()):
+                links.append(_Link(reading.address, peer, stats))
+    return links
+
+
+def _link_table(links: list[_Link]) -> Table:
+    table = _table(("engine", "peer", "link"), _LINK_COUNTS)
+    table.add_column("longest phase")
+    judged = list(zip(links, peers.troubles([link.stats for link in links]), strict=True))
+    in_trouble = [(link, troubles) for link, troubles in judged if troubles]
+    well = [(link, troubles) for link, troubles in judged if not troubles]
+    if len(links) > _MOST_LINKS:
+        hidden = len(links) - _MOST_LINKS
+        ailing = len(in_trouble[_MOST_LINKS:])
+        table.caption = f"and {hidden:,} more, of which {ailing:,} are in trouble; --json has all"
+    for link, troubles in (in_trouble + well)[:_MOST_LINKS]:
+        stats = link.stats
+        if troubles:
+            state = Text(",".join(troubles), "red")
+        else:
+            state = Text("up" if stats.linked else "down")
         table.add_row(
-            str(engine),
-            address,
-            Text(",".join(found), "red") if found else Text("up" if peer.linked else "down"),
-            *map(_number, (peer.open, peer.pulls, peer.failed)),
-            _number(peer.seconds, 1000),
-            _number(peer.queue_seconds, 1000),
-            _number(peer.read_rate, 1e-6),
-            Text(plain(peer.longest_phase or "-")),
+            str(link.engine),
+            link.peer,
+            state,
+            _count(stats.open),
+            _count(stats.pulls),
+            _count(stats.failed),
+            _scaled(peers.mean_seconds(stats), 1000),
+            _scaled(peers.mean_queue_seconds(stats), 1000),
+            _scaled(peers.read_rate(stats), 1e-6),
+            Text(plain(peers.longest_phase(stats) or "-")),
         )
     return table
 
 
 def _notes(reading: Reading) -> Iterator[str]:
-    health, stats, pace = reading.health, reading.stats, reading.pace
+    """What there is to say about an engine besides its row, trouble first."""
+    health = reading.health
+    stats = reading.stats
     if not reading.ready:
-        yield health.message + (
-            f" {json.dumps(health.details)}" if stats and health.details else ""
-        )
+        # Without stats, the details are only this command's own code for the failure.
+        details = f" {json.dumps(health.details)}" if stats and health.details else ""
+        yield health.message + details
     if stats is None:
         return
     for cause, count in stats.refused_tickets.items():
@@ -113,17 +166,17 @@ def _notes(reading: Reading) -> Iterator[str]:
         yield f"tickets refused ({cause}): {count:,}{when}"
     for cause, count in stats.refused_links.items():
         yield f"links refused ({cause}): {count:,}"
-    for address, peer in stats.peers.items():
+    for address, peer in (stats.peers or {}).items():
         if peer.failure:
             yield f"peer {address} is failing: {peer.failure}"
     if stats.verify_mismatches:
         yield f"waves that arrived with the wrong bytes: {stats.verify_mismatches:,}"
-    if stats.pulls_ended:
+    if pulls_ended(stats):
         yield (
             f"{stats.loaded_tokens:,} tokens loaded, {stats.recomputed_tokens:,} recomputed, "
             f"{filesize.decimal(stats.bytes)} read"
         )
-    if pace:
+    if pace := reading.pace:
         speed = filesize.decimal(int(pace.bytes_per_second))
         yield f"the latest pulls took {pace.seconds * 1000:.1f} ms each, at {speed}/s"
     if stats.holds:
@@ -132,16 +185,19 @@ def _notes(reading: Reading) -> Iterator[str]:
         yield "decisions: " + ", ".join(f"{name} {n:,}" for name, n in stats.decisions.items())
 
 
-def _fleet(readings: Sequence[Reading]) -> Iterator[str]:
-    """Engines that run the same share a line, so a fleet that is half upgraded has two."""
-    builds: dict[str, dict[str | None, list[str]]] = {}  # the addresses, by build and by weights
+def _releases_and_weights(readings: Sequence[Reading]) -> Iterator[str]:
+    """A heading for each release of pdkv, and under it a line for the engines of equal weights."""
+    addresses: dict[str, dict[str | None, list[str]]] = {}  # by release, and then by weights
+    named = set()
     for reading in readings:
         if stats := reading.stats:
-            build = f"pdkv {stats.version}"
-            builds.setdefault(build, {}).setdefault(stats.weights, []).append(str(reading.address))
-    for build, engines in sorted(builds.items()):
-        yield plain(build)
-        for weights, addresses in engines.items():
-            yield f"  weights {plain(weights or 'not named')}: {' '.join(addresses)}"
-    if len(named := {weights for engines in builds.values() for weights in engines if weights}) > 1:
+            by_weights = addresses.setdefault(stats.version, {})
+            by_weights.setdefault(stats.weights, []).append(str(reading.address))
+            if stats.weights:
+                named.add(stats.weights)
+    for version, by_weights in sorted(addresses.items()):
+        yield plain(f"pdkv {version}")
+        for weights, engines in by_weights.items():
+            yield f"  weights {plain(weights or 'not named')}: {' '.join(engines)}"
+    if len(named) > 1:
         yield f"These engines have {len(named)} different weights, between which no KV moves."

@@ -12,7 +12,7 @@ from rich.live import Live
 from pdkv.settings.parse import parse_address, parse_seconds
 from pdkv.tools.cli.options import peer_options, settings_from
 from pdkv.tools.cli.screen import screen
-from pdkv.tools.monitor.readings import Observer
+from pdkv.tools.monitor.readings import Observer, Reading
 
 _UNLIMITED = 10_000  # columns, so that no cell is cut short
 
@@ -45,10 +45,9 @@ def status(
         if watch:
             stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         while True:
-            readings = [asked.result() for asked in [observer.read(rank) for rank in engines]]
+            readings = observer.read_all()
             if as_json:
-                rows = [reading.verdict() | {"stats": reading.reported} for reading in readings]
-                click.echo(json.dumps({"timestamp": time.time(), "engines": rows}))
+                click.echo(_as_json(readings))
             elif live:
                 live.update(screen(readings), refresh=True)
             else:
@@ -56,3 +55,11 @@ def status(
             if not watch:
                 raise SystemExit(0 if all(reading.ready for reading in readings) else 1)
             time.sleep(pause)
+
+
+def _as_json(readings: list[Reading]) -> str:
+    engines = []
+    for reading in readings:
+        stats = reading.stats.to_dict() if reading.stats else None
+        engines.append(reading.verdict() | {"stats": stats})
+    return json.dumps({"timestamp": time.time(), "engines": engines})

@@ -1,47 +1,67 @@
-"""Readings in the form of SGLang's /v1/loads. What pdkv cannot know is left out."""
+"""Readings in the form of SGLang's /v1/loads. What pdkv cannot know is left out.
+
+The names of the fields are SGLang's. Its `dp_rank` is an engine's number in the pool.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 import pdkv
 from pdkv.errors import InvalidArgumentError
 from pdkv.settings.parse import quoted
-from pdkv.tools.monitor.readings import Reading, Stats
+from pdkv.tools.monitor.readings import Reading, cache_tokens, is_puller, pulls_open
+from pdkv.wire.stats import Stats
 
 SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
 FORMATS = ("json", "prometheus")
 
-_MODES = {"prompt": "prefill", "rank": "prefill", "decode": "decode"}
+# By role. SGLang has no mode for an engine that does both: its "null" means that it does neither.
+_MODES = {"prompt": "prefill", "rank": "prefill", "decode": "decode", "both": "both"}
 _GAUGE_PREFIXES = {"memory": "sglang_memory", "disaggregation": "sglang_disagg"}
 _GB = 1 << 30  # as SGLang counts it
 
 
-class Query(NamedTuple):
-    ranks: Collection[int]
+@dataclass(frozen=True)
+class Query:
+    engines: Collection[int]  # their numbers in the pool
     sections: Collection[str]
     format: str
 
 
-def parse_query(given: Iterable[tuple[str, str]], ranks: Collection[int]) -> Query:
-    """An empty value is the default, and `include` may be repeated."""
-    pairs = [(name, value.strip()) for name, value in given if value.strip()]
-    parts = [part for name, value in pairs if name == "include" for part in value.split(",")]
-    sections = {_one_of("section", part.strip(), SECTIONS) for part in parts if part.strip()}
-    last = dict(pairs)
+def parse_query(given: Iterable[tuple[str, str]], engines: Collection[int]) -> Query:
+    """The parameters of a request, to a monitor that fronts these engines.
+
+    An empty value means the default. `include` may be repeated; of any other, the last counts.
+    """
+    sections: set[str] = set()
+    last = {}
+    for name, value in given:
+        if name == "include":
+            parts = [part.strip() for part in value.split(",")]
+            sections.update(_one_of("section", part, SECTIONS) for part in parts if part)
+        elif value.strip():
+            last[name] = value.strip()
     if "dp_rank" in last:
-        by_name = {str(rank): rank for rank in ranks}
-        if last["dp_rank"] not in by_name:
-            raise InvalidArgumentError(
-                f"dp_rank {quoted(last['dp_rank'])} is not in this monitor's slice; the valid "
-                f"ones are {min(ranks)} to {max(ranks)}"
-            )
-        ranks = [by_name[last["dp_rank"]]]
-    everything = not sections or "all" in sections
-    format = _one_of("format", last.get("format", "json"), FORMATS)
-    return Query(ranks, SECTIONS if everything else sections, format)
+        engines = [_engine_named(last["dp_rank"], engines)]
+    return Query(
+        engines=engines,
+        sections=SECTIONS if not sections or "all" in sections else sections,
+        format=_one_of("format", last.get("format", "json"), FORMATS),
+    )
+
+
+def _engine_named(text: str, engines: Collection[int]) -> int:
+    for index in engines:
+        if str(index) == text:
+            return index
+    raise InvalidArgumentError(
+        f"dp_rank {quoted(text)} is not in this monitor's slice; the valid ones are "
+        f"{min(engines)} to {max(engines)}"
+    )
 
 
 def _one_of(kind: str, value: str, valid: Sequence[str]) -> str:
@@ -61,15 +81,15 @@ def envelope(readings: Iterable[Reading], sections: Collection[str]) -> dict[str
 
 
 def _entry(reading: Reading, sections: Collection[str]) -> dict[str, Any]:
-    """The core fields come whatever the sections are, as they do from SGLang."""
-    entry: dict[str, Any] = {"timestamp": reading.timestamp, "dp_rank": reading.rank}
-    if not reading.ready:  # or an engine that reports no load would look idle
+    """One engine's loads. As in SGLang, the core fields come whatever the sections are."""
+    entry: dict[str, Any] = {"timestamp": reading.timestamp, "dp_rank": reading.index}
+    if not reading.ready:  # without this field, an engine that gives no load would look idle
         entry["unhealthy"] = reading.health.reason
     if stats := reading.stats:
-        if stats.cache_tokens:
-            entry["max_total_num_tokens"] = stats.cache_tokens
+        if capacity := cache_tokens(stats):
+            entry["max_total_num_tokens"] = capacity
             if "memory" in sections:
-                entry["memory"] = {"token_capacity": entry["max_total_num_tokens"]}
+                entry["memory"] = {"token_capacity": capacity}
         if "disagg" in sections:
             entry["disaggregation"] = _disaggregation(reading, stats)
     return entry
@@ -80,16 +100,16 @@ def _disaggregation(reading: Reading, stats: Stats) -> dict[str, Any]:
     fields = {
         "mode": _MODES.get(stats.role),
         "prefill_inflight_queue_reqs": stats.offers_open,
-        "decode_prealloc_queue_reqs": stats.holds if stats.role == "decode" else None,
-        "decode_transfer_queue_reqs": stats.pulls_open,
-        "kv_transfer_speed_gb_s": pace and pace.bytes_per_second / _GB,
-        "kv_transfer_latency_ms": pace and pace.seconds * 1000,
+        "decode_prealloc_queue_reqs": stats.holds if is_puller(stats) else None,
+        "decode_transfer_queue_reqs": pulls_open(stats),
+        "kv_transfer_speed_gb_s": pace.bytes_per_second / _GB if pace else None,
+        "kv_transfer_latency_ms": pace.seconds * 1000 if pace else None,
     }
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def gauges(entries: Iterable[Mapping[str, Any]]) -> Iterable[Metric]:
-    """`format=prometheus`: each number of each entry."""
+    """The answer to `format=prometheus`, which has a gauge for each number of each entry."""
     families: dict[str, GaugeMetricFamily] = {}
     for entry in entries:
         for name, value in _numbers("sglang", entry):

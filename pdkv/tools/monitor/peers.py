@@ -1,78 +1,97 @@
-"""What a decode engine reports about each prompt engine, and which of those links stand out."""
+"""Which of a fleet's links stand out, from what each pulling engine says about its peers.
+
+Nothing says how fast a link should be, so a link is slow only in comparison with the others. Their
+speeds alone will not do for that, since small pulls have a low speed on any link. The question is
+instead how long the best other link would need for this link's mean pull. A link whose own pulls
+are larger would need at most its own time, and one whose pulls are smaller would keep at least its
+speed.
+"""
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from typing import Annotated
+from collections.abc import Sequence
 
-from msgspec import Meta, Struct
+from pdkv.wire.stats import PeerStats
 
-_Count = Annotated[int, Meta(ge=0)]
-_Seconds = Annotated[float, Meta(ge=0, le=1e12)]
-
-_NOTICEABLE = 0.02  # seconds a pull; what is shorter is noise, however it compares
-_SLOWER = 4  # times
+_NOTICEABLE = 0.02  # seconds for each pull; what is shorter is noise, however it compares
+_SLOWER = 4  # a slow link needs over so many times as long as another would
 
 
-class Peer(Struct, frozen=True):
-    """From `pulls` on, the fields are sums over the latest pulls."""
-
-    linked: bool
-    failure: str
-    open: _Count
-    pulls: _Count
-    failed: _Count
-    busy: _Count  # those of the failed that were refused because they could not end in time
-    bytes: _Count
-    phases: dict[str, _Seconds]
-    rank: str = ""  # in an engine of several, the one whose pulls these are
-
-    def _mean(self, total: float) -> float | None:
-        served = self.pulls - self.busy
-        return total / served if served > 0 else None
-
-    @property
-    def seconds(self) -> float | None:
-        return self._mean(sum(self.phases.values()))
-
-    @property
-    def queue_seconds(self) -> float | None:
-        return self._mean(self.phases.get("queue", 0.0))
-
-    @property
-    def read_rate(self) -> float | None:
-        """In bytes a second. It leaves out the wait for the link, so load does not lower it."""
-        seconds = self.phases.get("read", 0.0)
-        return self.bytes / seconds if self.bytes and seconds > 1e-9 else None
-
-    @property
-    def longest_phase(self) -> str | None:
-        return max(self.phases, key=self.phases.__getitem__, default=None)
-
-    @property
-    def reading(self) -> tuple[float, float]:
-        """The bytes of a pull, and the seconds for which it reads."""
-        return self._mean(self.bytes) or 0.0, self._mean(self.phases.get("read", 0.0)) or 0.0
+def mean_seconds(peer: PeerStats) -> float | None:
+    return _per_pull(peer, sum(peer.phases.values()))
 
 
-def troubles(peers: Sequence[Peer]) -> Iterator[list[str]]:
-    """For each link. One is slow only by comparison, since nothing says how fast it should be.
+def mean_queue_seconds(peer: PeerStats) -> float | None:
+    return _per_pull(peer, peer.phases.get("queue", 0.0))
 
-    Small pulls have a low speed on any link. So another link is taken to need the time of its own
-    pulls for any that are smaller, and to keep its speed for any that are larger.
+
+def read_rate(peer: PeerStats) -> float | None:
+    """In bytes a second. It leaves out the wait for the link, so load does not lower it."""
+    seconds = peer.phases.get("read", 0.0)
+    return peer.bytes / seconds if peer.bytes and seconds > 1e-9 else None
+
+
+def longest_phase(peer: PeerStats) -> str | None:
+    return max(peer.phases, key=lambda phase: peer.phases[phase], default=None)
+
+
+def _per_pull(peer: PeerStats, total: float) -> float | None:
+    """A mean over the latest pulls that were not refused at once, if there are any."""
+    served = peer.pulls - peer.busy
+    return total / served if served > 0 else None
+
+
+def _mean_bytes(peer: PeerStats) -> float:
+    return _per_pull(peer, peer.bytes) or 0.0
+
+
+def _mean_read_seconds(peer: PeerStats) -> float:
+    return _per_pull(peer, peer.phases.get("read", 0.0)) or 0.0
+
+
+class _BestLinks:
+    """How long the best of some links would need to read a pull of a given size.
+
+    A fleet has a link for each pair of engines, which is too many to compare each with each. So the
+    links are sorted by the size of their pulls, and the best on either side of each place is noted.
     """
-    known = sorted(peer.reading for peer in peers if peer.read_rate and peer.reading[0])
-    pace_below = [*accumulate((seconds / size for size, seconds in known), min, initial=math.inf)]
-    time_above = [*accumulate((seconds for _, seconds in known[::-1]), min, initial=math.inf)][::-1]
-    for peer in peers:
-        size, seconds = peer.reading
-        place = bisect_left(known, (size, 0.0))
-        elsewhere = min(time_above[place], pace_below[place] * max(size, 1))
-        waits = peer.longest_phase == "queue" and (peer.queue_seconds or 0) > _NOTICEABLE
-        found = {
-            "failing": peer.failure or peer.failed - peer.busy > peer.pulls / 2,
-            "slow": seconds > max(_NOTICEABLE, _SLOWER * elsewhere),
-            "overloaded": peer.busy or waits,
-        }
-        yield [name for name, holds in found.items() if holds]
+
+    def __init__(self, peers: Sequence[PeerStats]) -> None:
+        measured = [peer for peer in peers if read_rate(peer) and _mean_bytes(peer)]
+        measured.sort(key=_mean_bytes)
+        self._sizes = [_mean_bytes(peer) for peer in measured]
+        times = [_mean_read_seconds(peer) for peer in measured]
+
+        # At i: the fewest seconds for a byte, among the links before the i-th.
+        self._least_per_byte_before = [math.inf]
+        for size, seconds in zip(self._sizes, times, strict=True):
+            self._least_per_byte_before.append(min(self._least_per_byte_before[-1], seconds / size))
+
+        # At i: the fewest seconds for a pull, among the links from the i-th on.
+        self._least_from = [math.inf]
+        for seconds in reversed(times):
+            self._least_from.append(min(self._least_from[-1], seconds))
+        self._least_from.reverse()
+
+    def seconds_for(self, size: float) -> float:
+        place = bisect_left(self._sizes, size)
+        return min(self._least_from[place], self._least_per_byte_before[place] * max(size, 1))
+
+
+def troubles(peers: Sequence[PeerStats]) -> list[list[str]]:
+    """For each link, which of "failing", "slow" and "overloaded" it is."""
+    best = _BestLinks(peers)
+    return [_troubles_of(peer, best) for peer in peers]
+
+
+def _troubles_of(peer: PeerStats, best: _BestLinks) -> list[str]:
+    found = []
+    if peer.failure or peer.failed - peer.busy > peer.pulls / 2:
+        found.append("failing")
+    elsewhere = best.seconds_for(_mean_bytes(peer))
+    if _mean_read_seconds(peer) > max(_NOTICEABLE, _SLOWER * elsewhere):
+        found.append("slow")
+    mostly_waits = longest_phase(peer) == "queue" and (mean_queue_seconds(peer) or 0) > _NOTICEABLE
+    if peer.busy or mostly_waits:
+        found.append("overloaded")
+    return found

@@ -10,15 +10,22 @@ from pdkv.settings.parse import Address, parse_address, parse_int
 def slice_of(
     agents: Sequence[str], size: int, start: int | None = None, count: int | None = None
 ) -> dict[int, Address]:
-    """Each engine's address by its rank. `agents` is the pool's base address, or one for each."""
+    """The addresses of `count` engines from number `start` on, in a pool of `size`, by number.
+
+    `agents` has either the address of the pool's engine 0, or one address for each of these
+    engines.
+    """
     addresses = [parse_address("--agent", agent) for agent in agents]
-    ranks = _ranks(size, start, len(addresses) if count is None and agents[1:] else count)
+    if count is None and len(addresses) > 1:
+        count = len(addresses)
+    numbers = _numbers(size, start, count)
     if len(addresses) == 1:
-        addresses[0].for_engine(ranks[-1])  # the last first, since the range may be vast
-        return {rank: addresses[0].for_engine(rank) for rank in ranks}
-    if len(addresses) != ranks.stop - ranks.start:
+        # This raises if the last port is out of range, before a vast pool is gone through.
+        addresses[0].for_engine(numbers[-1])
+        return {number: addresses[0].for_engine(number) for number in numbers}
+    if len(addresses) != count:
         raise InvalidArgumentError(
-            f"--agent is given {len(addresses)} times for {ranks.stop - ranks.start} engines; "
+            f"--agent is given {len(addresses)} times for {count} engines; "
             "give it once for each engine, or once with the port of engine 0"
         )
     ((address, times),) = Counter(addresses).most_common(1)
@@ -26,10 +33,10 @@ def slice_of(
         raise InvalidArgumentError(
             f"--agent names {address} {times} times; each engine has a port of its own"
         )
-    return dict(zip(ranks, addresses, strict=True))
+    return dict(zip(numbers, addresses, strict=True))
 
 
-def _ranks(size: int, start: int | None, count: int | None) -> range:
+def _numbers(size: int, start: int | None, count: int | None) -> range:
     size = parse_int("--data-parallel-size", size, 1)
     first = 0 if start is None else parse_int("--engine-start-index", start)
     if first >= size:

@@ -1,110 +1,76 @@
-"""Asks engines for their health and stats. Each gives a Reading, even if it does not answer."""
+"""Asks engines for their health and stats. Each gives a Reading, even if it does not answer.
 
-import json
+Some things can be told only from several readings, so the Observer remembers each engine's last
+answer. A closed port means death if the engine has answered before, and otherwise that it may still
+be starting. A death is a failure unless the engine was drained first. And the speed of the latest
+pulls is the difference of two readings' counters.
+"""
+
 import socket
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
 
 from pdkv.core.health import is_about_a_peer
 from pdkv.driver.client import ControlClient
-from pdkv.settings.parse import Address, WireAddress
+from pdkv.settings.parse import Address
 from pdkv.settings.settings import Settings
 from pdkv.status import Outcome, Status
-from pdkv.tools.monitor.peers import Peer
 from pdkv.wire.messages import Health, Inspect, Inspected, outcome_of
+from pdkv.wire.stats import Stats
 
-_Count = Annotated[int, Meta(ge=0)]
 _RESTING = ("draining", "sleeping")
+_NO_TIME = 1e-9  # seconds; no speed is worked out from less
 
 
-class LastRefusal(Struct, frozen=True):
-    seconds_ago: float
-    message: str
+def is_puller(stats: Stats) -> bool:
+    """Whether the engine pulls, or holds tickets for ranks that do."""
+    return stats.role in ("decode", "both")
 
 
-class Stats(Struct, frozen=True):
-    """The part of `stats()` that the tools show. None: an engine of this role has no such thing."""
-
-    role: str
-    offers: _Count
-    released: dict[str, _Count]
-    late_messages: _Count
-    reaped_peers: _Count
-    pulls: dict[str, _Count]
-    decisions: dict[str, _Count]
-    waves: dict[str, _Count]
-    loaded_tokens: _Count
-    skipped_tokens: _Count
-    recomputed_tokens: _Count
-    bytes: _Count
-    reads: _Count
-    pull_seconds: float
-    pull_latency: dict[str, _Count]
-    holds: _Count
-    num_blocks: _Count | None = None
-    block_size: _Count | None = None
-    links: _Count | None = None
-    open_breakers: _Count | None = None
-    offers_open: _Count | None = None
-    offered_tokens: _Count | None = None
-    claims_open: _Count | None = None
-    names_awaited: _Count | None = None
-    pulls_running: _Count | None = None
-    pulls_waiting: _Count | None = None
-    pulling_tokens: _Count | None = None
-    staging_bytes: _Count | None = None
-    staging_bytes_used: _Count | None = None
-    verified_bytes: _Count | None = None
-    verify_mismatches: _Count | None = None
-    version: str = "unknown"
-    weights: str | None = None
-    phase_seconds: dict[str, float] = {}
-    phase_latency: dict[str, dict[str, _Count]] = {}
-    refused_tickets: dict[str, _Count] = {}
-    last_refusals: dict[str, LastRefusal] = {}
-    refused_links: dict[str, _Count] = {}
-    peers: dict[WireAddress, Peer] = {}
-
-    @property
-    def cache_tokens(self) -> int | None:
-        return self.num_blocks * self.block_size if self.num_blocks and self.block_size else None
-
-    @property
-    def pulls_ended(self) -> int:
-        return sum(self.pulls.values())
-
-    @property
-    def pulls_open(self) -> int | None:
-        if self.pulls_running is None:
-            return None
-        return self.pulls_running + (self.pulls_waiting or 0)
+def cache_tokens(stats: Stats) -> int | None:
+    """For how many tokens the engine's cache has room. None if it has no cache."""
+    if stats.num_blocks and stats.block_size:
+        return stats.num_blocks * stats.block_size
+    return None
 
 
-class Pace(NamedTuple):
+def pulls_ended(stats: Stats) -> int:
+    return sum(stats.pulls.values())
+
+
+def pulls_open(stats: Stats) -> int | None:
+    """None if the engine has no device that pulls."""
+    if stats.pulls_running is None:
+        return None
+    return stats.pulls_running + (stats.pulls_waiting or 0)
+
+
+@dataclass(frozen=True)
+class Pace:
     """The mean of the pulls that ended between the last two readings that differed."""
 
     seconds: float
     bytes_per_second: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
-    """`stats` is None unless the engine answered. `reported` is all of its stats, as JSON."""
+    """What is known of one engine at one moment."""
 
-    rank: int
+    index: int  # the engine's number in its pool, which SGLang and the metrics call `dp_rank`
     address: Address
     timestamp: float
     health: Health
-    stats: Stats | None = None
-    reported: dict[str, Any] | None = None
+    stats: Stats | None = None  # None unless the engine has given an answer that can be read
     pace: Pace | None = None
-    in_service: bool = False  # it has answered, and was not draining or asleep when last alive
+    # Whether it is meant to serve, so that its trouble is worth an alert. False until it first
+    # answers, and from a drain or a sleep until it serves again.
+    in_service: bool
 
     @property
     def ready(self) -> bool:
@@ -121,6 +87,7 @@ class Reading:
         return self.health.reason != "dead" and not self.health.details.get("dead")
 
     def verdict(self) -> dict[str, Any]:
+        """The engine's health, as JSON values."""
         return {
             "address": str(self.address),
             "ready": self.ready,
@@ -131,7 +98,10 @@ class Reading:
 
 
 class Observer:
-    """For one thread. Each engine is asked on a thread of its own, so none waits for another."""
+    """Takes readings of some engines, which are given by their numbers in the pool.
+
+    Use it from one thread. It asks each engine on a thread of its own, so none waits for another.
+    """
 
     def __init__(self, settings: Settings, engines: Mapping[int, Address]) -> None:
         for address in engines.values():
@@ -141,67 +111,121 @@ class Observer:
         self._client = ControlClient(settings)
         self._threads = ThreadPoolExecutor(len(engines), "pdkv-observer")
         self._asking: dict[int, Future[Reading]] = {}
-        self._answered: dict[int, Reading] = {}  # the latest that had stats
+        self._answered: dict[int, Reading] = {}  # each engine's latest reading that had stats
 
-    def read(self, rank: int) -> "Future[Reading]":
-        """Callers share an open request, so requests do not pile up at a silent engine."""
-        if rank not in self._asking or self._asking[rank].done():
-            self._asking[rank] = self._threads.submit(self._read, rank)
-        return self._asking[rank]
+    def read(self, index: int) -> "Future[Reading]":
+        """Ask one engine. If it is being asked already, share that question.
 
-    def _read(self, rank: int) -> Reading:
-        address, before = self.engines[rank], self._answered.get(rank)
+        So questions do not pile up at an engine that is silent.
+        """
+        if index not in self._asking or self._asking[index].done():
+            self._asking[index] = self._threads.submit(self._read, index)
+        return self._asking[index]
+
+    def read_all(self) -> list[Reading]:
+        """Ask all the engines at once, and wait for the readings."""
+        asked = [self.read(index) for index in self.engines]
+        return [each.result() for each in asked]
+
+    def close(self) -> None:
+        self._client.close()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _read(self, index: int) -> Reading:
+        address = self.engines[index]
+        before = self._answered.get(index)
         (reply,) = self._client.ask([str(address)], Inspect())
-        served = bool(before and before.in_service)
         if not isinstance(reply, Inspected):
-            health = self._explain(address, outcome_of(reply, Inspected), seen=before is not None)
-            return Reading(rank, address, time.time(), health, in_service=served)
+            return self._without_answer(index, outcome_of(reply, Inspected))
         try:
-            # MessagePack has values that JSON lacks, such as bytes and NaN.
-            details, reported = json.loads(
-                msgspec.json.encode([reply.health.details, reply.stats.to_dict()])
-            )
-            stats = msgspec.convert(reported, Stats)
-        except (msgspec.ValidationError, TypeError, RecursionError) as error:
-            health = Health("incompatible", f"its report cannot be read: {error}")
-            return Reading(rank, address, time.time(), health, in_service=True)
-        health = msgspec.structs.replace(reply.health, details=details)
-        # An engine that was drained, and is now closing, has not failed.
-        serves = served if before and health.reason == "dead" else health.reason not in _RESTING
-        pace = _pace(stats, before)
-        reading = Reading(rank, address, time.time(), health, stats, reported, pace, serves)
-        self._answered[rank] = reading
+            health, stats = _checked(reply)
+        except (ValueError, TypeError, RecursionError) as error:
+            return self._unreadable(index, str(error))
+        if before and health.reason == "dead":
+            in_service = before.in_service  # one that was drained and now closes has not failed
+        else:
+            in_service = health.reason not in _RESTING
+        reading = Reading(
+            index=index,
+            address=address,
+            timestamp=time.time(),
+            health=health,
+            stats=stats,
+            pace=_pace(stats, before),
+            in_service=in_service,
+        )
+        self._answered[index] = reading
         return reading
 
-    def _explain(self, address: Address, outcome: Outcome, *, seen: bool) -> Health:
-        details = {"status": outcome.status.name}
+    def _unreadable(self, index: int, why: str) -> Reading:
+        """Something answers there, so the engine has started, and its trouble is worth an alert."""
+        return Reading(
+            index=index,
+            address=self.engines[index],
+            timestamp=time.time(),
+            health=Health("incompatible", f"its answer cannot be read: {why}"),
+            in_service=True,
+        )
+
+    def _without_answer(self, index: int, outcome: Outcome) -> Reading:
+        if outcome.status is Status.PARAM_INVALID:  # it stands in for a message that is malformed
+            return self._unreadable(index, outcome.message)
+        address = self.engines[index]
+        before = self._answered.get(index)
+        message = outcome.message
         if outcome.status is Status.WAIT_PROC_TIMEOUT:
-            return Health("no_answer", outcome.message, details)
-        if outcome.status is not Status.LINK_FAILED:
-            return Health("incompatible", outcome.message, details)
-        if seen and self._is_closed(address):  # one that was never seen may be starting
-            return Health("dead", "it answered before, and now its control port is closed", details)
-        return Health("unreachable", outcome.message, details)
+            reason = "no_answer"
+        elif outcome.status is not Status.LINK_FAILED:
+            reason = "incompatible"
+        elif before and self._is_closed(address):
+            reason = "dead"
+            message = "it answered before, and now its control port is closed"
+        else:
+            reason = "unreachable"
+        return Reading(
+            index=index,
+            address=address,
+            timestamp=time.time(),
+            health=Health(reason, message, {"status": outcome.status.name}),
+            in_service=bool(before and before.in_service),
+        )
 
     def _is_closed(self, address: Address) -> bool:
+        """Whether nothing listens there. A failed link may also mean that the secret differs."""
         try:
             socket.create_connection(address, self._timeout).close()
         except OSError as error:
             return isinstance(error, ConnectionRefusedError)
         return False
 
-    def close(self) -> None:
-        self._client.close()
-        self._threads.shutdown(cancel_futures=True)
+
+def _checked(reply: Inspected) -> tuple[Health, Stats]:
+    """An engine's answer, in values that JSON can hold. It raises if the stats make no sense.
+
+    The wire's MessagePack has values that JSON lacks. On the way through JSON, bytes become text,
+    and NaN and infinities become null, which `Stats` refuses where it needs a number.
+    """
+    health = msgspec.json.decode(msgspec.json.encode(reply.health), type=Health)
+    stats = msgspec.json.decode(msgspec.json.encode(reply.stats), type=Stats)
+    # Every field has a default, so an answer with no stats would pass for an idle engine's.
+    if not stats.role:
+        raise ValueError("its stats name no role")
+    return health, stats
 
 
 def _pace(stats: Stats, before: Reading | None) -> Pace | None:
-    pulls, seconds, nbytes = stats.pulls_ended, stats.pull_seconds, stats.bytes
-    if before and (old := before.stats):
-        if (pulls, seconds) == (old.pulls_ended, old.pull_seconds):
+    pulls = pulls_ended(stats)
+    seconds = stats.pull_seconds
+    nbytes = stats.bytes
+    if before and before.stats:
+        old = before.stats
+        if pulls == pulls_ended(old) and seconds == old.pull_seconds:
             return before.pace
-        if pulls > old.pulls_ended and seconds >= old.pull_seconds and nbytes >= old.bytes:
-            pulls -= old.pulls_ended  # otherwise it has restarted, and counts from zero
+        # If a counter has fallen, the engine has restarted, and all its pulls are new.
+        if pulls > pulls_ended(old) and seconds >= old.pull_seconds and nbytes >= old.bytes:
+            pulls -= pulls_ended(old)
             seconds -= old.pull_seconds
             nbytes -= old.bytes
-    return Pace(seconds / pulls, nbytes / seconds) if pulls and seconds > 0 else None
+    if not pulls or seconds < _NO_TIME:
+        return None
+    return Pace(seconds=seconds / pulls, bytes_per_second=nbytes / seconds)

@@ -12,9 +12,10 @@ from pdkv.tools.monitor.readings import Observer, Reading
 
 
 def application(observer: Observer) -> web.Application:
-    async def read(ranks: Iterable[int] = observer.engines) -> list[Reading]:
-        asked = [asyncio.wrap_future(observer.read(rank)) for rank in ranks]
-        return await asyncio.shield(asyncio.gather(*asked))  # other requests share them
+    async def read(engines: Iterable[int] = observer.engines) -> list[Reading]:
+        asked = [asyncio.wrap_future(observer.read(index)) for index in engines]
+        # Other requests may share these readings, so a client that leaves must not cancel them.
+        return await asyncio.shield(asyncio.gather(*asked))
 
     async def get_health(_: web.Request) -> web.Response:
         return _verdicts(await read(), lambda reading: reading.ready)
@@ -30,7 +31,7 @@ def application(observer: Observer) -> web.Application:
             query = loads.parse_query(request.query.items(), observer.engines)
         except InvalidArgumentError as error:
             return web.json_response({"detail": str(error)}, status=400)
-        envelope = loads.envelope(await read(query.ranks), query.sections)
+        envelope = loads.envelope(await read(query.engines), query.sections)
         if query.format == "prometheus":
             return _exposition(loads.gauges(envelope["loads"]))
         return web.json_response(envelope)
@@ -49,7 +50,7 @@ def application(observer: Observer) -> web.Application:
 
 def _verdicts(readings: list[Reading], passes: Callable[[Reading], bool]) -> web.Response:
     ok = all(map(passes, readings))
-    engines = [{"dp_rank": reading.rank} | reading.verdict() for reading in readings]
+    engines = [{"dp_rank": reading.index} | reading.verdict() for reading in readings]
     return web.json_response({"ok": ok, "engines": engines}, status=200 if ok else 503)
 
 

@@ -3,11 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pdkv
+from pdkv.wire.messages import Health, Inspect, Inspected
 from tests.engines import eventually
 from tests.remote import Remote
 from tests.sides import ELSEWHERE, Decode, Desk, Prompt, RankSide, health, shard
 from tests.tools.cli import commands
-from tests.tools.monitor.tools import run
+from tests.tools.monitor.tools import Impostor, run
 
 AT_ONCE = "--idle", "0", "--deadline", "0"
 
@@ -87,6 +88,13 @@ def test_a_frozen_engine_is_not_taken_for_idle(keep):
     frozen.freeze()
     code, output = run("drain", *AT_ONCE, "--wait-only", "--timeout", "0.2", address)
     assert code == 1 and "no answer in 0.2 s" in output
+
+
+def test_an_answer_with_no_stats_is_not_taken_for_idle(keep):
+    engine = keep(Impostor())
+    engine.replies[Inspect] = Inspected("", Health(), {})
+    code, output = run("drain", *AT_ONCE, "--wait-only", engine.address)
+    assert code == 1 and "its answer cannot be read" in output
 
 
 @pytest.mark.parametrize(

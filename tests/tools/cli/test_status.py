@@ -68,6 +68,12 @@ def test_a_peers_text_stays_text(keep):
         assert shown.replace("\n", "").isprintable() and "\nforged" not in shown
 
 
+def test_pulls_that_claim_to_take_no_time_show_no_speed(keep):
+    peer = keep(Impostor(pulls={"SUCCESS": 1}, bytes=2**62, pull_seconds=5e-324))
+    code, output = run("status", peer.address)
+    assert code == 0 and "0 tokens loaded" in output and "the latest pulls" not in output
+
+
 def test_a_large_fleet_shows_its_sick_links_first_and_counts_the_rest(keep):
     well = {"linked": True, "failure": "", "open": 0, "pulls": 1, "failed": 0, "busy": 0}
     well |= {"bytes": 1, "phases": {"read": 0.001}}

@@ -1,4 +1,5 @@
 import contextlib
+import math
 import select
 import socket
 
@@ -74,7 +75,7 @@ def test_an_unreachable_peer_fails_health_but_not_ready_or_live(keep):
 
 def test_ready_ignores_peers_and_nothing_else(keep):
     engine = keep(Impostor())
-    monitor, report = keep(Monitor(engine)), engine.replies[Inspect]
+    monitor, answer = keep(Monitor(engine)), engine.replies[Inspect]
     peers = ("no_peer_reachable", "peer_frozen", "link_stuck", "peer_incompatible")
     own = ("draining", "sleeping", "dead", "rank_missing", "of a later release")
     for health, status in (
@@ -83,7 +84,7 @@ def test_ready_ignores_peers_and_nothing_else(keep):
         (Health("stuck_worker", "", {"call": "LinkClusters"}), 200),
         (Health("stuck_worker", "", {"call": "ReadBlocks"}), 503),
     ):
-        engine.replies[Inspect] = msgspec.structs.replace(report, health=health)
+        engine.replies[Inspect] = msgspec.structs.replace(answer, health=health)
         assert monitor.get("/ready")[0] == status, health
 
 
@@ -155,7 +156,7 @@ def test_engine_i_is_found_at_port_plus_i(keep):
     assert (status, engine["dp_rank"], engine["address"]) == (200, 5, prompt.address)
 
 
-def test_a_strange_report_spoils_only_its_own_engine(keep):
+def test_a_strange_answer_spoils_only_its_own_engine(keep):
     engines = [
         keep(Impostor(offers="many")),
         keep(Impostor().from_the_future()),
@@ -166,6 +167,30 @@ def test_a_strange_report_spoils_only_its_own_engine(keep):
     assert monitor.reasons() == (503, ["incompatible", "incompatible", NASTY, None])
     assert monitor.get("/health")[1]["engines"][2]["details"] == {"raw": "/w==", "nan": None}
     assert len(monitor.loads()) == 4
+
+
+def test_stats_that_make_no_sense_are_incompatible_and_worth_an_alert(keep):
+    link = dict.fromkeys(("open", "pulls", "failed", "busy", "bytes"), 1)
+    link |= {"linked": True, "failure": "", "phases": {}}
+    cases = [
+        ({"offers": -1}, "offers"),
+        ({"pulls": [1]}, "pulls"),
+        ({"pull_seconds": math.nan}, "pull_seconds"),
+        ({"phase_seconds": {"read": math.inf}}, "phase_seconds"),
+        ({"peers": {"127.0.0.1:1": link | {"phases": {"read": -1}}}}, "peers"),
+        ({"peers": {NASTY: link}}, "peers"),
+        ({"fault_reports": [{"keys": {b"\xff": 1, (1, 2): 2}}]}, "keys"),
+        ({"role": ""}, "no role"),
+    ]
+    monitor = keep(Monitor(*(keep(Impostor(**stats)) for stats, _ in cases)))
+    engines = monitor.get("/health")[1]["engines"]
+    samples = monitor.samples()
+    for (_, cause), engine in zip(cases, engines, strict=True):
+        assert engine["reason"] == "incompatible"
+        assert engine["message"].startswith("its answer cannot be read: ")
+        assert cause.removeprefix("stats").removeprefix("$") in engine["message"]
+        assert samples["pdkv_up", str(engine["dp_rank"])] == 0
+        assert samples["pdkv_in_service", str(engine["dp_rank"])] == 1
 
 
 def test_bad_options_are_refused_before_anything_starts(keep):

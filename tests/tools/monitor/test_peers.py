@@ -1,16 +1,26 @@
 import pytest
 
-from pdkv.tools.monitor.peers import Peer, troubles
+from pdkv.tools.monitor.peers import troubles
+from pdkv.wire.stats import PeerStats
 
 
 def link(megabytes=100, failure="", failed=0, busy=0, **phases):
     """Ten pulls. The size and the phases are those of each that was not refused."""
     served = 10 - busy
     totals = {name: seconds * served for name, seconds in ({"read": 0.01} | phases).items()}
-    return Peer(True, failure, 0, 10, failed + busy, busy, int(megabytes * 1e6 * served), totals)
+    return PeerStats(
+        linked=True,
+        failure=failure,
+        open=0,
+        pulls=10,
+        failed=failed + busy,
+        busy=busy,
+        bytes=int(megabytes * 1e6 * served),
+        phases=totals,
+    )
 
 
-IDLE = Peer(True, "", 0, 0, 0, 0, 0, {})
+IDLE = PeerStats(linked=True, failure="", open=0, pulls=0, failed=0, busy=0, bytes=0, phases={})
 CASES = {
     "as fast as the other": (link(), []),
     "a little slower": (link(read=0.03), []),
@@ -34,9 +44,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_link_is_judged_beside_a_healthy_one(case):
     peer, expected = CASES[case]
-    assert list(troubles([peer, link(), IDLE])) == [expected, [], []]
+    assert troubles([peer, link(), IDLE]) == [expected, [], []]
 
 
 def test_a_link_alone_or_one_whose_pulls_take_no_time_is_not_called_slow():
-    assert list(troubles([link(read=10)])) == [[]]
-    assert list(troubles([link(1, read=0.01), link(1, read=0.0001)])) == [[], []]
+    assert troubles([link(read=10)]) == [[]]
+    assert troubles([link(1, read=0.01), link(1, read=0.0001)]) == [[], []]

@@ -21,7 +21,7 @@ TWO = ["127.0.0.1:7000", "127.0.0.2:9"]
         ((TWO, 8, 3), {3: 7000, 4: 9}),
     ],
 )
-def test_a_slice_gives_each_rank_its_port(arguments, ports):
+def test_a_slice_gives_each_engine_its_port(arguments, ports):
     assert {rank: address.port for rank, address in slice_of(*arguments).items()} == ports
 
 

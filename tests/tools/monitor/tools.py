@@ -70,7 +70,7 @@ class Monitor:
         return body["loads"]
 
     def samples(self, path="/metrics"):
-        """By name and label values, the rank first."""
+        """By name and label values, the engine's number first."""
         status, text = self.get(path)
         assert status == 200
         return {
@@ -93,9 +93,9 @@ class Impostor:
 
     def __init__(self, health=None, **stats):
         with pdkv.TicketHolder() as holder:
-            report = messages.Inspected("", health or messages.Health(), holder.stats() | stats)
+            answer = messages.Inspected("", health or messages.Health(), holder.stats() | stats)
         self.replies = {
-            messages.Inspect: report,
+            messages.Inspect: answer,
             messages.Knock: messages.DONE,
             messages.Hello: messages.Welcome("", ()),
         }
