@@ -1,9 +1,8 @@
 """Moves a request's paged KV cache from the engine that ran the prompt to the one that decodes."""
 
-from pdkv.agents.holding import TicketHolder
-from pdkv.agents.offering import PromptAgent, PromptRank
+from pdkv._version import __version__ as __version__
+from pdkv.agents.agent import Agent, DecodeAgent, PromptAgent, PromptRank, TicketHolder
 from pdkv.agents.pull import Pull
-from pdkv.agents.pulling import DecodeAgent
 from pdkv.cache.groups import CacheGroup, CacheTensor
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Shard
@@ -28,11 +27,10 @@ from pdkv.wire.names import OfferName
 from pdkv.wire.stats import LATENCY_BOUNDS
 from pdkv.wire.ticket import Ticket
 
-__version__ = "0.2.0"
-
 __all__ = [
     "LATENCY_BOUNDS",
     "Action",
+    "Agent",
     "AgentDeadError",
     "AgentSleepingError",
     "AgentUnhealthyError",

@@ -1,1 +1,1 @@
-"""The agents: the threads that drive the core with real sockets, a real clock and the library."""
+"""The public classes. They check a caller's arguments, and hand the work to the core."""

@@ -1,16 +1,22 @@
-"""What every agent has: its settings, its life and its health."""
+"""What every agent has, whichever parts it is made of: its settings, its life and its health.
+
+An agent's methods run on its caller's threads, where a signal may land at any point. So they take
+no lock and change no protocol state. They check their arguments, and post the work to the loop.
+"""
 
 import atexit
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
+from weakref import WeakSet
 
-import pdkv
 from pdkv import errors
+from pdkv._version import __version__
 from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import ABSENT, Group, Tables
 from pdkv.cache.memory import torch_for
-from pdkv.core.node import Node, State
+from pdkv.core.node import State
 from pdkv.driver import threads
 from pdkv.driver.executor import Executor
 from pdkv.driver.loop import Loop
@@ -23,10 +29,17 @@ from pdkv.settings.settings import Settings
 from pdkv.status import Status
 from pdkv.wire.keys import derive
 from pdkv.wire.refusals import TicketError
-from pdkv.wire.ticket import parse_identity
+from pdkv.wire.ticket import Ticket, admit, parse_identity
 
 
 class CallerStreams:
+    """Orders pdkv's reads and writes after the work that a caller has queued on its device.
+
+    A device runs a kernel long after Python has launched it. So a call that hands blocks to pdkv
+    records an event on the caller's current stream. The core waits for that event, and the caller
+    does not.
+    """
+
     def __init__(self, device: str) -> None:
         self.on_a_device = device != "cpu"
         self._device = device
@@ -47,25 +60,106 @@ class CallerStreams:
             select_device(self._device)
             self._this_thread.has_device = True
         npu = torch_for(self._device).npu
-        stream, event = npu.current_stream(self._device), npu.Event()
+        stream = npu.current_stream(self._device)
+        event = npu.Event()
         event.record(stream)
         return stream, event
 
 
-A = TypeVar("A", bound="Agent")
+class BlocksInUse:
+    """The blocks of one device that running pulls may write to.
+
+    Groups that are views of one memory share its block ids. So there is a byte for each block of
+    each such pool, and a block's `mark` is the position of its byte.
+    """
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = groups
+        self._pool_size = max(group.num_blocks for group in groups)
+        self.flags = bytearray(self._pool_size * len(groups))
+
+    def marks(self, tables: Tables) -> list[int]:
+        marks: list[int] = []
+        for group, blocks in zip(self._groups, tables, strict=True):
+            start = group.pool * self._pool_size
+            marks += [start + block for block in blocks] if start else blocks
+        return marks
+
+    def block_at(self, mark: int) -> int:
+        return mark % self._pool_size
+
+    def first_among(self, tables: Tables) -> int | None:
+        """The first of these blocks that is in use, if any is."""
+        if 1 not in self.flags:
+            return None
+        for group, blocks in zip(self._groups, tables, strict=True):
+            for block in blocks if group.num_blocks else ():
+                if block != ABSENT and self.flags[group.pool * self._pool_size + block]:
+                    return block
+        return None
 
 
-class Agent:
+A = TypeVar("A", bound="AgentBase")
+
+_serving_here: "WeakSet[AgentBase]" = WeakSet()  # the agents whose devices others may read
+
+
+class AgentBase:
     """Thread-safe, and safe in a signal handler. Close it, or use it in a `with` block."""
 
     _role: str
+    _cache: KVCache | None = None
+    _writing: BlocksInUse | None = None  # on a device that pulls
+    _serves = False  # others may read its device
+    _pulls = False  # its device reads others
 
-    def _start(
-        self, settings: dict[str, Any], then: Callable[[], object], device: str = "cpu"
+    def _start_on_device(
+        self, cache: KVCache, settings: dict[str, Any], *, serves: bool, pulls: bool
     ) -> None:
+        if not isinstance(cache, KVCache):
+            raise invalid("cache", type(cache), "a pdkv.KVCache")
+        self._serves = serves
+        self._pulls = pulls
+
+        def start() -> None:
+            self._add_parts(cache)
+            self._open_device(cache)
+            futile.warn_about_cache(
+                staging_bytes=self._settings.staging_bytes,
+                path=self._settings.path,
+                largest_block=max(cache._layout.tensor_blocks),
+                unregistrable=cache._layout.unregistrable,
+                pulls=pulls,
+            )
+
+        self._start(settings, device=cache.device, then=start)
+        if serves:
+            _serving_here.add(self)
+
+    def _start_over_ranks(
+        self, addresses: Iterable[str], settings: dict[str, Any], *, device: str
+    ) -> None:
+        def start() -> None:
+            self._add_parts(None)
+            self._watch_ranks(addresses)
+
+        self._start(settings, device=device, then=start)
+
+    def _add_parts(self, cache: KVCache | None) -> None:
+        """Each class that gives an agent methods sets up here what those need."""
+
+    @staticmethod
+    def _device_of_this_process() -> str:
+        """The library allows a process one instance, so at most one rank here is on a device."""
+        for agent in _serving_here:
+            if agent._forks == threads.forks and agent._cache and agent._cache.device != "cpu":
+                return agent._cache.device
+        return "cpu"
+
+    def _start(self, settings: dict[str, Any], *, device: str, then: Callable[[], object]) -> None:
+        """If this raises, nothing of the agent is left."""
         self._settings = Settings.load(**settings)
         self._ticket_keys = [derive(secret).ticket for secret in self._settings.secret]
-        self._cache: KVCache | None = None
         self._streams = CallerStreams(device)
         self._forks = threads.forks
         self._started = False
@@ -75,8 +169,9 @@ class Agent:
 
         def start() -> None:
             self._loop = Loop(self._settings, self._role, device=device)
-            self._node, self._started = self._loop.node, True
-            self._node.runtime.stats.version = pdkv.__version__
+            self._node = self._loop.node
+            self._started = True
+            self._node.runtime.stats.version = __version__
             with contextlib.suppress(errors.InvalidArgumentError):  # the file may come later
                 self._identity(None)
             atexit.register(self.close)
@@ -88,15 +183,6 @@ class Agent:
                 self._life.begin(start).result()
             if self._cache:
                 select_device(self._cache.device)  # on the caller's thread too
-                pulls = self._role == "decode"
-                layout = self._cache._layout
-                futile.warn_about_cache(
-                    staging_bytes=self._settings.staging_bytes,
-                    path=self._settings.path,
-                    largest_block=max(layout.tensor_blocks),
-                    unregistrable=layout.unregistrable,
-                    pulls=pulls,
-                )
         except BaseException:
             closed = self._life.begin(self._close)
             self._life.close()
@@ -105,21 +191,28 @@ class Agent:
             raise
 
     def _change(self, change: Callable[[], object]) -> None:
+        """Run a step of the agent's life on its thread for those, and wait."""
         self._check_process()
         with naming_refusals():
             self._life.begin(change).result()
 
     def _open_device(self, cache: KVCache) -> None:
-        executor = Executor(cache, self._settings, serves=self._role != "decode")
-        self._cache, self._loop.executor = cache, executor
+        node, sockets = self._node, self._loop.sockets
+        executor = Executor(cache, self._settings, serves=self._serves, pulls=self._pulls)
+        self._cache = cache
+        self._loop.executor = executor
         # Exit handlers run in reverse, and the library's own, which finalizes it, must come second.
         atexit.unregister(self.close)
         atexit.register(self.close)
-        self._loop.ask(lambda: self._install(self._node, executor))
 
-    def _install(self, node: Node, executor: Executor) -> None:
-        info, pump = executor.rank_info(node.address), executor.rank_pump(self._loop.sockets)
-        node.start_rank(info, pump, executor.library.gate)
+        def start_parts() -> None:
+            if self._serves:
+                info = executor.rank_info(node.address)
+                node.start_rank(info, executor.rank_pump(sockets), executor.library.gate)
+            if self._pulls:
+                node.start_puller(executor.puller_config(sockets))
+
+        self._loop.ask(start_parts)
 
     def _watch_ranks(self, addresses: Iterable[str]) -> None:
         given = self._addresses(addresses)
@@ -153,21 +246,23 @@ class Agent:
         health = self._loop.ask(self._node.health)
         if health.reason == "dead":
             raise self._loop.death()
-        if health.reason:
-            kind = (
-                errors.AgentSleepingError
-                if health.reason == "sleeping"
-                else errors.AgentUnhealthyError
+        if health.reason == "sleeping":
+            raise errors.AgentSleepingError(
+                health.message, reason=health.reason, details=health.details
             )
-            raise kind(health.message, reason=health.reason, details=health.details)
+        if health.reason:
+            raise errors.AgentUnhealthyError(
+                health.message, reason=health.reason, details=health.details
+            )
 
     def _check_process(self) -> None:
         threads.check_not_forked(self._forks)
 
     def _identity(self, given: object) -> dict[str, str]:
-        identity = parse_identity(given)
-        if "weights" not in identity and (name := self._settings.weights_name()):
-            identity |= parse_identity({"weights": name})
+        """The caller's identity, with the settings' name for the weights if it gives none."""
+        identity, settings = parse_identity(given), self._settings
+        if "weights" not in identity and (settings.weights or settings.weights_file):
+            identity |= parse_identity({"weights": settings.weights_name()})
         if "weights" in identity:
             self._node.runtime.stats.weights = identity["weights"]
         return identity
@@ -175,6 +270,11 @@ class Agent:
     def show_weights(self, name: str) -> None:
         """Name the weights in `stats()` now. Otherwise they are the latest request's."""
         self._identity({"weights": name})
+
+    def _admit(self, ticket: object) -> Ticket:
+        """Read a ticket from outside. Raises TicketError if it is malformed, or not trusted."""
+        self._check_process()
+        return admit(ticket, self._ticket_keys, self._settings.insecure)
 
     def _count_refusal(self, error: TicketError) -> None:
         cause, message = error.cause, str(error)
@@ -241,7 +341,8 @@ class Agent:
                 self._loop.ask(lambda: None)  # a turn for what was posted before it was dead
             finally:
                 self._loop.stop()
-                self._loop.executor = self._cache = None
+                self._loop.executor = None
+                self._cache = None
 
     def __enter__(self: A) -> A:
         return self
@@ -251,8 +352,3 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at {self.address}, {self._node.state.value}>"
-
-
-def device_of(cache: object) -> str:
-    """Anything that is not a cache is refused later, by name."""
-    return cache.device if isinstance(cache, KVCache) else "cpu"

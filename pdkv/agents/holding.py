@@ -1,13 +1,13 @@
-"""Looking after the tickets of requests that are still in a queue."""
+"""An agent's methods for the tickets of requests that are still waiting in a queue."""
 
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
-from pdkv.agents.base import Agent
+from pdkv.agents.base import AgentBase
+from pdkv.core.pulls.order import Named
 from pdkv.core.runtime import Throttle
 from pdkv.errors import AgentUnhealthyError
 from pdkv.settings import limits
@@ -15,7 +15,7 @@ from pdkv.settings.parse import printable
 from pdkv.wire import refusals
 from pdkv.wire.names import Invitation, OfferName, admit_name, require_tokens
 from pdkv.wire.refusals import TicketError
-from pdkv.wire.ticket import PromptDigest, Ticket, admit, differing_from_ticket
+from pdkv.wire.ticket import PromptDigest, Ticket, differing_from_ticket
 
 log = logging.getLogger("pdkv")
 
@@ -27,12 +27,8 @@ def _invitation_id(given: object) -> str:
     return name if isinstance(name, str) else ""
 
 
-class Holding(Agent):
+class Holding(AgentBase):
     """These calls do not block, are idempotent, never raise for a ticket and never end a pull."""
-
-    def _admit(self, ticket: object) -> Ticket:
-        self._check_process()
-        return admit(ticket, self._ticket_keys, self._settings.insecure)
 
     def check(
         self,
@@ -49,7 +45,8 @@ class Holding(Agent):
         A refusal is counted by its cause, logged under `request_id` at a bounded rate, and given
         to `on_refusal(cause, message)` before this returns.
         """
-        prompt, parts = PromptDigest(tokens, context), self._identity(identity)
+        prompt = PromptDigest(tokens, context)
+        parts = self._identity(identity)
         offer = None
         try:
             admitted = self._admit(ticket)
@@ -99,7 +96,8 @@ class Holding(Agent):
             require_tokens(prompt, "discarding an OfferName")
             with contextlib.suppress(TicketError):
                 wanted = admit_name(ticket, self._settings)
-                self._loop.post(lambda: self._node.holds.discard_named(wanted, ticket.name, prompt))
+                named = Named(ticket.name, prompt)
+                self._loop.post(lambda: self._node.holds.discard_named(wanted, named))
         elif name := _invitation_id(ticket):
             self._check_process()
             self._loop.post(lambda: self._node.close_invitation(name))
@@ -115,31 +113,16 @@ class Holding(Agent):
         if (name := self._loop.ask(self._node.invitations.invite)) is None:
             cause = f"{limits.HOLDS} invitations are open, which is the limit; discard some"
             raise AgentUnhealthyError(cause, reason="overloaded", details={})
-        invitation, keys = Invitation(self.address, name), self._ticket_keys
+        invitation = Invitation(self.address, name)
+        keys = self._ticket_keys
         signature = invitation.signature_with(keys[0]) if keys else ""
         return {"address": self.address, "id": name, "signature": signature}
 
     def delivered(self, invitation: object) -> Ticket | None:
-        """The ticket that has come for it, if any. It is held already, but not yet checked."""
+        """The ticket that has come for an invitation, if any. It is held, but not yet checked."""
         self._check_process()
         return self._node.invitations.tickets.get(_invitation_id(invitation))
 
     def _post(self, work: Callable[[Ticket], None], ticket: object) -> None:
         if admitted := self._trusted(ticket):
             self._loop.post(lambda: work(admitted))
-
-
-class TicketHolder(Holding):
-    """`check`, `hold` and `discard`, for a scheduler that has no cache."""
-
-    _role = "decode"
-
-    def __init__(self, **settings: Any) -> None:
-        self._start(settings, lambda: None)
-
-    @classmethod
-    def for_ranks(cls, addresses: Iterable[str], **settings: Any) -> "TicketHolder":
-        """One that also answers for the health and stats of its engine's DecodeAgents."""
-        holder = cls.__new__(cls)
-        holder._start(settings, lambda: holder._watch_ranks(addresses))
-        return holder

@@ -1,22 +1,24 @@
-"""The prompt side: it offers finished KV, and gets the blocks back."""
+"""An agent's methods for offering KV, and for getting the blocks back.
+
+`offer()` returns its ticket without waiting for the core. So the caller's side keeps a ledger of
+its own, of the offers that are at the desk or on their way there.
+"""
 
 import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
-from pdkv.agents.base import Agent, device_of
+from pdkv.agents.base import AgentBase
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Tables
 from pdkv.cache.tables import check_written, parse_tables
 from pdkv.core.node import State
 from pdkv.core.offers.desk import Desk
-from pdkv.core.offers.offer import Offer, Released, Terms, check_extension, draft
-from pdkv.driver import threads
+from pdkv.core.offers.offer import Offer, Released, Terms, check_extension
 from pdkv.driver.loop import Loop
 from pdkv.driver.threads import Promise
 from pdkv.errors import InvalidArgumentError
@@ -29,7 +31,7 @@ from pdkv.settings.parse import (
     parse_name,
     parse_seconds,
 )
-from pdkv.wire.names import admit_invitation, require_tokens
+from pdkv.wire.names import Invitation, admit_invitation, require_tokens
 from pdkv.wire.refusals import TicketError
 from pdkv.wire.ticket import PromptDigest, Ticket, signed
 
@@ -37,8 +39,10 @@ _LONGEST_DELAY = 0.1  # before the desk hears of an offer, and starts its lease
 
 
 class Ledger:
-    """A signal may land anywhere in a caller's thread, so that takes no lock and never changes the
-    desk. Each thing that it does change is one call into C, which nothing can interrupt.
+    """An engine's offers as its caller sees them, from `offer()` until `released()` names them.
+
+    A signal may interrupt a caller anywhere, and its handler may call us again. So the caller's
+    methods here take no lock, and each change that they make is a single call into C.
     """
 
     def __init__(self, loop: Loop, lease: float) -> None:
@@ -47,7 +51,8 @@ class Ledger:
         self._delay = min(_LONGEST_DELAY, lease / 10)
         self._released: deque[tuple[Offer, Released]] = deque()
         self._news: Promise[None] = Promise()  # set, and replaced, at each release
-        self._ending = self._ended = False
+        self._ending = False  # the agent has ended, and is releasing what is left
+        self._ended = False
         ended: Promise[None] = Promise()
         ended.then(self._end)
 
@@ -58,7 +63,11 @@ class Ledger:
         loop.post(start, ended)
 
     def enter(self, desk: Desk, offer: Offer) -> bool:
-        """False if the request has an offer. No thread is woken, unless a reader may be waiting."""
+        """Send an offer to the desk. False if its request has one already.
+
+        No thread is woken for it, since its first reader will do that. Only a reader that asks by
+        name may be waiting already.
+        """
         if self.open.setdefault(offer.terms.request_id, offer) is not offer:
             return False
         self._loop.post_within(self._delay, partial(self._add, desk, offer))
@@ -74,7 +83,7 @@ class Ledger:
 
         def forget() -> None:
             if self.open.get(offer.terms.request_id) is offer:
-                desk.withdraw(offer)
+                desk.book.withdraw(offer)
                 self.open.pop(offer.terms.request_id, None)
 
         while self.open.get(offer.terms.request_id) is offer:
@@ -82,12 +91,16 @@ class Ledger:
                 self._loop.ask(forget)
 
     def take(self, seconds: float) -> list[Released]:
-        queue, deadline = self._released, time.monotonic() + seconds
+        """If this is interrupted, it puts back what it had taken."""
+        queue = self._released
+        deadline = time.monotonic() + seconds
         taken: list[tuple[Offer, Released]] = []
         try:
             while True:
-                news, ended = self._news, self._ended
+                news = self._news
+                ended = self._ended
                 if queue:
+                    # One call into C, so that no signal comes between a pop and our note of it.
                     with contextlib.suppress(IndexError):  # another thread has taken some
                         taken.extend(map(deque.popleft, itertools.repeat(queue, len(queue))))
                     taken = [each for each in taken if not each[0].withdrawn]
@@ -101,7 +114,7 @@ class Ledger:
 
     def _add(self, desk: Desk, offer: Offer) -> None:
         if self._loop.node.state is State.READY and not desk.retired:
-            desk.add(offer)
+            desk.book.add(offer)
         else:  # it raced with a drain, a sleep or the loss of a rank
             self._on_release(offer.released("revoked"))
 
@@ -122,59 +135,13 @@ class Ledger:
         self._announce()
 
 
-_ranks_here: "WeakSet[PromptRank]" = WeakSet()
+class Offering(AgentBase):
+    _ledger: Ledger | None = None  # None on one of several devices, whose scheduler offers
 
-
-class PromptRank(Agent):
-    """One device of a prompt engine that has several. See `PromptAgent.for_ranks`."""
-
-    _role = "rank"
-
-    def __init__(self, cache: KVCache, **settings: Any) -> None:
-        self._start(settings, lambda: self._open_device(cache), device_of(cache))
-        _ranks_here.add(self)
-
-
-def _device_of_this_process() -> str:
-    """The library allows a process one instance, so it has at most one rank on a device."""
-    caches = (rank._cache for rank in _ranks_here if rank._forks == threads.forks)
-    return next((cache.device for cache in caches if cache and cache.device != "cpu"), "cpu")
-
-
-class PromptAgent(Agent):
-    """The lease desk of a prompt engine, and for an engine of one device, that device too."""
-
-    _role = "prompt"
-
-    def __init__(self, cache: KVCache, **settings: Any) -> None:
-        def start() -> None:
-            if isinstance(cache, KVCache) and cache.shard.world_size > 1:
-                raise InvalidArgumentError(
-                    f"the cache is one of {cache.shard.world_size} shards; start a PromptRank on "
-                    "each, and then PromptAgent.for_ranks(addresses)"
-                )
-            self._keep_desk()
-            self._open_device(cache)
-
-        self._start(settings, start, device_of(cache))
-
-    @classmethod
-    def for_ranks(cls, addresses: Iterable[str], **settings: Any) -> "PromptAgent":
-        """The desk of an engine of several devices, over the addresses of their PromptRanks.
-
-        In the process of one of those, its offers wait for that device as a PromptAgent's do.
-        """
-        agent = cls.__new__(cls)
-
-        def start() -> None:
-            agent._keep_desk()
-            agent._watch_ranks(addresses)
-
-        agent._start(settings, start, _device_of_this_process())
-        return agent
-
-    def _keep_desk(self) -> None:
-        self._ledger = Ledger(self._loop, self._settings.lease)
+    def _add_parts(self, cache: KVCache | None) -> None:
+        super()._add_parts(cache)
+        if cache is None or cache.shard.world_size == 1:
+            self._ledger = Ledger(self._loop, self._settings.lease)
 
     def offer(
         self,
@@ -206,11 +173,13 @@ class PromptAgent(Agent):
         find the offer by its `name`, which needs `tokens`, or be sent the ticket for its
         `invitation`. It gets `attachment` with its result.
         """
+        ledger = self._own_ledger()
         parse_name("request_id", request_id)
         num_tokens = parse_int("num_tokens", num_tokens, 1)
-        terms = Terms(request_id, [], num_tokens, num_tokens)
+        terms = Terms(request_id, tables=[], num_tokens=num_tokens, written=num_tokens)
         terms.readers = None if readers is None else parse_int("readers", readers, 1)
-        terms.identity, terms.attachment = self._identity(identity), _parse_attachment(attachment)
+        terms.identity = self._identity(identity)
+        terms.attachment = _parse_attachment(attachment)
         if linger is not None and readers is not None:
             raise InvalidArgumentError("linger= is for any number of readers; add readers=None")
         if linger is not None:
@@ -221,16 +190,14 @@ class PromptAgent(Agent):
                 f"num_tokens is {num_tokens}, but tokens= has only {len(prompt.tokens)}"
             )
         if written is not None:
-            terms.written, terms.grows = parse_int("written", written), True
+            terms.written = parse_int("written", written)
+            terms.grows = True
             if terms.written > num_tokens:
                 raise InvalidArgumentError(f"written is {written}, but num_tokens is {num_tokens}")
         if invitation is not None:
-            try:
-                invited = admit_invitation(invitation, self._ticket_keys, self._settings)
-            except TicketError as error:
-                self._count_refusal(error)
-                raise
-            terms.invitation, terms.name = (invited.address, invited.id), invited.id
+            invited = self._admit_invitation(invitation)
+            terms.invitation = invited.address, invited.id
+            terms.name = invited.id
         if name is not None:
             terms.name = parse_name("name", name)
             require_tokens(prompt, "an offer with name=")
@@ -243,16 +210,22 @@ class PromptAgent(Agent):
         parse_count("num_tokens", num_tokens)  # an offer that grows has no blocks yet to bound it
         if terms.written or ready is not None:
             terms.ready = self._event(ready)
-        return self._enter(desk, terms, prompt)
+        return self._enter(ledger, desk, terms, prompt)
 
-    def _enter(self, desk: Desk, terms: Terms, prompt: PromptDigest) -> Ticket:
-        ledger, keys = self._ledger, self._ticket_keys
+    def _admit_invitation(self, invitation: object) -> Invitation:
+        try:
+            return admit_invitation(invitation, self._ticket_keys, self._settings)
+        except TicketError as error:
+            self._count_refusal(error)
+            raise
+
+    def _enter(self, ledger: Ledger, desk: Desk, terms: Terms, prompt: PromptDigest) -> Ticket:
         while True:  # again, if another thread offers the same request meanwhile
-            offer = draft(desk, ledger.open, terms, prompt)
-            if offer.terms is not terms:
+            offer = desk.draft(ledger.open, terms, prompt)
+            if offer.terms is not terms:  # it is a shared prefix that exists already
                 return offer.ticket
-            if keys:
-                offer.ticket = signed(offer.ticket, keys[0])
+            if self._ticket_keys:
+                offer.ticket = signed(offer.ticket, self._ticket_keys[0])
             try:
                 if ledger.enter(desk, offer):
                     return offer.ticket
@@ -275,28 +248,45 @@ class PromptAgent(Agent):
         """
         parse_name("request_id", request_id)
         self._check_process()
-        (tables, nested), desk = self._tables(blocks), self._desk
-        written, attachment = parse_int("written", written), _parse_attachment(attachment)
+        desk = self._desk
+        tables, nested = self._tables(blocks)
+        written = parse_int("written", written)
+        attachment = _parse_attachment(attachment)
         ready = self._event(ready)
-        if (offer := self._ledger.open.get(request_id)) is None:
+        if (offer := self._own_ledger().open.get(request_id)) is None:
             return False
         check_extension(offer, desk.groups, tables, written)
         offer.terms.nested |= nested
-        return self._loop.ask(lambda: desk.extend(offer, tables, written, ready, attachment))
+        return self._loop.ask(lambda: desk.book.extend(offer, tables, written, ready, attachment))
 
     def claimed(self, request_id: str) -> bool:
         """Whether the request is on offer, and a reader has come for it."""
-        offer = self._ledger.open.get(parse_name("request_id", request_id))
+        offer = self._own_ledger().open.get(parse_name("request_id", request_id))
         return bool(offer and offer.readers.ever_claimed)
+
+    def _own_ledger(self) -> Ledger:
+        if self._ledger is None:
+            raise InvalidArgumentError(
+                "this agent is one of its engine's several devices; the engine offers through "
+                "Agent.for_ranks(addresses)"
+            )
+        return self._ledger
 
     @property
     def _desk(self) -> Desk:
+        self._own_ledger()
         assert self._node.desk
         return self._node.desk
 
     def _tables(self, blocks: object) -> tuple[Tables, bool]:
+        """A table for each group, and whether the caller gave them as a list of tables."""
         desk = self._desk
-        return parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
+        tables, nested = parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
+        if self._writing and (block := self._writing.first_among(tables)) is not None:
+            raise InvalidArgumentError(
+                f"blocks= has block {block}, which a pull is still writing to; wait for its result"
+            )
+        return tables, nested
 
     def _event(self, ready: object) -> object:
         if ready is True:
@@ -316,7 +306,7 @@ class PromptAgent(Agent):
         """
         seconds = 0 if timeout == 0 else parse_seconds("timeout", timeout, zero=True)
         self._check_process()
-        return self._ledger.take(seconds)
+        return self._own_ledger().take(seconds)
 
     def revoke(self, request_id: str, *, now: bool = False) -> None:
         """Admit no more readers. The blocks come back through `released()`, as ever.
@@ -325,8 +315,9 @@ class PromptAgent(Agent):
         If the offer has a name or an invitation, they then wait for a new one like it.
         """
         parse_name("request_id", request_id)
-        desk, now = self._desk, parse_flag("now", now)
-        self._loop.ask(lambda: desk.revoke(request_id, now))
+        book = self._desk.book
+        end = book.take_back if parse_flag("now", now) else book.revoke
+        self._loop.ask(lambda: end(request_id))
 
     def abort(self, request_id: str) -> None:
         """End the offer now and for good. The blocks are back when this returns.
@@ -334,13 +325,15 @@ class PromptAgent(Agent):
         Its readers keep what was confirmed before, and do not wait for a new offer.
         """
         parse_name("request_id", request_id)
-        desk = self._desk
-        self._loop.ask(lambda: desk.abort(request_id))
+        book = self._desk.book
+        self._loop.ask(lambda: book.abort(request_id))
 
 
 def _parse_attachment(given: object) -> bytes:
     if not isinstance(given, bytes | bytearray | memoryview):
         raise invalid("attachment", given, "bytes")
-    if len(attachment := bytes(given)) > (most := limits.ATTACHMENT_BYTES):
+    attachment = bytes(given)
+    most = limits.ATTACHMENT_BYTES
+    if len(attachment) > most:
         raise InvalidArgumentError(f"attachment= has {len(attachment)} bytes; the limit is {most}")
     return attachment

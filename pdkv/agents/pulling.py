@@ -1,29 +1,26 @@
-"""The decode side: it links to prompt engines and pulls their KV."""
+"""An agent's methods for linking to other engines, and for pulling their KV."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
 from pdkv import _native
-from pdkv.agents.base import device_of
+from pdkv.agents.base import BlocksInUse
 from pdkv.agents.holding import OTHER_PROMPT, Holding
 from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cache.layout import ABSENT, Tables
+from pdkv.cache.layout import Tables
 from pdkv.cache.pool import BlockPool
 from pdkv.cache.tables import parse_tables
-from pdkv.core.node import Node, State
-from pdkv.core.pulls.order import Order, Progress, PullResult
+from pdkv.core.node import State
+from pdkv.core.pulls.order import Named, Order, Progress, PullResult
 from pdkv.core.pulls.puller import Puller
 from pdkv.driver import threads
-from pdkv.driver.executor import Executor
 from pdkv.driver.threads import Promise, Worker
 from pdkv.errors import InvalidArgumentError, LinkError
-from pdkv.plan.steps import Steps
 from pdkv.settings.parse import parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.status import Outcome, Status
 from pdkv.wire import refusals
@@ -34,48 +31,49 @@ from pdkv.wire.ticket import PromptDigest
 _LOST = "; a write may still land, so the blocks of this pull must never be reused"
 _OTHER_PROMPT = Outcome(Status.KV_CACHE_NOT_EXIST, OTHER_PROMPT)
 
-_OnEnd = Callable[[PullResult | None], None]
-
 
 class _Running(Struct):
     """What the agent keeps of a pull: its name, the marks of its blocks, and its result to come."""
 
-    agent: "DecodeAgent"
+    agent: "Pulling"
     attempt: str
-    written: list[int]
+    marks: list[int]
     promise: Promise[PullResult]
+    order: Order | None = None  # None if its ticket could not be read
 
     def cancel(self) -> None:
-        self.agent._cancel(self.attempt)
+        self.agent._loop.post(lambda: self.agent._puller.cancel(self.attempt))
 
     def end(self, result: PullResult | None) -> None:
-        loop = self.agent._loop
-        _native.mark_blocks(self.agent._busy, self.written, False)
-        loop.resolve(self.promise, result or loop.death(_LOST))
+        loop, writing = self.agent._loop, self.agent._writing
+        assert writing
+        _native.mark_blocks(writing.flags, self.marks, False)
+        if result is None:
+            loop.resolve(self.promise, loop.death(_LOST))
+        elif self.order and self.order.mistake:
+            loop.resolve(self.promise, InvalidArgumentError(self.order.mistake))
+        else:
+            loop.resolve(self.promise, result)
 
 
-class DecodeAgent(Holding):
-    """One device of a decode engine."""
+class Pulling(Holding):
+    _callbacks: Worker | None = None
 
-    _role = "decode"
-
-    def __init__(self, cache: KVCache, **settings: Any) -> None:
-        self._callbacks = Worker("pdkv-callbacks", device_of(cache))
-        self._attempts = itertools.count()
-
-        def start() -> None:
-            self._callbacks.start()
-            self._open_device(cache)
+    def _add_parts(self, cache: KVCache | None) -> None:
+        super()._add_parts(cache)
+        if cache:
             self._layout = cache._layout
-            groups = self._layout.cache_groups
-            self._most_blocks = max(group.num_blocks for group in groups)
-            # The blocks that a running pull may write to, in each pool of memory in turn.
-            self._busy = bytearray(self._most_blocks * len(groups))
+            self._writing = BlocksInUse(cache._layout.cache_groups)
+            self._attempts = itertools.count()
+            self._callbacks = Worker("pdkv-callbacks", cache.device)
+            self._callbacks.start()
 
-        self._start(settings, start, device_of(cache))
-
-    def _install(self, node: Node, executor: Executor) -> None:
-        node.start_puller(executor.puller_config(self._loop.sockets))
+    def _check_has_device(self) -> None:
+        if not self._pulls:
+            raise InvalidArgumentError(
+                "this agent is its engine's scheduler, and has no cache; link and pull through "
+                "the Agent of each device"
+            )
 
     @property
     def _puller(self) -> Puller:
@@ -85,6 +83,7 @@ class DecodeAgent(Holding):
     @property
     def links(self) -> list[str]:
         """The addresses of the prompt engines that are linked now."""
+        self._check_has_device()
         return self._loop.ask(lambda: self._puller.peers.linked())
 
     def link(self, addresses: Iterable[str], *, atomic: bool = True) -> dict[str, Status]:
@@ -93,16 +92,18 @@ class DecodeAgent(Holding):
         If one fails, the links that this call made are undone on both sides, and LinkError is
         raised. With `atomic=False`, the good ones stay and nothing is raised.
         """
-        pairs, atomic = self._addresses(addresses), parse_flag("atomic", atomic)
+        self._check_has_device()
+        pairs = self._addresses(addresses)
+        atomic = parse_flag("atomic", atomic)
         self._check_ready()
         wanted = list(dict.fromkeys(address for _, address in pairs))
-        outcomes = self._loop.call(lambda: self._puller.peers.link(wanted, atomic))
+        outcomes = self._loop.call(lambda: self._puller.peers.link(wanted, atomic=atomic))
         results = {given: outcomes[address].status for given, address in pairs}
         failed = [(address, outcome) for address, outcome in outcomes.items() if not outcome.ok]
         if atomic and failed:
-            causes = [
-                pair for pair in failed if pair[1].status is not Status.NOT_YET_LINK
-            ] or failed
+            # Links that were only rolled back are not the cause.
+            causes = [pair for pair in failed if pair[1].status is not Status.NOT_YET_LINK]
+            causes = causes or failed
             address, (status, message) = causes[0]
             raise LinkError(
                 f"{len(causes)} of {len(wanted)} links failed, so none was added; the first was "
@@ -113,7 +114,11 @@ class DecodeAgent(Holding):
         return results
 
     def unlink(self, addresses: Iterable[str]) -> dict[str, Status]:
-        """Drop links at both ends, each after its running call. A pull links again on demand."""
+        """Drop links at both ends, each after its running call. A pull links again on demand.
+
+        A link over which the peer reads from this agent stays, for as long as the peer needs it.
+        """
+        self._check_has_device()
         pairs = self._addresses(addresses)
         self._check_alive()
         wanted = list(dict.fromkeys(address for _, address in pairs))
@@ -141,20 +146,12 @@ class DecodeAgent(Holding):
         `skip_tokens` are there already. If `tokens` or `context` is given, both must be the
         offer's, as must each part of `identity` that the offer has too. An OfferName needs
         `tokens`. Nothing is written before the work on the caller's current stream is done; or,
-        with `after`, before that device event has passed.
+        with `after`, before that device event has passed. No block of `into` may be on offer.
         """
-        layout, pool = self._layout, into if isinstance(into, BlockPool) else None
-        groups = layout.cache_groups
-        if pool and not (len(groups) == 1 and groups[0].prefix and groups[0].row_tokens == 1):
-            raise InvalidArgumentError(
-                "a BlockPool serves a cache of one group that keeps every token; give into= a "
-                "table for each group"
-            )
-        tables, nested = parse_tables("into", [] if pool else into, groups, layout.of_groups)
-        if pool and pool.num_blocks > layout.num_blocks:
-            raise InvalidArgumentError(
-                f"the pool has {pool.num_blocks} blocks, but the cache has {layout.num_blocks}"
-            )
+        self._check_has_device()
+        layout = self._layout
+        pool = into if isinstance(into, BlockPool) else None
+        tables, nested = self._parse_into(into)
         if request_id is None and layout.world_size > 1:
             raise InvalidArgumentError(
                 f"this device is one of {layout.world_size}, so pull() needs a request_id that is "
@@ -164,10 +161,12 @@ class DecodeAgent(Holding):
         name = attempt if request_id is None else parse_name("request_id", request_id)
         skip = parse_int("skip_tokens", skip_tokens)
         seconds = self._settings.policy.pull_timeout
-        seconds = seconds if timeout is None else parse_seconds("timeout", timeout)
-        prompt, parts = PromptDigest(tokens, context), self._identity(identity)
-        named = ticket if isinstance(ticket, OfferName) else None
-        if named:
+        if timeout is not None:
+            seconds = parse_seconds("timeout", timeout)
+        prompt = PromptDigest(tokens, context)
+        parts = self._identity(identity)
+        by_name = ticket if isinstance(ticket, OfferName) else None
+        if by_name:
             require_tokens(prompt, "a pull by an OfferName")
         self._check_ready()
         after = self._streams.event("after", after)
@@ -175,23 +174,17 @@ class DecodeAgent(Holding):
             pool._mark_stream = self._streams.mark
 
         try:
-            admitted = admit_name(named, self._settings) if named else self._admit(ticket)
+            admitted = admit_name(by_name, self._settings) if by_name else self._admit(ticket)
         except refusals.TicketError as error:
-            # The ticket's own length cannot be believed, so all that the caller has is named.
-            sized = [len(x) * group.block_size for x, group in zip(tables, groups, strict=True)]
-            room = pool.num_blocks * layout.block_size if pool else max(sized)
-            total = room if prompt.tokens is None else len(prompt.tokens)
-            nothing = Progress.start(groups, total, skip)
-            refuse = partial(self._refuse, name, error, tables, nested, nothing)
-            return self._launch(refuse, attempt, [], None)
+            total = self._most_tokens(tables, pool) if prompt.tokens is None else len(prompt.tokens)
+            nothing = Progress.start(layout.cache_groups, total, skip)
+            return self._refuse(attempt, name, error, tables, nothing, nested=nested)
 
-        progress = Progress.start(groups, admitted.num_tokens, skip)
-        reader = Reader(name, layout.rank, layout.world_size, attempt)
         order = Order(
-            admitted,
-            reader,
-            tables,
-            progress,
+            ticket=admitted,
+            reader=Reader(name, layout.rank, layout.world_size, attempt),
+            tables=tables,
+            progress=Progress.start(layout.cache_groups, admitted.num_tokens, skip),
             timeout=seconds,
             patient=timeout is None,
             nested=nested,
@@ -199,64 +192,82 @@ class DecodeAgent(Holding):
             after=after,
             identity=parts,
         )
-        if named:
-            order.name = named.name, prompt
+        if by_name:
+            order.name = Named(by_name.name, prompt)
         elif not prompt.matches(admitted):
-            order.refusal, order.cause = _OTHER_PROMPT, refusals.OTHER_TOKENS
-        written = self._marks(tables, progress.steps)
-        return self._launch(partial(self._run, order), attempt, written, pool)
+            order.refusal = _OTHER_PROMPT
+            order.cause = refusals.OTHER_TOKENS
+        self._check_not_on_offer(order)
+        assert self._writing
+        running = _Running(self, attempt, self._writing.marks(order.writes()), Promise(), order)
+        return self._launch(running, start=lambda: self._puller.pull(order, running.end))
 
-    def _run(self, order: Order, on_end: _OnEnd) -> None:
-        self._puller.pull(order, on_end)
+    def _parse_into(self, into: Sequence[Any] | BlockPool) -> tuple[Tables, bool]:
+        """A table for each group, and whether the caller gave them as a list of tables."""
+        layout, groups = self._layout, self._layout.cache_groups
+        if not isinstance(into, BlockPool):
+            return parse_tables("into", into, groups, layout.of_groups)
+        if not (len(groups) == 1 and groups[0].prefix and groups[0].row_tokens == 1):
+            raise InvalidArgumentError(
+                "a BlockPool serves a cache of one group that keeps every token; give into= a "
+                "table for each group"
+            )
+        if into.num_blocks > layout.num_blocks:
+            raise InvalidArgumentError(
+                f"the pool has {into.num_blocks} blocks, but the cache has {layout.num_blocks}"
+            )
+        return parse_tables("into", [], groups, layout.of_groups)
+
+    def _most_tokens(self, tables: Tables, pool: BlockPool | None) -> int:
+        """What `into` has room for. It stands in for the length of a ticket that is not trusted."""
+        if pool:
+            return pool.num_blocks * self._layout.block_size
+        pairs = zip(tables, self._layout.cache_groups, strict=True)
+        return max(len(table) * group.block_size for table, group in pairs)
+
+    def _check_not_on_offer(self, order: Order) -> None:
+        """Only an `Agent` has offers to look through."""
 
     def _refuse(
         self,
+        attempt: str,
         name: str,
         error: refusals.TicketError,
         tables: Tables,
+        nothing: Progress,
+        *,
         nested: bool,
-        progress: Progress,
-        on_end: _OnEnd,
-    ) -> None:
-        on_end(self._puller.refuse(name, error, tables, nested, progress))
-
-    def _cancel(self, attempt: str) -> None:
-        self._loop.post(lambda: self._puller.cancel(attempt))
-
-    def _marks(self, tables: Tables, steps: Steps) -> list[int]:
-        """Where in `_busy` the blocks are that a pull may write to."""
-        marks: list[int] = []
-        for at, group in enumerate(steps.groups):
-            blocks = tables[at][steps.block(at, steps.first) : steps.block(at, steps.total)]
-            if group.pool or group.window:
-                blocks = [group.pool * self._most_blocks + x for x in blocks if x != ABSENT]
-            marks += blocks if group.num_blocks else ()
-        return marks
-
-    def _launch(
-        self,
-        start: Callable[[_OnEnd], None],
-        attempt: str,
-        written: list[int],
-        pool: BlockPool | None,
     ) -> Pull:
-        """If this raises, for an interrupt at any point too, nothing is left of the pull."""
-        loop = self._loop
-        promise: Promise[PullResult] = Promise()
-        running = _Running(self, attempt, written, promise)
+        """A bad ticket is not the caller's mistake, so it gives a pull that has failed."""
+        running = _Running(self, attempt, marks=[], promise=Promise())
+
+        def start() -> None:
+            running.end(self._puller.refuse(name, error, tables, nothing, nested=nested))
+
+        return self._launch(running, start)
+
+    def _launch(self, running: _Running, start: Callable[[], object]) -> Pull:
+        """Mark the pull's blocks, and have the loop run `start`.
+
+        An interrupt may raise at any point here, and the caller then has no Pull to wait on. So we
+        either keep the pull from starting, or cancel it and wait for its end. Which of the two is
+        decided by who first sets `decision`: the loop, or our failure.
+        """
+        loop, promise, marks, writing = self._loop, running.promise, running.marks, self._writing
+        assert writing and self._callbacks
         clash: list[int] = []
-        decision: dict[str, bool] = {}  # by whichever comes first, the loop or a failure here
+        decision: dict[str, bool] = {}
 
         def begin() -> None:
             if decision.setdefault("runs", True):
-                start(running.end)
+                start()
 
         try:
-            # Through `extend`, so that no signal comes between the marks and our note of them.
-            clash.extend(map(_native.mark_blocks, (self._busy,), (written,), (True,)))
+            # One call into C, so that no signal comes between the marking and our note of it.
+            clash.extend(map(_native.mark_blocks, [writing.flags], [marks], [True]))
             if clash[0] >= 0:
                 raise InvalidArgumentError(
-                    f"into= has block {written[clash[0]] % self._most_blocks}, which another pull "
+                    f"into= has block {writing.block_at(marks[clash[0]])}, which another pull "
                     "is still writing to; wait for its result"
                 )
             loop.hurry()
@@ -268,20 +279,23 @@ class DecodeAgent(Holding):
             if decision.setdefault("runs", False):
                 running.cancel()
                 while not promise.done:
-                    with contextlib.suppress(KeyboardInterrupt):  # it has no Pull to wait on
+                    with contextlib.suppress(KeyboardInterrupt):
                         promise.wait()
-                if pool:
-                    pool.free(promise.result().blocks)
+                if running.order and running.order.pool:
+                    running.order.pool.free(promise.result().blocks)
             elif clash == [-1]:
-                _native.mark_blocks(self._busy, written, False)
+                _native.mark_blocks(writing.flags, marks, False)
             loop.post(lambda: loop.resolve(promise, loop.death()))
             raise
 
     def close(self) -> None:
         super().close()
-        if self._forks == threads.forks:
+        if self._callbacks and self._forks == threads.forks:
             self._callbacks.flush(self._settings.policy.call_timeout)
 
     def _close(self) -> None:
-        with contextlib.closing(self._callbacks):
+        try:
             super()._close()
+        finally:
+            if self._callbacks:
+                self._callbacks.close()

@@ -24,10 +24,11 @@ class UnlinkClusters(Struct):
 
 
 class DigestTokens(Struct):
-    """Gives a Digested, as the request Digest does. Only one may run at a time."""
+    """Gives a Digested, as the request Digest does. One at a time on a copier."""
 
     selections: list[Selection]
     on_host: bool
+    serving: bool  # it is for a reader of ours, and so runs on the copier that gathers
 
 
 class Zero(Struct):

@@ -1,4 +1,4 @@
-"""The reasons why an agent that is alive and awake may still not be well."""
+"""Why an agent that is alive and awake may still not be ready: a fault, or an operator's drain."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ _ABOUT_PEERS = ("peer_frozen", "link_stuck", "peer_incompatible", "no_peer_reach
 
 
 def is_about_a_peer(health: Health) -> bool:
-    """Then the engine should still get requests, since the next may name another peer."""
+    """Whether the trouble is a peer's. The engine then still gets requests, for other peers."""
     # A peer that freezes during the library's handshake holds that call for as long as it likes.
     linking = health.reason == "stuck_worker" and health.details.get("call") == "LinkClusters"
     return linking or health.reason in _ABOUT_PEERS
@@ -29,7 +29,7 @@ def gravest(
     peers: Peers | None,
     mismatches: Mismatches,
 ) -> Health:
-    """What is wrong with a peer never hides what is wrong here."""
+    """The one reason to give. What is wrong with a peer never hides what is wrong here."""
     found = [
         *_of_ranks(roster, desk_retired),
         *_of_calls(runtime, pump_work),
@@ -41,11 +41,11 @@ def gravest(
 def _of_ranks(roster: Roster | None, desk_retired: bool) -> Iterator[Health]:
     if roster and (roster.missing or desk_retired):
         names = ", ".join(roster.missing) or "a rank that has restarted"
-        dead = [at for at, report in roster.reports.items() if report.health.reason == "dead"]
+        dead = [at for at, answer in roster.answers.items() if answer.health.reason == "dead"]
         details = {"ranks": dict(roster.missing), "dead": dead}
         yield Health("rank_missing", f"the engine is waiting for {names}", details)
-    for address, report in roster.reports.items() if roster else ():
-        if (health := report.health).reason:
+    for address, answer in roster.answers.items() if roster else ():
+        if (health := answer.health).reason:
             message = f"rank at {address}: {health.message}"
             yield Health(health.reason, message, health.details | {"rank": address})
 
@@ -67,8 +67,8 @@ def _of_peers(peers: Peers | None, mismatches: Mismatches) -> Iterator[Health]:
         yield Health("peer_incompatible", message, {"peers": dict(found[:_SHOWN])})
     if peers is None:
         return
-    links = peers.links.by_cluster.values()
-    if frozen := [link.rank.address for link in links if link.postponed.done and link.unsettled]:
+    links = peers.links.table.links.values()
+    if frozen := [link.tell for link in links if link.postponed.done and link.unsettled]:
         message = (
             f"a read from {frozen[0]} failed, and the hixl backend cannot drop the link while "
             "that process is silent, so the pull keeps its blocks; resume or kill that process"
@@ -92,14 +92,21 @@ DRAINING = Health(
 
 
 class DrainSwitch:
-    """Each position has a name that never comes again, in this process or in its successor.
+    """An operator's drain, which `pdkv drain` asks for from outside the engine's process.
 
-    A request must name the position that it changes, so a late or repeated one changes nothing.
+    It changes only the engine's health, so that routers stop choosing it. Requests that reach the
+    engine all the same are served: to refuse their KV would fail them on a decode engine that
+    cannot compute prompts.
+
+    Each position of the switch has a name that never comes again, even after a restart. A request
+    must name the position that it changes, so a late or repeated one changes nothing.
     """
 
     def __init__(self, runtime: Runtime, agent: str) -> None:
         self.on = False
-        self._runtime, self._agent, self._changes = runtime, agent, 0
+        self._runtime = runtime
+        self._agent = agent
+        self._changes = 0
 
     @property
     def _position(self) -> str:

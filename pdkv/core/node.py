@@ -1,25 +1,38 @@
-"""One agent's whole protocol state: the parts that its role needs, its health and its life."""
+"""One agent's whole protocol state. It has no socket, thread, clock or random source.
+
+A node is made of parts, and has only those that its agent needs:
+
+- a desk, which keeps the engine's offers;
+- a rank server, which lets others read this device;
+- a puller, which reads from others;
+- a roster, with which a scheduler that has no device watches its engine's ranks.
+
+To drive one: set `runtime.now`, deliver events, call `hear_pumps()` and `runtime.run()`, and then
+carry out and clear `runtime.outputs`. Do so again by `runtime.next_due()`, or when a pump has news.
+"""
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from pdkv.cache.layout import Tables
 from pdkv.core import health
 from pdkv.core.effects import Answer
 from pdkv.core.health import DRAINING, DrainSwitch
 from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Gate
 from pdkv.core.links.mismatches import Mismatches
-from pdkv.core.links.owner import Links
+from pdkv.core.links.table import Link, LinkTable
 from pdkv.core.offers.desk import Desk
-from pdkv.core.offers.offer import Released
+from pdkv.core.offers.offer import Released, find_on_offer
 from pdkv.core.pulls.invitations import Invitations
 from pdkv.core.pulls.lease import Holds
 from pdkv.core.pulls.puller import Puller, PullerConfig
-from pdkv.core.rank import Rank
+from pdkv.core.rank import RankServer
 from pdkv.core.roster import Roster
 from pdkv.core.runtime import Runtime
+from pdkv.core.watch import SILENT, copier_fault
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages, refusals
 from pdkv.wire.messages import Health, RankInfo, Reply, Request, Welcome, refuse
@@ -41,13 +54,7 @@ class State(Enum):
 
 
 class Node:
-    """To drive one: set `runtime.now`, deliver events, `hear_pumps()`, `runtime.run()`, then
-    carry out and clear `runtime.outputs`. Run it again by `runtime.next_due()`, or when a pump has
-    news.
-
-    A role is made by starting parts: a rank and a desk, a rank alone, a desk over a roster, a
-    puller, or none but the holds.
-    """
+    """`role` is only a label, for stats and messages."""
 
     def __init__(self, runtime: Runtime, role: str, address: str) -> None:
         self.runtime = runtime
@@ -59,32 +66,69 @@ class Node:
         self.arrivals: deque[Callable[[], object]] = deque()  # any thread may append
         self.holds = Holds(runtime)
         self.invitations = Invitations(runtime, self.hold)
-        self._drain = DrainSwitch(runtime, self.holds.name)
         self.mismatches = Mismatches(runtime, address)
-        self.rank: Rank | None = None
         self.desk: Desk | None = None
+        self.rank: RankServer | None = None
         self.puller: Puller | None = None
+        self.links: LinkTable | None = None  # shared by the rank server and the puller
         self.roster: Roster | None = None
+        self._engine_desk: str | None = None  # the address of a desk that has us for a rank
+        self._drain = DrainSwitch(runtime, self.holds.name)
         self._open_desk: Callable[[Sequence[RankInfo]], Desk] | None = None
         self._opening_desk = False
         self._retiring: Signal[None] = runtime.resolved(None)
         runtime.dead.then(self._on_death)
 
     def start_rank(self, info: RankInfo, pump: "_native.RankHalf", gate: Gate | None) -> None:
-        self.rank = Rank(self.runtime, info, Links(self.runtime, info.cluster), pump, gate)
+        table = self._table_for(info.cluster, info.engine)
+        self.rank = RankServer(self.runtime, info, table, pump, gate)
         if self._open_desk:
             self.desk = self._open_desk([info])
 
     def start_puller(self, config: PullerConfig) -> None:
-        self.puller = Puller(self.runtime, config, self.holds, self.mismatches)
+        """On a device that does both, this comes after `start_rank`."""
+        self.puller = Puller(
+            self.runtime,
+            config,
+            address=self.address,
+            table=self._table_for(config.cluster, config.engine),
+            holds=self.holds,
+            mismatches=self.mismatches,
+            check_blocks=self._check_blocks if self.rank else None,
+        )
+
+    def _table_for(self, cluster: int, engine: str) -> LinkTable:
+        """A device has a new cluster id, and so a new table, each time that it starts or wakes."""
+        if self.links is None or self.links.cluster != cluster:
+            self.links = LinkTable(self.runtime, cluster, engine)
+        return self.links
+
+    async def _check_blocks(self, blocks: Tables, stopped: Signal[Any]) -> str:
+        """Why a pull must not write these blocks, if our own engine has any of them on offer."""
+        runtime = self.runtime
+        mistake = self._on_offer(blocks)
+        while self._engine_desk and not mistake and not stopped.done:
+            reply = runtime.requests.send(self._engine_desk, messages.CheckBlocks(blocks))
+            await runtime.wait(reply, stopped)
+            if reply.done and messages.outcome_of(reply.value).status not in SILENT:
+                # A desk that is gone confirms no more reads, so its offers cannot be harmed.
+                status, message = messages.outcome_of(reply.value)
+                return message if status is Status.PARAM_INVALID else ""
+        return mistake
+
+    def _on_offer(self, blocks: Tables) -> str:
+        return find_on_offer(self.desk.book.by_request.values(), blocks) if self.desk else ""
 
     def keep_desk(self, lease: float, on_release: Callable[[Released], object]) -> None:
         """From now on, open a desk over the ranks whenever they are all there."""
         self._open_desk = lambda ranks: Desk(self.runtime, self.address, ranks, lease, on_release)
 
     async def watch_ranks(self, addresses: Sequence[str]) -> Outcome:
+        """Become the scheduler of these ranks. They must all answer now."""
         runtime = self.runtime
-        self.roster = roster = Roster(runtime, addresses)
+        self.roster = roster = Roster(
+            runtime, addresses, desk=self.address if self._open_desk else None
+        )
         outcome = await self._reopen_desk() if self._open_desk else OK
         await roster.ask_all()
         if outcome.ok and roster.missing:
@@ -123,12 +167,13 @@ class Node:
     def hear_pumps(self) -> None:
         if self.puller:
             self.puller.pumping.take_ends()
-        if self.rank:
-            self.rank.check_pump()
+        if self.rank and (why := self.rank.pump.fault()):
+            self.runtime.die(copier_fault(why))
 
     def on_request(self, sender: bytes, host: str, number: int, request: Request) -> None:
         self.catch_up()
-        reply, outputs = self._serve(request, host), self.runtime.outputs
+        reply = self._serve(request, host)
+        outputs = self.runtime.outputs
         if isinstance(reply, Signal):
             reply.then(lambda late: outputs.append(Answer(sender, number, late)))
         else:
@@ -138,28 +183,44 @@ class Node:
         if isinstance(request, messages.DeskRequest):
             if self.desk:
                 return self.desk.serve(request)
+        elif isinstance(request, messages.RankRequest):
+            if self.rank:
+                return self.rank.serve(request, host)
         elif isinstance(request, messages.Find):
             if self.desk:
-                return self.desk.directory.serve(request)
-        elif isinstance(request, messages.Deliver):
-            return self.invitations.serve(request)
-        elif isinstance(request, messages.Inspect):
+                return self.desk.book.directory.serve(request)
+        elif isinstance(request, messages.CheckBlocks):
+            mistake = self._on_offer(request.blocks)
+            return refuse(Status.PARAM_INVALID, mistake) if mistake else messages.DONE
+        elif isinstance(request, messages.Drop):
+            if self.links:
+                return self.runtime.spawn(self.links.serve_drop(request))
+        else:
+            return self._serve_as_any_agent(request)
+        return refuse(Status.KV_CACHE_NOT_EXIST, f"what listens there is a {self.role} agent")
+
+    def _serve_as_any_agent(self, request: messages.AgentRequest) -> Reply:
+        if isinstance(request, messages.Hello):
+            return self._welcome()
+        if isinstance(request, messages.Inspect):
+            self._engine_desk = request.desk or self._engine_desk
             incarnation = f"{self.rank.info.cluster:x}" if self.rank else self.holds.name
             return messages.Inspected(incarnation, self.health(), self.stats())
-        elif isinstance(request, messages.Drain):
+        if isinstance(request, messages.Deliver):
+            return self.invitations.serve(request)
+        if isinstance(request, messages.Drain):
             return self._drain.serve(request)
-        elif isinstance(request, messages.Mismatch):
-            self.mismatches.add(request.address, refusals.OTHER_MODEL, request.why)
-            return messages.DONE
-        elif isinstance(request, messages.Hello):
-            if self.state in (State.SLEEPING, State.DEAD) or (self.desk and self.desk.retired):
-                return refuse(Status.LINK_FAILED, self.health().message)
-            if self.desk:
-                return Welcome(self.desk.incarnation, self.desk.ranks)
-            return Welcome("", (self.rank.info,) if self.rank else ())
-        elif self.rank:
-            return self.rank.serve(request, host)
-        return refuse(Status.KV_CACHE_NOT_EXIST, f"what listens there is a {self.role} agent")
+        self.mismatches.add(request.address, refusals.OTHER_MODEL, request.why)
+        return messages.DONE
+
+    def _welcome(self) -> Reply:
+        if self.state in (State.SLEEPING, State.DEAD) or (self.desk and self.desk.retired):
+            return refuse(Status.LINK_FAILED, self.health().message)
+        if self.desk:
+            return Welcome(self.desk.incarnation, self.desk.ranks, joins=self.puller is not None)
+        if self.rank:
+            return Welcome("", (self.rank.info,), joins=True)
+        return Welcome("", ())
 
     def on_unreachable(self, address: str, outcome: Outcome) -> None:
         self.runtime.requests.hang_up(address, outcome)
@@ -190,7 +251,8 @@ class Node:
             self.state = State.DRAINING
         if self.desk:
             self.desk.revoke_shared()
-        idle = self.runtime.all_of(part.idle for part in (self.desk, self.puller) if part)
+        parts = self.desk and self.desk.book, self.puller
+        idle = self.runtime.all_of(part.idle for part in parts if part)
         await self.runtime.wait(idle, seconds=seconds)
         return idle.done
 
@@ -222,14 +284,19 @@ class Node:
         self._retiring.then(self.ended.set)
 
     async def _retire(self, cause: Outcome, earlier: Awaitable[None]) -> None:
+        """End all work, and then every link. A sleep and a close may overlap, so they queue."""
         runtime = self.runtime
         await earlier
+        if self.puller:
+            self.puller.stop_all(cause)
         if self.desk:
             await self.desk.retire()
         if self.rank:
             await self.rank.retire()
         if self.puller:
-            await self.puller.retire(cause)
+            await self.puller.retire()
+        if self.links:
+            await self.links.shut()
         self.holds.drop_all()
         last_requests = runtime.all_of(runtime.requests.unanswered())
         await runtime.wait(last_requests, seconds=runtime.policy.call_timeout / 4)
@@ -272,6 +339,13 @@ class Node:
         for part in (self.rank, self.desk, self.puller):
             if part:
                 part.fill_in(stats)
+        if self.links:
+            stats.links = len(self._links_in_use())
         if self.roster:
-            stats.take_in([report.stats for report in self.roster.reports.values()])
+            stats.take_in([answer.stats for answer in self.roster.answers.values()])
         return stats
+
+    def _links_in_use(self) -> set[Link]:
+        inbound = self.rank.inbound.readers.values() if self.rank else ()
+        outbound = self.puller.peers.links.by_cluster.values() if self.puller else ()
+        return {each.link for each in inbound} | {each.link for each in outbound if each.up}

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 
 from pdkv.cache.layout import Layout
 from pdkv.core.kernel import Signal
-from pdkv.core.links.owner import unreached
 from pdkv.core.runtime import Runtime
-from pdkv.core.watch import Watch
+from pdkv.core.watch import Watch, unreached
 from pdkv.status import Outcome, Status
 from pdkv.wire.messages import Hello, Inspect, Inspected, RankInfo, Welcome, outcome_of
 
@@ -23,12 +22,14 @@ def _common(layout: Layout) -> dict[str, object]:
 
 
 class Roster:
-    def __init__(self, runtime: Runtime, addresses: Sequence[str]) -> None:
+    """`desk` is this agent's address if it makes offers, so that its ranks can ask about them."""
+
+    def __init__(self, runtime: Runtime, addresses: Sequence[str], desk: str | None) -> None:
         self.addresses = tuple(addresses)
-        self.reports: dict[str, Inspected] = {}  # the latest of each rank
-        self.missing: dict[str, str] = {}  # and why
+        self.answers: dict[str, Inspected] = {}  # the latest of each rank
+        self.missing: dict[str, str] = {}  # by address, why each cannot serve
         self._runtime = runtime
-        self._watches = [Watch(runtime, address, Inspect()) for address in addresses]
+        self._watches = [Watch(runtime, address, Inspect(desk)) for address in addresses]
         self._ask_now: Signal[None] = Signal(runtime)
 
     def on_unreachable(self, address: str) -> None:
@@ -48,7 +49,7 @@ class Roster:
         replies = await runtime.all_of(runtime.spawn(each.ask()) for each in self._watches)
         for address, reply in zip(self.addresses, replies, strict=True):
             if isinstance(reply, Inspected):
-                self.reports[address] = reply
+                self.answers[address] = reply
                 if reply.health.reason in _ABSENT:
                     self.missing[address] = reply.health.message
                 else:
@@ -57,7 +58,7 @@ class Roster:
                 self.missing[address] = outcome_of(reply, Inspected).message
 
     def has_lost_any_of(self, ranks: Sequence[RankInfo]) -> bool:
-        present = {report.incarnation for report in self.reports.values()}
+        present = {answer.incarnation for answer in self.answers.values()}
         return bool(self.missing) or any(f"{rank.cluster:x}" not in present for rank in ranks)
 
     async def greet(self) -> list[RankInfo] | Outcome:
@@ -69,10 +70,11 @@ class Roster:
             if not isinstance(reply, Welcome):
                 status, message = unreached(outcome_of(reply, Welcome))
                 return Outcome(status, f"rank at {address}: {message}")
-            if reply.incarnation or len(reply.ranks) != 1:
+            if not reply.joins or len(reply.ranks) != 1:
                 return Outcome(Status.PARAM_INVALID, f"{address} is not a PromptRank")
             (rank,) = reply.ranks
-            layout, first = rank.layout, next(iter(ranks.values()), rank).layout
+            layout = rank.layout
+            first = next(iter(ranks.values()), rank).layout
             if twin := ranks.get(layout.rank):
                 return Outcome(
                     Status.CACHE_KEY_ALREADY_EXIST,
@@ -85,9 +87,8 @@ class Roster:
                     f"{address} has a world_size of {layout.world_size}, but "
                     f"{len(self.addresses)} ranks were given",
                 )
-            for (field, here), there in zip(
-                _common(layout).items(), _common(first).values(), strict=True
-            ):
+            for field, here in _common(layout).items():
+                there = _common(first)[field]
                 if here != there:
                     return Outcome(
                         Status.CACHE_INCOMPATIBLE,

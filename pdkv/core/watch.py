@@ -1,4 +1,4 @@
-"""The one way to watch a peer: ask it the same thing again and again, and count its silences."""
+"""Noticing what has stopped: a peer that no longer answers, or a pump's work that never ends."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,13 @@ MISSES = 3
 SILENT = (Status.WAIT_PROC_TIMEOUT,)
 
 
+def unreached(outcome: Outcome) -> Outcome:
+    """While linking, a peer that says nothing is as good as one that refuses."""
+    return Outcome(Status.LINK_FAILED, outcome.message) if outcome.status in SILENT else outcome
+
+
 class Watch:
-    """Silence counts as a failure only when it has come MISSES times in a row."""
+    """Asks a peer the same thing again and again. It is lost after MISSES silences in a row."""
 
     def __init__(self, runtime: Runtime, address: str, request: Request) -> None:
         self._runtime, self._address, self._request = runtime, address, request
@@ -26,9 +31,9 @@ class Watch:
         self._missed = self._missed + 1 if silent else 0
         return None if 0 < self._missed < MISSES else reply
 
-    async def until_lost(self, first: float, every: float, stop: Signal[Any]) -> Outcome | None:
-        """Ask after `first` seconds and then every so often. The failure, or None if stopped."""
-        await self._runtime.wait(stop, seconds=first)
+    async def until_lost(self, every: float, stop: Signal[Any]) -> Outcome | None:
+        """Ask after each `every` seconds. The failure, or None if stopped."""
+        await self._runtime.wait(stop, seconds=every)
         while not stop.done:
             if isinstance(reply := await self.ask(), Refusal) and not stop.done:
                 return reply.outcome
@@ -41,7 +46,11 @@ if TYPE_CHECKING:
 
 
 class Watchdog:
-    """It counts its looks and not the time, so a pause of this whole process is only one."""
+    """Finds the calls and copies of a pump that never return.
+
+    It counts how often it has seen each running, and not the time. So a pause of this whole
+    process, however long, counts only once.
+    """
 
     def __init__(self, runtime: Runtime, pump: "_native.Half") -> None:
         self._runtime, self._pump = runtime, pump
@@ -61,9 +70,10 @@ class Watchdog:
         return [work for key, work in running.items() if looks[key] > STUCK_CALLS]
 
     def _may_be_waiting(self, read: "_native.Work", oldest: "_native.Work") -> bool:
-        """The library has one buffer for its peers' tables, which a link's first read needs.
+        """Whether this read may only be waiting for an earlier call, and so is not stuck itself.
 
-        An earlier link call or read holds it until that times out, if its peer's fabric is down.
+        A link's first read fetches the peer's table through a buffer that all links share. A call
+        to a peer whose fabric is down holds that buffer until the call times out.
         """
         runtime = self._runtime
         if runtime.dead.done:

@@ -1,8 +1,8 @@
-"""One device's side of the core's jobs: the library, the copies and the caller's own hooks."""
+"""Opens a device, and runs the core's jobs on it: the library's calls, copies, and pools' hooks."""
 
 import contextlib
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdkv import _native
 from pdkv.cache.kv_cache import KVCache
@@ -14,23 +14,30 @@ from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.pump.copier import Copier, digest_of
 from pdkv.pump.datadist import DataDist, outcome_of_error
 from pdkv.pump.library import select_device
-from pdkv.settings.parse import invalid
 from pdkv.settings.settings import Settings
 from pdkv.settings.staging_area import AreaSize
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire.messages import RankInfo
 
 
+class _Side(NamedTuple):
+    """What one direction has to itself, so that serving and pulling never wait for each other."""
+
+    staging: Any
+    copier: Copier
+
+
 class Executor:
-    """Lives from a start or a wake to a sleep or a close, under a cluster id of its own."""
+    """A device while it is open: from a start or a wake to a sleep or a close.
+
+    It has the library's instance, under a new cluster id, and runs the core's jobs on it.
+    """
 
     reader_pump: _native.ReaderPump | None = None
 
-    def __init__(self, cache: KVCache, settings: Settings, *, serves: bool) -> None:
-        if not isinstance(cache, KVCache):
-            raise invalid("cache", type(cache), "a pdkv.KVCache")
-        self._staging = staging = AreaSize.of(settings.staging_bytes)
-        if not cache._layout.planes and not staging.nbytes:
+    def __init__(self, cache: KVCache, settings: Settings, *, serves: bool, pulls: bool) -> None:
+        self._area = AreaSize.of(settings.staging_bytes)
+        if not cache._layout.planes and not self._area.nbytes:
             raise InvalidArgumentError(
                 f"the library cannot register this cache ({cache._layout.unregistrable}), so it "
                 f"must be staged, but staging_bytes is {settings.staging_bytes}"
@@ -39,40 +46,59 @@ class Executor:
         self._settings = settings
         self.cluster = 1 + secrets.randbits(62)
         select_device(cache.device)  # or this new thread would open device 0
-        device = None if cache.device == "cpu" else cache.device
-        memory = allocate_bytes(staging.nbytes, device, populate=False)
         with contextlib.ExitStack() as stack:
-            # The copier comes first, so that its failure leaves no library open.
-            self._copier = stack.enter_context(contextlib.closing(Copier(cache, memory)))
-            if settings.verify != "off" and not serves:
-                self._copier.check_digests()
-            self.library = DataDist(cache, settings, self.cluster, memory, serves=serves)
+            # The copiers come first, so that a failure of theirs leaves no library open.
+            self._serving = self._open_side(stack) if serves else None
+            self._pulling = self._open_side(stack) if pulls else None
+            if self._pulling and settings.verify != "off":
+                self._pulling.copier.check_digests()
+            self.library = DataDist(
+                cache,
+                settings,
+                self.cluster,
+                outgoing=self._serving.staging if self._serving else None,
+                incoming=self._pulling.staging if self._pulling else None,
+            )
             stack.callback(self.library.close)
             self._resources = stack.pop_all()
 
+    def _open_side(self, stack: contextlib.ExitStack) -> _Side:
+        device = None if self._cache.device == "cpu" else self._cache.device
+        staging = allocate_bytes(self._area.nbytes, device, populate=False)
+        copier = Copier(self._cache, staging)
+        stack.callback(copier.close)
+        return _Side(staging, copier)
+
+    def _copier(self, *, serving: bool) -> Copier:
+        side = self._serving if serving else self._pulling
+        assert side
+        return side.copier
+
     def rank_pump(self, sockets: _native.Sockets) -> _native.RankPump:
-        pump = _native.RankPump(self._copier.native, self.cluster, self._staging)
+        pump = _native.RankPump(self._copier(serving=True).native, self.cluster, self._area)
         self._resources.callback(pump.close)
         pump.attach(sockets)
         return pump
 
     def rank_info(self, address: str) -> RankInfo:
         return RankInfo(
-            address,
-            f"{self._settings.host}:{self.library.port}",
-            self.cluster,
-            self._cache._layout,
-            self.library.engine,
-            self._staging.nbytes,
-            self._staging.cell_bytes,
+            address=address,
+            data_address=f"{self._settings.host}:{self.library.port}",
+            cluster=self.cluster,
+            layout=self._cache._layout,
+            engine=self.library.engine,
+            staging_bytes=self._area.nbytes,
+            cell_bytes=self._area.cell_bytes,
+            pulls=self._pulling is not None,
         )
 
     def puller_config(self, sockets: _native.Sockets) -> PullerConfig:
         settings = self._settings
+        copier = self._copier(serving=False)
         self.reader_pump = pump = _native.ReaderPump(
-            self._copier.native,
+            copier.native,
             self.cluster,
-            self._staging,
+            self._area,
             settings.policy.call_timeout,
             self.library.most_active_links,
         )
@@ -81,11 +107,11 @@ class Executor:
         return PullerConfig(
             cluster=self.cluster,
             layout=self._cache._layout,
-            staging=self._staging,
+            staging=self._area,
             pump=pump,
             path=settings.path,
             read_cost=settings.read_cost,
-            copy_cost=self._copier.cost,
+            copy_cost=copier.cost,
             engine=self.library.engine,
             verify=settings.verify,
         )
@@ -104,7 +130,7 @@ class Executor:
         library = self.library
         match job:
             case effects.Zero():
-                self._copier.zero(job.selections)
+                self._copier(serving=False).zero(job.selections)
             case effects.LinkClusters():
                 return library.link(job.ranks, job.timeout)
             case effects.UnlinkClusters():
@@ -114,11 +140,13 @@ class Executor:
             case effects.FreeBlocks():
                 job.pool.free(job.blocks)
             case effects.DigestTokens():
-                return digest_of(self._copier, job)
+                return digest_of(self._copier(serving=job.serving), job)
         return None
 
     def close(self) -> None:
         self._resources.close()
+        self._serving = None  # so that an agent that sleeps gives its staging areas back
+        self._pulling = None
 
 
 def _status_of_copy(error: BaseException) -> Status:

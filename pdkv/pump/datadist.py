@@ -1,4 +1,9 @@
-"""One instance of LLM-DataDist, in its one-sided mode, over one registered cache."""
+"""The one adapter over `llm_datadist`, for Huawei's module and the simulator alike.
+
+pdkv uses the library's one-sided mode, and of its reads only `pull_blocks`. That knows no tensors
+or strides: it copies numbered units of one size between two sets of registered regions. So the
+cache is registered as banks of bytes, and `RegisteredBlocks` turns blocks into such units.
+"""
 
 import functools
 import math
@@ -30,9 +35,10 @@ _ENTRIES_PER_CALL = 7160
 
 
 class RegisteredBlocks:
-    """`register(model id, addresses, blocks, bytes of a block)` gives the library's cache.
+    """The cache's banks as the library knows them, and direct reads from a peer's into them.
 
-    It may be called again during a read. `pull` is `pull_blocks`, and `key` is `BlocksCacheKey`.
+    `register(model id, addresses, units, bytes of a unit)` gives the library's handle of a bank,
+    and may be called again during a read. `pull` is `pull_blocks`, and `key` is `BlocksCacheKey`.
     """
 
     def __init__(
@@ -109,6 +115,7 @@ def _ids(blocks: Sequence[Sequence[int]], units: Units, most: int) -> Iterator[l
 T = TypeVar("T")
 
 _LEAST_LINK_MS = 200
+_PORT_TRIES = 3
 
 
 def status_of(code: object) -> Status:
@@ -124,13 +131,14 @@ def outcome_of_error(error: BaseException) -> Outcome:
 
 
 class DataDist:
-    """Its calls block, and raise what the library raises. The core decides when to make them.
+    """One instance of the library. Its calls block, and raise what the library raises.
 
-    `staging` is the staging area's bytes.
+    `outgoing` is the staging area that peers read, or None if this device serves nobody. `incoming`
+    is the one that it reads into, or None if it does not pull.
     """
 
     def __init__(
-        self, cache: KVCache, settings: Settings, cluster: int, staging: Any, *, serves: bool
+        self, cache: KVCache, settings: Settings, cluster: int, *, outgoing: Any, incoming: Any
     ) -> None:
         self._library = library = loading.load(settings.backend, cache.device)
         if getattr(library.LLMDataDist, "llm_engine_instance", None) is not None:
@@ -152,33 +160,14 @@ class DataDist:
 
         device_id = loading.select_device(cache.device)
         settings = loading.settings_for(cache.device, settings)
-        role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
+        serves = outgoing is not None
         listens = serves or loading.uses_hixl(settings.backend_options)
         host = loading.listen_host(settings) if listens else None
-        ports = settings.ports, settings._first_engine
-        for tries, self.port in enumerate(free_ports(host, *ports) if host else [0]):
-            generated = loading.options_for(
-                library,
-                settings.backend_options,
-                device_id=device_id,
-                listen=host and f"{host}:{self.port}",
-                timeout_ms=self._timeout_ms,
-                link_keys=[derive(secret).link for secret in settings.secret],
-            )
-            self._instance = library.LLMDataDist(role, cluster)
-            try:
-                self._instance.init(generated)
-                break
-            except PdkvError:
-                raise
-            except Exception as error:
-                # A port that was taken since we looked is plain FAILED, like much else.
-                if not (host and tries < 2 and outcome_of_error(error).status is Status.FAILED):
-                    raise _failure("start", error) from error
-        self.engine = loading.engine_of(generated)
-        self.most_active_links = loading.most_active_links(generated)  # 0 if there is no bound
+        options = self._init(settings, device_id, host, serves=serves)
+        self.engine = loading.engine_of(options)
+        self.most_active_links = loading.most_active_links(options)  # 0 if there is no bound
         try:
-            # First, since a link reaches only the memory that was registered before it was made.
+            # The gate comes first, since a link reaches only memory that was registered before it.
             if host:
                 simulated = loading.is_simulated(settings.backend, cache.device)
                 self.gate = set_gate(host, self.port, settings, simulated=simulated)
@@ -188,31 +177,63 @@ class DataDist:
         try:  # all that peers read, before any link: they copy our table only once
             self._manager = self._instance.cache_manager
             self.blocks = RegisteredBlocks(cache, self.register, self.pull_blocks, self.blocks_key)
-            if len(staging):
-                device = None if cache.device == "cpu" else cache.device
+            if len(outgoing if serves else incoming):
                 size = AreaSize.of(settings.staging_bytes)
-                pages = (plane.page_bytes for plane in cache._layout.planes)
-                self.staging = RegisteredStaging(self, device, staging, size, pages)
+                self.staging = RegisteredStaging(self, cache, size, outgoing, incoming)
         except Exception as error:
             self.close()
             raise _failure("register the cache", error) from error
 
+    def _init(
+        self, settings: Settings, device_id: int, host: str | None, *, serves: bool
+    ) -> dict[str, str]:
+        """Start the instance, on a free port of `host` if it listens. Gives the options used."""
+        library = self._library
+        # In the one-sided mode the role limits nothing: an instance that listens can also pull.
+        role = library.LLMRole.PROMPT if serves else library.LLMRole.DECODER
+        ports = free_ports(host, settings.ports, settings._first_engine) if host else [0]
+        for tries, port in enumerate(ports, start=1):
+            options = loading.options_for(
+                library,
+                settings.backend_options,
+                device_id=device_id,
+                listen=host and f"{host}:{port}",
+                timeout_ms=self._timeout_ms,
+                link_keys=[derive(secret).link for secret in settings.secret],
+            )
+            self._instance = library.LLMDataDist(role, self._cluster)
+            try:
+                self._instance.init(options)
+            except PdkvError:
+                raise
+            except Exception as error:
+                # A port that was taken since we looked is plain FAILED, like much else.
+                maybe_taken = host and outcome_of_error(error).status is Status.FAILED
+                if not maybe_taken or tries == _PORT_TRIES:
+                    raise _failure("start", error) from error
+            else:
+                self.port = port
+                break
+        return options
+
     def _describe(self, tensors: int, shape: Sequence[int]) -> Any:
-        """Bytes describe any dtype, fp8 included. Registration marks a desc, so each is new."""
+        """As bytes, which serve for any dtype. Registering changes a desc, so none is reused."""
         library = self._library
         place = library.Placement.HOST if self._cache.device == "cpu" else library.Placement.DEVICE
         return library.CacheDesc(tensors, list(shape), library.DataType.DT_UINT8, place)
 
     def register(self, model_id: int | None, addresses: list[int], *shape: int) -> Any:
-        """A blocks cache. Peers cannot name one that has no model id."""
+        """Register memory as numbered units. Peers can name it only if it has a model id."""
         key = None if model_id is None else self.blocks_key(self._cluster, model_id)
-        desc, register = self._describe(len(addresses), shape), self._manager.register_blocks_cache
+        desc = self._describe(len(addresses), shape)
+        register = self._manager.register_blocks_cache
         return self._call(register, desc, addresses, key, remote_accessible=True)
 
     def pull_blocks(self, *args: Any, **keywords: Any) -> None:
         self._call(self._manager.pull_blocks, *args, **keywords)
 
     def _call(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
+        """Calls are counted, so that the last to return after `close` can finalize."""
         with self._lock:
             if self._closed:
                 raise RuntimeError("the library has been finalized")
@@ -286,7 +307,7 @@ def _failure(doing: str, error: Exception) -> PdkvError:
 
 
 def _each(returned: tuple[Any, Sequence[Any]], calls: Sequence[str]) -> list[Outcome]:
-    """The overall status is only the last failure, but the list of them may be empty."""
+    """An outcome for each cluster. If the library gives no list, each has the overall status."""
     overall, codes = returned
     statuses = [status_of(code) for code in codes]
     if len(statuses) != len(calls):

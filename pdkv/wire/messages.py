@@ -42,10 +42,11 @@ class RankInfo(Struct, frozen=True):
     engine: _Name
     staging_bytes: _Count  # 0: no staging
     cell_bytes: _Count
+    pulls: bool = False  # it reads too, so a failed read of its own may make it drop a link
 
 
 class Health(Struct, frozen=True):
-    """`reason` is empty when the agent is ready."""
+    """Why an agent is not ready. `reason` is one word, and is empty if the agent is ready."""
 
     reason: str = ""
     message: str = ""
@@ -61,13 +62,15 @@ class Hello(_Message, frozen=True):
 
 
 class Inspect(_Message, frozen=True):
-    """How are you? Answered with Inspected."""
+    """How are you? Answered with Inspected. An engine's `desk` gives its address to its ranks."""
+
+    desk: WireAddress | None = None
 
 
 class Drain(_Message, frozen=True):
-    """To an agent: start or end a drain, if your switch is still at `position`.
+    """To an agent: start or end a drain, if your drain switch is still at `position`.
 
-    Answered with Draining. With no position, it only asks.
+    Answered with Draining, which gives the position. With no position, nothing changes.
     """
 
     position: _Name = ""
@@ -75,7 +78,7 @@ class Drain(_Message, frozen=True):
 
 
 class Mismatch(_Message, frozen=True):
-    """To the desk: I cannot read your cache, which only my side can tell."""
+    """To the desk: our caches do not match. Only the reader finds that out, so it tells you."""
 
     address: WireAddress
     why: _Name
@@ -154,16 +157,25 @@ class Discard(_Message, frozen=True):
     holder: _Name
 
 
-class Attach(_Message, frozen=True):
-    """To a rank: I am about to link; drop your half if I fall silent for `silence` seconds.
+class CheckBlocks(_Message, frozen=True):
+    """To the desk of my own engine: I am about to write these blocks. Refuse if any is on offer."""
 
-    Answered with Attached. It is a Knock too.
+    blocks: Tables
+
+
+class Attach(_Message, frozen=True):
+    """To a rank: I want to read from you. Forget me if I fall silent for `silence` seconds.
+
+    It admits the reader to the data port, as a Knock does. It is answered with Attached; or with
+    NotReady, if the rank is itself dialling the reader.
     """
 
     cluster: int
     reader: _ClusterId
-    generation: int
+    generation: int  # higher for each new attempt of this reader
     silence: _Seconds
+    address: WireAddress | None = None  # the reader's control port
+    link: _Name = ""  # a link between us that I know to be made
 
 
 class Knock(_Message, frozen=True):
@@ -171,18 +183,28 @@ class Knock(_Message, frozen=True):
 
 
 class Heartbeat(_Message, frozen=True):
-    """To a rank: are you still this cluster, and still linked to me?"""
+    """To a rank: are you still this cluster, and have you kept your half of this link?"""
 
     cluster: int
     reader: _ClusterId
+    link: _Name
+    confirming: bool = False  # a pull is waiting for the answer
 
 
 class Detach(_Message, frozen=True):
-    """To a rank: drop your half of this link."""
+    """To a rank: I read from you no more. Keep the link only if you read from me over it."""
 
     cluster: int
     reader: _ClusterId
     generation: int
+
+
+class Drop(_Message, frozen=True):
+    """To either end of a link, from its `peer`: my half is going, so drop yours."""
+
+    cluster: int
+    peer: _ClusterId
+    link: _Name
 
 
 class Digest(_Message, frozen=True):
@@ -213,13 +235,16 @@ class Refusal(_Message, frozen=True):
 
 
 class Welcome(_Message, frozen=True):
-    """`incarnation` is empty from a rank that has no desk."""
+    """The answer to Hello. `incarnation` is that of the agent's desk, or empty if it has none."""
 
     incarnation: str
     ranks: tuple[RankInfo, ...]
+    joins: bool = False  # it is one device, which another agent may take as one of its ranks
 
 
 class Inspected(_Message, frozen=True):
+    """The answer to Inspect. `incarnation` changes when the agent restarts or wakes."""
+
     incarnation: str
     health: Health
     stats: Stats
@@ -251,21 +276,24 @@ class NotReady(_Message, frozen=True):
 
 
 class Attached(_Message, frozen=True):
-    """Yes, and up to `ahead` other readers are linking to this rank."""
+    """Read over the link of this name. Either `dial` it now, or join it, since it exists."""
 
-    ahead: _Count
+    link: _Name
+    dial: bool
+    ahead: _Count = 0  # the other readers that may be linking to this rank
 
 
 class Digested(_Message, frozen=True):
-    """`uniform` says that all the selections start with the same bytes. Only a host can tell."""
+    """With `on_host`, `uniform` says whether all the selections start with the same bytes."""
 
     value: bytes
     uniform: bool = False
 
 
+AgentRequest = Hello | Inspect | Drain | Mismatch | Deliver
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Knock | Heartbeat | Detach | Digest
-Request = Hello | Inspect | Drain | Mismatch | Find | Deliver | DeskRequest | RankRequest
+Request = AgentRequest | Find | CheckBlocks | DeskRequest | RankRequest | Drop
 Reply = (
     Done
     | Refusal

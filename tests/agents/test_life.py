@@ -14,6 +14,7 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.cache.memory import allocate_bytes
+from pdkv.core.offers.book import Book
 from pdkv.core.offers.desk import Desk
 from pdkv.plan.cost import Pace
 from pdkv.pump.copier import Copier
@@ -306,7 +307,7 @@ def test_an_internal_error_is_the_root_cause_and_loses_no_block(prompt, decode, 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_close_returns_after_a_bug_that_strikes_again_in_the_clean_up(monkeypatch):
-    monkeypatch.setattr(Desk, "_release", lambda *_: {}["root cause"])
+    monkeypatch.setattr(Book, "release", lambda *_: {}["root cause"])
     with pdkv.PromptAgent(make_cache(), lease=0.01) as prompt:
         prompt.offer("req", [0], 1)
         eventually(lambda: prompt.stats()["state"] == "dead")

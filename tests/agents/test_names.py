@@ -95,7 +95,7 @@ def test_a_name_is_refused_without_tokens_on_either_side(prompt, decode, terms):
         decode.pull(room(prompt), into=INTO, **terms)
     with pytest.raises(InvalidArgumentError, match="discarding an OfferName needs tokens="):
         decode.discard(room(prompt), **terms)
-    assert prompt.stats()["offers_open"] == 0 and not any(decode._busy)
+    assert prompt.stats()["offers_open"] == 0 and not any(decode._writing.flags)
 
 
 def test_an_invitations_id_is_no_name_by_which_to_get_an_offer_without_tokens(prompt, decode):

@@ -226,7 +226,7 @@ def test_a_pull_with_nothing_left_to_load_reads_nothing(prompt, decode, skip, in
     assert (result.ok, result.loaded_tokens, result.nbytes) == (True, TOKENS, 0)
     assert result.blocks == (INTO if into is INTO else [])
     assert filled_with(decode.cache, range(decode.cache.num_blocks), UNTOUCHED)
-    assert prompt.ends() == {"req": "discarded"} and not any(decode._busy)
+    assert prompt.ends() == {"req": "discarded"} and not any(decode._writing.flags)
 
 
 @each_path

@@ -106,7 +106,7 @@ def test_an_interrupted_pull_has_ended_and_keeps_no_block(prompt, decode, from_p
             pool.free(pull.result().blocks)
         stats = decode.stats()
         assert stats["pulls_running"] + stats["pulls_waiting"] == 0
-        assert pool.available == 8 and not any(decode._busy) and not decode._loop._awaited
+        assert pool.available == 8 and not any(decode._writing.flags) and not decode._loop._awaited
     assert decode.load(ticket).ok
 
 
@@ -301,7 +301,7 @@ def test_a_reader_that_waits_for_an_interrupted_offer_gets_only_the_next_one(kee
     def let_the_reader_claim_and_interrupt():
         nonlocal caught
         prompt.stats()  # the desk catches up
-        if "req" in prompt._desk._by_request:
+        if "req" in prompt._desk.book.by_request:
             eventually(lambda: prompt.claimed("req"))
             caught += 1
             if twice:

@@ -33,7 +33,7 @@ def hold_digests(monkeypatch):
 
     def hold(agent):
         def held(copier, selection):
-            if copier is agent._loop.executor._copier:
+            if copier is agent._loop.executor._copier(serving=agent._serves):
                 begun.set()
                 assert go.wait(PATIENCE)
             return digest(copier, selection)

@@ -18,7 +18,7 @@ CUTS = (Cut(0, 0, 1),)
 
 def serve(*selections):
     runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
-    digests = Digests(runtime, make_cache()._layout)
+    digests = Digests(runtime, make_cache()._layout, serving=True)
     replies = [runtime.spawn(digests.serve(Digest(1, [each], 1.0))) for each in selections]
     runtime.run()
     return runtime, replies

@@ -33,7 +33,7 @@ def start(monkeypatch):
 
     def start(options, cache=None, **more):
         settings = Settings.load(backend_options=options, **more)
-        started.append(DataDist(cache or make_cache(), settings, 1, b"", serves=False))
+        started.append(DataDist(cache or make_cache(), settings, 1, outgoing=None, incoming=b""))
         return started[-1], sent
 
     monkeypatch.setattr(pdkv.sim.LLMDataDist, "init", noting_init)

@@ -29,9 +29,13 @@ _FATAL = (Status.ENGINE_FINALIZED, Status.DEVICE_MEM_ERROR)
 _CODES = [status for status in Status if status and status not in _FATAL] + [Status.TIMEOUT] * 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Link:
+    """One end's record."""
+
     peer: "Device"
+    twin: "Link | None" = None  # the other end's, on the default backend
+    cut: bool = False  # the peer has dropped what it relies on, so its reads may bring anything
     skew: str = ""  # the way, "direct" or "staged", on which it always reads from the wrong place
     writes_until: float = math.inf
     waiting: list = field(default_factory=list)  # calls, for its mutex
@@ -59,12 +63,17 @@ class Device:
     def __init__(self, process, layers, block_size, shard, staging_bytes, path="auto"):
         self.process, self.world = process, process.world
         self.layers, self.block_size, self.heads = layers, block_size, shard.heads
-        self.memory = np.full((len(layers), BLOCKS, block_size, len(shard.heads)), UNTOUCHED, "i8")
+        self.both = process.node.role == "both"
+        self.blocks = 2 * BLOCKS if self.both else BLOCKS
+        self.memory = np.full(
+            (len(layers), self.blocks, block_size, len(shard.heads)), UNTOUCHED, "i8"
+        )
         cache = cache_over(self.memory, layers, block_size, shard, self.world.hybrid)
         self.layout = cache._layout
         self.size = AreaSize.of(staging_bytes)
-        self.staging = np.zeros(self.size.nbytes, np.uint8)
-        self._copier = host_copier(cache, self.staging)
+        # Each direction has its own, by whether it is the one that reads.
+        self.staging = {reads: np.zeros(self.size.nbytes, np.uint8) for reads in (False, True)}
+        self._copiers = {reads: host_copier(cache, area) for reads, area in self.staging.items()}
         self.path, self.engine = path, self.world.engine
         self.owners = {}
         self.hung = False
@@ -72,45 +81,43 @@ class Device:
         self.broken = False  # a copy has failed for another cause than a lack of memory
         self._drops_copies = False
         self.verify, self.lies, self.skewed_reads = "off", 0, 0
-        self._digesting = False
+        self._digesting = set()
         self.boot()
 
     def boot(self):
         """The library starts, under a new cluster id."""
         self.cluster = self.world.random.getrandbits(62)
         self.links = {}  # cluster -> its Link
-        self.inbound = set()
+        self._with_buffer = set()  # on hixl: those to whom our links keep the library's buffer
+        self._bound = []  # on hixl: the peers' links that have that buffer bound
         self.gate = Gate(self.world)
-        self.process.pump = None
+        self.process.pumps = {}
         self._calls = Counter()
         self._linking, self._linking_until = set(), 0.0
         self.world.devices[self.cluster] = self
         self.process.device = self
 
-    @property
-    def pump(self):
-        return self.process.pump
+    def pump(self, *, reads):
+        return self.process.pumps.get(reads)
 
     def rank_info(self):
-        address = self.process.address
-        nbytes, cell_bytes = self.size
+        address, (nbytes, cell_bytes) = self.process.address, self.size
         return RankInfo(
-            address, address, self.cluster, self.layout, self.engine, nbytes, cell_bytes
+            address, address, self.cluster, self.layout, self.engine, nbytes, cell_bytes, self.both
         )
 
     def rank_pump(self):
-        self.process.pump = SteppedRank(
-            self, _native.SteppedRankPump(self._copier, self.cluster, self.size)
-        )
-        return self.pump.native
+        native = _native.SteppedRankPump(self._copiers[False], self.cluster, self.size)
+        self.process.pumps[False] = SteppedRank(self, native)
+        return native
 
     def puller_config(self):
         timeout = self.process.runtime.policy.call_timeout
         most_links = self.most_links = _HIXL_CS_CHANNELS if self.engine == "hixl_cs" else 0
         native = _native.SteppedReaderPump(
-            self._copier, self.cluster, self.size, timeout, most_links
+            self._copiers[True], self.cluster, self.size, timeout, most_links
         )
-        self.process.pump = SteppedReader(self, native)
+        self.process.pumps[True] = SteppedReader(self, native)
         return PullerConfig(
             self.cluster,
             self.layout,
@@ -123,7 +130,8 @@ class Device:
 
     def scribble(self):
         self.memory[:] = GARBAGE
-        self.staging[:] = 0xEE
+        for area in self.staging.values():
+            area[:] = 0xEE
 
     def start(self, job, finish):
         getattr(self, type(job).__name__)(job, finish)
@@ -162,6 +170,10 @@ class Device:
             self.world.seen["skewed", way] += 1
         return skewed
 
+    def _is_cut(self, link):
+        self.world.seen["read over a cut link"] += link.cut
+        return link.cut
+
     def LinkClusters(self, job, finish):
         require(len(job.ranks) <= 16, "at most 16 clusters in a call")
         peers = [self.world.devices[rank.cluster] for rank in job.ranks]
@@ -169,6 +181,10 @@ class Device:
             require(peer.engine == self.engine, "no link between backends", peer.engine)
         for rank in job.ranks:
             require(not self._calls[rank.cluster], "no link under a running call")
+            peer = self.world.devices[rank.cluster]
+            if peer.process.alive and peer.cluster == rank.cluster and not self.world.hixl:
+                require(self.cluster not in peer._linking, "one end dials at a time")
+                require(not peer._calls[self.cluster], "no link under the peer's running call")
             self._calls[rank.cluster] += 1
             self._linking.add(rank.cluster)
 
@@ -184,10 +200,7 @@ class Device:
                 return Outcome(Status.TIMEOUT, "its data port does not answer")
             outcome = self._fault("link", 0.1)
             if outcome.ok or self.world.chance(0.5):  # a failed link can leave both records
-                skewed = self.world.chance(0.05)
-                skew = self.world.random.choice(("direct", "staged")) if skewed else ""
-                self.links[cluster] = Link(peer, skew)
-                peer.inbound.add(self.cluster)
+                self._connect(peer, made=outcome.ok)
             return outcome
 
         def end():
@@ -203,6 +216,29 @@ class Device:
             max(frozen, self._linking_until - self.world.now) + 3 * self.world.chance(0.01), end
         )
 
+    def _connect(self, peer, *, made):
+        link = self.links[peer.cluster] = Link(peer, skew=self._skew())
+        self.world.seen["linked"] += made
+        if not self.world.hixl:
+            link.twin = peer.links[self.cluster] = Link(self, link, skew=self._skew())
+        elif made:
+            self._with_buffer.add(peer.cluster)
+            if peer._with_buffer:
+                peer._bound.append(link)
+
+    def _skew(self):
+        return self.world.random.choice(("direct", "staged")) if self.world.chance(0.05) else ""
+
+    def _cut_what_relies_on(self, link, cluster):
+        """Nothing says what reads bring once their other end is gone, so here they may be wrong."""
+        if link.twin and self.both:
+            link.twin.cut = True
+        if self._with_buffer == {cluster}:
+            for bound in self._bound:
+                bound.cut = True
+            self._bound.clear()
+        self._with_buffer.discard(cluster)
+
     def UnlinkClusters(self, job, finish):
         require(len(job.clusters) <= 16, "at most 16 clusters in a call")
         require(not any(map(self._calls.get, job.clusters)), "no unlink under a running call")
@@ -210,7 +246,8 @@ class Device:
         def unlink(cluster):
             # The record goes whatever happens, but only a success aborts the link's reads.
             outcome, link = self._fault("unlink", 0.05), self.links.pop(cluster, None)
-            self.inbound.discard(cluster)
+            if link:
+                self._cut_what_relies_on(link, cluster)
             if link and outcome.status in (Status.SUCCESS, Status.NOT_YET_LINK):
                 link.writes_until = self.world.now + 0.05
             elif link:
@@ -261,10 +298,10 @@ class Device:
             peer = link.peer
             if pairs:
                 src, dst = map(list, zip(*pairs, strict=True))
-                require(0 <= min(src) <= max(src) < BLOCKS, "no wrong byte", "source bounds")
+                require(0 <= min(src) <= max(src) < peer.blocks, "no wrong byte", "source bounds")
                 self._writes(dst)
-                if self._is_skewed(link, "direct"):
-                    src = [(block + 1) % BLOCKS for block in src]
+                if self._is_cut(link) or self._is_skewed(link, "direct"):
+                    src = [(block + 1) % peer.blocks for block in src]
                 for call in plans[0].source.region_pairs:
                     theirs, mine = peer._layers_of(call, 0), self._layers_of(call, 1)
                     self.memory[np.ix_(mine, dst)] = peer.memory[np.ix_(theirs, src)]
@@ -285,20 +322,21 @@ class Device:
             peer = link.peer
             require(pump.is_lent_to(read), "no late write", "to staging that is not the read's")
             ends = (
-                each.staging[at * read.unit :]
-                for each, at in ((self, read.here), (peer, read.there))
+                area[at * read.unit :]
+                for area, at in ((self.staging[True], read.here), (peer.staging[False], read.there))
             )
             here, there = (each[part] for each in ends)
             require(len(here) == len(there) == part.stop - part.start, "no wrong byte", "bounds")
-            here[:] = there ^ 0x55 if self._is_skewed(link, "staged") else there
+            wrong = self._is_cut(link) or self._is_skewed(link, "staged")
+            here[:] = there ^ 0x55 if wrong else there
             if (lie := self._lie()) == "swap":
                 here[:] = np.roll(here, len(here) // 2)
             elif lie:
                 here[self.world.random.randrange(len(here))] ^= 0x80
 
-        pump = self.pump
-        if self.world.chance(0.02) and (rank := self.world.devices[read.cluster]).pump:
-            self.world.after(0, rank.process.step, rank.pump.take_back, self)
+        pump, rank = self.pump(reads=True), self.world.devices[read.cluster]
+        if self.world.chance(0.02) and rank.pump(reads=False):
+            self.world.after(0, rank.process.step, rank.pump(reads=False).take_back, self)
         nbytes = read.units * read.unit
         self._read(read.cluster, land, slice(0, nbytes // 2), slice(nbytes // 2, nbytes), finish)
 
@@ -325,6 +363,8 @@ class Device:
             world.random.randrange(len(link.waiting))
         )
         outcome = self._fault("read", 0.08)
+        if link.cut and world.random.random() < 0.5:
+            outcome = Outcome(Status.FAILED, "the other end is gone")
         seconds = 0.0002 + world.random.random() * 0.003
         if world.chance(0.04):
             seconds = world.random.random() * self.process.runtime.policy.call_timeout
@@ -385,19 +425,19 @@ class Device:
 
     def DigestTokens(self, job, finish):
         def digest():
-            self._digesting = False
+            self._digesting.remove(job.serving)
             if code := self._copy_fault():
                 status = (
                     Status.COPY_CACHE_FAILED if code == errno.EIO else Status.DEVICE_OUT_OF_MEMORY
                 )
                 finish(JobResult(Outcome(status, "injected")))
             else:
-                finish(JobResult(OK, digest_of(self._copier, job)))
+                finish(JobResult(OK, digest_of(self._copiers[not job.serving], job)))
 
         for selection in job.selections:
             require(selection.fits(self.layout), "no wrong byte", "a digest out of bounds")
-        require(not self._digesting, "one digest at a time")
-        self._digesting = True
+        require(job.serving not in self._digesting, "one digest at a time")
+        self._digesting.add(job.serving)
         self._later(self.world.random.random() * 0.001, digest)
 
     def Zero(self, job, finish):
@@ -407,7 +447,7 @@ class Device:
             if self.broken:
                 finish(JobResult(Outcome(Status.COPY_CACHE_FAILED, "an earlier copy has failed")))
             else:
-                self._copier.zero(job.selections)
+                self._copiers[True].zero(job.selections)
                 finish(JobResult(OK))
 
         self._later(0.0005, zero)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pdkv
 from pdkv.core.node import State
-from pdkv.core.offers.offer import Terms, draft
+from pdkv.core.offers.offer import Terms
 from pdkv.core.pulls.order import Order, Progress
 from pdkv.wire.messages import Reader
 from pdkv.wire.ticket import PromptDigest
@@ -64,6 +64,8 @@ class Engine:
 
 
 class PromptEngine(Engine):
+    own_blocks = range(BLOCKS)
+
     def __init__(self, world, name, shape, block_size, policy, lease):
         super().__init__(world, name, shape, block_size, policy)
         self.lease = lease
@@ -81,7 +83,7 @@ class PromptEngine(Engine):
         return device.process
 
     def _boot_desk(self):
-        self.free, self.offers = list(range(BLOCKS)), {}
+        self.free, self.offers = list(self.own_blocks), {}
         if self.single:
             self.desk = self.ranks[0] = self.boot_device(0, "prompt", self.name).process
             self.desk.node.keep_desk(self.lease, self._released)
@@ -90,7 +92,7 @@ class PromptEngine(Engine):
         desk = self.desk = Process(self.world, self.name, "prompt", self.policy)
         desk.node.keep_desk(self.lease, self._released)
         for rank in self.ranks:
-            rank.device.memory[:] = GARBAGE
+            rank.device.memory[:, self.own_blocks] = GARBAGE
 
         def started(outcome):
             if not outcome.ok:
@@ -140,7 +142,8 @@ class PromptEngine(Engine):
 
     def enter(self, terms, prompt=_NO_PROMPT):
         terms.identity = _WEIGHTS
-        self.desk.node.desk.add(offer := draft(self.desk.node.desk, {}, terms, prompt))
+        offer = self.desk.node.desk.draft({}, terms, prompt)
+        self.desk.node.desk.book.add(offer)
         return offer
 
     def _offer(self, request, num_tokens, readers, deliver, linger):
@@ -166,7 +169,7 @@ class PromptEngine(Engine):
         world.after(0, deliver, ticket)
 
     def _revoke(self, node, request):
-        node.desk.revoke(str(request))
+        node.desk.book.revoke(str(request))
 
     def overwrite(self, request):
         for rank in self.ranks:
@@ -189,10 +192,7 @@ class PromptEngine(Engine):
             require(not process.device.broken, "a failed copy ends its agent", process.address)
             require(not process.node.rank.pump.staging_used(), "no leak", "a range")
             require(not process.device.gate.hosts, "no leak", "a data port admits a host")
-            for cluster in process.device.inbound:
-                reader = self.world.devices[cluster]
-                linked = reader.cluster == cluster and process.device.cluster in reader.links
-                require(reader.process.alive and linked, "no leak", f"a link to {process.address}")
+            check_links(process)
 
 
 class DecodeEngine(Engine):
@@ -205,12 +205,15 @@ class DecodeEngine(Engine):
 
     def _boot(self, rank):
         device = self.boot_device(rank, "decode", f"{self.name}/{rank}", self.path)
-        process, device.verify = device.process, self.verify
-        process.node.start_puller(device.puller_config())
+        self.prepare(device.process)
+        device.process.node.start_puller(device.puller_config())
+        return device.process
+
+    def prepare(self, process):
+        process.device.verify = self.verify
         process.pool = pdkv.BlockPool(BLOCKS // 4)
         process.free = list(range(BLOCKS // 4, BLOCKS))
         process.running = {}
-        return process
 
     def restart(self, process):
         if process.alive:
@@ -301,7 +304,7 @@ class DecodeEngine(Engine):
         """Past its deadline a pull may wait for two library calls and a teardown, and no more."""
         if process.alive and attempt in process.running:
             started, paused_before = process.running[attempt]
-            calls = 7 if process.device.hung else 2.25
+            calls = 7 if process.device.hung else 2.5 if process.device.both else 2.25
             if self.world.hixl and process.node.health().reason == "peer_frozen":
                 process.running[attempt] = started, paused_before = (
                     self.world.now,
@@ -368,6 +371,21 @@ class DecodeEngine(Engine):
             require(process.pool.available == process.pool.num_blocks, "no leak", "the pool")
             require(not len(process.node.holds), "no leak", "a hold")
             require(not len(process.node.invitations), "no leak", "an invitation")
-            for cluster in device.links:
-                peer = self.world.devices[cluster]
-                require(peer.process.alive and peer.cluster == cluster, "no leak", "a dead link")
+            check_links(process)
+
+
+def check_links(process):
+    """Every link that is left is whole, but for one that keeps a hixl library's buffer."""
+    device = process.device
+    if (
+        device.world.hixl
+        and len(device.links) == 1
+        and process.device.both
+        and process.node.rank.inbound.readers
+    ):
+        return
+    for cluster, link in device.links.items():
+        peer = link.peer
+        require(peer.process.alive and peer.cluster == cluster, "no leak", "a dead link")
+        whole = device.world.hixl or peer.links.get(device.cluster) is link.twin
+        require(whole, "no leak", f"half a link at {process.address}")

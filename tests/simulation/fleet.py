@@ -7,6 +7,7 @@ import warnings
 
 import pdkv
 from pdkv.core.node import State
+from tests.simulation.both_ways import BothEngine, check_both_ways
 from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.gates import check_gates
@@ -23,6 +24,15 @@ _TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
 CROWDED, VERIFYING, GROWING, HYBRID = range(20, 40), range(40, 60), range(60, 100), range(80, 100)
 DYING = range(16, 20)  # and those in which ranks often crash just as they are read
 _BURST = 8  # requests, on average
+
+
+def goes_both_ways(seed):
+    """Every other hundred seeds has the same kinds again, with engines that offer and pull."""
+    return seed // 100 % 2 == 1
+
+
+def both_ways(seeds):
+    return [100 + seed for seed in seeds]
 
 
 class Fleet:
@@ -55,11 +65,19 @@ class Fleet:
             DecodeEngine(world, f"d{n}", choose(shapes), choose((4, 4, 4, 4, 8)), policy, verify)
             for n, verify in enumerate(modes)
         ]
+        self.both = []
+        if goes_both_ways(seed):  # three such engines, beside one of each plain kind
+            for n, verify in enumerate(modes):
+                traits = choose(shapes), choose((4, 4, 4, 4, 6)), policy, choose((0.1, 1)), verify
+                self.both.append(BothEngine(world, f"b{n}", *traits))
+            self.prompts = [*self.both, self.prompts[0]]
+            self.decodes = [*(engine.reader for engine in self.both), self.decodes[0]]
         self._requests = itertools.count(1)
         self._stormy = False
 
     def _members(self):
-        return [(e, process) for e in self.prompts + self.decodes for process in e.processes]
+        engines = self.prompts + self.decodes[len(self.both) :]
+        return [(engine, process) for engine in engines for process in engine.processes]
 
     def _arrive(self):
         if self._stormy:
@@ -131,7 +149,7 @@ class Fleet:
         else:
             process = random.choice(random.choice(self.decodes).processes)
             peers, names = process.node.puller.peers, [prompt.name for prompt in self.prompts]
-            calls = lambda: peers.link(names, True), lambda: peers.unlink(names)
+            calls = lambda: peers.link(names, atomic=True), lambda: peers.unlink(names)
             process.spawn(random.choice(calls))
 
     def _supervise(self):
@@ -160,6 +178,9 @@ class Fleet:
         for device in world.devices.values():
             for link in device.links.values():
                 link.skew = ""  # one that the storm never read through
+        if self.both:
+            check_both_ways(self, self.both, self._requests)
+            return
         frozen, *healthy = self.prompts
         results = []
         for decode in self.decodes:
@@ -192,7 +213,7 @@ def simulate(seed, seconds=12.0, trace=None):
 
 def and_later(seeds):
     """These, and those of the same kinds in the next hundreds, for a bug that seldom shows."""
-    return [hundred + seed for hundred in range(0, 1000, 100) for seed in seeds]
+    return [hundred + seed for hundred in range(0, 2000, 200) for seed in seeds]
 
 
 def first_violation(invariant, seeds):

@@ -15,6 +15,6 @@ def check_gates(fleet, prompt):
     world.run(0.1)
     # The library dials long after it was asked to, as when other links are before this one.
     process.device.link_seconds = admission
-    process.spawn(lambda: peers.link([prompt.name], True))
+    process.spawn(lambda: peers.link([prompt.name], atomic=True))
     world.run(admission * len(prompt.ranks) + 1)
     process.device.link_seconds = 0.0

@@ -5,7 +5,7 @@ from tests.simulation.world import require
 LINGER = 0.01
 
 
-def _offer(fleet, prompt, request, linger=0.0):
+def offer_one(fleet, prompt, request, linger=0.0):
     tickets = []
     prompt.offer(request, 7, 1, tickets.append, linger)
     fleet.world.run(0.01)
@@ -25,7 +25,7 @@ def check_holds(fleet, prompt, requests):
     holder, lease = second.processes[0], prompt.lease / prompt.desk.rate
 
     request = next(requests)
-    ticket = _offer(fleet, prompt, request, LINGER)
+    ticket = offer_one(fleet, prompt, request, LINGER)
     holder.step(holder.node.hold, ticket)
     world.run(0.005)
     loaded = [loads(fleet, decode, request, ticket) for decode in (first, second)]
@@ -36,7 +36,7 @@ def check_holds(fleet, prompt, requests):
 
     if prompt.lease >= 1 and holder.rate >= prompt.desk.rate:
         request = next(requests)
-        holder.step(holder.node.hold, _offer(fleet, prompt, request))
+        holder.step(holder.node.hold, offer_one(fleet, prompt, request))
         world.run(0.005)
         cut = frozenset((holder.address, prompt.desk.address))
         world.cuts.add(cut)

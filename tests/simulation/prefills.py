@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from pdkv.core.offers.offer import Terms
+from pdkv.core.pulls.order import Named
 from pdkv.wire.messages import Hello, Welcome
 from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket
 from tests.simulation.world import require
@@ -41,23 +42,23 @@ class Prefill:
         self._later(self._withdraw, offer)
 
     def _withdraw(self, offer):
-        self.process.node.desk.withdraw(offer)
+        self.process.node.desk.book.withdraw(offer)
         require(offer.ended.done, "no leak", "a withdrawn offer stays")
         self._start()
 
     def _chunk(self, offer, tables, start):
         """After the last chunk too it may be preempted, which is when a window or state is read."""
-        engine, world, desk = self.engine, self.world, self.process.node.desk
+        engine, world, book = self.engine, self.world, self.process.node.desk.book
         if offer.ended.done or offer.withdrawn:
             return
         if self.terms and world.chance(0.05):
             self._interrupt(offer)
         elif world.chance(0.15):
             world.seen["preempted"] += 1
-            desk.revoke(str(self.request), now=True)
+            book.take_back(str(self.request))
             require(str(self.request) not in engine.offers, "no leak", "a revoke that waits")
             if world.chance(0.1):
-                self._later(world.random.choice((desk.revoke, desk.abort)), str(self.request))
+                self._later(world.random.choice((book.revoke, book.abort)), str(self.request))
             elif self.terms and world.random.random() < 0.5:
                 self._start()
             elif self.terms:
@@ -73,7 +74,7 @@ class Prefill:
 
             ready = event if engine.single and world.random.random() < 0.5 else None
             world.after(world.random.random() * 0.01, write) if ready else write()
-            desk.extend(offer, tables, stop, ready, b"%d" % self.request)
+            book.extend(offer, tables, stop, ready, b"%d" % self.request)
             self._later(self._chunk, offer, tables, stop)
 
 
@@ -89,12 +90,12 @@ def grow(fleet, prompt, request, num_tokens):
     elif router == "name":
         unknown = Ticket(TICKET_VERSION, prompt.name, "", "", num_tokens, 1.0)
         for asker in (request, -request) if world.chance(0.1) else (request,):  # or a stranger
-            name = str(request), prompt_of(asker)
+            name = Named(str(request), prompt_of(asker))
             world.after(random.random() * 0.02, decode.pull, asker, unknown, None, name)
             if world.chance(0.1):  # the client leaves
                 holder = decode.processes[0]
                 discard = holder.node.holds.discard_named
-                world.after(random.random() * 0.02, holder.step, discard, unknown, *name)
+                world.after(random.random() * 0.02, holder.step, discard, unknown, name)
         start = lambda: Prefill(prompt, request, num_tokens, name=str(request))  # noqa: E731
         world.after(random.random() * 0.02, start)
     else:

@@ -24,7 +24,7 @@ class SteppedHalf:
 
     def _send_and_keep_time(self):
         for peer, frame in self.native.take_frames():
-            self._process.send_frame(peer, frame)
+            self._process.send_frame(self.reads, peer, frame)
         if not self._ticking and self.native.active:
             self._ticking = True
             self._world.after(_TICK / self._process.rate, self._process.step, self._tick)
@@ -69,7 +69,7 @@ class SteppedReader(SteppedHalf):
         require(not (link and link.known_to_have_failed), "no call after a failure", read.cluster)
         if read.units:
             self._last_read_into[read.here * read.unit] = read
-            rank = self._world.devices[read.cluster].pump
+            rank = self._world.devices[read.cluster].pump(reads=False)
             if rank and rank.is_inside_a_range(read.there * read.unit):
                 self._world.seen["a range's later piece"] += 1
         self._device.read(read, lambda outcome: self._process.step(self._end, read, link, outcome))
@@ -138,5 +138,5 @@ class SteppedRank(SteppedHalf):
         """As if it were gathered into again at once."""
         lent = set(self.native.lent())
         for offset, nbytes in self._lent - lent:
-            self._device.staging[offset : offset + nbytes] = 0xEE
+            self._device.staging[False][offset : offset + nbytes] = 0xEE
         self._lent = lent

@@ -9,20 +9,21 @@ import pytest
 
 from pdkv.core.health import DrainSwitch
 from pdkv.core.links.admissions import Admissions
-from pdkv.core.links.link import Link
+from pdkv.core.links.dialler import Dialler
+from pdkv.core.links.inbound import InboundLinks
 from pdkv.core.links.mismatches import Mismatches
-from pdkv.core.links.owner import Links
-from pdkv.core.links.peers import Peers
-from pdkv.core.links.proofs import Proofs
+from pdkv.core.links.outbound import Outbound
+from pdkv.core.links.peers import Peers, Route
 from pdkv.core.links.queue import LinkQueue
+from pdkv.core.links.table import LinkTable
 from pdkv.core.node import Node
+from pdkv.core.offers.book import Book
 from pdkv.core.offers.desk import Desk
 from pdkv.core.pulls.destination import Destination
 from pdkv.core.pulls.lease import Holds, Lease
 from pdkv.core.pulls.mover import Mover
 from pdkv.core.pulls.transfer import Transfer
-from pdkv.core.pulls.verify import Check
-from pdkv.core.rank import Rank
+from pdkv.core.pulls.verify import Comparison
 from pdkv.plan.steps import Steps
 from pdkv.plan.waves import Planner
 from tests import ROOT
@@ -33,6 +34,7 @@ from tests.simulation.fleet import (
     HYBRID,
     VERIFYING,
     and_later,
+    both_ways,
     first_violation,
     simulate,
 )
@@ -71,6 +73,16 @@ def test_offers_that_grow_keep_them_through_preemption(seeds):
     assert [kind for kind in kinds if not seen[kind]] == []
 
 
+@pytest.mark.parametrize("backend", ["default", "hixl"])
+def test_engines_that_offer_and_pull_keep_them(backend):
+    seeds = [0, 1, 20, 40, 60, 80] if backend == "default" else [3, 7, 23, 43, 63, 87]
+    worlds = [simulate(seed) for seed in both_ways(seeds)]
+    assert {world.engine[:4] for world in worlds} == {backend[:4]}
+    seen = sum((world.seen for world in worlds), Counter())
+    kinds = "read over a cut link", "mistake", "crash", "sleep", ("ended", "SUCCESS")
+    assert [kind for kind in kinds if not seen[kind]] == []
+
+
 def test_a_seed_replays_exactly_in_another_process():
     def fingerprint(seed, hash_seed):
         code = f"from tests.simulation.fleet import *; print(simulate({seed}, 3).fingerprint)"
@@ -83,19 +95,19 @@ def test_a_seed_replays_exactly_in_another_process():
 
 BUGS = {
     "a wave counts before it is confirmed": (
-        Transfer._confirm, "await lease.confirm(ranks, last)", "OK", "no wrong byte",
+        Transfer._confirm, "await lease.confirm(witnesses, release=release)", "OK", "no wrong byte",
     ),
     "a timed-out read ends before its link is torn down": (
-        Link._after_failed_read, "self.unsettled = True", "return True", "no late write",
+        Outbound._after_failed_read, "link.unsettled = True", "return True", "no late write",
     ),
     "blocks are handed back as soon as an unlink has aborted their read": (
-        Link._after_failed_read, "seconds=_ABORT_SECONDS", "seconds=0", "no late write",
+        Outbound._after_failed_read, "seconds=_ABORT_SECONDS", "seconds=0", "no late write",
     ),
     "a second unlink is taken for proof that a read has stopped": (
-        Links.unlink, "if first:", "if first and outcome.ok:", "no late write",
+        LinkTable._unlink, "link.aborted.set(", "outcome.ok and link.aborted.set(", "no late write",
     ),
     "the hixl backend is asked to unlink from a frozen peer": (
-        Link._tear_down, "if self._hixl and", "if False and", "no hang",
+        LinkTable._remove_our_half, "if not await", "if False and not await", "no hang",
     ),
     "a cancelled pull does not wait for its running read": (
         LinkQueue.withdraw, "part.number)", "part.number); part.finish(None)",
@@ -126,32 +138,33 @@ BUGS = {
         Transfer.run, "self._into.zeroing or not ok", "not ok", "no late write|after the last",
     ),
     "a new link is believed without a sample": (
-        Check.compare, " and not self._lacks_a_proof(landed)", "", "no wrong byte",
+        Transfer._confirm, "unproved or shared", "shared", "no wrong byte",
     ),
     "a sample that differs counts as a link's proof": (
-        Check._make, "if ours != theirs:", "if ours != theirs and not on_host:", "no wrong byte",
+        Comparison._make, "if ours != theirs:", "if ours != theirs and not on_host:",
+        "no wrong byte",
     ),
     "a direct wave's sample vouches for staged waves too": (
-        Proofs.lack, "return ", "return not self._samples_left and ", "no wrong byte",
+        Route.lacks_proof, "return ", "return not samples_left and ", "no wrong byte",
     ),
     "an offer that nobody comes for never expires": (
-        Desk._expire, "if offer.expiry > runtime.now:", "if offer.expiry > runtime.now:"
-        + "\n        pass\n    elif False:", "no leak",
+        Book._expire, "if offer.expiry > runtime.now:",
+        "if offer.expiry > runtime.now:\n        pass\n    elif False:", "no leak",
     ),
     "a reader with other weights is admitted": (
         Desk._claim, "claim.identity):", "{}):", "other weights",
     ),
     "an offer that lingers does not wait for those who hold it": (
-        Desk._linger, ", *offer.readers.holders.values()", "", "holds last",
+        Book._linger, ", *offer.readers.holders.values()", "", "holds last",
     ),
     "an offer lingers for a whole lease": (
-        Desk._linger, "offer.ticket.linger", "self.lease", "lingers after",
+        Book._linger, "offer.ticket.linger", "self._lease", "lingers after",
     ),
     "a hold is renewed no sooner after a silence": (
         Holds._renew, "pause = asked + min(", "pause = asked + 3 * max(", "holds last",
     ),
     "a silent reader is never reaped": (
-        Rank._unlink_when_gone, "linked.silence", "1e5", "no leak",
+        InboundLinks._keep_until_gone, "reader.silence", "1e5", "no leak",
     ),
     "a data port stays open to a host that has once linked": (
         Admissions.admit, "self._expire(host)", "None", "a data port admits a host",
@@ -160,24 +173,26 @@ BUGS = {
         Admissions._expire, "runtime.after(ADMISSION_SECONDS, ", "(0, ", "admits a host",
     ),
     "a reader whose link is slow is not admitted for long enough": (
-        Link.keep_admitted, "runtime.requests.send(", "(", "admits a reader that links",
+        LinkTable.keep_admitted, "runtime.requests.send(", "(", "admits a reader that links",
     ),
     "the hixl backend is asked to unlink with no knock": (
-        Link._peer_can_be_unlinked, "Knock()", "self.heartbeat", "an unlink that is not admitted",
+        LinkTable._peer_can_be_unlinked, "Knock()", "Drop(0, 0, '')",
+        "an unlink that is not admitted",
     ),
     "a drain is obeyed however late it comes": (
         DrainSwitch.serve, "request.position == self._position", "request.position", "a late drain",
     ),
     "an operator's drain refuses the requests that are on their way": (
-        Node._serve, "return self._drain.serve(request)",
+        Node._serve_as_any_agent, "return self._drain.serve(request)",
         "self.state = State.DRAINING; return self._drain.serve(request)", "fails no request",
     ),
     "two sides on different backends are linked": (
-        Peers._hello, "check_engines(self.links.engine, reply.ranks)", "pass", "between backends",
+        Peers._hello, "check_engines(self.links.table.engine, reply.ranks)", "pass",
+        "between backends",
     ),
     "the two hixl backends are taken for one": (
         Peers._hello, "engine, reply.ranks)",
-        "engine, [x for x in reply.ranks if x.engine[:4] != self.links.engine[:4]])",
+        "engine, [x for x in reply.ranks if x.engine[:4] != self.links.table.engine[:4]])",
         "between backends",
     ),
     "the prompt side is not told of a mismatch": (
@@ -192,7 +207,7 @@ BUGS = {
 }  # fmt: skip
 DYING_BUGS = {
     "a rank that has died is not asked to confirm": (
-        Lease.confirm, "rank.address != ticket.address", "False", "no wrong byte",
+        Transfer._what_to_ask, "rank.address != self.ticket.address", "False", "no wrong byte",
     ),
 }  # fmt: skip
 CROWDED_BUGS = {
@@ -202,21 +217,22 @@ CROWDED_BUGS = {
         " theirs.count)", "after the last token",
     ),
     "pinned memory comes free before the link's reads have stopped": (
-        Link._tear_down, "if not self.unsettled:", "if True:", "no late write",
+        Outbound._leave, "if not link.unsettled:", "if True:", "no late write",
     ),
     "a failed gather does not end its agent": (
-        Rank.check_pump, "self._runtime.die(copier_fault(why))", "pass", "a failed copy",
+        Node.hear_pumps, "self.runtime.die(copier_fault(why))", "pass", "a failed copy",
     ),
 }  # fmt: skip
 VERIFY_BUGS = {
     "a wave counts though its digests differ": (
-        Transfer._confirm, "flight.stop > check.agreed", "False", "no wrong byte",
+        Transfer._count, "flight.stop > comparison.agreed", "False", "no wrong byte",
     ),
     "only the first of a wave's sources is verified": (
-        Check._digests, "in planner.sources:", "in planner.sources[:1]:", "no wrong byte",
+        Comparison._digests, "in planner.sources:", "in planner.sources[:1]:", "no wrong byte",
     ),
     "a link is blamed before the desk has been asked": (
-        Transfer._confirm, "last = False", "last = False; check.blame()", "an honest link",
+        Transfer._confirm, "release = False", "release = False; comparison.blame()",
+        "an honest link",
     ),
 }  # fmt: skip
 GROWING_BUGS = {
@@ -225,20 +241,20 @@ GROWING_BUGS = {
         "no wrong byte",
     ),
     "the frontier moves before the chunk's event has passed": (
-        Desk._write, "if event is None and (earlier is None or earlier.done):", "if True:",
+        Book._follow_writes, "if event is None and (earlier is None or earlier.done):", "if True:",
         "no wrong byte",
     ),
     "a chunk's event is taken for those before it": (
-        Desk._write, "await earlier", "pass", "no wrong byte",
+        Book._follow_writes, "await earlier", "pass", "no wrong byte",
     ),
     "a read from before a preemption is confirmed by the new offer": (
-        Desk.serve, " or request.epoch != offer.epoch", "", "no wrong byte",
+        Desk._confirm, " or request.epoch != offer.epoch", "", "no wrong byte",
     ),
     "a read counts though its blocks were taken back": (
         Transfer._confirm, "if not lease.written:", "if False:", "no wrong byte",
     ),
     "an interrupted offer is left to those who are reading it": (
-        Desk.withdraw, "now=True", "now=False", "no wrong byte|a withdrawn offer stays",
+        Book.withdraw, "self.take_back(", "self.revoke(", "no wrong byte|a withdrawn offer stays",
     ),
     "an interrupted offer is confirmed until the desk hears of it": (
         Desk.serve, "if offer and offer.withdrawn:", "if False:", "no wrong byte",
@@ -247,7 +263,7 @@ GROWING_BUGS = {
         Lease.find, " or not prompt.matches(found, must_know=True)", "", "no wrong byte",
     ),
     "an offer stays though its invitation is closed": (
-        Desk._deliver, 'self._release(offer, "discarded")', "pass", "closed invitation",
+        Book._deliver, 'self.release(offer, "discarded")', "pass", "closed invitation",
     ),
 }  # fmt: skip
 HYBRID_BUGS = {
@@ -259,7 +275,58 @@ HYBRID_BUGS = {
         "another group's block|not zeroed",
     ),
 }  # fmt: skip
+BOTH_WAYS_BUGS = {
+    "two that ask at once both dial": (
+        Dialler._settle_who_dials, "gave_way or ", "", "one end dials at a time",
+    ),
+    "an end that is dialling lets the other dial too": (
+        InboundLinks._who_dials, "link.dial or ", "", "one end dials|the peer's running call",
+    ),
+    "a read counts though the peer has dropped the link under it": (
+        Lease.confirm, "self.dropped = link", "pass", "no wrong byte",
+    ),
+    "a rank that pulls too is asked to confirm only direct reads": (
+        Transfer._what_to_ask, "unseen or rank.pulls", "unseen", "no wrong byte",
+    ),
+    "a failed read spares a link that the peer uses": (
+        Outbound.close_link, "self._table.close(self.link)", "self.stop()", "no late write|no hang",
+    ),
+    "a link is dropped under the peer's pulls when ours have no more use for it": (
+        LinkTable.leave, "not link.users and ", "", "spares the other direction",
+    ),
+    "a shared link outlasts both its users": (
+        InboundLinks._keep_until_gone, "self._table.leave(link, reader)",
+        "link.users.remove(reader) if link.dial else self._table.leave(link, reader)", "no leak",
+    ),
+    "an unlink does not wait for the other direction's running read": (
+        LinkTable._tear_down, "await user.idle", "pass", "no unlink under a running call",
+    ),
+    "a pull writes into its own engine's offer": (
+        Node._check_blocks, "self._on_offer(blocks)", "''", "block on offer|no late write",
+    ),
+    "a rank does not ask its engine's desk what is on offer": (
+        Node._check_blocks, "while self._engine_desk", "while False",
+        "block on offer|no late write",
+    ),
+}  # fmt: skip
+HIXL_BUGS = {
+    "the last outbound link is dropped under inbound ones, whose reads then count": (
+        LinkTable._remove_our_half, "await self._send_readers_away()", "pass", "no wrong byte",
+    ),
+    "the last outbound link is not kept for inbound ones": (
+        LinkTable.leave, " and not self._holds_the_buffer(link)", "", "spares the other direction",
+    ),
+    "a link that was kept is used again though the peer has freed its buffer": (
+        LinkTable.is_of_this_era, "name.startswith(self._era)", "bool(name)", "no wrong byte",
+    ),
+    "a reader's leaving unlinks our own link to it": (
+        LinkTable._remove_our_half, "link.direction is Direction.INBOUND", "False",
+        "no unlink under a running call|spares the other direction",
+    ),
+}  # fmt: skip
 SEEDS_OF = [
+    (BOTH_WAYS_BUGS, both_ways(seed for seed in range(60) if seed % 4 != 3)),
+    (HIXL_BUGS, and_later(both_ways(range(3, 100, 4)))),
     (BUGS, range(40)),
     (DYING_BUGS, and_later(DYING)),
     (CROWDED_BUGS, and_later(CROWDED)),

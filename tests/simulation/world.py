@@ -91,7 +91,8 @@ class Process:
         self.address = address
         self.name = f"{address}#{next(world.boots)}".encode()
         self.alive = True
-        self.device = self.pump = None
+        self.device = None
+        self.pumps = {}  # by whether it is the one that reads
         self.paused_since = self.paused_until = self.paused_for = 0.0
         self.rate = world.random.choice((1.0, 1.0, 0.7, 1.4))
         self._offset = CLOCK_OFFSET + world.random.uniform(0, 1e5)
@@ -115,7 +116,7 @@ class Process:
             world.after(self.paused_until - world.now, self.step, action, *arguments)
             return
         runtime.now = self.clock()
-        if pump := self.pump:
+        for pump in self.pumps.values():
             pump.native.now = runtime.now
         action(*arguments)
         while True:
@@ -126,7 +127,7 @@ class Process:
                 runtime.outputs.clear()
                 for output in outputs:
                     self._carry_out(output)
-            if not (self.pump and self.pump.carry_out()):
+            if not any([pump.carry_out() for pump in self.pumps.values()]):  # noqa: C419
                 break
         due = runtime.next_due()
         if due < self._alarm:
@@ -161,18 +162,18 @@ class Process:
         elif isinstance(output, Note):
             world.log(f"{self.address} {output.text}")
 
-    def send_frame(self, peer, frame):
+    def send_frame(self, reads, peer, frame):
         """The pump's frames take the control connection, if there is one."""
-        if self.pump.reads:
+        if reads:
             receiver = self._dialled.get(peer.decode())
         else:
             receiver = next(each for each in self._callers if each.name == peer)
         if receiver:
-            self.world.carry(self, receiver, receiver.receive_frame, self.name, frame)
+            self.world.carry(self, receiver, receiver.receive_frame, not reads, self.name, frame)
 
-    def receive_frame(self, peer, frame):
-        if self.pump:
-            self.pump.receive(peer, frame)
+    def receive_frame(self, reads, peer, frame):
+        if pump := self.pumps.get(reads):
+            pump.receive(peer, frame)
 
     def _finish(self, number, result):
         self.step(self.runtime.jobs.on_result, number, result)

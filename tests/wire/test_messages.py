@@ -13,7 +13,7 @@ from pdkv import _native
 from pdkv.cache.layout import Cut, Selection
 from pdkv.core.effects import Answer, DigestTokens, JobResult, Run, UnlinkClusters
 from pdkv.core.node import Node
-from pdkv.core.offers.offer import Terms, draft
+from pdkv.core.offers.offer import Terms
 from pdkv.core.runtime import Runtime
 from pdkv.pump.places import host_copier
 from pdkv.status import OK
@@ -38,10 +38,13 @@ FIELDS = {
     "ticket": st.just(pdkv.Ticket(2, "127.0.0.1:7", "a", "b", 3, 1.0)),
     "position": names,
     "why": names,
+    "link": names,
+    "desk": st.just("127.0.0.1:7"),
+    "blocks": st.lists(st.lists(edges)),
     "address": st.just("127.0.0.1:7"),
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
-    **dict.fromkeys(["release", "on", "on_host"], st.booleans()),
+    **dict.fromkeys(["release", "on", "on_host", "confirming"], st.booleans()),
     "selections": st.lists(selections, min_size=1, max_size=3),
     **dict.fromkeys(["silence", "patience"], st.floats(0.001, 5)),
 }
@@ -89,7 +92,7 @@ def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
     node.keep_desk(1.0, released.append)
     node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64), pump, None)
     terms = Terms("r", [[1]], 3, 3, readers=2, name="a")
-    node.desk.add(draft(node.desk, {}, terms, PromptDigest(None, None)))
+    node.desk.book.add(node.desk.draft({}, terms, PromptDigest(None, None)))
     for number, (_, request) in enumerate(batch):
         node.on_request(b"route", "127.0.0.1", number, request)
     answered = []

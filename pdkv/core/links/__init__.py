@@ -1,1 +1,1 @@
-"""Other agents as this one sees them: peers, links, and whether they are well."""
+"""Other agents as this device sees them: the table of links, its users, and each link's queue."""

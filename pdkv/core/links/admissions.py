@@ -15,14 +15,15 @@ from pdkv.wire.messages import ADMISSION_SECONDS, DONE, Reply, refuse
 
 class Gate(Protocol):
     def admit(self, hosts: Sequence[str], /) -> None:
-        """Only these, from now on. If it raises, nothing has changed."""
+        """Admit only these hosts from now on. If it raises, nothing has changed."""
 
 
 class Admissions:
     """Without a gate, every host is always admitted."""
 
     def __init__(self, runtime: Runtime, gate: Gate | None) -> None:
-        self._runtime, self._gate = runtime, gate
+        self._runtime = runtime
+        self._gate = gate
         self._until: dict[str, float] = {}  # by host
 
     def admit(self, host: str, seconds: float = ADMISSION_SECONDS) -> Reply:
@@ -47,7 +48,7 @@ class Admissions:
             del self._until[host]
 
     def _let_in(self, hosts: list[str]) -> str:
-        """Gives the cause of a failure."""
+        """Set the gate to these hosts. Gives why that failed, or "" if it did not."""
         try:
             if self._gate:
                 self._gate.admit(hosts)

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Batcher(Generic[T]):
-    """Puts what one party submits at one moment into as few calls as the limit allows."""
+    """Puts the items of one turn into as few calls as the limit allows.
+
+    Items of different parties never share a call, so one that hangs holds up only its own party.
+    """
 
     def __init__(self, runtime: Runtime, job: Callable[[list[T]], Job]) -> None:
         self._runtime = runtime

@@ -6,16 +6,17 @@ from pdkv.status import Status
 from pdkv.wire import refusals
 from pdkv.wire.messages import OTHER_SECRET, Mismatch, Refusal, Reply
 
-# While requests come, the breaker greets a failing peer several times in this long.
+# In seconds. A peer that is still wanted is greeted again well within this, which renews its entry.
 FORGET_AFTER = 30.0
 _MOST = 256
 
 
 class Mismatches:
-    """`address` is this agent's own."""
+    """Remembers each for a while, so that health can name it. `address` is this agent's own."""
 
     def __init__(self, runtime: Runtime, address: str) -> None:
-        self._runtime, self._address = runtime, address
+        self._runtime = runtime
+        self._address = address
         self._found: dict[str, tuple[float, str]] = {}  # until when, and why; the newest is last
 
     def current(self) -> dict[str, str]:
@@ -24,7 +25,7 @@ class Mismatches:
         return {peer: why for peer, (until, why) in self._found.items() if until > now}
 
     def greeted(self, peer: str, reply: Reply) -> None:
-        """A prompt engine has answered a Hello, or failed to. That outdates what was known."""
+        """A peer has answered a Hello, or failed to. That replaces what was known of it."""
         self._found.pop(peer, None)
         if isinstance(reply, Refusal) and reply.message == OTHER_SECRET:
             self.add(peer, refusals.SIGNATURE, reply.message)

@@ -1,4 +1,10 @@
-"""The prompt engines that a decode device knows: greeting, linking with rollback, unlinking."""
+"""The engines that this device reads from: who each is, the route to it, and whether it fails.
+
+A ticket names only an engine's desk. Greeting that desk gives the engine's ranks, and their layouts
+say which of them this device needs. Those ranks' links are the `Route`, which every pull from that
+engine uses until a link of it goes down. An engine whose pulls keep failing gets a breaker, which
+ends new pulls at once until a probe finds it back.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -7,28 +13,44 @@ from msgspec import Struct
 
 from pdkv.core.attempts import Attempts
 from pdkv.core.kernel import Signal
-from pdkv.core.links.link import Link
+from pdkv.core.links.dialler import BUSY, Dialler
 from pdkv.core.links.mismatches import Mismatches
-from pdkv.core.links.owner import BUSY, Links, unreached
+from pdkv.core.links.outbound import Outbound
 from pdkv.core.runtime import Runtime
+from pdkv.core.watch import unreached
 from pdkv.plan.checks import IncompatibleError, check_engines
 from pdkv.plan.sources import Source, one_for_each_rank
-from pdkv.plan.waves import KnownSupplies
+from pdkv.plan.waves import DirectRead, KnownSupplies, StagedRead
 from pdkv.settings import limits
 from pdkv.settings.policy import EFFECTS, Action
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire.messages import Hello, RankInfo, Welcome, outcome_of
 
+# Some samples would agree on a link that reads the wrong block too, so they prove nothing. But a
+# link that only ever gives such samples must not be sampled for ever.
+_MOST_WEAK_SAMPLES = 16
+
 
 class Route:
-    """It serves for as long as it is `up`. The dictionaries are by each rank's cluster id."""
+    """The links to one engine. The dictionaries are by each rank's cluster id."""
 
-    def __init__(self, sources: list[Source], links: list[Link]) -> None:
+    def __init__(self, sources: list[Source], links: list[Outbound]) -> None:
         self.sources = sources
         self.links = {link.rank.cluster: link for link in links}
         self.queues = {link.rank.cluster: link.queue for link in links}
         self.models = {link.rank.cluster: link.queue.model for link in links}
         self.supplies: KnownSupplies = {}
+
+    def lacks_proof(self, read: DirectRead | StagedRead) -> bool:
+        """Whether its link has yet to be seen to make this kind of read rightly (verify.py)."""
+        samples_left = self.links[read.source.rank.cluster].samples_left
+        return samples_left.get(_kind_of(read), _MOST_WEAK_SAMPLES) > 0
+
+    def add_proof(self, read: DirectRead | StagedRead, *, weak: bool) -> None:
+        """A sample of this read has agreed with its source."""
+        samples_left = self.links[read.source.rank.cluster].samples_left
+        before = samples_left.get(_kind_of(read), _MOST_WEAK_SAMPLES)
+        samples_left[_kind_of(read)] = before - 1 if weak else 0
 
     @property
     def up(self) -> bool:
@@ -36,6 +58,11 @@ class Route:
             if not link.up:
                 return False
         return True
+
+
+def _kind_of(read: DirectRead | StagedRead) -> object:
+    """Its way, direct or staged, and the tilings of its two ends."""
+    return type(read), read.source.there, read.source.here
 
 
 FIRST_PROBE, SLOWEST_PROBE = 0.5, 8.0
@@ -54,7 +81,7 @@ class _Failing:
 
 
 class Breakers:
-    """`probe` tries to link to an address."""
+    """Counts each peer's failures in a row. `probe` tries to link to one that is failing."""
 
     def __init__(self, runtime: Runtime, probe: Callable[[str], Awaitable[Outcome]]) -> None:
         self._runtime = runtime
@@ -92,9 +119,11 @@ class Breakers:
             failing = _Failing(incarnation, cause, runtime.now, Signal(runtime))
             self._failing[address] = failing
         elif failing.incarnation != incarnation:
-            failing.incarnation, failing.failures = incarnation, 0
+            failing.incarnation = incarnation
+            failing.failures = 0
         was_open = self._is_open(failing)
-        failing.cause, failing.since = cause, runtime.now
+        failing.cause = cause
+        failing.since = runtime.now
         failing.failures += weight
         if self._is_open(failing) and not was_open:
             runtime.note("warning", f"the breaker for {address} is open: {cause.message}")
@@ -143,17 +172,21 @@ def _first_failure(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 class Peers:
+    """`find` says which of an engine's ranks supply what, or raises IncompatibleError."""
+
     def __init__(
         self,
         runtime: Runtime,
-        links: Links,
+        links: Dialler,
         find: Callable[[Sequence[RankInfo]], list[Source]],
         mismatches: Mismatches,
     ) -> None:
         self._mismatches = mismatches
-        self.links, links.on_loss = links, self._on_loss
+        self.links = links
+        links.on_loss = self._on_loss
         self.breakers = Breakers(runtime, self.connect)
-        self._runtime, self._find_sources = runtime, find
+        self._runtime = runtime
+        self._find_sources = find
         self._known: dict[str, Peer] = {}
         self._greeting: dict[str, Signal[Peer | Outcome]] = {}
         self._sweep_at = 16
@@ -201,35 +234,40 @@ class Peers:
             return unreached(outcome_of(reply, Welcome))
         if not reply.incarnation or not reply.ranks:
             return Outcome(Status.LINK_FAILED, "what listens there is not a PromptAgent")
+        if any(rank.cluster == self.links.table.cluster for rank in reply.ranks):
+            return Outcome(Status.PARAM_INVALID, "it is this engine itself, which has that KV")
         if known := self._known.get(address):
             if known.incarnation == reply.incarnation:
                 return known
             self._runtime.note("info", f"{address} has restarted; its old links are dropped")
             self._drop(address)
         try:
-            check_engines(self.links.engine, reply.ranks)
+            check_engines(self.links.table.engine, reply.ranks)
             sources = self._find_sources(reply.ranks)
         except IncompatibleError as error:
             self._mismatches.caches_differ(address, str(error))
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
         peer = Peer(address, reply.incarnation, sources, one_for_each_rank(sources))
-        if len(self._known) >= self._sweep_at:  # callers put back those that they are linking
+        if len(self._known) >= self._sweep_at:
+            # Forget the peers with no link. One that is being linked is put back afterwards.
             self._known = {at: old for at, old in self._known.items() if self.links.of(old.ranks)}
             self._sweep_at = 16 + 2 * len(self._known)
         self._known[address] = peer
         return peer
 
-    def _drop(self, address: str) -> list[Link]:
+    def _drop(self, address: str) -> list[Outbound]:
         peer = self._known.pop(address, None)
         return self.links.drop(peer.ranks) if peer else []
 
-    def _on_loss(self, link: Link, cause: Outcome) -> None:
+    def _on_loss(self, link: Outbound, cause: Outcome) -> None:
         for peer in self._known.values():
             if any(source.rank.cluster == link.rank.cluster for source in peer.ranks):
                 self.breakers.failed(peer.address, peer.incarnation, cause, weight=0)
 
-    async def link(self, addresses: Sequence[str], atomic: bool) -> dict[str, Outcome]:
-        runtime, call = self._runtime, object()
+    async def link(self, addresses: Sequence[str], *, atomic: bool) -> dict[str, Outcome]:
+        """The user's `link()`: greet them all, link 16 ranks at a time, and undo on failure."""
+        runtime = self._runtime
+        call = object()
         greeted = await runtime.all_of(map(self._greet, addresses))
         peers = [peer for peer in greeted if isinstance(peer, Peer)]
         failures = {
@@ -248,8 +286,8 @@ class Peers:
         for peer in peers:
             self._known.setdefault(peer.address, peer)
             if failures and (atomic or peer.address in failures):
-                undone += self.links.drop(peer.ranks, made_by=call)
-        await runtime.all_of(link.detached for link in undone if not link.stuck)
+                undone += self.links.roll_back(peer.ranks, call)
+        await runtime.all_of(each.detached for each in undone if not each.link.dialling)
         linked = {peer.address for peer in peers if self.links.up(peer.ranks)}
         return {
             address: failures.get(address, OK if address in linked else ROLLED_BACK)
@@ -259,7 +297,7 @@ class Peers:
     async def _link_batch(
         self, batch: list[tuple[str, Source]], call: object
     ) -> dict[str, Outcome]:
-        """Tried again together, so that they still share a call."""
+        """Gives the failures by address. Retries go together, so that they share a call too."""
         runtime, failures = self._runtime, {}
         late: Signal[Outcome] = Signal(runtime)
         timer = runtime.after(len(batch) * runtime.policy._link_seconds, lambda: late.set(BUSY))
@@ -278,7 +316,9 @@ class Peers:
                 else:
                     batch.append((address, source))
                     again[address] = outcome
-            return _first_failure([Outcome(s, f"{at}: {why}") for at, (s, why) in again.items()])
+            for address, (status, why) in again.items():
+                return Outcome(status, f"{address}: {why}")
+            return OK
 
         await Attempts(runtime, "link").repeat(once, late)
         timer.cancel()

@@ -1,10 +1,14 @@
-"""What small reads cost on a link: from the setting, or measured once for each host."""
+"""Finds out what small reads cost on a link, which decides between direct and staged waves.
+
+The `read_cost` setting may say. Otherwise it is measured, once for each host. A slow link or a busy
+process gives no measurement. The link is then used all the same, and is probed again later.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pdkv.core.kernel import Signal
-from pdkv.core.links.link import Link
+from pdkv.core.links.outbound import Outbound
 from pdkv.core.links.queue import Measure, Part, Place
 from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import Curve, Probe
@@ -37,15 +41,18 @@ class _Measuring:
 
 
 class Probes:
-    """A link is up whatever its probe finds. A slow link or a busy process finds nothing."""
+    """`links` is a live view of all the device's links. `given` is the setting's curve, if any."""
 
-    def __init__(self, runtime: Runtime, links: Iterable[Link], given: Curve) -> None:
-        self._runtime, self._links, self._given = runtime, links, given
+    def __init__(self, runtime: Runtime, links: Iterable[Outbound], given: Curve) -> None:
+        self._runtime = runtime
+        self._links = links
+        self._given = given
         self._hosts: dict[str, _Host] = {}
 
-    async def price(self, link: Link) -> None:
+    async def price(self, link: Outbound) -> None:
+        """Teach a new link what is known of its host, waiting briefly for a first probe."""
         runtime = self._runtime
-        host = self._hosts.setdefault(_name(link), _Host(runtime.now, found=Probe(self._given)))
+        host = self._hosts.setdefault(_host_of(link), _Host(runtime.now, found=Probe(self._given)))
         if len(self._hosts) > _KNOWN_HOSTS:
             del self._hosts[next(iter(self._hosts))]
         link.queue.model.teach(host.found)
@@ -53,22 +60,24 @@ class Probes:
         runtime.spawn(self._probe(link, host, tried)).then(tried.set)
         await runtime.wait(tried, seconds=2 * _BUDGET * runtime.policy.call_timeout)
 
-    async def _probe(self, link: Link, host: _Host, tried: Signal[None]) -> None:
+    async def _probe(self, link: Outbound, host: _Host, tried: Signal[None]) -> None:
         runtime = self._runtime
         while link.up and not host.found.curve:
             if host.next_probe > runtime.now:
                 tried.set(None)
-                await runtime.wait(link.closing, seconds=host.next_probe - runtime.now)
+                await runtime.wait(link.stopped, seconds=host.next_probe - runtime.now)
                 continue
-            host.next_probe, host.pause = runtime.now + host.pause, 2 * host.pause
-            measure, owner = Measure(_BUDGET * runtime.policy.call_timeout), _Measuring(runtime)
+            host.next_probe = runtime.now + host.pause
+            host.pause *= 2
+            measure = Measure(_BUDGET * runtime.policy.call_timeout)
+            owner = _Measuring(runtime)
             link.queue.submit(Part(link.queue, measure, owner, overlaps=False))
             await owner.ended
             host.found = measure.found or host.found
             for other in self._links:
-                if _name(other) == _name(link):
+                if _host_of(other) == _host_of(link):
                     other.queue.model.teach(host.found)
 
 
-def _name(link: Link) -> str:
+def _host_of(link: Outbound) -> str:
     return link.rank.data_address.partition(":")[0]

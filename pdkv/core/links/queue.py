@@ -1,13 +1,10 @@
-"""The one queue of a link: whose waves go into the pump next, and which pulls cannot end in time.
+"""The door between the core and the pump: one queue for each link, in front of one pump.
 
-The pump serves its waves in the order given, and holds only about `wave_seconds` of them. The rest
-wait here. Each pull has one wave waiting, and plans its next when that goes in. The oldest pull
-goes first, since pulls that shared the link evenly would all end late. Small pulls go ahead of
+A wave has a `Part` for each link that it uses. The pump serves a link's parts in the order given,
+and holds only about `wave_seconds` of them, so that a new pull never waits long behind an old one.
+The rest wait here. Each pull has one wave waiting, and plans its next when that goes in. The oldest
+pull goes first, since pulls that shared the link evenly would all end late. Small pulls go ahead of
 large ones.
-
-While large pulls wait, the rate at which bytes land is the link's capacity, which says when each
-would end. One that would be late is refused, so that the link spends its time on pulls that can
-complete. A pull that has begun is never refused.
 """
 
 import heapq
@@ -18,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 from msgspec import Struct
 
 from pdkv.core.kernel import Signal
-from pdkv.core.links.capacity import Capacity
+from pdkv.core.links.overload import Capacity, WaitingPull
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import Watchdog, copier_fault
 from pdkv.plan.cost import WAVES_IN_PUMP, LinkModel, Pace, Probe, WaveKind
@@ -26,16 +23,15 @@ from pdkv.plan.waves import DirectRead, StagedRead
 from pdkv.settings import limits
 from pdkv.settings.staging_area import AreaSize
 from pdkv.status import OK, Outcome, Status
-from pdkv.wire.messages import Heartbeat
+from pdkv.wire.messages import Heartbeat, RankInfo
 
 if TYPE_CHECKING:
     from pdkv import _native
 
 GONE = Outcome(Status.NOT_YET_LINK, "the link was taken down")
 
-# Beside its bytes, any wave takes this part of a full one's place in the pump.
+# What a part costs beyond its bytes, in full waves. It bounds how many tiny parts the pump holds.
 _LEAST_DIRECT, _LEAST_STAGED = 1 / 512, 1 / 24
-_MARGIN = 1.1  # of a pull's own time: one that only just fits is likely to waste it all
 
 
 class Place(Struct, frozen=True, order=True, gc=False):
@@ -62,21 +58,17 @@ class Owner(Protocol):
     def on_ended(self, part: "Part", outcome: Outcome | None) -> None: ...
 
 
-class LargePull(Owner, Protocol):
+class LargePull(Owner, WaitingPull, Protocol):
     """The owner of each part whose place is `large`."""
 
-    under_way: bool  # whether any of its waves has gone into a pump
-
-    def seconds_left(self) -> float: ...
     def bytes_left(self, part: "Part") -> float: ...
-    def refuse(self, cause: Outcome) -> None: ...
 
 
 class Part:
     """What one link carries of a wave.
 
     Its owner hears of its end once it can write no more, with None for an outcome if it was
-    withdrawn. If it is `lost`, it may write at any time.
+    withdrawn.
     """
 
     __slots__ = (
@@ -101,53 +93,67 @@ class Part:
         *,
         overlaps: bool,
     ) -> None:
-        self.queue, self.read, self.owner = queue, read, owner
+        self.queue = queue
+        self.read = read
+        self.owner = owner
         self.overlaps = overlaps  # whether its calls may share the library with another's
         self.behind_others = False  # whether its link was busy when it came
         self.number = 0  # by which the pump knows it
         self.entered = 0.0  # when it went into the pump
         self.load = 0.0  # its share of the pump, in full waves
         self.end: _native.WaveEnd | None = None
-        self.over = self.lost = False
+        self.over = False  # its owner has heard of its end
+        self.lost = False  # it is over, yet may write at any time
 
     def finish(self, outcome: Outcome | None) -> None:
         self.over = True
         self.owner.on_ended(self, outcome)
 
 
-class Pump(Protocol):
-    """What the links of one device share."""
-
-    native: "_native.ReaderHalf"
-
-    def enter(self, part: Part) -> int: ...
-
-
 class LinkQueue:
-    """`after_failure(outcome, harmless)` says when a failed call's writes are over, if ever."""
+    """The parts for the link to one rank. The pump knows that link by `number`.
+
+    After a failed call, `after_failure(outcome, harmless)` returns once that call can write no
+    more. It gives False if that time never comes.
+    """
 
     def __init__(
         self,
         runtime: Runtime,
-        pump: Pump,
+        pumping: "Pumping",
         number: int,
-        address: str,
-        heartbeat: Heartbeat,
+        rank: RankInfo,
         model: LinkModel,
         after_failure: Callable[[Outcome, bool], Awaitable[bool]],
     ) -> None:
-        self.number, self.address, self.model = number, address, model
+        self.number = number
+        self.address = rank.address
+        self.model = model
         self.in_pump: dict[Part, None] = {}
         self.drained: Signal[None] = Signal(runtime)  # it is closed, and no call of it is running
-        self._runtime, self._pump, self._native = runtime, pump, pump.native
-        self._heartbeat, self._after_failure = heartbeat, after_failure
+        self._runtime = runtime
+        self._pumping = pumping
+        self._native = pumping.native
+        self._cluster = rank.cluster
+        self._after_failure = after_failure
         self._small: list[tuple[Place, int, Part]] = []  # heaps of the parts that wait
         self._large: list[tuple[Place, int, Part]] = []
         self._arrivals = itertools.count()
         self._load = 0.0  # of the parts in the pump
         self._passed = 0.0  # the load of small parts that have gone ahead of the first large one
-        self._capacity = Capacity(runtime.policy.wave_seconds)
-        self._closed = self._scheduled = self._review_due = self._dialling = False
+        self._capacity: Capacity | None = None  # only while large parts wait
+        self._closed = False
+        self._scheduled = False
+        self._review_due = False
+        self._connecting = False
+        self._native.open_link(
+            number,
+            cluster=rank.cluster,
+            address=rank.address,
+            staging_bytes=rank.staging_bytes,
+            page_bytes=rank.cell_bytes,
+            siblings=max(1, pumping.world_size // max(1, rank.layout.world_size)),
+        )
 
     @property
     def busy(self) -> bool:
@@ -161,10 +167,10 @@ class LinkQueue:
             self._start(part)
         else:
             place = part.owner.place
-            heapq.heappush(
-                self._large if place.large else self._small, (place, next(self._arrivals), part)
-            )
-            self._review_due |= place.large and not cast(LargePull, part.owner).under_way
+            heap = self._large if place.large else self._small
+            heapq.heappush(heap, (place, next(self._arrivals), part))
+            if place.large and not cast(LargePull, part.owner).under_way:
+                self._review_due = True
             self._schedule()
 
     def withdraw(self, part: Part) -> None:
@@ -198,7 +204,7 @@ class LinkQueue:
     # Into the pump
 
     def _schedule(self) -> None:
-        """Last, so that a pull whose wave has just gone in has its next one here by then."""
+        """Choose the next part last in this turn, when every pull has had time to submit one."""
         if not self._scheduled:
             self._scheduled = True
             self._runtime.last(self._start_next)
@@ -234,12 +240,13 @@ class LinkQueue:
         requests = self._runtime.requests
         if requests.keep_open(self.address):
             return True
-        if not self._dialling:
-            self._dialling = True
-            requests.send(self.address, self._heartbeat).then(self._on_dialled)
+        if not self._connecting:
+            self._connecting = True
+            any_request = Heartbeat(self._cluster, reader=0, link="")
+            requests.send(self.address, any_request).then(self._on_answer)
         return False
 
-    def _on_dialled(self, _: object) -> None:
+    def _on_answer(self, _: object) -> None:
         runtime = self._runtime
         if runtime.requests.keep_open(self.address):
             self._try_again()
@@ -247,18 +254,19 @@ class LinkQueue:
             runtime.after(runtime.policy.backoff, self._try_again)
 
     def _try_again(self) -> None:
-        self._dialling = False
+        self._connecting = False
         self._schedule()
 
     def _start(self, part: Part) -> None:
         read, native = part.read, self._native
-        part.number, part.entered = self._pump.enter(part), self._runtime.now
+        part.number = self._pumping.enter(part)
+        part.entered = self._runtime.now
         self.in_pump[part] = None
         self._load += part.load
         if isinstance(read, DirectRead):
             source = read.source
             call_bytes = min(self.model.direct.nbytes, limits.BLOCKS_PER_CALL * source.entry_bytes)
-            shape = 0 if read.alone else id(source)
+            shape = 0 if read.alone else id(source)  # waves of one shape may share a call
             native.start_direct(
                 self.number, part.number, read.nbytes, shape, call_bytes, part.overlaps
             )
@@ -266,7 +274,7 @@ class LinkQueue:
             native.start_staged(
                 self.number, part.number, read.theirs, read.mine, read.range_bytes, part.overlaps
             )
-        else:
+        else:  # a Measure, which is one call of no bytes
             native.start_direct(self.number, part.number, 0, 0, 0, part.overlaps)
         part.owner.on_entered(part)
 
@@ -301,13 +309,17 @@ class LinkQueue:
             kind = WaveKind.of(read.nbytes, busy=part.behind_others)
             overrun = end.link_seconds / read.expected
             self.model.learn(kind, overrun, staged=isinstance(read, StagedRead))
-        if self._large and _first_of(self._large):
-            self._review_due |= self._capacity.landed(read.nbytes, self._runtime.now)
-        else:
-            self._capacity.forget()
+        runtime = self._runtime
+        if not (self._large and _first_of(self._large)):
+            self._capacity = None  # the link may now idle, and may have changed by the next time
+        elif self._capacity is None:
+            self._capacity = Capacity(runtime.policy.wave_seconds, runtime.now)
+        elif self._capacity.landed(read.nbytes, runtime.now):
+            self._review_due = True
 
     async def _fail(self, part: Part, end: "_native.WaveEnd") -> None:
-        outcome, harmless = Outcome(Status(end.code), end.message), isinstance(part.read, Measure)
+        outcome = Outcome(Status(end.code), end.message)
+        harmless = isinstance(part.read, Measure)
         if outcome.status is Status.TIMEOUT and end.timed_bytes and not harmless:
             self.pace_of(part).timed_out(end.timed_bytes)
         part.lost = not await self._after_failure(outcome, harmless)
@@ -321,26 +333,15 @@ class LinkQueue:
             part.lost = True
             part.finish(cause)
 
-    # Admission
-
     def _review(self) -> None:
         """Refuse the pulls that would end late, behind those that go before them."""
         self._review_due = False
-        if (rate := self._capacity.rate) is None:
+        if self._capacity is None:
             return
-        wait = sum(part.read.nbytes for part in self.in_pump) / rate
         waiting = [part for _, _, part in sorted(self._large) if not part.over]
-        for owner, part in {cast(LargePull, part.owner): part for part in waiting}.items():
-            seconds, left = owner.bytes_left(part) / rate, owner.seconds_left()
-            late = wait + seconds * _MARGIN > left and self._capacity.is_known_for(left)
-            if late and wait and not owner.under_way:
-                cause = (
-                    f"the link is overloaded: this pull would wait {wait:.3g} s and take "
-                    f"{seconds:.3g} s, but its timeout leaves {left:.3g} s"
-                )
-                owner.refuse(Outcome(Status.LINK_BUSY, cause))
-            else:
-                wait += max(0.0, min(seconds, left - wait))
+        parts = {cast(LargePull, part.owner): part for part in waiting}
+        pulls = [(owner, owner.bytes_left(part)) for owner, part in parts.items()]
+        self._capacity.refuse_late(sum(part.read.nbytes for part in self.in_pump), pulls)
 
 
 def _first_of(heap: list[tuple[Place, int, Part]]) -> Part | None:
@@ -354,12 +355,16 @@ if TYPE_CHECKING:
 
 
 class Pumping:
-    """The threads that make the pump's calls read `parts`."""
+    """A device's reader pump, which all its queues share, and the `parts` that are in it.
+
+    The threads that make the library's calls look up in `parts` which blocks to read.
+    """
 
     def __init__(
         self, runtime: Runtime, native: "_native.ReaderHalf", area: AreaSize, world_size: int
     ) -> None:
-        self.native, self.area = native, area
+        self.native = native
+        self.area = area
         self.world_size = world_size  # of this device's engine
         self.parts: dict[int, Part] = {}
         self._runtime = runtime

@@ -1,1 +1,1 @@
-"""The prompt side: offers at the desk, and each rank's readers and staging leases."""
+"""The offering side: an engine's offers, and the desk that answers their readers."""

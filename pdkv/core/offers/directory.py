@@ -1,4 +1,8 @@
-"""The offers that have names, and the readers that ask for one."""
+"""How a reader that was given no ticket finds its offer: by a name, or by an invitation.
+
+A router that calls both engines at once has no ticket to pass on. So either the reader asks for a
+name that both sides know, or the offering side sends the ticket to the reader that invited it.
+"""
 
 from collections import OrderedDict
 
@@ -8,18 +12,19 @@ from pdkv.core.runtime import Runtime
 from pdkv.settings import limits
 from pdkv.status import Status
 from pdkv.wire import refusals
-from pdkv.wire.messages import Find, Found, NotReady, Reply, refuse
+from pdkv.wire.messages import Deliver, Find, Found, NotReady, Reply, outcome_of, refuse
 
 
 class Directory:
-    """Any thread may read `offers`."""
+    """The offers that have names, and the readers that wait for one. Any thread may read it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.offers: dict[str, Offer] = {}
         self.waiting = 0
         self._runtime = runtime
         self._askers: dict[str, list[Signal[Reply]]] = {}
-        # So that a reader who comes after an abort does not wait: why, and until when.
+        # Names whose offers have failed, with why and until when, so that a late reader does not
+        # wait for them.
         self._failed: OrderedDict[str, tuple[str, float]] = OrderedDict()
 
     def add(self, name: str, offer: Offer) -> None:
@@ -60,3 +65,21 @@ class Directory:
 
         reply.then(answered)
         return reply
+
+
+async def deliver_ticket(runtime: Runtime, offer: Offer) -> bool:
+    """Send its ticket to the reader that invited it. False if that reader has given up."""
+    assert offer.terms.invitation
+    address, invitation = offer.terms.invitation
+    pause = runtime.policy.backoff
+    while not (offer.ended.done or offer.readers.ever_claimed):
+        reply = await runtime.requests.send(address, Deliver(invitation, offer.ticket))
+        status, why = outcome_of(reply)
+        if status is Status.SUCCESS or offer.ended.done or offer.readers.ever_claimed:
+            break
+        if status is Status.REQUEST_ALREADY_COMPLETED:
+            return False
+        runtime.warn("deliver", f"{offer}: cannot deliver its ticket to {address}: {why}")
+        await runtime.wait(offer.ended, seconds=min(pause, runtime.policy.max_backoff))
+        pause *= 2
+    return True

@@ -1,23 +1,20 @@
-"""One offer, and who may read it."""
+"""One offer: the caller's terms, who has come to read it, and how much of it may be read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
 from pdkv.cache.layout import Group, Tables
 from pdkv.cache.tables import as_given, check_written
 from pdkv.core.kernel import Signal, Timer
-from pdkv.core.runtime import Runtime
-from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
-from pdkv.settings import limits
-from pdkv.settings.policy import Action
+from pdkv.errors import InvalidArgumentError
 from pdkv.status import Status
 from pdkv.wire import refusals
-from pdkv.wire.messages import Claim, Claimed, Reader, Refusal, refuse
-from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket, for_ticket
+from pdkv.wire.messages import Claimed, Reader, Refusal, refuse
+from pdkv.wire.ticket import PromptDigest, Ticket
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,20 +30,24 @@ class Released:
 
 
 class _Seat(Struct):
-    """One reader: an engine, each of whose ranks must report."""
+    """One reader of an offer. That is a whole engine, which has left once each rank has."""
 
     world_size: int
-    attempts: dict[int, str] = {}
-    reported: set[int] = set()
+    attempts: dict[int, str] = {}  # by rank
+    finished: set[int] = set()
 
 
 class Readers(Struct):
-    """Who has come for an offer. A pure value. `limit` is None for a shared prefix."""
+    """Who has come for an offer. It has `limit` seats; a shared prefix has no limit, and no seats.
+
+    An attempt's name is that of its agent's holds, a dash and a number. So a pull can be matched
+    with the holds and discards of the same agent.
+    """
 
     limit: int | None
     seats: dict[str, _Seat] = {}
     claims: dict[str, float] = {}  # attempts reading now, and until when
-    confirmed: list[str] = []  # attempts that released it while it was held
+    confirmed: list[str] = []  # attempts whose last Confirm was granted, in case it repeats
     ever_claimed: bool = False
     holders: dict[str, float] = {}  # those who will come for an offer that lingers, and until when
 
@@ -59,7 +60,7 @@ class Readers(Struct):
             if len(self.seats) >= self.limit:
                 return refuse(Status.REPEAT_REQUEST, f"the offer has its {self.limit} reader(s)")
             seat = self.seats[reader.name] = _Seat(reader.world_size)
-        if reader.rank in seat.reported:
+        if reader.rank in seat.finished:
             return refuse(Status.REQUEST_ALREADY_COMPLETED, "this reader has spent the ticket")
         if (
             reader.world_size != seat.world_size
@@ -69,30 +70,30 @@ class Readers(Struct):
             return refuse(Status.REPEAT_REQUEST, "another pull has this request id and rank")
         return None
 
-    def report(self, reader: Reader) -> bool:
+    def finish(self, reader: Reader) -> bool:
         """The reader will read no more. False if that is no news."""
         self.claims.pop(reader.attempt, None)
         self.holders.pop(reader.attempt.partition("-")[0], None)
         if self.admit(reader):
             return False
         if self.limit is not None:
-            self.seats[reader.name].reported.add(reader.rank)
+            self.seats[reader.name].finished.add(reader.rank)
         return True
 
     def give_up_seat(self, holder: str) -> bool:
-        """Take one unclaimed seat out of use, unless this holder has had one."""
+        """A Discard: take one free seat out of use, unless this holder has pulled. False if so."""
         self.holders.pop(holder, None)
         pulled = any(
             attempt.startswith(holder)
             for seat in self.seats.values()
             for attempt in seat.attempts.values()
         )
-        return not pulled and self.report(Reader(holder, 0, 1, holder))
+        return not pulled and self.finish(Reader(name=holder, rank=0, world_size=1, attempt=holder))
 
     @property
     def all_left(self) -> bool:
         """Whether all who have come so far have finished."""
-        return all(len(seat.reported) == seat.world_size for seat in self.seats.values())
+        return all(len(seat.finished) == seat.world_size for seat in self.seats.values())
 
     @property
     def all_done(self) -> bool:
@@ -124,7 +125,11 @@ class Terms(Struct):
 
 
 class Offer(Struct):
-    """A new offer of the same KV under the same name keeps the ticket, in the next `epoch`."""
+    """Its first `frontier` tokens may be read.
+
+    If its blocks are taken back, a new offer of the same KV under the same name keeps the ticket,
+    in the next `epoch`. A read counts only in the epoch in which it was claimed.
+    """
 
     terms: Terms
     ticket: Ticket
@@ -132,7 +137,7 @@ class Offer(Struct):
     ended: Signal[None]  # its blocks are the caller's again
     epoch: int
     state: OfferState = OfferState.OPEN
-    frontier: int = 0  # it follows `terms.written`, as the caller's events pass
+    frontier: int = 0  # it follows `terms.written`, as the device's events pass
     made: float = 0.0
     expiry: float = 0.0
     timer: Timer | None = None
@@ -145,40 +150,70 @@ class Offer(Struct):
     def whole(self) -> bool:
         return self.frontier == self.terms.num_tokens
 
+    @property
+    def growing(self) -> bool:
+        """Whether more of it may take long to come, and not just wait for a device's event."""
+        return self.terms.grows or self.state is OfferState.VACANT
+
     def announce(self) -> None:
+        """Wake the claims that wait for its frontier."""
         if changed := self.changed:
             self.changed = None
             changed.set(None)
+
+    def claimed(self, groups: Sequence[Group], now: float) -> Claimed:
+        """What a reader may know of it now. Windows and state are right only once it is whole."""
+        terms, whole = self.terms, self.whole
+        if whole and self.read_since is None:
+            self.read_since = now
+        tables = [
+            table[: group.blocks_for(self.frontier).stop] if whole or group.prefix else []
+            for group, table in zip(groups, terms.tables, strict=True)
+        ]
+        attachment = terms.attachment if whole else b""
+        return Claimed(tables, self.frontier, self.epoch, terms.grows, attachment)
+
+    def is_same_kv(self, terms: Terms, prompt: PromptDigest) -> bool:
+        return (
+            terms.num_tokens == self.ticket.num_tokens
+            and terms.identity == self.terms.identity
+            and prompt.digest(self.ticket.offer, terms.num_tokens) == self.ticket.digest
+        )
 
     def released(self, reason: str) -> Released:
         terms = self.terms
         return Released(terms.request_id, as_given(terms.tables, terms.nested), reason)
 
     @property
-    def ending(self) -> str | None:
-        """The reason to release it now, if there is one."""
-        if self.state is OfferState.REVOKED:
-            return None if self.readers.claims else "revoked"
-        return self._result if self.readers.all_done else None
-
-    @property
     def lingering(self) -> bool:
+        """Whether its readers so far have left, and it is only waiting in case another comes."""
         return bool(self.ticket.linger and self.readers.seats) and self.readers.all_left
 
     @property
-    def lapse(self) -> str:
-        """The reason to release it once its time is up."""
-        if self.state is not OfferState.OPEN:
-            return "revoked"
-        return self._result if self.ticket.linger and self.readers.all_left else "expired"
+    def reason_to_end_now(self) -> str | None:
+        if self.state is OfferState.REVOKED:
+            return None if self.readers.claims else "revoked"
+        return self._how_readers_left if self.readers.all_done else None
 
     @property
-    def _result(self) -> str:
+    def reason_at_expiry(self) -> str:
+        if self.state is not OfferState.OPEN:
+            return "revoked"
+        if self.ticket.linger and self.readers.all_left:
+            return self._how_readers_left
+        return "expired"
+
+    @property
+    def _how_readers_left(self) -> str:
         left_early = self.terms.grows and not self.whole
         return "pulled" if self.readers.ever_claimed and not left_early else "discarded"
 
+    def __str__(self) -> str:
+        return refusals.subject(self.terms.request_id, self.ticket.offer)
+
 
 def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, written: int) -> None:
+    """Raise unless `extend` goes forward, and leaves what is written in the same blocks."""
     terms = offer.terms
     if not terms.written <= written <= terms.num_tokens:
         raise InvalidArgumentError(
@@ -187,8 +222,8 @@ def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, writt
         )
     check_written(tables, groups, written, written == terms.num_tokens)
     for group, old, new in zip(groups, terms.tables, tables, strict=True):
-        held = group.blocks_for(terms.written)
-        held = range(held.start, min(held.stop, len(old)))
+        needed = group.blocks_for(terms.written)
+        held = range(needed.start, min(needed.stop, len(old)))
         fixed = group.num_blocks and (group.prefix or terms.written == terms.num_tokens)
         if fixed and old[held.start : held.stop] != new[held.start : held.stop]:
             at = next(at for at in held if old[at : at + 1] != new[at : at + 1])
@@ -199,98 +234,14 @@ def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, writt
             )
 
 
-def claimed(offer: Offer, groups: Sequence[Group]) -> Claimed:
-    """What a reader may know of it now."""
-    terms, written, whole = offer.terms, offer.frontier, offer.whole
-    tables = [
-        table[: group.blocks_for(written).stop] if whole or group.prefix else []
-        for group, table in zip(groups, terms.tables, strict=True)
-    ]
-    attachment = terms.attachment if whole else b""
-    return Claimed(tables, written, offer.epoch, terms.grows, attachment)
-
-
-def refuse_claim(runtime: Runtime, offer: Offer, claim: Claim, cause: str, why: str) -> Refusal:
-    """For a reader that must not have this offer, as opposed to one that comes too late."""
-    runtime.count_refusal(cause, why)
-    subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
-    runtime.warn(cause, f"{subject}: its reader {claim.reader.name!r} is refused: {why}")
-    return refuse(Status.KV_CACHE_NOT_EXIST, why, cause)
-
-
-def ended(runtime: Runtime, offer: Offer, reason: str) -> None:
-    if reason == "expired":
-        came = offer.readers.ever_claimed
-        why = "a reader came and did not finish" if came else "no reader came for it"
-        subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
-        runtime.warn(reason, f"{subject}: its offer has expired: {why}")
-    elif (
-        offer.read_since is not None
-        and len(offer.readers.seats) == 1  # between several readers, an offer also lies idle
-        and (seconds := runtime.now - offer.read_since - offer.ticket.linger) >= runtime.slow_pull
-    ):
-        subject = refusals.subject(offer.terms.request_id, offer.ticket.offer)
-        (reader,) = offer.readers.seats
-        runtime.note("warning", f"{subject}: slow pull by {reader!r}: {seconds:.3f} s")
-
-
-if TYPE_CHECKING:
-    from pdkv.core.offers.desk import Desk
-
-_ANY_NUMBER = 65536  # of readers, for an offer that lingers
-
-
-def draft(desk: "Desk", existing: Mapping[str, Offer], terms: Terms, prompt: PromptDigest) -> Offer:
-    """A new offer, or the shared prefix that it repeats."""
-    runtime, readers = desk.runtime, _ANY_NUMBER if terms.linger else terms.readers
-    if first := existing.get(terms.request_id):
-        if readers is not None or first.readers.limit is not None:
-            raise InvalidArgumentError(
-                f"request {terms.request_id!r} is already on offer; use a new id, or wait for "
-                "released()",
-                status=Status.REPEAT_REQUEST,
-            )
-        reuse = runtime.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
-        same = _same_kv(first, terms, prompt) and first.terms.tables == terms.tables
-        if first.state is OfferState.REVOKED or not (reuse and same):
-            raise InvalidArgumentError(
-                f"the shared prefix {terms.request_id!r} exists and cannot be reused for this "
-                "offer; revoke it and wait for released(), or use a new id",
-                status=Status.PREFIX_ALREADY_EXIST,
-            )
-        return first
-    if len(existing) >= limits.OFFERS:
-        raise AgentUnhealthyError(
-            f"{limits.OFFERS} offers are open, which is the limit; wait for released()",
-            reason="overloaded",
-            details={"offers_open": len(existing)},
-        )
-    before = desk.directory.offers.get(terms.name)
-    if before and before.state is not OfferState.VACANT:
-        raise InvalidArgumentError(
-            f"request {before.terms.request_id!r} is on offer under that name or invitation",
-            status=Status.REPEAT_REQUEST,
-        )
-    if before and before.readers.limit == readers and _same_kv(before, terms, prompt):
-        ticket, epoch = before.ticket, before.epoch + 1
-    else:
-        name, epoch = runtime.fresh_id(), 0
-        ticket = Ticket(
-            version=TICKET_VERSION,
-            address=desk.address,
-            incarnation=desk.incarnation,
-            offer=name,
-            num_tokens=terms.num_tokens,
-            lease=desk.lease,
-            shared=readers is None,
-            digest=prompt.digest(name, terms.num_tokens),
-            identity=for_ticket(terms.identity, name),
-            linger=terms.linger,
-        )
-    return Offer(terms, ticket, Readers(readers), Signal(runtime), epoch)
-
-
-def _same_kv(offer: Offer, terms: Terms, prompt: PromptDigest) -> bool:
-    ticket = offer.ticket
-    new = terms.num_tokens, prompt.digest(ticket.offer, terms.num_tokens), terms.identity
-    return new == (ticket.num_tokens, ticket.digest, offer.terms.identity)
+def find_on_offer(offers: Iterable[Offer], blocks: Tables) -> str:
+    """Why a pull must not write `blocks`, which are given for each group; or "" if it may."""
+    wanted = [set(table) for table in blocks]
+    for offer in offers:
+        for ids, table in zip(wanted, offer.terms.tables, strict=False):
+            if not ids.isdisjoint(table):
+                return (
+                    f"into= has block {min(ids.intersection(table))}, which is on offer for "
+                    f"request {offer.terms.request_id!r}; wait until released() names it"
+                )
+    return ""

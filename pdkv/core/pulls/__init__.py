@@ -1,1 +1,1 @@
-"""The decode side: running pulls, and holds on the offers of waiting requests."""
+"""The reader's side: its running pulls, and its holds on the offers of requests that wait."""

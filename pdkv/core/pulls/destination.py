@@ -1,5 +1,6 @@
 """The blocks that a pull writes to: the caller's own, or a pool's as they come free."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pdkv.cache.layout import ABSENT, Layout, Selection, Tables
@@ -7,70 +8,85 @@ from pdkv.cache.tables import shortage
 from pdkv.core.attempts import Attempts
 from pdkv.core.effects import FreeBlocks, TakeBlocks, Zero
 from pdkv.core.kernel import Semaphore, Signal
-from pdkv.core.pulls.order import Progress
+from pdkv.core.pulls.order import Order, Progress
 from pdkv.core.runtime import Runtime
 from pdkv.plan.rows import blank_rows
 from pdkv.settings.policy import EFFECTS, Action
-from pdkv.status import Outcome, Status
+from pdkv.status import OK, Outcome, Status
 
 _POLL = 0.005
 _ASK_AGAIN = 0.25  # an owner that frees blocks later must not be made to free them twice over
 
 
-class Destination:
-    """`tables` receive the steps from `first` to `goal`.
+# Gives why some blocks must not be written, or "". It gives up when the signal is set.
+CheckBlocks = Callable[[Tables, Signal[Any]], Awaitable[str]]
 
-    With a pool there is one table, `blocks`, and a step is a block. The skipped ones are then the
-    caller's business, and the table starts with padding.
+
+class Destination:
+    """The pull loads the steps before `goal` into `tables`, which now have room up to `room`.
+
+    With a pool there is one table, which grows as blocks are taken, and a step is a block. The
+    skipped blocks are then the caller's own, so the table starts with padding in their place.
     """
 
-    _dry: Outcome | None = None
-    _taking: Signal[int] | None = None
-    changed: Signal[None]  # only with a pool
+    changed: Signal[None]  # with a pool: `room` or `goal` may have changed
 
     def __init__(
-        self, runtime: Runtime, layout: Layout, tables: Tables, pool: Any, progress: Progress
+        self, runtime: Runtime, layout: Layout, order: Order, check: CheckBlocks | None
     ) -> None:
-        self._runtime, self._layout = runtime, layout
-        self._pool = pool
-        self.zeroing: list[Signal[bool]] = []  # each says whether it has ended in safety
-        if pool is None:
-            self.tables, self._own, self.goal = tables, 0, progress.steps.within(tables)
+        progress = order.progress
+        self._runtime = runtime
+        self._layout = layout
+        self._pool = order.pool
+        self._check = check
+        self._cut_short: Outcome | None = None  # why `goal` was lowered
+        self._taking: Signal[int] | None = None
+        self.zeroing: list[Signal[bool]] = []  # each gives False if it may never end
+        if order.pool is None:
+            self.tables = order.tables
+            self._padding = 0
+            self.goal = progress.steps.within(order.tables)
+            self.room = self.goal
         else:
-            self.tables, self._own = [[ABSENT] * progress.first], progress.first
-            self.goal = min(progress.total, progress.first + pool.num_blocks)
+            self.tables = [[ABSENT] * progress.first]
+            self._padding = progress.first
+            self.goal = min(progress.total, progress.first + order.pool.num_blocks)
+            self.room = progress.first
             self.changed = Signal(runtime)
         self.blocks = self.tables[0]
-        # The steps that there are blocks for now.
-        self.room = self.goal if pool is None else len(self.blocks)
 
     def kept(self, progress: Progress) -> Tables:
-        return [table[self._own : progress.kept(at)] for at, table in enumerate(self.tables)]
+        """The blocks that hold loaded tokens."""
+        return [table[self._padding : progress.kept(at)] for at, table in enumerate(self.tables)]
 
     def shortfall(self, progress: Progress) -> Outcome:
         """Why a pull that reached its goal has tokens left."""
         steps, causes = progress.steps, []
         for at, (group, table) in enumerate(zip(steps.groups, self.tables, strict=True)):
             name = f"into[{at}]" if len(self.tables) > 1 else "into"
-            table = table if self._pool is None else [0] * (self.goal - self._own)
+            if self._pool is not None:
+                table = [0] * (self.goal - self._padding)
             causes.append(
                 shortage(name, group, table, steps.num_tokens, steps.block(at, steps.first))
             )
-        return self._dry or Outcome(Status.SEQ_LEN_OVER_LIMIT, next(filter(None, causes), ""))
+        return self._cut_short or Outcome(Status.SEQ_LEN_OVER_LIMIT, next(filter(None, causes), ""))
 
     async def fill(self, turns: Semaphore, attempts: Attempts, stopped: Signal[Any]) -> None:
-        """Pulls take from a pool one at a time, so that no two wait for each other's part."""
+        """Take blocks from the pool until there are enough, asking its owner to free some.
+
+        Pulls take `turns` at a pool. Otherwise two could each hold half, and wait for the other's.
+        """
         runtime = self._runtime
         if not await turns.take(stopped):
             return
         action = runtime.policy.action(Status.NO_FREE_BLOCK)
-        ask_at: float | None = None  # None until the shortage has been recorded
+        ask_at: float | None = None  # when to ask the owner next; None before the first take
         while not stopped.done and (short := self.goal - len(self.blocks)) > 0:
             ask = action is Action.RECLAIM and ask_at is not None and runtime.now >= ask_at
             if ask:
                 ask_at = runtime.now + _ASK_AGAIN
-                # It takes nothing, so a pull may end without it: the owner's code may never return.
-                asking = runtime.jobs.start(TakeBlocks(self._pool, short, True))
+                # The owner's code may never return. This job takes no block, so we can leave it.
+                asking = runtime.jobs.start(TakeBlocks(self._pool, short, reclaim=True))
                 await runtime.wait(asking, stopped)
                 if stopped.done:
                     break
@@ -85,7 +101,8 @@ class Destination:
                 if EFFECTS[action].again:
                     attempts.record(dry, action)
                 else:
-                    self._dry, self.goal = dry, len(self.blocks)
+                    self._cut_short = dry
+                    self.goal = len(self.blocks)
             changed, self.changed = self.changed, Signal(runtime)
             changed.set(None)
             if ask_at is None or (ask and taken):
@@ -95,19 +112,31 @@ class Destination:
         turns.give()
 
     async def _take(self, count: int, stopped: Signal[Any]) -> int:
-        runtime = self._runtime
-        taken = (await runtime.jobs.start(TakeBlocks(self._pool, count, False))).value or []
+        """Take up to `count` blocks, and give by how many the pull is now less short."""
+        job = TakeBlocks(self._pool, count, reclaim=False)
+        taken = (await self._runtime.jobs.start(job)).value or []
         self.blocks += taken
-        for event in list(self._pool._last_freed.values()) if taken else ():
-            if not (outcome := await runtime.events.wait_for(event, stopped)).ok:
-                self._dry, self.goal = outcome, self.room
-                return count
+        outcome = await self._until_writable(taken, stopped) if taken else OK
+        if not outcome.ok:
+            self._cut_short = outcome
+            self.goal = self.room
+            return count
         if not stopped.done:
             self.room = len(self.blocks)
         return len(taken)
 
+    async def _until_writable(self, taken: list[int], stopped: Signal[Any]) -> Outcome:
+        """The device may still have work queued on blocks that have just been freed."""
+        if self._check and (mistake := await self._check([taken], stopped)):
+            return Outcome(Status.PARAM_INVALID, f"the pool is wrong: {mistake}")
+        for event in list(self._pool._last_freed.values()):
+            outcome = await self._runtime.events.wait_for(event, stopped)
+            if not outcome.ok:
+                return outcome
+        return OK
+
     def zero(self, rows: list[Selection]) -> None:
-        """Start on it. `clean_up` waits for its end."""
+        """Start zeroing them. `clean_up` waits for the end."""
         self.zeroing.append(self._runtime.spawn(self._zero_or_die(rows)))
 
     async def clean_up(self, progress: Progress) -> bool:

@@ -11,11 +11,12 @@ from pdkv.wire.ticket import Ticket
 
 
 class Invitations:
-    """A ticket is held from its arrival. Any thread may read `tickets`."""
+    """The open invitations, by id. Any thread may read `tickets`, each held from its arrival."""
 
     def __init__(self, runtime: Runtime, hold: Callable[[Ticket], object]) -> None:
         self.tickets: dict[str, Ticket] = {}
-        self._runtime, self._hold = runtime, hold
+        self._runtime = runtime
+        self._hold = hold
         self._open: dict[str, Timer] = {}
 
     def __len__(self) -> int:
@@ -25,7 +26,8 @@ class Invitations:
         """A new invitation's id; None if there are too many."""
         if len(self) >= limits.HOLDS:
             return None
-        self._close_after(name := self._runtime.fresh_id(), self._runtime.policy.name_timeout)
+        name = self._runtime.fresh_id()
+        self._close_after(name, self._runtime.policy.name_timeout)
         return name
 
     def serve(self, request: Deliver) -> Reply:

@@ -1,20 +1,28 @@
-"""A pull's side of the lease on an offer: claim, confirm and release."""
+"""A reader's side of the lease on an offer.
 
-from collections.abc import Callable, Iterable, Sequence
+A read's success proves nothing, since the other side may have reused the blocks or restarted. So a
+pull claims the offer before it reads, and afterwards asks whether the offer has been held all the
+while. An offer expires unless it hears from somebody, so a request that waits in a queue, and a
+pull that lasts, hold it.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from pdkv.cache.layout import Tables
 from pdkv.core.kernel import Signal
+from pdkv.core.links.outbound import Outbound
+from pdkv.core.pulls.order import Named
 from pdkv.core.runtime import Runtime
 from pdkv.plan.sources import Source
 from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages
-from pdkv.wire.messages import Discard, Hold, RankInfo, Reader, Reply, outcome_of, refuse
+from pdkv.wire.messages import Discard, Hold, Reader, Reply, outcome_of, refuse
 from pdkv.wire.refusals import OTHER_TOKENS
-from pdkv.wire.ticket import PromptDigest, Ticket
+from pdkv.wire.ticket import Ticket
 
 _AT_ONCE = 1e-6  # a patience cannot be 0
 _CONFIRM_GRACE = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
@@ -22,17 +30,7 @@ _Wait = Callable[[], object]  # hears each time that the offer is still to come,
 
 
 class Lease:
-    """Its requests are given up when the pull is `stopped`.
-
-    The first `written` tokens of the prompt side's `tables` may be read.
-    """
-
-    tables: Sequence[list[int]] = ()
-    written = 0  # back to 0 when the blocks are taken back
-    attachment = b""
-    refusal = ""  # the cause for which the desk refused the claim
-    _epoch = 0
-    _released = False
+    """One pull's requests to the desk. They are given up soon after the pull is `stopped`."""
 
     def __init__(
         self,
@@ -42,17 +40,28 @@ class Lease:
         stopped: Signal[Outcome],
         identity: dict[str, str],
     ) -> None:
-        self.ticket = ticket  # it names no offer until `find` has found one
-        self._runtime, self._reader, self._stopped = runtime, reader, stopped
+        self.ticket = ticket  # for a pull by name, it names no offer until `find` has found one
+        self.tables: Sequence[list[int]] = ()  # the other side's
+        self.written = 0  # the tokens that may be read; 0 again if the blocks are taken back
+        self.attachment = b""
+        self.refusal = ""  # the cause for which the desk refused the claim
+        self.dropped: Outbound | None = None  # a link that the last `confirm` found to be dropped
+        self._runtime = runtime
+        self._reader = reader
+        self._stopped = stopped
         self._identity = identity
-        self._awaited: dict[Signal[Reply], float] = {}
+        self._epoch = 0
+        self._released = False
+        self._awaited: dict[Signal[Reply], float] = {}  # each with its grace
 
-    async def find(self, name: str, prompt: PromptDigest, on_wait: _Wait) -> Outcome:
+    async def find(self, named: Named, on_wait: _Wait) -> Outcome:
         """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
+        prompt = named.prompt
         wanted = self.ticket
-        reply = await self._ask(messages.Find(name, _AT_ONCE))
+        request = messages.Find(named.name, _AT_ONCE)
+        reply = await self._ask(request)
         if isinstance(reply, messages.NotReady):
-            reply = await self._keep_asking(messages.Find(name, _AT_ONCE), reply, on_wait)
+            reply = await self._keep_asking(request, reply, on_wait)
         if not isinstance(reply, messages.Found):
             return self._refused("find at", reply)
         found = reply.ticket
@@ -63,31 +72,32 @@ class Lease:
         return OK
 
     async def claim(self, sources: Sequence[Source], on_wait: _Wait) -> Outcome:
-        """Until more is written than before."""
+        """Get the block ids, once more tokens are written than we knew of."""
         ticket = self.ticket
-        # A pull's first question is answered at once, so that a wait is known to be the prefill's.
+        # The first claim asks for an answer at once, so that any wait after it counts as prefill.
         patience = self._patience if self.tables else _AT_ONCE
         claim = messages.Claim(
-            ticket.incarnation,
-            ticket.offer,
-            self._reader,
-            ticket.num_tokens,
-            ticket.digest,
-            self._identity,
-            self.written,
-            patience,
+            incarnation=ticket.incarnation,
+            offer=ticket.offer,
+            reader=self._reader,
+            num_tokens=ticket.num_tokens,
+            digest=ticket.digest,
+            identity=self._identity,
+            beyond=self.written,
+            patience=patience,
         )
         reply = await self._ask(claim)
         if isinstance(reply, messages.NotReady):
             reply = await self._keep_asking(claim, reply, on_wait)
         if not isinstance(reply, messages.Claimed):
             return self._refused("claim at", reply)
-        tables, written = reply.tables, reply.written
         for source in sources:
-            if not _fits(source, tables, written, ticket.num_tokens):
+            if not _fits(source, reply.tables, reply.written, ticket.num_tokens):
                 wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
                 return self.failure("claim at", wrong)
-        self.tables, self.written, self._epoch = tables, written, reply.epoch
+        self.tables = reply.tables
+        self.written = reply.written
+        self._epoch = reply.epoch
         self.attachment = reply.attachment
         if reply.growing:
             on_wait()
@@ -99,7 +109,7 @@ class Lease:
 
     def _ask(self, request: messages.Find | messages.Claim) -> Signal[Reply]:
         self._awaited.clear()
-        return self.answer(self._runtime.requests.send(self.ticket.address, request), 0)
+        return self.answer(self._runtime.requests.send(self.ticket.address, request), grace=0)
 
     async def _keep_asking(
         self, request: messages.Find | messages.Claim, reply: Reply, on_wait: _Wait
@@ -115,32 +125,34 @@ class Lease:
         self.refusal = "" if self._stopped.done else messages.cause_of(reply)
         return self.failure(step, outcome_of(reply, messages.Claimed))
 
-    async def confirm(self, read_directly: Iterable[RankInfo], release: bool) -> Outcome:
-        """Has the offer been held without a break, by ranks that have not restarted?
+    async def confirm(self, witnesses: Sequence[Outbound], *, release: bool) -> Outcome:
+        """Ask the desk whether it has held the offer all along, and each witness for its link.
 
-        If its blocks were taken back but may be offered again, that is no failure: `written` is 0.
+        With `release`, the same request ends the lease. Two answers are no failure of the request,
+        yet mean that what was read does not count: the blocks were taken back and may be offered
+        again, which sets `written` to 0; or a rank has `dropped` its link.
         """
         ticket, send = self.ticket, self._runtime.requests.send
-        # An agent that is both desk and rank need not be asked twice.
-        ranks = {}
-        for rank in read_directly:
-            if rank.address != ticket.address:
-                ranks[rank.cluster] = rank.address
-        # All are asked at once. A release must follow the ranks' answers, or a drain could end
-        # between the two.
-        release = release and not ranks
+        # All are asked at once. But a release must follow the ranks' answers, or the offer could
+        # be gone when one of them says no.
+        release = release and not witnesses
         self._awaited.clear()
-        alive = []
-        for cluster, address in ranks.items():
-            alive.append(self.answer(send(address, messages.Heartbeat(cluster, 0))))
+        self.dropped = None
+        asked = {}
+        for link in witnesses:
+            heartbeat = replace(link.heartbeat, confirming=True)
+            asked[link] = self.answer(send(link.rank.address, heartbeat))
         request = messages.Confirm(
-            ticket.incarnation, ticket.offer, self._reader, release, self._epoch
+            ticket.incarnation, ticket.offer, self._reader, release=release, epoch=self._epoch
         )
         held = self.answer(send(ticket.address, request))
-        for reply in alive:
+        for link, reply in asked.items():
             outcome = outcome_of(await reply)
-            # NOT_YET_LINK is from the same cluster, whose memory is all that matters here.
-            if outcome.status not in (Status.SUCCESS, Status.NOT_YET_LINK):
+            # A rank that does not pull has only dropped a link that we had left or given up for
+            # dead. It is the same process, whose memory is all that matters here.
+            if outcome.status is Status.NOT_YET_LINK and link.rank.pulls:
+                self.dropped = link
+            elif outcome.status not in (Status.SUCCESS, Status.NOT_YET_LINK):
                 return self.failure("confirm with a rank of", outcome)
         if isinstance(answer := await held, messages.Refusal) and answer.cause == messages.MOVED:
             self.written = 0
@@ -157,7 +169,8 @@ class Lease:
             self._runtime.requests.send(ticket.address, release)
 
     def failure(self, step: str, outcome: Outcome) -> Outcome:
-        ticket, (status, message) = self.ticket, outcome
+        ticket = self.ticket
+        status, message = outcome
         if status is Status.KV_CACHE_NOT_EXIST and ticket.shared:
             status = Status.PREFIX_NOT_EXIST
         return Outcome(status, f"{step} {ticket.address}: {message}")
@@ -170,8 +183,8 @@ class Lease:
         return reply
 
     def give_up(self) -> None:
-        """The pull has been stopped."""
-        refusal = refuse(*self._stopped.value)
+        """The pull has been stopped, so refuse what it still waits for, each after its grace."""
+        refusal = refuse(self._stopped.value.status, self._stopped.value.message)
         while self._awaited:
             reply, grace = self._awaited.popitem()
             if not reply.done:
@@ -179,7 +192,7 @@ class Lease:
 
 
 def _fits(source: Source, tables: Tables, written: int, num_tokens: int) -> bool:
-    """The library does not check source bounds."""
+    """Whether the block ids lie in the source's cache. The library does not check that."""
     groups, number = source.rank.layout.cache_groups, source.there.group
     if len(tables) != len(groups) or written > num_tokens:
         return False
@@ -199,6 +212,8 @@ _UNANSWERED = (Status.WAIT_PROC_TIMEOUT, Status.LINK_FAILED)
 
 
 class Holds:
+    """Keeps offers from expiring, and lets go of those that are not wanted."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.name = runtime.fresh_id()
         self._runtime = runtime
@@ -227,14 +242,15 @@ class Holds:
             request = Discard(ticket.incarnation, ticket.offer, self.name)
             self._runtime.requests.send(ticket.address, request)
 
-    def discard_named(self, wanted: Ticket, name: str, prompt: PromptDigest) -> None:
-        """`wanted` is what is known of its ticket. It may be made up to one lease later."""
+    def discard_named(self, wanted: Ticket, named: Named) -> None:
+        """`wanted` is what is known of its ticket. The offer may be made up to one lease later."""
         if self._sought < limits.AWAITED_NAMES:
             self._sought += 1
-            self._runtime.spawn(self._seek(wanted, name, prompt))
+            self._runtime.spawn(self._seek(wanted, named))
 
-    async def _seek(self, wanted: Ticket, name: str, prompt: PromptDigest) -> None:
-        runtime, find = self._runtime, messages.Find(name, self._runtime.policy.call_timeout / 2)
+    async def _seek(self, wanted: Ticket, named: Named) -> None:
+        runtime = self._runtime
+        find = messages.Find(named.name, patience=runtime.policy.call_timeout / 2)
         until = runtime.now + wanted.lease
         reply = await runtime.requests.send(wanted.address, find)
         while isinstance(reply, messages.NotReady) and runtime.now < until:
@@ -244,20 +260,22 @@ class Holds:
         if (
             isinstance(reply, messages.Found)
             and reply.ticket.num_tokens == wanted.num_tokens
-            and prompt.matches(reply.ticket, must_know=True)
+            and named.prompt.matches(reply.ticket, must_know=True)
         ):
             self.discard(replace(reply.ticket, address=wanted.address))
 
     async def _renew(self, ticket: Ticket, dropped: Signal[None]) -> None:
         """Until the desk refuses, or has been silent for so long that the offer has expired."""
-        runtime, request = self._runtime, Hold(ticket.incarnation, ticket.offer, self.name)
+        runtime = self._runtime
+        request = Hold(ticket.incarnation, ticket.offer, self.name)
         every = max(ticket.lease / RENEWALS, _FASTEST_RENEWAL)
         renewed = runtime.now
         while not dropped.done:
             asked = runtime.now
             status = outcome_of(await runtime.requests.send(ticket.address, request)).status
             if status is Status.SUCCESS:
-                renewed, pause = runtime.now, every
+                renewed = runtime.now
+                pause = every
             elif status in _UNANSWERED and asked < renewed + ticket.lease:
                 # A desk that comes back in the lease's last moment must find a renewal waiting.
                 pause = asked + min(every, runtime.policy.call_timeout) - runtime.now

@@ -1,4 +1,8 @@
-"""Hands a pull's waves to the queues of its links, and notes which have landed."""
+"""Hands a pull's waves to the queues of its links, and notes which have landed.
+
+A wave has a part for each rank that it reads from, and has landed when all its parts have. Waves
+may land in any order, but are given back in token order, so that what counts is always a prefix.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -20,32 +24,20 @@ class Flight(Struct):
     start: int
     stop: int
     reads: list[DirectRead | StagedRead]
-    open: int
+    open: int  # its parts that have not ended
     blanks: list[Selection]
     before_blanks: set[Part] = set()  # those that must land before the blanks are zeroed
     failed: bool = False
 
 
 class Mover:
-    """`halted` is why no more waves start. `lost` means that some may still write.
+    """`zero` starts zeroing a wave's blank rows."""
 
-    With `Policy.wave_blocks`, and after a failure, waves go one at a time.
-    """
-
+    # These are set for each attempt, by `begin`.
     place: Place
     _queues: Mapping[int, LinkQueue]  # by cluster
     _planner: Planner
-    _end: int  # the step at which this attempt stops
-
-    halted: Outcome | None = None
-    failure: Outcome | None = None
-    refusal: Outcome | None = None  # a queue's, for a pull that cannot end in time
-    lost = under_way = False
-    touched = 0  # the step after the last that a read may have written to
-    nbytes = reads = 0
-    _last_wave = 0
-    _waiting = 0  # parts that are not yet in a pump
-    _changed: Signal[None] | None = None
+    _end: int  # the step at which the attempt stops
 
     def __init__(
         self,
@@ -55,12 +47,27 @@ class Mover:
         deadline: Deadline,
         zero: Callable[[list[Selection]], None],
     ) -> None:
-        self._runtime, self._phases, self._deadline = runtime, phases, deadline
-        self._zero = zero
-        self._most = self.wave_limit = runtime.policy.wave_blocks or total  # in steps
+        self.halted: Outcome | None = None  # why no more waves start
+        self.failure: Outcome | None = None  # if that is a failure
+        self.refusal: Outcome | None = None  # or if a queue has found that it cannot end in time
+        self.lost = False  # some read may still write, and nothing can stop it
+        self.under_way = False
+        self.touched = 0  # the step after the last that a read may have written to
+        self.nbytes = 0
+        self.reads = 0
+        self.wave_limit = runtime.policy.wave_blocks or total  # in steps; failures halve it
+        # With `Policy.wave_blocks`, and after a failure, waves go one at a time.
         self.overlaps = runtime.policy.wave_blocks is None
+        self._runtime = runtime
+        self._phases = phases
+        self._deadline = deadline
+        self._zero = zero
+        self._most = self.wave_limit
+        self._last_wave = 0  # its steps
         self._flights: list[Flight] = []
         self._open: dict[Part, Flight] = {}
+        self._waiting = 0  # parts that are not yet in a pump
+        self._changed: Signal[None] | None = None
 
     @property
     def reading(self) -> bool:
@@ -75,10 +82,14 @@ class Mover:
     def begin(
         self, queues: Mapping[int, LinkQueue], planner: Planner, place: Place, end: int
     ) -> None:
-        """For each attempt. The last one has settled."""
-        self._queues, self._planner, self.place, self._end = queues, planner, place, end
+        """Start an attempt. No part of the one before is still open."""
+        self.place = place
+        self._queues = queues
+        self._planner = planner
+        self._end = end
         if self.halted:
-            self.halted = self.failure = None
+            self.halted = None
+            self.failure = None
             self._flights.clear()
 
     def start(self, wave: Wave) -> None:
@@ -91,7 +102,8 @@ class Mover:
             overlaps = self.overlaps and self.place.large
             if isinstance(read, DirectRead):
                 overlaps = overlaps and not read.alone and queue.model.direct.fits(read.nbytes)
-            parts.append(part := Part(queue, read, self, overlaps=overlaps))
+            part = Part(queue, read, self, overlaps=overlaps)
+            parts.append(part)
             self._open[part] = flight
             if isinstance(read, DirectRead) and read.alone:
                 alone.append(part)
@@ -101,7 +113,7 @@ class Mover:
             self._zero(wave.blanks)
         self._waiting += len(parts)
         for part in parts:
-            if not part.over:  # as it is when an earlier one has found its link gone
+            if not part.over:  # an earlier part may have failed at once, and withdrawn it
                 part.queue.submit(part)
 
     async def next_turn(self) -> None:
@@ -118,7 +130,7 @@ class Mover:
         return not self._open
 
     def changed(self) -> Signal[None]:
-        """It is set when the last waiting part has gone in, the last open one ends, or it halts."""
+        """Set when every part has gone into the pump, when every part has ended, or at a halt."""
         if self._changed is None or self._changed.done:
             self._changed = Signal(self._runtime)
         return self._changed
@@ -147,6 +159,7 @@ class Mover:
         self.stop(outcome, first)
 
     def shrink(self) -> bool:
+        """Halve the waves. False if they cannot be smaller."""
         blocks = self._last_wave
         if blocks:
             self.wave_limit = self._last_wave = max(1, blocks // 2)
@@ -180,8 +193,10 @@ class Mover:
     def on_ended(self, part: Part, outcome: Outcome | None) -> None:
         flight, end = self._open.pop(part), part.end
         flight.open -= 1
-        self._waiting -= not part.number
-        self.lost |= part.lost
+        if not part.number:
+            self._waiting -= 1
+        if part.lost:
+            self.lost = True
         touched = end is not None and end.touched
         if (touched or part.lost) and flight.stop > self.touched:
             self.touched = flight.stop
@@ -200,7 +215,8 @@ class Mover:
         else:
             flight.failed = True
             stopped = end and end.code == Status.REQUEST_ALREADY_COMPLETED and not end.call_failed
-            if outcome and not (stopped and self.halted):
+            stopped_by_us = stopped and self.halted
+            if outcome and not stopped_by_us:
                 cause = f"read from {part.queue.address}: {outcome.message}"
                 self.fail(Outcome(outcome.status, cause), flight.start)
         if not self._open or not self._waiting:

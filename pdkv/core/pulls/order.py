@@ -1,4 +1,8 @@
-"""A pull as the caller asked for it."""
+"""A pull as plain values: its order, how far it has come, its time, and its result.
+
+Nothing here waits or sends, so the arithmetic of a result can be checked by itself. transfer.py is
+the sequence that changes these values.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pdkv.cache.layout import Group, Tables
+from pdkv.cache.layout import ABSENT, Group, Tables
 from pdkv.core.attempts import Attempt, Attempts
 from pdkv.core.kernel import Kernel
 from pdkv.core.runtime import Runtime
@@ -21,7 +25,7 @@ from pdkv.wire.ticket import PromptDigest, Ticket
 
 
 class Progress(Struct, frozen=True, gc=False):
-    """Positions are in steps, and first <= confirmed <= touched <= total.
+    """How far a pull has come, in steps (plan/steps.py): first <= confirmed <= touched <= total.
 
     The caller had the steps before `first`. Those before `confirmed` count. Those from there to
     `touched` may have been written, and do not count.
@@ -74,8 +78,15 @@ class Progress(Struct, frozen=True, gc=False):
         return range(self.kept(group), self.steps.block(group, self.touched))
 
 
+class Named(Struct, frozen=True):
+    """What a reader that has no ticket knows of the offer that it wants."""
+
+    name: str
+    prompt: PromptDigest
+
+
 class Order(Struct):
-    """It goes into `tables`, or into blocks from `pool`."""
+    """A pull as the caller has asked for it. It goes into `tables`, or into blocks from `pool`."""
 
     ticket: Ticket
     reader: Reader
@@ -85,24 +96,51 @@ class Order(Struct):
     patient: bool = False  # the timeout starts again while the desk says that more is to come
     nested: bool = False  # the caller gave a list of tables
     pool: Any = None
-    after: object = None
+    after: object = None  # a device's event, before which nothing may be written
     identity: dict[str, str] = {}
-    name: tuple[str, PromptDigest] | None = None  # by which to find the rest of the ticket
+    name: Named | None = None  # then `ticket` lacks all that only the desk knows
     refusal: Outcome | None = None  # why it must not be tried at all
     cause: str = ""  # of `refusal`, if that is the ticket's fault
+    mistake: str = ""  # the caller's own, which only the core could find
+
+    def writes(self) -> Tables:
+        """For each group, the blocks of this device that the pull may write to."""
+        steps, writes = self.progress.steps, []
+        for at, (group, table) in enumerate(zip(steps.groups, self.tables, strict=True)):
+            blocks = table[steps.block(at, steps.first) : steps.block(at, steps.total)]
+            if group.window:
+                blocks = [block for block in blocks if block != ABSENT]
+            writes.append(blocks if group.num_blocks else [])
+        return writes
+
+    def overwrites(self) -> Tables:
+        """The same, with the blocks of every other group that is a view of the same memory."""
+        groups = self.progress.steps.groups
+        by_pool: dict[int, list[int]] = {}
+        for group, blocks in zip(groups, self.writes(), strict=True):
+            by_pool.setdefault(group.pool, []).extend(blocks)
+        return [by_pool[group.pool] if group.num_blocks else [] for group in groups]
 
     def __str__(self) -> str:
         return subject(self.reader.name, self.ticket.offer)
 
 
 class Deadline:
-    """Once it has a `limit`, each `renew` starts the timeout again, up to that many seconds."""
+    """When a pull gives up.
+
+    The time that the other side takes to compute is not held against a pull. So once the pull is
+    known to wait for that, it gets a `limit`. Each sign of life then starts the timeout again,
+    until `limit` seconds after the pull's start.
+    """
 
     __slots__ = ("_kernel", "_started", "_timeout", "at", "limit")
 
     def __init__(self, kernel: Kernel, timeout: float) -> None:
-        self._kernel, self._started, self._timeout = kernel, kernel.now, timeout
-        self.at, self.limit = kernel.now + timeout, 0.0
+        self.at = kernel.now + timeout
+        self.limit = 0.0
+        self._kernel = kernel
+        self._started = kernel.now
+        self._timeout = timeout
 
     @property
     def seconds(self) -> float:
@@ -114,21 +152,24 @@ class Deadline:
 
     def renew(self) -> None:
         if self.limit:
-            self.at = max(
-                self.at, min(self._kernel.now + self._timeout, self._started + self.limit)
-            )
+            renewed = min(self._kernel.now + self._timeout, self._started + self.limit)
+            self.at = max(self.at, renewed)
 
 
 _ALWAYS = dict.fromkeys(("queue", "link", "claim", "read", "confirm"), 0.0)
 
 
 class Phases:
-    """A new phase needs its name in `stats.PHASES`, or metrics count it as "other"."""
+    """Where a pull's time goes. It is in one phase at a time, so the phases add up to the whole.
+
+    A new phase needs its name in `PHASES` (wire/stats.py), or metrics count it as "other".
+    """
 
     __slots__ = ("_kernel", "_seconds", "_since", "current")
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, self._since = kernel, kernel.now
+        self._kernel = kernel
+        self._since = kernel.now
         self._seconds = _ALWAYS.copy()
         self.current = "queue"
 
@@ -148,7 +189,7 @@ class Phases:
             self.enter(new)
 
     def on_first_read(self, dequeued: float, staging: float) -> None:
-        """The pump tells afterwards when a wave had its turn, and how long the rank then took."""
+        """The pump says afterwards when a wave left the queue, and how long the rank then took."""
         if self.current == "queue":
             if staging:
                 self.enter("stage", dequeued)
@@ -197,25 +238,37 @@ def conclude(
     runtime: Runtime,
     outcome: Outcome,
     progress: Progress,
+    *,
     blocks: list[Any],
     attempts: Attempts,
+    phases: Phases,
     nbytes: int = 0,
     reads: int = 0,
-    phases: Phases | None = None,
     attachment: bytes = b"",
 ) -> PullResult:
     """Count a pull that has ended, and make its result."""
-    counters, seconds = runtime.stats, runtime.now - attempts.started
-    loaded, skipped = progress.loaded_tokens, progress.skipped_tokens
-    rest = range(loaded, progress.steps.num_tokens)
-    counters.pulls[outcome.status.name] += 1
-    counters.skipped_tokens += skipped
-    counters.loaded_tokens += loaded - skipped
-    counters.recomputed_tokens += len(rest)
-    counters.add_pull_seconds(seconds)
-    counters.bytes += nbytes
-    counters.reads += reads
-    log, spent = tuple(attempts.log), (phases or Phases(runtime)).end()
+    seconds = runtime.now - attempts.started
+    loaded = progress.loaded_tokens
+    skipped = progress.skipped_tokens
+    recompute = range(loaded, progress.steps.num_tokens)
+    stats = runtime.stats
+    stats.pulls[outcome.status.name] += 1
+    stats.skipped_tokens += skipped
+    stats.loaded_tokens += loaded - skipped
+    stats.recomputed_tokens += len(recompute)
+    stats.bytes += nbytes
+    stats.reads += reads
+    stats.add_pull_seconds(seconds)
     return PullResult(
-        *outcome, loaded, rest, blocks, log, nbytes, reads, seconds, spent, attachment
+        status=outcome.status,
+        message=outcome.message,
+        loaded_tokens=loaded,
+        recompute=recompute,
+        blocks=blocks,
+        attempts=tuple(attempts.log),
+        nbytes=nbytes,
+        reads=reads,
+        seconds=seconds,
+        phases=phases.end(),
+        attachment=attachment,
     )

@@ -1,4 +1,4 @@
-"""The decode side of one device: its peers and its running pulls."""
+"""The pulling side of one device: its running pulls, and what an operator sees of past ones."""
 
 import functools
 import itertools
@@ -13,15 +13,17 @@ from msgspec import Struct
 from pdkv.cache.layout import Layout, Tables
 from pdkv.cache.tables import as_given
 from pdkv.core.attempts import Attempts
+from pdkv.core.digests import Digests
 from pdkv.core.kernel import Semaphore, Signal
+from pdkv.core.links.dialler import Dialler
 from pdkv.core.links.mismatches import Mismatches
-from pdkv.core.links.owner import Links
 from pdkv.core.links.peers import Peers
 from pdkv.core.links.queue import Pumping
+from pdkv.core.links.table import LinkTable
+from pdkv.core.pulls.destination import CheckBlocks
 from pdkv.core.pulls.lease import Holds
-from pdkv.core.pulls.order import Order, Progress, PullResult, conclude
-from pdkv.core.pulls.transfer import Transfer
-from pdkv.core.pulls.verify import Verifier
+from pdkv.core.pulls.order import Order, Phases, Progress, PullResult, conclude
+from pdkv.core.pulls.transfer import Shared, Transfer
 from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import HOST_COPY, CopyCost, curve_of
 from pdkv.plan.sources import find_sources
@@ -41,7 +43,7 @@ _GONE = (Status.KV_CACHE_NOT_EXIST, Status.PREFIX_NOT_EXIST)
 _NO_FAILURE = (Status.SUCCESS, Status.REQUEST_ALREADY_COMPLETED)  # the second is a cancel
 
 
-class _Pull(Struct, frozen=True, gc=False):
+class _PastPull(Struct, frozen=True, gc=False):
     ended: float
     status: Status
     nbytes: int
@@ -49,9 +51,12 @@ class _Pull(Struct, frozen=True, gc=False):
 
 
 class History:
+    """Counts and logs each pull that ends, and keeps each peer's latest for `pdkv status`."""
+
     def __init__(self, runtime: Runtime, peers: Peers) -> None:
-        self._runtime, self._peers = runtime, peers
-        self._latest: dict[str, deque[_Pull]] = {}  # the peer that was used last comes last
+        self._runtime = runtime
+        self._peers = peers
+        self._latest: dict[str, deque[_PastPull]] = {}  # the peer that was used last comes last
 
     def add(self, request_id: str, ticket: Ticket, result: PullResult, refusal: str) -> None:
         """`refusal` is the cause for which the ticket was refused, if that is known."""
@@ -64,7 +69,7 @@ class History:
             runtime.count_refusal(refusal or refusals.EXPIRED, result.message)
         elif result.nbytes or result.status not in _NO_FAILURE:
             latest = self._latest.pop(ticket.address, None) or deque(maxlen=_PULLS)
-            latest.append(_Pull(runtime.now, result.status, result.nbytes, own))
+            latest.append(_PastPull(runtime.now, result.status, result.nbytes, own))
             self._latest[ticket.address] = latest
             if len(self._latest) > _PEERS:
                 del self._latest[next(iter(self._latest))]
@@ -79,8 +84,10 @@ class History:
 
     def stats(self, open_pulls: Iterable[str]) -> dict[str, PeerStats]:
         """By the peer's address. `open_pulls` has the address of each pull that has not ended."""
-        linked, failing = set(self._peers.linked()), self._peers.breakers.failing()
-        running, old = Counter(open_pulls), self._runtime.now - _FORGET_AFTER
+        linked = set(self._peers.linked())
+        failing = self._peers.breakers.failing()
+        running = Counter(open_pulls)
+        old = self._runtime.now - _FORGET_AFTER
         used = [address for address, latest in self._latest.items() if latest[-1].ended > old]
         peers = {}
         for address in list(dict.fromkeys([*running, *failing, *used, *sorted(linked)]))[:_PEERS]:
@@ -123,14 +130,24 @@ class PullerConfig:
 
 
 class Puller:
+    """`address` is the agent's own. `check_blocks` is None if its engine makes no offers."""
+
     def __init__(
-        self, runtime: Runtime, config: PullerConfig, holds: Holds, mismatches: Mismatches
+        self,
+        runtime: Runtime,
+        config: PullerConfig,
+        *,
+        address: str,
+        table: LinkTable,
+        holds: Holds,
+        mismatches: Mismatches,
+        check_blocks: CheckBlocks | None,
     ) -> None:
         self.runtime = runtime
         self.layout = config.layout
-        self.copy_cost = config.copy_cost
-        self.holds = holds
-        self.verifier = Verifier(runtime, config.layout, config.verify)
+        self.transfers: dict[str, Transfer] = {}  # by attempt
+        self.offers: dict[str, int] = {}  # how many pulls of each are running
+        self.pumping = Pumping(runtime, config.pump, config.staging, config.layout.world_size)
         curve = () if config.read_cost is None else curve_of(config.read_cost)
         find = functools.partial(
             find_sources,
@@ -139,32 +156,45 @@ class Puller:
             path=config.path,
             salt=config.cluster,
         )
-        self.pumping = Pumping(runtime, config.pump, config.staging, config.layout.world_size)
-        links = Links(runtime, config.cluster, self.pumping, curve, config.engine)
-        self.peers = Peers(runtime, links, find, mismatches)
+        dialler = Dialler(runtime, table, self.pumping, curve, address)
+        self.peers = Peers(runtime, dialler, find, mismatches)
+        self._shared = Shared(
+            runtime=runtime,
+            layout=config.layout,
+            copy_cost=config.copy_cost,
+            verify=config.verify,
+            peers=self.peers,
+            pumping=self.pumping,
+            digests=Digests(runtime, config.layout, serving=False),
+            holds=holds,
+            check_blocks=check_blocks,
+            turns_at=self._turns_at,
+            blame=self._blame,
+        )
         self._history = History(runtime, self.peers)
         self._numbers = itertools.count(1)
-        self.transfers: dict[str, Transfer] = {}  # by attempt
-        self.offers: dict[str, int] = {}  # how many pulls of each are running
         self._pools: WeakKeyDictionary[Any, Semaphore] = WeakKeyDictionary()
         self._idle: Signal[None] | None = None  # while somebody waits for it
         self._retired: Outcome | None = None
 
     def pull(self, order: Order, on_end: Callable[[PullResult | None], object]) -> None:
+        """`on_end` gets None if the pull's blocks are lost."""
         if len(self.transfers) >= limits.PULLS:
             message = f"this agent already has {limits.PULLS} pulls, which is its limit"
             order.refusal = Outcome(Status.LINK_BUSY, message)
         order.refusal = self._retired or order.refusal
-        transfer = self.transfers[order.reader.attempt] = Transfer(self, order, next(self._numbers))
+        transfer = Transfer(self._shared, order, next(self._numbers))
+        self.transfers[order.reader.attempt] = transfer
         self.offers[order.ticket.offer] = self.offers.get(order.ticket.offer, 0) + 1
         self.runtime.spawn(self._run(transfer, on_end))
 
     async def _run(self, transfer: Transfer, on_end: Callable[[PullResult | None], object]) -> None:
-        result, order = await transfer.run(), transfer.order
+        result = await transfer.run()
+        order = transfer.order
         del self.transfers[order.reader.attempt]
         if others := self.offers.pop(order.ticket.offer) - 1:
             self.offers[order.ticket.offer] = others
-        if result:
+        if result and not order.mistake:
             if result.nbytes and result.ok:
                 self.peers.breakers.forget(order.ticket.address)
             self._history.add(order.reader.name, transfer.ticket, result, transfer.refusal)
@@ -182,7 +212,7 @@ class Puller:
         return self._idle
 
     def refuse(
-        self, name: str, error: TicketError, tables: Tables, nested: bool, progress: Progress
+        self, name: str, error: TicketError, tables: Tables, progress: Progress, *, nested: bool
     ) -> PullResult:
         """The result of a pull whose ticket cannot be used."""
         self.runtime.count_refusal(error.cause, str(error))
@@ -190,48 +220,50 @@ class Puller:
         attempts = Attempts(self.runtime, f"request {name!r}")
         attempts.record(outcome, Action.REJECT)
         kept = [table[: progress.kept(number)] for number, table in enumerate(tables)]
-        return conclude(self.runtime, outcome, progress, as_given(kept, nested), attempts)
+        blocks = as_given(kept, nested)
+        phases = Phases(self.runtime)
+        return conclude(
+            self.runtime, outcome, progress, blocks=blocks, attempts=attempts, phases=phases
+        )
 
     def cancel(self, attempt: str) -> None:
         if transfer := self.transfers.get(attempt):
             transfer.stop(Outcome(Status.REQUEST_ALREADY_COMPLETED, "the pull was cancelled"))
 
-    def turns_at(self, pool: Any) -> Semaphore:
+    def _turns_at(self, pool: Any) -> Semaphore:
         return self._pools.setdefault(pool, Semaphore(self.runtime, 1))
 
-    def blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
+    def _blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
         """A pull has given up. If its peer is at fault, that counts towards the breaker."""
         policy = self.runtime.policy
+        retried = EFFECTS[policy.action(cause.status)].again
         weight = 1
         if action is Action.QUARANTINE:
             weight = policy.breaker_failures
             for transfer in self.transfers.values():
                 if transfer.order.ticket.address == ticket.address:
                     transfer.distrust(cause)
-        elif cause.status in _OUR_OWN or not (
-            EFFECTS[policy.action(cause.status)].again or cause.status is Status.CACHE_INCOMPATIBLE
-        ):
+        elif cause.status in _OUR_OWN or not (retried or cause.status is Status.CACHE_INCOMPATIBLE):
             return
         if not self._retired:
             self.peers.breakers.failed(ticket.address, ticket.incarnation, cause, weight)
 
-    async def retire(self, cause: Outcome) -> None:
-        """End every pull, then every link. A link whose call is stuck is left behind."""
-        runtime = self.runtime
+    def stop_all(self, cause: Outcome) -> None:
+        """Stop every pull, and refuse new ones."""
         self._retired = cause
         self.peers.breakers.forget_all()
         for transfer in self.transfers.values():
             transfer.stop(cause)
+
+    async def retire(self) -> None:
+        """After `stop_all`. When this returns, no pull uses the cache."""
         await self.idle
-        await self.verifier.digests.retire()
-        links = runtime.all_of(link.detached for link in self.peers.links.shut())
-        await runtime.wait(links, seconds=runtime.policy.call_timeout)
+        await self._shared.digests.retire()
 
     def fill_in(self, stats: Stats) -> None:
         transfers = self.transfers.values()
         stats.num_blocks = self.layout.num_blocks
         stats.block_size = self.layout.block_size
-        stats.links = sum(link.up for link in self.peers.links.by_cluster.values())
         stats.open_breakers = self.peers.breakers.open
         stats.pulls_running = sum(transfer.moving for transfer in transfers)
         stats.pulls_waiting = len(transfers) - stats.pulls_running

@@ -1,50 +1,84 @@
-"""The sequence of one pull: link, find, claim, move and confirm waves, release, clean up."""
+"""The sequence of one pull, from its order to its result.
 
+1. Link to the ranks that hold what this device needs.
+2. Claim the offer. The desk answers with its block ids, and with how many tokens are written.
+3. Cut those tokens into waves, and move them.
+4. Ask the desk whether it held the blocks all the while. Only then do the waves count.
+5. Release the offer, zero what was written but does not count, and give the result.
+
+An offer that grows repeats steps 2 to 4. After a failure the policy says whether to go on, which is
+always from the last token that counts. A stop only keeps more work from starting: the pull ends
+when nothing can write to its blocks any more.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
+from pdkv.cache.layout import Layout
 from pdkv.cache.tables import as_given
 from pdkv.core.attempts import Attempts
-from pdkv.core.kernel import Signal, Timer
-from pdkv.core.links.peers import Route
-from pdkv.core.links.queue import GONE, Place
-from pdkv.core.pulls.destination import Destination
-from pdkv.core.pulls.lease import RENEWALS, Lease
-from pdkv.core.pulls.mover import Mover
+from pdkv.core.digests import Digests
+from pdkv.core.kernel import Semaphore, Signal, Timer
+from pdkv.core.links.outbound import Outbound
+from pdkv.core.links.peers import Peers, Route
+from pdkv.core.links.queue import GONE, Place, Pumping
+from pdkv.core.pulls.destination import CheckBlocks, Destination
+from pdkv.core.pulls.lease import RENEWALS, Holds, Lease
+from pdkv.core.pulls.mover import Flight, Mover
 from pdkv.core.pulls.order import Deadline, Order, Phases, PullResult, conclude
-from pdkv.core.pulls.verify import Check
+from pdkv.core.pulls.verify import Comparison
+from pdkv.core.runtime import Runtime
+from pdkv.plan.cost import CopyCost
 from pdkv.plan.waves import DirectRead, Planner, StagingTooSmallError
 from pdkv.settings.policy import Action
 from pdkv.status import OK, Outcome, Status
-from pdkv.wire.messages import RankInfo
 from pdkv.wire.ticket import Ticket
 
-if TYPE_CHECKING:
-    from pdkv.core.pulls.puller import Puller
-
-
-_SOON = 1e-6
+_SOON = 1e-6  # a timer may ring this much early, by rounding
 _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back")
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What the pulls of one device have in common."""
+
+    runtime: Runtime
+    layout: Layout
+    copy_cost: CopyCost
+    verify: str  # the setting
+    peers: Peers
+    pumping: Pumping
+    digests: Digests
+    holds: Holds
+    check_blocks: CheckBlocks | None  # None if the engine makes no offers
+    turns_at: Callable[[object], Semaphore]  # for taking blocks from a pool
+    blame: Callable[[Ticket, Outcome, Action], None]  # hears of each pull that gives up
+
+
 class Transfer:
-    _check: Check  # of the attempt that is moving
-    _queued = False  # for its links
-    _distrust: Outcome | None = None
-    _after: Signal[Outcome] | None = None  # the wait for the caller's event
+    """`number` is the pull's age: a lower one goes first in a link's queue."""
+
     _alarm: Timer
 
-    def __init__(self, puller: "Puller", order: Order, number: int) -> None:
-        self.order, self._puller, runtime = order, puller, puller.runtime
-        self._runtime, self._number = runtime, number
+    def __init__(self, shared: Shared, order: Order, number: int) -> None:
+        runtime = shared.runtime
+        self.order = order
+        self._shared = shared
+        self._runtime = runtime
+        self._number = number
+        self._progress = order.progress
         self._deadline = Deadline(runtime, order.timeout)
-        self._stopped: Signal[Outcome] = Signal(runtime)
-        self._attempts = Attempts(runtime, order)
         self._phases = Phases(runtime)
+        self._attempts = Attempts(runtime, order)
+        self._stopped: Signal[Outcome] = Signal(runtime)
         self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
-        self._progress = progress = order.progress
-        self._into = Destination(runtime, puller.layout, order.tables, order.pool, progress)
-        self._mover = Mover(runtime, progress.total, self._phases, self._deadline, self._into.zero)
+        self._into = Destination(runtime, shared.layout, order, shared.check_blocks)
+        total = order.progress.total
+        self._mover = Mover(runtime, total, self._phases, self._deadline, self._into.zero)
+        self._queued = False  # it has waves in its links' queues
+        self._distrusted: Outcome | None = None  # why nothing that it has read may count
+        self._device_ready: Signal[Outcome] | None = None  # the wait for the caller's event
 
     @property
     def ticket(self) -> Ticket:
@@ -61,7 +95,7 @@ class Transfer:
         return self.order.cause or self._lease.refusal
 
     def stop(self, cause: Outcome, action: Action | None = Action.RECOMPUTE) -> None:
-        """Start no more work. The pull still ends only when its writes have."""
+        """Start no more work. `action` goes into its attempts, unless that is recorded already."""
         if not self._stopped.done:
             if action:
                 self._attempts.record(cause, action)
@@ -71,75 +105,261 @@ class Transfer:
 
     def distrust(self, cause: Outcome) -> None:
         """Stop, and keep nothing that was read. A pull that is already cleaning up is too late."""
-        self._distrust = cause
+        self._distrusted = cause
         self.stop(cause, Action.QUARANTINE)
 
     async def run(self) -> PullResult | None:
         """None means that something may still write to the blocks, so they are lost."""
-        runtime, puller, order, lease = self._runtime, self._puller, self.order, self._lease
+        runtime, order, mover = self._runtime, self.order, self._mover
         self._alarm = runtime.after(min(order.timeout, order.ticket.lease / RENEWALS), self._ring)
         if self._unfinished:
-            breaker = puller.peers.breakers.refusal(order.ticket.address, order.ticket.incarnation)
-            if refusal := order.refusal or breaker:
-                self.stop(refusal)
-            if order.after is not None and self._progress.confirmed < self._into.goal:
-                self._after = runtime.spawn(runtime.events.wait_for(order.after, self._stopped))
-            self._give_up_on(
-                await self._attempts.repeat(self._advance, self._stopped, self._mover.shrink)
-            )
-        if unfinished := self._unfinished or not self._progress.complete:
-            self.stop(self._into.shortfall(self._progress))
+            await self._load()
+        ok = self._progress.complete and not self._unfinished
+        if not ok:
+            self.stop(self._into.shortfall(self._progress))  # unless it has stopped already
             self._phases.enter("cleanup")
 
         self._alarm.cancel()
-        puller.holds.drop(lease.ticket)
-        lease.release()
-        mover, progress = self._mover, self._progress.touch(self._mover.touched)
-        progress = progress.void() if self._distrust else progress
-        ok = progress.complete and not unfinished
-        needs_cleaning = self._into.zeroing or not ok
-        if mover.lost or (needs_cleaning and not await self._into.clean_up(progress)):
+        if not order.mistake:
+            self._shared.holds.drop(self.ticket)
+            self._lease.release()
+        progress = self._progress.touch(mover.touched)
+        if self._distrusted:
+            progress = progress.void()
+            ok = ok and progress.complete
+        if mover.lost:
             return None
-        outcome = OK if ok else self._distrust or self._stopped.value
-        blocks = as_given(self._into.kept(progress), order.nested)
-        attachment = lease.attachment if ok else b""
+        if (self._into.zeroing or not ok) and not await self._into.clean_up(progress):
+            return None
         return conclude(
             runtime,
-            outcome,
+            OK if ok else self._distrusted or self._stopped.value,
             progress,
-            blocks,
-            self._attempts,
-            mover.nbytes,
-            mover.reads,
-            self._phases,
-            attachment,
+            blocks=as_given(self._into.kept(progress), order.nested),
+            attempts=self._attempts,
+            phases=self._phases,
+            nbytes=mover.nbytes,
+            reads=mover.reads,
+            attachment=self._lease.attachment if ok else b"",
         )
 
     @property
     def _unfinished(self) -> bool:
-        """A reader by name that has every token still waits, for the attachment."""
         if self._progress.confirmed < self._into.goal:
             return True
         if self.order.name is None:
             return False
+        # A reader by name that needs no token still waits for the offer, for its attachment.
         return self._progress.complete and self._lease.written < self.ticket.num_tokens
 
+    async def _load(self) -> None:
+        runtime, order, shared = self._runtime, self.order, self._shared
+        breaker = shared.peers.breakers.refusal(order.ticket.address, order.ticket.incarnation)
+        if refusal := order.refusal or breaker:
+            self.stop(refusal)
+        if shared.check_blocks and order.pool is None:
+            order.mistake = await shared.check_blocks(order.overwrites(), self._stopped)
+            if order.mistake:
+                self.stop(Outcome(Status.PARAM_INVALID, order.mistake), Action.REJECT)
+        if order.after is not None and self._progress.confirmed < self._into.goal:
+            self._device_ready = runtime.spawn(runtime.events.wait_for(order.after, self._stopped))
+        outcome = await self._attempts.repeat(self._advance, self._stopped, self._mover.shrink)
+        self._give_up_on(outcome)
+
+    async def _advance(self) -> Outcome:
+        """One attempt: go on from the last step that counts, until the end or a failure."""
+        lease = self._lease
+        route: Route | Outcome | None = None
+        while self._unfinished and not self._stopped.done:
+            ticket = lease.ticket
+            if not (isinstance(route, Route) and route.up):
+                route = self._shared.peers.ready(ticket.address, ticket.incarnation)
+                route = route or await self._link()
+                if isinstance(route, Outcome):
+                    return lease.failure("link to", route)
+            written = self._progress.steps.below(lease.written)
+            if self.order.name and not ticket.offer:
+                self._phases.enter("claim")
+                outcome = await lease.find(self.order.name, self._on_wait)
+                self._hold()
+                route = None  # the ticket now names an incarnation, which may be a new one
+            elif written <= self._progress.confirmed:
+                outcome = await self._claim(route)
+            else:
+                outcome = await self._move_all(route, written)
+            if not outcome.ok:
+                return outcome
+        return OK
+
+    async def _link(self) -> Route | Outcome:
+        peers, ticket = self._shared.peers, self.ticket
+        self._phases.enter("link")
+        connecting = self._runtime.spawn(peers.connect(ticket.address, ticket.incarnation))
+        self._stopped.then(connecting.set)  # a stop ends our wait, but the link is still made
+        outcome = await connecting
+        if not outcome.ok:
+            return outcome
+        return peers.ready(ticket.address, ticket.incarnation) or GONE
+
+    async def _claim(self, route: Route) -> Outcome:
+        first = not self._lease.tables
+        self._phases.enter("claim" if first else "prefill")
+        outcome = await self._lease.claim(route.sources, self._on_wait)
+        if outcome is OK:
+            self._attempts.progress()
+            if first and self.order.pool is not None:
+                turns = self._shared.turns_at(self.order.pool)
+                self._runtime.spawn(self._into.fill(turns, self._attempts, self._stopped))
+        return outcome
+
+    async def _move_all(self, route: Route, written: int) -> Outcome:
+        """Move the steps that are written. With a pool, wait for blocks as they come free."""
+        shared, into, mover = self._shared, self._into, self._mover
+        if self._device_ready:
+            self._phases.enter("device")
+            outcome = await self._device_ready
+            if not outcome.ok or self._stopped.done:
+                return outcome
+        planner = Planner(
+            shared.layout,
+            shared.pumping.area,
+            shared.copy_cost,
+            route.sources,
+            route.models,
+            src=self._lease.tables,
+            dst=into.tables,
+            steps=self._progress.steps,
+            known=route.supplies,
+        )
+        end = min(written, into.goal)
+        large = planner.large(self._progress.confirmed, end)
+        mover.begin(route.queues, planner, Place(large, self._number), end)
+        while self._progress.confirmed < min(end, into.goal) and not mover.halted:
+            if self._progress.confirmed == into.room:
+                self._phases.enter("blocks")
+                await self._runtime.wait(into.changed, mover.changed())
+            else:
+                await self._move_waves(route, planner, end, follows=large and mover.links_busy)
+        if mover.refusal:
+            self.stop(mover.refusal)
+        elif mover.failure:
+            self._phases.enter("retry")
+        return mover.failure or OK
+
+    async def _move_waves(self, route: Route, planner: Planner, end: int, *, follows: bool) -> None:
+        """As far as there are blocks for. Waves are confirmed while later ones move."""
+        runtime, into, mover = self._runtime, self._into, self._mover
+        at = self._progress.confirmed
+        confirming: Signal[None] | None = None
+        self._queued = True
+        self._phases.enter("queue")
+        while at < end and at < into.room and not mover.halted:
+            stop = min(at + mover.wave_limit, end, into.room)
+            room = self._shared.pumping.native.room()
+            try:
+                wave = planner.wave(at, stop, room=room, busy=mover.links_busy, follows=follows)
+            except StagingTooSmallError as error:
+                mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)), at)
+                break
+            mover.start(wave)
+            at = wave.stop
+            follows = False
+            if at < end and at < into.room:
+                await mover.next_turn()
+                if confirming and not mover.overlaps:
+                    await confirming
+                if not confirming or confirming.done:
+                    confirming = runtime.spawn(self._confirm(route, planner))
+        while not mover.settled:
+            await mover.changed()
+        self._phases.enter("confirm")
+        self._queued = False
+        if mover.lost:
+            self.stop(mover.failure or runtime.dead.value, Action.DEAD)
+        if confirming:
+            await confirming
+        await self._confirm(route, planner)
+
+    async def _confirm(self, route: Route, planner: Planner) -> None:
+        """Count the waves that have landed, once the other side says that it held them."""
+        shared, lease, mover = self._shared, self._lease, self._mover
+        landed = mover.take_landed()
+        if not landed or landed[0].start != self._progress.confirmed:
+            return
+        witnesses, unproved = self._what_to_ask(route, landed)
+        release = landed[-1].stop == self._into.goal
+
+        # The desk is asked after the bytes are compared. Otherwise an offer that has lapsed
+        # meanwhile, and whose blocks have rightly changed, would be taken for a bad link.
+        comparison = None
+        if unproved or shared.verify != "off":
+            comparison = Comparison(self._runtime, shared.digests, shared.verify, planner, route)
+            if not await comparison.run(landed, lease):
+                release = False
+        outcome: Outcome | None = await lease.confirm(witnesses, release=release)
+        if outcome is not OK and not self._stopped.done:
+            again = partial(lease.confirm, witnesses, release=release)
+            outcome = await self._attempts.repeat(again, self._stopped, mover.shrink, outcome)
+            self._give_up_on(outcome)
+
+        if not lease.written:
+            mover.stop(_TAKEN_BACK)
+        elif dropped := lease.dropped:
+            if dropped.up:
+                dropped.close_link()
+            cause = f"{dropped.rank.address} dropped the link before its reads were confirmed"
+            mover.fail(Outcome(Status.NOT_YET_LINK, cause))
+        elif outcome and outcome.ok:
+            self._count(landed, comparison)
+
+    def _what_to_ask(self, route: Route, landed: list[Flight]) -> tuple[list[Outbound], bool]:
+        """The ranks that must confirm beside the desk, and whether any link has yet to be proved.
+
+        A direct read succeeds even from a rank that has restarted, so that rank is asked, unless
+        it is the desk. A rank that pulls too may have dropped the link under any read.
+        """
+        witnesses: list[Outbound] = []
+        unproved = False
+        for flight in landed:
+            for read in flight.reads:
+                rank = read.source.rank
+                unseen = isinstance(read, DirectRead) and rank.address != self.ticket.address
+                if (unseen or rank.pulls) and route.links[rank.cluster] not in witnesses:
+                    witnesses.append(route.links[rank.cluster])
+                unproved = unproved or route.lacks_proof(read)
+        return witnesses, unproved
+
+    def _count(self, confirmed: list[Flight], comparison: Comparison | None) -> None:
+        for flight in confirmed:
+            if comparison and flight.stop > comparison.agreed:
+                self._mover.fail(comparison.blame())
+                return
+            self._progress = self._progress.confirm(flight.stop)
+            self._deadline.renew()
+            self._attempts.progress()
+
+    def _give_up_on(self, outcome: Outcome | None) -> None:
+        """If `outcome` is a failure, the policy has tried all that it will."""
+        if outcome and not outcome.ok:
+            self.stop(outcome, action=None)
+            self._shared.blame(self.ticket, outcome, self._attempts.log[-1].action)
+
     def _ring(self) -> None:
-        """One timer serves twice: a pull that lasts must hold its offer, and has a deadline."""
-        if self._runtime.now - self._attempts.started > self.order.ticket.lease / RENEWALS - _SOON:
+        """The pull's one timer: it holds the offer if the pull lasts, and keeps its deadline."""
+        renewal = self.order.ticket.lease / RENEWALS
+        if self._runtime.now - self._attempts.started > renewal - _SOON:
             self._hold()
         if self._deadline.left <= _SOON:
             self._time_out()
         else:
-            seconds = min(self._deadline.left, self.order.ticket.lease / RENEWALS)
-            self._alarm = self._runtime.after(seconds, self._ring)
+            self._alarm = self._runtime.after(min(self._deadline.left, renewal), self._ring)
 
     def _hold(self) -> None:
         if self.ticket.offer:
-            self._puller.holds.hold(self.ticket)
+            self._shared.holds.hold(self.ticket)
 
     def _on_wait(self) -> None:
-        """The offer is still to come, or grows. From now on only a stall is too long."""
+        """The desk says that the offer is still to come, or grows. That time is not the pull's."""
         policy = self._runtime.policy
         self._phases.switch("claim", "prefill")
         if self.order.patient:
@@ -158,150 +378,8 @@ class Transfer:
             status = Status.TIMEOUT if self.moving else Status.WAIT_PROC_TIMEOUT
             self.stop(Outcome(status, f"{message} for the pull from {ticket.address}"))
         elif not self._stopped.done:
-            cause = f"{message}; before that, {log[-1].message}"
-            outcome = Outcome(log[-1].status, cause)
-            # Time that was spent in our own queue is not the peer's fault.
-            if self._attempts.failing and not (self._queued and not self._mover.reading):
-                self._puller.blame(ticket, outcome, Action.RECOMPUTE)
+            outcome = Outcome(log[-1].status, f"{message}; before that, {log[-1].message}")
+            in_our_own_queue = self._queued and not self._mover.reading
+            if self._attempts.failing and not in_our_own_queue:
+                self._shared.blame(ticket, outcome, Action.RECOMPUTE)
             self.stop(outcome)
-
-    def _give_up_on(self, outcome: Outcome | None) -> None:
-        """Unless it is a success, the policy has tried all that it will."""
-        if outcome and not outcome.ok:
-            self.stop(outcome, None)
-            self._puller.blame(self.ticket, outcome, self._attempts.log[-1].action)
-
-    async def _advance(self) -> Outcome:
-        """Go on from the last confirmed step until the end, or until something fails."""
-        peers, lease, route = self._puller.peers, self._lease, None
-        while self._unfinished and not self._stopped.done:
-            ticket = lease.ticket
-            if not (route and route.up):
-                route = peers.ready(ticket.address, ticket.incarnation)
-            if route is None:
-                self._phases.enter("link")
-                connecting = self._runtime.spawn(peers.connect(ticket.address, ticket.incarnation))
-                self._stopped.then(connecting.set)  # the link is still made
-                outcome = await connecting
-                route = peers.ready(ticket.address, ticket.incarnation) if outcome.ok else None
-                if route is None:
-                    return lease.failure("link to", GONE if outcome.ok else outcome)
-            if self.order.name and not ticket.offer:
-                self._phases.enter("claim")
-                outcome = await lease.find(*self.order.name, self._on_wait)
-                self._hold()
-                route = None  # the ticket now names an incarnation, which may be a new one
-            elif (written := self._progress.steps.below(lease.written)) <= self._progress.confirmed:
-                first = not lease.tables
-                self._phases.enter("claim" if first else "prefill")
-                if (outcome := await lease.claim(route.sources, self._on_wait)) is OK:
-                    self._on_claimed(first=first)
-            else:
-                outcome = await self._waves(route, written)
-            if not outcome.ok:
-                return outcome
-        return OK
-
-    def _on_claimed(self, *, first: bool) -> None:
-        self._attempts.progress()
-        if first and self.order.pool is not None:
-            turns = self._puller.turns_at(self.order.pool)
-            self._runtime.spawn(self._into.fill(turns, self._attempts, self._stopped))
-
-    async def _waves(self, route: Route, end: int) -> Outcome:
-        """Move the steps before `end` that have room. With a pool, more blocks may come free."""
-        puller, into, mover = self._puller, self._into, self._mover
-        if self._after:
-            self._phases.enter("device")
-            outcome = await self._after
-            if not outcome.ok or self._stopped.done:
-                return outcome
-        planner = Planner(
-            puller.layout,
-            puller.pumping.area,
-            puller.copy_cost,
-            route.sources,
-            route.models,
-            src=self._lease.tables,
-            dst=into.tables,
-            steps=self._progress.steps,
-            known=route.supplies,
-        )
-        self._check = Check(puller.verifier, planner, route)
-        if end > into.goal:
-            end = into.goal
-        large = planner.large(self._progress.confirmed, end)
-        mover.begin(route.queues, planner, Place(large, self._number), end)
-        while (at := self._progress.confirmed) < end and at < into.goal and not mover.halted:
-            if at == into.room:
-                self._phases.enter("blocks")
-                await self._runtime.wait(into.changed, mover.changed())
-            else:
-                await self._move(planner, end, follows=large and mover.links_busy)
-        if mover.refusal:
-            self.stop(mover.refusal)
-        elif mover.failure:
-            self._phases.enter("retry")
-        return mover.failure or OK
-
-    async def _move(self, planner: Planner, end: int, *, follows: bool) -> None:
-        """Waves are confirmed while later ones move."""
-        runtime, into, mover = self._runtime, self._into, self._mover
-        at, confirming = self._progress.confirmed, None
-        self._queued = True
-        self._phases.enter("queue")
-        while at < end and at < into.room and not mover.halted:
-            stop = min(at + mover.wave_limit, end, into.room)
-            try:
-                room = self._puller.pumping.native.room()
-                wave = planner.wave(at, stop, room=room, busy=mover.links_busy, follows=follows)
-            except StagingTooSmallError as error:
-                mover.fail(Outcome(Status.BLOCKS_OUT_OF_MEMORY, str(error)), at)
-                break
-            mover.start(wave)
-            at, follows = wave.stop, False
-            if at < end and at < into.room:
-                await mover.next_turn()
-                if confirming and not mover.overlaps:
-                    await confirming
-                if not confirming or confirming.done:
-                    confirming = runtime.spawn(self._confirm())
-        while not mover.settled:
-            await mover.changed()
-        self._phases.enter("confirm")
-        self._queued = False
-        if mover.lost:
-            self.stop(mover.failure or runtime.dead.value, Action.DEAD)
-        if confirming:
-            await confirming
-        await self._confirm()
-
-    async def _confirm(self) -> None:
-        """Count the waves that have landed, once the prompt side says that it held them."""
-        lease, check, landed = self._lease, self._check, self._mover.take_landed()
-        if not landed or landed[0].start != self._progress.confirmed:
-            return
-        ranks: list[RankInfo] = []
-        for flight in landed:
-            for read in flight.reads:
-                if isinstance(read, DirectRead):
-                    ranks.append(read.source.rank)
-        last = landed[-1].stop == self._into.goal
-        # The desk is asked afterwards, so that a lapsed offer is not taken for a bad link.
-        if not await check.compare(landed, lease):
-            last = False
-        outcome: Outcome | None = await lease.confirm(ranks, last)
-        if outcome is not OK and not self._stopped.done:
-            again = partial(lease.confirm, ranks, last)
-            outcome = await self._attempts.repeat(again, self._stopped, self._mover.shrink, outcome)
-            self._give_up_on(outcome)
-        if not lease.written:
-            self._mover.stop(_TAKEN_BACK)
-            return
-        for flight in landed if outcome and outcome.ok else ():
-            if flight.stop > check.agreed:
-                self._mover.fail(check.blame())
-                return
-            self._progress = self._progress.confirm(flight.stop)
-            self._deadline.renew()
-            self._attempts.progress()

@@ -10,15 +10,15 @@ each is taken from the destination blocks, both cover the gather, the link and t
   fault that strikes now and then.
 """
 
+import math
 from collections.abc import Iterator
 
 from msgspec import Struct
 
-from pdkv.cache.layout import Layout, Selection
+from pdkv.cache.layout import Selection
 from pdkv.core.digests import Digests
-from pdkv.core.effects import DigestTokens
 from pdkv.core.kernel import Signal
-from pdkv.core.links.link import Link
+from pdkv.core.links.outbound import Outbound
 from pdkv.core.links.peers import Route
 from pdkv.core.pulls.lease import Lease
 from pdkv.core.pulls.mover import Flight
@@ -31,56 +31,48 @@ from pdkv.status import OK, Outcome, Status
 from pdkv.wire.messages import DONE, Digest, Digested, Reply, outcome_of, refuse
 
 _SAMPLE = 16  # `verify="sample"` takes one run of a wave's blocks, out of this many
-_FEWEST_SPOTS, _QUICKEST_COPY = 16, 1e-6
+_FEWEST_SPOTS = 16
+_QUICKEST_COPY = 1e-6  # seconds
 
 
-class Verifier:
-    """What the pulls of one device share. `mode` is the `verify` setting."""
-
-    def __init__(self, runtime: Runtime, layout: Layout, mode: str) -> None:
-        self.runtime, self.mode = runtime, mode
-        self.digests = Digests(runtime, layout)
-
-
-class _Comparison(Struct):
+class _Pair(Struct):
     """The same tokens on a link's two sides. `proves` is the read that it is a sample of.
 
     That read is `too_simple` if a mix-up of block ids could not show in it: it has one block, or
     the same ids on both sides, as the first request between two fresh engines often does.
     """
 
-    link: Link
+    link: Outbound
     theirs: list[Selection]
     mine: list[Selection]
     proves: DirectRead | StagedRead | None = None
     too_simple: bool = False
 
 
-class Check:
-    """For one attempt of a pull. The steps before `agreed` have passed."""
+class Comparison:
+    """Of some waves that have landed. `mode` is the `verify` setting."""
 
-    agreed = 0
-    _failure = OK
-    _suspect: Link | None = None
+    def __init__(
+        self, runtime: Runtime, digests: Digests, mode: str, planner: Planner, route: Route
+    ) -> None:
+        self.agreed = 0  # the steps before this have passed
+        self._runtime = runtime
+        self._device = digests
+        self._mode = mode
+        self._planner = planner
+        self._route = route
+        self._failure = OK
+        self._suspect: Outbound | None = None
 
-    def __init__(self, verifier: Verifier, planner: Planner, route: Route) -> None:
-        self._verifier, self._runtime = verifier, verifier.runtime
-        self._planner, self._links = planner, route.links
-
-    async def compare(self, landed: list[Flight], lease: Lease) -> bool:
+    async def run(self, landed: list[Flight], lease: Lease) -> bool:
         """Whether they all agree. Like any answer, it is given up soon after the pull stops."""
-        if not self._failure.ok:
-            return False
-        if self._verifier.mode == "off" and not self._lacks_a_proof(landed):
-            self.agreed = landed[-1].stop
-            return True
         verdict: Signal[Reply] = Signal(self._runtime)
         self._runtime.spawn(self._compare(landed, verdict)).then(verdict.set)
         self._failure = outcome_of(await lease.answer(verdict))
         return self._failure.ok
 
     def blame(self) -> Outcome:
-        """Why a wave has not passed. Ask only once the offer and the ranges are known to have held.
+        """Why a wave has not passed. Ask only once the other side has confirmed the wave.
 
         Otherwise the source may rightly have changed, which is no fault of the link.
         """
@@ -88,39 +80,33 @@ class Check:
         if self._suspect:
             runtime.stats.verify_mismatches += 1
             if EFFECTS[runtime.policy.action(Status.FAILED)].drops_link:
-                self._suspect.close()
+                self._suspect.close_link()
         return self._failure
-
-    def _lacks_a_proof(self, landed: list[Flight]) -> bool:
-        for flight in landed:
-            for read in flight.reads:
-                if self._links[read.source.rank.cluster].proofs.lack(read):
-                    return True
-        return False
 
     async def _compare(self, landed: list[Flight], verdict: Signal[Reply]) -> Reply:
         for flight in landed:
-            for comparison in (*self._samples(flight), *self._digests(flight)):
+            for pair in (*self._samples(flight), *self._digests(flight)):
                 # Asking only in our own turn keeps the rank's queue short.
-                if not await self._verifier.digests.turns.take(verdict):
+                if not await self._device.turns.take(verdict):
                     return verdict.value
-                if (reply := await self._make(comparison, flight, verdict)) is not DONE:
+                if (reply := await self._make(pair, flight, verdict)) is not DONE:
                     return reply
             self.agreed = flight.stop
         return DONE
 
-    async def _make(self, comparison: _Comparison, flight: Flight, verdict: Signal[Reply]) -> Reply:
+    async def _make(self, pair: _Pair, flight: Flight, verdict: Signal[Reply]) -> Reply:
         """The caller has taken the device's turn, and this gives it back."""
-        runtime, digests, link = self._runtime, self._verifier.digests, comparison.link
-        if comparison.proves and not link.proofs.lack(comparison.proves):  # by another pull
+        runtime, digests, link = self._runtime, self._device, pair.link
+        if pair.proves and not self._route.lacks_proof(pair.proves):  # another pull has proved it
             digests.turns.give()
             return DONE
-        rank, on_host = link.rank, comparison.proves is not None
+        rank = link.rank
+        on_host = pair.proves is not None
         what = "a new link's sample" if on_host else "verify"
         patience = runtime.policy.call_timeout / 2
-        request = Digest(rank.cluster, comparison.theirs, patience, on_host=on_host)
+        request = Digest(rank.cluster, pair.theirs, patience, on_host=on_host)
         asked = runtime.requests.send(rank.address, request)
-        ours = await digests.run(DigestTokens(comparison.mine, on_host=on_host))
+        ours = await digests.run(pair.mine, on_host=on_host)
         theirs = await asked
         if verdict.done:
             return verdict.value
@@ -135,44 +121,45 @@ class Check:
             )
             return refuse(Status.FAILED, cause)
         assert isinstance(ours, Digested)
-        if comparison.proves:
-            link.proofs.add(comparison.proves, weak=ours.uniform or comparison.too_simple)
+        if pair.proves:
+            self._route.add_proof(pair.proves, weak=ours.uniform or pair.too_simple)
         else:
-            runtime.stats.verified_bytes += comparison.mine[0].nbytes(self._planner.layout)
+            runtime.stats.verified_bytes += pair.mine[0].nbytes(self._planner.layout)
         return DONE
 
-    def _samples(self, flight: Flight) -> Iterator[_Comparison]:
+    def _samples(self, flight: Flight) -> Iterator[_Pair]:
         """One for each read of a kind that its link has yet to prove."""
         layout = self._planner.layout
         # Each spot is a copy of its own, and a slow device must still make them all in one call.
         each = max(self._planner.copy_cost.per_range, _QUICKEST_COPY)
         most = max(_FEWEST_SPOTS, int(self._runtime.policy.call_timeout / 4 / each))
         for read in flight.reads:
-            link = self._links[read.source.rank.cluster]
-            if link.proofs.lack(read):
+            link = self._route.links[read.source.rank.cluster]
+            if self._route.lacks_proof(read):
                 there, here = self._planner.rows(read.source, flight.start, flight.stop)
                 chosen = rows.spots_in(here, layout, most)
                 theirs = rows.select(there, link.rank.layout, chosen)
                 mine = rows.select(here, layout, chosen)
                 too_simple = len(here.blocks) == 1 or there.blocks == here.blocks
-                yield _Comparison(link, theirs, mine, proves=read, too_simple=too_simple)
+                yield _Pair(link, theirs, mine, proves=read, too_simple=too_simple)
 
-    def _digests(self, flight: Flight) -> Iterator[_Comparison]:
+    def _digests(self, flight: Flight) -> Iterator[_Pair]:
         """What `verify` asks for, in parts that keep neither device for long."""
         planner, start, stop = self._planner, flight.start, flight.stop
-        if self._verifier.mode == "off":
+        if self._mode == "off":
             return
-        if self._verifier.mode == "sample":
-            run = -(-(stop - start) // _SAMPLE)
-            start += int(self._runtime.jitter() * -(-(stop - start) // run)) * run
+        if self._mode == "sample":
+            run = math.ceil((stop - start) / _SAMPLE)
+            runs = math.ceil((stop - start) / run)
+            start += int(self._runtime.jitter() * runs) * run
             stop = min(stop, start + run)
         for source in planner.sources:
             if source.here.group not in planner.steps.leg(start).groups:
                 continue
-            link = self._links[source.rank.cluster]
+            link = self._route.links[source.rank.cluster]
             there, here = planner.rows(source, start, stop)
             most = max(1, limits.DIGEST_BYTES // source.row_bytes)
             for at in range(0, here.count, most):
                 count = min(most, here.count - at)
                 theirs = [there.part(link.rank.layout, at, count)]
-                yield _Comparison(link, theirs, [here.part(planner.layout, at, count)])
+                yield _Pair(link, theirs, [here.part(planner.layout, at, count)])

@@ -147,7 +147,7 @@ class _Peer:
         """A link needs no matching cache, and reads only a rank's probe memory, never its KV."""
         try:
             cache = KVCache.allocate(**_ANY_SHAPE, device=None if device == "cpu" else device)
-            ours = Executor(cache, self._settings, serves=False)
+            ours = Executor(cache, self._settings, serves=False, pulls=True)
         except (PdkvError, RuntimeError) as error:
             fix = "mend this host's faults, or name a free NPU with --devices"
             yield Finding("FAIL", "link", f"this host cannot start the library: {error}", fix)
