@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from pdkv.sim.codes import LLMException, invalid
+from pdkv.sim.codes import LLMException, invalid, status_of
 from pdkv.sim.config import LLMClusterInfo, Settings, ip_text
 from pdkv.sim.dial import Dialler, MisdialledError
 from pdkv.sim.faults import Strike
@@ -183,11 +183,15 @@ class HixlBackend(_Backend):
                 return
             if strike:
                 strike.wait()
-            try:
-                self._tell_peer(Dialler(self, link.address, _HIXL_UNLINK_SECONDS))
-            finally:
-                self._channels.pop(link.address, None)
-                self._tear_down(link, succeeds=not _fails(strike))
+            dialler = Dialler(self, link.address, _HIXL_UNLINK_SECONDS)
+            error = self._tell_peer(dialler)
+            if error and not dialler.reached and status_of(error) is Status.TIMEOUT:
+                link.abort(succeeds=False)  # the library gives up before it closes the channel
+                raise error
+            self._channels.pop(link.address, None)
+            self._tear_down(link, succeeds=not _fails(strike))
+            if error and dialler.reached:  # a refused connection is no failure, but no answer is
+                raise LLMException(*error.args, status_code=Status.FAILED) from error
             if strike:
                 strike.fail()
 
@@ -201,12 +205,13 @@ class HixlBackend(_Backend):
             self.drop_reader(next(iter(self.readers)))
         super().add_reader(peer, transport)
 
-    def _tell_peer(self, dialler: Dialler) -> None:
+    def _tell_peer(self, dialler: Dialler) -> LLMException | None:
+        """Asks the peer to drop its half. Returns the failure, if there is one."""
         try:
             dialler.unlink()
         except LLMException as error:
-            if dialler.reached:  # the unlink succeeds if the peer is gone, but not if it is silent
-                raise LLMException(*error.args, status_code=Status.FAILED) from error
+            return error
+        return None
 
     def _tear_down(self, link: Link, *, succeeds: bool) -> None:
         if succeeds and link.read_failed and self.settings.release.hixl_pauses:

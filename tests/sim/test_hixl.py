@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pdkv import Status
+from pdkv import Status, _native
 from pdkv.sim import Fault, inject
 from pdkv.sim.instance import live
 from tests.engines import eventually
@@ -83,6 +83,21 @@ def test_an_unlink_waits_for_a_frozen_peer_and_stalls_every_pull(pair, keep, end
             getattr(frozen, end)()
     assert (unlink.result(), reader.unlink(frozen)) == (status, Status.SUCCESS)
     assert reader.link(frozen) != ALREADY
+
+
+def test_an_unlink_that_cannot_connect_in_time_keeps_its_address_for_good(monkeypatch, pair):
+    source, reader = pair
+    monkeypatch.setattr("pdkv.sim.backends._HIXL_UNLINK_SECONDS", 0.1)
+    try:
+        gate = _native.Gate("127.0.0.1", source.port)
+    except PermissionError:
+        pytest.skip("this user may not attach a socket filter")
+    try:
+        assert reader.unlink(source) is Status.TIMEOUT
+        gate.admit(["127.0.0.1"])
+        assert [reader.unlink(source), *reader.link(source)] == OK + ALREADY
+    finally:
+        gate.let_go()
 
 
 @pytest.mark.parametrize(("landed", "again"), [(0, OK), (0.5, ALREADY)])
