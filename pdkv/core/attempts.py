@@ -1,4 +1,8 @@
-"""Applies the policy to the failures of one piece of work: a pull, a link or an unlink."""
+"""The one retry loop. It applies the policy (settings/policy.py) to the failures of some work.
+
+The work is a pull, a link or an unlink. Each failure's code gives an action, and the action says
+whether to try again, and whether with smaller waves. Any progress starts the count of tries again.
+"""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -50,17 +54,20 @@ class Attempts:
         shrink: Callable[[], bool] = lambda: False,
         tried: Outcome | None = None,
     ) -> Outcome | None:
-        """The one retry loop: OK, the failure that the policy gave up on, or None if stopped.
+        """Run `step` until it succeeds. Gives OK, the failure given up on, or None if stopped.
 
         `shrink` halves the work, and says whether there was more than one block of it. `tried`
         is the outcome of a first try that the caller has made already.
         """
-        runtime, stopped = self._runtime, stopped or Signal(self._runtime)
+        runtime = self._runtime
+        stopped = stopped or Signal(runtime)
         while not stopped.done:
-            outcome, tried = tried or await step(), None
+            outcome = tried or await step()
+            tried = None
             if outcome.ok:
                 return outcome
             action = runtime.policy.action(outcome.status)
+            # After a stop, only a grave failure is still acted on.
             if stopped.done and (outcome.status is stopped.value.status or action not in GRAVE):
                 break
             delay = self.decide(outcome, shrunk=EFFECTS[action].halves and shrink())
@@ -70,11 +77,11 @@ class Attempts:
         return None
 
     def decide(self, outcome: Outcome, *, shrunk: bool = False) -> float | None:
-        """Record what the policy does about a failure. The pause before the next try, if any."""
+        """Record what the policy does about a failure. Gives the pause before a retry, if any."""
         runtime, policy = self._runtime, self._runtime.policy
         action = policy.action(outcome.status)
         if action is Action.INCREMENTAL:
-            if shrunk:  # bounded by the size of the wave, so it uses up no attempt
+            if shrunk:  # waves can halve only so often, so this need not use up a try
                 self.record(outcome, action)
                 return 0.0
             action = TABLE[outcome.status].at_one_block
@@ -84,7 +91,8 @@ class Attempts:
         spent = self._failures >= policy.max_attempts
         if action is Action.REPORT:
             self._report(outcome)
-            spent, self._reported = spent or self._reported, True
+            spent = spent or self._reported  # an unexplained failure gets only one more try
+            self._reported = True
         again = EFFECTS[action].again
         self.record(outcome, Action.RECOMPUTE if again and spent else action)
         if spent or not again:

@@ -61,7 +61,7 @@ class Digests:
                 reply = refuse(Status.COPY_CACHE_FAILED, "the digest never returned")
             else:
                 outcome = job.value.outcome
-                reply = job.value.value if outcome.ok else refuse(*outcome)
+                reply = job.value.value if outcome.ok else refuse(outcome.status, outcome.message)
                 if outcome.status is Status.COPY_CACHE_FAILED:
                     runtime.die(copier_fault(outcome.message))
         self.turns.give()

@@ -1,4 +1,4 @@
-"""What the core asks of the world: messages to send, and jobs to run off its thread."""
+"""What the core asks of the driver: messages to send, lines to log, and jobs that may block."""
 
 from collections.abc import Sequence
 from typing import Any

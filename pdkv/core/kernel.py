@@ -30,7 +30,8 @@ class Signal(Generic[T]):
 
     def set(self, value: T) -> None:
         if not self.done:
-            self.done, self.value = True, value
+            self.done = True
+            self.value = value
             if self._waiters:
                 for waiter in self._waiters:
                     self._ready.append((waiter, value))
@@ -58,6 +59,8 @@ class Timer(Struct):
 
 
 class _Task(Signal[T]):
+    """A coroutine that is running. It is set to what the coroutine returns."""
+
     __slots__ = ("coroutine",)
     coroutine: Coroutine[Any, Any, T]
 

@@ -1,4 +1,4 @@
-"""A scheduler's watch over the ranks of its engine."""
+"""A scheduler's watch over its engine's ranks: whether each is there, and how it is."""
 
 from collections.abc import Callable, Sequence
 

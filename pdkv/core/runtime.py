@@ -1,11 +1,18 @@
-"""The kernel of one node, with the parts that all its coroutines use."""
+"""All that the core's coroutines can ask of the world: requests to peers, jobs, and log lines.
+
+The core does none of these itself. It appends each to `outputs`, and gets a `Signal` to await. The
+driver carries the outputs out, and hands back replies and results, which set those signals. So the
+same core runs on real sockets and in the seeded simulation.
+"""
 
 import copy
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from pdkv.core.effects import HangUp, Job, JobResult, Note, Output, QueryEvents, Run, Send
 from pdkv.core.kernel import Kernel, Signal, Timer
@@ -19,18 +26,27 @@ from pdkv.wire.stats import LastRefusal, Stats
 _IDLE_SECONDS = 60.0
 
 
+class _Pending(Struct):
+    reply: Signal[Reply]
+    deadline: float
+    replies_before: int  # on its connection, when it was sent
+
+
 @dataclass
 class _Connection:
     used: float
     replies: int = 0
-    # The oldest is first. Each has its deadline, and the count of replies when it was sent.
-    pending: dict[int, tuple[Signal[Reply], float, int]] = field(default_factory=dict)
+    pending: dict[int, _Pending] = field(default_factory=dict)  # by number; the oldest is first
     timer: Timer | None = None  # one serves for all, since their deadlines are in order
 
 
 class Requests:
+    """Requests to other agents, each of which gets a reply or times out."""
+
     def __init__(self, kernel: Kernel, outputs: list[Output], timeout: float) -> None:
-        self._kernel, self._outputs, self._timeout = kernel, outputs, timeout
+        self._kernel = kernel
+        self._outputs = outputs
+        self._timeout = timeout
         self._connections: dict[str, _Connection] = {}
         self._numbers = itertools.count(1)
 
@@ -46,7 +62,7 @@ class Requests:
         connection.used = kernel.now
         number = next(self._numbers)
         reply: Signal[Reply] = Signal(kernel)
-        connection.pending[number] = reply, kernel.now + self._timeout, connection.replies
+        connection.pending[number] = _Pending(reply, kernel.now + self._timeout, connection.replies)
         if connection.timer is None:
             connection.timer = kernel.after(self._timeout, lambda: self._time_out(address))
         self._outputs.append(Send(address, number, request))
@@ -64,31 +80,31 @@ class Requests:
         kernel, connection = self._kernel, self._connections[address]
         silence = Outcome(Status.WAIT_PROC_TIMEOUT, f"no answer in {self._timeout:g} s")
         connection.timer = None
-        for number, (reply, deadline, replies) in list(connection.pending.items()):
-            if deadline > kernel.now + 1e-6:
-                connection.timer = kernel.after(
-                    deadline - kernel.now, lambda: self._time_out(address)
-                )
+        for number, request in list(connection.pending.items()):
+            left = request.deadline - kernel.now
+            if left > 1e-6:
+                connection.timer = kernel.after(left, lambda: self._time_out(address))
                 return
-            if connection.replies == replies:  # the connection may be dead without our knowing
+            # With no reply to anything meanwhile, the connection may be dead without our knowing.
+            if connection.replies == request.replies_before:
                 self.hang_up(address, silence)
                 return
             del connection.pending[number]
-            reply.set(refuse(*silence))
+            request.reply.set(refuse(silence.status, silence.message))
 
     def on_reply(self, address: str, number: int, reply: Reply) -> None:
         connection = self._connections.get(address)
         if connection and (waiting := connection.pending.pop(number, None)):
             connection.replies += 1
-            waiting[0].set(reply)
+            waiting.reply.set(reply)
 
     def hang_up(self, address: str, cause: Outcome) -> None:
         if connection := self._connections.pop(address, None):
             self._outputs.append(HangUp(address))
             if connection.timer:
                 connection.timer.cancel()
-            for reply, *_ in connection.pending.values():
-                reply.set(refuse(*cause))
+            for request in connection.pending.values():
+                request.reply.set(refuse(cause.status, cause.message))
 
     def _close_when_idle(self, address: str, connection: _Connection) -> None:
         if self._connections.get(address) is not connection:
@@ -99,36 +115,46 @@ class Requests:
             self.hang_up(address, OK)
 
     def unanswered(self) -> list[Signal[Reply]]:
-        return [sent[0] for each in self._connections.values() for sent in each.pending.values()]
+        return [sent.reply for each in self._connections.values() for sent in each.pending.values()]
 
 
 _FIRST_POLL, _SLOWEST_POLL = 0.0005, 0.005
 
 
+class RunningJob(NamedTuple):
+    job: Job
+    started: float
+    result: Signal[JobResult]
+
+
 class Jobs:
+    """Calls that block, which the driver runs on another thread."""
+
     def __init__(self, kernel: Kernel, outputs: list[Output]) -> None:
-        self.running: dict[int, tuple[Job, float, Signal[JobResult]]] = {}  # with when it started
-        self._kernel, self._outputs = kernel, outputs
+        self.running: dict[int, RunningJob] = {}
+        self._kernel = kernel
+        self._outputs = outputs
         self._numbers = itertools.count(1)
 
     def start(self, job: Job) -> Signal[JobResult]:
         number = next(self._numbers)
         result: Signal[JobResult] = Signal(self._kernel)
-        self.running[number] = job, self._kernel.now, result
+        self.running[number] = RunningJob(job, self._kernel.now, result)
         self._outputs.append(Run(number, job))
         return result
 
     def on_result(self, number: int, result: JobResult) -> None:
-        self.running.pop(number)[2].set(result)
+        self.running.pop(number).result.set(result)
 
 
 class Events:
-    """One job at a time queries every event that is awaited, so any number need one thread."""
+    """Waits for a device's events. One job polls them all, so any number need only one thread."""
 
     def __init__(self, kernel: Kernel, jobs: Jobs) -> None:
-        self._kernel, self._jobs = kernel, jobs
+        self._kernel = kernel
+        self._jobs = jobs
         self._awaited: dict[Signal[Outcome], object] = {}
-        self._added: Signal[None] | None = None  # None while nothing is polled
+        self._added: Signal[None] | None = None  # wakes the poller; None while none is running
 
     async def wait_for(self, event: object, unless: Signal[Any]) -> Outcome:
         """Until the event has passed or failed; or until `unless`, which the caller must check."""
@@ -163,10 +189,13 @@ PAUSE = 10.0  # seconds between the lines that follow those
 
 
 class Throttle:
-    """Kinds must come from a fixed list. It takes no lock, so a race may let one more line pass."""
+    """Bounds the rate of log lines that can come with every request, for each kind of line.
+
+    Kinds must come from a fixed list. It takes no lock, so a race may let one more line pass.
+    """
 
     def __init__(self) -> None:
-        self._due: dict[str, float] = {}  # when each kind has its whole burst again
+        self._due: dict[str, float] = {}  # when each kind may log a whole burst again
         self._dropped: dict[str, int] = {}
 
     def line(self, kind: str, text: str, now: float) -> str | None:
@@ -185,13 +214,19 @@ STUCK_CALLS = 5  # a job that outlasts this many call timeouts is taken never to
 
 
 class Runtime(Kernel):
-    """`jitter` gives a number in [0, 1), and `fresh_id` an unguessable hex string."""
+    """The kernel of one node, with the parts that all its coroutines use.
+
+    Chance comes from outside too: `jitter` gives a number in [0, 1), and `fresh_id` an unguessable
+    hex string.
+    """
 
     def __init__(
         self, now: float, policy: Policy, jitter: Callable[[], float], fresh_id: Callable[[], str]
     ) -> None:
         super().__init__(now)
-        self.policy, self.jitter, self.fresh_id = policy, jitter, fresh_id
+        self.policy = policy
+        self.jitter = jitter
+        self.fresh_id = fresh_id
         self.outputs: list[Output] = []
         self.requests = Requests(self, self.outputs, policy.call_timeout)
         self.jobs = Jobs(self, self.outputs)
@@ -211,7 +246,7 @@ class Runtime(Kernel):
             self.note("warning", line)
 
     def count_refusal(self, cause: str, why: str) -> None:
-        """Of a ticket."""
+        """A ticket has been refused. `cause` is from wire/refusals.py."""
         self.stats.refused_tickets[cause] += 1
         self._last_refusals[cause] = self.now, printable(why[:_LONGEST_REFUSAL])
 
@@ -229,7 +264,7 @@ class Runtime(Kernel):
 
     async def finishes(self, call: Signal[Any], what: str) -> bool:
         """Wait for a job that cannot be abandoned. If it never returns, the agent dies."""
-        # Counted in steps, so that a pause of this whole process uses up only one of them.
+        # Several short waits, so that a pause of this whole process uses up only one of them.
         for _ in range(STUCK_CALLS):
             await self.wait(call, seconds=self.policy.call_timeout)
             if call.done:
