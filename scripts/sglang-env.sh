@@ -1,7 +1,7 @@
 # Sourced by scripts/test-sglang and scripts/sglang-benchmark: makes an environment in which
 # SGLang runs on a CPU, with this checkout of pdkv. No file of SGLang is changed.
 
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
 
 SGLANG_VERSION=1.0.1
 
@@ -52,22 +52,11 @@ PYTHON
 # Sets SGLANG_ENV to the environment, installing what is out of date.
 use_sglang() {
     SGLANG_ENV=$PWD/.venv-sglang-$SGLANG_VERSION
-    local fingerprint
-    fingerprint=$(declare -f cpu_requirements install_sglang | cksum)
-    if [ "$(cat "$SGLANG_ENV/installed-sglang" 2>/dev/null)" != "$fingerprint" ]; then
-        echo "Installing SGLang $SGLANG_VERSION into $SGLANG_ENV ..." >&2
-        install_sglang "$SGLANG_ENV"
-        echo "$fingerprint" > "$SGLANG_ENV/installed-sglang"
-    fi
-    fingerprint=$(find pyproject.toml CMakeLists.txt csrc -type f | sort | xargs cat | cksum)
-    if [ "$(cat "$SGLANG_ENV/installed-pdkv" 2>/dev/null)" != "$fingerprint" ]; then
-        echo "Installing pdkv into $SGLANG_ENV ..." >&2
-        "$SGLANG_ENV/bin/uv" pip install --quiet --system-certs --python "$SGLANG_ENV/bin/python" \
-            --config-setting "build-dir=$SGLANG_ENV/build" --reinstall-package pdkv --editable .
-        echo "$fingerprint" > "$SGLANG_ENV/installed-pdkv"
-    fi
-    # The installers compile no bytecode, and without it a server takes twice as long to start.
-    unset PYTHONDONTWRITEBYTECODE
+    local recipe
+    recipe=$(declare -f cpu_requirements install_sglang | cksum)
+    install_if_stale "$SGLANG_ENV/installed-sglang" "$recipe" \
+        "SGLang $SGLANG_VERSION into $SGLANG_ENV" install_sglang "$SGLANG_ENV"
+    use_pdkv_in "$SGLANG_ENV"
 }
 
 # PyTorch and Mooncake listen on every interface, so the command gets a network with only loopback.

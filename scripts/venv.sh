@@ -1,10 +1,18 @@
 # Sourced by the other scripts: makes .venv and installs pdkv into it, with the given extras.
-# The install is repeated only when the packaging, the C++ or the extras have changed.
 
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
+
+install_pdkv() {
+    local extras=$1
+    # With the build tools kept here, a later install compiles only what has changed.
+    pip install --quiet --no-compile scikit-build-core nanobind cmake ninja
+    # The constraint names the torch release that the tests are run with.
+    pip install --quiet --no-compile --no-build-isolation \
+        --constraint scripts/constraints.txt --editable ".${extras:+[$extras]}"
+}
 
 use_venv() {
-    local extras=$1 python=${PYTHON:-python3} fingerprint stamp
+    local extras=$1 python=${PYTHON:-python3}
     if [ ! -x .venv/bin/pip ]; then
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || {
             echo "pdkv needs Python 3.10 or later; set PYTHON to one" >&2
@@ -13,16 +21,6 @@ use_venv() {
         "$python" -m venv .venv
     fi
     export PATH="$PWD/.venv/bin:$PATH"
-    unset PYTHONDONTWRITEBYTECODE  # the demo and the tests start many short processes
-    stamp=".venv/installed-${extras:-core}"
-    fingerprint=$(find pyproject.toml CMakeLists.txt csrc -type f | sort | xargs cat | cksum)
-    if [ "$(cat "$stamp" 2>/dev/null)" != "$fingerprint" ]; then
-        echo "Installing pdkv${extras:+[$extras]} into .venv ..." >&2
-        # With the build tools kept here, a later install compiles only what has changed.
-        pip install --quiet --no-compile scikit-build-core nanobind cmake ninja
-        # The constraint names the torch release that the tests are run with.
-        pip install --quiet --no-compile --no-build-isolation \
-            --constraint scripts/constraints.txt --editable ".${extras:+[$extras]}"
-        echo "$fingerprint" > "$stamp"
-    fi
+    install_if_stale ".venv/installed-${extras:-core}" "$(pdkv_fingerprint)" \
+        "pdkv${extras:+[$extras]} into .venv" install_pdkv "$extras"
 }

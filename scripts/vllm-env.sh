@@ -1,11 +1,11 @@
 # Sourced by scripts/serve and scripts/test-vllm: makes an environment with one release of vLLM
 # that runs on a CPU, and with this checkout of pdkv.
 
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
 
 VLLM_OLDEST=0.23.0  # the release that vllm-ascend pins
 VLLM_SERVING=0.32.0 # the newest that PyPI has CPU kernels for
-VLLM_NEWEST=0.35.0  # has none, so only its scheduler is run
+VLLM_NEWEST=0.35.0  # has no CPU kernels, so only its scheduler is run
 
 # Prints what an installed distribution requires, less what only a GPU or PyTorch itself needs.
 cpu_requirements() {
@@ -39,20 +39,9 @@ install_vllm() {
 # use_vllm VERSION: sets VLLM_ENV to that release's environment, installing what is out of date.
 use_vllm() {
     VLLM_ENV=$PWD/.venv-vllm-$1
-    local fingerprint
-    fingerprint=$(declare -f cpu_requirements install_vllm | cksum)
-    if [ "$(cat "$VLLM_ENV/installed-vllm" 2>/dev/null)" != "$fingerprint" ]; then
-        echo "Installing vLLM $1 into $VLLM_ENV ..." >&2
+    local recipe
+    recipe=$(declare -f cpu_requirements install_vllm | cksum)
+    install_if_stale "$VLLM_ENV/installed-vllm" "$recipe" "vLLM $1 into $VLLM_ENV" \
         install_vllm "$1" "$VLLM_ENV"
-        echo "$fingerprint" > "$VLLM_ENV/installed-vllm"
-    fi
-    fingerprint=$(find pyproject.toml CMakeLists.txt csrc -type f | sort | xargs cat | cksum)
-    if [ "$(cat "$VLLM_ENV/installed-pdkv" 2>/dev/null)" != "$fingerprint" ]; then
-        echo "Installing pdkv into $VLLM_ENV ..." >&2
-        "$VLLM_ENV/bin/uv" pip install --quiet --system-certs --python "$VLLM_ENV/bin/python" \
-            --config-setting "build-dir=$VLLM_ENV/build" --reinstall-package pdkv --editable .
-        echo "$fingerprint" > "$VLLM_ENV/installed-pdkv"
-    fi
-    # The installers compile no bytecode, and without it an engine takes twice as long to start.
-    unset PYTHONDONTWRITEBYTECODE
+    use_pdkv_in "$VLLM_ENV"
 }
