@@ -19,6 +19,8 @@ TODAY = "today"
 
 @dataclass(frozen=True)
 class Build:
+    """`installed` is the directory of an earlier commit's build, or None for this checkout."""
+
     name: str
     installed: Path | None = None
 
@@ -30,10 +32,8 @@ class Build:
         return f"pdkv {package.version} ({self.name})"
 
     def start(self, stack, worker, *args, **kwargs):
-        """One of workers/, on this build. Calling a method of the result calls it there."""
-        env = {} if self.installed else {"PYTHONPATH": str(HERE)}
-        remote = Remote(worker, *args, env=env, installed=self.installed, **kwargs)
-        return stack.enter_context(remote)
+        """Start an engine of workers/ in a process on this build, and return its `Remote`."""
+        return stack.enter_context(Remote(worker, *args, installed=self.installed, **kwargs))
 
 
 def _builds(_, __, commit):

@@ -50,7 +50,8 @@ def _panel(axes, workloads):
         names = [name for name in _COLOURS if name in rates]
         height = 0.8 / len(names)
         for place, name in enumerate(names):
-            value, y = rates[name] / GIB, row - 0.4 + (place + 0.5) * height
+            value = rates[name] / GIB
+            y = row - 0.4 + (place + 0.5) * height
             bar = axes.barh(y, value, height * 0.9, color=_COLOURS[name])
             label = f"{value:.1f}" if value >= 1 else f"{value:.2f}"
             if name == "pdkv" and "NIXL" in rates:
@@ -67,7 +68,7 @@ def _panel(axes, workloads):
 
 
 def draw_link_fill(results, labels, models, path):
-    """`results` are the cells of link_fill.py. `labels` names each (build, path), in order."""
+    """`results` are the cases of link_fill.py. `labels` names each (build, path), in order."""
     profiles, engines, jobs = (
         list(dict.fromkeys(each[key] for each in results)) for key in ("profile", "engine", "job")
     )
@@ -77,14 +78,15 @@ def draw_link_fill(results, labels, models, path):
     figure = Figure(figsize=size, layout="constrained", facecolor="white")
     panels = figure.subplots(1, len(profiles), squeeze=False, sharey=True)[0]
     places = {
-        (engine, job): group * (len(jobs) + 0.5) + row
-        for group, engine in enumerate(engines)
+        (engine, job): band * (len(jobs) + 0.5) + row
+        for band, engine in enumerate(engines)
         for row, job in enumerate(jobs)
     }
     colours = dict(zip(variants, _VARIANT_COLOURS, strict=False))
     height = 0.84 / len(variants)
     for each in results:
-        axes, share = panels[profiles.index(each["profile"])], each["modelled_share_of_peak"]
+        axes = panels[profiles.index(each["profile"])]
+        share = each["modelled_share_of_peak"]
         y = places[each["engine"], each["job"]] - 0.42
         variant = each["build"], each["path"]
         y += (variants.index(variant) + 0.5) * height
@@ -103,10 +105,10 @@ def draw_link_fill(results, labels, models, path):
     names = [job.replace("x", " x ").replace("MiB", " MiB").replace("GiB", " GiB") for job in jobs]
     panels[0].set_yticks(list(places.values()), names * len(engines))
     panels[0].invert_yaxis()
-    groups = panels[0].secondary_yaxis("left")
+    bands = panels[0].secondary_yaxis("left")
     middles = [places[engine, jobs[0]] + (len(jobs) - 1) / 2 for engine in engines]
-    groups.set_yticks(middles, [f"{engine}\nengines" for engine in engines], weight="bold")
-    groups.tick_params(length=0, pad=76)
+    bands.set_yticks(middles, [f"{engine}\nengines" for engine in engines], weight="bold")
+    bands.tick_params(length=0, pad=76)
     keys = [Patch(color=colour, label=labels[name]) for name, colour in colours.items()]
     keys.append(Line2D([], [], label="the most without gathering", **_DIRECT_STYLE))
     keys.append(Line2D([], [], label="the link's peak", **_LIMIT_STYLE))

@@ -27,15 +27,18 @@ from pdkv.tools.rig.pair import Pair
 from pdkv.tools.rig.workloads import WORKLOADS, Side
 from peers import environment, limits, mooncake, nixl, zeromq
 from peers.base import PeerPair
-from workers.real import offer, start_pair
+from workers.real import Engines
 
+# The targets: how many times faster than NIXL, and what percentage of the two-thread limit.
 TIMES_NIXL = {
     "llama8b": {"shm": 3, "cma": 1.7, "tcp": 2.8},
     "tp8-small": {"shm": 10, "cma": 3.5, "tcp": 15},
     "mla": {"shm": 2.3, "cma": 1.5, "tcp": 2},
 }
 SHARE_OF_LIMIT = {"shm": 90, "cma": 90, "tcp": 85}
-CONTENDERS = ("pdkv", "NIXL", "Mooncake", "pyzmq", "limit, 1 thread", "limit, 2 threads")
+PEERS = ("NIXL", "Mooncake", "pyzmq")
+LIMITS = ("limit, 1 thread", "limit, 2 threads")
+CONTENDERS = ("pdkv", *PEERS, *LIMITS)
 
 
 def start(stack, workload, transports, program, left_out):
@@ -47,7 +50,7 @@ def start(stack, workload, transports, program, left_out):
         pair.warm_up()
         entrants[(transport,), "pdkv", ""] = lambda seconds, pair=pair: pair.sample(seconds).seconds
         limit = limits.Limit(stack, program, transport, workload)
-        for threads, contender in enumerate(CONTENDERS[-2:], start=1):
+        for threads, contender in enumerate(LIMITS, start=1):
             for index, variant in enumerate(limits.VARIANTS[transport]):
                 entrants[(transport,), contender, variant] = partial(limit.sample, threads, index)
     if transports == ("tcp",):
@@ -69,7 +72,7 @@ def start(stack, workload, transports, program, left_out):
 
 
 def heat(workload, transports, program, left_out, rounds, seconds):
-    """All who can run over `transports` take a sample in each round."""
+    """Measure every contender that can run over `transports`. Each takes a sample a round."""
     rates = defaultdict(list)
     with ExitStack() as stack:
         entrants = start(stack, workload, transports, program, left_out)
@@ -91,26 +94,20 @@ def heat(workload, transports, program, left_out, rounds, seconds):
 
 
 def beside_commit(builds, workload, transport, rounds, seconds):
-    """Both builds in turns, under the same code, which uses only pdkv's public names."""
-    side = Side(workload)
+    """Time today's build and an earlier one in turns, with the same engines around both."""
+    lap = workload.pool_blocks // workload.pull_blocks
 
-    def sample(prompt, decode, walk):
+    def sample(engines):
         times = []
         while sum(times) < seconds:
-            times += decode.in_batches(offer(prompt, walk, lap), 1)
+            times += engines.decode.in_batches(engines.jobs(lap), 1)
         return rate(workload.pull_bytes, times)
 
-    lap = workload.pool_blocks // workload.pull_blocks
     with ExitStack() as stack:
-        pairs = [
-            (
-                *start_pair(stack, build, workload, transport),
-                zip(side.walk(1), side.walk(2), strict=True),
-            )
-            for build in builds
-        ]
-        # The first turn links, and maps the peer's pages.
-        turns = [[sample(*pair) for pair in pairs] for _ in range(rounds + 1)][1:]
+        pairs = [Engines(stack, build, workload, transport) for build in builds]
+        for pair in pairs:
+            sample(pair)  # links, and maps the peer's memory
+        turns = [[sample(pair) for pair in pairs] for _ in range(rounds)]
     today, earlier = zip(*turns, strict=True)
     return {
         "workload": workload.name,
@@ -151,14 +148,22 @@ def best_of(results):
 
 def judge(best):
     for (workload, transport), rates in best.items():
-        name, ours = f"{transport}, {workload}", rates["pdkv"]
+        name = f"{transport}, {workload}"
+        ours = rates["pdkv"]
         if "NIXL" in rates:
             target = TIMES_NIXL[workload][transport]
-            detail = f"the two-thread limit is {rates[CONTENDERS[-1]] / rates['NIXL']:.1f} x"
-            yield Figure(f"{name}: times NIXL", ours / rates["NIXL"], target, "x", True, detail)
-        share = 100 * ours / rates[CONTENDERS[-1]]
+            detail = f"the two-thread limit is {rates[LIMITS[-1]] / rates['NIXL']:.1f} x"
+            yield Figure(
+                f"{name}: times NIXL",
+                ours / rates["NIXL"],
+                target,
+                "x",
+                at_least=True,
+                detail=detail,
+            )
+        share = 100 * ours / rates[LIMITS[-1]]
         yield Figure(
-            f"{name}: of the two-thread limit", share, SHARE_OF_LIMIT[transport], "%", True
+            f"{name}: of the two-thread limit", share, SHARE_OF_LIMIT[transport], "%", at_least=True
         )
 
 
@@ -191,13 +196,14 @@ def main(workload, rounds, seconds, layers, installed, no_peers, builds, json_to
         environment.prepare_namespace()
     import chart  # matplotlib may be only in the peers' environment
 
-    obstacles = {"NIXL": not nixl.installed() and "it is not installed"}
-    obstacles |= {"Mooncake": mooncake.obstacle()} | pdkv.sim.transports()
+    obstacles = {"NIXL": nixl.obstacle(), "Mooncake": mooncake.obstacle(), **pdkv.sim.transports()}
     if no_peers:
-        obstacles |= dict.fromkeys(CONTENDERS[1:4], "--no-peers was given")
+        obstacles |= dict.fromkeys(PEERS, "--no-peers was given")
     left_out = {name: why for name, why in obstacles.items() if why}
-    heats = [tuple(t for t in group if t not in left_out) for group in (("shm", "cma"), ("tcp",))]
-    heading, results, beside = machine.heading(), [], []
+    heats = [tuple(t for t in ways if t not in left_out) for ways in (("shm", "cma"), ("tcp",))]
+    heading = machine.heading()
+    results = []
+    beside = []
     with tempfile.TemporaryDirectory() as folder:
         program = limits.build(folder)
         for name in dict.fromkeys(workload or TIMES_NIXL):

@@ -1,7 +1,7 @@
 """A measured figure beside its target, and how the scripts here print and keep them."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
 
 from rich.console import Console
@@ -11,12 +11,13 @@ from pdkv.tools.bench.tables import table
 
 @dataclass
 class Figure:
-    """It must be at most its target, or with `at_least`, at least that."""
+    """A measurement, which meets its target if it is no higher; or with `at_least`, no lower."""
 
     name: str
     value: float
     target: float
     unit: str = ""
+    _: KW_ONLY
     at_least: bool = False
     detail: str = ""
 

@@ -1,5 +1,6 @@
 // How fast this host can move scattered blocks between two processes, with no protocol at all.
-// It shares no code with csrc/, so that it can judge it. compare.py builds and drives it:
+// It shares no code with csrc/, so that it is a fair yardstick for that code.
+// compare.py builds and drives it:
 //
 //   limits shm|cma|tcp POOL_BLOCKS PULL_BLOCKS PAGE_BYTES...
 //
@@ -222,7 +223,7 @@ Line connect_loopback() {
   return {reader, accept(door, nullptr, nullptr)};
 }
 
-// The child fills `pool`, at the same address as here, and then serves the lines.
+// The child fills `pool`, at the same address as here, and then answers requests.
 pid_t start_source(const Pool& pool, const Line (&lines)[kLanes]) {
   const pid_t child = fork();
   need(child >= 0, "fork");

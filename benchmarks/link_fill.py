@@ -4,7 +4,7 @@ Both sides are real agents in processes of their own, with the copier that an NP
 caches at 1/256 of the real size. The link is a model of Huawei's published rates. No NPU is used.
 
 A share is the time that the bytes would take at the link's peak, over the time from pull() to the
-last result. Each model's slowest round is dropped, and a cell is the mean of the models. "direct"
+last result. Each model's slowest round is dropped, and a figure is the mean of the models. "direct"
 is calculated: the most that a connector can reach if it reads each scattered page by itself.
 """
 
@@ -19,15 +19,15 @@ from builds import against
 from figures import print_markdown, print_table, write_json
 from modelled import CACHE_BYTES, Engines, profile_option
 from pdkv.tools.rig import machine
+from pdkv.tools.rig.engine import ACTIVITIES
 from workers.link import Profile
 from workers.scaled import MODELS, SCALE, ScaledShape
-from workers.sides import ENGINES
 
 DEFAULT_MODELS = ("mla", "gqa")
 PATHS = ("auto", "direct", "staged")
 JOBS = {"256MiB": (1, 256 << 20), "2GiB": (1, 2 << 30), "8x256MiB": (8, 256 << 20)}
 JOB_TITLES = {"256MiB": "256 MiB", "2GiB": "2 GiB", "8x256MiB": "8 x 256 MiB"}
-CELL_KEYS = ("profile", "engine", "job", "build", "path")
+CASE_KEYS = ("profile", "engine", "job", "build", "path")
 PARTS = {
     "reading_seconds": "reading",
     "before_first_read_seconds": "idle before the first read",
@@ -58,6 +58,7 @@ def sample(pair, profile, model, engine, job):
 
 
 def summary(samples):
+    """The means of all rounds but the slowest, and the timeline of the median round."""
     ordered = sorted(samples, key=lambda sample: sample["seconds"])
     kept = ordered[:-1] or ordered
     means = {key: mean(each[key] for each in kept) for key in kept[0] if key != "timeline"}
@@ -71,7 +72,8 @@ def summary(samples):
 
 def measure(variants, profile, model, engines, jobs, *, ranks, rounds, part_full):
     """Maps (engine, job, build, path) to a summary. The variants, (build, path), take turns."""
-    shape, summaries = ScaledShape(model, CACHE_BYTES // model.block_bytes), {}
+    shape = ScaledShape(model, CACHE_BYTES // model.block_bytes)
+    summaries = {}
     direct = {"modelled_direct_share_of_peak": profile.direct_share(model)}
     with ExitStack() as stack:
         pairs = [
@@ -89,7 +91,7 @@ def measure(variants, profile, model, engines, jobs, *, ranks, rounds, part_full
     return summaries
 
 
-def cell_of(models):
+def mean_of_models(models):
     """The means of the models' summaries, with all their samples and the first one's timeline."""
     first = next(iter(models.values()))
     means = {
@@ -102,18 +104,19 @@ def cell_of(models):
 
 
 def print_shares(results, jobs, models):
-    """A build or a path has a column only where there is one besides the default."""
+    """The table of shares. The build and the path get a column only if they vary."""
     defaults = {"build": results[0]["build"], "path": "auto"}
     varied = [key for key, usual in defaults.items() if any(x[key] != usual for x in results)]
-    rows, shown = {}, set()
-    for cell in results:
-        names = cell["engine"], *(cell[key] for key in varied)
-        link = [f"`{cell['profile']}`", f"{cell['modelled_direct_share_of_peak']:.2f}"]
-        if cell["profile"] in shown:
+    rows = {}
+    shown = set()
+    for case in results:
+        names = case["engine"], *(case[key] for key in varied)
+        link = [f"`{case['profile']}`", f"{case['modelled_direct_share_of_peak']:.2f}"]
+        if case["profile"] in shown:
             link = ["", ""]
-        shown.add(cell["profile"])
-        row = rows.setdefault((cell["profile"], names), [*link, *names])
-        row.append(f"{cell['modelled_share_of_peak']:.2f}")
+        shown.add(case["profile"])
+        row = rows.setdefault((case["profile"], names), [*link, *names])
+        row.append(f"{case['modelled_share_of_peak']:.2f}")
     click.echo(f"Share of the link's peak, mean of {' and '.join(models)} (modelled, no NPU)\n")
     titles = [JOB_TITLES[job] for job in jobs]
     print_markdown(
@@ -121,19 +124,20 @@ def print_shares(results, jobs, models):
     )
 
 
-def print_trace(name, cell):
-    click.echo(f"{name}: {cell['seconds'] * 1e3:.2f} ms a round (modelled)")
+def print_trace(name, case):
+    click.echo(f"{name}: {case['seconds'] * 1e3:.2f} ms a round (modelled)")
     rows = [
-        [part, f"{cell[key] * 1e3:.2f}", f"{cell[key] / cell['seconds']:.0%}"]
+        [part, f"{case[key] * 1e3:.2f}", f"{case[key] / case['seconds']:.0%}"]
         for key, part in PARTS.items()
     ]
     print_table(["the link's time"], ["ms", "share"], rows)
     click.echo(
-        f"At the peak, reading would take {cell['seconds_at_peak'] * 1e3:.2f} ms. Late returns are "
+        f"At the peak, reading would take {case['seconds_at_peak'] * 1e3:.2f} ms. Late returns are "
         "the wait for a core and the GIL as a call ends; they overlap the other parts."
     )
-    rows, last = [], 0
-    for start, end, reads, nbytes in cell["timeline"]:
+    rows = []
+    last = 0
+    for start, end, reads, nbytes in case["timeline"]:
         times = (f"{each * 1e3:.2f}" for each in (start, start - last, end - start))
         rows.append([*times, str(reads), f"{nbytes / (1 << 20):.1f}"])
         last = end
@@ -141,8 +145,7 @@ def print_trace(name, cell):
     print_table([], ["at, ms", "idle before, ms", "reading, ms", "reads", "MiB"], rows)
 
 
-def _some(*names, of, default):
-    """An option that may be repeated."""
+def _repeatable(*names, of, default):
     return click.option(
         *names,
         multiple=True,
@@ -161,15 +164,15 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @profile_option
-@_some("-e", "--engine", "engines", of=ENGINES, default=ENGINES)
-@_some("-j", "--job", "jobs", of=JOBS, default=JOBS)
-@_some("-m", "--model", "--shape", "models", of=MODELS, default=DEFAULT_MODELS)
-@_some("--path", "paths", of=PATHS, default=["auto"])
+@_repeatable("-e", "--engine", "engines", of=ACTIVITIES, default=ACTIVITIES)
+@_repeatable("-j", "--job", "jobs", of=JOBS, default=JOBS)
+@_repeatable("-m", "--model", "--shape", "models", of=MODELS, default=DEFAULT_MODELS)
+@_repeatable("--path", "paths", of=PATHS, default=["auto"])
 @click.option("--ranks", is_flag=True, help="The prompt's rank and desk in two processes.")
 @click.option("--part-full", is_flag=True, help="Prompts end one token into their last block.")
 @click.option("--rounds", type=click.IntRange(1), default=9)
 @against
-@click.option("--trace", is_flag=True, help="Show where the link is idle, for each chosen cell.")
+@click.option("--trace", is_flag=True, help="Show where the link is idle, for each chosen case.")
 @click.option("--json", "json_to", type=_FILE)
 @click.option("--chart", "chart_to", type=_FILE, help="SVG or PNG.")
 def main(
@@ -191,10 +194,12 @@ def main(
             raise click.UsageError("--chart must name an .svg or a .png file")
         import chart  # only a chart needs matplotlib
 
-    heading, results = machine.heading(), []
+    heading = machine.heading()
+    results = []
     variants = list(itertools.product(builds, paths))
     for name in profiles:
-        profile, measured = Profile.named(name), {}
+        profile = Profile.named(name)
+        measured = {}
         for model in models:
             click.echo(f"{name}, {model} ...", err=True)
             measured[model] = measure(
@@ -208,14 +213,14 @@ def main(
                 part_full=part_full,
             )
         for key in measured[models[0]]:
-            cell = cell_of({model: measured[model][key] for model in models})
-            results.append(dict(zip(CELL_KEYS, (name, *key), strict=True)) | cell)
-    for cell in results:
+            case = mean_of_models({model: measured[model][key] for model in models})
+            results.append(dict(zip(CASE_KEYS, (name, *key), strict=True)) | case)
+    for case in results:
         if trace:
-            for model, figures in cell["models"].items():
-                print_trace(", ".join([*(cell[key] for key in CELL_KEYS), model]), figures)
+            for model, figures in case["models"].items():
+                print_trace(", ".join([*(case[key] for key in CASE_KEYS), model]), figures)
         else:
-            for figures in (cell, *cell["models"].values()):
+            for figures in (case, *case["models"].values()):
                 del figures["timeline"]
     print_shares(results, jobs, models)
     if json_to:

@@ -5,14 +5,12 @@ import random
 import click
 
 import pdkv.sim
-from workers.modelled import Decode
-from workers.scaled import STAGING_BYTES
-from workers.sides import Prompt, Rank
+from workers.modelled import Decode, Prompt, start_desk, start_rank
 
 PROFILES = ("a2-roce", "a2-roce-hixl_cs", "a3-hccs-two-hosts", "a3-hccs-hixl_cs")
 CACHE_BYTES = 4 << 30  # at the real size
 _WARM_UP_PULLS = 3
-_ENGINE_CHANGE_SECONDS = 0.06  # an idle engine's thread looks for a change this often
+_IDLE_STEP_SECONDS = 0.06  # an idle engine notices a new activity after at most this long
 
 profile_option = click.option(
     "-p",
@@ -26,10 +24,11 @@ profile_option = click.option(
 
 
 class Engines:
-    """Both are of one build. With `ranks`, the prompt side's desk and device are two processes.
+    """Starts both engines on one build, in processes that end with `stack`.
 
-    `decode_shape` is for a decode cache that is larger. With `part_full`, each timed prompt ends
-    one token into its last block. `settings` are the prompt agent's.
+    With `ranks`, the prompt side's desk and its rank are two processes. `decode_shape` gives the
+    decode side a larger cache. With `part_full`, each timed prompt ends one token into its last
+    block. `settings` are for the prompt agent.
     """
 
     def __init__(
@@ -51,41 +50,43 @@ class Engines:
         self._random = random.Random(0)
         self.decode = build.start(stack, Decode, decode_shape or shape, profile, path=path)
         if ranks:
-            device = build.start(stack, Rank, shape, staging_bytes=STAGING_BYTES)
-            self.prompt = build.start(stack, Prompt, shape, ranks=[device.address], **settings)
+            device = build.start(stack, start_rank, shape)
+            self.prompt = build.start(stack, start_desk, [device.address], **settings)
             self._sides = [self.decode, self.prompt, device]
         else:
-            device = build.start(stack, Prompt, shape, staging_bytes=STAGING_BYTES, **settings)
+            device = build.start(stack, Prompt, shape, **settings)
             self.prompt = device
             self._sides = [self.decode, self.prompt]
         device.fill()
 
     def scattered(self, count, blocks):
-        """So many lists of so many block ids, with no id twice."""
+        """`count` lists of `blocks` block ids each, with no id twice."""
         ids = self._random.sample(range(self._num_blocks), count * blocks)
         return [ids[first::count] for first in range(count)]
 
-    def set_engine(self, name):
+    def set_activity(self, name):
         for side in self._sides:
-            side.set_engine(name)
+            side.set_activity(name)
 
     def warm_up(self, blocks):
         """One pull moves real bytes, which are checked. In a few more, pdkv learns the link."""
-        (src,), (dst,) = self.scattered(1, blocks), self.scattered(1, blocks)
-        (ticket,) = self.prompt.offer([src])
+        (src,) = self.scattered(1, blocks)
+        (dst,) = self.scattered(1, blocks)
+        (ticket,) = self.prompt.offer([src], [blocks * self._block_size])
         self.decode.pull_and_check(self.prompt.address, ticket, src, dst)
         for _ in range(_WARM_UP_PULLS):
             self.pull(1, blocks)
 
-    def pull(self, count, blocks, engine="idle"):
-        """Start so many pulls at once. Gives the start, the last one's end and the link's calls.
+    def pull(self, count, blocks, activity="idle"):
+        """Time `count` pulls at once, beside engines of that activity. See `Decode.together`.
 
         The engines are idle again afterwards, so that they do not disturb another pair's turn.
         """
         lengths = [blocks * self._block_size - self._spare_tokens] * count
         tickets = self.prompt.offer(self.scattered(count, blocks), lengths=lengths)
-        self.set_engine(engine)
-        pause = _ENGINE_CHANGE_SECONDS + self._random.uniform(0, 0.03)  # any point of a step
+        self.set_activity(activity)
+        # The random part makes the pulls start at any point of an engine's step.
+        pause = _IDLE_STEP_SECONDS + self._random.uniform(0, 0.03)
         timed = self.decode.together(tickets, self.scattered(count, blocks), pause)
-        self.set_engine("idle")
+        self.set_activity("idle")
         return timed

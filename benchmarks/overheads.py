@@ -40,10 +40,14 @@ ROWS = {
 )
 @click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
 def main(rows, scale, json_to):
-    heading, figures = machine.heading(), []
+    def scaled(full, least=1):
+        return max(least, round(full * scale))
+
+    heading = machine.heading()
+    figures = []
     for name in rows or ROWS:
         click.echo(f"{name} ...", err=True)
-        figures += ROWS[name](lambda full, least=1: max(least, round(full * scale)))
+        figures += ROWS[name](scaled)
     print_figures(figures)
     if json_to:
         write_json(json_to, heading, figures, scale=scale)

@@ -14,19 +14,19 @@ from statistics import median
 
 import click
 
-import pdkv
 from builds import against
 from figures import number, print_table, write_json
 from pdkv.tools.rig import machine
 from workers.link import Profile
-from workers.modelled import NO_BLOCKS, Decode
-from workers.scaled import MODELS, SCALE, STAGING_BYTES, Model, ScaledShape
-from workers.sides import Prompt
+from workers.modelled import NO_BLOCKS, Decode, Prompt
+from workers.scaled import MODELS, SCALE, Model, ScaledShape
 
-PROFILE, SLOWDOWN = "a2-roce", 4
+PROFILE = "a2-roce"
+SLOWDOWN = 4
 LINK = Profile.named(PROFILE, SLOWDOWN)
 MODEL = MODELS["llama8b"]
-LONG, BURST = 1024, 20  # the blocks of a 2 GiB prompt; the prompts in a burst
+LONG = 1024  # the blocks of a 2 GiB prompt
+BURST = 20  # the prompts in a burst
 PROBE_SECONDS = 0.1
 FROZEN_RANKS = 4
 COLUMNS = {
@@ -49,15 +49,16 @@ def _scattered(blocks):
 
 def _start_prompt(stack, build, kv_heads=1):
     shape = ScaledShape(MODEL, 2 * LONG, kv_heads=kv_heads)
-    return build.start(stack, Prompt, shape, staging_bytes=STAGING_BYTES, lease=600)
+    return build.start(stack, Prompt, shape, lease=600)
 
 
 class Engines:
-    """New for each case, so that none inherits another's backlog or open breaker."""
+    """A warm pair. Each case starts its own, so that none inherits a backlog or an open breaker."""
 
     def __init__(self, stack, build, blocks):
         self._decode = build.start(stack, Decode, ScaledShape(MODEL, blocks), LINK)
-        prompt, sizes = _start_prompt(stack, build), (1, LONG)
+        prompt = _start_prompt(stack, build)
+        sizes = (1, LONG)
         tickets = prompt.offer([_scattered(size) for size in sizes], readers=None)
         self._tickets = dict(zip(sizes, tickets, strict=True))
         self.run([(0, LONG)], 60)  # pdkv links, and learns what the link costs
@@ -83,8 +84,11 @@ def _median_ms(outcomes):
     return median(each.ended - each.started for each in outcomes) * 1e3 if outcomes else None
 
 
-def case(build, arrivals, since, seconds, timeout, rate, blocks):
-    """The share counts what completed from `since` to `seconds`, and not a backlog's tail."""
+def case(build, arrivals, *, since, seconds, timeout, rate, blocks):
+    """Run the (second, blocks) of `arrivals` into a cache of `blocks`, with small pulls between.
+
+    The share of the capacity `rate` counts only pulls that completed from `since` to `seconds`.
+    """
     probes = [(n * PROBE_SECONDS, 1) for n in range(1, int(seconds / PROBE_SECONDS) + 1)]
     with ExitStack() as stack:
         outcomes, opened = Engines(stack, build, blocks).run(arrivals + probes, timeout)
@@ -115,15 +119,32 @@ def _late(outcome, timeout):
 
 
 def steady(build, load, rate, timeout, seconds):
-    # One arrival at random in each equal slot: with so few, free arrivals would miss the rate.
-    draw, count = random.Random(0), round(load * rate * seconds)
+    # One arrival at random in each equal slot. So few independent arrivals would miss the rate.
+    draw = random.Random(0)
+    count = round(load * rate * seconds)
     arrivals = [((slot + draw.random()) * seconds / count, LONG) for slot in range(count)]
     in_flight = min(len(arrivals), round(1.5 * load * rate * timeout) + 12)
-    return case(build, arrivals, seconds / 2, seconds, timeout, rate, (in_flight + 1) * LONG)
+    return case(
+        build,
+        arrivals,
+        since=seconds / 2,
+        seconds=seconds,
+        timeout=timeout,
+        rate=rate,
+        blocks=(in_flight + 1) * LONG,
+    )
 
 
 def burst(build, rate, timeout):
-    return case(build, [(0, LONG)] * BURST, 0, timeout, timeout, rate, (BURST + 1) * LONG)
+    return case(
+        build,
+        [(0, LONG)] * BURST,
+        since=0,
+        seconds=timeout,
+        timeout=timeout,
+        rate=rate,
+        blocks=(BURST + 1) * LONG,
+    )
 
 
 def isolation(build, timeout):
@@ -137,11 +158,10 @@ def isolation(build, timeout):
         other = build.start(stack, Decode, every_head, Profile.named(PROFILE), path="staged")
         ranks = []
         for rank in range(FROZEN_RANKS):
-            shard = pdkv.Shard(rank=rank, world_size=FROZEN_RANKS, heads=range(rank, rank + 1))
-            own = ScaledShape(one_head, 2 * LONG, shard=shard)
+            own = ScaledShape(one_head, 2 * LONG, rank=rank, world_size=FROZEN_RANKS)
             ranks.append(build.start(stack, Decode, own, crawling, path="staged"))
         for rank in ranks:
-            rank.link(prompt.address)
+            rank.link([prompt.address])
         (small,) = prompt.offer([[0]], readers=None)
         alone = median([other.one_block(small, timeout)[0] for _ in range(10)][1:])
         (long,) = prompt.offer([_scattered(LONG)])
@@ -162,10 +182,12 @@ def isolation(build, timeout):
     }
 
 
-def _cell(value):
+def _text(value):
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return number(value) if isinstance(value, float) else "-" if value is None else str(value)
+    if isinstance(value, float):
+        return number(value)
+    return "-" if value is None else str(value)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -177,9 +199,10 @@ def _cell(value):
 @against
 @click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
 def main(loads, timeout, timeouts, builds, json_to):
-    heading, results = machine.heading(), []
+    heading = machine.heading()
+    results = []
     rates = {build.name: capacity(build, max(3, round(3 * timeout))) for build in builds}
-    for load in (*loads, None):
+    for load in (*loads, None):  # None is the burst
         name = f"{load:g} x capacity" if load else f"{BURST} x 2 GiB at once"
         click.echo(f"{name} ...", err=True)
         for build in builds:
@@ -195,11 +218,11 @@ def main(loads, timeout, timeouts, builds, json_to):
     click.echo(f"Modelled, no NPU: {PROFILE}, {SLOWDOWN} times slower; timeouts of {timeout:g} s")
     rows = [[name, number(rate), number(rate / at_peak)] for name, rate in rates.items()]
     print_table(["capacity"], ["pulls a second", "of the link's peak"], rows)
-    rows = [[_cell(each[key]) for key in ("case", "build", *COLUMNS)] for each in results]
+    rows = [[_text(each[key]) for key in ("case", "build", *COLUMNS)] for each in results]
     print_table(["arrivals", "build"], list(COLUMNS.values()), rows)
     click.echo(f"A staged one-block pull beside a frozen engine of {FROZEN_RANKS} ranks (modelled)")
     columns = ["alone, ms", "beside it, ms", "ratio", "retries", "status"]
-    print_table(["build"], columns, [list(map(_cell, each.values())) for each in frozen])
+    print_table(["build"], columns, [list(map(_text, each.values())) for each in frozen])
     if json_to:
         write_json(
             json_to,

@@ -6,7 +6,7 @@ The engines and the links are link_fill.py's scale model. No NPU is used.
 The trace's times are scaled so that the bytes offered each second are --load of the link's peak.
 Every pull starts on time, however many are running, unless the decode cache of 256 GiB is full:
 then the request is turned away. A time runs from pull() to the result. A request that did not
-complete ranks as slower than all that did, and a percentile that falls on one reads "failed".
+complete counts as slower than all that did, and a percentile that falls on one reads "failed".
 "Carried" is the completed pulls' share of the peak, up to the last result. Where it is well under
 the load, the link is overloaded, and the times would be longer still in a longer run.
 """
@@ -24,11 +24,11 @@ from builds import TODAY, Build
 from figures import number, print_markdown, write_json
 from modelled import CACHE_BYTES, Engines, profile_option
 from pdkv.tools.rig import machine
+from pdkv.tools.rig.engine import ACTIVITIES
 from traces import read_trace
 from workers.link import Profile
 from workers.modelled import NO_BLOCKS
 from workers.scaled import MODELS, SCALE, ScaledShape
-from workers.sides import ENGINES
 
 BLOCK_TOKENS = 128
 DECODE_CACHE_BYTES = 256 << 30  # far more than a device has, so that the link is what limits
@@ -48,11 +48,11 @@ COLUMNS = {
 
 
 def blocks_of(request):
-    return -(-request.input_length // BLOCK_TOKENS)
+    return math.ceil(request.input_length / BLOCK_TOKENS)
 
 
 def scaled_tokens(tokens, block_size):
-    """The same blocks in a cache of `block_size` tokens each. A part of one stays a part."""
+    """The length that fills as many blocks of `block_size`. A part-full last block stays so."""
     full, rest = divmod(tokens, BLOCK_TOKENS)
     return full * block_size + min(math.ceil(rest * block_size / BLOCK_TOKENS), block_size - 1)
 
@@ -60,7 +60,8 @@ def scaled_tokens(tokens, block_size):
 def arrival_seconds(requests, block_bytes, bytes_per_second):
     """The trace's own times, all scaled alike, so that its blocks are offered at this rate."""
     span = sum(map(blocks_of, requests)) * block_bytes / bytes_per_second
-    first, last = requests[0].timestamp, requests[-1].timestamp
+    first = requests[0].timestamp
+    last = requests[-1].timestamp
     return [(request.timestamp - first) / (last - first) * span for request in requests]
 
 
@@ -88,7 +89,7 @@ def replay(requests, times, model, profile, *, path, engine, timeout, stall):
             [engines.scattered(1, count)[0] for count in blocks],
             lengths=[scaled_tokens(each.input_length, shape.block_size) for each in requests],
         )
-        engines.set_engine(engine)
+        engines.set_activity(engine)
         stalls = [(times[-1] * (n + 1) / (STALLS + 1), stall) for n in range(STALLS) if stall]
         arrivals = list(zip(times, tickets, blocks, strict=True))
         outcomes, _ = engines.decode.open_loop(arrivals, timeout, stalls)
@@ -96,14 +97,18 @@ def replay(requests, times, model, profile, *, path, engine, timeout, stall):
 
 
 def percentile_ms(seconds, percent, count):
-    """By nearest rank among `count`, of which those not in `seconds` never ended. None if one."""
-    rank = math.ceil(percent * count / 100)
-    return sorted(seconds)[rank - 1] * 1e3 if 0 < rank <= len(seconds) else None
+    """A percentile of `count` pulls, of which only those in `seconds` completed.
+
+    The others count as slowest. Returns None if the percentile falls on one of them.
+    """
+    place = math.ceil(percent * count / 100)
+    return sorted(seconds)[place - 1] * 1e3 if 0 < place <= len(seconds) else None
 
 
 def summary(outcomes, block_seconds):
     """`block_seconds` is the time of one block at the link's peak."""
-    count, statuses = len(outcomes), Counter(each.status for each in outcomes)
+    count = len(outcomes)
+    statuses = Counter(each.status for each in outcomes)
     completed = [each for each in outcomes if each.status == "SUCCESS"]
     seconds = [each.ended - each.started for each in completed]
     at_peak = sum(each.blocks for each in completed) * block_seconds
@@ -138,7 +143,7 @@ def print_results(results):
 @click.argument("trace", type=click.Path(path_type=Path))
 @profile_option
 @click.option("-m", "--model", type=click.Choice(["gqa", "mla"]), default="gqa")
-@click.option("-e", "--engine", type=click.Choice(list(ENGINES)), default="stepping")
+@click.option("-e", "--engine", type=click.Choice(list(ACTIVITIES)), default="stepping")
 @click.option("--load", type=click.FloatRange(0.01, 10), default=0.7, help="Of the link's peak.")
 @click.option("--requests", "most", type=click.IntRange(2, 50_000), default=800, help="The first.")
 @click.option(
@@ -155,7 +160,8 @@ def print_results(results):
 @click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
 def main(trace, profiles, model, engine, load, most, timeout, stall, json_to):
     requests = read_trace(trace, most)
-    heading, results = machine.heading(), []
+    heading = machine.heading()
+    results = []
     for name in profiles:
         profile = Profile.named(name)
         times = arrival_seconds(requests, MODELS[model].block_bytes, load * profile.peak)

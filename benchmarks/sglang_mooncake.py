@@ -27,7 +27,7 @@ from scripts import sglang_servers as servers
 
 BACKENDS = ("pdkv", "mooncake_tcp")
 MODEL = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
-TOKEN_BYTES = 8 * 2 * 8 * 64 * 4
+TOKEN_BYTES = 8 * 2 * 8 * 64 * 4  # layers, K and V, heads, values, bytes
 
 
 def start(stack, backend, model, logs):
@@ -43,7 +43,7 @@ def start(stack, backend, model, logs):
 
 
 def first_token(router, tokens):
-    """Its time in milliseconds, and the whole answer's tokens."""
+    """The milliseconds until the first token of the answer, and all the answer's tokens."""
     started = time.perf_counter()
     with router.open("/generate", servers.request(tokens, 4, stream=True)) as stream:
         events = [(time.perf_counter(), line[5:]) for line in stream if line.startswith(b"data: {")]
@@ -54,7 +54,7 @@ def first_token(router, tokens):
 
 
 def measure(routers, length, samples):
-    """By case and backend. The first prompt is a warm-up."""
+    """The times to the first token, by case and then by backend."""
     dice = random.Random(length)
     runs = {case: {backend: [] for backend in routers} for case in ("computed", "cached")}
     for number in range(-1, samples):
@@ -64,7 +64,9 @@ def measure(routers, length, samples):
             taken = {backend: first_token(routers[backend], tokens) for backend in order}
             if len({tuple(output) for _, output in taken.values()}) != 1:
                 raise click.ClickException(f"the outputs differ: {taken}")
-            for backend, (milliseconds, _) in taken.items() if number >= 0 else ():
+            if number < 0:  # the first prompt is a warm-up
+                continue
+            for backend, (milliseconds, _) in taken.items():
                 times[backend].append(milliseconds)
     return runs
 
@@ -92,14 +94,14 @@ def main(lengths, samples, path):
             table.add_row(str(length), f"{length * TOKEN_BYTES / 2**20:.0f}", case, *figures)
     Console().print(table)
     packages = "pdkv", "sglang", "mooncake-transfer-engine-non-cuda"
-    report = {
+    results = {
         "versions": {name: version(name) for name in packages},
         "cores": len(os.sched_getaffinity(0)),
         "load_average": os.getloadavg(),
         "first_token_ms": runs,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(report, indent=1) + "\n")
+    path.write_text(json.dumps(results, indent=1) + "\n")
     click.echo(f"Wrote {path}.")
 
 

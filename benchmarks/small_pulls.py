@@ -11,10 +11,11 @@ import click
 from builds import against
 from figures import number, print_table, write_json
 from pdkv.tools.rig import machine
-from pdkv.tools.rig.workloads import WORKLOADS, Side
-from workers.real import offer, start_pair
+from pdkv.tools.rig.workloads import WORKLOADS
+from workers.real import Engines
 
-AT_ONCE, EACH_STEP = 64, 8
+AT_ONCE = 64
+EACH_STEP = 8
 ROWS = {
     "microseconds": "a one-block pull, median, µs",
     "pulls_per_second": f"pulls a second, {AT_ONCE} at once",
@@ -23,15 +24,17 @@ ROWS = {
 }
 
 
-def sample(prompt, decode, walk, pulls):
-    alone = decode.in_batches(offer(prompt, walk, pulls), 1)
-    batches = decode.in_batches(offer(prompt, walk, pulls), AT_ONCE)
-    steps = decode.stepping(offer(prompt, walk, pulls // 4), EACH_STEP)
+def sample(engines, pulls):
+    alone = engines.decode.in_batches(engines.jobs(pulls), 1)
+    batches = engines.decode.in_batches(engines.jobs(pulls), AT_ONCE)
+    steps = engines.decode.stepping(engines.jobs(pulls // 4), EACH_STEP)
     return {
         "microseconds": median(alone) * 1e6,
         "pulls_per_second": pulls / sum(batches),
-        "step_speed_kept": median(free[0] / beside[0] for free, beside in steps),
-        "python_speed_kept": median(free[1] / beside[1] for free, beside in steps),
+        "step_speed_kept": median(free.seconds / beside.seconds for free, beside in steps),
+        "python_speed_kept": median(
+            free.python_seconds / beside.python_seconds for free, beside in steps
+        ),
     }
 
 
@@ -42,25 +45,21 @@ def sample(prompt, decode, walk, pulls):
 @against
 @click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
 def main(transport, rounds, pulls, builds, json_to):
-    heading, side = machine.heading(), Side(WORKLOADS["tiny"])
+    heading = machine.heading()
     with ExitStack() as stack:
-        pairs = [
-            (
-                *start_pair(stack, build, side.workload, transport),
-                zip(side.walk(1), side.walk(2), strict=True),
-            )
-            for build in builds
-        ]
-        # The first turn links and warms up.
-        turns = [[sample(*pair, pulls) for pair in pairs] for _ in range(rounds + 1)][1:]
-    results = [
-        {"build": build.name, **{key: median(each[key] for each in samples) for key in ROWS}}
-        | {"samples": samples}
-        for build, samples in zip(builds, zip(*turns, strict=True), strict=True)
-    ]
+        pairs = [Engines(stack, build, WORKLOADS["tiny"], transport) for build in builds]
+        for pair in pairs:
+            sample(pair, pulls)  # links and warms up
+        turns = [[sample(pair, pulls) for pair in pairs] for _ in range(rounds)]
+    results = []
+    for build, samples in zip(builds, zip(*turns, strict=True), strict=True):
+        medians = {key: median(each[key] for each in samples) for key in ROWS}
+        results.append({"build": build.name, **medians, "samples": samples})
     today, *earlier = results
     ratios = {key: today[key] / each[key] for each in earlier for key in ROWS}
-    columns = {each["build"]: each for each in results} | ({"ratio": ratios} if ratios else {})
+    columns = {each["build"]: each for each in results}
+    if ratios:
+        columns["ratio"] = ratios
     rows = [[name, *(number(each[key]) for each in columns.values())] for key, name in ROWS.items()]
     print_table([f"over {transport}"], list(columns), rows)
     if json_to:

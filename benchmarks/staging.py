@@ -18,10 +18,11 @@ from figures import Figure, number, print_figures, print_table, write_json
 from modelled import Engines
 from pdkv.tools.bench.tables import duration, path_taken, size
 from pdkv.tools.rig import machine
-from pdkv.tools.rig.decode import Job, Reader, Way
+from pdkv.tools.rig.decode import Reader, Way
+from pdkv.tools.rig.engine import Job
 from pdkv.tools.rig.gauge import Gauge
 from pdkv.tools.rig.pair import Pair
-from pdkv.tools.rig.prompt import Host, Offering
+from pdkv.tools.rig.prompt import Host
 from pdkv.tools.rig.workloads import WORKLOADS, Side
 from workers.link import Profile
 from workers.scaled import SCALE, Model, ScaledShape
@@ -57,9 +58,9 @@ def start(stack, workload):
 
 def run(engines, workload, profile, path, pulls):
     """A new agent measures the link afresh. Its first pulls let the size of its waves settle."""
-    engines.decode.restart(Profile.named(profile), path=path)
+    engines.decode.use_link(Profile.named(profile), path=path)
     engines.warm_up(workload.pull_blocks)
-    before = Counter(engines.decode.waves())
+    before = Counter(engines.decode.stats()["waves"])
     rounds = [engines.pull(1, workload.pull_blocks) for _ in range(pulls)]
     calls = [call for _, _, each in rounds for call in each]
     seconds = median(ended - started for started, ended, _ in rounds)
@@ -67,7 +68,7 @@ def run(engines, workload, profile, path, pulls):
         workload.name,
         profile,
         path,
-        taken=path_taken(Counter(engines.decode.waves()) - before),
+        taken=path_taken(Counter(engines.decode.stats()["waves"]) - before),
         read_bytes=sum(call.nbytes for call in calls) / sum(call.reads for call in calls),
         link_seconds=sum(call.end - call.start for call in calls) / pulls,
         modelled_seconds=seconds,
@@ -80,21 +81,25 @@ def roce(workload, pulls):
         engines = start(stack, workload)
         direct = run(engines, workload, "a2-roce", "direct", pulls)
         chosen = run(engines, workload, "a2-roce", "auto", pulls)
-    nbytes, name = workload.pull_bytes, "modelled a2-roce, 32 KiB blocks"
+    nbytes = workload.pull_bytes
+    name = "modelled a2-roce, 32 KiB blocks"
     detail = f"the planner went {chosen.taken}; direct reads are {size(direct.read_bytes)}"
-    yield Figure(f"{name}: mean read", chosen.read_bytes / MIB, 1, "MiB", True, detail)
+    yield Figure(
+        f"{name}: mean read", chosen.read_bytes / MIB, 1, "MiB", at_least=True, detail=detail
+    )
     peak = nbytes / Profile.named("a2-roce").peak
     detail = f"{duration(chosen.link_seconds)}, and {duration(peak)} at the link's peak"
     yield Figure(
-        f"{name}: link time over peak", chosen.link_seconds / peak, 1.1, "x", False, detail
+        f"{name}: link time over peak", chosen.link_seconds / peak, 1.1, "x", detail=detail
     )
     gain = direct.wall_seconds / chosen.wall_seconds
     detail = f"wall time: {duration(chosen.wall_seconds)}, direct {duration(direct.wall_seconds)}"
-    yield Figure(f"{name}: speed over direct", gain, 3, "x", True, detail)
+    yield Figure(f"{name}: speed over direct", gain, 3, "x", at_least=True, detail=detail)
 
 
 def planner(workloads, profiles, pulls, runs):
-    rows, worst = [], (0.0, "")
+    rows = []
+    worst = (0.0, "")
     for workload in workloads:
         with ExitStack() as stack:
             engines = start(stack, workload)
@@ -110,11 +115,12 @@ def planner(workloads, profiles, pulls, runs):
     click.echo("From pull() to the result (modelled, no NPU)")
     print_table(["workload", "profile", "auto went"], [*PATHS, "auto / best"], rows)
     detail = f"the worst of {len(rows)}: {worst[1]}"
-    yield Figure("planner's modelled time over the better way", worst[0], 1.1, "x", False, detail)
+    yield Figure("planner's modelled time over the better way", worst[0], 1.1, "x", detail=detail)
 
 
 def plain(workloads, pulls):
-    staged, cases = [], 0
+    staged = []
+    cases = 0
     allowed = [name for name, refusal in pdkv.sim.transports().items() if not refusal]
     for workload in workloads:
         for transport in allowed:
@@ -129,18 +135,21 @@ def plain(workloads, pulls):
 
 
 def memory(workload):
-    """Ordinary requests first touch the staging slots. Then comes one of ten times their size."""
+    """The memory that one request of ten times the staging area takes.
+
+    Smaller requests come first, so that the staging area itself is already resident.
+    """
     block_bytes = sum(workload.page_bytes)
-    staging, blocks = 32 * block_bytes, 320
+    staging = 32 * block_bytes
+    blocks = 320
     side = Side(replace(workload, pool_blocks=blocks, pull_blocks=blocks))
     with ExitStack() as stack:
         pair = Pair(stack, side, host=Host({"staging_bytes": staging}))
         pair.connect(Way(path="staged"))
-        (prompt,) = pair.prompt.ranks
         tenths = [list(range(at, at + blocks // 10)) for at in range(0, blocks, blocks // 10)]
-        tickets = prompt.call(Offering.offer, tenths, side.workload.tokens // 10)
-        pair.reader.call(Reader.pull, list(map(Job, tickets, tenths, tenths)))
-        gauge = Gauge([pair.reader.pid, prompt.pid])
+        tickets = pair.prompt.offer(tenths)
+        pair.reader.run(Reader.sample, list(map(Job, tickets, tenths, tenths)))
+        gauge = Gauge([pair.reader.pid, pair.prompt.desk.pid])
         pair.pull(1, check=False)
         growth = gauge.read()
         pair.check()
@@ -164,14 +173,16 @@ def memory(workload):
 @click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
 def main(parts, workload, profile, layers, pulls, json_to):
     sized = {name: replace(w, layers=layers or w.layers) for name, w in WORKLOADS.items()}
-    chosen, runs = [sized[name] for name in workload or sized], []
-    measurements = {
+    chosen = [sized[name] for name in workload or sized]
+    runs = []
+    measurements = {  # generators, so only the chosen parts run
         "roce": roce(sized["llama8b"], pulls),
         "planner": planner(chosen, profile or pdkv.sim.PROFILES, pulls, runs),
         "plain": plain(chosen, pulls),
         "memory": memory(sized["llama8b"]),
     }
-    heading, figures = machine.heading(), []
+    heading = machine.heading()
+    figures = []
     for part in dict.fromkeys(parts or PARTS):
         click.echo(f"{part} ...", err=True)
         figures += measurements[part]

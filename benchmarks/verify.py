@@ -11,9 +11,9 @@ import click
 from builds import TODAY, Build
 from figures import number, print_table, write_json
 from pdkv.tools.rig import machine
-from pdkv.tools.rig.workloads import WORKLOADS, Side
-from workers.real import Decode, offer, shape_of
-from workers.sides import Prompt
+from pdkv.tools.rig.engine import next_jobs
+from pdkv.tools.rig.workloads import WORKLOADS, routes
+from workers.real import Decode, side_for, start_prompt
 
 MODES = "off", "sample", "all"
 _SAMPLE_BYTES = 32 << 20  # small pulls are repeated up to this, in each turn
@@ -21,17 +21,20 @@ _SAMPLE_BYTES = 32 << 20  # small pulls are repeated up to this, in each turn
 
 def measure(workload, transport, rounds):
     """The modes take turns, so that they meet the same noise."""
-    side, shape, build = Side(workload), shape_of(workload), Build(TODAY)
-    walk = zip(side.walk(1), side.walk(2), strict=True)
+    side = side_for(workload, transport)
+    build = Build(TODAY)
+    blocks = routes(side, side)
     pulls = max(1, _SAMPLE_BYTES // workload.pull_bytes)
     with ExitStack() as stack:
-        prompt = build.start(stack, Prompt, shape, transport != "shm")
-        decodes = [build.start(stack, Decode, shape, transport, verify=mode) for mode in MODES]
-        prompt.fill()
-        turns = [
-            [median(decode.in_batches(offer(prompt, walk, pulls), 1)) for decode in decodes]
-            for _ in range(rounds + 1)
-        ][1:]  # the first links and warms up
+        prompt = build.start(stack, start_prompt, side)
+        decodes = [build.start(stack, Decode, side, transport, verify=mode) for mode in MODES]
+
+        def median_seconds(decode):
+            return median(decode.in_batches(next_jobs(prompt.offer, blocks, pulls), 1))
+
+        for decode in decodes:
+            median_seconds(decode)  # links and warms up
+        turns = [[median_seconds(decode) for decode in decodes] for _ in range(rounds)]
         stats = [decode.stats() for decode in decodes]
     return [
         {

@@ -11,13 +11,17 @@ import numpy as np
 import pdkv
 from pdkv.sim import Fault, inject
 
-BLOCK_SIZE, NUM_BLOCKS, NUM_TOKENS = 16, 16, 70
+BLOCK_SIZE = 16
+NUM_BLOCKS = 16
+NUM_TOKENS = 70
 SHAPE = {"layers": 4, "num_blocks": NUM_BLOCKS, "kv_heads": 2, "head_dim": 64}
 PROMPT_BLOCKS = [9, 7, 5, 3, 1]
+# The right KV of the prompt, as [layer, K or V, token, head, value].
 KV = np.random.default_rng(0).random((4, 2, NUM_TOKENS, 2, 64)).astype(np.float16)
 
 
 def slots(blocks, positions):
+    """An index into a tensor: the block of each position, and its row in that block."""
     return [blocks[at // BLOCK_SIZE] for at in positions], [at % BLOCK_SIZE for at in positions]
 
 

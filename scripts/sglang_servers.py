@@ -33,7 +33,7 @@ class _Administered(Server):
 
 
 def make_model(directory, kind="llama", *, seed=0, **fields):
-    """Random weights, large enough that the next token depends on every page of the prompt."""
+    """Random weights, large enough that the next token depends on all the KV of the prompt."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
     sizes |= {"vocab_size": VOCABULARY, "max_position_embeddings": 4096, "initializer_range": 0.2}
@@ -44,7 +44,10 @@ def make_model(directory, kind="llama", *, seed=0, **fields):
 
 
 def server(model, log, mode=None, *, backend="pdkv", tp=1, ports=None, arguments=(), env=None):
-    """`mode` is "prefill", "decode", or None for one that does both. `ports` are another's."""
+    """`mode` is "prefill", "decode", or None for one that does both.
+
+    Give an earlier server's `ports` to start this one in its place.
+    """
     port, bootstrap_port = ports or (free_port(), free_port())
     command = [
         *("sglang.launch_server", "--host", HOST, "--port", port, "--nccl-port", free_port()),
@@ -85,7 +88,7 @@ def router(prefill, decode, log):
 
 
 def wait_until_routing(router):
-    """Its /health answers before it knows both servers."""
+    """Wait on /readiness, since the router's /health answers before it knows both servers."""
     deadline = time.monotonic() + PATIENCE
     while router.process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError), router.open("/readiness"):

@@ -41,8 +41,10 @@ def serve(model, port, prompt_port, decode_port):
         prompt = keep(servers.engine("producer", prompt_port, logs / "prompt.log", model=model))
         decode = keep(servers.engine("consumer", decode_port, logs / "decode.log", model=model))
         try:
-            engines = prompt.wait_until_ready(), decode.wait_until_ready()
-            router = keep(servers.router(*engines, port, logs / "router.log")).wait_until_ready()
+            prompt.wait_until_ready()
+            decode.wait_until_ready()
+            router = keep(servers.router(prompt, decode, port, logs / "router.log"))
+            router.wait_until_ready()
         except RuntimeError as error:
             raise click.ClickException(str(error)) from None
         question = {"role": "user", "content": "What is the capital of France?"}

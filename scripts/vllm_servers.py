@@ -56,15 +56,20 @@ _ports = iter(random.sample(range(20000, 30000, 2), 5000))
 
 
 def free_port():
-    """Below the system's own range, so it stays free while an engine starts, as does the next."""
+    """A free port whose successor is free too.
+
+    Both are below the range that the kernel hands out, so they stay free while an engine starts.
+    """
     return next(port for port in _ports if is_free(port) and is_free(port + 1))
 
 
 class Server:
-    """Starts at once. Use it in a `with` block, which ends it and all of its children."""
+    """Runs `python -m COMMAND`. Use it in a `with` block, which ends it and all its children."""
 
     def __init__(self, command, port, log, environment=None):
-        self.port, self.url, self.log = port, f"http://{HOST}:{port}", Path(log)
+        self.port = port
+        self.url = f"http://{HOST}:{port}"
+        self.log = Path(log)
         self._killed = False
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
@@ -98,13 +103,17 @@ class Server:
             return json.loads(response.read() or "null")
 
     def metrics(self):
-        """Each series summed over its labels. One with a reason is there as "name:reason" too."""
+        """Each series summed over its labels; and by its `reason` label, as "name:reason"."""
         with self.open("/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
         totals = {}
-        for name, labels, value, *_ in (each for family in families for each in family.samples):
-            for key in [name, *([f"{name}:{labels['reason']}"] if "reason" in labels else [])]:
-                totals[key] = totals.get(key, 0) + value
+        for family in families:
+            for sample in family.samples:
+                keys = [sample.name]
+                if "reason" in sample.labels:
+                    keys.append(f"{sample.name}:{sample.labels['reason']}")
+                for key in keys:
+                    totals[key] = totals.get(key, 0) + sample.value
         return totals
 
     def kill(self):

@@ -1,4 +1,7 @@
-"""Agents over self-identifying caches, which check the promise as a test goes along.
+"""Agents over the rig's patterned caches, which check the promise as a test goes along.
+
+Each class is a real agent with a few methods added, so that a test calls the public API itself.
+The rig's `Engine` wraps an agent instead, for tools that drive it in batches from another process.
 
 Unless a test says otherwise, a request has 30 tokens in 8 scattered blocks and moves in 4 waves.
 """
@@ -8,7 +11,7 @@ from collections import Counter
 
 import pdkv
 from pdkv.sim import Fault, inject, instances
-from tests.engines import UNTOUCHED, assert_sound, byte_views, holds, make_cache, prefill
+from tests.engines import UNTOUCHED, assert_sound, holds, make_cache, patterned, prefill
 
 BLOCKS = [7, 3, 9, 12, 1, 20, 5, 16]
 INTO = [2, 11, 4, 30, 8, 0, 17, 6]
@@ -108,8 +111,7 @@ class Decode(_Device, pdkv.DecodeAgent):
         super().__init__(shape, policy=policy, read_cost=read_cost, **settings)
 
     def wipe(self, blocks=slice(None)):
-        for _, _, view in byte_views(self.cache):
-            view[blocks] = UNTOUCHED
+        patterned(self.cache).wipe(UNTOUCHED, blocks)
 
     def sound(self, pull, request="req", into=INTO, skip_tokens=0):
         """The result of the only pull since the last wipe, checked byte by byte."""

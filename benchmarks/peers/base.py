@@ -1,18 +1,13 @@
-"""What every peer shares: pdkv's pools, block ids, timing and check."""
+"""What every peer shares: the rig's caches, block ids, timing and check."""
 
-import contextlib
-import ctypes
 import os
-import signal
 import time
 from functools import partial
 
-from pdkv.tools.rig.child import Child
-from pdkv.tools.rig.pool import Pool
-from pdkv.tools.rig.workloads import Side
+from pdkv.tools.rig.child import Child, die_with_parent
+from pdkv.tools.rig.workloads import Side, routes
 
 PULL_TIMEOUT = 60  # seconds
-_PR_SET_PDEATHSIG = 1
 
 
 class End:
@@ -23,22 +18,25 @@ class End:
     """
 
     def __init__(self, workload, is_source):
-        # A stopped process cannot notice that its parent has been killed.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         self.side = Side(workload, shared=False)
-        self.pool = Pool(self.side).fill() if is_source else Pool(self.side)
-        self._ids = zip(self.side.walk(1), self.side.walk(2), strict=True)
+        self.kv = self.side.allocate()
+        if is_source:
+            self.kv.fill()
+        self.tensors = [tensor.raw for tensor in self.kv.tensors]
+        self._routes = routes(self.side, self.side)
 
     def sample(self, seconds):
-        """The time of each pull, from two lists of ids to bytes in place. The last is checked."""
-        times, total = [], 0.0
+        """Pull for about `seconds`, check the last pull, and return the time of each."""
+        times = []
+        total = 0.0
         while total < seconds:
-            src, dst = next(self._ids)
+            src, dst = next(self._routes)
             started = time.perf_counter()
             self.pull(src, dst)
             times.append(time.perf_counter() - started)
             total += times[-1]
-        self.pool.check(self.side, src, dst, self.side.workload.tokens)
+        self.kv.check(src, dst)
         return times
 
     def close(self):
@@ -46,26 +44,26 @@ class End:
 
 
 class PeerPair:
-    """Both ends, which are stopped between their turns, because some spin while idle."""
+    """Both ends of a peer. They are frozen between their samples, because some spin while idle."""
 
     def __init__(self, stack, kind, workload, env=None, **options):
-        self._ends = source, reader = [
-            stack.enter_context(
-                Child(kind.__name__, partial(kind, workload, is_source, **options), env or {})
-            )
-            for is_source in (True, False)
-        ]
-        reader.call(kind.connect, source.call(kind.describe))
-        stack.callback(self._signal, signal.SIGCONT)
+        def start(*, is_source):
+            make = partial(kind, workload, is_source=is_source, **options)
+            return stack.enter_context(Child(kind.__name__, make, env=env or {}))
+
+        self._source = start(is_source=True)
+        self._reader = start(is_source=False)
+        self._reader.run(kind.connect, self._source.run(kind.describe))
+        stack.callback(self._thaw)
         self.sample(0.1)
 
-    def _signal(self, number):
-        for end in self._ends:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(end.pid, number)
+    def _thaw(self):
+        self._source.thaw()
+        self._reader.thaw()
 
     def sample(self, seconds):
-        self._signal(signal.SIGCONT)
-        times = self._ends[1].call(End.sample, seconds)
-        self._signal(signal.SIGSTOP)
+        self._thaw()
+        times = self._reader.run(End.sample, seconds)
+        self._source.freeze()
+        self._reader.freeze()
         return times

@@ -15,16 +15,18 @@ from pathlib import Path
 import click
 
 VENV = Path(__file__).resolve().parents[2] / ".venv-peers"
-# Their dependencies are for GPUs and for Mooncake's store, so they are left out.
+# They are installed without their dependencies, which are for GPUs and for Mooncake's store.
 PEERS = ("nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1")
 
 _FIRST_NAMESPACE = "BENCHMARK_STARTED_IN"
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
 
 
 def install():
-    """Gives the environment's Python. It sees this one's packages too, and so the same pdkv."""
-    python, stamp = VENV / "bin" / "python", VENV / "installed"
+    """Make the peers' environment, which also sees our packages and pdkv. Returns its Python."""
+    python = VENV / "bin" / "python"
+    stamp = VENV / "installed"
     if Path(sys.prefix).resolve() == VENV:
         return python
     wanted = "\n".join([sys.version, sys.prefix, *PEERS])

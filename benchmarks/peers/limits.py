@@ -1,4 +1,4 @@
-"""Builds and drives limits.cpp."""
+"""Builds and drives limits.cpp, which times this host's bare copies, with no protocol at all."""
 
 import os
 import platform
@@ -29,11 +29,13 @@ def build(folder):
 class Limit:
     def __init__(self, stack, program, transport, workload):
         sizes = [workload.pool_blocks, workload.pull_blocks, *workload.page_bytes]
-        command, pipe = [program, transport, *map(str, sizes)], subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
+        command = [program, transport, *map(str, sizes)]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+        )
         stack.enter_context(self._process)
         stack.callback(self._process.kill)
-        self.sample(1, 0, 0.1)
+        self.sample(threads=1, variant=0, seconds=0.1)
 
     def sample(self, threads, variant, seconds):
         print(threads, variant, seconds, file=self._process.stdin)

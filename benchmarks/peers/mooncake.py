@@ -47,18 +47,17 @@ class Mooncake(End):
 
         super().__init__(workload, is_source)
         self._engine = engine = TransferEngine()
-        sizes = [tensor.nbytes for tensor in self.pool.raw]
+        sizes = [tensor.nbytes for tensor in self.tensors]
         _succeed("initialize", engine.initialize(_HOST, "P2PHANDSHAKE", "tcp", ""))
-        _succeed("register", engine.batch_register_memory(self.pool.addresses, sizes))
+        _succeed("register", engine.batch_register_memory(self.kv.addresses, sizes))
 
     def describe(self):
-        return f"{_HOST}:{self._engine.get_rpc_port()}", self.pool.addresses
+        return f"{_HOST}:{self._engine.get_rpc_port()}", self.kv.addresses
 
     def connect(self, description):
         self._name, addresses = description
         self._here, self._there, self._pages = (
-            np.array(each)[:, None]
-            for each in (self.pool.addresses, addresses, self.pool.page_bytes)
+            np.array(each)[:, None] for each in (self.kv.addresses, addresses, self.kv.page_bytes)
         )
         self._lengths = self._pages.repeat(self.side.workload.pull_blocks).tolist()
 
@@ -68,6 +67,6 @@ class Mooncake(End):
         _succeed("read", self._engine.batch_transfer_sync_read(self._name, to, of, self._lengths))
 
 
-def _succeed(call, code):
+def _succeed(step, code):
     if code != 0:
-        raise RuntimeError(f"Mooncake's {call} returned {code}")
+        raise RuntimeError(f"Mooncake's {step} returned {code}")

@@ -11,8 +11,9 @@ from peers.base import PULL_TIMEOUT, End, PeerPair
 _ENV = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR"}
 
 
-def installed():
-    return importlib.util.find_spec("nixl_cu12") is not None
+def obstacle():
+    """Why it cannot run here, if it cannot."""
+    return None if importlib.util.find_spec("nixl_cu12") else "it is not installed"
 
 
 def same_host(stack, workload, threads=0):
@@ -35,7 +36,7 @@ class Nixl(End):
         self._agent = agent = nixl_agent("source" if is_source else "reader", config)
         options = {"num_threads": str(threads)} if threads and not is_source else {}
         agent.create_backend("UCX", options)
-        agent.register_memory([(t.ctypes.data, t.nbytes, 0, "") for t in self.pool.raw], "DRAM")
+        agent.register_memory([(t.ctypes.data, t.nbytes, 0, "") for t in self.tensors], "DRAM")
         if is_source and not progress:
             threading.Thread(target=self._answer_connections, daemon=True).start()
 
@@ -45,23 +46,25 @@ class Nixl(End):
             time.sleep(0.005)
 
     def describe(self):
-        return self._agent.get_agent_metadata(), self.pool.addresses
+        return self._agent.get_agent_metadata(), self.kv.addresses
 
     def connect(self, description):
         metadata, addresses = description
         blocks = self.side.num_blocks
         self._lists = []
         owners = "NIXL_INIT_AGENT", self._agent.add_remote_agent(metadata)
-        for owner, starts in zip(owners, (self.pool.addresses, addresses), strict=True):
+        for owner, starts in zip(owners, (self.kv.addresses, addresses), strict=True):
             # A row is (address, length, device, stride, count): a descriptor for each block.
             strided = np.zeros((len(starts), 5), np.uint64)
-            strided[:, 0], strided[:, 4] = starts, blocks
-            strided[:, 1] = strided[:, 3] = self.pool.page_bytes
+            strided[:, 0] = starts
+            strided[:, 1] = strided[:, 3] = self.kv.page_bytes
+            strided[:, 4] = blocks
             self._lists.append(self._agent.prep_xfer_dlist(owner, strided, "DRAM"))
         self._starts = np.arange(0, len(addresses) * blocks, blocks, dtype=np.int32)
 
     def pull(self, src, dst):
-        agent, (here, there) = self._agent, self._lists
+        agent = self._agent
+        here, there = self._lists
         to, of = (np.add.outer(self._starts, np.array(ids, np.int32)).ravel() for ids in (dst, src))
         request = agent.make_prepped_xfer("READ", here, to, there, of)
         give_up = time.monotonic() + PULL_TIMEOUT

@@ -40,8 +40,9 @@ def echo():
 
 
 def round_trips(address, count):
-    """The time of each, for a message of about the size of pdkv's own."""
-    times, message = [], bytes(200)
+    """The time of each of `count` round trips, for a message about as large as pdkv's."""
+    times = []
+    message = bytes(200)
     with _dial(zmq.DEALER, address) as line:
         for _ in range(1 + count):
             started = time.perf_counter()
@@ -59,7 +60,7 @@ class Gathered(End):
 
     def _send(self, door):
         src = np.frombuffer(door.recv(), np.int64)
-        for tensor in self.pool.raw:
+        for tensor in self.tensors:
             door.send(tensor.take(src, axis=0), copy=False)
 
     def connect(self, address):
@@ -68,6 +69,6 @@ class Gathered(End):
     def pull(self, src, dst):
         self._line.send(np.array(src, np.int64))
         dst = np.array(dst)
-        for tensor in self.pool.raw:
+        for tensor in self.tensors:
             frame = self._line.recv(copy=False)
             tensor[dst] = np.frombuffer(frame, np.uint8).reshape(-1, *tensor.shape[1:])

@@ -14,50 +14,55 @@ from msgspec.structs import replace
 from figures import Figure
 from pdkv.tools.bench.tables import GIB, duration, size
 from pdkv.tools.rig.child import Child
-from pdkv.tools.rig.decode import Job, Reader, Way
+from pdkv.tools.rig.decode import Reader, Way
+from pdkv.tools.rig.engine import Job
 from pdkv.tools.rig.pair import Pair
-from pdkv.tools.rig.prompt import Host, Offering
-from pdkv.tools.rig.workloads import WORKLOADS, Side
+from pdkv.tools.rig.prompt import Host, start_prompt_rank
+from pdkv.tools.rig.workloads import WORKLOADS, Side, routes
 from rows.waiting import cpu_seconds, decode_here, finish, one_gibibyte
 
 _BURST = 16
 
 
-def _timed(times, call, *args, **kwargs):
+def _timed(times, method, *args, **kwargs):
     started = time.perf_counter()
-    value = call(*args, **kwargs)
+    value = method(*args, **kwargs)
     times.append(time.perf_counter() - started)
     return value
 
 
 def caller(scaled):
-    """Each call on the caller's thread, for 128 blocks, with the peer in another process.
+    """What offer(), pull() and released() take on the caller's thread, for 128 blocks.
 
-    A call that follows a wait, as an engine's does, finds the CPU's caches cold. A burst does not.
+    The peer is in another process. Each method is timed after a wait, when the CPU's caches are
+    cold as they are in an engine, and also in a burst.
     """
     side = Side(replace(WORKLOADS["tiny"], layers=1, pool_blocks=_BURST * 128, pull_blocks=128))
-    ids, count = zip(side.walk(1), side.walk(2), strict=True), scaled(20)
-    tokens, names = side.workload.tokens, map(str, itertools.count())
-    alone, burst = ({"offer": [], "pull": [], "released": []} for _ in range(2))
-    # Each lap of the pool is either one burst or as many lone calls.
-    batches = [
-        (times, list(itertools.islice(ids, size)))
-        for times, size in ([(alone, 1)] * _BURST + [(burst, _BURST)]) * count
-    ]
+    blocks = routes(side, side)
+    tokens = side.workload.tokens
+    alone = {"offer": [], "pull": [], "released": []}
+    burst = {"offer": [], "pull": [], "released": []}
+    # Each batch is where its times go, and its blocks. One lap of the cache is spent on batches of
+    # one, and the next on one burst.
+    batches = []
+    for _ in range(scaled(20)):
+        batches += [(alone, [next(blocks)]) for _ in range(_BURST)]
+        batches.append((burst, list(itertools.islice(blocks, _BURST))))
     with ExitStack() as stack:
-        prompt = stack.enter_context(contextlib.closing(Offering(side, Host()))).agent
+        engine = stack.enter_context(start_prompt_rank(side, Host()))
+        prompt = engine.agent
         child = stack.enter_context(Child("decode", partial(Reader, side, side, Host())))
-        child.call(Reader.connect, [prompt.address], Way())
+        child.run(Reader.connect, [prompt.address], Way())
         for times, batch in batches:
             jobs = []
             for src, dst in batch:
-                ticket = _timed(times["offer"], prompt.offer, next(names), src, tokens)
+                ticket = _timed(times["offer"], prompt.offer, engine.new_request_id(), src, tokens)
                 jobs.append(Job(ticket.to_dict(), src, dst))
-            child.call(Reader.pull, jobs)
+            child.run(Reader.sample, jobs)
             if len(_timed(times["released"], prompt.released)) != len(batch):
                 raise RuntimeError("an offer had not been released when its pull ended")
             times["released"][-1] /= len(batch)
-        child.call(Reader.check)
+        child.run(Reader.check)
     with ExitStack() as stack:
         prompt, reader = decode_here(stack, side)
         for times, batch in batches:
@@ -68,7 +73,8 @@ def caller(scaled):
             ]
             for pull in pulls:
                 finish(pull)
-        reader.pool.check(side, *batch[-1], tokens)
+        src, dst = batch[-1]
+        reader.kv.check(src, dst)
     for name, each in alone.items():
         detail = f"after a wait; {duration(median(burst[name]))} each in a burst of {_BURST}"
         yield Figure(f"{name}(), 128 blocks, median", median(each) * 1e6, 30, "µs", detail=detail)
@@ -82,8 +88,9 @@ def _step():
 
 
 def _step_until(done):
-    """The steps taken, and the seconds."""
-    steps, started = 0, time.perf_counter()
+    """Take steps until `done()`. Returns their number and the seconds."""
+    steps = 0
+    started = time.perf_counter()
     while not done():
         _step()
         steps += 1
@@ -91,7 +98,10 @@ def _step_until(done):
 
 
 def _share_kept(done):
-    """Its steps a second until `done()`, over those just after; its share of a core; the time."""
+    """Run Python on this thread until `done()`, and then undisturbed for as long again.
+
+    Returns the ratio of the two speeds, and the first run's share of a core and its seconds.
+    """
     used = time.thread_time()
     steps, seconds = _step_until(done)
     on_core = (time.thread_time() - used) / seconds
@@ -108,16 +118,19 @@ def _set_cores(cores):
 
 def busy(scaled):
     """A thread that starts a 1 GiB pull, and runs Python until the pull is done."""
-    side, cores = one_gibibyte(scaled), os.sched_getaffinity(0)
-    ids = zip(side.walk(1), side.walk(2), strict=True)
-    one_core, beside, bare = [], [], []
+    side = one_gibibyte(scaled)
+    cores = os.sched_getaffinity(0)
+    blocks = routes(side, side)
+    one_core = []
+    beside = []
+    bare = []
     with ExitStack() as stack:
         prompt, reader = decode_here(stack, side)
         copier = stack.enter_context(ThreadPoolExecutor(1))
         reader.memcpy(1)
 
         def start():
-            src, dst = next(ids)
+            src, dst = next(blocks)
             (ticket,) = prompt.offer([src])
             return time.perf_counter(), reader.agent.pull(ticket, into=dst), src, dst
 
@@ -137,18 +150,16 @@ def busy(scaled):
             _, pull, src, dst = start()
             beside.append(_share_kept(pull.done))
             finish(pull)
-        reader.pool.check(side, src, dst, side.workload.tokens)
-    nbytes, (kept, on_core, seconds) = (
-        side.workload.pull_bytes,
-        map(median, zip(*beside, strict=True)),
-    )
+        reader.kv.check(src, dst)
+    nbytes = side.workload.pull_bytes
+    kept, on_core, seconds = map(median, zip(*beside, strict=True))
     detail = f"it had a core and the GIL for {on_core:.0%} of the time; beside one bare memcpy of "
     detail += f"the same size it keeps {median(bare):.0%}"
-    yield Figure("a busy Python thread keeps", 100 * kept, 90, "%", True, detail)
+    yield Figure("a busy Python thread keeps", 100 * kept, 90, "%", at_least=True, detail=detail)
     rates = [f"{nbytes / each / GIB:.1f} GiB/s" for each in (seconds, median(one_core))]
     detail = f"{size(nbytes)} at {rates[0]}; {rates[1]} when alone and held to one core"
     share = 100 * median(one_core) / seconds
-    yield Figure("a large pull beside it keeps", share, 50, "%", True, detail)
+    yield Figure("a large pull beside it keeps", share, 50, "%", at_least=True, detail=detail)
 
 
 def idle(scaled):
@@ -160,8 +171,8 @@ def idle(scaled):
         pair.pull(1)
         time.sleep(0.2)
         children = [*pair.prompt.ranks, pair.reader]
-        before = sum(child.call(cpu_seconds) for child in children)
+        before = sum(child.run(cpu_seconds) for child in children)
         time.sleep(seconds)
-        used = sum(child.call(cpu_seconds) for child in children) - before
+        used = sum(child.run(cpu_seconds) for child in children) - before
     detail = f"{duration(used)} of CPU in {seconds} s"
     yield Figure("idle linked pair, of a core", 100 * used / seconds, 0.1, "%", detail=detail)

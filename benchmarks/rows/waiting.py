@@ -13,8 +13,8 @@ from pdkv.tools.bench.tables import duration, size
 from pdkv.tools.rig.child import Child
 from pdkv.tools.rig.decode import Reader, Way
 from pdkv.tools.rig.pair import Pair
-from pdkv.tools.rig.prompt import Host, LocalPrompt, Offering
-from pdkv.tools.rig.workloads import WORKLOADS, Side
+from pdkv.tools.rig.prompt import Host, LocalPrompt
+from pdkv.tools.rig.workloads import WORKLOADS, Side, routes
 from peers import nixl, zeromq
 
 
@@ -27,8 +27,7 @@ def one_gibibyte(scaled):
 def decode_here(stack, side):
     """A prompt engine in a child, and a reader in this process that is linked to it."""
     prompt = LocalPrompt(stack, side, Host())
-    reader = Reader(side, side, Host())
-    stack.callback(reader.close)
+    reader = stack.enter_context(Reader(side, side, Host()))
     reader.connect([prompt.address], Way())
     return prompt, reader
 
@@ -39,25 +38,29 @@ def finish(pull):
 
 
 def cpu_seconds(_=None):
-    """Of this process; or, through `Child.call`, of a child."""
+    """The CPU time of this process. It ignores an argument, so that `Child.run` can run it."""
     return time.process_time()
 
 
 def latency(scaled):
     """One block, against two bare ZeroMQ round trips and NIXL's bare read."""
-    tiny, count = WORKLOADS["tiny"], scaled(300)
-    pulls, trips, reads = [], [], []
+    tiny = WORKLOADS["tiny"]
+    count = scaled(300)
+    pulls = []
+    trips = []
+    reads = []
     with ExitStack() as stack:
         echo = stack.enter_context(Child("echo", zeromq.echo))
         pair = Pair(stack, Side(tiny))
         transport = pair.connect(Way())
         pair.warm_up()
-        address = echo.call(str)
-        peer = nixl.same_host(stack, tiny) if nixl.installed() else None
+        address = echo.run(str)
+        peer = None if nixl.obstacle() else nixl.same_host(stack, tiny)
         for _ in range(5):
             pulls += pair.pull(count).seconds
             trips += zeromq.round_trips(address, count)
-            reads += peer.sample(0.05) if peer else []
+            if peer:
+                reads += peer.sample(0.05)
     target = 2 * median(trips) + (median(reads) if reads else 0)
     read = f"NIXL's read of {duration(median(reads))}" if reads else "no NIXL (use .venv-peers)"
     detail = (
@@ -69,9 +72,12 @@ def latency(scaled):
 
 def behind(scaled):
     """One block, started at a random moment of a 1 GiB pull over the same link."""
-    side, dice = one_gibibyte(scaled), random.Random(1)
-    large_ids = zip(side.walk(1), side.walk(2), strict=True)
-    alone, beside, large_seconds = [], [], []
+    side = one_gibibyte(scaled)
+    dice = random.Random(1)
+    large_routes = routes(side, side)
+    alone = []
+    beside = []
+    large_seconds = []
     with ExitStack() as stack:
         prompt, reader = decode_here(stack, side)
         agent = reader.agent
@@ -82,10 +88,10 @@ def behind(scaled):
             return time.perf_counter() - started
 
         for turn in range(3 + scaled(40, least=4)):
-            src, dst = next(large_ids)
+            src, dst = next(large_routes)
             spare = [min(set(range(side.num_blocks)) - set(dst))]
             (ticket,) = prompt.offer([src])
-            first, second = prompt.ranks[0].call(Offering.offer, [[0], [1]], side.block_size)
+            first, second = prompt.offer([[0], [1]])
             lone = time_small(first, spare)
             large = agent.pull(ticket, into=dst)
             time.sleep(dice.random() * min(large_seconds, default=0) / 2)
@@ -94,8 +100,9 @@ def behind(scaled):
             if turn >= 3:  # by now the size of a wave has settled
                 alone.append(lone)
                 beside.append(waited)
-        reader.pool.check(side, src, dst, side.workload.tokens)
-        reader.pool.check(side, [1], spare, side.block_size)
+        reader.kv.check(src, dst)
+        reader.kv.check([1], spare)
+        # Each turn also had two small pulls, of one wave each.
         waves = sum(agent.stats()["waves"].values()) / len(large_seconds) - 2
     wait = max(0.0, quantiles(beside, n=20, method="inclusive")[-1] - median(alone))
     detail = (

@@ -1,8 +1,12 @@
-"""A link that takes the time that a profile of the simulator charges for reads of the real size.
+"""A model of an Ascend link, which makes each call take as long as it would on hardware.
 
-It stands between a decode agent and the simulator. It passes a read on only while a new link may
-still have to prove itself, and when it is told to. The Python in `pull_blocks` holds the GIL and
-counts against pdkv, so there is little.
+It stands between a decode agent and the simulator. For each `pull_blocks` it works out the reads
+that the real library would make, at their real size, and sleeps for their time in a profile.
+
+Moving the bytes would cost this CPU time that a real link does not, so most calls move nothing. The
+exceptions are a link's first calls, whose bytes pdkv compares with their source, and a pull that
+the benchmark wants to check. The Python in `pull_blocks` holds the GIL, which counts against pdkv,
+so it is kept short.
 """
 
 import bisect
@@ -17,12 +21,16 @@ import pdkv.sim
 from workers.scaled import SCALE
 
 _PUBLISHED_SIZES = tuple(1 << power for power in range(14, 22))  # 16 KiB to 2 MiB
-_PROVING_BYTES = 4 << 30  # at the real size: so many of the first, direct and staged, really move
+# The first so many bytes of each path really move, since pdkv checks a new link. At the real size.
+_PROVING_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A copy of a profile's times, so that an earlier build can run on a link that it lacks."""
+    """The time of one read of each published size.
+
+    It is a copy of one of the simulator's profiles, since an earlier build may lack that profile.
+    """
 
     times: tuple[float, ...]
 
@@ -37,7 +45,7 @@ class Profile:
         return _PUBLISHED_SIZES[-1] / self.times[-1]
 
     def seconds(self, nbytes):
-        """Of one read."""
+        """The time of one read, interpolated between the published sizes."""
         above = bisect.bisect_left(_PUBLISHED_SIZES, nbytes)
         if above == 0:
             return self.times[0]
@@ -51,8 +59,8 @@ class Profile:
         return sum(model.page_bytes) / self.peak / sum(map(self.seconds, model.page_bytes))
 
 
-class Call(NamedTuple):
-    """The link is at work from `start` to `end`. The caller has the GIL again at `back`."""
+class ServedCall(NamedTuple):
+    """The link served a call from `start` to `end`. Its caller had the GIL again at `back`."""
 
     start: float
     end: float
@@ -76,7 +84,7 @@ class _Library(_Overlay):
         super().__init__(pdkv.sim.LLMDataDist(*args, **kwargs), _link=link)
 
     def finalize(self):
-        """pdkv looks this one up on the class."""
+        """pdkv looks this method up on the class, where `__getattr__` does not help."""
         self._base.finalize()
 
     @functools.cached_property
@@ -101,12 +109,12 @@ class ModelledLink:
         )
 
     def take_calls(self):
-        """Those that have returned since this was last asked, in the link's order."""
+        """The calls that have returned since this was last asked, in the order of service."""
         calls, self._calls = self._calls, []
-        return sorted(map(Call._make, calls))
+        return sorted(map(ServedCall._make, calls))
 
     def stall(self, seconds):
-        """Once the calls that it has are served, the link does nothing for so long."""
+        """Make the link idle for `seconds`, after the calls that it has already accepted."""
         with self._lock:
             self._taken_until = max(self._taken_until, time.perf_counter()) + seconds
 
@@ -116,7 +124,8 @@ class ModelledLink:
             tensors = len(layers) * options.get("tensor_num_per_layer", 2)
         else:
             tensors = len(cache.tensor_addrs)
-        if (block_bytes := self._block_bytes.get(cache.cache_id)) is None:
+        block_bytes = self._block_bytes.get(cache.cache_id)
+        if block_bytes is None:
             block_bytes = SCALE * cache.cache_desc.size // cache.cache_desc.shape[0]
             self._block_bytes[cache.cache_id] = block_bytes
         reads = tensors * _count_runs(src_blocks, dst_blocks)
@@ -125,7 +134,8 @@ class ModelledLink:
         way = "direct" if layers else "staged"
         with self._lock:
             proving = self._charged[way] < _PROVING_BYTES
-            self._charged[way] += 0 if "label" in options else nbytes  # a probe has one
+            if "label" not in options:  # pdkv labels its probes, which prove nothing
+                self._charged[way] += nbytes
             start = max(self._taken_until, arrived)
             end = self._taken_until = start + seconds
         if self.moves_bytes or proving:

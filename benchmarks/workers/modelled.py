@@ -1,23 +1,23 @@
-"""A decode device that pulls over a modelled link."""
+"""Engines with scaled caches, of which the decode side pulls over a modelled link."""
 
+import math
 import queue
 import random
 import threading
 import time
-import uuid
 from typing import NamedTuple
 
 import pdkv
+from pdkv.tools.rig.engine import Engine
 from workers.link import ModelledLink
 from workers.scaled import SCALE, STAGING_BYTES
-from workers.sides import Side
 
 NO_BLOCKS = "NO_BLOCKS"  # in place of a status, for a request that found the decode cache full
 _SHUFFLED_BLOCKS = 2048
 
 
 class Outcome(NamedTuple):
-    """A pull of an open loop. Its times count from the loop's start."""
+    """How one pull of `Decode.open_loop` went. Its times count from the start of the loop."""
 
     blocks: int
     due: float
@@ -30,46 +30,76 @@ def _free_blocks(count):
     """Scattered ids, to be used as a stack.
 
     Each stretch is shuffled by itself, so that a short backlog stays in a small part of a large
-    cache. Otherwise this CPU would miss its TLB on every page, which a device's large pages do not.
+    cache. Otherwise this CPU would miss its TLB on every block, which a device does not.
     """
-    dice, free = random.Random(0), []
+    dice = random.Random(0)
+    free = []
     for first in range(0, count, _SHUFFLED_BLOCKS):
         stretch = range(first, min(first + _SHUFFLED_BLOCKS, count))
         free += dice.sample(stretch, len(stretch))
     return free
 
 
-class Decode(Side):
-    def __init__(self, shape, profile, **settings):
-        super().__init__(shape)
-        self._connect(profile, settings)
+def start_rank(shape):
+    return Engine(shape.allocate(), pdkv.PromptRank, staging_bytes=STAGING_BYTES)
 
-    def _connect(self, profile, settings):
-        self._link = ModelledLink(profile)
-        backend = self._link.backend
-        self.open(
-            pdkv.DecodeAgent(self.cache, backend=backend, staging_bytes=STAGING_BYTES, **settings)
+
+def start_desk(ranks, **settings):
+    engine = Engine(None)
+    engine.start_desk(ranks, **settings)
+    return engine
+
+
+class Prompt(Engine):
+    """A prompt engine of one device, which can also offer a prompt while it "computes" it."""
+
+    def __init__(self, shape, **settings):
+        super().__init__(
+            shape.allocate(), pdkv.PromptAgent, staging_bytes=STAGING_BYTES, **settings
         )
 
-    def restart(self, profile, **settings):
-        """A new agent, which knows nothing of its link, on the same cache."""
-        self.close()
-        self._connect(profile, settings)
+    def offer_unwritten(self, num_tokens):
+        self._growing = self.new_request_id()
+        return self.agent.offer(self._growing, [], num_tokens, written=0).to_dict()
 
-    def waves(self):
-        """How many have gone each way."""
-        return self.agent.stats()["waves"]
+    def prefill(self, blocks, num_tokens, chunk, seconds):
+        """Extend the unwritten offer by `chunk` tokens every `seconds`.
+
+        Returns the time at which the last chunk was written.
+        """
+        for written in [*range(chunk, num_tokens, chunk), num_tokens]:
+            time.sleep(seconds)
+            ended = time.perf_counter()
+            so_far = blocks[: math.ceil(written / self.kv.cache.block_size)]
+            self.agent.extend(self._growing, so_far, written=written)
+        return ended
+
+
+class Decode(Engine):
+    def __init__(self, shape, profile, **settings):
+        super().__init__(shape.allocate())
+        self.use_link(profile, **settings)
+
+    def use_link(self, profile, **settings):
+        """Start a new agent on a new link, of which it has yet to learn the costs."""
+        self._link = ModelledLink(profile)
+        self.restart(
+            pdkv.DecodeAgent, backend=self._link.backend, staging_bytes=STAGING_BYTES, **settings
+        )
 
     def pull_and_check(self, address, ticket, src, dst):
-        """The one pull whose bytes move. It links first, so that pdkv probes the model alone."""
-        self.link(address)
+        """A pull whose bytes all move, and are checked."""
+        self.link([address])  # first, so that pdkv's probes time the model and not real copies
         self._link.moves_bytes = True
         self.together([ticket], [dst])
         self._link.moves_bytes = False
-        self.check(src, dst)
+        self.kv.check(src, dst)
 
     def together(self, tickets, targets, pause=0):
-        """Start them at once. Gives the start, the last one's end and the link's calls."""
+        """Wait for `pause`, and then start the pulls at once.
+
+        Returns the time of the start, the time of the last pull's end, and the link's calls.
+        """
         time.sleep(pause)
         ends = queue.SimpleQueue()
         self._link.take_calls()
@@ -82,8 +112,9 @@ class Decode(Side):
             pull.add_done_callback(lambda _: ends.put(time.perf_counter()))
         for pull in pulls:
             pull.result().raise_for_status()
-        ended, calls = max(ends.get() for _ in pulls), self._link.take_calls()
-        wanted = sum(map(len, targets)) * self.cache.block_bytes * SCALE
+        ended = max(ends.get() for _ in pulls)
+        calls = self._link.take_calls()
+        wanted = sum(map(len, targets)) * self.kv.cache.block_bytes * SCALE
         if sum(call.nbytes for call in calls) < wanted:
             raise RuntimeError("the modelled link was charged for fewer bytes than were pulled")
         return started, ended, calls
@@ -91,23 +122,26 @@ class Decode(Side):
     def follow(self, ticket, into):
         """Start the pull of an offer that grows."""
         self._link.take_calls()
-        self._running, self._ended = self.agent.pull(ticket, into=into), queue.SimpleQueue()
+        self._ended = queue.SimpleQueue()
+        self._running = self.agent.pull(ticket, into=into)
         self._running.add_done_callback(lambda _: self._ended.put(time.perf_counter()))
 
     def followed(self):
-        """Its end, and the link's calls."""
+        """Wait for the pull that `follow` started. Returns its end time and the link's calls."""
         self._running.result().raise_for_status()
         return self._ended.get(), self._link.take_calls()
 
     def open_loop(self, arrivals, timeout, stalls=()):
         """Start each (second, ticket, blocks) on time, however many are still running.
 
-        `stalls` are the (second, length) of the link's stalls. Gives the outcomes, and whether a
+        `stalls` are the (second, length) of the link's stalls. Returns the outcomes, and whether a
         breaker was ever seen open.
         """
-        free = _free_blocks(self.cache.num_blocks)
-        names = [uuid.uuid4().hex for _ in arrivals]
-        ended, outcomes, opened = queue.SimpleQueue(), [], False
+        free = _free_blocks(self.kv.cache.num_blocks)
+        names = [self.new_request_id() for _ in arrivals]
+        ended = queue.SimpleQueue()
+        outcomes = []
+        opened = False
         zero = time.perf_counter()
 
         def start(due, ticket, name, into):
@@ -119,17 +153,19 @@ class Decode(Side):
 
         def collect():
             nonlocal opened
-            pull, into, *times = ended.get()
+            pull, into, due, started, finished = ended.get()
             free.extend(into)
             result = pull.result()
-            outcomes.append(Outcome(len(into), *times, result.status.name))
-            opened = opened or (not result.ok and self.agent.stats()["open_breakers"] > 0)
+            outcomes.append(Outcome(len(into), due, started, finished, result.status.name))
+            if not opened and not result.ok:
+                opened = self.stats()["open_breakers"] > 0
 
         for second, length in stalls:
             threading.Timer(second, self._link.stall, [length]).start()
         for (due, ticket, blocks), name in zip(arrivals, names, strict=True):
             # Even a sleep of no length gives up the GIL, which would spread a burst out.
-            if (wait := zero + due - time.perf_counter()) > 0:
+            wait = zero + due - time.perf_counter()
+            if wait > 0:
                 time.sleep(wait)
             while not ended.empty():
                 collect()
@@ -144,14 +180,11 @@ class Decode(Side):
         return outcomes, opened
 
     def one_block(self, ticket, timeout):
-        """The seconds, the retries and the status of a pull."""
+        """Pull one block. Returns the seconds, the number of retries and the status."""
         started = time.perf_counter()
-        pull = self.agent.pull(ticket, into=[0], request_id=uuid.uuid4().hex, timeout=timeout)
+        pull = self.agent.pull(ticket, into=[0], request_id=self.new_request_id(), timeout=timeout)
         result = pull.result()
         return time.perf_counter() - started, len(result.attempts), result.status.name
-
-    def link(self, address):
-        self.agent.link([address])
 
     def begin(self, ticket, blocks, request_id):
         """Start a pull and leave it running."""

@@ -1,93 +1,90 @@
-"""A decode device that pulls real bytes over one of the simulator's transports."""
+"""Engines that move real bytes over one of the simulator's transports."""
 
 import os
 import time
+from typing import NamedTuple
 
 import pdkv
-from workers.sides import ENGINES, Prompt, Side
+from pdkv.tools.rig.engine import ACTIVITIES, Engine, next_jobs
+from pdkv.tools.rig.workloads import Side, routes
 
 
-def shape_of(workload):
-    return {
-        "layers": workload.layers,
-        "num_blocks": workload.pool_blocks,
-        "block_size": workload.block_size,
-        "kv_heads": workload.kv_heads,
-        "head_dim": workload.head_dims,
-    }
+def side_for(workload, transport):
+    """Only shm needs a cache that the peer can map."""
+    return Side(workload, shared=transport == "shm")
 
 
-def start_pair(stack, build, workload, transport):
-    """A prompt process with its cache filled, and a decode process."""
-    shape = shape_of(workload)
-    prompt = build.start(stack, Prompt, shape, transport != "shm")
-    decode = build.start(stack, Decode, shape, transport)
-    prompt.fill()
-    return prompt, decode
+def start_prompt(side):
+    kv = side.allocate()
+    kv.fill()
+    return Engine(kv, pdkv.PromptAgent)
 
 
-def _python(turns):
-    started, total = time.perf_counter(), 0
+class Engines:
+    """A prompt process and a decode process, both of one build. They end with `stack`."""
+
+    def __init__(self, stack, build, workload, transport):
+        side = side_for(workload, transport)
+        self._prompt = build.start(stack, start_prompt, side)
+        self.decode = build.start(stack, Decode, side, transport)
+        self._routes = routes(side, side)
+
+    def jobs(self, count):
+        return next_jobs(self._prompt.offer, self._routes, count)
+
+
+class StepTime(NamedTuple):
+    seconds: float
+    python_seconds: float  # the part before it waits for the device
+
+
+def _time_python(turns):
+    started = time.perf_counter()
+    total = 0
     for number in range(turns):
         total += number & 7
     return time.perf_counter() - started
 
 
-class Decode(Side):
-    """A job is a ticket, its blocks and their destination. Each method checks its last job."""
+class Decode(Engine):
+    """Each method checks the bytes of its last job, outside the timing."""
 
-    def __init__(self, shape, transport, **settings):
-        super().__init__(shape, private=transport != "shm")
+    def __init__(self, side, transport, **settings):
         os.environ |= {"PDKV_SIM_TRANSPORT": transport, "PDKV_SIM_PROFILE": ""}
-        for rows in self.words():
-            rows[:] = 0  # so that no pull pays for page faults
-        self.open(pdkv.DecodeAgent(self.cache, **settings))
-
-    def stats(self):
-        return self.agent.stats()
-
-    def _start(self, jobs):
-        return [self.agent.pull(ticket, into=dst) for ticket, _, dst in jobs]
-
-    def _finish(self, pulls):
-        for pull in pulls:
-            pull.result().raise_for_status()
+        kv = side.allocate()
+        kv.wipe()  # so that no pull pays for page faults
+        super().__init__(kv, pdkv.DecodeAgent, **settings)
 
     def in_batches(self, jobs, size):
-        """The seconds of each batch, whose pulls start at once."""
+        """Start `size` pulls at once, wait for them, and repeat. Returns each batch's seconds."""
         times = []
         for first in range(0, len(jobs), size):
-            started = time.perf_counter()
-            self._finish(self._start(jobs[first : first + size]))
-            times.append(time.perf_counter() - started)
-        self.check(*jobs[-1][1:])
+            results, seconds = self.pull(jobs[first : first + size])
+            for result in results:
+                result.raise_for_status()
+            times.append(seconds)
+        self.kv.check(jobs[-1].src, jobs[-1].dst)
         return times
 
     def stepping(self, jobs, size):
-        """An engine's steps, of which every other one starts `size` pulls.
+        """Take an engine's steps on this thread. Every other step starts `size` pulls.
 
-        Gives the seconds of (a step, its Python) without pulls, and with them.
+        Returns pairs of StepTimes: a step without pulls, and the next one with them.
         """
-        python, device = ENGINES["stepping"]
-        turns = round(100_000 * python / min(_python(100_000) for _ in range(3)))
+        python_seconds, device_seconds = ACTIVITIES["stepping"]
+        turns = round(100_000 * python_seconds / min(_time_python(100_000) for _ in range(3)))
 
         def step(batch):
             started = time.perf_counter()
-            pulls = self._start(batch)
-            _python(turns)
+            pulls = self.start_pulls(batch)
+            _time_python(turns)
             computed = time.perf_counter()
-            time.sleep(device)
+            time.sleep(device_seconds)
             ended = time.perf_counter()
-            self._finish(pulls)
-            return ended - started, computed - started
+            for pull in pulls:
+                pull.result().raise_for_status()
+            return StepTime(ended - started, computed - started)
 
         steps = [(step([]), step(jobs[at : at + size])) for at in range(0, len(jobs), size)]
-        self.check(*jobs[-1][1:])
+        self.kv.check(jobs[-1].src, jobs[-1].dst)
         return steps
-
-
-def offer(prompt, walk, count):
-    """The next `count` jobs. `walk` gives pairs of source and destination blocks."""
-    pairs = [next(walk) for _ in range(count)]
-    tickets = prompt.offer([src for src, _ in pairs])
-    return [(ticket, *pair) for ticket, pair in zip(tickets, pairs, strict=True)]

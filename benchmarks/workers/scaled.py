@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass
 
 import pdkv
+from pdkv.tools.rig.pattern import PatternedCache
 
 SCALE = 256
 STAGING_BYTES = (128 << 20) // SCALE
@@ -18,9 +19,10 @@ _FLOAT16_BYTES = 2
 
 @dataclass(frozen=True)
 class Model:
-    """`allocations` are those of one layer. Each lists its tensors, by their real bytes a block.
+    """The cache of a real model, as vllm-ascend allocates it.
 
-    Tensors of one allocation are of one size, and lie side by side in each block's page.
+    `allocations` describes one layer. Each allocation lists its tensors, by the real size of one
+    block. The tensors of one allocation are of one size, and lie side by side in each block's page.
     """
 
     layers: int
@@ -45,16 +47,21 @@ MODELS = {
 
 @dataclass(frozen=True)
 class ScaledShape:
-    """A block is too small for its real tokens, so it is divided into `block_size` larger ones."""
+    """A miniature of a model's cache.
+
+    A scaled block has too few bytes for its real number of tokens, so by default it holds four.
+    With `world_size` above 1, this is the cache of one rank, which holds `kv_heads` of the heads.
+    """
 
     model: Model
     num_blocks: int
     block_size: int = 4
     kv_heads: int = 1
-    shard: pdkv.Shard | None = None
+    rank: int = 0
+    world_size: int = 1
 
     def allocate(self):
-        """Torch tensors. From here on, this process's agents use the copier that an NPU runs."""
+        """Make the cache, of torch tensors, and select the copier that an NPU runs."""
         os.environ |= {"PDKV_SIM_COPIER": "torch", "PDKV_SIM_PROFILE": "", "OMP_NUM_THREADS": "1"}
         import torch  # only now, since OpenMP reads its variable as it loads
 
@@ -71,4 +78,8 @@ class ScaledShape:
             tuple(tensor for each in self.model.allocations for tensor in tensors_of(each))
             for _ in range(self.model.layers)
         ]
-        return pdkv.KVCache(layers, block_size=self.block_size, shard=self.shard)
+        shard = None
+        if self.world_size > 1:
+            heads = range(self.rank * self.kv_heads, (self.rank + 1) * self.kv_heads)
+            shard = pdkv.Shard(rank=self.rank, world_size=self.world_size, heads=heads)
+        return PatternedCache(pdkv.KVCache(layers, block_size=self.block_size, shard=shard))

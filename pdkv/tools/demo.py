@@ -1,6 +1,11 @@
-"""The demo: this process decodes, a child prompts, and some pulls are made to go wrong."""
+"""`pdkv demo`: four pulls, of which three meet an injected fault.
+
+This process is the decode engine, and a child is the prompt engine. The KV is a pattern that is
+checked byte by byte, or with a model, real KV that is checked by the text it leads to.
+"""
 
 import logging
+import math
 import os
 import random
 import re
@@ -9,7 +14,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 from rich.console import Console
@@ -23,11 +27,21 @@ from pdkv.status import Status
 from pdkv.tools.bench.tables import duration, size
 from pdkv.tools.rig import model as models
 from pdkv.tools.rig.child import Child
-from pdkv.tools.rig.pool import Pool
+from pdkv.tools.rig.engine import Engine
 from pdkv.tools.rig.prompt import LOOPBACK, Host, LocalPrompt
 from pdkv.tools.rig.workloads import Side, Workload
 
-_SIDE = Side(Workload("demo", 32, 8, (128, 128), 16, 48, 16))
+_SIDE = Side(
+    Workload(
+        "demo",
+        layers=32,
+        kv_heads=8,
+        head_dims=(128, 128),
+        block_size=16,
+        pool_blocks=48,
+        pull_blocks=16,
+    )
+)
 _WAVES = 4
 _RELEASE_SECONDS = 10.0
 _NEW_TOKENS = 32
@@ -40,9 +54,16 @@ _PROMPT = (
 
 class _Scenario(NamedTuple):
     title: str
-    status: Status | None = None
-    times: int | None = 1
-    halfway: bool = False
+    status: Status | None = None  # with which reads fail
+    times: int | None = 1  # None means for good
+    halfway: bool = False  # half the waves succeed first, and half of the failing read lands
+
+    def faults(self, waves: int) -> list[Fault]:
+        if self.status is None:
+            return []
+        if self.halfway:
+            return [Fault("pull", self.status, times=self.times, skip=waves // 2, landed=0.5)]
+        return [Fault("pull", self.status, times=self.times)]
 
 
 _SCENARIOS = (
@@ -50,7 +71,10 @@ _SCENARIOS = (
     _Scenario("A retry: the link is busy, twice", Status.LINK_BUSY, times=2),
     _Scenario("An incremental pull: a wave finds no room", Status.DEVICE_OUT_OF_MEMORY),
     _Scenario(
-        "A partial recompute: halfway, reads fail for good", Status.TIMEOUT, None, halfway=True
+        "A partial recompute: halfway, reads fail for good",
+        Status.TIMEOUT,
+        times=None,
+        halfway=True,
     ),
 )
 
@@ -68,7 +92,7 @@ class _Printer(logging.Handler):
 
     def heading(self, text: str) -> None:
         self._console.print()
-        self.say(text, "bold", 0)
+        self.say(text, "bold", indent=0)
 
     def emit(self, record: logging.LogRecord) -> None:
         if decision := re.search(r": ([A-Z_]+ -> \w+): ", record.getMessage()):
@@ -91,10 +115,10 @@ class _Engines(NamedTuple):
     """What differs between the demo with a model and the one without."""
 
     cache: pdkv.KVCache
-    prompt: Child[Any]  # its object has released(timeout)
-    blocks: int  # of one request
-    offer: Callable[[str], tuple[dict[str, Any], list[int]]]  # gives a ticket and its blocks
-    verify: Callable[[pdkv.PullResult, list[int], list[int]], None]
+    prompt: Child[Any]  # holds an Engine
+    blocks: int  # in one request
+    offer: Callable[[], tuple[dict[str, Any], list[int]]]  # returns a ticket and its blocks
+    verify: Callable[[pdkv.PullResult, list[int], list[int]], None]  # given result, src and dst
 
 
 def run(model: str | None, prompt: str | None) -> None:
@@ -106,17 +130,14 @@ def run(model: str | None, prompt: str | None) -> None:
         else:
             engines = _real_model(stack, out, model, _PROMPT if prompt is None else prompt)
         stack.enter_context(out.listening())
-        wave = max(2, -(-engines.blocks // _WAVES))  # a wave of one block could not shrink
+        # At least two blocks, since the incremental pull must be able to shrink a wave.
+        wave = max(2, math.ceil(engines.blocks / _WAVES))
         policy = pdkv.Policy(wave_blocks=wave, max_attempts=3)
         path = "direct" if model is None else "staged"  # a model's cache is torch's, as on an NPU
         decode = pdkv.DecodeAgent(engines.cache, policy=policy, path=path, **LOOPBACK)
         stack.enter_context(decode)
         for number, scenario in enumerate(_SCENARIOS, start=1):
-            skip = -(-engines.blocks // wave) // 2 if scenario.halfway else 0
-            fault = partial(
-                Fault, "pull", skip=skip, times=scenario.times, landed=0.5 * scenario.halfway
-            )
-            faults = [fault(scenario.status)] if scenario.status else []
+            faults = scenario.faults(waves=math.ceil(engines.blocks / wave))
             _pull(out, engines, decode, number, scenario.title, faults)
     out.heading("Every pull ended with a confirmed prefix, and every offer was released.")
 
@@ -129,7 +150,7 @@ def _pull(
     title: str,
     faults: Sequence[Fault],
 ) -> None:
-    ticket, src = engines.offer(f"req-{number}")
+    ticket, src = engines.offer()
     if number == 1:
         (address,) = decode.link([pdkv.Ticket.from_dict(ticket).address])
         transport = pdkv.sim.instances()[-1].links[0].transport
@@ -143,7 +164,7 @@ def _pull(
         for tensor in layer:
             tensor[...] = 0  # so that no scenario passes on the bytes of the one before
     dst = random.Random(number).sample(range(engines.cache.num_blocks), engines.blocks)
-    out.say(f"pulling blocks {_some(src)} into {_some(dst)}")
+    out.say(f"pulling blocks {_abridged(src)} into {_abridged(dst)}")
     before = Counter(decode.stats()["waves"])
     with pdkv.sim.inject(*faults):
         result = decode.pull(ticket, into=dst).result()
@@ -151,37 +172,39 @@ def _pull(
         result.raise_for_status()
     moved = Counter(decode.stats()["waves"]) - before
     waves = " and ".join(f"{count} {path}" for path, count in moved.items()) or "0"
-    loaded, total = result.loaded_tokens, result.recompute.stop
+    loaded = result.loaded_tokens
+    total = result.recompute.stop
     bar = ("#" * (_WAVES * 4 * loaded // total)).ljust(_WAVES * 4, ".")
     rest = f"recompute {result.recompute}" if result.recompute else "nothing to recompute"
     out.say(f"[{bar}] {loaded} of {total} tokens loaded; {rest}")
     out.say(f"{size(result.nbytes)} in {waves} wave(s), {duration(result.seconds)}")
-    ended = engines.prompt.call(methodcaller("released", _RELEASE_SECONDS))
+    ended = engines.prompt.run(Engine.released, _RELEASE_SECONDS)
     if [each.blocks for each in ended] != [src]:
         raise pdkv.PdkvError(f"the prompt side should have blocks {src} back, but has {ended}")
     out.say(f"the prompt side has its {len(src)} block(s) back")
     engines.verify(result, src, dst)
 
 
-def _some(blocks: list[int]) -> str:
+def _abridged(blocks: list[int]) -> str:
     return str(blocks) if len(blocks) <= 5 else f"{str(blocks[:4])[:-1]}, ...]"
 
 
 def _patterns(stack: ExitStack, out: _Printer) -> _Engines:
-    prompt, pool, walk = LocalPrompt(stack, _SIDE, Host()), Pool(_SIDE), _SIDE.walk(0)
+    prompt = LocalPrompt(stack, _SIDE, Host())
+    kv = _SIDE.allocate()
+    walk = _SIDE.walk(0)
 
-    def offer(_: str) -> tuple[dict[str, Any], list[int]]:
+    def offer() -> tuple[dict[str, Any], list[int]]:
         src = next(walk)
         return prompt.offer([src])[0], src
 
     def verify(result: pdkv.PullResult, src: list[int], dst: list[int]) -> None:
-        checked = pool.check(_SIDE, src, dst, result.loaded_tokens)
-        rest = sorted(set(range(_SIDE.num_blocks)) - set(result.blocks))
-        if any(tensor[rest].any() for tensor in pool.raw):
+        checked = kv.check(src, dst, tokens=result.loaded_tokens)
+        if kv.stray_bytes(result.blocks):
             raise pdkv.PdkvError("bytes were left in blocks that hold no loaded token")
         out.say(f"all {checked:,} loaded bytes are right, and other blocks are clean", "green")
 
-    return _Engines(pool.cache, prompt.ranks[0], _SIDE.workload.pull_blocks, offer, verify)
+    return _Engines(kv.cache, prompt.desk, _SIDE.workload.pull_blocks, offer, verify)
 
 
 def _real_model(stack: ExitStack, out: _Printer, name: str, text: str) -> _Engines:
@@ -199,10 +222,10 @@ def _real_model(stack: ExitStack, out: _Printer, name: str, text: str) -> _Engin
     num_blocks = 2 * (len(tokens) // _MODEL_BLOCK + 1)
     paged = models.PagedModel(model, num_blocks=num_blocks, block_size=_MODEL_BLOCK)
     expected = models.generate_alone(model, tokens, _NEW_TOKENS)
-    src = child.call(models.ModelPrompt.prefill, tokens, _MODEL_BLOCK)
+    src = child.run(models.ModelPrompt.prefill, tokens, _MODEL_BLOCK)
 
-    def offer(request_id: str) -> tuple[dict[str, Any], list[int]]:
-        return child.call(models.ModelPrompt.offer, request_id), src
+    def offer() -> tuple[dict[str, Any], list[int]]:
+        return child.run(models.ModelPrompt.offer_prompt), src
 
     def verify(result: pdkv.PullResult, _: list[int], dst: list[int]) -> None:
         paged.prefill(tokens, dst, result.recompute)

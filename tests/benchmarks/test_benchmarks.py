@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import json
 import math
+import re
 import statistics
 import sys
 
@@ -24,16 +25,16 @@ TRACE = [(1000, 4096), (1000, 129), (1000, 1), (1100, 12_800), (1400, 255)]  # m
 
 @pytest.fixture
 def benchmark(tmp_path):
-    def report_of(script, options):
+    def results_of(script, options):
         command = [ROOT / "benchmarks" / script, *options.split(), "--json", "results.json"]
         table = run(sys.executable, *command, cwd=tmp_path)
-        report = json.loads((tmp_path / "results.json").read_text())
-        assert report["format"] == 1
-        for figure in report["figures"]:
+        output = json.loads((tmp_path / "results.json").read_text())
+        assert output["format"] == 1
+        for figure in output["figures"]:
             assert figure["name"] in table and math.isfinite(figure["value"])
-        return report | {"printed": table}
+        return output | {"printed": table}
 
-    return report_of
+    return results_of
 
 
 @pytest.fixture
@@ -47,46 +48,60 @@ def lines_of(requests):
     return [json.dumps({"timestamp": ms, "input_length": n, "id": "x"}) for ms, n in requests]
 
 
-def test_overheads_gives_every_row_beside_its_target(benchmark):
-    figures = benchmark("overheads.py", "--scale 0.02")["figures"]
-    targets = [5000, 40, 30, 30, 30, 90, 50, 0.1, *[11] * 6, 10]
-    assert [figure["target"] for figure in figures[1:]] == targets
-    assert "2 round trips" in figures[0]["detail"]
-    assert figures[-1]["name"] == "peers linked" and figures[-1]["met"]
+def test_overheads_measures_every_row_and_judges_it_by_its_target(benchmark):
+    output = benchmark("overheads.py", "--scale 0.02")
+    figures = {figure["name"]: figure for figure in output["figures"]}
+    assert len(figures) == 16
+    for name, figure in figures.items():
+        verdict = "met" if figure["met"] else "MISSED"
+        assert re.search(rf"{re.escape(name)} .* {verdict} ", output["printed"])
+    assert "2 round trips" in figures["one-block pull, median"]["detail"]
+    assert "3 runs of 12 pulls" in figures["small pulls, 2 peers, 256 in flight"]["detail"]
+    # These figures do not depend on the host's speed.
+    assert figures["peers linked"]["value"] == 10
+    assert 5 < figures["ten times the open offers: memory"]["value"] < 15
+
+
+@pytest.mark.parametrize(
+    ("value", "at_least", "met"),
+    [(9, False, True), (11, False, False), (9, True, False), (11, True, True)],
+)
+def test_a_figure_is_judged_on_the_right_side_of_its_target(module, value, at_least, met):
+    assert module("figures").Figure("speed", value, 10, at_least=at_least).met == met
 
 
 @needs_torch
 def test_staging_runs_both_forced_ways_and_the_planners_choice(benchmark):
-    report = benchmark("staging.py", "--layers 2 --pulls 1 -w llama8b --profile a2-roce")
-    direct, staged, auto = report["runs"]
+    output = benchmark("staging.py", "--layers 2 --pulls 1 -w llama8b --profile a2-roce")
+    direct, staged, auto = output["runs"]
     assert (direct["taken"], staged["taken"], auto["path"]) == ("direct", "staged", "auto")
     assert direct["read_bytes"] == pytest.approx(32 << 10, rel=0.05)
     assert staged["read_bytes"] >= 1 << 20
     assert direct["modelled_seconds"] > direct["link_seconds"]
     assert direct["link_seconds"] > 5 * staged["link_seconds"]  # both are calculated
-    assert len(report["figures"]) == 6
+    assert len(output["figures"]) == 6
 
 
 def test_compare_runs_pdkv_pyzmq_and_the_limits_and_draws_them(benchmark, tmp_path):
     options = "--installed -w mla --layers 2 --rounds 2 --seconds 0.01 --chart chart.svg"
-    report = benchmark("compare.py", options)
-    ran = {(each["transport"], each["contender"]) for each in report["results"]}
-    for transport in {"shm", "cma", "tcp"} - report["left_out"].keys():
+    output = benchmark("compare.py", options)
+    ran = {(each["transport"], each["contender"]) for each in output["results"]}
+    for transport in {"shm", "cma", "tcp"} - output["left_out"].keys():
         assert {(transport, who) for who in ("pdkv", "limit, 1 thread", "limit, 2 threads")} <= ran
     assert ("tcp", "pyzmq") in ran
     for peer in ("NIXL", "Mooncake"):
-        assert (("tcp", peer) in ran) != (peer in report["left_out"])
-    assert all(len(each["sample_bytes_per_second"]) == 2 for each in report["results"])
+        assert (("tcp", peer) in ran) != (peer in output["left_out"])
+    assert all(len(each["sample_bytes_per_second"]) == 2 for each in output["results"])
     assert "TCP over loopback" in (tmp_path / "chart.svg").read_text()
 
 
 def test_compare_measures_the_release_beside_today_without_the_peers(benchmark):
     options = f"--no-peers -w mla --layers 1 --rounds 1 --seconds 0.01 --against {RELEASED}"
-    report = benchmark("compare.py", options)
-    assert {"NIXL", "Mooncake", "pyzmq"}.isdisjoint(each["contender"] for each in report["results"])
-    transports = {each["transport"] for each in report["against"]}
-    assert transports == {"shm", "cma", "tcp"} - report["left_out"].keys()
-    for each in report["against"]:
+    output = benchmark("compare.py", options)
+    assert {"NIXL", "Mooncake", "pyzmq"}.isdisjoint(each["contender"] for each in output["results"])
+    transports = {each["transport"] for each in output["against"]}
+    assert transports == {"shm", "cma", "tcp"} - output["left_out"].keys()
+    for each in output["against"]:
         (ours,), (theirs,) = each["sample_bytes_per_second"], each["commit_sample_bytes_per_second"]
         assert (each["commit"], each["ratio"]) == (RELEASED, ours / theirs)
 
@@ -114,20 +129,20 @@ def test_the_modelled_link_merges_only_neighbours_on_both_sides(module, src, dst
 @needs_torch
 def test_link_fill_gives_the_mean_of_two_models_for_each_forced_path(benchmark, tmp_path):
     cell = "-p a3-hccs-two-hosts -e stepping -j 256MiB --rounds 2 --trace --chart chart.svg"
-    report = benchmark("link_fill.py", f"{cell} --path direct --path staged")
-    direct, staged = report["results"]
+    output = benchmark("link_fill.py", f"{cell} --path direct --path staged")
+    direct, staged = output["results"]
     assert (direct["path"], staged["path"]) == ("direct", "staged")
     # 29 blocks of 122 pages, and 43 of 94, less the few that happen to be neighbours.
     assert direct["models"]["mla"]["reads"] == pytest.approx(29 * 122, rel=0.1)
     assert direct["models"]["gqa"]["reads"] == pytest.approx(43 * 94, rel=0.1)
     assert staged["reads"] < 100
     assert direct["modelled_direct_share_of_peak"] == pytest.approx(0.17, abs=0.01)
-    for each in report["results"]:
+    for each in output["results"]:
         shares = [model["modelled_share_of_peak"] for model in each["models"].values()]
         assert each["modelled_share_of_peak"] == pytest.approx(statistics.mean(shares))
         assert all(0 < share < 1 for share in shares)
         row = f"| stepping | {each['path']} | {each['modelled_share_of_peak']:.2f} |"
-        assert row in report["printed"]
+        assert row in output["printed"]
         parts = ("reading", "before_first_read", "between_reads", "after_last_read")
         assert sum(each[f"{part}_seconds"] for part in parts) == pytest.approx(each["seconds"])
         assert sum(call[3] for call in each["timeline"]) > 240 << 20
@@ -137,9 +152,9 @@ def test_link_fill_gives_the_mean_of_two_models_for_each_forced_path(benchmark, 
 @needs_torch
 def test_link_fill_runs_ranks_and_the_release_on_a_link_that_the_release_lacks(benchmark):
     cell = "-p a3-hccs-two-hosts -m gqa -e busy -j 8x256MiB --rounds 1"
-    report = benchmark("link_fill.py", f"{cell} --ranks --against {RELEASED}")
-    assert [each["build"] for each in report["results"]] == ["today", RELEASED]
-    for each in report["results"]:
+    output = benchmark("link_fill.py", f"{cell} --ranks --against {RELEASED}")
+    assert [each["build"] for each in output["results"]] == ["today", RELEASED]
+    for each in output["results"]:
         assert each["seconds_at_peak"] == pytest.approx(8 * 43 * 94 * 65536 / 117.5e9)
         assert each["seconds"] > each["reading_seconds"] > 0.99 * each["seconds_at_peak"]
 
@@ -147,10 +162,10 @@ def test_link_fill_runs_ranks_and_the_release_on_a_link_that_the_release_lacks(b
 @needs_torch
 def test_replay_keeps_the_bursts_and_the_blocks_of_a_trace_at_the_load(benchmark, tmp_path):
     (tmp_path / "trace.jsonl").write_text("\n".join(lines_of(TRACE)))
-    report = benchmark("replay.py", "trace.jsonl -p a2-roce --load 0.1 --stall 0.05 --timeout 60")
-    assert [each["path"] for each in report["results"]] == ["auto", "direct"]
+    output = benchmark("replay.py", "trace.jsonl -p a2-roce --load 0.1 --stall 0.05 --timeout 60")
+    assert [each["path"] for each in output["results"]] == ["auto", "direct"]
     span = 137 * 94 * 65536 / (0.1 * 24.1e9)
-    for each in report["results"]:
+    for each in output["results"]:
         pulls = each["requests"]
         assert [pull["blocks"] for pull in pulls] == [32, 2, 1, 100, 2]
         assert [pull["due"] for pull in pulls] == pytest.approx([0, 0, 0, span / 4, span])
@@ -163,14 +178,14 @@ def test_replay_keeps_the_bursts_and_the_blocks_of_a_trace_at_the_load(benchmark
 def test_replay_counts_pulls_that_cannot_end_in_time(benchmark, tmp_path):
     # Each needs a quarter of a second at the link's peak.
     (tmp_path / "trace.jsonl").write_text("\n".join(lines_of([(0, 128_000), (1, 128_000)])))
-    report = benchmark("replay.py", "trace.jsonl -p a2-roce --timeout 0.02")
-    for each in report["results"]:
+    output = benchmark("replay.py", "trace.jsonl -p a2-roce --timeout 0.02")
+    for each in output["results"]:
         assert (each["completed"], each["refused"] + each["failed"]) == (0, 2)
         assert each["modelled_median_ms"] is None
-    assert "| failed | failed |" in report["printed"]
+    assert "| failed | failed |" in output["printed"]
 
 
-def test_replay_ranks_a_pull_that_did_not_complete_last(module):
+def test_replay_counts_a_pull_that_did_not_complete_as_slowest(module):
     outcome = module("workers.modelled").Outcome
     outcomes = [outcome(1, 0, 0, seconds, "SUCCESS") for seconds in (3, 1, 4, 2)]
     outcomes += [outcome(1, 0, 0, 0, status) for status in ("LINK_BUSY", "TIMEOUT", "NO_BLOCKS")]
@@ -214,18 +229,19 @@ def test_a_bad_trace_is_refused_with_its_line_and_cause(module, tmp_path, conten
 
 
 def test_small_pulls_gives_each_figure_as_a_ratio_to_the_release(benchmark):
-    report = benchmark("small_pulls.py", f"--rounds 1 --pulls 64 --against {RELEASED}")
-    today, released = report["results"]
-    assert (today["build"], released["build"], len(report["ratios"])) == ("today", RELEASED, 4)
-    for name, ratio in report["ratios"].items():
-        assert ratio == today[name] / released[name] > 0
+    output = benchmark("small_pulls.py", f"--rounds 1 --pulls 64 --against {RELEASED}")
+    today, released = output["results"]
+    assert (today["build"], released["build"], len(output["ratios"])) == ("today", RELEASED, 4)
+    for name, ratio in output["ratios"].items():
+        (ours,), (theirs,) = today["samples"], released["samples"]
+        assert ratio == ours[name] / theirs[name]
 
 
 @needs_torch
 def test_overlap_gives_the_time_after_the_prefill_beside_that_of_a_whole_pull(benchmark):
-    report = benchmark("overlap.py", "--rounds 1 --tokens 1000 --chunk 128 --rate 2000")
-    (each,) = report["results"]
-    assert report["modelled"] and (each["tokens"], each["chunks"]) == (1000, 8)
+    output = benchmark("overlap.py", "--rounds 1 --tokens 1000 --chunk 128 --rate 2000")
+    (each,) = output["results"]
+    assert output["modelled"] and (each["tokens"], each["chunks"]) == (1000, 8)
     assert each["share_moved_before_the_end"] <= 7 * 128 / 1000
     assert each["ratio"] == pytest.approx(each["modelled_ms_with"] / each["modelled_ms_without"])
 
@@ -238,10 +254,10 @@ def test_verify_gives_each_mode_as_a_ratio_to_off(benchmark):
 
 @needs_torch
 def test_overload_runs_a_load_a_burst_and_a_frozen_engine(benchmark):
-    report = benchmark("overload.py", "--load 2 --timeout 0.3 --timeouts 2")
-    steady, burst = report["results"]
-    assert report["modelled"] and (steady["load"], burst["pulls"]) == (2, 20)
-    assert steady["pulls"] == round(2 * report["capacity_pulls_per_second"]["today"] * 0.6)
+    output = benchmark("overload.py", "--load 2 --timeout 0.3 --timeouts 2")
+    steady, burst = output["results"]
+    assert output["modelled"] and (steady["load"], burst["pulls"]) == (2, 20)
+    assert steady["pulls"] == round(2 * output["capacity_pulls_per_second"]["today"] * 0.6)
     assert burst["completed"] < 20  # the link's modelled time for them is over 7 s
-    (frozen,) = report["isolation"]
-    assert frozen["alone_ms"] > 0 and frozen["beside_frozen_ms"] > 0
+    (frozen,) = output["isolation"]
+    assert frozen["status"] == "SUCCESS"  # a frozen engine fails no other reader

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import pdkv
-from tests.engines import UNTOUCHED, kv_bytes
+from pdkv.tools.rig.pattern import UNTOUCHED, kv_bytes
 
 BLOCKS, WIDTH, STATE_ROWS = 160, 8, 3
 

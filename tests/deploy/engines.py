@@ -1,37 +1,52 @@
-"""Engines that serve many requests at once, on this release of pdkv or on the last."""
+"""Engines that serve many requests at once, on this release of pdkv or on the last.
+
+They may run beside the last release, so they use only pdkv's public names.
+"""
 
 import pdkv
-from tests.engines import holds, make_cache, prefill
+from pdkv.tools.rig.engine import Engine
+from pdkv.tools.rig.pattern import PatternedCache
 
 TOKENS = 30
 _BLOCKS = 8  # in a request
-_SHAPE = {"num_blocks": 1024}
+_SHAPE = {"layers": 2, "num_blocks": 1024, "block_size": 4, "kv_heads": 2, "head_dim": 8}
 
 
-class _Engine:
+class _Serving(Engine):
     """`model` stands for the weights: it decides the bytes of a request's KV."""
 
+    def __init__(self, model, agent_class, **settings):
+        super().__init__(PatternedCache(pdkv.KVCache.allocate(**_SHAPE)), agent_class, **settings)
+        self._model = model
+        self._pool = pdkv.BlockPool(self.kv.cache.num_blocks)
+
+
+class PromptEngine(_Serving):
     def __init__(self, model, **settings):
-        self._model, self._cache = model, make_cache(**_SHAPE)
-        self._pool = pdkv.BlockPool(self._cache.num_blocks)
-        super().__init__(self._cache, **settings)
+        super().__init__(model, pdkv.PromptAgent, **settings)
 
-
-class PromptEngine(_Engine, pdkv.PromptAgent):
     def run(self, request):
-        for done in self.released():
+        for done in self.released(0):
             self._pool.free(done.blocks)
         blocks = self._pool.allocate(_BLOCKS)
-        prefill(self._cache, f"{self._model}/{request}", blocks, TOKENS)
-        return self.offer(request, blocks, TOKENS).to_dict()
+        self.kv.prefill(f"{self._model}/{request}", blocks, range(TOKENS))
+        return self.agent.offer(request, blocks, TOKENS).to_dict()
 
 
-class DecodeEngine(_Engine, pdkv.DecodeAgent):
-    def run(self, request, ticket):
+class DecodeEngine(_Serving):
+    def __init__(self, model, **settings):
+        super().__init__(model, pdkv.DecodeAgent, **settings)
+
+    def run(self, request, ticket, tokens=None):
         """It cannot compute a prompt, so anything but all the right KV fails the request."""
         blocks = self._pool.allocate(_BLOCKS)
-        tokens = range(TOKENS) if isinstance(ticket, pdkv.OfferName) else None
-        result = self.pull(ticket, into=blocks, tokens=tokens).result()
-        right = holds(self._cache, f"{self._model}/{request}", blocks, range(TOKENS))
+        result = self.agent.pull(ticket, into=blocks, tokens=tokens).result()
+        right = self.kv.holds(f"{self._model}/{request}", blocks, range(TOKENS))
         self._pool.free(blocks)
-        return ("ok" if right else "wrong KV") if result.ok else result.message
+        if not result.ok:
+            return result.message
+        return "ok" if right else "wrong KV"
+
+    def run_by_name(self, request, address):
+        """Pull with no ticket, from the prompt engine at `address`."""
+        return self.run(request, pdkv.OfferName(address, "room", TOKENS), range(TOKENS))

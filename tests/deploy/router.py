@@ -13,8 +13,8 @@ _CLIENTS = 4
 _QUEUE_SECONDS = 0.02  # at most, between a request's two engines
 
 
-class Engine:
-    """`running` is what its own metrics would say: the requests that are in it or on their way."""
+class Upstream:
+    """The router's view of an engine. `running` counts the requests in it or on their way."""
 
     def __init__(self, remote, installed):
         self.address, self.stop = remote.address, remote.kill

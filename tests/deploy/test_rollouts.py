@@ -8,16 +8,14 @@ import pytest
 
 from tests.builds import install
 from tests.deploy.engines import DecodeEngine, PromptEngine
-from tests.deploy.router import Engine, Router
+from tests.deploy.router import Router, Upstream
 from tests.engines import eventually
-from tests.remote import Remote, paths_without_site
+from tests.remote import Remote
 from tests.tools.monitor.tools import run
 
 KINDS = {"prompt": PromptEngine, "decode": DecodeEngine}
-PATIENT = {
-    "lease": "2m",
-    "policy": {"call_timeout": "10s", "pull_timeout": "1m"},
-}  # for a busy host
+# Long timeouts, for a busy host.
+PATIENT = {"lease": "2m", "policy": {"call_timeout": "10s", "pull_timeout": "1m"}}
 
 
 @pytest.fixture
@@ -26,7 +24,7 @@ def start(keep, monkeypatch):
 
     def start(role, installed=None, weights="v1"):
         remote = Remote(KINDS[role], weights, weights=weights, installed=installed, **PATIENT)
-        engine = Engine(keep(remote), installed)
+        engine = Upstream(keep(remote), installed)
         assert run_for(engine, "status", "--timeout", "30", engine.address)[0] == 0
         return engine
 
@@ -37,10 +35,11 @@ def run_for(engine, *words):
     """A command of the engine's own release."""
     if not engine.installed:
         return run(*words)
+    # -S skips the hook of this checkout's editable install, so pdkv is found in `cwd`.
     done = subprocess.run(
         [sys.executable, "-S", "-m", "pdkv", *words],
         cwd=engine.installed,
-        env=os.environ | paths_without_site(),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
     )

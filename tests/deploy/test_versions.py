@@ -4,7 +4,7 @@ import pytest
 
 import pdkv
 from tests.builds import install
-from tests.deploy.engines import TOKENS, DecodeEngine, PromptEngine
+from tests.deploy.engines import DecodeEngine, PromptEngine
 from tests.engines import eventually
 from tests.remote import Remote
 from tests.tools.monitor.tools import run
@@ -38,8 +38,8 @@ def test_a_new_decode_side_refuses_an_old_prompt_side(old, new):
     with pytest.raises(pdkv.LinkError, match=f"CACHE_INCOMPATIBLE.*{SEEN_BY_NEW}"):
         decode.link([prompt.address])
     with pytest.raises(pdkv.AgentUnhealthyError, match=SEEN_BY_NEW):
-        decode.check_health()
-    assert SEEN_BY_NEW in decode.run("req", pdkv.OfferName(prompt.address, "room", TOKENS))
+        decode.agent.check_health()
+    assert SEEN_BY_NEW in decode.run_by_name("req", prompt.address)
     stats = decode.stats()
     assert stats["refused_tickets"]["version"] == 1 and stats["refused_links"]["version"] == 2
 
@@ -49,9 +49,9 @@ def test_an_old_decode_side_refuses_a_new_prompt_side_which_logs_it(old, new, ca
     assert "format version 2, but this release reads 1" in decode.run("req", prompt.run("req"))
     with pytest.raises(pdkv.LinkError, match=f"CACHE_INCOMPATIBLE.*{SEEN_BY_OLD}"):
         decode.link([prompt.address])
-    assert SEEN_BY_OLD in decode.run("req", pdkv.OfferName(prompt.address, "room", TOKENS))
+    assert SEEN_BY_OLD in decode.run_by_name("req", prompt.address)
     eventually(lambda: f"refused a peer: {SEEN_BY_NEW}" in caplog.text)
-    prompt.check_health()
+    prompt.agent.check_health()
 
 
 @pytest.mark.parametrize("command", ["status", "drain"])

@@ -9,7 +9,7 @@ import pdkv.sim
 from pdkv import InvalidArgumentError, Settings, Status
 from pdkv.pump import library
 from pdkv.pump.datadist import DataDist
-from pdkv.tools.doctor.library import Engine
+from pdkv.tools.doctor.library import Instance
 from pdkv.tools.doctor.subject import Place
 from tests.engines import SHAPE, make_cache
 from tests.pump import stand_in_npu
@@ -166,5 +166,5 @@ def test_two_950s_move_blocks_with_no_options(keep, npu):
 
 def test_the_doctor_checks_a_950_on_the_backend_that_an_agent_would_use(npu):
     settings = Settings()
-    assert Engine(Place.of("npu:1", settings)).hixl()
+    assert Instance(Place.of("npu:1", settings)).hixl()
     assert not library.uses_hixl(settings.backend_options)

@@ -1,5 +1,7 @@
-"""The measurements of `pdkv bench`. These structs are its JSON, so fields are only ever added."""
+"""The measurements of `pdkv bench`. The structs are its JSON: add fields, but never remove one."""
 
+import dataclasses
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -12,7 +14,7 @@ from pdkv.tools.rig.pair import Pair
 
 FAULT_WAVES = 4  # a pull is cut into this many, so that a fault can strike in its middle
 
-# The code that each scenario injects once, and the share of that call's bytes that land first.
+# For each scenario: the code with which one call fails, and the share of its bytes that land first.
 _SCENARIOS = {
     "clean": (None, 0.0),
     "retry": (Status.LINK_BUSY, 0.0),
@@ -56,26 +58,27 @@ class FaultCost(Struct):
 
 
 def rate(nbytes: int, seconds: Sequence[float]) -> float:
-    """The bytes a second of some pulls of `nbytes` each."""
+    """Bytes a second, over pulls of `nbytes` each that took those times."""
     return nbytes * len(seconds) / sum(seconds)
 
 
 def speed(
     pair: Pair, way: Way, *, samples: int, seconds: float, memcpy: bool, tick: Callable[[], object]
 ) -> Speed:
-    """Samples of pulls take turns with samples of the plain copy."""
+    """Time pulls, and with `memcpy` a plain copy. They take turns, so both meet the same noise."""
     transport = pair.connect(way)
     growth = pair.warm_up()
-    taken, copies = [], []
+    taken = []
+    copies = []
     for _ in range(samples):
         taken.append(pair.sample(seconds))
         if memcpy:
-            copies.append(pair.reader.call(Reader.memcpy, len(taken[-1].seconds)))
+            copies.append(pair.reader.run(Reader.memcpy, len(taken[-1].seconds)))
         tick()
     total = sum(taken, Sample())
     times = sorted(total.seconds)
     pulls = len(times)
-    nbytes = pair.reader.call(Reader.pull_bytes)
+    nbytes = pair.reader.run(Reader.pull_bytes)
     rates = [rate(nbytes, sample.seconds) for sample in taken]
     return Speed(
         workload=pair.workload.name,
@@ -102,9 +105,9 @@ def speed(
 def fault_costs(
     pair: Pair, way: Way, *, samples: int, tick: Callable[[], object]
 ) -> list[FaultCost]:
-    """The scenarios take turns. Each fault strikes once, halfway through a pull."""
-    blocks = -(-pair.workload.tokens // pair.destination.block_size)
-    transport = pair.connect(Way(way.transport, way.profile, way.path, -(-blocks // FAULT_WAVES)))
+    """Time pulls in which one call fails halfway, beside clean pulls. The scenarios take turns."""
+    wave_blocks = math.ceil(pair.destination.pull_blocks / FAULT_WAVES)
+    transport = pair.connect(dataclasses.replace(way, wave_blocks=wave_blocks))
     pair.warm_up()
     halfway = pair.pull(1).calls // 2
     totals = {name: Sample() for name in _SCENARIOS}

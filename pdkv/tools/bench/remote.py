@@ -1,4 +1,4 @@
-"""Two hosts: the decode role asks the prompt role for caches and tickets."""
+"""`pdkv bench` on two hosts: the decode role asks the prompt role for caches and tickets."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -21,7 +21,7 @@ class Open(msgspec.Struct, tag=True):
 
 
 class Offer(msgspec.Struct, tag=True):
-    requests: list[list[int]]
+    prompts: list[list[int]]
 
 
 class WatchMemory(msgspec.Struct, tag=True):
@@ -42,23 +42,23 @@ def serve(settings: pdkv.Settings, host: Host, say: Callable[[str], object]) -> 
     def answer(request: Request) -> object:
         nonlocal prompt
         if isinstance(request, Open):
-            engine.close()
+            processes.close()
             prompt = None
             say(f"Serving {request.side.workload.name!a}")
-            prompt = LocalPrompt(engine, request.side, host)
+            prompt = LocalPrompt(processes, request.side, host)
             return prompt.address
         if not prompt:
             raise pdkv.PdkvError("it has no cache open; was it restarted?")
         match request:
-            case Offer(requests):
-                return prompt.offer(requests)
+            case Offer(prompts):
+                return prompt.offer(prompts)
             case WatchMemory():
                 prompt.watch_memory()
             case ReadMemory():
                 return prompt.memory_growth()
         return None
 
-    with ExitStack() as engine:
+    with ExitStack() as processes:
         roles.serve(_ROLES, settings, Request, answer, say)
 
 
@@ -69,14 +69,14 @@ class RemotePrompt:
         self, stack: ExitStack, peer: Address, settings: pdkv.Settings, wait: float
     ) -> None:
         self.address = ""
-        self._ask = roles.Caller(stack, _ROLES, peer, settings, wait).ask
+        self._ask = roles.RoleClient(stack, _ROLES, peer, settings, wait).ask
 
     def open(self, side: Side) -> "RemotePrompt":
         self.address = self._ask(Open(side), str)
         return self
 
-    def offer(self, requests: Sequence[list[int]]) -> list[dict[str, Any]]:
-        return list(self._ask(Offer(list(requests)), list[dict[str, Any]]))
+    def offer(self, prompts: Sequence[list[int]]) -> list[dict[str, Any]]:
+        return list(self._ask(Offer(list(prompts)), list[dict[str, Any]]))
 
     def watch_memory(self) -> None:
         self._ask(WatchMemory(), None)

@@ -1,4 +1,4 @@
-"""The measurements, for people."""
+"""Formats the measurements of `pdkv bench` as tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -28,7 +28,7 @@ def path_taken(waves: Mapping[str, int]) -> str:
 
 
 def table(words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """Columns of words, and then columns of numbers."""
+    """Left-aligned columns titled `words`, and then right-aligned ones titled `numbers`."""
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for heading in words:
         made.add_column(heading, overflow="fold")

@@ -1,4 +1,8 @@
-"""The `pdkv` command. Each subcommand is the module of its name, with a function of that name."""
+"""The `pdkv` command.
+
+Subcommand NAME is the function NAME in the module NAME of this package. A module is imported only
+when its subcommand is needed, so that one subcommand's imports do not slow down the others.
+"""
 
 import importlib
 from typing import Any

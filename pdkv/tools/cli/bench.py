@@ -12,16 +12,18 @@ from rich.console import Console
 
 import pdkv
 import pdkv.sim
+from pdkv.cache.layout import TOKEN_ORDERS
 from pdkv.pump import library
-from pdkv.settings.parse import invalid, parse_address, parse_seconds
+from pdkv.settings.parse import invalid, parse_address, parse_int, parse_seconds
 from pdkv.sim.config import TRANSPORTS
 from pdkv.tools.bench import cases, remote, tables
 from pdkv.tools.rig import machine, roles
 from pdkv.tools.rig.prompt import Host
-from pdkv.tools.rig.workloads import WORKLOADS, Arrangement
+from pdkv.tools.rig.workloads import MOST_RANKS, WORKLOADS, Arrangement, Workload
 
 _SETTINGS = ("listen", "advertise", "ports", "secret_file", "insecure", "backend", "path")
-_OF_THE_HOST = {*_SETTINGS, "role", "device"} - {"path"}
+# The decode role chooses everything else.
+_PROMPT_ROLE_OPTIONS = {*_SETTINGS, "role", "device"} - {"path"}
 _LAYOUT_HELP = "How the {} side holds the cache, such as HND,block=32,tp=2."
 
 
@@ -103,7 +105,7 @@ def bench(**options: Any) -> None:
       pdkv bench --role decode --peer HOST:PORT --secret-file FILE
     """
     _check_role(options)
-    peer = options["peer"] and parse_address("--peer", options["peer"])
+    peer = parse_address("--peer", options["peer"]) if options["peer"] else None
     given = {name: options[name] for name in _SETTINGS}
     settings = pdkv.Settings.load(**given)
     if peer:
@@ -123,27 +125,49 @@ def bench(**options: Any) -> None:
     target = options["json_to"]
     if target not in (None, "-"):
         _check_writable(Path(target))
-    report = machine.heading() | {
+    prompt_layout = _parse_layout("--prompt-layout", options["prompt_layout"])
+    decode_layout = _parse_layout("--decode-layout", options["decode_layout"])
+    sample_seconds = parse_seconds("--seconds", options["seconds"])
+    wait = parse_seconds("--wait", options["wait"])
+    transports, skipped = cases.choose_transports(
+        options["transport"], local_simulator=simulated and not peer, profile=options["profile"]
+    )
+    chosen = cases.Cases(
+        workloads=_workloads(options),
+        transports=transports,
+        profile=options["profile"],
+        prompt_layout=prompt_layout,
+        decode_layout=decode_layout,
+        samples=options["samples"],
+        sample_seconds=sample_seconds,
+        faults=options["faults"],
+        memcpy=simulated and not options["profile"],
+    )
+    heading = machine.heading()
+    with ExitStack() as stack:
+        prompt_role = remote.RemotePrompt(stack, peer, settings, wait) if peer else None
+        speeds, costs = cases.measure_all(chosen, host, prompt_role)
+    results = heading | {
         "backend": "sim" if simulated else "ascend",
         "device": device,
         "two_hosts": bool(peer),
-        "profile": options["profile"],
+        "profile": chosen.profile,
         "path": settings.path,
         "sim_faults": os.environ.get("PDKV_SIM_FAULTS"),
-        "prompt_layout": Arrangement.parse("--prompt-layout", options["prompt_layout"]),
-        "decode_layout": Arrangement.parse("--decode-layout", options["decode_layout"]),
-        "samples": options["samples"],
-        "sample_seconds": parse_seconds("--seconds", options["seconds"]),
+        "prompt_layout": prompt_layout,
+        "decode_layout": decode_layout,
+        "samples": chosen.samples,
+        "sample_seconds": sample_seconds,
+        "workloads": chosen.workloads,
+        "skipped": skipped,
+        "speeds": speeds,
+        "faults": costs,
     }
-    with ExitStack() as stack:
-        wait = parse_seconds("--wait", options["wait"])
-        far = remote.RemotePrompt(stack, peer, settings, wait) if peer else None
-        cases.measure_all(report, options, host, far)
-    text = msgspec.json.format(msgspec.json.encode(report)).decode()
+    text = msgspec.json.format(msgspec.json.encode(results)).decode()
     if target == "-":
         click.echo(text)
         return
-    _show(report)
+    _show(results)
     if target:
         try:
             Path(target).write_text(text + "\n")
@@ -154,30 +178,59 @@ def bench(**options: Any) -> None:
 def _check_role(options: dict[str, Any]) -> None:
     if (options["role"] == "decode") != bool(options["peer"]):
         raise click.UsageError("--role decode and --peer HOST:PORT go together")
+    if options["role"] != "prompt":
+        return
     context = click.get_current_context()
-    for parameter in context.command.params if options["role"] == "prompt" else ():
+    for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name or "")
-        if parameter.name not in _OF_THE_HOST and source is click.core.ParameterSource.COMMANDLINE:
+        typed = source is click.core.ParameterSource.COMMANDLINE
+        if typed and parameter.name not in _PROMPT_ROLE_OPTIONS:
             raise click.UsageError(f"give {parameter.opts[-1]} to the decode role")
 
 
+def _workloads(options: dict[str, Any]) -> list[Workload]:
+    default = ["llama8b"] if options["faults"] else WORKLOADS
+    workloads = [WORKLOADS[name] for name in dict.fromkeys(options["workload"] or default)]
+    if options["layers"]:
+        return [msgspec.structs.replace(each, layers=options["layers"]) for each in workloads]
+    return workloads
+
+
+def _parse_layout(option: str, text: str) -> Arrangement:
+    """Parse words such as `HND,block=32,tp=2`."""
+    order = "NHD"
+    numbers = {}
+    for word in filter(None, map(str.strip, text.split(","))):
+        key, _, value = (part.strip() for part in word.partition("="))
+        if word.upper() in TOKEN_ORDERS:
+            order = word.upper()
+        elif key.lower() in ("block", "tp"):
+            numbers[key.lower()] = parse_int(f"{key} in {option}", value, 1)
+        else:
+            raise invalid(option, text, "some of NHD or HND, block=N and tp=N, with commas")
+    tp = numbers.get("tp", 1)
+    if tp > MOST_RANKS:
+        raise invalid(f"tp in {option}", tp, f"at most {MOST_RANKS}")
+    return Arrangement(order, block_size=numbers.get("block"), tp=tp)
+
+
 def _check_writable(path: Path) -> None:
-    """Before the run, and without harm to results that are there."""
+    """Fail before a long run, not after it. The file is not opened, so old results survive."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise invalid("--json", str(path), "a file that can be written")
 
 
-def _show(report: dict[str, Any]) -> None:
+def _show(results: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
-    where = report["device"] if report["backend"] == "ascend" else "the CPU simulator"
-    cpu = report["machine"]
-    console.print(f"pdkv {report['pdkv']} on {where}; {cpu['cores']} cores of {cpu['cpu']}")
-    if report["profile"]:
-        console.print(f"The link is a model of {report['profile']}: no NPU was measured.")
-    if report["prompt_layout"] != Arrangement() or report["decode_layout"] != Arrangement():
-        console.print(f"From {report['prompt_layout']} to {report['decode_layout']}")
-    costs = report["faults"]
-    table, note = tables.faults(costs) if costs else tables.speeds(report["speeds"])
+    where = results["device"] if results["backend"] == "ascend" else "the CPU simulator"
+    host = results["machine"]
+    console.print(f"pdkv {results['pdkv']} on {where}; {host['cores']} cores of {host['cpu']}")
+    if results["profile"]:
+        console.print(f"The link is a model of {results['profile']}: no NPU was measured.")
+    if results["prompt_layout"] != Arrangement() or results["decode_layout"] != Arrangement():
+        console.print(f"From {results['prompt_layout']} to {results['decode_layout']}")
+    costs = results["faults"]
+    table, note = tables.faults(costs) if costs else tables.speeds(results["speeds"])
     console.print("", table, "", note, sep="\n")
-    for name, why in report["skipped"].items():
+    for name, why in results["skipped"].items():
         console.print(f"{name} was left out, since this host forbids it: {why}")

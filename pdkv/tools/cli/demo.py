@@ -1,4 +1,4 @@
-"""`pdkv demo`: some pulls between two processes are made to go wrong."""
+"""`pdkv demo`: pulls between two processes, with faults injected to show the recovery."""
 
 import click
 

@@ -79,12 +79,13 @@ def doctor(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         settings = settings_from(**given, listen=listen)
-    warnings.filterwarnings("ignore", "ignoring unknown variable")  # once is enough
+    warnings.filterwarnings("ignore", "ignoring unknown variable")  # check_host shows it once
     if peer:
         settings._check_reach(str(peer))
         settings = facing(peer, settings) if hardware else settings
     ascend = Ascend()
-    chosen = _devices(devices, settings, ascend, 2 if hardware and not (peer or listen) else 1)
+    both_sides_here = hardware and not (peer or listen)
+    chosen = _devices(devices, settings, ascend, needed=2 if both_sides_here else 1)
 
     host = _section("This host", check_host(settings, [str(each.message) for each in caught]))
     if chosen[0] == "cpu":
@@ -113,11 +114,13 @@ def _hardware(
         if peer:
             place = Place.of(devices[0], settings)
             other = other_host.OtherHost(stack, peer, place)
-            subject, prompt = Subject(other, place), other.host
+            subject = Subject(other, place)
+            prompt = other.host
             findings = _section(f"The prompt host, {peer.host}", prompt.findings)
         else:
             subject = Subject.on_this_host(devices, settings)
-            prompt, findings = this_host(Place.of(devices[0], settings), checked), []
+            prompt = this_host(Place.of(devices[0], settings), checked)
+            findings = []
         report = Report(path, prompt, this_host(subject.decode, checked), two_hosts=bool(peer))
         title = f"Acceptance run from {plain(prompt.device)} to {subject.decode.device}"
         if report.simulated:
@@ -126,6 +129,7 @@ def _hardware(
 
 
 def _section(title: str, findings: Iterable[Finding]) -> list[Finding]:
+    """Print each finding as it is made, and return them all."""
     click.secho(title, bold=True)
     shown = []
     for finding in findings:

@@ -14,7 +14,8 @@ from pdkv.tools.doctor.findings import Finding
 _OLDEST_CANN = 8, 5
 _DRIVER = "usr/local/Ascend/driver"
 _HCCN_CONF = "etc/hccn.conf"
-_IMPORT_SECONDS, _TOOL_SECONDS = 120, 10
+_IMPORT_SECONDS = 120
+_TOOL_SECONDS = 10
 
 _IMPORT_LIBRARY = "from llm_datadist import LLMDataDist, LLMConfig; LLMConfig.local_comm_res"
 _IMPORT_TORCH = """
@@ -28,7 +29,7 @@ print(f"{torch_npu.__version__} with torch {torch.__version__}; NPUs: {count} of
 
 
 class Ascend:
-    """`root` is where the file system starts."""
+    """The Ascend installation in the file system at `root`, which tests replace."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
@@ -91,7 +92,8 @@ class Ascend:
             return Finding("FAIL", "CANN", "ASCEND_HOME_PATH is not set", fix)
         records = Path(home).glob("*-linux/ascend_toolkit_install.info")
         version = next((_value(record, "version") for record in records), "")
-        if not (numbers := re.match(r"(\d+)\.(\d+)", version)):
+        numbers = re.match(r"(\d+)\.(\d+)", version)
+        if not numbers:
             fix = f"source the set_env.sh of a whole installation, or {install}"
             return Finding("warn", "CANN", f"{home} has no record of a toolkit's version", fix)
         if tuple(map(int, numbers.groups())) < _OLDEST_CANN:
@@ -114,7 +116,8 @@ class Ascend:
                 lack = f"no address_{device} can be read from /{_HCCN_CONF}"
             else:
                 found = re.search(r"ipaddr:\s*(\S+)", _ask(tool, device, "-ip"))
-                ip, lack = found[1] if found else "", "hccn_tool shows no IPv4 address"
+                ip = found[1] if found else ""
+                lack = "hccn_tool shows no IPv4 address"
             if not ip:
                 yield Finding("FAIL", check, lack, fix)
             elif "DOWN" in _ask(tool, device, "-link"):
@@ -125,7 +128,7 @@ class Ascend:
 
 
 def _value(path: Path, key: str) -> str:
-    """From a file of `key=value` lines."""
+    """The value of `key` in a file of `key=value` lines, or "" if there is none."""
     try:
         text = path.read_text(errors="replace")
     except OSError:
@@ -135,7 +138,7 @@ def _value(path: Path, key: str) -> str:
 
 
 def _run(command: list[str], seconds: float) -> tuple[bool, str]:
-    """Whether it succeeded; and what it printed, or the last line of its error."""
+    """Run a command. Returns True and its output, or False and a line that says what failed."""
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=seconds
@@ -154,11 +157,15 @@ def _last_line(text: str) -> str:
 
 
 def _ask(tool: str | None, device: int, subject: str) -> str:
-    return _run([tool, "-i", str(device), subject, "-g"], _TOOL_SECONDS)[1] if tool else ""
+    """What hccn_tool says about a device, or "" if the tool is missing."""
+    if not tool:
+        return ""
+    _, text = _run([tool, "-i", str(device), subject, "-g"], _TOOL_SECONDS)
+    return text
 
 
 def _imports(check: str, code: str, fix: str) -> Finding:
-    """In a process of its own, since a mismatched library may crash or hang."""
+    """Run `code` in a process of its own, since a mismatched library may crash or hang."""
     ok, text = _run([sys.executable, "-c", code], _IMPORT_SECONDS)
     if ok:
         return Finding("ok", check, _last_line(text) or "it imports")

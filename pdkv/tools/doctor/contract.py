@@ -1,18 +1,23 @@
-"""What pdkv relies on in `llm_datadist`, as checks for that library or the simulator."""
+"""What pdkv relies on in `llm_datadist`, as checks for that library or the simulator.
+
+Each check is a function named for the behaviour that it shows. The tests run them on the simulator,
+and the acceptance run on the real library, so the two are held to the same contract.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pdkv.status import Status
-from pdkv.tools.doctor.library import Bytes, EngineProcess, expect, sides
+from pdkv.tools.doctor.library import InstanceProcess, expect, sides
 from pdkv.tools.doctor.subject import Subject
+from pdkv.tools.rig.pattern import Bytes
 
 _SHAPE = (4, 8, 4096)  # tensors, blocks, bytes in a block
 
 
 class Step(NamedTuple):
-    """What the library did at one point of a check, and what pdkv can work with there."""
+    """What the library returned at one point of a check, and the answers that pdkv can accept."""
 
     what: str
     got: object
@@ -22,12 +27,15 @@ class Step(NamedTuple):
 class _Pair:
     """The two sides, with a random source cache and an empty destination, not yet linked."""
 
-    def __init__(self, prompt: EngineProcess, decode: EngineProcess) -> None:
-        self.prompt, self.decode = prompt, decode
+    def __init__(self, prompt: InstanceProcess, decode: InstanceProcess) -> None:
+        self.prompt = prompt
+        self.decode = decode
         self.steps: list[Step] = []
         self.address = prompt.free_address()
-        self.refused = Status.FAILED if decode.hixl() else Status.LINK_FAILED  # by a closed port
-        self.source, self.expected = _noise(_SHAPE), np.zeros(_SHAPE, np.uint8)
+        # The code for a link to a port at which nothing listens.
+        self.refused = Status.FAILED if decode.hixl() else Status.LINK_FAILED
+        self.source = _noise(_SHAPE)
+        self.expected = np.zeros(_SHAPE, np.uint8)
         self.expect("init with a listen port", prompt.begin(self.address.port))
         self.expect("init of the reader", decode.begin(None))
         prompt.register(0, self.source)
@@ -69,8 +77,9 @@ def scattered_blocks_arrive_and_nothing_else_changes(pair: _Pair) -> None:
 
 def layer_ranges_select_single_tensors(pair: _Pair) -> None:
     pair.link()
-    layers = {"src_layer_range": range(1, 4), "dst_layer_range": range(3)}
-    status = pair.try_pull([5], [2], tensor_num_per_layer=1, **layers)
+    status = pair.try_pull(
+        [5], [2], tensor_num_per_layer=1, src_layer_range=range(1, 4), dst_layer_range=range(3)
+    )
     pair.expect("pull_blocks", status)
     pair.expected[:3, 2] = pair.source[1:, 5]
     pair.compare(0, pair.expected)
@@ -93,12 +102,16 @@ def the_destination_alone_sets_the_size_of_a_block(pair: _Pair) -> None:
 
 
 def the_last_run_from_a_ragged_source_is_cut_short(pair: _Pair) -> None:
-    """pdkv avoids this, by making each source a whole number of the reader's blocks."""
+    """A source is ragged if it is not a whole number of the reader's blocks.
+
+    The library then shortens the last read of a call. So pdkv never registers a ragged source.
+    """
     there = _noise((4, 1, 3 * 4096 + 1024))
     pair.prompt.register(1, there)
     pair.link()
     pair.expect("pull_blocks", pair.try_pull([2, 0], [5, 1], model=1))
-    pair.expected[:, 5], pair.expected[:, 1, :1024] = there[:, 0, 8192:12288], there[:, 0, :1024]
+    pair.expected[:, 5] = there[:, 0, 8192:12288]
+    pair.expected[:, 1, :1024] = there[:, 0, :1024]
     pair.compare(0, pair.expected)
 
 
@@ -112,7 +125,7 @@ def registered_memory_takes_other_shapes_even_after_linking(pair: _Pair) -> None
 
 
 def another_shape_adds_no_address(pair: _Pair) -> None:
-    for model in range(1, 81):  # 320 addresses, if they counted
+    for model in range(1, 81):  # if each counted, 320 addresses would pass the limit of 240
         pair.decode.alias(model, 0, (16, 2048))
     pair.link()
     pair.expect("pull_blocks into the last view", pair.try_pull([3], [0], into=80))
@@ -140,7 +153,7 @@ def a_link_is_made_again_only_after_a_forced_unlink(pair: _Pair) -> None:
     for _ in range(2):
         pair.unlink()
     pair.expect("a pull after it", pair.try_pull([0], [0]), Status.NOT_YET_LINK)
-    pair.link()  # over the half that the prompt side still has
+    pair.link()  # although the prompt side still has its end of the old link
     pair.pull([1], [2])
     pair.expect("unlinking by id alone", pair.prompt.unlink(pair.decode.cluster))
 
@@ -159,7 +172,8 @@ def a_restarted_side_can_be_linked_again(pair: _Pair) -> None:
     pair.expect("init after finalize", pair.prompt.begin(pair.address.port))
     pair.source = _noise(_SHAPE)
     pair.prompt.register(0, pair.source)
-    # The default backend asks the peer, which makes a new half and waits in vain for ours.
+    # We still have our end of the old link. On the default backend the peer is asked anyway: it
+    # makes a new end, and times out waiting for ours.
     pair.link(Status.ALREADY_LINK, Status.TIMEOUT, wait_ms=1000)
     pair.unlink()
     pair.link()
@@ -203,8 +217,8 @@ CHECKS = {
 ON_ONE_HOST = {a_listen_port_in_use_fails_init}
 
 
-def check_on(name: str, prompt: EngineProcess, decode: EngineProcess) -> list[Step]:
-    """Raises PdkvError at the first step that pdkv cannot work with."""
+def check_on(name: str, prompt: InstanceProcess, decode: InstanceProcess) -> list[Step]:
+    """Run one check. Raises PdkvError at the first answer that pdkv cannot accept."""
     pair = _Pair(prompt, decode)
     CHECKS[name](pair)
     return pair.steps
@@ -212,5 +226,5 @@ def check_on(name: str, prompt: EngineProcess, decode: EngineProcess) -> list[St
 
 def run_check(name: str, subject: Subject) -> list[Step]:
     """One check, in two fresh processes."""
-    with sides(subject) as pair:
-        return check_on(name, *pair)
+    with sides(subject) as (prompt, decode):
+        return check_on(name, prompt, decode)

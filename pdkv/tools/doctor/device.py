@@ -14,14 +14,15 @@ from pdkv.cache.memory import allocate_bytes, torch_for
 from pdkv.pump.copier import Copier
 from pdkv.pump.library import select_device
 from pdkv.tools.doctor.findings import Answer
-from pdkv.tools.doctor.library import Bytes, read, write
 from pdkv.tools.doctor.probe import noise
 from pdkv.tools.doctor.subject import Place
+from pdkv.tools.rig.pattern import Bytes, read, write
 
 _LAYERS = 4
 _SHAPE = 128, 2, 128, 1, 256  # blocks, K and V, tokens, heads, bytes
-_ROUNDS = 8  # of copying, at least
-_WRITES = 32  # of the engine's, at least, while they go on
+# The copier runs beside the engine until both have done at least this much.
+_ROUNDS = 8
+_ENGINE_STEPS = 32
 
 
 class Device:
@@ -49,7 +50,7 @@ class Device:
         return tensor
 
     def copy_round(self) -> float:
-        """Out to staging and back, with zeroing between. Gives the GB/s of the two copies."""
+        """Gather the pull's blocks, zero them and scatter them back. Returns the copies' GB/s."""
         started = time.perf_counter()
         self.copier.copy(self.selection, 0, gather=True)
         seconds = time.perf_counter() - started
@@ -61,7 +62,7 @@ class Device:
     def count_in(self, blocks: slice) -> None:
         """The engine's step, on the default stream: it adds one to every word of some blocks.
 
-        A step that is undone leaves the count short for good.
+        If a copy ever overwrites a step, those words stay below the number of steps.
         """
         torch = torch_for(self._npu) if self._npu else None
         if torch:
@@ -79,35 +80,41 @@ class Device:
 
 
 def the_copier_beside_a_writing_stream(device: Device) -> Answer:
-    """An operator that copies a whole tensor out and back would undo the engine's writes."""
-    engines, pulls, written = slice(0, None, 16), slice(1, None, 2), 0
+    """Whether copies leave alone the blocks that the engine writes meanwhile.
+
+    An operator that scatters by copying a whole tensor out and back would undo those writes.
+    """
+    engine_blocks = slice(0, None, 16)
+    pull_blocks = slice(1, None, 2)
+    written = 0
     device.expected[:, 0::2] = 0
     for layer, content in zip(device.layers, device.expected, strict=True):
         write(layer, content)
     alone = max(device.copy_round() for _ in range(_ROUNDS))
-    stop, beside = threading.Event(), list[float]()
+    stop = threading.Event()
+    beside: list[float] = []
 
     def run_engine() -> None:
         nonlocal written
         while not stop.is_set():
-            device.count_in(engines)
+            device.count_in(engine_blocks)
             written += 1
 
     with ThreadPoolExecutor(1) as threads:
         engine = threads.submit(run_engine)
         try:
-            while not engine.done() and (len(beside) < _ROUNDS or written < _WRITES):
+            while not engine.done() and (len(beside) < _ROUNDS or written < _ENGINE_STEPS):
                 beside.append(device.copy_round())
         finally:
             stop.set()
         engine.result()
-    device.expected.view(np.int32)[:, engines] = written
+    device.expected.view(np.int32)[:, engine_blocks] = written
     facts = {
         "engine_steps": written,
         "gb_s_alone": round(alone, 3),
         "gb_s_beside": round(float(np.median(beside)), 3),
         "bytes_undone": device.wrong_bytes(slice(0, None, 2)),
-        "wrong_bytes": device.wrong_bytes(pulls),
+        "wrong_bytes": device.wrong_bytes(pull_blocks),
     }
     if undone := facts["bytes_undone"]:
         found = f"copies undid {undone:,} bytes that the engine wrote; pdkv is not safe here"
@@ -120,16 +127,20 @@ def the_copier_beside_a_writing_stream(device: Device) -> Answer:
 
 def a_digest_sees_one_wrong_bit(device: Device) -> Answer:
     """A sound link never shows that `verify` can fail, so this spoils the bytes itself."""
-    digester, random = device.copier, np.random.default_rng()
-    right, missed = digester.digest(device.selection), 0
-    bits = range(32)  # each of the word that the digest multiplies
+    digester = device.copier
+    random = np.random.default_rng()
+    right = digester.digest(device.selection)
+    missed = 0
+    bits = range(32)  # the digest works on 32-bit words, so try each bit of one
     for bit in bits:
-        layer, block = int(random.integers(_LAYERS)), int(random.choice(device.blocks))
+        layer = int(random.integers(_LAYERS))
+        block = int(random.choice(device.blocks))
         spoilt = device.expected[layer, block].copy()
         words = spoilt.reshape(-1).view(np.uint32)
         words[random.integers(len(words))] ^= np.uint32(1 << bit)
         write(device.layers[layer][block], spoilt)
-        missed += digester.digest(device.selection) == right
+        if digester.digest(device.selection) == right:
+            missed += 1
         write(device.layers[layer][block], device.expected[layer, block])
     facts = {"bits": len(bits), "missed": missed}
     if missed:
@@ -144,4 +155,4 @@ CHECKS = the_copier_beside_a_writing_stream, a_digest_sees_one_wrong_bit
 
 def run(check: Callable[[Device], Answer], place: Place) -> Answer:
     with place.start("decode", Device) as device:
-        return device.call(check)
+        return device.run(check)

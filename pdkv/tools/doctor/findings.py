@@ -6,6 +6,8 @@ Verdict = Literal["ok", "note", "skip", "warn", "FAIL"]
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's output, and how to fix it if it is a fault."""
+
     verdict: Verdict
     check: str
     found: str
@@ -13,7 +15,7 @@ class Finding(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """Of a step of the acceptance run. Its `facts` go into the report."""
+    """What one step of the acceptance run found. Its `facts` go into the report."""
 
     verdict: Verdict
     found: str

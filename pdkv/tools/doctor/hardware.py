@@ -12,6 +12,7 @@ from pdkv.tools.rig.roles import RoleLostError
 
 
 def acceptance_run(subject: Subject, report: Report) -> Iterator[Finding]:
+    """Take every step, add its answer to `report`, and yield a line for the screen."""
     for section, name, step in _steps(subject, report):
         check = name.replace("_", " ")
         try:
@@ -21,7 +22,7 @@ def acceptance_run(subject: Subject, report: Report) -> Iterator[Finding]:
             yield Finding("FAIL", check, str(lost), "look at that host, and start both again")
             break
         except PdkvError as breach:
-            # A question may well crash the library, and that answers it.
+            # Some questions misuse the library on purpose, so an error there is no fault.
             answer = Answer("warn" if section == "questions" else "FAIL", str(breach), {})
         report.add(section, name, answer)
         timed = "GB/s" in answer.found or " ms" in answer.found
@@ -34,6 +35,7 @@ def acceptance_run(subject: Subject, report: Report) -> Iterator[Finding]:
 
 
 def _steps(subject: Subject, report: Report) -> Iterator[tuple[str, str, Callable[[], Answer]]]:
+    """Each step, after its section and its name in the report."""
     # First, since a link that is slower than link_timeout would fail every step that follows.
     yield "link", "time_to_link", partial(questions.ask, questions.time_to_link, subject)
     for name in contract.CHECKS:

@@ -27,7 +27,7 @@ _TRANSPORT_FIXES = {
 
 
 def check_host(settings: Settings, warnings: Iterable[str]) -> Iterator[Finding]:
-    """`warnings` are those that loading the settings gave."""
+    """Check this host. `warnings` are those that were issued while `settings` were loaded."""
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield Finding("ok", "pdkv", f"{pdkv.__version__} on {system}")
     yield _native_module()
@@ -70,7 +70,8 @@ def _gate(settings: Settings) -> Finding:
         return Finding("note", "data port gate", "none: data_port_fenced says that you fence it")
     try:
         with socket.create_server(("127.0.0.1", 0)) as port:
-            _native.Gate(*port.getsockname()).let_go()
+            host, number = port.getsockname()
+            _native.Gate(host, number).let_go()
     except OSError as error:
         found = f"none can be set ({error}), so an agent on an NPU starts only on loopback"
         return Finding("warn", "data port gate", found, remedy_for(error))
@@ -89,12 +90,13 @@ def _why_not(host: str, port: int) -> str:
 
 
 def _ports(settings: Settings) -> Iterable[Finding]:
-    listen, ports = settings.listen, settings.ports
+    listen = settings.listen
+    ports = settings.ports
     if why := _why_not(listen.host, 0):
         fix = "set PDKV_LISTEN to one of the addresses that `ip -4 address` shows"
         yield Finding("FAIL", "listen", f"cannot listen on {listen.host}: {why}", fix)
         return
-    if why := _why_not(*listen):
+    if why := _why_not(listen.host, listen.port):
         fix = "unless this host's engine is running there, choose another port in PDKV_LISTEN"
         yield Finding("warn", "listen", f"cannot listen on {listen}: {why}", fix)
     else:
@@ -117,7 +119,10 @@ def _ports(settings: Settings) -> Iterable[Finding]:
 
 
 def _transports() -> Iterator[Finding]:
-    """The simulator falls back from one to the next, so only the last or a forced one must work."""
+    """Which of the simulator's transports this host allows.
+
+    The simulator falls back from one to the next, so only tcp, or one that is forced, must work.
+    """
     forced = os.environ.get("PDKV_SIM_TRANSPORT", "").strip().lower()
     reasons = sim.transports()
     if forced and forced not in reasons:

@@ -1,4 +1,8 @@
-"""The bare library in a child process, which allows only one instance."""
+"""Drives the bare transfer library, with none of pdkv's agents in between.
+
+The library allows one instance in a process, so each `Instance` lives in a child. Its methods
+return the library's code as a `Status`, because the checks are about which code comes back.
+"""
 
 import importlib
 import math
@@ -10,21 +14,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pdkv.cache.memory import allocate_bytes, memory_of, torch_for
+from pdkv.cache.memory import allocate_bytes, memory_of
 from pdkv.errors import PdkvError
 from pdkv.pump.datadist import outcome_of_error
 from pdkv.pump.library import listen_host, options_for, select_device, settings_for, uses_hixl
 from pdkv.settings.parse import Address
 from pdkv.status import Status
 from pdkv.tools.doctor.subject import Place, Process, Subject
+from pdkv.tools.rig.pattern import Bytes, read, write
 from pdkv.wire.keys import derive
 from pdkv.wire.ports import free_ports
 
 _TIMEOUT_MS = 5000
-
-Bytes = NDArray[np.uint8]
 
 
 def expect(what: str, got: object, allowed: Sequence[object] = (Status.SUCCESS,)) -> None:
@@ -32,26 +34,12 @@ def expect(what: str, got: object, allowed: Sequence[object] = (Status.SUCCESS,)
         raise PdkvError(f"{what} gave {got}, not {' or '.join(map(str, allowed))}")
 
 
-def write(tensor: Any, content: Bytes | int) -> None:
-    """It has finished on return, since the library waits for no stream."""
-    if isinstance(tensor, np.ndarray):
-        tensor[:] = content
-    else:
-        torch = torch_for(str(tensor.device))
-        tensor[:] = content if isinstance(content, int) else torch.from_numpy(content)
-        torch.npu.synchronize(tensor.device)
-
-
-def read(tensor: Any) -> Bytes:
-    array: Bytes = tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy()
-    return array
-
-
-class Engine:
-    """One instance of the library, in a process of its own. Caches are known by model id."""
+class Instance:
+    """One instance of the library, with its registered caches by the library's model id."""
 
     def __init__(self, place: Place) -> None:
-        self._device, self._settings = place.device, settings_for(place.device, place.settings)
+        self._device = place.device
+        self._settings = settings_for(place.device, place.settings)
         self._library = importlib.import_module(place.module)
         self._host = listen_host(self._settings)
 
@@ -59,14 +47,17 @@ class Engine:
         return uses_hixl(self._settings.backend_options)
 
     def free_address(self) -> Address:
-        """One that the other side may dial, and at which nothing listens yet."""
+        """An address that the other side may dial, and at which nothing listens yet."""
         return Address(self._settings.host, next(free_ports(self._host, self._settings.ports)))
 
     def start(self, cluster: int, port: int | None, wait_ms: int) -> Status:
-        library, settings, self._cluster = self._library, self._settings, cluster
+        """Start as a prompt side that listens on `port`, or with None, as a reader."""
+        library = self._library
+        settings = self._settings
+        self._cluster = cluster
         self._caches: dict[int, tuple[Any, list[Any]]] = {}
         role = library.LLMRole.PROMPT if port else library.LLMRole.DECODER
-        if not port and self.hixl():
+        if not port and self.hixl():  # on this backend a reader listens too
             port = self.free_address().port
         options = options_for(
             library,
@@ -83,11 +74,13 @@ class Engine:
         self._datadist.finalize()
 
     def register(self, model: int, contents: Bytes) -> None:
+        """Register new memory that holds `contents`, an array of [tensor, block, byte]."""
         on_npu = self._device != "cpu"
         tensors = []
         for content in contents.reshape(len(contents), -1):
-            tensors.append(allocate_bytes(content.size, self._device if on_npu else None))
-            write(tensors[-1], content)
+            tensor = allocate_bytes(content.size, self._device if on_npu else None)
+            write(tensor, content)
+            tensors.append(tensor)
         self._register(model, tensors, contents.shape[1:])
 
     def _register(self, model: int, tensors: list[Any], shape: Sequence[int]) -> None:
@@ -101,7 +94,7 @@ class Engine:
         self._caches[model] = cache, tensors
 
     def alias(self, model: int, of: int, shape: Sequence[int]) -> None:
-        """Registers the memory of cache `of` again, under another shape."""
+        """Register the memory of cache `of` again, under another shape."""
         self._register(model, self._caches[of][1], shape)
 
     def contents(self, model: int) -> Bytes:
@@ -111,9 +104,10 @@ class Engine:
     def link(self, *peers: tuple[int, Address], wait_ms: int = 0) -> list[Status]:
         clusters = []
         for cluster, address in peers:
-            clusters.append(self._info(cluster))
-            clusters[-1].append_local_ip_info(self._host, 0)
-            clusters[-1].append_remote_ip_info(socket.gethostbyname(address.host), address.port)
+            info = self._info(cluster)
+            info.append_local_ip_info(self._host, 0)
+            info.append_remote_ip_info(socket.gethostbyname(address.host), address.port)
+            clusters.append(info)
         wait_ms = wait_ms or math.ceil(1000 * self._settings.policy._link_seconds)
         _, codes = self._datadist.link_clusters(clusters, wait_ms)
         return [Status(code.value) for code in codes]
@@ -131,12 +125,14 @@ class Engine:
         into: int = 0,
         **keywords: Any,
     ) -> Status:
+        """Pull from the peer's cache `model` into our cache `into`."""
         key = self._library.BlocksCacheKey(cluster, model)
         pull = self._datadist.cache_manager.pull_blocks
         return self._status(pull, key, self._caches[into][0], src, dst, **keywords)
 
     def status_codes(self) -> dict[str, int]:
-        """Before CANN 9.1 a code is not an int, so only its `value` can be relied on."""
+        """The number of each of the library's return codes, by name."""
+        # Before CANN 9.1 a code is not an int, so only its `value` can be relied on.
         return {name: code.value for name, code in self._library.LLMStatusCode.__members__.items()}
 
     def _info(self, cluster: int) -> Any:
@@ -152,28 +148,29 @@ class Engine:
         return Status.SUCCESS
 
 
-class EngineProcess:
-    """An Engine in a process, whose methods are called as if it were here."""
+class InstanceProcess:
+    """Forwards each method of an Instance to its process, which may be on the other host."""
 
-    def __init__(self, process: Process[Any], kind: type[Engine]) -> None:
+    def __init__(self, process: Process[Any], kind: type[Instance]) -> None:
         self.cluster = secrets.randbits(63) | 1 << 63
         self.kill = process.kill
-        self._process, self._kind = process, kind
+        self._process = process
+        self._kind = kind
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._process.call, getattr(self._kind, name))
+        return partial(self._process.run, getattr(self._kind, name))
 
     def begin(self, port: int | None, wait_ms: int = _TIMEOUT_MS) -> Status:
-        return self._process.call(Engine.start, self.cluster, port, wait_ms)
+        return self._process.run(Instance.start, self.cluster, port, wait_ms)
 
 
 @contextmanager
 def sides(
-    subject: Subject, kind: type[Engine] = Engine
-) -> Iterator[tuple[EngineProcess, EngineProcess]]:
+    subject: Subject, kind: type[Instance] = Instance
+) -> Iterator[tuple[InstanceProcess, InstanceProcess]]:
     """A fresh prompt process and decode process."""
     with (
         subject.prompt.start("prompt", kind) as prompt,
         subject.decode.start("decode", kind) as decode,
     ):
-        yield EngineProcess(prompt, kind), EngineProcess(decode, kind)
+        yield InstanceProcess(prompt, kind), InstanceProcess(decode, kind)

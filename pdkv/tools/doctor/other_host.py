@@ -1,4 +1,10 @@
-"""The acceptance run between two hosts. The prompt host starts and calls what it is asked to."""
+"""The acceptance run between two hosts.
+
+The decode host takes every step, as it would alone, but `OtherHost` sends the prompt side's part to
+the prompt host. That host starts one object at a time in a child, and runs its methods on request.
+It accepts only the classes and methods in `_METHODS`, and converts each JSON argument to the type
+that the method's annotations declare. So the other host cannot make it run arbitrary code.
+"""
 
 import contextlib
 import inspect
@@ -11,10 +17,10 @@ import numpy as np
 
 import pdkv
 from pdkv.settings.parse import Address
-from pdkv.tools.doctor.library import Engine
+from pdkv.tools.doctor.library import Instance
 from pdkv.tools.doctor.probe import Probe
-from pdkv.tools.doctor.pulls import Source
-from pdkv.tools.doctor.report import Host
+from pdkv.tools.doctor.pulls import PromptSide
+from pdkv.tools.doctor.report import HostFacts
 from pdkv.tools.doctor.subject import Place
 from pdkv.tools.rig import roles
 from pdkv.tools.rig.child import Child
@@ -26,12 +32,12 @@ P = ParamSpec("P")
 _ROLES = roles.Roles("pdkv doctor --hardware --listen", "pdkv doctor --hardware")
 _WAIT_SECONDS = 30.0
 
-# All that the other host may ask for. None of it dials an address or opens a file.
+# All that the other host may ask for. None of these methods dials an address or opens a file.
 _LIBRARY = "free_address", "start", "register", "alias", "unlink", "finalize"
 _METHODS: dict[type, tuple[str, ...]] = {
-    Engine: _LIBRARY,
+    Instance: _LIBRARY,
     Probe: (*_LIBRARY, "allocate", "view"),
-    Source: ("address", "ticket", "endings", "keep_busy"),
+    PromptSide: ("control_address", "ticket", "release_reasons", "keep_busy"),
 }
 
 
@@ -44,7 +50,7 @@ class Start(msgspec.Struct, tag=True):
     args: list[Any]
 
 
-class Call(msgspec.Struct, tag=True):
+class Run(msgspec.Struct, tag=True):
     method: str
     args: list[Any]
     kwargs: dict[str, Any]
@@ -54,7 +60,7 @@ class End(msgspec.Struct, tag=True):
     kill: bool
 
 
-Request = Describe | Start | Call | End
+Request = Describe | Start | Run | End
 
 
 class _Array(msgspec.Struct):
@@ -63,6 +69,7 @@ class _Array(msgspec.Struct):
 
 
 def _plain(values: Any) -> Any:
+    """`values` as JSON types. The only values that msgspec cannot encode are arrays of bytes."""
     return msgspec.to_builtins(values, enc_hook=lambda array: _Array(array.shape, array.tobytes()))
 
 
@@ -74,7 +81,10 @@ def _array(_: type, value: Any) -> Any:
 def _typed(
     function: Callable[..., Any], leading: int, args: list[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """The arguments after the `leading` ones, by name, as the function's annotations ask."""
+    """Convert JSON arguments to the types that `function` declares, and return them by name.
+
+    The function's first `leading` parameters, such as `self`, are supplied on this host.
+    """
     try:
         bound = inspect.signature(function).bind(*[None] * leading, *args, **kwargs)
     except TypeError as error:
@@ -84,8 +94,8 @@ def _typed(
     return {name: msgspec.convert(value, hints[name], dec_hook=_array) for name, value in given}
 
 
-def serve(place: Place, host: Host, say: Callable[[str], object]) -> None:
-    """Be the prompt host, until a run has finished. It has one process at a time."""
+def serve(place: Place, host: HostFacts, say: Callable[[str], object]) -> None:
+    """Be the prompt host, until a run has finished. It keeps one child at a time."""
     running: tuple[Any, Child[Any]] | None = None
 
     def answer(request: Request) -> object:
@@ -98,13 +108,13 @@ def serve(place: Place, host: Host, say: Callable[[str], object]) -> None:
                 if kind is None:
                     raise pdkv.InvalidArgumentError(f"it cannot start {name!a}")
                 terms = _typed(kind.__init__, 2, args, {}).values()
-                answer(End(kill=True))  # left by a run that was cut off
+                answer(End(kill=True))  # a run that was cut off may have left a child
                 running = kind, stack.enter_context(place.start("prompt", kind, *terms))
-            case Call(name, args, kwargs):
+            case Run(name, args, kwargs):
                 if not running or name not in _METHODS[running[0]]:
                     raise pdkv.InvalidArgumentError(f"it runs nothing that has {name!a}")
                 method = getattr(running[0], name)
-                return running[1].call(method, **_typed(method, 1, args, kwargs))
+                return running[1].run(method, **_typed(method, 1, args, kwargs))
             case End(kill):
                 if running and kill:
                     running[1].kill()
@@ -117,11 +127,15 @@ def serve(place: Place, host: Host, say: Callable[[str], object]) -> None:
 
 
 class _Process(Generic[T]):
-    def __init__(self, caller: roles.Caller) -> None:
-        self._ask = caller.ask
+    """The object that the prompt host keeps in its child."""
 
-    def call(self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
-        request = Call(method.__name__, _plain(args), _plain(kwargs))
+    def __init__(self, client: roles.RoleClient) -> None:
+        self._ask = client.ask
+
+    def run(
+        self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        request = Run(method.__name__, _plain(args), _plain(kwargs))
         answer: R = self._ask(request, typing.get_type_hints(method)["return"])
         return answer
 
@@ -133,8 +147,8 @@ class OtherHost:
     """The prompt host, as the decode host sees it. It is told to finish when `stack` ends."""
 
     def __init__(self, stack: contextlib.ExitStack, address: Address, ours: Place) -> None:
-        self._caller = roles.Caller(stack, _ROLES, address, ours.settings, _WAIT_SECONDS)
-        self.host: Host = self._caller.ask(Describe(), Host)
+        self._client = roles.RoleClient(stack, _ROLES, address, ours.settings, _WAIT_SECONDS)
+        self.host: HostFacts = self._client.ask(Describe(), HostFacts)
         if self.host.pdkv != pdkv.__version__:
             raise pdkv.PdkvError(
                 f"{address} has pdkv {self.host.pdkv!a} and this host has {pdkv.__version__}; "
@@ -148,11 +162,11 @@ class OtherHost:
 
     @contextlib.contextmanager
     def start(self, name: str, kind: type[T], *args: Any) -> Iterator[_Process[T]]:
-        self._caller.ask(Start(kind.__name__, _plain(args)), None)
-        process = _Process[T](self._caller)
+        self._client.ask(Start(kind.__name__, _plain(args)), None)
+        process = _Process[T](self._client)
         try:
             yield process
         except pdkv.PdkvError:
             process.kill()
             raise
-        self._caller.ask(End(kill=False), None)
+        self._client.ask(End(kill=False), None)

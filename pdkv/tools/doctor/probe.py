@@ -1,4 +1,4 @@
-"""The experiments that need to be in the library's process, next to its memory."""
+"""The parts of the questions that run in the library's process, since they touch its memory."""
 
 import functools
 import time
@@ -8,9 +8,10 @@ import numpy as np
 
 from pdkv.cache.memory import allocate_bytes
 from pdkv.status import Status
-from pdkv.tools.doctor.library import Bytes, Engine, read, write
+from pdkv.tools.doctor.library import Instance
+from pdkv.tools.rig.pattern import Bytes, read, write
 
-PAGE = 16 << 10
+BLOCK_BYTES = 16 << 10
 _CHUNK = 1 << 20
 
 
@@ -21,8 +22,11 @@ def noise(seed: int, nbytes: int) -> Bytes:
     return noisy
 
 
-class Probe(Engine):
-    """One buffer, of which any part may be registered. The prompt side's holds noise(0)."""
+class Probe(Instance):
+    """An instance with one buffer, any part of which may be registered as a cache.
+
+    The prompt side fills its buffer with noise(0), so the reader knows what should arrive.
+    """
 
     def allocate(self, nbytes: int, *, filled: bool) -> None:
         self._buffer = allocate_bytes(nbytes, None if self._device == "cpu" else self._device)
@@ -33,13 +37,15 @@ class Probe(Engine):
     def _source(self) -> Bytes:
         return noise(0, len(self._buffer))
 
-    def view(self, model: int, offsets: list[int], blocks: int, page: int = PAGE) -> Status:
-        """Register a tensor at each offset of the buffer."""
-        tensors = [self._buffer[offset : offset + blocks * page] for offset in offsets]
-        return self._status(self._register, model, tensors, (blocks, page))
+    def view(
+        self, model: int, offsets: list[int], blocks: int, block_bytes: int = BLOCK_BYTES
+    ) -> Status:
+        """Register the cache `model`, with a tensor at each offset of the buffer."""
+        tensors = [self._buffer[offset : offset + blocks * block_bytes] for offset in offsets]
+        return self._status(self._register, model, tensors, (blocks, block_bytes))
 
     def fetch(self, cluster: int, src: list[int], dst: list[int], model: int = 0) -> Status:
-        """From the peer's first view into one of ours."""
+        """Pull from the peer's cache 0 into our cache `model`."""
         return self.pull(cluster, src, dst, into=model, tensor_num_per_layer=1)
 
     def fetch_twice_at_once(self, cluster: int, blocks: list[int]) -> list[Status]:
@@ -48,24 +54,27 @@ class Probe(Engine):
             return list(threads.map(lambda half: self.fetch(cluster, half, half), halves))
 
     def fetch_all(self, cluster: int, read_bytes: int) -> tuple[Status, float]:
-        """The whole buffer, in reads of one size; and the seconds that it took."""
-        pages = np.arange(len(self._buffer) // PAGE).reshape(-1, read_bytes // PAGE)
-        blocks = pages[::-1].reshape(-1).tolist()  # in falling order, which is never merged
+        """Pull the whole buffer in reads of `read_bytes`. Returns the code and the seconds."""
+        runs = np.arange(len(self._buffer) // BLOCK_BYTES).reshape(-1, read_bytes // BLOCK_BYTES)
+        # The library merges rising neighbours into one read, so list the runs in falling order.
+        blocks = runs[::-1].reshape(-1).tolist()
         started = time.perf_counter()
-        return self.fetch(cluster, blocks, blocks), time.perf_counter() - started
+        status = self.fetch(cluster, blocks, blocks)
+        return status, time.perf_counter() - started
 
     def wipe(self) -> None:
         write(self._buffer, 0)
 
     def written_within(self, seconds: float) -> int:
-        """The bytes that arrive from now on, with no call running."""
+        """Count the bytes that land in the next `seconds`, although no call is running."""
         self.wipe()
         time.sleep(seconds)
         return int(np.count_nonzero(read(self._buffer)))
 
     def wrong_bytes(self, start: int = 0, size: int | None = None) -> int:
-        """Just this range should have the peer's bytes, and the rest should be zero."""
-        stop, held = start + (size or len(self._buffer)), read(self._buffer)
+        """Count the bytes that differ from the peer's in this range, or from zero outside it."""
+        stop = start + (size or len(self._buffer))
+        held = read(self._buffer)
         wrong = np.count_nonzero(held[:start]) + np.count_nonzero(held[stop:])
         for at in range(start, stop, _CHUNK):
             part = slice(at, min(at + _CHUNK, stop))

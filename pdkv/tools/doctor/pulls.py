@@ -1,147 +1,142 @@
 """The acceptance run's pulls: two real agents in two processes, and every byte compared."""
 
 import statistics
-import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import pdkv
 from pdkv.tools.doctor.findings import Answer
-from pdkv.tools.doctor.library import read, write
 from pdkv.tools.doctor.subject import Place, Process, Subject
-from pdkv.tools.rig.pool import Pool
-from pdkv.tools.rig.prompt import Host, Offering
+from pdkv.tools.rig.engine import Engine, Job
 from pdkv.tools.rig.roles import RoleLostError
-from pdkv.tools.rig.workloads import Side, Workload
+from pdkv.tools.rig.workloads import Side, Workload, routes
 
-# One block of one tensor is 32 KiB, as in a 70B model over eight devices. A pull is 48 MiB, or with
-# all the model's layers, 1.25 GiB: a prompt of 32,768 tokens.
-_SHORT = Side(Workload("doctor", 8, 1, (128, 128), 128, 128, 96))
-_LONG = Side(Workload("doctor", 80, 1, (128, 128), 128, 320, 256))
+
+def _side(*, layers: int, pool_blocks: int, pull_blocks: int) -> Side:
+    """One block of one tensor is 32 KiB, as in a 70B model over eight devices."""
+    workload = Workload(
+        "doctor",
+        layers=layers,
+        kv_heads=1,
+        head_dims=(128, 128),
+        block_size=128,
+        pool_blocks=pool_blocks,
+        pull_blocks=pull_blocks,
+    )
+    return Side(workload)
+
+
+_SHORT = _side(layers=8, pool_blocks=128, pull_blocks=96)  # 48 MiB a pull
+_LONG = _side(layers=80, pool_blocks=320, pull_blocks=256)  # 1.25 GiB: a prompt of 32,768 tokens
 _PULLS = 3
 _PULL_SECONDS = 60.0
 
 
-class _InAnEngine:
-    """Something that can share its interpreter with a thread that always wants the GIL."""
-
-    _busy = False
-
-    def keep_busy(self) -> None:
-        self._busy = True
-        threading.Thread(target=self._spin, daemon=True).start()
-
-    def _spin(self) -> None:
-        while self._busy:
-            pass
-
-
-class Source(_InAnEngine):
-    """The prompt side, in a child process."""
+class PromptSide(Engine):
+    """Runs in a child process. Another host may ask for these methods, so they are narrow."""
 
     def __init__(self, place: Place, side: Side) -> None:
-        self._offering = Offering(side, Host(place.settings.for_rank(), place.npu))
-        self._tokens = side.workload.tokens
+        kv = side.allocate(device=place.npu)
+        kv.fill()
+        super().__init__(kv, pdkv.PromptAgent, **place.settings.for_rank())
 
-    def address(self) -> str:
-        return self._offering.agent.address
+    def control_address(self) -> str:
+        return self.address
 
     def ticket(self, blocks: list[int]) -> dict[str, Any]:
-        return self._offering.offer([blocks], self._tokens)[0]
+        (ticket,) = self.offer([blocks])
+        return ticket
 
-    def endings(self) -> list[str]:
-        return [each.reason for each in self._offering.released(_PULL_SECONDS)]
+    def release_reasons(self) -> list[str]:
+        return [each.reason for each in self.released(_PULL_SECONDS)]
 
-    def close(self) -> None:
-        self._busy = False
-        self._offering.close()
+    def keep_busy(self) -> None:
+        self.set_activity("busy")
 
 
-class _Reader(_InAnEngine):
-    """In a child process. It compares the whole cache, so it also sees a write to other blocks."""
+class _DecodeSide(Engine):
+    """Runs in a child process."""
 
     def __init__(self, place: Place, side: Side) -> None:
-        self._pool, self._sources = Pool(side, device=place.npu), Pool(side).fill().raw
+        super().__init__(side.allocate(device=place.npu))
         self._settings = place.settings.for_rank() | {"path": "auto", "verify": "off"}
-        self._agent: pdkv.DecodeAgent | None = None
 
     def connect(self, address: str, settings: dict[str, Any]) -> float:
-        """With a new agent. Gives the seconds that linking took."""
-        self.close()
-        self._agent = pdkv.DecodeAgent(self._pool.cache, **self._settings | settings)
+        """Start a new agent with these settings, and return the seconds that it takes to link."""
+        self.restart(pdkv.DecodeAgent, **self._settings | settings)
         started = time.perf_counter()
-        self._agent.link([address])
+        self.link([address])
         return time.perf_counter() - started
 
-    def pull(self, ticket: dict[str, Any], src: list[int], dst: list[int]) -> dict[str, Any]:
-        assert self._agent, "connect() comes first"
-        for tensor in self._pool.raw:
-            write(tensor, 0)
-        before = self._agent.stats()
-        result = self._agent.pull(ticket, into=dst, timeout=_PULL_SECONDS).result()
-        after, wrong = self._agent.stats(), 0
-        for tensor, source in zip(self._pool.raw, self._sources, strict=True):
-            expected = np.zeros_like(source)
-            expected[dst] = source[src]
-            wrong += int(np.count_nonzero(read(tensor) != expected))
+    def pull_and_compare(self, job: Job) -> dict[str, Any]:
+        """The report's entry for one pull. A write outside its blocks counts as wrong bytes."""
+        self.kv.wipe()
+        before = self.stats()
+        (result,), _ = self.pull([job], timeout=_PULL_SECONDS)
+        after = self.stats()
         return {
             "status": result.status.name,
             "message": result.message,
             "retries": [f"{each.status}/{each.action}" for each in result.attempts],
-            "wrong_bytes": wrong,
+            "wrong_bytes": self.kv.wrong_bytes(job.src, job.dst) + self.kv.stray_bytes(job.dst),
             "bytes": result.nbytes,
             "reads": result.reads,
             "seconds": result.seconds,
-            "paths": sorted(w for w, n in after["waves"].items() if n > before["waves"].get(w, 0)),
-        } | {key: after[key] - before[key] for key in ("verified_bytes", "verify_mismatches")}
-
-    def close(self) -> None:
-        self._busy = False
-        if self._agent:
-            self._agent.close()
+            "paths": sorted(Counter(after["waves"]) - Counter(before["waves"])),
+            "verified_bytes": after["verified_bytes"] - before["verified_bytes"],
+            "verify_mismatches": after["verify_mismatches"] - before["verify_mismatches"],
+        }
 
 
 class _Pair:
-    """`facts` has every pull so far, so that the report keeps those before a fault."""
+    """Drives both sides. `facts` grows with each pull, so a fault does not lose earlier pulls."""
 
-    def __init__(self, prompt: Process[Source], decode: Process[_Reader], side: Side) -> None:
-        self._prompt, self._decode, self._work = prompt, decode, side.workload
+    def __init__(
+        self, prompt: Process[PromptSide], decode: Process[_DecodeSide], side: Side
+    ) -> None:
+        self._prompt = prompt
+        self._decode = decode
+        self._pull_bytes = side.workload.pull_bytes
+        self._routes = routes(side, side)
         self.pulls: list[dict[str, Any]] = []
         self.facts: dict[str, Any] = {"pulls": self.pulls}
 
     def connect(self, **settings: Any) -> None:
-        address = self._prompt.call(Source.address)
-        self.facts["link_seconds"] = self._decode.call(_Reader.connect, address, settings)
+        address = self._prompt.run(PromptSide.control_address)
+        self.facts["link_seconds"] = self._decode.run(_DecodeSide.connect, address, settings)
 
     def keep_busy(self) -> None:
-        self._prompt.call(Source.keep_busy)
-        self._decode.call(_Reader.keep_busy)
+        self._prompt.run(PromptSide.keep_busy)
+        self._decode.run(Engine.set_activity, "busy")
 
     def pull(self) -> list[float]:
-        """A few times, from scattered blocks into scattered blocks. Gives each one's GB/s."""
-        work, shuffle = self._work, np.random.default_rng().permutation
+        """Pull a few times, with scattered blocks on both sides. Returns each one's GB/s."""
+        rates = []
         for _ in range(_PULLS):
-            src, dst = (shuffle(work.pool_blocks)[: work.pull_blocks].tolist() for _ in range(2))
-            ticket = self._prompt.call(Source.ticket, src)
-            self.pulls.append(pull := self._decode.call(_Reader.pull, ticket, src, dst))
+            src, dst = next(self._routes)
+            ticket = self._prompt.run(PromptSide.ticket, src)
+            pull = self._decode.run(_DecodeSide.pull_and_compare, Job(ticket, src, dst))
+            self.pulls.append(pull)
             if pull["verify_mismatches"]:
                 raise pdkv.PdkvError(f"waves whose digests differed: {pull['verify_mismatches']}")
             if pull["status"] != "SUCCESS":
                 raise pdkv.PdkvError(f"{pull['status']}: {pull['message']}")
             if pull["wrong_bytes"]:
                 raise pdkv.PdkvError(f"{pull['wrong_bytes']:,} bytes are wrong")
-            if (endings := self._prompt.call(Source.endings)) != ["pulled"]:
-                raise pdkv.PdkvError(f"the offer ended as {endings}, not as pulled")
-        return [work.pull_bytes / pull["seconds"] / 1e9 for pull in self.pulls[-_PULLS:]]
+            reasons = self._prompt.run(PromptSide.release_reasons)
+            if reasons != ["pulled"]:
+                raise pdkv.PdkvError(f"the offer ended as {reasons}, not as pulled")
+            rates.append(self._pull_bytes / pull["seconds"] / 1e9)
+        return rates
 
 
 def _examine(subject: Subject, side: Side, experiment: Callable[[_Pair], str]) -> Answer:
+    """Run `experiment` on fresh processes. It returns what it found, or raises for a fault."""
     with (
-        subject.prompt.start("prompt", Source, side) as prompt,
-        subject.decode.start("decode", _Reader, side) as decode,
+        subject.prompt.start("prompt", PromptSide, side) as prompt,
+        subject.decode.start("decode", _DecodeSide, side) as decode,
     ):
         pair = _Pair(prompt, decode, side)
         try:
@@ -150,16 +145,20 @@ def _examine(subject: Subject, side: Side, experiment: Callable[[_Pair], str]) -
             raise
         except pdkv.PdkvError as fault:
             return Answer("FAIL", str(fault), pair.facts)
-    if retries := [retry for pull in pair.pulls for retry in pull["retries"]]:
+    retries = [retry for pull in pair.pulls for retry in pull["retries"]]
+    if retries:
         return Answer("warn", f"{found}, but after {', '.join(retries)}", pair.facts)
     return Answer("ok", found, pair.facts)
 
 
 def by_path(subject: Subject, path: str) -> Answer:
+    """Whether every byte is right when pulls are forced to be "direct" or "staged"."""
+
     def experiment(pair: _Pair) -> str:
         pair.connect(path=path)
         rate = max(pair.pull())
-        if (paths := {each for pull in pair.pulls for each in pull["paths"]}) != {path}:
+        paths = {each for pull in pair.pulls for each in pull["paths"]}
+        if paths != {path}:
             raise pdkv.PdkvError(f"it went by {' and '.join(sorted(paths))}")
         return f"every byte is right in {_PULLS} pulls, the best at {rate:.1f} GB/s"
 
@@ -167,7 +166,7 @@ def by_path(subject: Subject, path: str) -> Answer:
 
 
 def with_verify(subject: Subject) -> Answer:
-    """Whether the two devices' digests agree on right bytes, and what they cost."""
+    """Whether the two devices' digests agree on right bytes, and what the digests cost."""
 
     def experiment(pair: _Pair) -> str:
         rates = pair.facts["gb_s"] = {}
@@ -175,7 +174,8 @@ def with_verify(subject: Subject) -> Answer:
             pair.connect(verify=verify)
             rates[verify] = round(max(pair.pull()), 3)
         checked = min(pull["verified_bytes"] for pull in pair.pulls[:_PULLS])
-        if checked < (whole := _SHORT.workload.pull_bytes):
+        whole = _SHORT.workload.pull_bytes
+        if checked < whole:
             raise pdkv.PdkvError(f"verify='all' compared only {checked:,} of {whole:,} bytes")
         speeds = ", ".join(f"{verify} {rate:.1f}" for verify, rate in rates.items())
         return f"the two sides' digests agree; GB/s with verify: {speeds}"
@@ -184,20 +184,23 @@ def with_verify(subject: Subject) -> Answer:
 
 
 def share_of_the_link(subject: Subject, peak: float) -> Answer:
-    """`peak` is the bare library's best, in GB/s, or 0 if that could not be measured."""
+    """How close whole pulls come to `peak`, the bare library's best GB/s (0 if it is unknown)."""
 
     def experiment(pair: _Pair) -> str:
         pair.connect()
         rates = {"idle": statistics.median(pair.pull())}
         pair.keep_busy()
         rates["busy"] = statistics.median(pair.pull())
-        shares = {engines: round(rate / peak, 3) for engines, rate in rates.items() if peak}
+        shares = {}
+        phrases = []
+        for activity, rate in rates.items():
+            phrase = f"{rate:.1f} GB/s beside {activity} engines"
+            if peak:
+                shares[activity] = round(rate / peak, 3)
+                phrase += f", {shares[activity]:.2f} of the peak"
+            phrases.append(phrase)
         pair.facts |= {"gb_s": rates, "peak_gb_s": peak, "shares": shares}
-        return "; ".join(
-            f"{rate:.1f} GB/s beside {engines} engines"
-            + (f", {shares[engines]:.2f} of the peak" if peak else "")
-            for engines, rate in rates.items()
-        )
+        return "; ".join(phrases)
 
-    # A simulated figure says nothing about a link, so it is not worth 5 GiB of a host's memory.
+    # A simulated figure says nothing about a link, so it is not worth gigabytes of host memory.
     return _examine(subject, _LONG if subject.decode.npu else _SHORT, experiment)

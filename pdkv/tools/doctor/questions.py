@@ -1,4 +1,7 @@
-"""What only hardware can tell. An answer is a fault only where pdkv relies on the opposite."""
+"""Questions about the bare library that its source cannot answer, and only hardware can.
+
+Most answers are only recorded. One is a fault only if pdkv relies on the opposite.
+"""
 
 import math
 import statistics
@@ -11,25 +14,30 @@ from pdkv.errors import PdkvError
 from pdkv.settings.limits import CLUSTERS_PER_CALL
 from pdkv.status import Status
 from pdkv.tools.doctor.findings import Answer
-from pdkv.tools.doctor.library import EngineProcess, expect, sides
-from pdkv.tools.doctor.probe import PAGE, Probe
+from pdkv.tools.doctor.library import InstanceProcess, expect, sides
+from pdkv.tools.doctor.probe import BLOCK_BYTES, Probe
 from pdkv.tools.doctor.subject import Subject
 
-_SMALL, _LARGE = 8 << 20, 128 << 20  # the second is the total in Huawei's published curves
-_READ_SIZES = [PAGE << doubling for doubling in range(8)]
+_SMALL = 8 << 20
+_LARGE = 128 << 20  # the total that Huawei's published curves were measured with
+_READ_SIZES = [BLOCK_BYTES << doubling for doubling in range(8)]
 _REPEATS = 3
 _LINKS = 5
 _LONGEST_LINK_MS = 100_000
 _WATCH_SECONDS = 0.5
-_PAUSE_SECONDS = 0.1  # that pdkv allows reads to stop in, after an unlink
+_PAUSE_SECONDS = 0.1  # how long pdkv waits after an unlink, for reads to stop
 _DOCUMENTED_ADDRESSES = 240
 
 
 class _Pair:
-    """Two fresh processes."""
+    """A prompt side and a reader, each a Probe in a fresh process."""
 
-    def __init__(self, prompt: EngineProcess, decode: EngineProcess, link_timeout: float) -> None:
-        self.prompt, self.decode, self.peer = prompt, decode, prompt.cluster
+    def __init__(
+        self, prompt: InstanceProcess, decode: InstanceProcess, link_timeout: float
+    ) -> None:
+        self.prompt = prompt
+        self.decode = decode
+        self.peer = prompt.cluster
         self.address = prompt.free_address()
         self.link_timeout = link_timeout
 
@@ -38,7 +46,7 @@ class _Pair:
             expect("init", side.begin(port, **terms))
             side.allocate(nbytes, filled=side is self.prompt)
             if registered:
-                expect("registering", side.view(0, [0], nbytes // PAGE))
+                expect("registering", side.view(0, [0], nbytes // BLOCK_BYTES))
 
     def link(self, **terms: int) -> Status:
         return Status(self.decode.link((self.peer, self.address), **terms)[0])
@@ -46,14 +54,18 @@ class _Pair:
     def then_pull(
         self, registering: Status, start: int, size: int, src: int = 0, model: int = 0
     ) -> Answer:
-        """How far it gets with block `src`, which should be `size` bytes at `start`."""
+        """After a registration that gave `registering`, link and pull, and say how far that got.
+
+        It pulls block `src` into the cache `model`, which should fill `size` bytes at `start`.
+        """
         facts: dict[str, Any] = {}
         for step, attempt in (
             ("registering", lambda: registering),
             ("linking", self.link),
             ("pulling", lambda: self.decode.fetch(self.peer, [src], [src], model)),
         ):
-            facts[step] = (status := attempt()).name
+            status = attempt()
+            facts[step] = status.name
             if status is not Status.SUCCESS:
                 return Answer("note", f"{step} gives {status}", facts)
         wrong = facts["wrong_bytes"] = self.decode.wrong_bytes(start, size)
@@ -63,8 +75,8 @@ class _Pair:
 
 
 def ask(question: Callable[[_Pair], Answer], subject: Subject) -> Answer:
-    with sides(subject, Probe) as both:
-        return question(_Pair(*both, subject.decode.settings.policy._link_seconds))
+    with sides(subject, Probe) as (prompt, decode):
+        return question(_Pair(prompt, decode, subject.decode.settings.policy._link_seconds))
 
 
 def time_to_link(pair: _Pair) -> Answer:
@@ -81,7 +93,8 @@ def time_to_link(pair: _Pair) -> Answer:
             started = time.perf_counter()
             expect(f"the {name.replace('_', ' ')}", step())
             facts[f"{name}_seconds"].append(time.perf_counter() - started)
-    first, *later = links = facts["link_seconds"]
+    links = facts["link_seconds"]
+    first, *later = links
     allowed = facts["link_timeout"] = pair.link_timeout
     found = f"{first * 1000:,.0f} ms at first, then {statistics.median(later) * 1000:,.0f} ms"
     if max(links) <= allowed / 2:
@@ -91,11 +104,12 @@ def time_to_link(pair: _Pair) -> Answer:
 
 
 def bandwidth(pair: _Pair) -> Answer:
-    """By the size of one read: the best of a few, each size checked byte by byte."""
+    """The bare library's speed for each size of read: the best of a few, checked byte by byte."""
     pair.start(_LARGE)
     started = time.perf_counter()
     expect("linking", pair.link())
-    link_seconds, rates = time.perf_counter() - started, {}
+    link_seconds = time.perf_counter() - started
+    rates = {}
     for size in _READ_SIZES:
         pair.decode.wipe()
         tries = [pair.decode.fetch_all(pair.peer, size) for _ in range(_REPEATS)]
@@ -112,7 +126,8 @@ def bandwidth(pair: _Pair) -> Answer:
 def writes_after_a_timeout(pair: _Pair) -> Answer:
     """pdkv hands back a timed-out wave's blocks once its link is down, so nothing may land then."""
     pair.start(_LARGE, wait_ms=1)
-    decode, facts = pair.decode, dict[str, Any]()
+    decode = pair.decode
+    facts: dict[str, Any] = {}
     for moment in ("after_teardown", "before_teardown"):
         expect("linking", pair.link())
         pulls = (decode.fetch_all(pair.peer, size)[0] for size in reversed(_READ_SIZES))
@@ -136,44 +151,48 @@ def a_pull_from_a_dead_peer(pair: _Pair) -> Answer:
     expect("a pull", pair.decode.fetch(pair.peer, [0], [0]))
     pair.prompt.kill()
     pair.decode.wipe()
-    status, seconds = pair.decode.fetch_all(pair.peer, PAGE)
+    status, seconds = pair.decode.fetch_all(pair.peer, BLOCK_BYTES)
     facts = {"status": status.name, "seconds": seconds, "wrong_bytes": pair.decode.wrong_bytes()}
     return Answer("note", f"{status} after {seconds:.3f} s", facts)
 
 
 def a_finer_view_of_registered_memory(pair: _Pair) -> Answer:
-    """The same address and size again, in smaller blocks, on the reader alone."""
+    """May the reader register its memory a second time, with smaller blocks?"""
     pair.start(_SMALL)
-    fine = PAGE // 4
+    fine = BLOCK_BYTES // 4
     registering = pair.decode.view(1, [0], _SMALL // fine, fine)
     return pair.then_pull(registering, 5 * fine, fine, src=5, model=1)
 
 
 def overlapping_registrations(pair: _Pair) -> Answer:
     pair.start(_SMALL)
-    registering = pair.prompt.view(1, [ALIGNMENT], ALIGNMENT // PAGE)
-    return pair.then_pull(registering, 0, PAGE)
+    registering = pair.prompt.view(1, [ALIGNMENT], ALIGNMENT // BLOCK_BYTES)
+    return pair.then_pull(registering, 0, BLOCK_BYTES)
 
 
 def memory_that_is_not_aligned(pair: _Pair) -> Answer:
     pair.start(_SMALL, registered=False)
     statuses = [side.view(0, [4096], 8) for side in (pair.prompt, pair.decode)]
-    return pair.then_pull(max(statuses, key=bool), 4096, PAGE)
+    failures = [status for status in statuses if status is not Status.SUCCESS]
+    return pair.then_pull(failures[0] if failures else Status.SUCCESS, 4096, BLOCK_BYTES)
 
 
 def one_address_over_the_limit(pair: _Pair) -> Answer:
     pair.start(_SMALL, registered=False)
     for side in (pair.prompt, pair.decode):
         expect("registering", side.view(0, [0], 1))
-    more = [(1 + number) * PAGE for number in range(_DOCUMENTED_ADDRESSES)]
-    return pair.then_pull(pair.prompt.view(1, more, 1), 0, PAGE)
+    more = [(1 + number) * BLOCK_BYTES for number in range(_DOCUMENTED_ADDRESSES)]
+    return pair.then_pull(pair.prompt.view(1, more, 1), 0, BLOCK_BYTES)
 
 
 def codes_that_the_source_never_returns(pair: _Pair) -> Answer:
-    """Other releases may. This provokes the two that have a documented cause."""
+    """The library declares codes that its published source never returns, but a release might.
+
+    This tries to provoke the two whose cause is documented, and lists codes that pdkv lacks.
+    """
     pair.start(_SMALL)
     expect("linking", pair.link())
-    at_once = pair.decode.fetch_twice_at_once(pair.peer, list(range(_SMALL // PAGE)))
+    at_once = pair.decode.fetch_twice_at_once(pair.peer, list(range(_SMALL // BLOCK_BYTES)))
     closed = pair.prompt.free_address()
     peers = [(1 + number, closed) for number in range(CLUSTERS_PER_CALL + 1)]
     too_many = pair.decode.link(*peers)
@@ -184,7 +203,9 @@ def codes_that_the_source_never_returns(pair: _Pair) -> Answer:
         f"{len(peers)}_absent_clusters_in_one_call": sorted({status.name for status in too_many}),
         "codes_unknown_to_pdkv": unknown,
     }
-    found = "; ".join(f"{k.replace('_', ' ')}: {', '.join(v) or 'none'}" for k, v in facts.items())
+    found = "; ".join(
+        f"{key.replace('_', ' ')}: {', '.join(names) or 'none'}" for key, names in facts.items()
+    )
     return Answer("warn" if unknown else "note", found, facts | {"codes": codes})
 
 

@@ -16,7 +16,7 @@ from pdkv.tools.doctor.subject import Place
 
 _VERSION = 1
 
-# By name, never by prefix, so that no secret can come along.
+# The variables that the report records. A prefix could match a secret, so each is named.
 _VARIABLES = (
     "ASCEND_RT_VISIBLE_DEVICES", "AUTO_USE_UC_MEMORY", "HCCL_INTRA_ROCE_ENABLE", "HCCL_RDMA_TC",
     "HCCL_RDMA_SL", "HCCL_RDMA_TIMEOUT", "HCCL_RDMA_RETRY_CNT", "PDKV_SIM_COPIER",
@@ -24,8 +24,8 @@ _VARIABLES = (
 )  # fmt: skip
 
 
-class Host(msgspec.Struct):
-    """What a host says of itself, and of the device that it brings."""
+class HostFacts(msgspec.Struct):
+    """What the report records about one host and its device."""
 
     pdkv: str
     platform: str
@@ -41,21 +41,23 @@ class Host(msgspec.Struct):
         return entries
 
 
-def this_host(place: Place, findings: Sequence[Finding]) -> Host:
-    return Host(
-        pdkv.__version__,
-        platform.platform(),
-        place.device,
-        {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        sorted(map(str, place.settings.backend_options)),
-        [finding for finding in findings if finding.check != "secret"],
+def this_host(place: Place, findings: Sequence[Finding]) -> HostFacts:
+    return HostFacts(
+        pdkv=pdkv.__version__,
+        platform=platform.platform(),
+        device=place.device,
+        environment={name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        backend_options=sorted(map(str, place.settings.backend_options)),
+        findings=[finding for finding in findings if finding.check != "secret"],
     )
 
 
 class Report:
-    """It is saved after every step, since the next may take the host down."""
+    """The JSON report. It is saved after every step, since the next may take the host down."""
 
-    def __init__(self, path: Path, prompt: Host, decode: Host, *, two_hosts: bool) -> None:
+    def __init__(
+        self, path: Path, prompt: HostFacts, decode: HostFacts, *, two_hosts: bool
+    ) -> None:
         self.path = path
         self.simulated = decode.device == "cpu"
         self.figures = "measured on NPUs"
@@ -78,7 +80,8 @@ class Report:
         self._save()
 
     def add(self, section: str, name: str, answer: Answer) -> None:
-        self._passing &= answer.verdict != "FAIL"
+        if answer.verdict == "FAIL":
+            self._passing = False
         entry = {"verdict": answer.verdict, "found": answer.found} | answer.facts
         self.entries.setdefault(section, {})[name] = entry
         self._save()

@@ -16,25 +16,27 @@ T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
 P = ParamSpec("P")
 
-_PATIENCE = 120.0  # seconds for one call, which may include importing torch-npu
+_PATIENCE = 120.0  # seconds for one answer of a child, which may include importing torch-npu
 
 
 class Process(Protocol[T_co]):
-    """A `Child`, on either host."""
+    """An object in a process: a `Child` on this host, or its like on the other."""
 
-    def call(
-        self, method: Callable[Concatenate[T_co, P], R], *args: P.args, **kwargs: P.kwargs
+    def run(
+        self, method: Callable[Concatenate[T_co, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
     def kill(self) -> None: ...
 
 
 class Starter(Protocol):
+    """Starts processes for a device: a `Place` on this host, or an `OtherHost`."""
+
     def start(self, name: str, kind: type[T], *args: Any) -> AbstractContextManager[Process[T]]: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A device of this host. `module` is "pdkv.sim" or "llm_datadist"."""
+    """A device of this host. `module` names its transfer library: "pdkv.sim" or "llm_datadist"."""
 
     module: str
     device: str
@@ -49,7 +51,7 @@ class Place:
         return None if self.device == "cpu" else self.device
 
     def start(self, name: str, kind: type[T], *args: Any) -> Child[T]:
-        """`kind(self, *args)`, in a fresh process."""
+        """Make `kind(self, *args)` in a fresh process."""
         make: Callable[..., T] = kind
         return Child(name, partial(make, self, *args), patience=_PATIENCE)
 
@@ -62,7 +64,10 @@ class Subject(NamedTuple):
     def on_this_host(
         cls, devices: Sequence[str] = ("cpu", "cpu"), settings: Settings | None = None, **more: Any
     ) -> "Subject":
-        """It stays on loopback, whatever a shell has set for a real deployment."""
+        """Two devices that talk over loopback, whatever a shell has set for a real deployment.
+
+        `more` replaces fields of both places.
+        """
         settings = dataclasses.replace(
             settings or Settings(),
             listen=Address("127.0.0.1", 0),

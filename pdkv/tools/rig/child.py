@@ -1,81 +1,145 @@
-"""An object that lives in a process of its own, and never outlives the one that started it."""
+"""Runs an object in a child process, and its methods on request.
+
+The transfer library allows one instance in a process, and a test of a failure needs a process that
+it can kill or freeze. So each engine lives in a child. The parent pickles a function and its
+arguments into a socket pair, and the child pickles the result back. Only a parent and its own child
+use pickle; `roles.py` talks to other hosts, in JSON.
+
+A child may import pdkv from an earlier build, to be compared with this one. It still takes
+`pdkv.tools` from this build. pdkv's classes may have moved between the two, and pickle names a
+class by its module, so send such a child only plain values and the rig's own.
+"""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from pdkv.errors import PdkvError
+from pdkv import PdkvError
 
 T = TypeVar("T")
 R = TypeVar("R")
 P = ParamSpec("P")
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from pdkv.tools.rig.child import serve; serve()"
-_GRACE_SECONDS = 10.0
+_GRACE_SECONDS = 10.0  # for a child to close its object, before it is killed
 _ANSWER_SECONDS = 1800.0  # a first answer may include the download of a model
+_PR_SET_PDEATHSIG = 1
+
+_SET_PATH = "import sys; sys.path[:] = sys.argv[2:]"
+_USE_THESE_TOOLS = (
+    "import types; tools = sys.modules['pdkv.tools'] = types.ModuleType('pdkv.tools'); "
+    f"tools.__path__ = [{str(Path(__file__).parents[1])!r}]"
+)
+_ENTER = "from pdkv.tools.rig.child import enter; enter()"
 
 
-class Child(Generic[T]):
-    """Runs `make()` in a new interpreter, without waiting for it. Use it in a `with` block.
+class ChildProcess:
+    """A new interpreter that runs `main(pipe)`. `self.pipe` is the other end of that pipe.
 
-    The child has a session of its own, so Ctrl-C reaches only the parent, which then kills it.
-    If the parent is killed, the child sees the end of their socket and closes its object.
+    `prefix` is a command that runs the interpreter, such as `nsenter`. `build` is a directory in
+    which an earlier pdkv is installed.
+    """
+
+    def __init__(
+        self,
+        main: Callable[[Connection], object],
+        *,
+        env: Mapping[str, str] = {},
+        prefix: Sequence[str] = (),
+        build: Path | None = None,
+    ) -> None:
+        if build:
+            # -S skips `site`, whose hook for an editable install would take priority over the path.
+            options = ["-S", "-c", f"{_SET_PATH}; {_USE_THESE_TOOLS}; {_ENTER}"]
+            path = [str(build), *sys.path]
+        else:
+            options = ["-c", f"{_SET_PATH}; {_ENTER}"]
+            path = sys.path
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*prefix, sys.executable, *options, str(theirs.fileno()), *path],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # whatever a library prints must not mix with a command's JSON
+                env={**os.environ, **env},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # so that Ctrl-C reaches only the parent
+            )
+        self.pid = self._process.pid
+        self._killed = False
+        self.pipe = Connection(ours.detach())
+        self.pipe.send(main)
+
+    def freeze(self) -> None:
+        """Stop the process, and wait until it has stopped."""
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def thaw(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._killed = True
+        self._process.kill()
+        self._process.wait()
+
+
+class Child(ChildProcess, Generic[T]):
+    """Holds the object that `make()` returns. Use it in a `with` block.
+
+    The constructor does not wait for `make()`, so several children can start at once. When the
+    block ends or the parent dies, the child sees the pipe close, closes its object and exits.
     """
 
     def __init__(
         self,
         name: str,
         make: Callable[[], T],
-        env: Mapping[str, str] = {},
         *,
+        env: Mapping[str, str] = {},
+        prefix: Sequence[str] = (),
+        build: Path | None = None,
         patience: float = _ANSWER_SECONDS,
     ) -> None:
+        super().__init__(_serve, env=env, prefix=prefix, build=build)
+        self.pipe.send(make)
         self._name = name
         self._patience = patience
-        self._killed = False
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # whatever a library prints must not mix with a command's JSON
-                env={**os.environ, **env},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self.pid = self._process.pid
-        self._pipe = Connection(ours.detach())
-        self._pipe.send(make)
         self._ready = False
 
     def wait_ready(self) -> None:
+        """Wait until the object has been made."""
         if not self._ready:
             self._answer()
             self._ready = True
 
-    def call(self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """`method(the_object, ...)`, run in the child. Any failure there is a PdkvError here."""
+    def run(
+        self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Run `method(the_object, ...)` in the child. Any failure there is a PdkvError here."""
         self.wait_ready()
-        with contextlib.suppress(OSError):  # if it has died, _answer() says so
-            self._pipe.send((method, args, kwargs))
+        with contextlib.suppress(OSError):  # if the child has died, _answer() says so
+            self.pipe.send((method, args, kwargs))
         answer: R = self._answer()
         return answer
 
     def _answer(self) -> Any:
         try:
-            if not self._pipe.poll(self._patience):
+            if not self.pipe.poll(self._patience):
                 raise PdkvError(
                     f"the {self._name} process (pid {self.pid}) has not answered in "
                     f"{self._patience:g} s"
                 )
-            answer = self._pipe.recv()
+            answer = self.pipe.recv()
         except (EOFError, OSError):
             raise self._death() from None
         if isinstance(answer, PdkvError):
@@ -88,47 +152,56 @@ class Child(Generic[T]):
         hint = "; the host may be out of memory" if code == -signal.SIGKILL else ""
         return PdkvError(f"the {self._name} process (pid {self.pid}) {how}{hint}")
 
-    def kill(self) -> None:
-        self._killed = True
-        self._process.kill()
-        self._process.wait()
-
     def __enter__(self) -> "Child[T]":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        failed_first = isinstance(error, PdkvError) and not self._killed and self._process.poll()
+        crashed = not self._killed and bool(self._process.poll())
         try:
-            self._pipe.close()
+            self.pipe.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0 if error else _GRACE_SECONDS)
         finally:
             self.kill()
-        if failed_first:  # a failed pull is only the symptom of that
+        if crashed and isinstance(error, PdkvError):
+            # The error is probably a pull that failed because this child died. Name the cause.
             raise self._death() from error
 
 
-def serve() -> None:
-    """The child's main function."""
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends.
+
+    A child that may be frozen needs this, since a frozen process cannot see its pipe close.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def enter() -> None:
+    """Where every child starts."""
     pipe = Connection(int(sys.argv[1]))
-    with contextlib.suppress(EOFError, ConnectionError):
-        hosted = _attempt(pipe.recv())
-        if isinstance(hosted, PdkvError):
-            pipe.send(hosted)
-            return
-        try:
-            pipe.send(None)
-            while True:
-                method, args, kwargs = pipe.recv()
-                pipe.send(_attempt(method, hosted, *args, **kwargs))
-        finally:
-            if hasattr(hosted, "close"):
-                hosted.close()
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
+        main = pipe.recv()
+        main(pipe)
 
 
-def _attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _serve(pipe: Connection) -> None:
+    hosted = _result_or_error(pipe.recv())
+    if isinstance(hosted, PdkvError):
+        pipe.send(hosted)
+        return
     try:
-        return function(*args, **kwargs)
+        pipe.send(None)
+        while True:
+            method, args, kwargs = pipe.recv()
+            pipe.send(_result_or_error(partial(method, hosted, *args, **kwargs)))
+    finally:
+        if hasattr(hosted, "close"):
+            hosted.close()
+
+
+def _result_or_error(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
     except PdkvError as error:
         return error
     except MemoryError as error:

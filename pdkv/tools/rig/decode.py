@@ -1,4 +1,4 @@
-"""A stand-in for one device of a decode engine: it times its pulls, and checks their bytes."""
+"""A decode engine for timing: it adds up what its pulls cost, and can time a plain copy."""
 
 import dataclasses
 import logging
@@ -8,19 +8,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import pdkv
 import pdkv.sim
 from pdkv import _native
-from pdkv.tools.rig.pool import Pool
+from pdkv.tools.rig.engine import Engine, Job
+from pdkv.tools.rig.pattern import PatternedCache
 from pdkv.tools.rig.prompt import Host
 from pdkv.tools.rig.workloads import Side
 
 
 @dataclass(frozen=True)
 class Way:
-    """How the bytes travel. What is left out is left to pdkv and its settings."""
+    """How the bytes travel. A field that is None is left to pdkv and its settings."""
 
     transport: str | None = None
     profile: str | None = None
@@ -28,15 +28,9 @@ class Way:
     wave_blocks: int | None = None
 
 
-class Job(NamedTuple):
-    ticket: dict[str, Any]
-    src: list[int]
-    dst: list[int]
-
-
 @dataclass
 class Sample:
-    """Pulls made one after another. All but `seconds` are totals over them."""
+    """Some pulls, made one after another. `seconds` has each one's time; the rest are totals."""
 
     seconds: list[float] = field(default_factory=list)
     nbytes: int = 0
@@ -44,97 +38,101 @@ class Sample:
     loaded_tokens: int = 0
     actions: Counter[str] = field(default_factory=Counter)
     waves: Counter[str] = field(default_factory=Counter)
-    calls: int = 0  # this and the next are known only in the simulator
+    # Only the simulator counts these two.
+    calls: int = 0
     modelled_seconds: float = 0.0
 
     def __add__(self, other: "Sample") -> "Sample":
         return Sample(**{name: value + vars(other)[name] for name, value in vars(self).items()})
 
 
-class Reader:
-    """With `tp` above 1 it is the first rank alone, which reads its own share of the heads."""
+class Reader(Engine):
+    """One decode device, with a cache as in `side`, that pulls from a cache as in `source`.
+
+    If `side` has several ranks, this is the first, and it reads only its own share of the heads.
+    """
 
     def __init__(self, side: Side, source: Side, host: Host) -> None:
+        super().__init__(side.allocate(device=host.device))
         logging.getLogger("pdkv").addHandler(logging.NullHandler())  # failures are in the results
-        self.pool = Pool(side, device=host.device)
+        self._side = side
         self._source = source
         self._host = host
-        self._agent: pdkv.DecodeAgent | None = None
-        self._last: tuple[Job, int] | None = None
-        self._memcpy_ids = zip(side.walk(3), side.walk(4), strict=True)
-
-    @property
-    def agent(self) -> pdkv.DecodeAgent:
-        assert self._agent, "connect() comes first"
-        return self._agent
+        self._last: tuple[Job, pdkv.PullResult] | None = None
+        self._memcpy_routes = zip(side.walk(3), side.walk(4), strict=True)
 
     def connect(self, addresses: Sequence[str], way: Way) -> str:
-        """Link with a new agent, and name the transport."""
-        self.close()
+        """Start a new agent and link it. Returns the name of the link's transport."""
         os.environ["PDKV_SIM_TRANSPORT"] = way.transport or ""
         os.environ["PDKV_SIM_PROFILE"] = way.profile or ""
-        settings = self._host.settings | ({"path": way.path} if way.path else {})
+        settings = dict(self._host.settings)
+        if way.path:
+            settings["path"] = way.path
         if way.wave_blocks:
             policy = pdkv.Settings.load(**settings).policy
             settings["policy"] = dataclasses.replace(policy, wave_blocks=way.wave_blocks)
-        self._agent = pdkv.DecodeAgent(self.pool.cache, **settings)
-        self._agent.link(addresses)
+        self.restart(pdkv.DecodeAgent, **settings)
+        self.link(addresses)
         links = (link for instance in pdkv.sim.instances() for link in instance.links)
         return next((link.transport for link in links), "ascend")
 
-    def pull(self, jobs: Sequence[Job], faults: Sequence[pdkv.sim.Fault] = ()) -> Sample:
-        """Time each from `pull()` to its result. Only a fault may leave tokens to recompute."""
-        agent, sample, before = self.agent, Sample(), self._counts()
+    def sample(self, jobs: Sequence[Job], faults: Sequence[pdkv.sim.Fault] = ()) -> Sample:
+        """Time the pulls one by one. A pull that fails raises, unless one of `faults` failed it."""
+        sample = Sample()
+        before = self._totals()
         with pdkv.sim.inject(*faults):
             for job in jobs:
-                started = time.perf_counter()
-                result = agent.pull(job.ticket, into=job.dst).result()
-                sample.seconds.append(time.perf_counter() - started)
+                (result,), seconds = self.pull([job])
                 if result.status not in [fault.status for fault in faults]:
                     result.raise_for_status()
+                sample.seconds.append(seconds)
                 sample.nbytes += result.nbytes
                 sample.reads += result.reads
                 sample.loaded_tokens += result.loaded_tokens
                 sample.actions.update(str(attempt.action) for attempt in result.attempts)
-                self._last = job, result.loaded_tokens
-        sample.waves, sample.calls, sample.modelled_seconds = (
-            now - then for now, then in zip(self._counts(), before, strict=True)
-        )
+                self._last = job, result
+        after = self._totals()
+        sample.waves = after.waves - before.waves
+        sample.calls = after.calls - before.calls
+        sample.modelled_seconds = after.modelled_seconds - before.modelled_seconds
         return sample
 
-    def _counts(self) -> tuple[Any, ...]:
+    def _totals(self) -> Sample:
+        """The running counts that a PullResult does not have."""
         simulated = pdkv.sim.instances()
-        return (
-            Counter(self.agent.stats()["waves"]),
-            sum(instance.calls for instance in simulated),
-            sum(instance.modelled_seconds for instance in simulated),
+        return Sample(
+            waves=Counter(self.stats()["waves"]),
+            calls=sum(instance.calls for instance in simulated),
+            modelled_seconds=sum(instance.modelled_seconds for instance in simulated),
         )
 
     def check(self) -> int:
-        """Compare every byte that the last pull loaded, and give their number."""
-        assert self._last, "pull() comes first"
-        job, tokens = self._last
-        return self.pool.check(self._source, job.src, job.dst, tokens)
+        """Compare every byte that the last pull of a sample loaded. Returns their number."""
+        assert self._last, "sample() comes first"
+        job, result = self._last
+        return self.kv.check(
+            job.src, job.dst, tokens=result.loaded_tokens, src_block_size=self._source.block_size
+        )
 
     def pull_bytes(self) -> int:
-        """The KV that one pull loads into this device."""
-        side = self.pool.side
-        return self.pool.cache.block_bytes // side.block_size * side.workload.tokens
+        """The bytes that one pull loads into this device."""
+        return self.kv.cache.block_bytes // self._side.block_size * self._side.workload.tokens
 
     @cached_property
-    def _twin(self) -> Pool:
-        return Pool(self.pool.side).fill()
+    def _memcpy_source(self) -> PatternedCache:
+        source = self._side.allocate()
+        source.fill()
+        return source
 
     def memcpy(self, count: int) -> list[float]:
-        """Time one thread's memcpy of as many segments as a pull has, from a pool like this one."""
-        sources, pool, seconds = self._twin.addresses, self.pool, []
+        """Time `count` plain copies on one thread, each of as many scattered pages as a pull."""
+        sources = self._memcpy_source.addresses
+        destinations = self.kv.addresses
+        page_bytes = self.kv.page_bytes
+        seconds = []
         for _ in range(count):
-            src, dst = next(self._memcpy_ids)
+            src, dst = next(self._memcpy_routes)
             started = time.perf_counter()
-            _native.memcpy_blocks(sources, pool.addresses, pool.page_bytes, src, dst)
+            _native.memcpy_blocks(sources, destinations, page_bytes, src, dst)
             seconds.append(time.perf_counter() - started)
         return seconds
-
-    def close(self) -> None:
-        if self._agent:
-            self._agent.close()

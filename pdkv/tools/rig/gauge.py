@@ -8,14 +8,18 @@ from typing import NamedTuple
 
 
 class Growth(NamedTuple):
-    """Peak bytes above the start. `private` leaves out staging and mappings of a peer's cache."""
+    """By how many bytes memory has grown, at its peak.
+
+    `resident` counts all of it. `private` leaves out shared mappings, such as the staging area
+    and a peer's cache.
+    """
 
     private: int
     resident: int
 
 
 class Gauge:
-    """Counts from the moment that it is made."""
+    """Measures the growth of some processes from the moment that the gauge is made."""
 
     def __init__(self, pids: Iterable[int]) -> None:
         self._before: dict[int, dict[str, int]] | None = None

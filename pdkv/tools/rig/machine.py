@@ -10,7 +10,7 @@ from typing import Any
 import pdkv
 from pdkv import _native
 
-FORMAT = 1  # of every such file; it changes only if a field goes or changes its meaning
+FORMAT = 1  # raised only when a field of a results file is removed or changes its meaning
 
 
 def heading() -> dict[str, Any]:

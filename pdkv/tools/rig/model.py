@@ -1,7 +1,8 @@
-"""A transformers model whose KV lives in a paged cache: the least engine that pdkv can serve."""
+"""A transformers model whose KV lives in a paged cache, to show that pulled KV gives right text."""
 
 import contextlib
 import inspect
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import pdkv
 from pdkv.errors import require
 from pdkv.settings.parse import quoted
+from pdkv.tools.rig.engine import Engine
 from pdkv.tools.rig.prompt import LOOPBACK
 
 _REMEDY = "install pdkv's 'model' extra: in its checkout, pip install '.[model]'"
@@ -16,7 +18,8 @@ _REMEDY = "install pdkv's 'model' extra: in its checkout, pip install '.[model]'
 
 def load(name: str) -> tuple[Any, Any]:
     """A tokenizer and a float32 model, from a folder, the local cache or else the Hub."""
-    torch, transformers = require("torch", _REMEDY), require("transformers", _REMEDY)
+    torch = require("torch", _REMEDY)
+    transformers = require("transformers", _REMEDY)
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))  # two engines share the host
 
@@ -48,9 +51,10 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 
 
 class PagedModel:
-    """A prompt's last token is always run by `generate`, which needs its logits.
+    """Runs a model with its KV in `self.cache`, in the blocks that the caller chooses.
 
-    So the KV that is prefilled, offered and pulled is that of `tokens[:-1]`.
+    `generate` always runs a prompt's last token itself, because it needs that token's logits. So
+    the KV that is prefilled, offered and pulled is that of `tokens[:-1]`.
     """
 
     def __init__(self, model: Any, *, num_blocks: int, block_size: int = 16) -> None:
@@ -90,63 +94,62 @@ class PagedModel:
         return [blocks[at // size] for at in positions], [at % size for at in positions]
 
     def _gather(self, blocks: Sequence[int], count: int) -> Any:
-        """The first tokens' KV as transformers keeps it: [1, head, token, dim]."""
-        past, slots = self._new_past(), self._slots(blocks, range(count))
-        for number, layer in enumerate(self.cache.tensors if count else ()):
-            past.update(*(tensor[slots].transpose(0, 1)[None] for tensor in layer), number)
+        """The KV of the first `count` tokens, as transformers keeps it: [1, head, token, dim]."""
+        past = self._new_past()
+        if count == 0:
+            return past
+        slots = self._slots(blocks, range(count))
+        for number, layer in enumerate(self.cache.tensors):
+            keys, values = (tensor[slots].transpose(0, 1)[None] for tensor in layer)
+            past.update(keys, values, number)
         return past
 
     def prefill(self, tokens: Sequence[int], blocks: Sequence[int], positions: range) -> None:
-        """Compute the KV of `positions` into `blocks`, which hold that of all before them."""
+        """Compute the KV of `positions` into `blocks`, which must hold all earlier positions."""
         if not positions:
             return
-        past, slots = self._gather(blocks, positions.start), self._slots(blocks, positions)
+        past = self._gather(blocks, positions.start)
+        slots = self._slots(blocks, positions)
         self._forward(tokens[positions.start : positions.stop], past)
         for layer, made in zip(self.cache.tensors, past.layers, strict=True):
             for tensor, fresh in zip(layer, (made.keys, made.values), strict=True):
                 tensor[slots] = fresh[0, :, positions.start :].transpose(0, 1)
 
     def generate(self, tokens: Sequence[int], blocks: Sequence[int], count: int) -> list[int]:
-        """That many greedy tokens, which go on past an end of text."""
-        past, made = self._gather(blocks, len(tokens) - 1), [tokens[-1]]
+        """Decode `count` tokens greedily. An end-of-text token does not stop it."""
+        past = self._gather(blocks, len(tokens) - 1)
+        made = [tokens[-1]]
         for _ in range(count):
             made.append(int(self._forward(made[-1:], past).argmax()))
         return made[1:]
 
 
 def generate_alone(model: Any, tokens: Sequence[int], count: int) -> list[int]:
-    """The same from transformers' own `generate`, with no paged cache and no pull."""
+    """Greedy tokens from transformers' own `generate`, with no paged cache and no pull."""
     ids = require("torch", _REMEDY).tensor([tokens])
     model.generation_config = type(model.generation_config)()  # no penalties, and no early end
     made = model.generate(ids, attention_mask=ids.new_ones(ids.shape), max_new_tokens=count)
     return list(made[0, len(tokens) :].tolist())
 
 
-class ModelPrompt:
-    """A prompt engine that serves one request at a time, in scattered blocks."""
+class ModelPrompt(Engine):
+    """A prompt engine with a real model. It holds one prompt at a time, in scattered blocks."""
 
     def __init__(self, name: str) -> None:
-        self._model = load(name)[1]
-        self._agent: pdkv.PromptAgent | None = None
+        super().__init__(None)
+        _, self._model = load(name)
 
     def prefill(self, tokens: Sequence[int], block_size: int = 16) -> list[int]:
-        """Gives the blocks that it used."""
-        self.close()
-        self._tokens, needed = tokens[:-1], -(-(len(tokens) - 1) // block_size)
+        """Compute the prompt in a new cache, with a new agent. Returns the blocks that hold it."""
+        self.close_agents()
+        self._tokens = tokens[:-1]
+        needed = math.ceil(len(self._tokens) / block_size)
         self._blocks = list(range(2 * needed - 1, 0, -2))
         paged = PagedModel(self._model, num_blocks=2 * needed, block_size=block_size)
         paged.prefill(tokens, self._blocks, range(len(self._tokens)))
-        self._agent = pdkv.PromptAgent(paged.cache, **LOOPBACK)
+        self.adopt(pdkv.PromptAgent(paged.cache, **LOOPBACK))
         return self._blocks
 
-    def offer(self, request_id: str) -> dict[str, Any]:
-        assert self._agent, "prefill() comes first"
-        tokens = self._tokens
-        return self._agent.offer(request_id, self._blocks, len(tokens), tokens=tokens).to_dict()
-
-    def released(self, timeout: float) -> list[pdkv.Released]:
-        return self._agent.released(timeout) if self._agent else []
-
-    def close(self) -> None:
-        if self._agent:
-            self._agent.close()
+    def offer_prompt(self) -> dict[str, Any]:
+        (ticket,) = self.offer([self._blocks], [len(self._tokens)], tokens=self._tokens)
+        return ticket

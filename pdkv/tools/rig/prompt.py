@@ -1,16 +1,16 @@
-"""A stand-in for a prompt engine: a process for each rank, with a filled cache."""
+"""A whole prompt engine for timing and demos: a process for each rank, each with a filled cache."""
 
-import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import pdkv
 from pdkv.tools.rig.child import Child
+from pdkv.tools.rig.engine import Engine
 from pdkv.tools.rig.gauge import Gauge, Growth
-from pdkv.tools.rig.pool import Pool
 from pdkv.tools.rig.workloads import Side
 
 # These override any PDKV_* variables that a shell has set for a real deployment.
@@ -19,55 +19,25 @@ LOOPBACK = {"listen": "127.0.0.1:0", "advertise": "127.0.0.1", "backend": "sim"}
 
 @dataclass(frozen=True)
 class Host:
-    """What a machine brings to a run: its agents' settings, and its first device if it has any."""
+    """The settings for a machine's agents, and its first free device. None means NumPy caches."""
 
     settings: dict[str, Any] = field(default_factory=LOOPBACK.copy)
     device: str | None = None
 
     def after(self, devices: int) -> "Host":
-        """The same, from that many NPUs further on."""
+        """This host once that many of its NPUs are taken."""
         kind, _, index = (self.device or "").partition(":")
-        return Host(self.settings, f"npu:{int(index or 0) + devices}") if kind == "npu" else self
+        if kind != "npu":
+            return self
+        return Host(self.settings, f"npu:{int(index or 0) + devices}")
 
 
-class Offering:
-    """One rank. The first also keeps the desk."""
-
-    def __init__(self, side: Side, host: Host, rank: int = 0) -> None:
-        tp = side.arrangement.tp
-        self.pool = Pool(side, rank=rank, world_size=tp, device=host.after(rank).device).fill()
-        self._settings = host.settings
-        self._numbers = itertools.count(1)
-        self._agents = ExitStack()
-        if tp == 1:
-            self.agent = self._agents.enter_context(
-                pdkv.PromptAgent(self.pool.cache, **host.settings)
-            )
-        else:
-            rank_agent = pdkv.PromptRank(self.pool.cache, **host.settings)
-            self._rank = self._agents.enter_context(rank_agent)
-
-    def rank_address(self) -> str:
-        return self._rank.address
-
-    def open_desk(self, ranks: Sequence[str]) -> str:
-        if ranks:
-            desk = pdkv.PromptAgent.for_ranks(ranks, **self._settings)
-            self.agent = self._agents.enter_context(desk)
-        return self.agent.address
-
-    def offer(self, requests: Sequence[list[int]], tokens: int) -> list[dict[str, Any]]:
-        self.agent.released()
-        return [
-            self.agent.offer(f"req-{next(self._numbers)}", blocks, tokens).to_dict()
-            for blocks in requests
-        ]
-
-    def released(self, timeout: float) -> list[pdkv.Released]:
-        return self.agent.released(timeout)
-
-    def close(self) -> None:
-        self._agents.close()
+def start_prompt_rank(side: Side, host: Host, rank: int = 0) -> Engine:
+    """One rank of a prompt engine, in this process. An engine's only rank also keeps the desk."""
+    tp = side.arrangement.tp
+    kv = side.allocate(rank=rank, world_size=tp, device=host.after(rank).device)
+    kv.fill()
+    return Engine(kv, pdkv.PromptAgent if tp == 1 else pdkv.PromptRank, **host.settings)
 
 
 class Prompt(Protocol):
@@ -75,26 +45,33 @@ class Prompt(Protocol):
 
     @property
     def address(self) -> str: ...
-    def offer(self, requests: Sequence[list[int]]) -> list[dict[str, Any]]: ...
+    def offer(self, prompts: Sequence[list[int]]) -> list[dict[str, Any]]: ...
     def watch_memory(self) -> None: ...
     def memory_growth(self) -> Growth | None: ...
 
 
 class LocalPrompt:
-    """Its processes end with `stack`."""
+    """A prompt engine in child processes, which end with `stack`. The first keeps the desk."""
 
     def __init__(self, stack: ExitStack, side: Side, host: Host) -> None:
-        self._tokens = side.workload.tokens
-        self.ranks = ranks = [
-            stack.enter_context(Child("prompt", partial(Offering, side, host, rank)))
-            for rank in reversed(range(side.arrangement.tp))  # so that the desk leaves first
-        ][::-1]
-        addresses = [rank.call(Offering.rank_address) for rank in ranks if len(ranks) > 1]
-        self.address = ranks[0].call(Offering.open_desk, addresses)
+        self._side = side
         self._gauge: Gauge | None = None
+        self.ranks: list[Child[Engine]] = []
+        # The stack ends them in reverse, and the desk should close before the other ranks go.
+        for rank in reversed(range(side.arrangement.tp)):
+            child = Child("prompt", partial(start_prompt_rank, side, host, rank))
+            self.ranks.insert(0, stack.enter_context(child))
+        self.desk = self.ranks[0]
+        if len(self.ranks) > 1:
+            addresses = [each.run(attrgetter("address")) for each in self.ranks]
+            self.desk.run(Engine.start_desk, addresses, **host.settings)
+        self.address: str = self.desk.run(attrgetter("address"))
 
-    def offer(self, requests: Sequence[list[int]]) -> list[dict[str, Any]]:
-        return self.ranks[0].call(Offering.offer, requests, self._tokens)
+    def offer(self, prompts: Sequence[list[int]]) -> list[dict[str, Any]]:
+        """A ticket for each list of blocks, of at most the tokens of the workload's pull."""
+        side = self._side
+        lengths = [min(len(blocks) * side.block_size, side.workload.tokens) for blocks in prompts]
+        return self.desk.run(Engine.offer, prompts, lengths)
 
     def watch_memory(self) -> None:
         self._gauge = Gauge(rank.pid for rank in self.ranks)

@@ -1,6 +1,8 @@
-"""One command on two hosts: its decode role asks, and its prompt role answers, over one socket.
+"""Connects the two halves of a command that runs on two hosts.
 
-Requests and answers are JSON, so nothing from the other host is unpickled.
+`pdkv bench` and `pdkv doctor --hardware` each have a decode role, which drives the run, and a
+prompt role, which does what it is asked over one socket. Requests and answers are JSON of declared
+types. Nothing from the other host is unpickled, since that would let it run any code here.
 """
 
 import dataclasses
@@ -22,7 +24,7 @@ _MAX_MESSAGE = 16 << 20
 
 
 class Roles(NamedTuple):
-    """The words that start each role. The decode role's are followed by an address."""
+    """The command line that starts each role, for messages. An address follows `decode`."""
 
     prompt: str
     decode: str
@@ -62,7 +64,7 @@ def serve(
     """Be the prompt role, until a decode role has finished. `requests` is a union of structs."""
     with _socket(zmq.REP) as listener:
         if settings.secret:
-            # A caller must know the public key. It comes from the secret, and is never sent.
+            # A client must know our public key, which is derived from the secret and never sent.
             listener.curve_secretkey = derive(settings.secret[0]).server_secret
             listener.curve_server = True
         try:
@@ -92,14 +94,15 @@ def serve(
             listener.send(msgspec.json.encode(reply))
 
 
-class Caller:
-    """The decode role's connection. The prompt role is told to finish when `stack` ends."""
+class RoleClient:
+    """The decode role's connection to the prompt role, which finishes when `stack` ends."""
 
     def __init__(
         self, stack: ExitStack, roles: Roles, peer: Address, settings: pdkv.Settings, wait: float
     ) -> None:
         settings._check_reach(str(peer))
-        self.peer, self._roles = peer, roles
+        self.peer = peer
+        self._roles = roles
         self._lost = ""
         self._socket = stack.enter_context(_socket(zmq.DEALER))
         if settings.secret:
@@ -127,7 +130,7 @@ class Caller:
             self._socket.send_multipart([b"", msgspec.json.encode(Finish())], zmq.NOBLOCK)
 
     def ask(self, request: msgspec.Struct, kind: Any) -> Any:
-        """The answer, as a `kind`."""
+        """Send a request, and return the answer converted to the type `kind`."""
         if not self._lost:
             self._socket.send_multipart([b"", msgspec.json.encode(request)])
             ready, _, _ = zmq.select([self._socket, self._events], [], [], _ANSWER_SECONDS)
@@ -145,7 +148,7 @@ class Caller:
 
 
 def facing(peer: Address, settings: pdkv.Settings) -> pdkv.Settings:
-    """If `settings` name no address of this host that `peer` can reach, these do."""
+    """`settings`, changed if need be to listen on an address that `peer` can reach."""
     if not is_loopback(settings.host) or is_loopback(peer.host):
         return settings
     settings._check_reach(str(peer))

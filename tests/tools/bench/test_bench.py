@@ -3,11 +3,13 @@ import os
 import re
 import signal
 import socket
+import statistics
 
 import pytest
 from click.testing import CliRunner
 
 import pdkv.sim
+from pdkv.tools.bench import tables
 from pdkv.tools.cli import main
 from tests.engines import eventually
 from tests.tools.cli.commands import PDKV, children_of, has_links, is_running, run, started
@@ -24,30 +26,39 @@ def measure(*options, **where):
 def test_each_transport_is_timed_checked_and_compared_with_memcpy(tmp_path):
     file = tmp_path / "results.json"
     table = run(*PDKV, "bench", *QUICK, "-w", "mla", "--json", file)
-    report = json.loads(file.read_text())
+    output = json.loads(file.read_text())
     allowed = [name for name, refusal in pdkv.sim.transports().items() if not refusal]
-    assert [speed["transport"] for speed in report["speeds"]] == allowed
-    assert len(allowed) + len(report["skipped"]) == 3
-    for speed in report["speeds"]:
-        assert re.search(rf"mla +{speed['transport']} +\w+ +4.5 MiB .*\d%", table)
+    assert [speed["transport"] for speed in output["speeds"]] == allowed
+    assert set(output["skipped"]) == {"shm", "cma", "tcp"} - set(allowed)
+    for speed in output["speeds"]:
+        share = speed["bytes_per_second"] / speed["memcpy_bytes_per_second"]
+        memory = tables.size(speed["memory_bytes"])
+        row = rf"mla +{speed['transport']} +\w+ +4.5 MiB .* {share:.0%} +{memory}"
+        assert re.search(row, table)
         assert speed["pull_bytes"] == 4.5 * MIB
         assert speed["checked_bytes"] == 3 * speed["pull_bytes"]  # the warm-up, and two samples
-        assert speed["bytes_per_second"] > 0 and speed["memcpy_bytes_per_second"] > 0
-        assert speed["memory_bytes"] >= 0
+        rates = speed["sample_bytes_per_second"]
+        assert len(rates) == 2 and speed["bytes_per_second"] == statistics.median(rates)
         assert not speed["modelled"]
     assert "modelled" not in table
 
 
+def test_the_memory_figure_does_not_grow_with_the_pull():
+    (speed,) = measure("-w", "llama8b", "-t", "shm", "--layers", "8")["speeds"]
+    assert speed["pull_bytes"] == 64 * MIB
+    assert 0 < speed["memory_bytes"] < 16 * MIB  # so no pull passed through a private copy
+
+
 def test_format_1_keeps_its_fields():
-    report = measure("-w", "tiny", "-t", "shm", "--device", "cpu")  # torch tensors, as on an NPU
-    assert report["format"] == 1
+    output = measure("-w", "tiny", "-t", "shm", "--device", "cpu")  # torch tensors, as on an NPU
+    assert output["format"] == 1
     top = """pdkv started machine backend device two_hosts profile path sim_faults prompt_layout
         decode_layout samples sample_seconds workloads skipped speeds faults"""
     speed = """workload transport modelled pulls pull_bytes reads_per_pull waves retries
         bytes_per_second sample_bytes_per_second median_seconds p99_seconds modelled_link_seconds
         memcpy_bytes_per_second memory_bytes checked_bytes"""
-    assert report.keys() >= set(top.split())
-    assert report["speeds"][0].keys() >= set(speed.split())
+    assert output.keys() >= set(top.split())
+    assert output["speeds"][0].keys() >= set(speed.split())
 
 
 def test_each_fault_is_met_by_its_own_action(tmp_path):

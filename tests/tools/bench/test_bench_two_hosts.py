@@ -30,14 +30,14 @@ def test_the_right_secret_measures_over_tcp_and_any_other_is_turned_away(hosts, 
     with prompt_role(hosts, env={"PDKV_SECRET": "ours"}) as prompt:
         for env in ({"PDKV_SECRET": "theirs"}, {"PDKV_INSECURE": "1"}):
             assert "the same secret" in run(*hosts[1], *DECODE_ROLE, env=env, code=1)
-        report = json.loads(run(*hosts[1], *DECODE_ROLE, "--secret-file", secret, *QUICK))
+        output = json.loads(run(*hosts[1], *DECODE_ROLE, "--secret-file", secret, *QUICK))
         assert prompt.wait() == 0
-    assert report["two_hosts"]
-    assert [(speed["workload"], speed["transport"]) for speed in report["speeds"]] == [
+    assert output["two_hosts"]
+    assert [(speed["workload"], speed["transport"]) for speed in output["speeds"]] == [
         ("mla", "tcp"),
         ("tiny", "tcp"),
     ]
-    assert all(speed["checked_bytes"] == 2 * speed["pull_bytes"] for speed in report["speeds"])
+    assert all(speed["checked_bytes"] == 2 * speed["pull_bytes"] for speed in output["speeds"])
 
 
 def test_each_role_needs_a_secret_or_to_be_told_to_do_without(hosts):

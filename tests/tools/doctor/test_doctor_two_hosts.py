@@ -7,7 +7,7 @@ import pytest
 import pdkv
 from pdkv.settings.parse import parse_address
 from pdkv.tools.doctor import other_host
-from pdkv.tools.doctor.library import Engine
+from pdkv.tools.doctor.library import Instance
 from pdkv.tools.doctor.probe import Probe
 from pdkv.tools.doctor.subject import Place
 from tests.engines import eventually
@@ -76,11 +76,11 @@ def test_the_prompt_host_refuses_what_no_run_asks_for_and_carries_on():
             stack.enter_context(other.start("prompt", Place))
         with other.start("prompt", Probe) as probe:
             with pytest.raises(pdkv.PdkvError, match="nothing that has 'link'"):
-                probe.call(Engine.link)
+                probe.run(Instance.link)
             with pytest.raises(pdkv.PdkvError, match="missing a required argument"):
-                probe.call(Probe.allocate)
+                probe.run(Probe.allocate)
             with pytest.raises(pdkv.PdkvError, match="Expected `int`, got `str`"):
-                probe.call(Probe.allocate, "much", filled=True)
-            assert probe.call(Engine.free_address).host == "127.0.0.1"
+                probe.run(Probe.allocate, "much", filled=True)
+            assert probe.run(Instance.free_address).host == "127.0.0.1"
         stack.close()
         assert prompt.wait() == 0

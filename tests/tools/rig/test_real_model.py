@@ -22,15 +22,15 @@ def engines():
     with Child("prompt", partial(ModelPrompt, SMOLLM)) as prompt:
         tokenizer, model = load(SMOLLM)
         tokens = encode(tokenizer, PROMPT)
-        src = prompt.call(ModelPrompt.prefill, tokens)
+        src = prompt.run(ModelPrompt.prefill, tokens)
         yield SimpleNamespace(model=model, tokens=tokens, prompt=prompt, src=src)
 
 
 @pytest.fixture
-def pulled(engines, request):
+def pulled(engines):
     """A decode engine that has computed nothing, and has the prompt's KV in INTO."""
     paged = PagedModel(engines.model, num_blocks=12)
-    ticket = engines.prompt.call(ModelPrompt.offer, request.node.name)
+    ticket = engines.prompt.run(ModelPrompt.offer_prompt)
     with pdkv.DecodeAgent(paged.cache) as decode:
         result = decode.pull(ticket, into=INTO, tokens=engines.tokens).result()
     assert result.ok and result.blocks == INTO
@@ -74,13 +74,11 @@ def test_one_corrupt_block_gives_other_logits(engines, pulled):
     ],
 )
 def test_a_failure_ends_in_the_tokens_of_one_process(engines, faults, free, decision):
-    tokens, paged, pool = (
-        engines.tokens,
-        PagedModel(engines.model, num_blocks=12),
-        pdkv.BlockPool(12),
-    )
+    tokens = engines.tokens
+    paged = PagedModel(engines.model, num_blocks=12)
+    pool = pdkv.BlockPool(12)
     others = pool.allocate(12 - free)
-    ticket = engines.prompt.call(ModelPrompt.offer, decision)
+    ticket = engines.prompt.run(ModelPrompt.offer_prompt)
     with pdkv.DecodeAgent(paged.cache) as decode, inject(*faults):
         result = decode.pull(
             ticket, into=pool, tokens=tokens, timeout=2 if others else None

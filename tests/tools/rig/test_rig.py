@@ -1,5 +1,7 @@
 """The benchmarks are only as good as their checks, so each is shown to be able to fail."""
 
+import importlib
+import inspect
 import itertools
 import os
 from functools import partial
@@ -11,10 +13,12 @@ from msgspec.structs import replace
 import pdkv
 from pdkv import _native
 from pdkv.tools.rig.child import Child
+from pdkv.tools.rig.engine import Engine, next_jobs
 from pdkv.tools.rig.gauge import Gauge
-from pdkv.tools.rig.pool import Pool
+from pdkv.tools.rig.pattern import UNTOUCHED
 from pdkv.tools.rig.prompt import Host
-from pdkv.tools.rig.workloads import WORKLOADS, Arrangement, Side, Workload
+from pdkv.tools.rig.workloads import WORKLOADS, Arrangement, Side, Workload, routes
+from tests.builds import install
 
 SIDE = Side(Workload("small", 2, 2, (8, 16), 4, 12, 3))
 KIB, MIB = 1 << 10, 1 << 20
@@ -34,7 +38,7 @@ def test_workloads_keep_their_sizes_so_that_old_results_compare(name, pages, seg
     assert set(workload.page_bytes) == pages
     assert len(workload.page_bytes) * workload.pull_blocks == segments
     assert workload.pull_bytes == nbytes
-    assert Pool(Side(replace(workload, pool_blocks=1))).page_bytes == workload.page_bytes
+    assert Side(replace(workload, pool_blocks=1)).allocate().page_bytes == workload.page_bytes
 
 
 def test_each_lap_visits_the_whole_pool_in_a_new_order():
@@ -48,21 +52,59 @@ def test_each_lap_visits_the_whole_pool_in_a_new_order():
     "shared, device, order", [(True, None, "NHD"), (False, None, "HND"), (True, "cpu", "HND")]
 )
 def test_the_check_notices_one_wrong_bit(shared, device, order):
-    pool = Pool(Side(SIDE.workload, Arrangement(order), shared), device=device).fill()
-    assert pool.check(SIDE, [5, 2, 9], [5, 2, 9], 12) == SIDE.workload.pull_bytes
-    pool.raw[3][9, -1, -1, -1] ^= 1
+    kv = Side(SIDE.workload, Arrangement(order), shared).allocate(device=device)
+    kv.fill()
+    assert kv.check([5, 2, 9], [5, 2, 9]) == SIDE.workload.pull_bytes
+    kv.tensors[3].raw[9, -1, -1, -1] ^= 1
+    assert kv.wrong_bytes([5, 2, 9], [5, 2, 9]) == 1
     with pytest.raises(pdkv.PdkvError, match="token 11 of tensor 3, in block 9"):
-        pool.check(SIDE, [5, 2, 9], [5, 2, 9], 12)
+        kv.check([5, 2, 9], [5, 2, 9])
 
 
-def test_no_two_words_of_a_pool_are_equal():
-    words = np.concatenate([raw.view(np.uint64).ravel() for raw in Pool(SIDE).fill().raw[::2]])
-    assert len(np.unique(words)) == len(words) and words.all()
+def test_no_two_words_of_a_filled_cache_are_equal_and_no_byte_looks_unwritten():
+    kv = SIDE.allocate()
+    kv.fill()
+    held = np.concatenate([tensor.raw.ravel() for tensor in kv.tensors])
+    assert len(np.unique(held.view(np.uint64))) == len(held) // 8
+    assert not np.isin(held, [0, UNTOUCHED]).any()
+
+
+def test_a_prefill_is_held_only_by_its_request_and_in_its_order():
+    kv = SIDE.allocate()
+    kv.prefill("a", [5, 2], range(7))
+    assert kv.holds("a", [5, 2], range(7))
+    assert not kv.holds("a", [5, 2], range(8))
+    assert not kv.holds("a", [2, 5], range(4))
+    assert not kv.holds("b", [5, 2], range(7))
+    assert kv.stray_bytes([5, 2]) == 0
+    assert kv.stray_bytes([2]) == sum(kv.page_bytes)
 
 
 def test_the_engines_own_memory_cannot_be_mapped_by_a_peer():
-    pool = Pool(replace(SIDE, shared=False))
-    assert _native.find_shared(pool.addresses[0], 1) is None
+    shared = SIDE.allocate()
+    private = replace(SIDE, shared=False).allocate()
+    assert _native.find_shared(shared.addresses[0], 1) is not None
+    assert _native.find_shared(private.addresses[0], 1) is None
+
+
+def test_one_engine_class_offers_and_pulls_between_unlike_layouts(keep):
+    other = Side(SIDE.workload, Arrangement("HND", block_size=6))
+    prompt = keep(Engine(SIDE.allocate(), pdkv.PromptAgent))
+    decode = keep(Engine(other.allocate(), pdkv.DecodeAgent))
+    prompt.fill()
+    (job,) = next_jobs(prompt.offer, routes(SIDE, other), 1)
+    (result,), _ = decode.pull([job])
+    assert result.ok
+    assert decode.kv.check(job.src, job.dst, src_block_size=4) == SIDE.workload.pull_bytes
+
+
+def test_a_child_on_an_earlier_build_has_that_pdkv_and_this_rig():
+    def file_of(module):
+        with Child("test", partial(importlib.import_module, module), build=install()) as child:
+            return child.run(inspect.getfile)
+
+    assert file_of("pdkv").startswith(str(install()))
+    assert file_of(Engine.__module__) == inspect.getfile(Engine)
 
 
 def test_each_process_takes_the_next_npu():
@@ -78,11 +120,11 @@ def test_the_gauge_sees_memory_that_is_kept_and_memory_that_is_given_back():
     with Child("test", list) as child:
         child.wait_ready()
         gauge = Gauge([child.pid])
-        child.call(len)
+        child.run(len)
         assert gauge.read().private < 8 * MIB
-        child.call(list.extend, itertools.repeat(0, 8 * MIB))  # 64 MiB of pointers
+        child.run(list.extend, itertools.repeat(0, 8 * MIB))  # 64 MiB of pointers
         assert gauge.read().private > 56 * MIB
-        child.call(list.clear)
+        child.run(list.clear)
         assert gauge.read().private > 56 * MIB
 
 
@@ -99,4 +141,4 @@ def test_a_child_that_exits_is_named_with_its_code():
         pytest.raises(pdkv.PdkvError, match=r"the test process \(pid \d+\) exited with code 7"),
         Child("test", partial(int, 7)) as child,
     ):
-        child.call(os._exit)
+        child.run(os._exit)
