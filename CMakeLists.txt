@@ -31,7 +31,12 @@ target_compile_options(dataplane PRIVATE -Wall -Wextra)
 set_target_properties(dataplane PROPERTIES
   CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
-add_library(pump STATIC
+set(reader_sources
+  csrc/pump/reader_calls.cpp
+  csrc/pump/reader_frames.cpp
+  csrc/pump/reader_memory.cpp
+  csrc/pump/reader_waves.cpp)
+set(supporting_sources
   csrc/driver/gate.cpp
   csrc/driver/sockets.cpp
   csrc/driver/zeromq.cpp
@@ -40,14 +45,14 @@ add_library(pump STATIC
   csrc/pump/messages.cpp
   csrc/pump/stream.cpp
   csrc/pump/torch.cpp)
-# The two state machines are built apart, so that a change to one of them builds quickly.
-target_sources(pump PRIVATE csrc/pump/rank.cpp csrc/pump/reader.cpp)
-set_source_files_properties(csrc/pump/rank.cpp csrc/pump/reader.cpp PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON)
+add_library(pump STATIC csrc/pump/rank.cpp ${reader_sources} ${supporting_sources})
+# Each state machine is a unit of its own, so that a change to one of them builds quickly.
+set_source_files_properties(${reader_sources} PROPERTIES UNITY_GROUP reader)
+set_source_files_properties(${supporting_sources} PROPERTIES UNITY_GROUP supporting)
 target_link_libraries(pump PUBLIC dataplane ${CMAKE_DL_LIBS})
 target_compile_options(pump PRIVATE -Wall -Wextra)
 set_target_properties(pump PROPERTIES
-  CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 if(PDKV_TESTS)
   target_compile_options(dataplane PUBLIC -Wall -Wextra -Wshadow -Wconversion -Werror)

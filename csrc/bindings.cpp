@@ -43,7 +43,7 @@ struct Route {
   std::shared_ptr<Transport> transport;
 };
 
-// All of these keep the GIL.
+// The system calls of pdkv/driver/loop.py. Unlike Python's own, they keep the GIL.
 void bind_driver(nb::module_& m) {
   m.def("ring", [](int eventfd) { eventfd_write(eventfd, 1); });
   m.def("post", [](nb::handle inbox, nb::handle work, int eventfd) {

@@ -26,10 +26,10 @@ def mark_blocks(marks: bytearray, blocks: Sequence[int], value: bool) -> int:
     """
 
 def ring(eventfd: int, /) -> None:
-    """Adds one. Unlike os.eventfd_write it keeps the GIL, which could take 5 ms to get back."""
+    """Signals the eventfd. os.eventfd_write lets go of the GIL, and may wait 5 ms to regain it."""
 
 def post(inbox: deque[Any], work: object, eventfd: int, /) -> None:
-    """Appends, and rings if the inbox was empty. No signal handler can run between the two."""
+    """Appends `work`, and rings if `inbox` was empty. No signal handler can run between the two."""
 
 def make_timer() -> int:
     """A descriptor that becomes readable when the time that was last set has passed."""
@@ -62,7 +62,7 @@ class Sockets:
 
     @property
     def bell(self) -> int:
-        """The descriptor that stands for the pump's news."""
+        """The descriptor that stands for the news of the reader's pump, and for nothing else."""
 
     def wait(self, milliseconds: int, /) -> list[int]:
         """The descriptors that have news for Python. Only this call lets go of the GIL."""
@@ -72,7 +72,7 @@ class Sockets:
     def request(self, address: str, frame: bytes, /) -> None: ...
     def reply(self, sender: bytes, frame: bytes, /) -> None: ...
     def requests(self, unchecked: bool, /) -> list[tuple[bytes, str, bytes]]:
-        """The sender, its host and the frame of each."""
+        """Each frame that has come to the server socket, as (sender, its host, frame)."""
 
     def replies(self, unchecked: bool, /) -> _Frames: ...
     def close(self) -> None: ...
@@ -95,13 +95,13 @@ class Copier:
     def zero(self, selections: Iterable[Selection], /) -> None: ...
     def digest(self, selection: Selection, /) -> bytes: ...
     def fetch(self, selections: Iterable[Selection], /) -> list[bytes]:
-        """The bytes of each, in the order of its stream. They are copied with no operator."""
+        """The bytes of each selection's stream. They are copied to the host with no operator."""
 
     def use_thread(self) -> None:
-        """From now on, its work waits for the thread that calls `serve`."""
+        """From now on, queue all work for the thread that calls `serve`."""
 
     def serve(self) -> None:
-        """Does that work until `close`."""
+        """Runs the queued work on this thread, until `close`."""
 
     def close(self) -> None: ...
 
@@ -130,6 +130,8 @@ def device_copier(
     """See csrc/pump/device_copier.h. It takes over the tensors' handles."""
 
 class Read:
+    """A call for the library. csrc/pump/reader.h explains its fields, and those of WaveEnd."""
+
     call: int
     cluster: int
     waves: list[int]
@@ -163,7 +165,8 @@ class Work:
 class Half:
     """Either half of the pump. csrc/pump/rank.h and reader.h say what each call means.
 
-    They all keep the GIL. A `Stepped` half has no thread and no clock, for simulations.
+    Its methods keep the GIL. The extension also has a `Stepped` class for each half, with no thread
+    and no clock, which only tests/simulation uses.
     """
 
     def staging_used(self) -> int: ...
@@ -212,7 +215,7 @@ class ReaderHalf(Half):
 
 class RankPump(RankHalf):
     def __init__(self, copier: Copier, cluster: int, area: tuple[int, int], /) -> None:
-        """`area` is the staging area's bytes, and those of one page."""
+        """`area` is the staging area's bytes, and those of one cell."""
 
     def attach(self, sockets: Sockets, /) -> None: ...
     def close(self) -> None: ...
@@ -230,10 +233,10 @@ class ReaderPump(ReaderHalf):
     def attach(self, sockets: Sockets, /) -> None: ...
     def close(self) -> None: ...
     def take_read(self) -> Read | None:
-        """If there is more for Python to do, it rings the bell for another thread."""
+        """The next call to make, if any. If there is more to do, it wakes another thread."""
 
     def finish_read(self, call: int, code: int, message: bytes, unsettled: bool, /) -> Read | None:
-        """Gives the next read as `take_read` does. With none, the caller must look for ends."""
+        """Ends a call, and gives the next as `take_read` does. After None, check `has_ends`."""
 
 class Tensors:
     def __init__(self, addresses: Sequence[int], size: int, /) -> None: ...

@@ -51,7 +51,7 @@ void bind_sockets(nb::module_& m) {
            })
       .def("close", [](Self self) { self.sockets->close(); });
 
-  // Its methods keep the GIL, so they take turns.
+  // A Gate needs no lock, since its methods keep the GIL.
   nb::class_<Gate>(m, "Gate")
       .def(nb::new_([](const std::string& host, uint16_t port) {
         return unwrap(without_gil([&] { return Gate::at(host, port); }));

@@ -16,7 +16,7 @@ namespace {
 
 constexpr auto kSourceAddress = static_cast<uint32_t>(SKF_NET_OFF + 12);  // in an IPv4 header
 constexpr uint32_t kWholePacket = UINT32_MAX;
-constexpr size_t kLongestJump = 255;
+constexpr size_t kLongestJump = 255;  // in a filter's program
 constexpr auto kTimeToAccept = std::chrono::seconds(2);
 
 std::optional<uint32_t> ip_number(const std::string& host) {
@@ -55,14 +55,15 @@ Result<std::vector<Fd>> sockets_at(uint32_t host, uint16_t port) {
     if (!copy && errno != EBADF) return last_error("duplicating a socket");
     // Asked again, since another thread may have closed the descriptor and opened another.
     if (!copy || !is_bound_to(copy.get(), host, port)) continue;
-    // Or a child process would keep the port open, with nobody to accept or to admit.
+    // Without this, a child process would keep the library's port open, with nobody to serve it.
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
     found.push_back(std::move(copy));
   }
   return found;
 }
 
-// Only a connection that has been accepted has a descriptor by which it can be ended.
+// Waits for the library to accept the connections that were queued before the filter. Only then do
+// they have descriptors, by which we can end them.
 Failure wait_until_accepted(const Fd& listener) {
   const Deadline deadline = Clock::now() + kTimeToAccept;
   pollfd waiting{listener.get(), POLLIN, 0};

@@ -17,10 +17,11 @@ class Gate {
   // Admits nobody, and ends the connections that the port has accepted so far.
   static Result<Gate> at(const std::string& host, uint16_t port);
 
-  // These IPv4 addresses, in place of those before. After a failure, those before still hold.
+  // Admits just these IPv4 addresses from now on. If it fails, the earlier list still holds.
   Failure admit(const std::vector<std::string>& hosts);
 
-  // The filter stays as it is. The library cannot close its port until this has been called.
+  // Closes our duplicate of the socket, which would keep the port open after the library has closed
+  // its own. The filter stays as it is.
   void let_go() { listener_ = Fd(); }
 
  private:

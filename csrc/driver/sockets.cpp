@@ -9,7 +9,8 @@
 namespace pdkv {
 namespace {
 
-// Past these, frames stay in ZeroMQ's queues, so a flood starves no timer and fills no memory.
+// Beyond these limits, frames stay in ZeroMQ's queues, so a flood starves no timer and fills no
+// memory.
 constexpr size_t kFramesAtOnce = 256, kInboxBytes = 32 * kMiB;
 
 constexpr int kConnectRoutingId = 61;  // ZeroMQ's option
@@ -39,7 +40,8 @@ Result<std::shared_ptr<Sockets>> Sockets::open(ZeroMQ zmq, Router server, Router
   self->epoll_ = Fd(epoll_create1(EPOLL_CLOEXEC));
   if (!self->epoll_) return last_error("making an epoll");
 
-  // Of exclusive watchers, the first that has a waiting thread is woken. So Python's comes first.
+  // Of the epolls that watch a descriptor exclusively, the kernel wakes the first that has a
+  // waiting thread. So Python's epoll is added before the listener's.
   const int own = self->epoll_.get();
   bool watched = watch(epoll, self->bell_.get(), 0) && watch(epoll, self->mail_.get(), 0) &&
                  watch(own, self->stop_.get(), 0) && watch(own, self->timer_.get(), 0);
@@ -58,11 +60,12 @@ Result<std::shared_ptr<Sockets>> Sockets::open(ZeroMQ zmq, Router server, Router
 
 void Sockets::close() {
   if (process_ != getpid()) {
-    // A forked child has no listener to join, and its descriptors are still the parent's.
+    // In a forked child the listener does not exist, and `stop_` would stop the parent's. The
+    // thread object is leaked, since destroying one that was not joined aborts the process.
     new std::thread(std::move(listener_));
     return;
   }
-  std::array<std::shared_ptr<FrameSink>, 2> sinks;  // let go of outside the lock
+  std::array<std::shared_ptr<FrameSink>, 2> sinks;  // destroyed after the lock is released
   {
     const std::lock_guard lock(mutex_);
     if (std::exchange(closed_, true)) return;
@@ -108,7 +111,7 @@ Failure Sockets::send(Side side, const Frame& frame) {
 }
 
 std::vector<Frame> Sockets::receive(Side side, bool unchecked) {
-  if (unchecked && check(side).pump) ring();
+  if (unchecked && check(side).pump) ring(side);
   const std::lock_guard lock(mutex_);
   Socket& socket = sockets_[side];
   socket.inbox_bytes = 0;
@@ -129,26 +132,29 @@ std::vector<int> Sockets::wait(std::chrono::milliseconds longest) {
     if (count < 0 && errno != EINTR) break;
     for (int at = 0; at < count; ++at) {
       const int descriptor = events[static_cast<size_t>(at)].data.fd;
-      bool sorted = false;
+      // A socket's own descriptor is news only if it brings frames for Python. The mail may mean
+      // that either socket has frames left unread.
+      bool of_a_socket = false;
       for (const Side side : kSides) {
-        if (descriptor != sockets_[side].router.descriptor && descriptor != mail_number_) continue;
-        sorted = true;
+        const bool its_own = descriptor == sockets_[side].router.descriptor;
+        if (!its_own && descriptor != mail_number_) continue;
+        of_a_socket = of_a_socket || its_own;
         const Found found = check(side);
         if (found.control) news.push_back(sockets_[side].router.descriptor);
-        if (found.pump) news.push_back(bell());
+        if (found.pump) news.push_back(news_descriptor(side));
       }
-      if (!sorted || descriptor == mail_number_) news.push_back(descriptor);
+      if (!of_a_socket) news.push_back(descriptor);
     }
   }
   return news;
 }
 
-void Sockets::ring() {
-  const std::lock_guard lock(mutex_);
-  eventfd_write(bell_.get(), 1);
-}
-
 // ---- For the pump
+
+void Sockets::ring(Side side) {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) eventfd_write(news_descriptor(side), 1);
+}
 
 void Sockets::attach(Side side, std::shared_ptr<FrameSink> sink) {
   const std::lock_guard lock(mutex_);
@@ -167,7 +173,7 @@ void Sockets::keep_time(Side side, bool ticking) {
 
 std::vector<Frame> Sockets::exchange(Side side, const std::vector<Frame>& frames) {
   const std::lock_guard lock(mutex_);
-  // A frame that cannot be sent is as one that is lost: its wave times out.
+  // A failure to send is ignored: the frame is then lost, and its wave times out.
   for (const Frame& frame : frames) send_locked(side, frame);
   bool control = false;
   std::vector<Frame> found = read_locked(side, control);
@@ -215,6 +221,7 @@ std::vector<Frame> Sockets::read_locked(Side side, bool& control) {
   return for_pump;
 }
 
+// Reads a socket, and hands the pump's frames to that side's half.
 Sockets::Found Sockets::check(Side side) {
   Found found;
   std::unique_lock lock(mutex_);
@@ -230,17 +237,18 @@ void Sockets::listen() {
   pthread_setname_np(pthread_self(), "pdkv-listener");
   sigset_t all;
   sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // they are for Python's threads
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // signals are for Python's threads
   for (epoll_event event;;) {
     if (epoll_wait(epoll_.get(), &event, 1, -1) < 1) continue;
     if (event.data.fd == stop_.get()) return;
     const bool timer = event.data.fd == timer_.get();
-    // After a pause of this process, frames come before timeouts.
+    // A tick reads both sockets first. If this process was paused, a wave would otherwise time out
+    // though its answer has come.
     for (const Side side : kSides) {
       if (!timer && event.data.fd != sockets_[side].router.descriptor) continue;
       const Found found = check(side);
       if (found.control) eventfd_write(mail_.get(), 1);
-      if (found.pump) ring();
+      if (found.pump) ring(side);
     }
     if (timer) tick();
   }
@@ -248,12 +256,13 @@ void Sockets::listen() {
 
 void Sockets::tick() {
   uint64_t ticks = 0;
-  if (read(timer_.get(), &ticks, sizeof(ticks)) < 0) return;  // it stops unless it is read
+  if (read(timer_.get(), &ticks, sizeof(ticks)) < 0)
+    return;  // an unread timer gives no more events
   for (const Side side : kSides) {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<FrameSink> sink = sockets_[side].sink;
     lock.unlock();
-    if (sink && sink->tick()) ring();
+    if (sink && sink->tick()) ring(side);
   }
   const std::lock_guard lock(mutex_);
   if (sockets_[kServer].ticking || sockets_[kClient].ticking) return;

@@ -1,10 +1,21 @@
 // An agent's two control sockets, shared between Python and the pump.
 //
 // The pump's frames travel on the control connections, so they need no port or key of their own.
-// Whichever thread finds a socket readable sorts its frames: the pump's go straight to the pump,
-// and the rest wait in an inbox for Python. A thread of Python's that is waiting is woken first,
-// which saves a control message one hand-over. The listener here is woken when there is none, so
-// the pump goes on while every thread of Python's waits for the GIL.
+// The rank's half of the pump is attached to the server socket, and the reader's half to the client
+// socket. An agent may have either half, or both. Whichever thread finds a socket readable sorts
+// its frames: the pump's go straight to that socket's half, and the rest wait in an inbox for
+// Python.
+//
+// Two kinds of thread watch the sockets. Python's threads wait in `wait`, and the kernel wakes one
+// of them if it can, so that a control message needs no second wake-up. But beside a busy engine
+// they may all be waiting for the GIL, and a wave must not stop for that. Then the kernel wakes the
+// *listener*, a native thread that also gives the pump its ticks.
+//
+// A ZeroMQ socket's descriptor only hints that frames may have come, and any call on the socket can
+// swallow the hint. So whoever sends must also read the socket afterwards.
+//
+// Locks: a half calls in here while it holds its own lock. So we never call a half while we hold
+// ours, and no thread ever holds the locks of both halves.
 #pragma once
 
 #include <array>
@@ -19,7 +30,7 @@
 
 namespace pdkv {
 
-// Each method gives whether Python now has something to do.
+// A half of the pump, as the sockets see it. Each method returns whether it has news for Python.
 class FrameSink {
  public:
   virtual ~FrameSink() = default;
@@ -32,7 +43,7 @@ class Sockets {
   // A frame's peer is the sender's name on the server socket, and an address on the client socket.
   enum Side { kServer, kClient };
 
-  // A ROUTER socket, and the descriptor that says that it may have news.
+  // A ZeroMQ ROUTER socket, and its descriptor.
   struct Router {
     void* socket;
     int descriptor;
@@ -42,31 +53,43 @@ class Sockets {
   static Result<std::shared_ptr<Sockets>> open(ZeroMQ zmq, Router server, Router client, int epoll);
   ~Sockets() { close(); }
 
-  // Once a pump is attached, the owner must call this: the last to let go could be the listener.
+  // The owner must call this once a pump is attached. Otherwise the listener might drop the last
+  // reference, and the destructor would have it join itself.
   void close();
 
-  // `options` are set on the client socket first, and `name` must be new.
+  // ---- For Python
+
+  // Connects the client socket, after it has set `options` on it. ZeroMQ will know the connection
+  // by `name`, which must not have been used before.
   Failure dial(const std::string& address, const std::string& name,
                const std::vector<std::pair<int, std::string>>& options);
   Failure hang_up(const std::string& address);
 
-  // For Python, which calls `receive` afterwards. A frame for a peer that is gone is dropped.
+  // The caller must `receive` afterwards. A frame for a peer that is gone is dropped.
   Failure send(Side side, const Frame& frame);
 
-  // The control frames that have come. If the socket is `unchecked` it is read first.
+  // Empties a socket's inbox. If the socket is `unchecked`, since Python has used it or has seen
+  // its descriptor, it is read first.
   std::vector<Frame> receive(Side side, bool unchecked);
 
-  // Waits for something that Python must see, and gives the descriptors that have news: `bell` for
-  // the pump's, and a socket's for its inbox.
+  // Waits for something that Python must see, and returns the descriptors that have news.
   std::vector<int> wait(std::chrono::milliseconds longest);
-  int bell() const { return bell_number_; }
-  void ring();
 
-  // For the pump.
+  // The descriptor that stands for the news of the reader's half, and for nothing else. If `wait`
+  // returns only this one, Python may just make the next read, without running the core.
+  int bell() const { return bell_number_; }
+
+  // ---- For the pump
+
   void attach(Side side, std::shared_ptr<FrameSink> sink);
+
+  // Wakes one of Python's threads, for the news of that side's half.
+  void ring(Side side);
+
+  // Says whether that side's half needs ticks.
   void keep_time(Side side, bool ticking);
 
-  // Sends the frames, and gives those for the pump that have come.
+  // Sends the frames, then reads the socket, and returns the frames that have come for the pump.
   std::vector<Frame> exchange(Side side, const std::vector<Frame>& frames);
 
  private:
@@ -74,7 +97,7 @@ class Sockets {
     Router router{};
     std::vector<Frame> inbox;
     size_t inbox_bytes = 0;
-    bool unread = false;  // it may have more than was taken from it
+    bool unread = false;  // reading stopped at a limit, so ZeroMQ may hold more frames
     bool ticking = false;
     std::shared_ptr<FrameSink> sink;
   };
@@ -84,6 +107,7 @@ class Sockets {
   };
 
   explicit Sockets(ZeroMQ zmq) : zmq_(std::move(zmq)) {}
+  int news_descriptor(Side side) const { return side == kClient ? bell_number_ : mail_number_; }
   Failure send_locked(Side side, const Frame& frame);
   std::vector<Frame> read_locked(Side side, bool& control);
   Found check(Side side);
@@ -91,15 +115,18 @@ class Sockets {
   void tick();
 
   ZeroMQ zmq_;
-  std::mutex mutex_;  // of the sockets, and of all that follows
+  std::mutex mutex_;  // guards the sockets, and all that follows
   std::array<Socket, 2> sockets_;
-  std::map<std::string, std::string> names_, addresses_;  // of those dialled, each by the other
+  std::map<std::string, std::string> names_,
+      addresses_;  // of dialled peers: each maps to the other
   bool closed_ = false, timer_runs_ = false;
 
   pid_t process_ = getpid();
-  int python_epoll_ = -1, bell_number_ = -1, mail_number_ = -1;  // they outlast `close`
-  Fd epoll_, timer_, stop_;                                      // the listener's
-  Fd bell_, mail_;  // they tell Python of the pump's news, and of the inboxes'
+  Fd epoll_, timer_, stop_;  // the listener's
+  Fd bell_;                  // wakes Python for the reader's half
+  Fd mail_;                  // wakes Python to run the core: for an inbox, or for the rank's half
+  // `wait` reads these without the lock, so `close` leaves them as they are.
+  int python_epoll_ = -1, bell_number_ = -1, mail_number_ = -1;
   std::thread listener_;
 };
 

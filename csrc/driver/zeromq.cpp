@@ -11,9 +11,9 @@ struct alignas(8) MessagePart {
   char opaque[64];
 };
 
-template <class Call>
-Failure despite_signals(const char* doing, Call call) {
-  while (call() < 0) {
+template <class Attempt>
+Failure despite_signals(const char* doing, Attempt attempt) {
+  while (attempt() < 0) {
     if (errno != EINTR) return last_error(doing);
   }
   return {};

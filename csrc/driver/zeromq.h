@@ -1,5 +1,7 @@
-// Calls on pyzmq's sockets that never block, and need no GIL. pyzmq lets go of the GIL for each of
-// its own, and beside a busy thread it then waits to get it back: several times for one message.
+// ZeroMQ's own functions, for use on pyzmq's sockets. They never block, and ignore the GIL.
+//
+// The pump's threads need them since they never take the GIL. Python uses them too, because pyzmq
+// lets go of the GIL several times for one message, and beside a busy thread waits each time.
 #pragma once
 
 #include <optional>

@@ -11,8 +11,8 @@
 
 namespace pdkv {
 
-// Sets every block's mark to `value`. If one is out of range, or has that mark already (as a
-// repeated one does), changes nothing and gives its position; otherwise gives -1.
+// Sets the mark of each of `blocks` to `value`, and returns -1. But if a block is out of range, has
+// that mark already or is listed twice, it changes no mark, and returns that block's position.
 inline int64_t mark_blocks(std::span<uint8_t> marks, std::span<const int64_t> blocks, bool value) {
   for (size_t at = 0; at < blocks.size(); ++at) {
     const auto block = static_cast<uint64_t>(blocks[at]);
@@ -34,7 +34,8 @@ inline uint64_t sort_pairs(std::span<int64_t> src, std::span<int64_t> dst) {
   uint64_t runs = 0;
   for (size_t at = 0; at < pairs.size(); ++at) {
     std::tie(src[at], dst[at]) = pairs[at];
-    runs += at == 0 || src[at] != src[at - 1] + 1 || dst[at] != dst[at - 1] + 1;
+    const bool continues = at > 0 && src[at] == src[at - 1] + 1 && dst[at] == dst[at - 1] + 1;
+    if (!continues) ++runs;
   }
   return runs;
 }

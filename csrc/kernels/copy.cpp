@@ -30,7 +30,7 @@ template <void CopyLine(std::byte*, const std::byte*)>
 [[gnu::always_inline]] inline void copy_lines(std::byte* to, const std::byte* from, size_t size,
                                               const std::byte* next) {
   if (size < kSmallestStream) return copy_portable(to, from, size, next);
-  size_t at = -address_of(to) % kLine;
+  size_t at = -address_of(to) % kLine;  // the bytes before the first aligned line
   if (at > 0) std::memcpy(to, from, at);
   const size_t distance = std::min(size, kPrefetchDistance);
   for (; at + kLine <= size; at += kLine) {

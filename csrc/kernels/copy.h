@@ -1,5 +1,7 @@
-// The copy kernels. They write around the CPU's caches, and prefetch into the following piece,
-// which the hardware cannot guess when blocks are scattered.
+// Copies of many scattered pieces of host memory.
+//
+// They beat memcpy in two ways. Their stores bypass the CPU's caches, since nobody reads the bytes
+// soon. And near the end of one piece they prefetch the next, whose address the CPU cannot guess.
 #pragma once
 
 #include <cstddef>
@@ -16,8 +18,9 @@ struct Kernel {
 // The kernels that this CPU can run, fastest first.
 std::span<const Kernel> kernels();
 
-// Copies a sequence of pieces, merging those that are contiguous on both sides. It runs one piece
-// behind, so as to know the next source; all bytes are in place once it is destroyed.
+// Copies a sequence of pieces, merging those that are contiguous on both sides. Each piece is
+// copied only when the next is added, so that the kernel can prefetch that one. So the bytes are
+// all in place only once the Copier is destroyed.
 class Copier {
  public:
   explicit Copier(const Kernel& kernel = kernels().front()) : kernel_(kernel) {}

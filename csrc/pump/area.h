@@ -1,7 +1,8 @@
-// A staging area, lent out in ranges of whole pages.
+// The accounts of a staging area: which of its cells are lent out.
 //
-// The area has four parts, and a range lies within one of them. So four ranges of the largest size
-// always fit, in whatever order smaller ones have come and gone.
+// Memory is lent in whole cells, since those are what the library reads. The area has four equal
+// parts, and nothing that is lent crosses from one part into the next. That bounds fragmentation:
+// once smaller loans are back, four of the largest size fit again.
 #pragma once
 
 #include <algorithm>
@@ -19,18 +20,20 @@ class Area {
     uint64_t offset = 0, bytes = 0;
   };
 
-  Area(uint64_t bytes, uint64_t page)
+  Area(uint64_t bytes, uint64_t cell)
       : registered_(bytes),
-        page_(std::max<uint64_t>(page, 1)),
-        part_(bytes / kParts / page_ * page_) {}
+        cell_(std::max<uint64_t>(cell, 1)),
+        part_(bytes / kParts / cell_ * cell_) {}
 
-  uint64_t registered() const { return registered_; }  // which may be a few pages more
-  uint64_t page() const { return page_; }
+  // All of these are in bytes. The library knows `registered` bytes, of which the last few cells
+  // may lie beyond the four parts, and are never lent.
+  uint64_t registered() const { return registered_; }
+  uint64_t cell() const { return cell_; }
   uint64_t part() const { return part_; }
   uint64_t bytes() const { return kParts * part_; }
   uint64_t used() const { return used_; }
   const std::map<uint64_t, uint64_t>& lent() const { return lent_; }
-  uint64_t whole_pages(uint64_t bytes) const { return (bytes + page_ - 1) / page_ * page_; }
+  uint64_t whole_cells(uint64_t bytes) const { return (bytes + cell_ - 1) / cell_ * cell_; }
 
   // The first free gap of at least `wanted` bytes; or, if there is none, the largest.
   Gap find(uint64_t wanted) const {
@@ -48,9 +51,10 @@ class Area {
     return largest;
   }
 
-  // `offset` is that of a gap with room for it. Gives the bytes that it takes.
+  // Lends `bytes` at the start of a gap that `find` gave. Returns them rounded up to whole cells.
   uint64_t lend(uint64_t offset, uint64_t bytes) {
-    const uint64_t taken = lent_[offset] = whole_pages(bytes);
+    const uint64_t taken = whole_cells(bytes);
+    lent_[offset] = taken;
     used_ += taken;
     return taken;
   }
@@ -58,8 +62,9 @@ class Area {
   void give_back(uint64_t offset) { used_ -= lent_.extract(offset).mapped(); }
 
  private:
-  uint64_t registered_, page_, part_, used_ = 0;
-  std::map<uint64_t, uint64_t> lent_;  // the bytes at each offset
+  uint64_t registered_, cell_, part_;
+  uint64_t used_ = 0;
+  std::map<uint64_t, uint64_t> lent_;  // the size of each loan, by its offset
 };
 
 }  // namespace pdkv

@@ -9,6 +9,7 @@ using namespace nanobind::literals;
 namespace pdkv {
 namespace {
 
+// A half in a real agent.
 template <class Half>
 struct Driven {
   std::shared_ptr<Running<Half>> running;
@@ -16,7 +17,7 @@ struct Driven {
   auto with(auto change) const { return running->with(change); }
 };
 
-// A half that its owner drives by hand, on a clock of its own.
+// A half that the seeded simulation drives step by step, on a simulated clock.
 template <class Half>
 struct Stepped {
   Half half;
@@ -27,7 +28,7 @@ struct Stepped {
   auto with(auto change) { return change(half, now); }
 };
 
-// A peer may send any bytes as a message.
+// A peer's message need not be valid UTF-8.
 nb::object text_of(const std::string& bytes) {
   const auto size = static_cast<Py_ssize_t>(bytes.size());
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), size, "replace"));
@@ -67,9 +68,9 @@ nb::class_<Pump> bind_reader(nb::module_& m, const char* name) {
   type.def(
           "open_link",
           [](Pump& self, u64 link, u64 cluster, const std::string& address, u64 staging_bytes,
-             u64 page_bytes, u64 siblings) {
+             u64 cell_bytes, u64 siblings) {
             self.with([&](ReaderPump& half, Seconds) {
-              half.open_link(link, {cluster, address, staging_bytes, page_bytes, siblings});
+              half.open_link(link, {cluster, address, staging_bytes, cell_bytes, siblings});
             });
           },
           "link"_a, nb::kw_only(), "cluster"_a, "address"_a, "staging_bytes"_a, "page_bytes"_a,

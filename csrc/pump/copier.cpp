@@ -64,7 +64,7 @@ Result<std::vector<uint64_t>> CacheCopier::digest(Selection selection) {
   const auto by_row = Stream::of(cache_, selection, 1);
   if (const auto* error = std::get_if<Error>(&by_row)) return *error;
   // The pieces depend only on the count of rows and the sizes of the cuts, which both sides share.
-  // A power of two of rows tends to end where blocks do.
+  // The grain is a power of two, as block sizes mostly are, so that pieces tend to be whole blocks.
   const uint64_t widest_row = std::get<StreamPtr>(by_row)->least_range();
   const uint64_t grain = std::bit_floor(std::max<uint64_t>(1, kDigestPiece / widest_row));
   const StreamPtr stream = std::get<StreamPtr>(Stream::of(cache_, std::move(selection), grain));

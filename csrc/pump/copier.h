@@ -13,11 +13,11 @@ namespace pdkv {
 
 // The digest of some tokens is the same for any layout, copier and device.
 //
-// Their stream is cut into pieces, and each is padded with zeroes to whole lines of int32 words. A
-// piece's number is the sum of its words, each times the weights of its line and of its column,
-// modulo 2**64. The weights are odd, so a change within one word always changes the number. The sum
-// is twice as wide as a word, so that even a word's sign bit moves 33 bits of it. Other changes,
-// swaps among them, are therefore missed about once in a billion times at the worst.
+// The tokens' stream is cut into pieces, and each is padded with zeroes to whole lines of int32
+// words. A piece's number is the sum of its words, each times the weights of its line and of its
+// column, modulo 2**64. The weights are odd, so a change within one word always changes the number.
+// The sum is twice as wide as a word, so that even a word's sign bit moves 33 bits of it. Other
+// changes, swaps among them, are therefore missed about once in a billion times at the worst.
 inline constexpr uint64_t kDigestPiece = 2 * kMiB;  // unless one row of one cut is larger
 inline constexpr uint64_t kLineWords = 1024, kLineBytes = 4 * kLineWords;
 
@@ -30,12 +30,12 @@ class CacheCopier {
 
   virtual Failure copy(const Copy& copy) = 0;
 
-  // All of a selection, to or from `offset` of the staging area.
+  // Gathers a whole selection to `offset` of the staging area, or scatters it from there.
   Failure copy_all(Selection selection, uint64_t offset, bool gather);
 
   Failure zero(std::vector<Selection> selections);
 
-  // A number for each piece.
+  // The selection's digest, which is a number for each of its pieces.
   Result<std::vector<uint64_t>> digest(Selection selection);
 
   // The bytes of each selection's stream. A device sends them to the host as plain runs of memory,

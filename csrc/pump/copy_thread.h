@@ -25,12 +25,13 @@ class CopyThread {
       std::function<void()> task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
-      std::exchange(task, nullptr)();
+      task();
+      task = nullptr;  // what it holds is freed outside the lock
       lock.lock();
     }
   }
 
-  // False if it is closed.
+  // Queues a task. Returns false if the thread has been closed.
   bool post(std::function<void()> task) {
     {
       const std::lock_guard lock(mutex_);
@@ -41,9 +42,9 @@ class CopyThread {
     return true;
   }
 
-  // Waits for `work`, which gives a Failure or a Result.
+  // Runs `work` on the thread, and waits for the Failure or the Result that it returns.
   template <class Work>
-  auto call(Work work) -> decltype(work()) {
+  auto run(Work work) -> decltype(work()) {
     const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
     auto result = task->get_future();
     if (!post([task] { (*task)(); })) return closed();

@@ -12,7 +12,7 @@ namespace {
 // Listing this many more lines costs the host about as much as launching one more operator.
 constexpr uint64_t kLinesForAnOperator = 4096;
 
-// The rows of a stretch that always lie together in memory.
+// The most rows n for which the stretch splits into runs of n rows that are each contiguous.
 uint64_t rows_together(const Stream& stream, const Stretch& stretch) {
   if (!stretch.place.rows_touch()) return 1;
   const uint64_t first = stream.selection().first + stretch.from;
@@ -67,7 +67,8 @@ Failure DeviceCopier::zero_stream(const Stream& stream) {
   const Selection& selection = stream.selection();
   std::vector<Stretch> stretches = stream.stretches(0, stream.bytes());
   for (Stretch& stretch : stretches) {
-    // Zeroes have no order, so a whole entry that is contiguous by head counts as so by row.
+    // An entry that is laid out head by head would need a line for each head of each row. But the
+    // order of zeroes does not matter, so a whole entry is treated as if it were row by row.
     TensorPlace& place = stretch.place;
     const bool whole = stream.block_rows() == place.rows && selection.first % place.rows == 0 &&
                        selection.count % place.rows == 0;
@@ -81,7 +82,8 @@ Failure DeviceCopier::zero_stream(const Stream& stream) {
   return finish();
 }
 
-// The runs come down into the host's index, as many at a time as it has room for.
+// The host's index is the only pinned memory that we have, so the runs pass through it, as many at
+// a time as fit.
 Failure DeviceCopier::fetch_runs(std::span<const Fetch> runs) {
   if (failure_) return failure_;
   const std::span<const std::byte> pinned = std::as_bytes(buffers_.host_numbers);
@@ -143,11 +145,14 @@ Failure DeviceCopier::sum_lines(const Stream& stream, uint64_t begin, uint64_t e
 
 // ---- Planning
 
+// Joins neighbouring stretches of one allocation into one table, and so one operator. Joining may
+// need narrower lines, so it is done only while the longer index costs less than an operator would.
 std::vector<DeviceCopier::Table> DeviceCopier::tables_of(const Stream& stream,
                                                          std::vector<Stretch> stretches) const {
   std::vector<Table> tables;
   for (const Stretch& stretch : stretches) {
-    const uint64_t address = stretch.place.address, unit = line_bytes(stream, stretch);
+    const uint64_t address = stretch.place.address;
+    const uint64_t unit = line_bytes(stream, stretch);
     Table* last = tables.empty() ? nullptr : &tables.back();
     if (last && last->stretches[0].place.allocation == stretch.place.allocation) {
       const uint64_t begin = std::min(last->begin, address);
@@ -160,7 +165,10 @@ std::vector<DeviceCopier::Table> DeviceCopier::tables_of(const Stream& stream,
       if (end - begin <= window_ && stays_in_words &&
           lines_joined <= lines_apart + kLinesForAnOperator) {
         last->stretches.push_back(stretch);
-        *last = {std::move(last->stretches), begin, end, common, last->bytes + stretch.bytes()};
+        last->begin = begin;
+        last->end = end;
+        last->unit = common;
+        last->bytes += stretch.bytes();
         continue;
       }
     }
@@ -174,6 +182,8 @@ std::vector<DeviceCopier::Table> DeviceCopier::tables_of(const Stream& stream,
   return tables;
 }
 
+// Plans the operators for some stretches. A table that needs the same lines as an earlier one, as
+// the layers of a cache mostly do, uses that table's index again.
 void DeviceCopier::move(const Stream& stream, std::vector<Stretch> stretches, Action action,
                         Packed packed) {
   for (const Table& table : tables_of(stream, std::move(stretches))) {
@@ -205,16 +215,18 @@ void DeviceCopier::move_table(const Stream& stream, const Table& table, Action a
                               Packed packed) {
   const bool far = table.end - table.begin > window_;
   uint64_t most = buffers_.host_numbers.size() / 2;
-  // CANN expands a written scalar to the size of all that it is written to.
+  // A far table's lines must fit the scratch memory. Zeroing gets the same bound, because CANN
+  // makes a temporary tensor of zeroes as large as all the lines that it writes.
   if (far || action == Action::kZero) {
     most = std::min(most, std::min(buffers_.scratch.size, window_) / table.unit);
   }
   const auto move_lines = [&] {
     if (far) {
       move_far(table, lines_, action, packed);
-    } else if (const View index = move_near(table, lines_, action, packed);
-               index.rows * table.unit == table.bytes) {
-      indexed_.emplace_back(table, index);
+    } else {
+      const View index = move_near(table, lines_, action, packed);
+      const bool covers_the_table = index.rows * table.unit == table.bytes;
+      if (covers_the_table) indexed_.emplace_back(table, index);
     }
     if (action != Action::kZero) packed.offset += lines_.size() * table.unit;
     lines_.clear();
@@ -259,8 +271,8 @@ void DeviceCopier::launch_near(const Table& table, View index, Action action, Pa
   launches_.push_back({action == Action::kGather, all, index, values});
 }
 
-// For a tensor that is larger than a view may be. The lines of each window are scattered among the
-// packed ones, so they pass through scratch memory.
+// Moves lines of a far table, a window at a time. One window's lines are not neighbours at the
+// packed end either, so each window takes two operators: into the scratch memory, and out of it.
 void DeviceCopier::move_far(const Table& table, std::span<const int64_t> lines, Action action,
                             Packed packed) {
   const DeviceMemory& memory = memory_of(table);
@@ -303,6 +315,7 @@ const DeviceMemory& DeviceCopier::memory_of(const Table& table) const {
   return allocation == kStagingArea ? buffers_.staging : buffers_.allocations[allocation];
 }
 
+// The bytes in one element of the views: 4 if everything is aligned for int32, and otherwise 1.
 uint64_t DeviceCopier::word_for(const Table& table, Packed packed) const {
   const DeviceMemory& memory = memory_of(table);
   const bool aligned = (table.unit | (table.begin - memory.address) | packed.offset) % 4 == 0;
@@ -315,6 +328,7 @@ View DeviceCopier::zero_of(uint64_t word) const {
 
 // ---- Launching
 
+// If the index has no room for so many more numbers, runs what has been planned, which empties it.
 void DeviceCopier::make_room(size_t numbers) {
   if (index_used_ + numbers <= buffers_.host_numbers.size()) return;
   launch();
@@ -328,7 +342,8 @@ View DeviceCopier::add_index(std::span<const int64_t> numbers) {
   return view;
 }
 
-// The host's index must not change until the next wait, since its upload does not block.
+// Uploads the index, and launches the planned operators. The upload does not block, so the host's
+// index must not change until the next `wait`.
 void DeviceCopier::launch() {
   if (!failure_ && index_used_ > 0) {
     torch_.copy({buffers_.index.get(), 0, index_used_},
@@ -346,7 +361,8 @@ void DeviceCopier::launch() {
   indexed_.clear();
 }
 
-// Also after a failure: what was launched before it must not land later.
+// Waits for the stream, and notes any failure. It waits even after a failed launch, so that the
+// operators before that one cannot write later.
 void DeviceCopier::wait() {
   const Failure launching = torch_.take_failure(), waiting = wait_();
   if (waiting) {
@@ -354,7 +370,7 @@ void DeviceCopier::wait() {
   } else if (!failure_) {
     failure_ = launching;
   }
-  // A lack of memory is the one failure that leaves a device at work.
+  // If torch has not said why, a device that still works is taken to have run out of memory.
   if (failure_ && failure_->code == Torch::kUnexplained) {
     failure_->code = still_computes() ? ENOMEM : EIO;
   }

@@ -6,9 +6,11 @@
 //   engine wrote meanwhile. So only contiguous tables are indexed. None spans two allocations,
 //   since what lies between them may not be mapped.
 // - Its vector cores index int32 and int8, but leave int16 and uint8 to a slow CPU.
-// - An operator costs the host far more than an index does. So tensors of one allocation share an
+// - Launching an operator costs the host far more than listing a line in its index does. So tensors
+// of one allocation share an
 //   operator, and allocations that are laid out alike share an index.
-// - Nobody says how large an indexed view may be, so none is larger than `window` bytes.
+// - No limit on the size of an indexed view is documented, so none has more than `window` bytes. A
+//   table that fits one view is *near*. A larger one is *far*, and is moved a window at a time.
 #pragma once
 
 #include <functional>
@@ -18,7 +20,8 @@
 
 namespace pdkv {
 
-// Some memory as flat tensors. `words` is absent where its address does not allow int32.
+// Some device memory as two flat tensors: `bytes` is int8, and `words` is int32. `words` is null if
+// the memory is not aligned for it.
 struct DeviceMemory {
   uint64_t address = 0, size = 0;
   Torch::Tensor bytes, words;
@@ -28,9 +31,9 @@ struct DeviceBuffers {
   std::vector<DeviceMemory> allocations;  // of the cache
   DeviceMemory staging;
   DeviceMemory zeroes;              // one word, which is never written
-  DeviceMemory piece;               // `piece_bytes`, for a digest
-  DeviceMemory scratch;             // twice that
-  Torch::Tensor scratch_longs;      // the same as int64
+  DeviceMemory piece;               // one piece of a digest: `piece_bytes`
+  DeviceMemory scratch;             // twice as large as `piece`
+  Torch::Tensor scratch_longs;      // `scratch` as int64
   Torch::Tensor index, host_index;  // int64; the second is in pinned host memory
   Torch::Tensor host_bytes;         // `host_index` as int8
   std::span<int64_t> host_numbers;  // the memory of `host_index`
@@ -57,18 +60,20 @@ class DeviceCopier : public CacheCopier {
   // Stretches that follow each other in a stream, and lie in one table of lines of `unit` bytes.
   struct Table {
     std::vector<Stretch> stretches;
-    uint64_t begin, end;   // addresses
-    uint64_t unit, bytes;  // the second is what is moved
+    uint64_t begin, end;  // the table's addresses
+    uint64_t unit;
+    uint64_t bytes;  // in all the stretches
   };
 
-  // Where the lines of a table go to or come from, packed.
+  // The other end of a copy, where the chosen lines of a table lie one after another.
   struct Packed {
     const DeviceMemory* memory;
     uint64_t offset;
   };
 
+  // An operator that has been planned.
   struct Launch {
-    bool select;  // or else it puts
+    bool select;  // index_select, from `table` to `values`; or else index_put, the other way
     View table, index, values;
   };
 
@@ -97,10 +102,10 @@ class DeviceCopier : public CacheCopier {
   // What has been planned since the last launch.
   size_t index_used_ = 0;
   std::vector<Launch> launches_;
-  std::vector<std::pair<Table, View>> indexed_;
+  std::vector<std::pair<Table, View>> indexed_;  // the indices that a later table may use again
 
-  std::vector<int64_t> lines_;
-  Failure failure_;  // of the work in hand; or for good, unless it is a lack of memory
+  std::vector<int64_t> lines_;  // a member only so that its memory is reused
+  Failure failure_;  // a lack of memory is cleared when its copy ends, and any other failure stays
 };
 
 }  // namespace pdkv

@@ -19,13 +19,15 @@ struct CopierHandle {
   std::shared_ptr<CacheCopier> copier;
   std::shared_ptr<CopyThread> thread{};
 
+  // Runs `work(copier)` without the GIL: on the copier's thread if it has one, or else on this one.
   template <class Work>
   auto run(Work work) const {
-    const auto [own, where] = *this;
-    if (!own) raise(CopyThread::closed());
-    const auto task = [work = std::move(work), kept = own] { return work(*kept); };
+    if (!copier) raise(CopyThread::closed());
+    // Both pointers are copied, since another thread may close the handle once the GIL is released.
+    const auto task = [work = std::move(work), kept = copier] { return work(*kept); };
+    const std::shared_ptr<CopyThread> runner = thread;
     WithoutGil released;
-    return where ? where->call(task) : task();
+    return runner ? runner->run(task) : task();
   }
 };
 

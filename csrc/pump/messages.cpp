@@ -8,7 +8,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "numbers travel as they lie in memory");
 
-// Two agents have compared versions long before they stage a wave, so it holds none.
+// A frame needs no version: two agents have compared theirs long before they stage a wave.
 constexpr std::string_view kMagic = "pump";
 
 // Each message's fields are listed once, for an Encoder to write and a Decoder to fill.
@@ -42,7 +42,7 @@ struct Encoder {
 
 struct Decoder {
   std::string_view rest;
-  bool sound = true;
+  bool sound = true;  // false once a field has run past the frame's end
 
   void operator()(auto&... values) { (get(values), ...); }
 

@@ -7,10 +7,13 @@
 //                  ... for each range ...
 //                                      <-    Kept      I took nothing back
 //
-// Refused ends a wave from the rank's side, and Drop from the reader's. The frames travel on the
-// control connection, so the secret protects them as it does control messages. Any of them may be
-// lost, late or repeated. A repeated Stage can make the rank serve one wave twice, so each serving
-// has a `serial` of its own, and the reader keeps to the first that it hears of.
+// rank.h explains the exchange, and why it is safe. Refused ends a wave early from the rank's side,
+// and Drop from the reader's. The frames travel on the control connection, so the secret protects
+// them as it does control messages.
+//
+// Any frame may be lost, late or repeated. A repeated Stage can make the rank serve one wave twice.
+// So the rank gives each serving a new `serial`, and the reader keeps to the first serial that it
+// hears. Otherwise the Kept of one serving could vouch for ranges that the other had taken back.
 #pragma once
 
 #include <optional>
@@ -30,7 +33,7 @@ using Seconds = double;
 // time.
 inline constexpr Seconds kTick = 0.02;
 
-// The return codes that a pump gives or tells apart. They are those of pdkv/status.py.
+// The return codes that a pump gives or tells apart. The numbers are as in pdkv/status.py.
 enum Code : int64_t {
   kSuccess = 0,
   kWaitTimeout = 0x5010B000 + 1,
@@ -58,27 +61,31 @@ inline Outcome outcome_of(const Failure& failure) {
   return {failure->code == ENOMEM ? kNoDeviceMemory : kCopyFailed, failure->message};
 }
 
-// A call or a copy that has not returned. `number` is new for each.
+// A library call or a copy that has not returned, and how long it has run. The core watches these
+// for one that hangs, and tells them apart by `number`.
 struct Work {
   uint64_t number, link;
   bool copy;
   Seconds seconds;
 };
 
+// Asks the rank to gather a wave, range by range.
 struct Stage {
   uint64_t wave;
-  Selection selection;
-  uint64_t grain;
-  uint64_t range_bytes;  // at most
-  uint64_t siblings;     // the ranks of the reader's engine that read from this rank
-  uint64_t patience_us;  // refuse it if no memory comes free for so long
+  Selection selection;   // the wave's rows in the rank's cache
+  uint64_t grain;        // a range may end only after a multiple of so many rows of a cut
+  uint64_t range_bytes;  // the most in one range
+  uint64_t siblings;     // how many ranks of the reader's engine read from this rank
+  uint64_t patience_us;  // refuse the wave if no memory comes free for so long
   uint64_t lease_us;     // forget the reader if it is silent for so long
 };
 
+// The reader has read the range that starts at byte `begin` of the wave, so its memory is free.
 struct Credit {
   uint64_t wave, serial, begin;
 };
 
+// The reader no longer wants the wave.
 struct Drop {
   uint64_t wave;
 };
@@ -88,14 +95,17 @@ struct Alive {
   uint64_t oldest;
 };
 
+// The wave's bytes [begin, end) now lie at `offset` of the rank's staging area.
 struct Ready {
   uint64_t wave, serial, begin, end, offset;
 };
 
+// Every range of the wave stayed untouched from its Ready to its Credit.
 struct Kept {
   uint64_t wave, serial;
 };
 
+// The rank will not serve the wave, or has cancelled it.
 struct Refused {
   uint64_t wave;
   Outcome outcome;
@@ -103,7 +113,7 @@ struct Refused {
 
 using Message = std::variant<Stage, Credit, Drop, Alive, Ready, Kept, Refused>;
 
-// One frame. `reader` and `rank` are the cluster ids of the link's two ends.
+// The contents of one frame. `reader` and `rank` are the cluster ids of the link's two ends.
 struct Batch {
   uint64_t reader = 0, rank = 0;
   std::vector<Message> messages;
@@ -112,7 +122,7 @@ struct Batch {
 // A frame, and the peer that it comes from or goes to.
 struct Frame {
   std::string peer, bytes;
-  std::string host = {};  // the address that it was seen to come from, if it has been received
+  std::string host = {};  // of a received frame: the IP address that it came from
 };
 
 bool is_pump_frame(std::string_view bytes);

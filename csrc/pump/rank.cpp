@@ -5,9 +5,13 @@ namespace {
 
 constexpr size_t kMostReaders = 4096, kMostWavesOfAReader = 256;
 
-// A reader says Alive at every tick, so a short silence means that it is frozen. One that is alive
-// but returns no credit is stuck in the library, or on a very slow link.
-constexpr Seconds kSilent = 3 * kTick, kStuck = 0.5, kLongSilent = 1.0;
+// When another reader needs memory, a reader that holds more than its share loses its waves if it
+// is silent or stuck. A reader says Alive at every tick, so a short silence means that it is
+// frozen. One that is alive but sends no Credit is stuck in the library, or on a very slow link.
+constexpr Seconds kSilent = 3 * kTick, kStuck = 0.5;
+
+// After so long a silence, a reader loses its waves even if it holds less than its share.
+constexpr Seconds kLongSilent = 1.0;
 
 // The link idles while a pull's first range is gathered and its last one is scattered, so those
 // are this many times smaller than the rest.
@@ -33,7 +37,8 @@ void RankPump::receive(const Frame& frame, Seconds now) {
     for (const Message& message : batch->messages) {
       const auto* stage = std::get_if<Stage>(&message);
       if (!stage) continue;
-      // It answers under the name that the reader has used, which may be an earlier rank's.
+      // The answer bears the cluster id that the reader used. That may be the id from before a
+      // restart, and the reader would ignore an answer under any other.
       outbox_[{frame.peer, id, batch->rank}].emplace_back(
           Refused{stage->wave, gone ? rank_is_gone() : staging_is_full()});
     }
@@ -86,7 +91,7 @@ void RankPump::on_credit(uint64_t id, Reader& reader, const Credit& credit, Seco
   area_.give_back(range.mapped().offset);
   reader.held -= range.mapped().bytes;
   reader.advanced = now;
-  if (wave.gathered == wave.stream->bytes() && wave.announced.empty()) {
+  if (!wave.has_more_to_gather() && wave.announced.empty()) {
     say(id, reader.peer, Kept{credit.wave, wave.serial});
     reader.waves.erase(found);
   }
@@ -106,26 +111,24 @@ void RankPump::tick(Seconds now) {
 
 std::optional<Copy> RankPump::take_copy(Seconds now) {
   if (gather_) return {};
-  // The engine that holds least is served first; of equals, the one that has waited longest.
-  const auto rank_of = [](const Reader& reader) {
+  // The reader that holds least for its weight comes first, then the one that has waited longest.
+  const auto order = [](const Reader& reader) {
     return std::pair(static_cast<double>(reader.held) / reader.weight, reader.advanced);
   };
-  const auto ungathered = [](const auto& each) {
-    return each.second.gathered < each.second.stream->bytes();
-  };
+  const auto ungathered = [](const auto& each) { return each.second.has_more_to_gather(); };
   auto first = readers_.end();
   for (auto each = readers_.begin(); each != readers_.end(); ++each) {
     if (std::ranges::none_of(each->second.waves, ungathered)) continue;
-    if (first == readers_.end() || rank_of(each->second) < rank_of(first->second)) first = each;
+    if (first == readers_.end() || order(each->second) < order(first->second)) first = each;
   }
   if (first == readers_.end()) return {};
   return gather_for(first->first, first->second, now);
 }
 
+// Finds memory for the next range of the reader's oldest unfinished wave.
 std::optional<Copy> RankPump::gather_for(uint64_t id, Reader& reader, Seconds now) {
-  auto& [number, wave] = *std::ranges::find_if(reader.waves, [](const auto& each) {
-    return each.second.gathered < each.second.stream->bytes();
-  });
+  auto& [number, wave] = *std::ranges::find_if(
+      reader.waves, [](const auto& each) { return each.second.has_more_to_gather(); });
   const uint64_t begin = wave.gathered;
   uint64_t end = wave.stream->range_end(begin, next_range_bytes(reader, number));
   Area::Gap gap = area_.find(end - begin);
@@ -133,7 +136,8 @@ std::optional<Copy> RankPump::gather_for(uint64_t id, Reader& reader, Seconds no
   while (gap.bytes < end - begin && within_share && take_back_for(id, now)) {
     gap = area_.find(end - begin);
   }
-  // A reader that holds nothing makes do with what there is. Any other gets memory back soon.
+  // A reader that holds nothing gets a shorter range, if one fits. A reader that holds some ranges
+  // waits instead, since its own Credits will soon free memory.
   if (gap.bytes < end - begin && reader.held == 0) end = wave.stream->range_end(begin, gap.bytes);
   if (gap.bytes < end - begin) return {};
 
@@ -146,20 +150,23 @@ std::optional<Copy> RankPump::gather_for(uint64_t id, Reader& reader, Seconds no
 uint64_t RankPump::next_range_bytes(const Reader& reader, uint64_t number) const {
   const Wave& wave = reader.waves.at(number);
   const uint64_t full = std::min({wave.range_bytes, area_.part(), share(reader) / Area::kParts});
-  const uint64_t small = full / kSmallRange, left = wave.stream->bytes() - wave.gathered;
+  const uint64_t small = full / kSmallRange;
+  const uint64_t left = wave.stream->bytes() - wave.gathered;
   if (left <= 2 * small) return left;
   if (wave.gathered == 0 && reader.held == 0) return small;
   const bool last_wave = number == reader.waves.rbegin()->first;
   return last_wave ? std::min(full, left - small) : full;
 }
 
+// The reader's fair part of the staging area, in bytes.
 uint64_t RankPump::share(const Reader& reader) const {
   double weights = 0;
   for (const auto& [id, each] : readers_) weights += each.weight;
   return static_cast<uint64_t>(static_cast<double>(area_.bytes()) * reader.weight / weights);
 }
 
-// Cancels one other reader that does not use its memory. Gives whether there was one.
+// Frees memory for reader `id` by cancelling the waves of one other reader that is silent or stuck.
+// Returns false if there is no such reader.
 bool RankPump::take_back_for(uint64_t id, Seconds now) {
   for (auto& [other_id, other] : readers_) {
     if (other_id == id || other.held == 0) continue;
@@ -179,7 +186,8 @@ void RankPump::finish_copy(const Failure& failure, Seconds now) {
   const Outcome outcome = fault_.value_or(outcome_of(failure));
   if (outcome.code == kCopyFailed) fault_ = outcome;
 
-  // Its wave may have ended meanwhile. The memory was kept until now, as the gather wrote to it.
+  // The wave may have ended during the gather. Its range stayed lent, since the gather was still
+  // writing there, and is freed only now.
   const auto found = readers_.find(gather.reader);
   const bool wanted = found != readers_.end() && found->second.waves.contains(gather.wave) &&
                       found->second.waves.at(gather.wave).serial == gather.serial;
@@ -192,7 +200,7 @@ void RankPump::finish_copy(const Failure& failure, Seconds now) {
     readers_.erase(found);
     return;
   }
-  if (reader.held == 0) reader.advanced = now;  // until now it has waited for us
+  if (reader.held == 0) reader.advanced = now;  // the wait so far was not the reader's fault
   Wave& wave = reader.waves.at(gather.wave);
   wave.gathered = gather.end;
   wave.announced.emplace(gather.begin, gather.range);

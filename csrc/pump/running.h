@@ -1,7 +1,10 @@
-// Either half of the pump at work: with a lock, a clock, the control sockets and a copy thread.
+// Drives either half of the pump in a real agent, with a lock, a clock, the control sockets and a
+// copy thread.
 //
-// Whichever thread has news for it changes it, and then carries out what came of that. So a range
-// goes from a credit to its gather to its announcement without Python.
+// A half has no thread of its own. Whichever thread has news for it takes its lock, tells it, and
+// then carries out what it asks for: starting a copy, or sending frames. That thread may be
+// Python's, the sockets' listener, or the copy thread. So a Credit leads to a gather, and the
+// gather to a Ready, without Python.
 #pragma once
 
 #include <memory>
@@ -28,8 +31,8 @@ class Running : public FrameSink, public std::enable_shared_from_this<Running<Ha
     sockets->attach(side, this->shared_from_this());
   }
 
-  // For Python. It gives what `change(half, now)` gives, and wakes no other thread: the caller
-  // looks for news itself afterwards.
+  // For Python: runs `change(half, now)` under the lock, and returns its result. It wakes no other
+  // thread, so the caller must look for news itself afterwards.
   template <class Change>
   auto with(Change change) {
     const std::lock_guard lock(mutex_);
@@ -57,7 +60,7 @@ class Running : public FrameSink, public std::enable_shared_from_this<Running<Ha
     return half_.has_news(now());
   }
 
-  // For a thread of Python's that is about to be busy: wakes another, if there is more to do.
+  // Wakes another of Python's threads if the half has news. A thread calls this before it blocks.
   void pass_on_news() {
     const std::lock_guard lock(mutex_);
     wake_python();
@@ -90,9 +93,13 @@ class Running : public FrameSink, public std::enable_shared_from_this<Running<Ha
       const auto sockets = sockets_.lock();
       const std::vector<Frame> outgoing = half_.take_frames();
       if (!sockets) return;
-      if (half_.active() != ticking_) sockets->keep_time(side_, ticking_ = !ticking_);
-      // Sending can swallow the sign that other frames have come, so they are handed to us.
-      const auto incoming = outgoing.empty() ? outgoing : sockets->exchange(side_, outgoing);
+      if (half_.active() != ticking_) {
+        ticking_ = half_.active();
+        sockets->keep_time(side_, ticking_);
+      }
+      if (outgoing.empty()) return;
+      // Sending also reads the socket, and the frames that it finds may ask for more.
+      const std::vector<Frame> incoming = sockets->exchange(side_, outgoing);
       if (incoming.empty()) return;
       for (const Frame& frame : incoming) half_.receive(frame, now());
     }
@@ -107,7 +114,7 @@ class Running : public FrameSink, public std::enable_shared_from_this<Running<Ha
 
   void wake_python() {
     const auto sockets = sockets_.lock();
-    if (sockets && half_.has_news(now())) sockets->ring();
+    if (sockets && half_.has_news(now())) sockets->ring(side_);
   }
 
   std::mutex mutex_;

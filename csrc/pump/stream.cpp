@@ -36,7 +36,8 @@ Result<StreamPtr> Stream::of(const CacheMap& cache, Selection selection, uint64_
     if (place.rows != entry_rows || last_entry >= place.entries) return outside();
     place.address += cut.head * place.head_stride;
     place.heads = cut.heads;
-    const uint64_t start = stream->starts_.back(), row_bytes = place.heads * place.width;
+    const uint64_t start = stream->starts_.back();
+    const uint64_t row_bytes = place.heads * place.width;
     if (row_bytes > (kMostStreamBytes - start) / count) return outside();
     stream->places_.push_back(place);
     stream->starts_.push_back(start + count * row_bytes);

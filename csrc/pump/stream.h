@@ -15,7 +15,8 @@
 
 namespace pdkv {
 
-// Where one tensor lies, seen as [entry, row, head, width bytes]. Strides are in bytes.
+// Where one tensor lies, seen as [entry, row, head, width bytes]. An entry is one step of its first
+// dimension, and a row is what it keeps for one token. Strides are in bytes.
 struct TensorPlace {
   uint64_t allocation;  // its number among the cache's allocations
   uint64_t address, entry_stride, row_stride, head_stride;
@@ -31,9 +32,10 @@ struct Cut {
   uint32_t tensor, head, heads;
 };
 
-// `count` rows from row `first` of `blocks`, for each cut. A block is an entry of the tensor; or,
-// where `piece` is not 0, so many rows, numbered through the entries. A gather gives zeroes in
-// place of the last `blank` of those rows.
+// For each cut, `count` rows from row `first` on, where rows are counted through the listed
+// `blocks`. A block is normally one entry of the tensor. If `piece` is not 0, each entry is split
+// into blocks of `piece` rows, which are numbered on through all the entries. The last `blank` of
+// the `count` rows lie beyond the prompt's end, and a gather puts zeroes in their place.
 struct Selection {
   std::vector<Cut> cuts;
   std::vector<uint64_t> blocks;
@@ -54,20 +56,19 @@ using StreamPtr = std::shared_ptr<const Stream>;
 
 class Stream {
  public:
-  // Refuses a selection with any byte outside the cache. Within a cut, a boundary lies at every
-  // `grain` rows, and the blank ones must all be after the last.
+  // Refuses a selection with any byte outside the cache. There is a boundary at the start of each
+  // cut, and after every `grain` rows of it. A cut's blank rows must lie within its last grain.
   static Result<StreamPtr> of(const CacheMap& cache, Selection selection, uint64_t grain);
 
-  // The most rows that never straddle a block's edge, wherever the selection is cut into so many.
+  // The largest grain that divides the selection evenly, with no grain across the edge of a block.
   // It is 1 for a selection that is outside the cache.
   static uint64_t natural_grain(const CacheMap& cache, const Selection& selection);
 
   const Selection& selection() const { return selection_; }
   uint64_t bytes() const { return starts_.back(); }
-  uint64_t grain() const { return grain_; }
   uint64_t block_rows() const { return block_rows_; }
 
-  // Every range can be made this short.
+  // The bytes in the largest grain. With so much memory, any part of the stream can be moved.
   uint64_t least_range() const { return least_range_; }
 
   bool is_boundary(uint64_t position) const;
@@ -76,6 +77,7 @@ class Stream {
   // short, the next boundary.
   uint64_t range_end(uint64_t begin, uint64_t most) const;
 
+  // The stream's bytes [begin, end), cut by cut.
   std::vector<Stretch> stretches(uint64_t begin, uint64_t end) const;
 
   // Calls `visit(offset, rows)` for each run of at most `most` rows that lies in one block. The
@@ -108,7 +110,7 @@ class Stream {
   uint64_t grain_ = 1, block_rows_ = 1, least_range_ = 0;
 };
 
-// What the staging area has for its `allocation`.
+// The `allocation` of a TensorPlace that lies in the staging area, and not in the cache.
 inline constexpr uint64_t kStagingArea = UINT64_MAX;
 
 // A gather of a stream's bytes [begin, end) to `offset` of the staging area, or a scatter from it.
@@ -117,7 +119,8 @@ struct Copy {
   uint64_t begin, end, offset;
   bool gather;
 
-  // What a gather must zero in the staging area at `address`. Null if it has no blank rows.
+  // Where this gather has put blank rows, which must be zeroed, if the staging area is at
+  // `address`. Null for a scatter, or if the range has no blank rows.
   StreamPtr blanks(uint64_t address) const;
 };
 

@@ -8,7 +8,8 @@
 namespace pdkv {
 namespace {
 
-// The release whose way of passing arguments this file follows. Later ones keep to it if told so.
+// Torch 2.10, whose way of passing arguments this file follows. A later torch keeps to that way
+// when it is given this number.
 constexpr uint64_t kTorchInterface = (uint64_t{2} << 56) | (uint64_t{10} << 48);
 
 constexpr uint64_t kNone = 0, kFalse = 0, kTrue = 1;
@@ -34,34 +35,34 @@ Result<Torch> Torch::in(const char* path) {
 
 void Torch::index_select(View table, View index, View out) {
   if (failure_) return;
-  call("aten::index_select", "out", {tensor(table), /*dim=*/0, tensor(index), tensor(out)});
+  run("aten::index_select", "out", {tensor(table), /*dim=*/0, tensor(index), tensor(out)});
 }
 
 void Torch::index_put(View table, View index, View values) {
   if (failure_) return;
-  call("aten::index_put_", "",
-       {tensor(table), list_of(some(tensor(index))), tensor(values), /*accumulate=*/kFalse});
+  run("aten::index_put_", "",
+      {tensor(table), list_of(some(tensor(index))), tensor(values), /*accumulate=*/kFalse});
 }
 
 void Torch::copy(View to, View from) {
   if (failure_) return;
-  call("aten::copy_", "", {tensor(to), tensor(from), /*non_blocking=*/kTrue});
+  run("aten::copy_", "", {tensor(to), tensor(from), /*non_blocking=*/kTrue});
 }
 
 void Torch::zero(View view) {
   if (failure_) return;
-  call("aten::zero_", "", {tensor(view)});
+  run("aten::zero_", "", {tensor(view)});
 }
 
 void Torch::multiply(View view, View factors) {
   if (failure_) return;
-  call("aten::mul_", "Tensor", {tensor(view), tensor(factors)});
+  run("aten::mul_", "Tensor", {tensor(view), tensor(factors)});
 }
 
 void Torch::sum_rows(View view, View out) {
   if (failure_) return;
-  call("aten::sum", "IntList_out",
-       {tensor(view), /*dim=*/some(list_of(1)), /*keepdim=*/kFalse, /*dtype=*/kNone, tensor(out)});
+  run("aten::sum", "IntList_out",
+      {tensor(view), /*dim=*/some(list_of(1)), /*keepdim=*/kFalse, /*dtype=*/kNone, tensor(out)});
 }
 
 Torch::Value Torch::tensor(View view) {
@@ -82,7 +83,7 @@ Torch::Value Torch::list_of(Value item) {
 }
 
 // Each of these operators gives one tensor, in the place of its first argument.
-void Torch::call(const char* name, const char* overload, std::initializer_list<Value> arguments) {
+void Torch::run(const char* name, const char* overload, std::initializer_list<Value> arguments) {
   if (failure_) return;
   std::array<Value, 5> stack{};
   std::ranges::copy(arguments, stack.begin());
@@ -95,7 +96,8 @@ void Torch::check(int32_t code, const char* doing) {
   const char* said = last_message_ ? last_message_() : nullptr;
   const std::string why = said ? said : "torch has logged the cause";
   const bool no_memory = why.find("out of memory") != std::string::npos;
-  const int kind = !said ? kUnexplained : no_memory ? ENOMEM : EIO;
+  int kind = no_memory ? ENOMEM : EIO;
+  if (!said) kind = kUnexplained;
   failure_ = Error{kind, std::string(doing) + " failed: " + why};
 }
 

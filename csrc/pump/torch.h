@@ -11,8 +11,8 @@
 
 namespace pdkv {
 
-// A contiguous view of a flat tensor, from `offset` elements on, as [rows, columns]. With no
-// columns it is a vector, and with no rows either a scalar.
+// A contiguous view of a flat tensor, from `offset` elements on, as [rows, columns]. If `columns`
+// is 0 it is a vector, and if `rows` is 0 too it is a scalar.
 struct View {
   void* base = nullptr;
   uint64_t offset = 0, rows = 0, columns = 0;
@@ -48,7 +48,7 @@ class Torch {
 
   Value tensor(View view);
   Value list_of(Value item);
-  void call(const char* name, const char* overload, std::initializer_list<Value> arguments);
+  void run(const char* name, const char* overload, std::initializer_list<Value> arguments);
   void check(int32_t code, const char* doing);
 
   int32_t (*dispatch_)(const char*, const char*, Value*, uint64_t) = nullptr;

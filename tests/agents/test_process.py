@@ -25,10 +25,12 @@ def in_a_process(function, *args):
 
 
 def fork_in_the_middle_of_a_pull():
-    interval, prompt, decode = sys.getswitchinterval(), Prompt().__enter__(), Decode()
+    interval = sys.getswitchinterval()
+    prompt, decode = Prompt().__enter__(), Decode()
     ticket = prompt.put()
     decode.stall(ticket)
-    pull, holding, forked = decode.stalled, threading.Event(), threading.Event()
+    pull = decode.stalled
+    holding, forked = threading.Event(), threading.Event()
     prompt._loop.post(lambda: (holding.set(), forked.wait()))  # its lock is held at the fork
     holding.wait()
     assert sys.getswitchinterval() < interval
@@ -67,9 +69,12 @@ def test_a_forked_child_is_refused_and_harms_nothing():
 
 
 def start_under_rising_limits(name, word):
-    """From no room at all, up to enough for a pull."""
-    caches, me, limit = (make_cache(), make_cache()), psutil.Process(), getattr(resource, name)
-    settings, unlimited = {"staging_bytes": "8MiB", "secret": "s"}, resource.getrlimit(limit)
+    """Raises the limit `name` step by step until a pull works. Each refusal must have `word`."""
+    caches = make_cache(), make_cache()
+    me = psutil.Process()
+    limit = getattr(resource, name)
+    unlimited = resource.getrlimit(limit)
+    settings = {"staging_bytes": "8MiB", "secret": "s"}
     policy = {"max_attempts": 1, "call_timeout": 0.5, "pull_timeout": 0.5}
 
     def use():
@@ -121,7 +126,7 @@ def test_a_refused_resource_is_named_and_leaves_nothing_behind(name, word):
 
 
 def test_an_agent_works_and_closes_while_its_caller_holds_a_log_handler_s_lock(keep, caplog):
-    """As it does when a signal lands inside a call of the program's own to `logging`."""
+    """A caller holds that lock if a signal handler interrupts the program's own logging."""
     prompt, decode = keep(Prompt()), keep(Decode())
     with caplog.handler.lock:
         assert not decode.load(prompt.put(), into=INTO[:2]).ok  # which is logged

@@ -48,7 +48,7 @@ struct Pair {
         there(theirs.bytes(), dice),
         reader(kReader, here.cache.map, mine, kCallTimeout, /*most_links=*/0),
         rank(kRank, there.cache.map, theirs) {
-    reader.open_link(kLink, {kRank, "peer", theirs.bytes(), theirs.page(), 1});
+    reader.open_link(kLink, {kRank, "peer", theirs.bytes(), theirs.cell(), 1});
   }
 
   void start(uint64_t wave, uint64_t link = kLink) {
@@ -220,11 +220,11 @@ void nonsense_from_a_peer_leaves_nothing_behind() {
   CHECK(ended == 6000 && invalid > 300);
 }
 
-void a_rank_with_an_odd_page_size_is_not_read_from() {
-  for (const auto& [bytes, page] :
+void a_rank_with_an_odd_cell_size_is_not_read_from() {
+  for (const auto& [bytes, cell] :
        {std::pair<uint64_t, uint64_t>{1024, 0}, {960, 48}, {1000, 64}}) {
     Pair pair(1);
-    pair.reader.open_link(kLink + 1, {kRank, "peer", bytes, page, 1});
+    pair.reader.open_link(kLink + 1, {kRank, "peer", bytes, cell, 1});
     pair.start(1, kLink + 1);
     CHECK(pair.only_end() == kInvalid);
   }
@@ -340,7 +340,7 @@ int main() {
   RUN(waves_land_with_the_right_bytes_or_fail(/*hostile=*/true));
   RUN(whatever_decodes_encodes_to_the_same_bytes());
   RUN(nonsense_from_a_peer_leaves_nothing_behind());
-  RUN(a_rank_with_an_odd_page_size_is_not_read_from());
+  RUN(a_rank_with_an_odd_cell_size_is_not_read_from());
   RUN(a_wave_that_is_kept_before_it_is_read_fails());
   RUN(a_rank_cannot_report_a_fault_of_the_readers_device());
   RUN(a_request_for_an_earlier_rank_does_not_disturb_this_ones_answers());

@@ -82,33 +82,33 @@ void a_selection_with_any_byte_outside_the_cache_is_refused() {
   CHECK(is_refused([](Selection& s) { s.blank = 1; }, /*grain=*/3));
 }
 
-// What Area::find should give, from a mark for each page.
-Area::Gap plain_find(const std::vector<bool>& lent, uint64_t page, uint64_t wanted) {
+// What Area::find should give, from a mark for each cell.
+Area::Gap plain_find(const std::vector<bool>& lent, uint64_t cell, uint64_t wanted) {
   const uint64_t part = lent.size() / Area::kParts;
   Area::Gap largest;
   for (uint64_t first = 0; first < lent.size(); ++first) {
     uint64_t end = first;
     while (end < (first / part + 1) * part && !lent[end]) ++end;
-    const Area::Gap gap{first * page, (end - first) * page};
+    const Area::Gap gap{first * cell, (end - first) * cell};
     if (gap.bytes >= wanted) return gap;
     if (gap.bytes > largest.bytes) largest = gap;
   }
   return largest;
 }
 
-void an_area_equals_a_mark_for_each_page() {
+void an_area_equals_a_mark_for_each_cell() {
   Dice dice(3);
   for (int round = 0; round < 100; ++round) {
-    const uint64_t page = dice.among({1, 3, 64}), pages = dice.below(40);
-    Area area(pages * page + dice.below(page), page);
-    std::vector<bool> lent(pages / Area::kParts * Area::kParts);
+    const uint64_t cell = dice.among({1, 3, 64}), cells = dice.below(40);
+    Area area(cells * cell + dice.below(cell), cell);
+    std::vector<bool> lent(cells / Area::kParts * Area::kParts);
     std::vector<Area::Gap> ranges;
     const auto mark = [&](const Area::Gap& range, bool value) {
-      for (uint64_t at = 0; at < range.bytes; ++at) lent[(range.offset + at) / page] = value;
+      for (uint64_t at = 0; at < range.bytes; ++at) lent[(range.offset + at) / cell] = value;
     };
     for (int step = 0; step < 100; ++step) {
-      const uint64_t wanted = dice.between(1, 6 * page);
-      const Area::Gap gap = area.find(wanted), plain = plain_find(lent, page, wanted);
+      const uint64_t wanted = dice.between(1, 6 * cell);
+      const Area::Gap gap = area.find(wanted), plain = plain_find(lent, cell, wanted);
       CHECK(gap.offset == plain.offset && gap.bytes == plain.bytes);
       if (gap.bytes >= wanted && !dice.one_in(3)) {
         area.lend(gap.offset, wanted);
@@ -120,7 +120,7 @@ void an_area_equals_a_mark_for_each_page() {
         ranges.pop_back();
       }
       CHECK(area.used() ==
-            page * static_cast<uint64_t>(std::count(lent.begin(), lent.end(), true)));
+            cell * static_cast<uint64_t>(std::count(lent.begin(), lent.end(), true)));
     }
   }
 }
@@ -130,5 +130,5 @@ void an_area_equals_a_mark_for_each_page() {
 int main() {
   RUN(ranges_end_at_boundaries_and_add_up_to_the_stream());
   RUN(a_selection_with_any_byte_outside_the_cache_is_refused());
-  RUN(an_area_equals_a_mark_for_each_page());
+  RUN(an_area_equals_a_mark_for_each_cell());
 }

@@ -10,7 +10,7 @@ import pytest
 from tests import ROOT
 from tests.simulation.fleet import CROWDED, and_later
 
-# The wave's end is reported when it is stopped, and not again.
+# These two make a stopped wave end at once, if a condition holds, and keep it from ending again.
 _STOP = "  if (!wave.stream && wave.taken > 0) return;"
 _END_AT_ONCE = """
     if (wave.end.wave && {}) {{
@@ -24,7 +24,7 @@ _END_ONCE = {
 }
 _NO_FAULT = {"if (outcome.code == kCopyFailed) fault_ = outcome;": ""}
 
-# Each is what it breaks, and the replacements that plant it.
+# Each bug has the invariant that it breaks, and the replacements that plant it.
 IN_READER = {
     "a wave counts without waiting to hear that nothing was taken back": (
         "no wrong byte", {"(!wave.stream || wave.kept);": "true;"},
@@ -33,7 +33,7 @@ IN_READER = {
         "no wrong byte",
         {
             "    return_credit(link, call);\n": "",
-            "    read.unit = unit(link);": "return_credit(link, call); read.unit = unit(link);",
+            "  read.unit = unit(link);": "return_credit(link, call); read.unit = unit(link);",
         },
     ),
     "a credit is returned after the first piece of its range": (
@@ -98,7 +98,7 @@ IN_RANK = {
     ),
     "gathers are believed after one has failed": ("no wrong byte", _NO_FAULT),
 }  # fmt: skip
-PLANTED = {name: ("reader.cpp", *bug) for name, bug in IN_READER.items()}
+PLANTED = {name: ("reader_*.cpp", *bug) for name, bug in IN_READER.items()}
 PLANTED |= {name: ("rank.cpp", *bug) for name, bug in IN_RANK.items()}
 # The crowded seeds read nothing directly, and few of them are on hixl_cs.
 OTHER_SEEDS = {
@@ -115,9 +115,7 @@ class Build:
         self._cmake = Path(pytest.importorskip("cmake").CMAKE_BIN_DIR, "cmake")
         shutil.copytree(ROOT / "csrc", folder / "csrc")
         shutil.copy(ROOT / "CMakeLists.txt", folder)
-        self._right = {
-            name: (folder / "csrc/pump" / name).read_text() for name in ("reader.cpp", "rank.cpp")
-        }
+        self._right = {path: path.read_text() for path in folder.glob("csrc/pump/*.cpp")}
         self._run(
             "-S.",
             "-Bbuild",
@@ -129,13 +127,16 @@ class Build:
             f"-DPython_EXECUTABLE={sys.executable}",
         )
 
-    def extension_with(self, file, replacements):
+    def extension_with(self, files, replacements):
+        """Each text to replace must occur just once in the sources that match `files`."""
         sources = dict(self._right)
+        paths = [path for path in sources if path.match(files)]
         for right, wrong in replacements.items():
-            assert sources[file].count(right) == 1, right
-            sources[file] = sources[file].replace(right, wrong)
-        for name, text in sources.items():
-            if (path := self._folder / "csrc/pump" / name).read_text() != text:
+            assert sum(sources[path].count(right) for path in paths) == 1, right
+            for path in paths:
+                sources[path] = sources[path].replace(right, wrong)
+        for path, text in sources.items():
+            if path.read_text() != text:
                 path.write_text(text)
         self._run("--build", "build", "--parallel", "2")
         return next(self._folder.glob("build/_native*.so"))
@@ -155,13 +156,13 @@ def violation_with(extension, invariant, seeds):
 
 
 def test_the_copy_keeps_every_invariant_until_a_bug_is_planted(build):
-    assert violation_with(build.extension_with("reader.cpp", {}), "", CROWDED[:1]) == ""
+    assert violation_with(build.extension_with("*.cpp", {}), "", CROWDED[:1]) == ""
 
 
 @pytest.mark.parametrize("bug", PLANTED)
 def test_the_simulation_finds_a_bug_planted_in_the_pump(bug, build):
-    file, invariant, replacements = PLANTED[bug]
+    files, invariant, replacements = PLANTED[bug]
     seeds = OTHER_SEEDS.get(bug, and_later(CROWDED))
-    found = violation_with(build.extension_with(file, replacements), invariant, seeds)
+    found = violation_with(build.extension_with(files, replacements), invariant, seeds)
     print(found)
     assert found
