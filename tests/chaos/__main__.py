@@ -2,6 +2,7 @@ import time
 
 import click
 
+from tests.chaos.fleet import BACKENDS
 from tests.chaos.havoc import KINDS
 from tests.chaos.run import Options, run
 
@@ -18,6 +19,7 @@ def option(name, kind, text, **more):
 @option(
     "network", click.Choice(["namespaces", "loopback"]), "Namespaces need root or `unshare -r`."
 )
+@option("backend", click.Choice(list(BACKENDS)), "The library's backend.")
 @option("faults", click.Choice(KINDS), "Only this kind; may be repeated.", multiple=True)
 @option("seed", int, "For the faults and the requests. Timing is not repeatable.")
 @option("call-timeout", click.FloatRange(0, min_open=True), "The transport timeout, in seconds.")
@@ -26,12 +28,17 @@ def option(name, kind, text, **more):
 @option("plant", bool, "Plant bugs, to see the checks fail.", is_flag=True)
 @option("log", click.Choice(["INFO", "WARNING", "ERROR", "CRITICAL"]), "The agents' log level.")
 def main(faults, **given):
-    """Pull between 4 prompt and 4 decode engines that are being killed, frozen and cut off."""
-    options, started = Options(faults=list(faults) or None, **given), time.monotonic()
+    """Pull among 12 engines that are being killed, frozen and cut off.
+
+    Four only offer, four only pull, and four do both.
+    """
+    options = Options(faults=list(faults) or None, **given)
+    started = time.monotonic()
     if options.network == "loopback" and any("partition" in kind for kind in faults):
         raise click.UsageError("a partition needs --network namespaces")
     record = run(options, lambda line: click.echo(line, err=True))
-    click.echo(f"{options.network}, seed {options.seed}, {time.monotonic() - started:.0f} s\n")
+    seconds = time.monotonic() - started
+    click.echo(f"{options.network}, {options.backend}, seed {options.seed}, {seconds:.0f} s\n")
     click.echo(record.report())
     raise SystemExit(bool(record.violations))
 

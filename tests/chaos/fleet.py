@@ -2,29 +2,49 @@
 
 import asyncio
 import itertools
+import re
 import secrets
 import socket
 import time
 
 import msgspec
 
-from tests.chaos.worker import NUM_BLOCKS
-from tests.remote import Child
+from pdkv.tools.rig.child import ChildProcess
+from tests.chaos import worker
 
 # (ranks, block size, order). Unequal pairs must be staged, and equal ones go direct.
 PROMPTS = [(1, 16, "NHD"), (1, 8, "HND"), (2, 16, "NHD"), (1, 16, "NHD")]
 DECODES = [(1, 16, "NHD"), (1, 32, "NHD"), (2, 16, "NHD"), (1, 16, "NHD")]
-LEASE = PULL_TIMEOUT = 2.0
+AGENTS = [(1, 16, "NHD"), (1, 8, "HND"), (2, 16, "NHD"), (1, 16, "NHD")]  # these offer and pull
+BACKENDS = {
+    "default": {},
+    "hixl": {"transfer_backend": "hixl"},
+    "hixl_cs": {"transfer_backend": "hixl", "local_comm_res": '{"version": "1.3"}'},
+}
+LEASE = 2.0
+PULL_TIMEOUT = 2.0
+LONGEST_FAULT = 2 * LEASE
 PATIENCE = 60.0  # far longer than any fault lasts
 
+# For each kind of engine with several devices: the role of a device, and that of its desk.
+_ROLES_OVER_RANKS = {
+    "prompt": ("rank", "desk"),
+    "decode": ("decode", None),
+    "agent": ("agent rank", "agent desk"),
+}
 _FIRST_PORT = 26000
 _LIBRARY_FAULTS = (
     "pull:TIMEOUT,chance=0.001,landed=0.3,late,seed=1; pull:FAILED,chance=0.001,landed=0.6,seed=2;"
     "pull:DEVICE_OUT_OF_MEMORY,chance=0.003,seed=3; pull:delay=0.01,chance=0.02,landed=0.5,seed=4;"
-    "pull:FEATURE_NOT_ENABLED,chance=0.001,landed=0.5,seed=5; pull:reused"
+    "pull:FEATURE_NOT_ENABLED,chance=0.001,landed=0.5,seed=5; pull:reused;"
+    # Slow links and unlinks give the other end time to cross them with its own.
+    "link:LINK_FAILED,chance=0.03,seed=8; link:delay=0.02,chance=0.3,seed=9;"
+    "unlink:delay=0.02,chance=0.3,seed=10"
 )
-# These decode engines have verify="all" and links that lie. The others keep the default.
-_VERIFYING = "decode-2", "decode-3"
+# On hixl an unlink needs the peer's answer, and an agent dies if it cannot unlink (docs/ascend.md).
+_UNLINK_DEATH = re.compile(r"AgentDeadError.*(could not be torn down|unlinking)")
+# These engines have verify="all" and links that lie. The others keep the default.
+_VERIFYING = "decode-2", "decode-3", "agent-2"
 _LIES = "pull:flip,chance=0.005,seed=6; pull:swap,chance=0.005,seed=7;"
 
 
@@ -36,11 +56,15 @@ class Member:
     """A place in an engine, and the process that fills it now."""
 
     def __init__(self, engine, role, name, shape):
-        self.engine, self.role, self.name, self.shape = engine, role, name, shape
+        self.engine = engine
+        self.role = role
+        self.name = name
+        self.shape = shape
         self.address = f"{engine.host}:{_FIRST_PORT + len(engine.members)}"
         self.child = None
         self.up = False
         self.stopped = []  # [from, until] for each SIGSTOP
+        self.lock = asyncio.Lock()  # held while it is being struck or restarted
         self._numbers = itertools.count()
         self._waiting = {}
         engine.members.append(self)
@@ -50,7 +74,7 @@ class Member:
         env = {"CHAOS_NAME": self.name, "PDKV_SIM_FAULTS": _LIBRARY_FAULTS} | fleet.env
         if self.engine.name in _VERIFYING:
             env |= {"PDKV_VERIFY": "all", "PDKV_SIM_FAULTS": _LIES + _LIBRARY_FAULTS}
-        self.child = Child("tests.chaos.worker", self.engine.prefix, env)
+        self.child = ChildProcess(worker.main, env=env, prefix=self.engine.prefix)
         stream = socket.fromfd(self.child.pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
         self.child.pipe.close()
         reader, self._writer = await asyncio.open_unix_connection(sock=stream)
@@ -74,6 +98,18 @@ class Member:
         while self._waiting:
             self._waiting.popitem()[1].set_exception(GoneError())
 
+    def kill_and_forget(self):
+        """Kills it in the middle of a run. A head's offers go with it."""
+        self.kill()
+        if self is self.engine.head:
+            self.engine.look_for_leaks(older_than=PATIENCE / 2)
+            self.engine.forget_offers()
+
+    async def _restart(self):
+        async with self.lock:
+            if not self.up:
+                await self.start()
+
     def tell(self, command, **arguments):
         if self.up:
             self._writer.write(msgspec.json.encode([None, command, arguments]) + b"\n")
@@ -93,11 +129,18 @@ class Member:
         return answer
 
     async def _listen(self, reader):
-        record = self.engine.fleet.record
+        fleet = self.engine.fleet
+        record = fleet.record
         async for line in reader:
             number, answer = msgspec.json.decode(line)
             if number == "released":
                 self.engine.on_release(*answer)
+            elif fleet.backend == "hixl" and _UNLINK_DEATH.match(answer.get("error", "")):
+                record.note(f"{self.name} is restarted: {answer['error']}")
+                record.unlink_deaths += 1
+                self.kill_and_forget()
+                self._restarting = asyncio.create_task(self._restart())
+                return
             elif "error" in answer:
                 record.violation("crash", f"{self.name}: {answer['error']}")
                 break
@@ -109,30 +152,38 @@ class Member:
 
 
 class Engine:
-    """`head` is the desk of a prompt engine, and the first device of a decode engine."""
+    """The processes of one engine, whose `kind` is prompt, decode, or agent (which does both).
 
-    def __init__(self, fleet, side, number, ranks, block_size, layout):
-        self.fleet, self.name, self.block_size = fleet, f"{side}-{number}", block_size
+    `head` is the one that offers and holds: its desk over ranks, or else its first device.
+    """
+
+    def __init__(self, fleet, kind, number, shape):
+        ranks, block_size, layout = shape
+        self.fleet = fleet
+        self.kind = kind
+        self.name = f"{kind}-{number}"
+        self.block_size = block_size
         self.number = len(fleet.engines)
         self.host, self.prefix = fleet.network.add_host(self.number)
-        self.members, self.kills = [], 0
-        shape = {"block_size": block_size, "layout": layout, "world_size": ranks}
-        role = "rank" if side == "prompt" and ranks > 1 else side
-        self.devices = [
-            Member(self, role, self.name + f".{rank}" * (ranks > 1), shape | {"rank": rank})
-            for rank in range(ranks)
-        ]
-        self.head = Member(self, "desk", self.name, None) if role == "rank" else self.devices[0]
+        self.members = []
+        self.kills = 0
+        device_role, desk_role = _ROLES_OVER_RANKS[kind] if ranks > 1 else (kind, None)
+        self.devices = []
+        for rank in range(ranks):
+            name = f"{self.name}.{rank}" if ranks > 1 else self.name
+            cache = {"block_size": block_size, "layout": layout, "world_size": ranks, "rank": rank}
+            self.devices.append(Member(self, device_role, name, cache))
+        self.head = Member(self, desk_role, self.name, None) if desk_role else self.devices[0]
         self.forget_offers()
         fleet.engines.append(self)
 
     async def start(self):
         await asyncio.gather(*(device.start() for device in self.devices))
-        if self.head.role == "desk":
+        if self.head not in self.devices:
             await self.head.start()
 
     def forget_offers(self):
-        self.free = list(range(NUM_BLOCKS))  # a stack, so that the last released is the next used
+        self.free = list(worker.OFFER_BLOCKS)  # a stack, so that the last released is the next used
         self.offered = {}  # request: (blocks, since)
 
     def on_release(self, request, blocks, reason):
@@ -141,7 +192,7 @@ class Engine:
             record.violation("double release", f"{self.name} released request {request} again")
             return
         record.releases[reason] += 1
-        if self.head.role == "desk":
+        if self.head not in self.devices:
             for device in self.devices:
                 device.tell("reuse", blocks=blocks)
         self.free += blocks
@@ -155,22 +206,50 @@ class Engine:
 
 class Fleet:
     def __init__(self, network, record, options):
-        self.network, self.record, self.engines = network, record, []
-        self.env = {"CHAOS_LOG": options.log, "CHAOS_PLANT": "yes" * options.plant}
+        self.network = network
+        self.record = record
+        self.engines = []
+        self.backend = options.backend
+        self.one_way = options.backend != "default"  # whether a link serves only its dialler
+        self.env = {
+            "CHAOS_LOG": options.log,
+            "CHAOS_PLANT": "yes" if options.plant else "",
+            "OPENBLAS_NUM_THREADS": "1",  # or NumPy starts a thread for each core
+        }
         policy = {"pull_timeout": PULL_TIMEOUT, "call_timeout": options.call_timeout}
         self.settings = {
             "secret": secrets.token_hex(32),
+            "backend_options": BACKENDS[options.backend],
             "lease": LEASE,
             "staging_bytes": "1MiB",
             "allow_dial": "0.0.0.0/0",  # the names are only ever the fleet's own
             "policy": policy | {"heartbeat": 0.25, "wave_blocks": 3, "name_timeout": PULL_TIMEOUT},
         }
-        self.prompts = [Engine(self, "prompt", n, *shape) for n, shape in enumerate(PROMPTS)]
-        self.decodes = [Engine(self, "decode", n, *shape) for n, shape in enumerate(DECODES)]
+        prompts = [Engine(self, "prompt", n, shape) for n, shape in enumerate(PROMPTS)]
+        decodes = [Engine(self, "decode", n, shape) for n, shape in enumerate(DECODES)]
+        self.agents = [Engine(self, "agent", n, shape) for n, shape in enumerate(AGENTS)]
+        # An agent is the prompt side of some requests and the decode side of others.
+        self.prompts = prompts + self.agents
+        self.decodes = decodes + self.agents
+        self.pairs = [(p, d) for p in self.prompts for d in self.decodes if p is not d]
         self.members = [member for engine in self.engines for member in engine.members]
         # These are never killed, or growth in them could not be seen.
-        self.survivors = [
-            engines[number].devices[0]
-            for engines in (self.prompts, self.decodes)
-            for number in (0, 2)
-        ]
+        self.survivors = []
+        for engines in (prompts, decodes, self.agents):
+            self.survivors += [engines[0].devices[0], engines[2].devices[0]]
+
+    async def change_links(self, decode, command, prompts):
+        """Has each live device of `decode` "link" to those engines, or "unlink" from them."""
+        addresses = [prompt.head.address for prompt in prompts if prompt is not decode]
+        await answers_of(device.ask(command, addresses=addresses) for device in decode.devices)
+
+
+async def answers_of(futures):
+    """Each future's answer, or None from a process that was killed."""
+    given = []
+    for future in list(futures):
+        try:
+            given.append(await future)
+        except GoneError:
+            given.append(None)
+    return given

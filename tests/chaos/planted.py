@@ -9,25 +9,31 @@ import pdkv
 
 
 def plant(worker):
-    offer, released, pull = pdkv.PromptAgent.offer, pdkv.PromptAgent.released, pdkv.DecodeAgent.pull
-    pulls, releases, hoard = itertools.count(), itertools.count(), []
+    offer = pdkv.PromptAgent.offer
+    released = pdkv.PromptAgent.released
+    pull = pdkv.DecodeAgent.pull
+    pulls = itertools.count()
+    releases = itertools.count()
+    hoard = []
 
     def careless_offer(agent, request, blocks, num_tokens, *, readers, **terms):
-        if worker.memory and int(request) % 10 == 0:
-            worker.memory.views[-1][blocks[0], 0, 0, -1] ^= 1
+        if worker.kv and int(request) % 10 == 0:
+            worker.kv.tensors[-1].raw[blocks[0], 0, 0, -1] ^= 1
         readers += int(request) % 2
         return offer(agent, request, blocks, num_tokens, readers=readers, **terms)
 
     def forgetful_released(agent, timeout):
-        times = {5: 0, 6: 2}
-        return [
-            each for each in released(agent, timeout) for _ in range(times.get(next(releases), 1))
-        ]
+        """Loses one release, and repeats the next."""
+        told = []
+        for each in released(agent, timeout):
+            times = {5: 0, 6: 2}.get(next(releases), 1)
+            told += [each] * times
+        return told
 
     def wasteful_pull(agent, ticket, **terms):
         number = next(pulls)
         if number == 0:
-            worker.memory.fill([-1], 1)
+            worker.kv.wipe(1, [worker.pool.num_blocks - 1])
             policy = agent._settings.policy
             time.sleep(policy.pull_timeout + 2 * policy.call_timeout)
         if number % 4 == 0:
@@ -35,5 +41,10 @@ def plant(worker):
             threading.Thread(target=threading.Event().wait, daemon=True).start()
         return pull(agent, ticket, **terms)
 
-    pdkv.PromptAgent.offer, pdkv.PromptAgent.released = careless_offer, forgetful_released
+    def idle_unlink(agent, addresses):
+        return dict.fromkeys(addresses, pdkv.Status.SUCCESS)
+
+    pdkv.PromptAgent.offer = careless_offer
+    pdkv.PromptAgent.released = forgetful_released
     pdkv.DecodeAgent.pull = wasteful_pull
+    pdkv.DecodeAgent.unlink = idle_unlink

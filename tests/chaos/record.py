@@ -12,7 +12,8 @@ from tests.chaos.fleet import PULL_TIMEOUT
 
 CHECKS = {
     "wrong byte": "loaded tokens are right, and no other block is left written",
-    "leak": "every block, slot, hold and link comes back",
+    "leak": "every block, slot and hold comes back",
+    "leaked link": "every link has one record at each end, and none outlasts its unlinking",
     "double release": "no offer is released twice",
     "too many readers": "no more engines load an offer than it has readers",
     "late": "no pull ends more than one transport timeout past its deadline",
@@ -23,13 +24,16 @@ CHECKS = {
     "recovery": "afterwards every pair of engines links and loads, unaided",
 }
 GROWTH_ALLOWED = {"memory": 8 << 20, "threads": 2, "descriptors": 4}
+_SERVING = "prompt", "rank", "desk", "agent", "agent rank", "agent desk"
 _SHOWN = 5  # violations of each check
 
 
 class Pull(NamedTuple):
     prompt: object
+    decode: object
     started: float
     ended: float
+    tokens: int  # that it read and kept
 
 
 class Record:
@@ -38,7 +42,10 @@ class Record:
         self.pulls, self.episodes = [], []
         self.statuses, self.releases, self.waves = Counter(), Counter(), Counter()
         self.overlaps = Counter()
-        self.partial = self.contests = self.lies = 0
+        self.partial = 0
+        self.contests = 0
+        self.lies = 0
+        self.unlink_deaths = 0
         self.latest = -math.inf  # past a deadline
         self.footprints = {}  # name: (before, after)
         self.lateness_allowed = lateness_allowed
@@ -55,7 +62,7 @@ class Record:
 
     def pull(self, prompt, device, request, answer):
         started, ended, status = answer["started"], answer["ended"], answer["status"]
-        self.pulls.append(Pull(prompt, started, ended))
+        self.pulls.append(Pull(prompt, device.engine, started, ended, answer["tokens"]))
         self.statuses[status] += 1
         self.partial += status != "SUCCESS" and answer["tokens"] > 0
         subject = f"request {request} from {prompt.name} to {device.name} ({status})"
@@ -78,7 +85,7 @@ class Record:
 
     def after_kills(self):
         """For each pull that a kill caught, or that started after it: how long it went on."""
-        kinds = "kill prompt", "kill rank", "kill desk"
+        kinds = [f"kill {role}" for role in _SERVING]
         return [
             pull.ended - max(pull.started, episode.start)
             for episode in self.episodes
@@ -93,20 +100,42 @@ class Record:
         return [
             pull.ended - pull.started
             for episode, pull in self._during(*kinds)
-            if pull.prompt is not episode.victim
+            if episode.victim not in (pull.prompt, pull.decode)
         ]
+
+    def loads_by_kind(self):
+        """The pulls that loaded something, by the kinds of their two engines."""
+        loads = (pull for pull in self.pulls if pull.tokens)
+        return Counter(f"{pull.decode.kind} from {pull.prompt.kind}" for pull in loads)
+
+    def both_ways_at_once(self):
+        """By pair of agents: the loads that began while one in the other direction was running."""
+        crossings = Counter()
+        running_until = {}  # by (prompt, decode)
+        for pull in sorted(self.pulls, key=lambda pull: pull.started):
+            if not pull.tokens:
+                continue
+            if running_until.get((pull.decode, pull.prompt), 0) > pull.started:
+                crossings[" and ".join(sorted([pull.prompt.name, pull.decode.name]))] += 1
+            way = pull.prompt, pull.decode
+            running_until[way] = max(running_until.get(way, 0), pull.ended)
+        return crossings
 
     def report(self):
         faults = Counter(episode.kind for episode in self.episodes if episode.kind != "calm")
-        frozen = "freeze prompt", "freeze rank", "freeze desk"
+        frozen = [f"freeze {role}" for role in _SERVING]
+        cut_off = self.from_the_others("partition prompt", "partition agent")
         lines = [
             f"pulls      {len(self.pulls):,}: {_counts(self.statuses)}",
             f"           {self.partial:,} kept only a part; {self.contests:,} offers had rivals",
             f"           of those for offers that grew: {_counts(self.overlaps)}",
+            f"loads      {_counts(self.loads_by_kind())}",
+            f"           both ways at once: {_counts(self.both_ways_at_once())}",
             f"waves      {_counts(self.waves)} (in the processes that were never killed)",
             f"           {self.lies:,} of them had wrong bytes, which verify caught",
             f"releases   {_counts(self.releases)}",
             f"faults     {_counts(faults)}",
+            f"           {self.unlink_deaths} agents died of an unlink that hixl could not finish",
             f"deadline   the latest pull ended {self.latest:+.2f} s from it "
             f"({self.lateness_allowed:+g} s is allowed)",
             "",
@@ -114,9 +143,7 @@ class Record:
             _times("from a killed peer, counted from the kill", self.after_kills()),
             _times("between faults", self.from_the_others("calm")),
             _times("from the others, while a peer is frozen", self.from_the_others(*frozen)),
-            _times(
-                "from the others, while a peer is cut off", self.from_the_others("partition prompt")
-            ),
+            _times("from the others, while a peer is cut off", cut_off),
             "",
             f"{'warm -> at the end':32}{'private MiB':>16}{'threads':>12}{'descriptors':>14}",
         ]

@@ -1,16 +1,19 @@
-"""The router and its clients: lanes of requests from every prompt engine to every decode engine."""
+"""The router and its clients: lanes of requests from each engine that offers to each that pulls.
+
+`prompt` and `decode` are the two sides of one request. An agent engine takes either side.
+"""
 
 import asyncio
 import itertools
 import time
 from typing import NamedTuple
 
-from tests.chaos.fleet import PULL_TIMEOUT, GoneError
+from tests.chaos.fleet import PULL_TIMEOUT, answers_of
 from tests.chaos.worker import MAX_TOKENS
 
-_LANES = 2  # for each pair of engines
-_TURNS = 3  # pulls at once on each decode engine
-_STUCK = 0.25  # a pull then gives up its turn, so that a sick peer does not lighten the load
+_LANES = (2, 1, 3)  # for a pair of engines of which none, one or both are agents
+_TURNS = 2  # pulls at once on each decode engine
+_STUCK = 1.0  # a pull then gives up its turn, so that a sick peer does not lighten the load
 
 
 class Offer(NamedTuple):
@@ -21,15 +24,20 @@ class Offer(NamedTuple):
 
 class Traffic:
     def __init__(self, fleet, dice):
-        self._fleet, self._dice, self._record = fleet, dice, fleet.record
+        self._fleet = fleet
+        self._dice = dice
+        self._record = fleet.record
         self._requests = itertools.count(1)
         self._turns = {decode: asyncio.Semaphore(_TURNS) for decode in fleet.decodes}
         self._lanes = []
 
     def start(self):
         self._stopping = False
-        pairs = itertools.product(self._fleet.prompts, self._fleet.decodes, range(_LANES))
-        self._lanes = [asyncio.create_task(self._lane(p, d)) for p, d, _ in pairs]
+        self._lanes = []
+        for prompt, decode in self._fleet.pairs:
+            agents = [prompt.kind, decode.kind].count("agent")
+            for _ in range(_LANES[agents]):
+                self._lanes.append(asyncio.create_task(self._lane(prompt, decode)))
 
     async def stop(self, seconds):
         self._stopping = True
@@ -59,6 +67,9 @@ class Traffic:
             await serving
             if offer and decode.head.up and self._dice.random() < 0.1:
                 await self._overlap(prompt, decode)
+            if self._dice.random() < 0.01:  # under the pair's other lanes, and under any fault
+                command = self._dice.choice(["link", "unlink"])
+                await self._fleet.change_links(decode, command, [prompt])
             offer = waiting
 
     async def _offer(self, prompt, request=None, num_tokens=None, **growing):
@@ -75,7 +86,7 @@ class Traffic:
             return None
         prompt.offered[request] = blocks, time.monotonic()
         terms = {"request": request, "blocks": blocks, "num_tokens": num_tokens, "readers": readers}
-        (answer,) = await _answers([prompt.head.ask("offer", **terms, **growing)])
+        (answer,) = await answers_of([prompt.head.ask("offer", **terms, **growing)])
         if answer and not answer["ticket"]:
             del prompt.offered[request]
             free += blocks
@@ -125,14 +136,15 @@ class Traffic:
         dice = self._dice
         if offer is None or dice.random() < 0.005:  # the client has gone, and nobody is told
             return
-        if dice.random() < 0.1:
+        held = dice.random() < 0.1
+        if held:
             decode.head.tell("hold", ticket=offer.ticket)
         if dice.random() < 0.01:
             decode.head.tell("discard", ticket=offer.ticket)
             return
         engines = [decode]
         if offer.readers > 1 or dice.random() < 0.05:
-            rivals = [each for each in self._fleet.decodes if each is not decode]
+            rivals = [each for each in self._fleet.decodes if each not in (prompt, decode)]
             engines += dice.sample(rivals, offer.readers)
         async with self._turns[decode]:
             pulls = [asyncio.create_task(self._pull(prompt, each, offer)) for each in engines]
@@ -140,6 +152,9 @@ class Traffic:
                 prompt.head.tell("revoke", request=offer.request)
             await asyncio.wait(pulls, timeout=_STUCK)
         winners = sum(any(rank["tokens"] for rank in each) for each in await asyncio.gather(*pulls))
+        if held and decode.head not in decode.devices:
+            # The desk is not told how its ranks' pulls have ended, so the engine ends the hold.
+            decode.head.tell("discard", ticket=offer.ticket)
         self._record.contests += len(engines) > 1
         if winners > offer.readers:
             too_many = f"{winners} engines loaded request {offer.request}, not {offer.readers}"
@@ -157,7 +172,7 @@ class Traffic:
             "cancel": dice.uniform(0, 0.02) if dice.random() < 0.02 else None,
             "timeout": PULL_TIMEOUT if "name" in offer.ticket else None,
         }
-        answers = await _answers(device.ask("pull", **terms) for device in decode.devices)
+        answers = await answers_of(device.ask("pull", **terms) for device in decode.devices)
         for device, answer in zip(decode.devices, answers, strict=True):
             if answer:
                 self._record.pull(prompt, device, offer.request, answer)
@@ -166,15 +181,4 @@ class Traffic:
 
 async def _prefill(prompt, request, blocks, written):
     terms = {"request": request, "blocks": blocks, "written": written}
-    await _answers(each.ask("prefill", **terms) for each in prompt.devices)
-
-
-async def _answers(futures):
-    """None from a process that was killed."""
-    answers = []
-    for future in list(futures):
-        try:
-            answers.append(await future)
-        except GoneError:
-            answers.append(None)
-    return answers
+    await answers_of(each.ask("prefill", **terms) for each in prompt.devices)

@@ -1,75 +1,87 @@
-"""One agent's process. It obeys lines of JSON, and checks every byte that it pulls.
+"""One process of the fleet: the rig's engine, driven by lines of JSON. It checks what it pulls.
 
-Each head of each token holds (request, position, tensor, head), over and over. Free blocks are
-zero on the decode side, and -1 on the prompt side from the moment of their release.
+The rig's `Child` waits for each answer in turn. Here many pulls are open at once and the process
+may be frozen, so commands are numbered, and each is answered whenever it ends.
+
+The lower half of a cache is for pulls, and its free blocks are zero. The upper half is for offers,
+and its blocks are UNTOUCHED from the moment of their release, so that a late read of one is seen.
 """
 
 import logging
+import math
 import os
 import threading
 import time
 
 import msgspec
-import numpy as np
 import psutil
 
 import pdkv
+import pdkv.sim
+from pdkv.tools.rig.child import die_with_parent
+from pdkv.tools.rig.engine import Engine
+from pdkv.tools.rig.pattern import UNTOUCHED, PatternedCache
 from tests.chaos.planted import plant
-from tests.remote import pipe_to_parent
 
-LAYERS, KV_HEADS, HEAD_DIM = 2, 2, 16
-NUM_BLOCKS, MAX_TOKENS = 1024, 128
+LAYERS = 2
+KV_HEADS = 2
+HEAD_DIM = 16
+MAX_TOKENS = 128
+PULL_BLOCKS = range(1024)
+OFFER_BLOCKS = range(1024, 2048)
+
+_ON_A_DEVICE = {
+    "prompt": pdkv.PromptAgent,
+    "rank": pdkv.PromptRank,
+    "decode": pdkv.DecodeAgent,
+    "agent": pdkv.Agent,
+    "agent rank": pdkv.Agent,
+}
+_OVER_RANKS = {"desk": pdkv.PromptAgent, "agent desk": pdkv.Agent}
+_OFFERING = ("prompt", "desk", "agent", "agent desk")
+
+# The gauges that must be 0 when the fleet is at rest.
+_HELD = (
+    "offers_open",
+    "holds",
+    "names_awaited",
+    "staging_bytes_used",
+    "pulls_running",
+    "pulls_waiting",
+)
 
 
-class Memory:
-    def __init__(self, block_size, layout, rank, world_size):
-        held = KV_HEADS // world_size
-        heads = range(rank * held, (rank + 1) * held)
-        self.cache = pdkv.KVCache.allocate(
-            layers=LAYERS,
-            num_blocks=NUM_BLOCKS,
-            block_size=block_size,
-            kv_heads=held,
-            head_dim=HEAD_DIM,
-            dtype="float32",
-            layout=layout,
-            shard=pdkv.Shard(rank=rank, world_size=world_size, heads=heads),
-        )
-        self.block_size = block_size
-        views = [tensor.view(np.int32) for layer in self.cache.tensors for tensor in layer]
-        self.views = [view if layout == "NHD" else view.swapaxes(1, 2) for view in views]
-        self._pattern = np.zeros((len(views), MAX_TOKENS, held, HEAD_DIM), np.int32)
-        for word, values in enumerate(np.ix_(range(len(views)), range(MAX_TOKENS), heads)):
-            self._pattern[..., (2, 1, 3)[word] :: 4] = values[..., None]
-
-    def right(self, request, start, stop):
-        kv = self._pattern[:, start:stop].copy()
-        kv[..., ::4] = request
-        return kv
-
-    def read(self, blocks):
-        """As [tensor, token, head, word]."""
-        kv = np.array([view[blocks] for view in self.views])
-        return kv.reshape(len(kv), -1, *kv.shape[3:])
-
-    def prefill(self, request, blocks, written):
-        right = self.right(request, 0, len(blocks) * self.block_size)
-        right[:, written:] = -1
-        for view, kv in zip(self.views, right, strict=True):
-            view[blocks] = kv.reshape(len(blocks), *view.shape[1:])
-
-    def fill(self, blocks, value):
-        for view in self.views:
-            view[blocks] = value
+def _make_kv(block_size, layout, rank, world_size):
+    held = KV_HEADS // world_size
+    cache = pdkv.KVCache.allocate(
+        layers=LAYERS,
+        num_blocks=OFFER_BLOCKS.stop,
+        block_size=block_size,
+        kv_heads=held,
+        head_dim=HEAD_DIM,
+        dtype="float32",
+        layout=layout,
+        shard=pdkv.Shard(
+            rank=rank, world_size=world_size, heads=range(rank * held, (rank + 1) * held)
+        ),
+    )
+    kv = PatternedCache(cache, layout)
+    kv.wipe(UNTOUCHED, list(OFFER_BLOCKS))
+    return kv
 
 
 class Worker:
-    """Each public method is a command. It returns the answer, or None if it has none yet."""
+    """Each method after `say` is a command. It returns the answer, or None if it has none yet.
+
+    A command's first argument is its number, which a later answer must carry.
+    """
 
     def __init__(self, output):
-        self._output, self._lock = output, threading.Lock()
-        self.agent = self.memory = None
-        self.pool = pdkv.BlockPool(NUM_BLOCKS)
+        self._output = output
+        self._lock = threading.Lock()
+        self.agent = None
+        self.kv = None  # a desk over ranks has no cache
+        self.pool = pdkv.BlockPool(len(PULL_BLOCKS))
 
     def say(self, number, answer):
         with self._lock:
@@ -77,31 +89,32 @@ class Worker:
             self._output.flush()
 
     def start(self, _, role, shape, settings, ranks):
-        if role == "desk":
-            self.agent = pdkv.PromptAgent.for_ranks(ranks, **settings)
+        if role in _OVER_RANKS:
+            engine = Engine(None)
+            engine.adopt(_OVER_RANKS[role].for_ranks(ranks, **settings))
         else:
-            self.memory = Memory(**shape)
-            kind = {"prompt": pdkv.PromptAgent, "rank": pdkv.PromptRank, "decode": pdkv.DecodeAgent}
-            self.agent = kind[role](self.memory.cache, **settings)
-        if role in ("desk", "prompt"):
+            self.kv = _make_kv(**shape)
+            engine = Engine(self.kv, _ON_A_DEVICE[role], **settings)
+        self.agent = engine.agent
+        if role in _OFFERING:
             threading.Thread(target=self._reuse_released, daemon=True).start()
         return {}
 
     def _reuse_released(self):
         while True:
             for ended in self.agent.released(1):
-                if self.memory:
-                    self.memory.fill(ended.blocks, -1)
+                if self.kv:
+                    self.kv.wipe(UNTOUCHED, list(ended.blocks))
                 self.say("released", [int(ended.request_id), ended.blocks, ended.reason])
             if self.agent.stats()["state"] == "dead":
                 return
 
     def prefill(self, _, request, blocks, written):
-        self.memory.prefill(request, blocks, written)
+        self.kv.prefill(request, blocks, range(written))
         return {}
 
     def reuse(self, _, blocks):
-        self.memory.fill(blocks, -1)
+        self.kv.wipe(UNTOUCHED, blocks)
 
     def offer(self, _, request, blocks, num_tokens, **terms):
         try:
@@ -124,16 +137,31 @@ class Worker:
     def discard(self, _, ticket):
         self.agent.discard(ticket)
 
-    def link(self, _, addresses):
-        return {"all": not any(self.agent.link(addresses, atomic=False).values())}
+    def link(self, number, addresses):
+        self._beside_pulls(number, lambda: self.agent.link(addresses, atomic=False))
+
+    def unlink(self, number, addresses):
+        self._beside_pulls(number, lambda: self.agent.unlink(addresses))
+
+    def _beside_pulls(self, number, action):
+        """Runs `link` or `unlink`, which block, on a thread of its own."""
+
+        def run():
+            try:
+                answer = {"all": not any(action().values())}
+            except Exception as error:
+                answer = {"error": repr(error)}
+            self.say(number, answer)
+
+        threading.Thread(target=run, daemon=True).start()
 
     def pull(self, number, request, ticket, reader, skip, pooled, cancel, timeout):
-        wrong, own = [], []
+        num_tokens = ticket["num_tokens"]
+        own = []  # the blocks that the pull is given, unless it takes them from the pool
         if not pooled:
-            own = self.pool.allocate(-(-ticket["num_tokens"] // self.memory.block_size))
+            own = self.pool.allocate(math.ceil(num_tokens / self.kv.cache.block_size))
             own = own[::2] + own[1::2]
-            if self.memory.read(own).any():
-                wrong.append("a block was written while it was free")
+        wrong = ["a block was written while it was free"] if self._any_written(own) else []
         started = time.monotonic()
         pull = self.agent.pull(
             pdkv.OfferName(**ticket) if "name" in ticket else ticket,
@@ -141,58 +169,71 @@ class Worker:
             into=self.pool if pooled else own,
             request_id=reader,
             skip_tokens=skip,
-            tokens=[request] * ticket["num_tokens"],
+            tokens=[request] * num_tokens,
         )
 
-        def report(_):
-            answer = {"started": started, "ended": time.monotonic()}
+        def answer(_):
+            ending = {"started": started, "ended": time.monotonic()}
             try:
-                answer |= self._check(pull.result(), request, ticket, skip, own, wrong)
+                ending |= self._check(pull.result(), request, num_tokens, skip, own)
+                ending["wrong"] += wrong
             except Exception as error:
-                answer = {"error": repr(error)}
-            self.say(number, answer)
+                ending = {"error": repr(error)}
+            self.say(number, ending)
 
-        pull.add_done_callback(report)
+        pull.add_done_callback(answer)
         if cancel:
             threading.Timer(cancel, pull.cancel).start()
 
-    def _check(self, result, request, ticket, skip, own, wrong):
-        memory, loaded = self.memory, result.loaded_tokens
-        skipped, kept = skip // memory.block_size, -(-loaded // memory.block_size)
-        skipped = kept if skip >= ticket["num_tokens"] else skipped
-        first = min(skipped * memory.block_size, loaded)
-        found = memory.read(own[skipped:kept] if own else result.blocks)[:, : loaded - first]
-        right = memory.right(request, first, loaded)
-        if found.shape != right.shape or result.recompute != range(loaded, ticket["num_tokens"]):
+    def _check(self, result, request, num_tokens, skip, own):
+        """Compares a pull's blocks with its result, and then zeroes and frees them."""
+        block_size = self.kv.cache.block_size
+        loaded = result.loaded_tokens
+        kept = math.ceil(loaded / block_size)
+        skipped = kept if skip >= num_tokens else skip // block_size
+        read = range(min(skipped * block_size, loaded), loaded)
+        # A pool gives no blocks for the skipped tokens.
+        table = own or [-1] * skipped + list(result.blocks)
+        wrong = []
+        adds_up = len(table) >= kept if own else len(table) == max(kept, skipped)
+        if not adds_up or result.recompute != range(loaded, num_tokens):
             wrong.append(f"the result does not add up: {result}")
-        elif (misplaced := np.argwhere(found != right)).size:
-            *head, word = misplaced[0]
-            place = (*head, slice(word - word % 4, word - word % 4 + 4))
-            wrong.append(f"(request, position, tensor, head) {right[place]} holds {found[place]}")
-        if memory.read(own[:skipped] + own[kept:]).any():
+        elif not self.kv.holds(request, table, read):
+            bad = [at for at in read if not self.kv.holds(request, table, range(at, at + 1))]
+            wrong.append(f"of tokens {read.start} to {loaded - 1}, these are wrong: {bad}")
+        if self._any_written(own[:skipped] + own[kept:]):
             wrong.append("a block that does not count was left written")
-        memory.fill(own or result.blocks, 0)
-        self.pool.free(own or result.blocks)
-        ending = {"status": result.status.name, "message": result.message}
-        return ending | {"tokens": loaded - first, "wrong": wrong}
+        taken = own or list(result.blocks)
+        self.kv.wipe(0, taken)
+        self.pool.free(taken)
+        return {
+            "status": result.status.name,
+            "message": result.message,
+            "tokens": len(read),
+            "wrong": wrong,
+        }
+
+    def _any_written(self, blocks):
+        return any(tensor.raw[blocks].any() for tensor in self.kv.tensors)
 
     def census(self, _):
-        me, stats = psutil.Process(), self.agent.stats()
+        stats = self.agent.stats()
+        held = {name: stats[name] for name in _HELD if stats.get(name)}
+        if self.pool.available < len(PULL_BLOCKS):
+            held["blocks"] = len(PULL_BLOCKS) - self.pool.available
+        cluster = None
+        records = []  # of links, in the library
+        for instance in pdkv.sim.instances():  # one, or none in a desk
+            cluster = instance.cluster_id
+            records = [(link.peer, link.inbound) for link in instance.links]
+        me = psutil.Process()
         memory = me.memory_info()
-        decodes = isinstance(self.agent, pdkv.DecodeAgent)
-        held = (
-            "offers_open",
-            "holds",
-            "names_awaited",
-            "staging_bytes_used",
-            "pulls_running",
-            "pulls_waiting",
-        )
         return {
             "stats": stats,
-            "held": {name: stats[name] for name in held if stats.get(name)}
-            | ({"blocks": out} if (out := NUM_BLOCKS - self.pool.available) else {}),
-            "stray_bytes": decodes and any(bool(view.any()) for view in self.memory.views),
+            "held": held,
+            "cluster": cluster,
+            "records": records,
+            "stray_bytes": bool(self.kv) and self._any_written(slice(PULL_BLOCKS.stop)),
             "working": any(thread.name == "pdkv-worker" for thread in threading.enumerate()),
             "memory": memory.rss - memory.shared,
             "threads": me.num_threads(),
@@ -200,10 +241,10 @@ class Worker:
         }
 
 
-def main():
+def main(pipe):
+    die_with_parent()
     logging.getLogger("pdkv").setLevel(os.environ["CHAOS_LOG"])
     logging.basicConfig(format=f"%(asctime)s {os.environ['CHAOS_NAME']} %(message)s")
-    pipe = pipe_to_parent()
     with (
         open(pipe.fileno(), "rb", closefd=False) as lines,
         open(os.dup(pipe.fileno()), "wb") as out,
@@ -219,7 +260,3 @@ def main():
                 answer = {"error": repr(error)}
             if answer is not None:
                 worker.say(number, answer)
-
-
-if __name__ == "__main__":
-    main()
