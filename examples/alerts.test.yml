@@ -194,3 +194,38 @@ tests:
           - exp_labels: {severity: warning, dp_rank: "0"}
             exp_annotations:
               summary: The cache of engine 0 is full of KV that waits for its readers.
+
+  # Engines that both offer and pull, beside a prompt engine with the same numbers.
+  - interval: 1m
+    input_series:
+      - {series: 'pdkv_engine_info{dp_rank="0",role="both"}', values: 1x20}
+      - {series: 'pdkv_engine_info{dp_rank="1",role="prompt"}', values: 1x20}
+      - {series: 'pdkv_engine_info{dp_rank="2",role="both"}', values: 1x20}
+      - {series: 'pdkv_refused_tickets_total{dp_rank="0",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_pulls_total{dp_rank="0",status="SUCCESS"}', values: 0+2x20}
+      - {series: 'pdkv_offers_total{dp_rank="0"}', values: 0+100x20}
+      - {series: 'pdkv_refused_tickets_total{dp_rank="1",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_pulls_total{dp_rank="1",status="SUCCESS"}', values: 0x20}
+      - {series: 'pdkv_offers_total{dp_rank="1"}', values: 0+100x20}
+      - {series: 'pdkv_refused_tickets_total{dp_rank="2",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_pulls_total{dp_rank="2",status="SUCCESS"}', values: 0+100x20}
+      - {series: 'pdkv_offers_total{dp_rank="2"}', values: 0x20}
+      - {series: 'pdkv_staging_bytes{dp_rank="0"}', values: 200x20}
+      - {series: 'pdkv_staging_used_bytes{dp_rank="0"}', values: 100x20}
+      - {series: 'pdkv_staging_bytes{dp_rank="1"}', values: 200x20}
+      - {series: 'pdkv_staging_used_bytes{dp_rank="1"}', values: 100x20}
+      - {series: 'pdkv_staging_bytes{dp_rank="2"}', values: 200x20}
+      - {series: 'pdkv_staging_used_bytes{dp_rank="2"}', values: 80x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: PdkvEnginesDisagree
+        exp_alerts:
+          - exp_labels: {severity: critical, dp_rank: "0", cause: other_model}
+            exp_annotations:
+              summary: Engine 0 refuses 50% of tickets for the cause other_model.
+      - eval_time: 15m
+        alertname: PdkvStagingFull
+        exp_alerts:
+          - exp_labels: {severity: warning, dp_rank: "0"}
+            exp_annotations:
+              summary: The staging area of engine 0 stays full.

@@ -39,13 +39,17 @@ groups:
         annotations:
           summary: Engine {{ $labels.dp_rank }} has not started, or its monitor has another secret.
 
-      # Each cause's share of the requests that an engine of either role has seen.
+      # Each cause's share of the requests that an engine has seen: its pulls, or a prompt engine's
+      # offers. The offers of an engine that also pulls are left out, or they could hide its refusals.
       - record: pdkv:refused_tickets:ratio5m
         expr: |
           rate(pdkv_refused_tickets_total[5m]) / ignoring (cause) group_left () (
             sum without (cause) (rate(pdkv_refused_tickets_total[5m]))
               + ignoring (status) rate(pdkv_pulls_total{status="SUCCESS"}[5m])
-              + rate(pdkv_offers_total[5m])
+              + (
+                  (rate(pdkv_offers_total[5m]) unless ignoring (role) pdkv_engine_info{role="both"})
+                    or 0 * rate(pdkv_offers_total[5m])
+                )
           )
 
       - alert: PdkvEnginesDisagree
@@ -151,8 +155,15 @@ groups:
         annotations:
           summary: Engine {{ $labels.dp_rank }} has stopped pulling from a prompt engine.
 
+      # An engine that both offers and pulls has two equal areas, and the metrics are their sums.
+      # One full area thus reads as half, and cannot be told from two that are half full.
       - alert: PdkvStagingFull
-        expr: avg_over_time(pdkv_staging_used_bytes[10m]) / pdkv_staging_bytes > 0.9
+        expr: |
+          avg_over_time(pdkv_staging_used_bytes[10m]) / pdkv_staging_bytes > 0.9
+          or (
+            avg_over_time(pdkv_staging_used_bytes[10m]) / pdkv_staging_bytes > 0.45
+              and ignoring (role) pdkv_engine_info{role="both"}
+          )
         for: 10m
         labels: {severity: warning}
         annotations:

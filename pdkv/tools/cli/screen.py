@@ -17,7 +17,7 @@ from rich.text import Text
 from pdkv.settings.parse import Address
 from pdkv.tools.cli.options import plain
 from pdkv.tools.monitor import peers
-from pdkv.tools.monitor.readings import Reading, pulls_ended, pulls_open
+from pdkv.tools.monitor.readings import Reading, is_puller, pulls_ended, pulls_open
 from pdkv.wire.stats import PeerStats, Stats
 
 _ENGINE_COUNTS = ("links", "open", "ended", "failed", "refused")
@@ -96,9 +96,11 @@ def _open_ended_failed(stats: Stats) -> list[str]:
         _count(pulls_ended(stats)),
         _count(pulls_ended(stats) - stats.pulls.get("SUCCESS", 0)),
     ]
-    if stats.role == "both":
-        return ["+".join(pair) for pair in zip(offers, pulls, strict=True)]
-    return pulls if stats.role == "decode" else offers
+    if not is_puller(stats):
+        return offers
+    if stats.offers_open is None:  # also one of several devices, whose scheduler makes the offers
+        return pulls
+    return ["+".join(pair) for pair in zip(offers, pulls, strict=True)]
 
 
 @dataclass(frozen=True)

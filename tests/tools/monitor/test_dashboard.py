@@ -1,10 +1,13 @@
 import json
 import re
 
+import pytest
+
 import pdkv
 from pdkv.sim import Fault, inject
 from tests import ROOT
-from tests.sides import Decode, Prompt
+from tests.agents.test_both_ways import Both
+from tests.sides import INTO, Decode, Prompt
 from tests.tools.monitor.prometheus import TARGET, again_and_again, evaluate, scrape
 from tests.tools.monitor.tools import Monitor
 
@@ -18,14 +21,17 @@ def filled_in(query):
     return re.sub(r"\$(\w+)", lambda variable: values[variable[1]], query)
 
 
-def test_every_query_gives_numbers_and_its_legends_labels_on_a_real_scrape(keep):
-    prompt, decode = keep(Prompt({"model": "a"}, weights="v1")), keep(Decode({"model": "a"}))
+@pytest.mark.parametrize("kinds", [(Prompt, Decode), (Both, Both)], ids=["one role", "both"])
+def test_every_query_gives_numbers_and_its_legends_labels_on_a_real_scrape(keep, kinds):
+    prompt = keep(kinds[0]({"model": "a"}, weights="v1"))
+    decode = keep(kinds[1]({"model": "a"}))
     stranger = keep(Prompt({"model": "b"}))
     monitor = keep(Monitor(prompt, decode))
     before = scrape(monitor)
     with inject(Fault("pull", pdkv.Status.TIMEOUT, times=1)):
-        assert decode.load(prompt.put()).ok
-    assert not decode.check("junk") and not decode.load(stranger.put()).ok
+        assert decode.pull(prompt.put("req"), into=INTO).result().ok
+    assert not decode.check("junk")
+    assert not decode.pull(stranger.put(), into=INTO).result().ok
 
     legends = {
         target["expr"]: re.findall(r"{{(\w+)}}", target["legendFormat"])

@@ -144,4 +144,4 @@ def test_promtool_accepts_the_rules_and_each_fires_when_it_should():
     promtool("check", "rules", RULES)
     promtool("test", "rules", cases)
     tested = re.findall(r"alertname: (\w+)\n", cases.read_text())
-    assert sorted(tested) == sorted(re.findall(r"alert: (\w+)", RULES.read_text()))
+    assert set(tested) == set(re.findall(r"alert: (\w+)", RULES.read_text()))
