@@ -1,4 +1,9 @@
-"""The way from this host to a peer, step by step. It ends at the first step that fails."""
+"""Checks the way from this host to a peer, in the order in which a decode agent would travel it.
+
+The steps are the control port, the secret, the version, the peer's health, each rank's ports, and a
+real link to each rank. A failure that would make the later steps fail too ends the check, so the
+user sees the first cause and its fix.
+"""
 
 import contextlib
 import socket
@@ -25,6 +30,8 @@ from pdkv.wire.messages import Attach, Detach, Hello, Inspect, Inspected, Knock,
 
 _ZEROMQ_GREETING = b"\xff"
 _TYPICAL_READ = 32 << 10
+_GENERATION = 1  # of an attempt to link; the doctor makes only one for each rank
+# The library needs some cache to start. A link does not need it to match the peer's.
 _ANY_SHAPE: dict[str, Any] = {
     "layers": 1, "num_blocks": 64, "block_size": 128, "kv_heads": 1, "head_dim": 128,
 }  # fmt: skip
@@ -47,7 +54,8 @@ _LINK_FIXES = {
     "backend_options, and that no engine is using this NPU",
 }
 
-Steps = Generator[Finding, None, bool]  # and whether to go on
+# Yields findings, and returns whether the later steps are worth taking.
+Steps = Generator[Finding, None, bool]
 
 
 def check_peer(address: Address, settings: Settings, device: str) -> Iterator[Finding]:
@@ -80,8 +88,8 @@ class _Peer:
         if fault := self._greeting(address):
             yield fault
             return False
-        (report,) = self._client.ask([str(address)], Inspect())
-        status, message = messages.outcome_of(report, Inspected)
+        (answer,) = self._client.ask([str(address)], Inspect())
+        status, message = messages.outcome_of(answer, Inspected)
         if status is Status.WAIT_PROC_TIMEOUT:
             yield Finding("FAIL", "control port", f"it connects, but gives {message}", _FROZEN)
             return False
@@ -93,20 +101,23 @@ class _Peer:
             yield Finding("FAIL", "secret", found, fix)
             return False
         yield Finding("ok", "secret", "it is accepted" if secret else "neither side has one")
-        if not isinstance(report, Inspected):
+        if not isinstance(answer, Inspected):
             yield Finding("FAIL", "version", message, "run the same release of pdkv on both sides")
             return False
         yield Finding("ok", "version", f"it speaks protocol {messages.VERSION}")
-        health = report.health
+        health = answer.health
         if health.reason:
             fix = _HEALTH_FIXES.get(health.reason, "see its log")
             yield Finding("FAIL", "health", f"{health.reason}: {health.message}", fix)
         else:
-            yield Finding("ok", "health", f"a {report.stats.role} agent, ready")
+            yield Finding("ok", "health", f"ready, with the role {answer.stats.role!r}")
         return health.reason not in ("sleeping", "dead", "rank_missing")
 
     def _greeting(self, address: Address) -> Finding | None:
-        """ZeroMQ sends its greeting first, so a control port is recognised without a secret."""
+        """The fault, if `address` is not a control port.
+
+        ZeroMQ sends its greeting before any secret is asked for, so this works without the secret.
+        """
         try:
             connection = socket.create_connection(address, self._timeout)
         except OSError as error:
@@ -125,12 +136,13 @@ class _Peer:
         return None
 
     def data_port(self, rank: RankInfo) -> Steps:
+        """Connect to a rank's control port, and then to the library's port beside it."""
         for name, text in (("control", rank.address), ("data", rank.data_address)):
             check = f"rank {rank.layout.rank} {name} port"
             try:
                 address = parse_address("its address", text)
                 self._settings._check_reach(str(address))
-                if name == "data":
+                if name == "data":  # its gate drops our packets until we have knocked
                     self._client.ask([rank.address], Knock())
                 # Closed at once: a few idle connections to the library's port stop all linking.
                 socket.create_connection(address, self._timeout).close()
@@ -144,7 +156,7 @@ class _Peer:
         return True
 
     def links(self, ranks: tuple[RankInfo, ...], device: str) -> Iterator[Finding]:
-        """A link needs no matching cache, and reads only a rank's probe memory, never its KV."""
+        """Link to each rank, and time reads of the memory that it keeps for probes, not its KV."""
         try:
             cache = KVCache.allocate(**_ANY_SHAPE, device=None if device == "cpu" else device)
             ours = Executor(cache, self._settings, serves=False, pulls=True)
@@ -159,7 +171,8 @@ class _Peer:
                 check = f"rank {rank.layout.rank} link"
                 status, message = self._link(ours, workers, rank)
                 if status is Status.SUCCESS:
-                    yield Finding("ok", check, message + " (simulated)" * (device == "cpu"))
+                    label = " (simulated)" if device == "cpu" else ""
+                    yield Finding("ok", check, message + label)
                 else:
                     fix = _LINK_FIXES["sim" if device == "cpu" else "npu"]
                     if status is Status.CACHE_INCOMPATIBLE:
@@ -176,8 +189,10 @@ class _Peer:
         library = ours.library
 
         def run(call: Callable[[], JobResult]) -> JobResult:
+            """Run a blocking call on the worker, and keep knocking so that the gate stays open."""
             nonlocal running
-            running = result = futures.Future[JobResult]()
+            result = futures.Future[JobResult]()
+            running = result
             workers.submit(lambda: result.set_result(call()))
             deadline = time.monotonic() + patience
             while (left := deadline - time.monotonic()) > 0:
@@ -197,9 +212,10 @@ class _Peer:
             check_engines(library.engine, [rank])
         except IncompatibleError as error:
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
-        names = rank.cluster, ours.cluster, 1
-        (attached,) = self._client.ask([rank.address], Attach(*names, silence=3 * patience))
-        if not (outcome := messages.outcome_of(attached, messages.Attached)).ok:
+        attach = Attach(rank.cluster, ours.cluster, _GENERATION, silence=3 * patience)
+        (attached,) = self._client.ask([rank.address], attach)
+        outcome = messages.outcome_of(attached, messages.Attached)
+        if not outcome.ok:
             return outcome
         try:
             started = time.perf_counter()
@@ -220,10 +236,10 @@ class _Peer:
             found += f" and read; each read of {_TYPICAL_READ >> 10} KiB loses {lost:.1f} µs"
             return Outcome(Status.SUCCESS, found)
         finally:
-            if running.done():  # an unlink waits for a running call
+            if running.done():  # otherwise the unlink would wait behind the stuck call
                 self._client.ask([rank.address], Knock())
                 run(lambda: ours.run(UnlinkClusters([rank.cluster])))
-            self._client.ask([rank.address], Detach(*names))
+            self._client.ask([rank.address], Detach(rank.cluster, ours.cluster, _GENERATION))
 
 
 def _unreached(check: str, address: Address, error: OSError, settings: str) -> Finding:

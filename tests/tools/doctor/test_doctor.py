@@ -255,3 +255,10 @@ def test_a_container_that_lacks_the_environment_and_the_ips_is_told_so(root, mon
     tool.write_text('#!/bin/sh\necho "ipaddr:127.0.1.$2"; [ $2 = 0 ] || echo "link status: DOWN"')
     tool.chmod(0o755)
     assert faults(Ascend(root).check()) == {"CANN": "FAIL", "device 3 IP": "warn"}
+
+
+def test_a_peer_that_both_offers_and_pulls_is_linked_to_and_left_clean(keep):
+    peer = keep(pdkv.Agent(make_cache()))
+    findings = examine(peer)
+    assert faults(findings) == {} and findings[-1].check == "rank 0 link"
+    assert peer.stats()["links"] == 0

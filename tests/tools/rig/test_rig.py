@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import pdkv
 from pdkv import _native
 from pdkv.tools.rig.child import Child
-from pdkv.tools.rig.engine import Engine, next_jobs
+from pdkv.tools.rig.engine import Engine, Job, next_jobs
 from pdkv.tools.rig.gauge import Gauge
 from pdkv.tools.rig.pattern import UNTOUCHED
 from pdkv.tools.rig.prompt import Host
@@ -96,6 +96,15 @@ def test_one_engine_class_offers_and_pulls_between_unlike_layouts(keep):
     (result,), _ = decode.pull([job])
     assert result.ok
     assert decode.kv.check(job.src, job.dst, src_block_size=4) == SIDE.workload.pull_bytes
+
+
+def test_engines_whose_agents_both_offer_and_pull_load_from_each_other(keep):
+    first, second = (keep(Engine(SIDE.allocate(), pdkv.Agent)) for _ in range(2))
+    for source, reader, request in ((first, second, "there"), (second, first, "back")):
+        source.kv.prefill(request, [3, 1], range(8))
+        (ticket,) = source.offer([[3, 1]])
+        (result,), _ = reader.pull([Job(ticket, [3, 1], [7, 5])])
+        assert result.ok and reader.kv.holds(request, [7, 5], range(8))
 
 
 def test_a_child_on_an_earlier_build_has_that_pdkv_and_this_rig():
