@@ -154,15 +154,15 @@ void read_process(pid_t pid, const Segments& from, const Segments& to) {
   }
 }
 
-// Repeats a vectored syscall until it has taken every byte.
+// Repeats a vectored system call until it has taken every byte.
 template <typename Syscall>
-void pump(Segments segments, Syscall syscall) {
+void pump(Segments segments, Syscall transfer) {
   for (std::span<iovec> left = segments; !left.empty();) {
     size_t offered = 0, bytes = 0;
     while (offered < std::min<size_t>(IOV_MAX, left.size()) && bytes < kSocketCall) {
       bytes += left[offered++].iov_len;
     }
-    const ssize_t result = syscall(left.data(), static_cast<int>(offered));
+    const ssize_t result = transfer(left.data(), static_cast<int>(offered));
     need(result > 0, "moving bytes over TCP");
     for (auto moved = static_cast<size_t>(result); moved > 0;) {
       const size_t step = std::min(moved, left[0].iov_len);

@@ -1,10 +1,7 @@
 """An agent in a process of its own, so that it can be killed, frozen or given another clock."""
 
 import functools
-import runpy
-import sys
 import time
-from multiprocessing.connection import Connection
 from operator import attrgetter, methodcaller
 
 from pdkv.tools.rig import child
@@ -58,21 +55,3 @@ def _start(make, clock_offset):
 
 def _shifted(clock, seconds):
     return clock() + seconds
-
-
-class Child(child.ChildProcess):
-    """Runs a module as `python -m` would. The module speaks its own protocol over the pipe."""
-
-    def __init__(self, module, prefix=(), env=None):
-        main = functools.partial(_run_module, module)
-        super().__init__(main, env=_ENV | (env or {}), prefix=prefix)
-
-
-def _run_module(module, pipe):
-    runpy.run_module(module, run_name="__main__")
-
-
-def pipe_to_parent():
-    """The pipe of a module that `Child` runs."""
-    child.die_with_parent()
-    return Connection(int(sys.argv[1]))
