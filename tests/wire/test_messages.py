@@ -1,5 +1,6 @@
 import struct
 import typing
+from collections import Counter
 
 import msgspec
 import numpy as np
@@ -10,7 +11,6 @@ from hypothesis import strategies as st
 
 import pdkv
 from pdkv import _native
-from pdkv.cache.layout import Cut, Selection
 from pdkv.core.effects import Answer, DigestTokens, JobResult, Run, UnlinkClusters
 from pdkv.core.node import Node
 from pdkv.core.offers.offer import Terms
@@ -20,18 +20,36 @@ from pdkv.status import OK
 from pdkv.wire import messages
 from pdkv.wire.messages import MalformedFrameError, VersionError
 from pdkv.wire.ticket import PromptDigest
+from tests.agents.test_bounds import lies_inside, selections_at_the_edges
 from tests.engines import make_cache
 
 AN_HOUR = 3600  # longer than any lease here; a rank's watchdog never stops
 seeded = settings(max_examples=200, deadline=None, derandomize=True)
-numbers, names = st.integers(0, 3), st.sampled_from(["a", "b", "ü"])
-edges = st.integers(-1, 5) | st.sampled_from([32, 2**62])
-selections = st.builds(
-    Selection, st.tuples(st.builds(Cut, edges, edges, edges)), st.lists(edges), edges, edges
+numbers = st.integers(0, 3)
+names = st.sampled_from(["a", "b", "ü"])
+
+# What the rank and the offer of `serve` answer to. Other values are refused at the first check.
+CLUSTER, NAME, NUM_TOKENS = 1, "a", 3
+
+
+def mostly(right, others):
+    """Four times in five the right value, so that a request often has all of its fields right."""
+    return st.sampled_from([True] * 4 + [False]).flatmap(
+        lambda is_right: st.just(right) if is_right else others
+    )
+
+
+EDGES = list(selections_at_the_edges())
+selections = st.one_of(
+    st.sampled_from([each for each in EDGES if lies_inside(each)]),
+    st.sampled_from([each for each in EDGES if not lies_inside(each)]),
 )
 FIELDS = {
-    "incarnation": names,
-    "offer": names,
+    "cluster": mostly(CLUSTER, numbers),
+    "incarnation": mostly(NAME, names),
+    "offer": mostly(NAME, names),
+    "num_tokens": mostly(NUM_TOKENS, numbers),
+    "epoch": mostly(0, numbers),
     "holder": names,
     "name": names,
     "invitation": names,
@@ -40,26 +58,27 @@ FIELDS = {
     "why": names,
     "link": names,
     "desk": st.just("127.0.0.1:7"),
-    "blocks": st.lists(st.lists(edges)),
+    "blocks": st.lists(st.lists(st.integers(-1, 5) | st.sampled_from([32, 2**62]))),
     "address": st.just("127.0.0.1:7"),
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
     **dict.fromkeys(["release", "on", "on_host", "confirming"], st.booleans()),
-    "selections": st.lists(selections, min_size=1, max_size=3),
+    "selections": st.lists(selections, min_size=1, max_size=2),
     **dict.fromkeys(["silence", "patience"], st.floats(0.001, 5)),
 }
 
 
 def field_of(kind, name):
     if name == "reader" and kind in typing.get_args(messages.DeskRequest):
-        return st.builds(messages.Reader, names, numbers, st.integers(1, 2), names)
+        return st.builds(messages.Reader, names, mostly(0, numbers), st.integers(1, 2), names)
     return FIELDS.get(name, numbers)
 
 
-requests = st.one_of(
-    st.builds(kind, **{name: field_of(kind, name) for name in kind.__struct_fields__})
-    for kind in typing.get_args(messages.Request)
-)
+def requests_of(kind):
+    return st.builds(kind, **{name: field_of(kind, name) for name in kind.__struct_fields__})
+
+
+requests = st.one_of(requests_of(kind) for kind in typing.get_args(messages.Request))
 batches = st.lists(st.tuples(numbers, requests), min_size=1, max_size=20)
 
 
@@ -69,47 +88,102 @@ def test_requests_arrive_as_they_were_sent(batch):
     assert messages.decode_requests(messages.encode(batch)) == batch
 
 
-@seeded
-@given(batches, st.data())
-def test_a_damaged_frame_is_malformed_or_still_well_typed(batch, data):
-    frame = bytearray(messages.encode(batch))
-    at = data.draw(st.integers(0, len(frame) - 1))
-    frame[at : at + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
-    try:
-        decoded = messages.decode_requests(bytes(frame))
-    except MalformedFrameError:
-        return
-    assert all(isinstance(request, messages.Request | messages.Refusal) for _, request in decoded)
+def test_a_damaged_frame_is_malformed_or_still_well_typed():
+    reached = Counter()
+
+    @seeded
+    @given(batches, st.data())
+    def decode_damaged(batch, data):
+        frame = bytearray(messages.encode(batch))
+        at = data.draw(st.integers(0, len(frame) - 1))
+        if data.draw(st.booleans()):  # which mostly leaves the frame's structure whole
+            frame[-1 - at] ^= 1
+        else:
+            frame[at : at + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
+        try:
+            decoded = messages.decode_requests(bytes(frame))
+        except MalformedFrameError:
+            reached["malformed"] += 1
+            return
+        for _, request in decoded:
+            assert isinstance(request, messages.Request | messages.Refusal)
+            reached["one message refused"] += isinstance(request, messages.Refusal)
+
+    decode_damaged()
+    assert reached["malformed"] and reached["one message refused"], reached
 
 
-@seeded
-@given(batches)
-def test_any_requests_are_each_answered_and_the_offer_is_released_once(batch):
-    runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "a")
-    node, released, cache = Node(runtime, "prompt", "here"), [], make_cache()
-    layout, staging = cache._layout, np.zeros(32768, np.int8)
-    pump = _native.SteppedRankPump(host_copier(cache, staging), 1, (32768, 64))
+def serve(requests, readers):
+    """Runs a prompt side that has one offer until every lease is over. Every job succeeds.
+
+    Returns the answers, the jobs that it started and the offers that it released.
+    """
+    answers, jobs, released = [], [], []
+    runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: NAME)
+    node = Node(runtime, "prompt", "here")
+    cache = make_cache()
+    staging = np.zeros(32768, np.int8)
+    pump = _native.SteppedRankPump(host_copier(cache, staging), CLUSTER, (32768, 64))
+    info = messages.RankInfo("here", "here", CLUSTER, cache._layout, "default", 32768, 64)
     node.keep_desk(1.0, released.append)
-    node.start_rank(messages.RankInfo("here", "here", 1, layout, "default", 32768, 64), pump, None)
-    terms = Terms("r", [[1]], 3, 3, readers=2, name="a")
+    node.start_rank(info, pump, None)
+    terms = Terms("r", [[1]], NUM_TOKENS, NUM_TOKENS, readers=readers, name=NAME)
     node.desk.book.add(node.desk.draft({}, terms, PromptDigest(None, None)))
-    for number, (_, request) in enumerate(batch):
+    for number, request in enumerate(requests):
         node.on_request(b"route", "127.0.0.1", number, request)
-    answered = []
     while runtime.outputs or runtime.next_due() < AN_HOUR:
-        runtime.now = runtime.now if runtime.outputs else runtime.next_due()
+        if not runtime.outputs:
+            runtime.now = runtime.next_due()
         runtime.run()
         while runtime.outputs:
             output = runtime.outputs.pop()
             if isinstance(output, Answer):
-                answered.append(output.number)
+                answers.append(output)
             elif isinstance(output, Run):
-                if isinstance(output.job, DigestTokens):
-                    assert all(each.fits(layout) for each in output.job.selections)
-                each = output.job.clusters if isinstance(output.job, UnlinkClusters) else ()
-                runtime.jobs.on_result(output.number, JobResult(OK, [OK] * len(each)))
-    assert sorted(answered) == list(range(len(batch)))
-    assert [done.request_id for done in released] == ["r"]
+                jobs.append(output.job)
+                runtime.jobs.on_result(output.number, success_of(output.job))
+    return answers, jobs, released
+
+
+def success_of(job):
+    if isinstance(job, UnlinkClusters):
+        return JobResult(OK, [OK] * len(job.clusters))
+    return JobResult(OK, messages.Digested(b"digest"))
+
+
+@st.composite
+def conversations(draw):
+    """Any requests. The kinds that the test must reach are always among them."""
+    batch = draw(st.lists(requests, max_size=20))
+    for kind in (messages.Attach, messages.Claim, messages.Digest, messages.Discard):
+        batch.insert(draw(st.integers(0, len(batch))), draw(requests_of(kind)))
+    return batch
+
+
+def test_any_requests_are_each_answered_read_only_the_cache_and_release_the_offer_once():
+    reached = Counter()
+
+    @seeded
+    @given(conversations(), st.integers(1, 2))
+    def serve_and_check(batch, readers):
+        answers, jobs, released = serve(batch, readers)
+        assert sorted(answer.number for answer in answers) == list(range(len(batch)))
+        assert [done.request_id for done in released] == ["r"]
+        for job in jobs:
+            if isinstance(job, DigestTokens):
+                assert all(map(lies_inside, job.selections)), job
+
+        for answer in answers:
+            reached[type(answer.reply).__name__] += 1
+        reached["released before its lease ended"] += released[0].reason != "expired"
+        for request in batch:
+            if isinstance(request, messages.Digest) and request.cluster == CLUSTER:
+                reached["asked to read outside"] += not all(map(lies_inside, request.selections))
+
+    serve_and_check()
+    wanted = ["Claimed", "Attached", "Digested", "Refusal"]
+    wanted += ["released before its lease ended", "asked to read outside"]
+    assert all(reached[each] for each in wanted), reached
 
 
 def frame_of(version, body):
