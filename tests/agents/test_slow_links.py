@@ -35,15 +35,43 @@ def test_pulls_from_many_new_peers_allow_for_each_other_s_links(keep):
         assert all(pull.result().ok for pull in pulls)
 
 
+def pull_in_turn(prompt, decode, ticket):
+    """Starts a pull, and returns once its link has a place in the prompt side's queue.
+
+    A reader allows time only for the links that were asked for before its own. The start of its
+    library call does not yet give it a place, and a reader that is overtaken there times out.
+    """
+    pull = decode.pull(ticket, into=INTO)
+    eventually(lambda: decode.cluster in prompt.linked_clusters())
+    return pull
+
+
+def assert_all_load_at_the_first_try(pulls):
+    results = [pull.result() for pull in pulls]
+    assert [(result.ok, result.attempts) for result in results] == [(True, ())] * len(pulls)
+
+
 def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt):
     policy = {"link_timeout": 1, "pull_timeout": PATIENCE}
-    decodes, ticket = [keep(Decode(policy=policy)) for _ in range(8)], prompt.put(readers=8)
+    decodes = [keep(Decode(policy=policy)) for _ in range(8)]
+    ticket = prompt.put(readers=8)
     with inject(Fault("link", delay=0.5)):
-        pulls = []
-        for decode in decodes:  # a reader allows for those before it, so none may overtake
-            pulls.append(decode.pull(ticket, into=INTO))
-            eventually(lambda decode=decode: decode.library().link_calls)
-        assert all(pull.result().ok and not pull.result().attempts for pull in pulls)
+        assert_all_load_at_the_first_try([pull_in_turn(prompt, each, ticket) for each in decodes])
+
+
+@pytest.mark.xfail(
+    strict=True, reason="a rank counts a queued link for one link_timeout, however long it waits"
+)
+def test_a_late_reader_allows_for_links_that_have_long_been_queued(keep):
+    policy = {"link_timeout": 1, "pull_timeout": PATIENCE}
+    prompt = keep(Prompt(policy=policy))
+    *early, late = [keep(Decode(policy=policy)) for _ in range(10)]
+    ticket = prompt.put(readers=10)
+    with inject(Fault("link", delay=0.5)):
+        pulls = [pull_in_turn(prompt, each, ticket) for each in early]
+        pulls[2].result()  # three links take longer than one link_timeout, and six still wait
+        pulls.append(pull_in_turn(prompt, late, ticket))
+        assert_all_load_at_the_first_try(pulls)
 
 
 @pytest.mark.parametrize("linked", [False, True], ids=["linking", "their first reads"])
@@ -52,15 +80,16 @@ def test_a_first_read_that_waits_behind_peers_with_no_fabric_is_not_stuck(keep, 
     decode, cut_off = keep(Decode(policy=policy)), [keep(Prompt()) for _ in range(5)]
     decode.link([each.address for each in [prompt, *cut_off[: 5 * linked]]])
     # Together they hold the library's one table buffer for eight call timeouts.
-    with inject(*(Fault("table", peer=each.cluster, delay=0.8, times=1) for each in cut_off)):
+    slow_tables = [Fault("table", peer=each.cluster, delay=0.8, times=1) for each in cut_off]
+    with inject(*slow_tables) as faults:
         pulls = [
             decode.pull(each.put("r", [0], 4), into=[block])
             for each, block in zip(cut_off, ELSEWHERE, strict=False)
         ]
-        time.sleep(0.3)
+        eventually(lambda: sum(faults.fired) >= 2)  # by when the others are waiting too
         assert decode.pull(prompt.put(), into=INTO).result().ok
         assert all(pull.result().ok for pull in pulls)
-    assert decode.stats()["state"] == "ready"
+    assert faults.fired == [1] * 5 and decode.stats()["state"] == "ready"
 
 
 def test_a_link_outlives_the_pull_that_asked_for_it(keep, prompt):
@@ -97,8 +126,9 @@ def test_a_slow_probe_neither_fails_a_link_nor_keeps_it_for_long(keep, prompt):
 
 def test_a_probe_that_always_fails_keeps_no_pull_from_its_link(keep, prompt):
     decode = keep(Decode(read_cost=None))
-    with inject(Fault("probe", Status.TIMEOUT), Fault("unlink", Status.FAILED, times=1)):
+    with inject(Fault("probe", Status.TIMEOUT), Fault("unlink", Status.FAILED, times=1)) as faults:
         assert decode.load(prompt.put()).ok
+    assert all(faults.fired)
 
 
 class BusyDecode(Decode):
