@@ -38,8 +38,13 @@ class Relay:
     def withhold(self, *kinds):
         self.copies = lambda request: 0 if isinstance(request, kinds) else 1
 
-    def next_kept(self):
-        return self._kept.get(timeout=PATIENCE)
+    def next_kept(self, kind=object):
+        """Waits until a request of this kind is kept, and gives the number to `deliver` it by."""
+        while True:
+            number = self._kept.get(timeout=PATIENCE)
+            _, _, request = self._requests[number]
+            if isinstance(request, kind):
+                return number
 
     def deliver(self, kept):
         """Pass on a kept request, and wait for the desk's answer."""

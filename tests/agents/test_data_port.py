@@ -93,7 +93,7 @@ def test_the_hixl_backend_is_admitted_again_to_unlink(keep, ending):
 
 
 @privileged
-def test_a_knock_without_the_secret_opens_nothing(keep):
+def test_only_a_knock_with_the_secret_opens_the_port(keep):
     prompt = keep(Prompt(secret=SECRET))
     for secret in (None, "another"):
         client = keep(contextlib.closing(ControlClient(pdkv.Settings.load(secret=secret))))
@@ -102,6 +102,8 @@ def test_a_knock_without_the_secret_opens_nothing(keep):
     client = keep(contextlib.closing(ControlClient(pdkv.Settings.load(secret=SECRET))))
     client.ask([prompt.address], Hello())
     assert not answers(data_port(prompt))
+    client.ask([prompt.address], Knock())
+    assert answers(data_port(prompt), seconds=PATIENCE)
 
 
 @privileged

@@ -166,8 +166,10 @@ def test_a_confirmation_that_arrives_after_the_expiry_is_refused(keep):
     decode.link([relay.address])
     relay.copies = lambda request: isinstance(request, Claim)
     pull = decode.pull(relay.divert(prompt.put()), into=INTO, timeout=PATIENCE)
-    late = relay.next_kept()
+    late = relay.next_kept(Confirm)
     assert prompt.ends() == {"req": "expired"}
     relay.withhold()
     relay.deliver(late)
-    assert decode.sound(pull).recompute == range(TOKENS)
+    result = decode.sound(pull)
+    assert result.status is Status.KV_CACHE_NOT_EXIST and "expired" in result.message
+    assert result.nbytes and result.recompute == range(TOKENS)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pdkv
 import pdkv.sim
 from pdkv import CacheGroup, CacheTensor, InvalidArgumentError, KVCache, Status
-from tests.agents.test_resharding import FAULTS
+from tests.agents.test_resharding import FAULTS, Reached
 from tests.cache.hybrids import Engine, Kind
 from tests.engines import UNTOUCHED
 
@@ -49,39 +49,55 @@ def engines(draw, kinds):
     return Engine(draw(st.permutations(mine)), sizes, tensor, context, interleave, entries)
 
 
+def twin_of(engine):
+    return Engine(
+        engine.kinds, engine.sizes, engine.tensor, engine.context, engine.interleave, engine.entries
+    )
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("faulty", "copier"), [(False, "native"), (True, "native"), (True, "torch")]
 )
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(data=st.data())
-def test_random_groups_equal_the_reference(faulty, copier, data):
-    others = [WINDOW, Kind("wide", heads=1, window=17), STATE, COMPRESSED, PACKED, FULL]
-    kinds = data.draw(st.lists(st.sampled_from(others), min_size=1, max_size=3, unique=True))
-    kinds += data.draw(st.sampled_from([[], [DRAFT]]))
-    source = data.draw(engines(kinds))
-    same = data.draw(st.integers(0, 3)) == 0
-    terms = source.sizes, source.tensor, source.context, source.interleave, source.entries
-    target = Engine(source.kinds, *terms) if same else data.draw(engines(kinds))
-    num_tokens = data.draw(st.integers(1, 40))
-    skip = data.draw(st.just(0) | st.integers(0, num_tokens))
-    seed = data.draw(st.integers(0, 999))
-    faults = [
-        pdkv.sim.Fault("pull", code, chance=0.05, seed=seed + n, landed=0.5)
-        for n, code in enumerate(FAULTS * faulty)
-    ]
-    with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
-        stack.enter_context(pytest.MonkeyPatch.context()).setenv("PDKV_SIM_COPIER", copier)
-        results = transfer(
-            stack.enter_context,
-            *(source, target, num_tokens, skip, seed),
-            staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
-            verify=data.draw(st.sampled_from(["off", "off", "all"])),
-            read_cost=0,
-            policy={"wave_blocks": data.draw(st.sampled_from([3, None])), "pull_timeout": 60},
-        )
-    assert faulty or [each.message for each in results] == [""] * len(results)
-    assert faulty or not any(each.attempts for each in results)
+def test_random_groups_equal_the_reference(monkeypatch, faulty, copier):
+    monkeypatch.setenv("PDKV_SIM_COPIER", copier)
+    reached = Reached()
+
+    @settings(max_examples=60, deadline=None, derandomize=True)
+    @given(data=st.data())
+    def pull_and_check(data):
+        others = [WINDOW, Kind("wide", heads=1, window=17), STATE, COMPRESSED, PACKED, FULL]
+        kinds = data.draw(st.lists(st.sampled_from(others), min_size=1, max_size=3, unique=True))
+        kinds += data.draw(st.sampled_from([[], [DRAFT]]))
+        source = data.draw(engines(kinds))
+        same = data.draw(st.integers(0, 3)) == 0
+        target = twin_of(source) if same else data.draw(engines(kinds))
+        num_tokens = data.draw(st.integers(1, 40))
+        skip = data.draw(st.just(0) | st.integers(0, num_tokens))
+        seed = data.draw(st.integers(0, 999))
+        faults = [
+            pdkv.sim.Fault("pull", code, chance=0.05, seed=seed + n, landed=0.5)
+            for n, code in enumerate(FAULTS if faulty else [])
+        ]
+        with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
+            results = transfer(
+                reached.keeping(stack),
+                source,
+                target,
+                num_tokens,
+                skip,
+                seed,
+                staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
+                verify=data.draw(st.sampled_from(["off", "off", "all"])),
+                read_cost=0,
+                policy={"wave_blocks": data.draw(st.sampled_from([3, None])), "pull_timeout": 60},
+            )
+        if not faulty:
+            assert [(each.message, each.attempts) for each in results] == [("", ())] * len(results)
+        reached.count_results(results)
+
+    pull_and_check()
+    reached.assert_enough(faulty)
 
 
 def test_equal_hybrids_are_read_in_place_and_a_window_moves_only_its_own_blocks(keep):

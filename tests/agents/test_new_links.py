@@ -121,6 +121,7 @@ def test_operators_that_are_wrong_alike_on_both_sides_are_caught(keep, monkeypat
         stream.on_launch = one_line_late
     result = decode.pull(prompt.offer("r", [3, 7], 8), into=[5, 9]).result()
     assert (result.status, result.loaded_tokens) == (Status.FAILED, 0)
+    assert "a new link's sample" in result.message and "differ" in result.message
 
 
 @each_path

@@ -166,6 +166,7 @@ def test_a_reader_may_leave_with_its_ranges_while_others_wait(keep, prompt):
         pulls += [each.pull(ticket, into=TO) for each in others]
         prompt._node.rank.pump.forget(first.cluster)
     assert all(each.sound(p, into=TO).ok for each, p in zip([first, *others], pulls, strict=True))
+    assert pulls[0].result().attempts  # its first wave was indeed cancelled
 
 
 def test_reads_that_stall_on_many_links_leave_staging_for_a_healthy_one(keep):

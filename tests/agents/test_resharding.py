@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -90,30 +91,71 @@ def engines(draw, layers, heads, head_dim):
 FAULTS = [Status.TIMEOUT, Status.DEVICE_OUT_OF_MEMORY, Status.FAILED, Status.KV_CACHE_NOT_EXIST]
 
 
+class Reached(Counter):
+    """Counts what the examples of a random test have come to."""
+
+    def keeping(self, stack):
+        """Like the `keep` fixture, and counts each decode agent's waves before it closes."""
+
+        def keep(agent):
+            stack.enter_context(agent)
+            if isinstance(agent, pdkv.DecodeAgent):
+                stack.callback(lambda: self.update(agent.stats()["waves"]))
+            return agent
+
+        return keep
+
+    def count_results(self, results):
+        for result in results:
+            if not result.ok:
+                self["failed"] += 1
+            elif result.attempts:
+                self["recovered"] += 1
+
+    def assert_enough(self, faulty):
+        assert self["direct"] and self["staged"], self
+        if faulty:
+            assert self["recovered"] and self["failed"], self
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("faulty", "copier"), [(False, "native"), (True, "native"), (False, "torch"), (True, "torch")]
 )
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(data=st.data())
-def test_random_pairs_of_layouts_equal_the_reference(faulty, copier, data):
-    model = [data.draw(st.sampled_from(of)) for of in ([1, 3], [1, 2, 6], [8, (24, 8)])]
-    sources, targets = data.draw(engines(*model)), data.draw(engines(*model))
-    num_tokens = data.draw(st.integers(1, BLOCKS))
-    skip, seed = data.draw(st.integers(0, num_tokens - 1)), data.draw(st.integers(0, 999))
-    faults = [
-        pdkv.sim.Fault("pull", code, chance=0.1, seed=seed + n, landed=0.5)
-        for n, code in enumerate(FAULTS * faulty)
-    ]
-    with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
-        stack.enter_context(pytest.MonkeyPatch.context()).setenv("PDKV_SIM_COPIER", copier)
-        results = transfer(
-            stack.enter_context,
-            *(sources, targets, num_tokens, skip, seed),
-            staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
-            policy={"wave_blocks": data.draw(st.sampled_from([2, None])), "pull_timeout": 60},
-        )
-    assert faulty or all(result.ok for result in results)
+def test_random_pairs_of_layouts_equal_the_reference(monkeypatch, faulty, copier):
+    monkeypatch.setenv("PDKV_SIM_COPIER", copier)
+    reached = Reached()
+
+    @settings(max_examples=60, deadline=None, derandomize=True)
+    @given(data=st.data())
+    def pull_and_check(data):
+        model = [data.draw(st.sampled_from(of)) for of in ([1, 3], [1, 2, 6], [8, (24, 8)])]
+        sources = data.draw(engines(*model))
+        targets = data.draw(engines(*model))
+        num_tokens = data.draw(st.integers(1, BLOCKS))
+        skip = data.draw(st.integers(0, num_tokens - 1))
+        seed = data.draw(st.integers(0, 999))
+        faults = [
+            pdkv.sim.Fault("pull", code, chance=0.1, seed=seed + n, landed=0.5)
+            for n, code in enumerate(FAULTS if faulty else [])
+        ]
+        with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
+            results = transfer(
+                reached.keeping(stack),
+                sources,
+                targets,
+                num_tokens,
+                skip,
+                seed,
+                staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
+                read_cost=data.draw(st.sampled_from([0, None])),  # at 0, all that can be is direct
+                policy={"wave_blocks": data.draw(st.sampled_from([2, None])), "pull_timeout": 60},
+            )
+        assert faulty or all(result.ok for result in results)
+        reached.count_results(results)
+
+    pull_and_check()
+    reached.assert_enough(faulty)
 
 
 @pytest.mark.parametrize(("heads", "prompt_size", "decode_size"), [(8, 8, 2), (6, 2, 3), (2, 4, 1)])
@@ -134,7 +176,7 @@ def test_uneven_pipeline_stages_are_read_in_place(keep):
 
 def test_readers_spread_over_replicas(keep):
     sources, targets = (caches([range(2)], 1, size, head_dim=(32, 8)) for size in (4, 2))
-    transfer(keep, sources, targets, 20)
+    assert all(result.ok for result in transfer(keep, sources, targets, 20))
     links = [each.links for each in pdkv.sim.instances() if each.port and each.links]
     assert [len(inbound) for inbound in links] == [1, 1]
 

@@ -118,9 +118,10 @@ def test_a_code_that_cannot_heal_keeps_the_prefix_and_names_the_tail(keep, promp
     assert decode.load(prompt.put()).ok
 
 
+@each_path
 @each_of(HEALS)
-def test_a_code_that_never_heals_is_tried_a_bounded_number_of_times(keep, prompt, status):
-    decode = keep(Decode(policy={"max_attempts": 3, "backoff": 0.001}))
+def test_a_code_that_never_heals_is_tried_a_bounded_number_of_times(keep, prompt, path, status):
+    decode = keep(Decode(path=path, policy={"max_attempts": 3, "backoff": 0.001}))
     with in_third_wave(status, times=None) as faults:
         result = decode.load(prompt.put())
     assert result.status is status and result.recompute == range(2 * WAVE, TOKENS)

@@ -14,7 +14,7 @@ import pdkv
 from pdkv.sim import instances
 from tests import ROOT
 from tests.agents.test_life import footprint, returns_to
-from tests.engines import Event, eventually, make_cache, prefill
+from tests.engines import UNTOUCHED, Event, eventually, filled_with, holds, make_cache, prefill
 from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, Decode
 
 pytestmark = pytest.mark.timeout(180)
@@ -206,13 +206,31 @@ def test_a_handler_may_stop_a_prompt_agent_anywhere(verb, call):
         assert sys.getswitchinterval() == pytest.approx(interval)
 
 
-@pytest.mark.parametrize("verb", ["close", "sleep"])
-def test_a_handler_may_stop_a_decode_agent_anywhere_in_a_pull(prompt, verb):
-    cache, ticket = make_cache(), prompt.put(readers=None)
+STOPPED_BY = {"close": pdkv.Status.ENGINE_FINALIZED, "sleep": pdkv.Status.LINK_BUSY}
+
+
+@pytest.mark.parametrize("verb", STOPPED_BY)
+@pytest.mark.parametrize("from_pool", [False, True])
+def test_a_handler_may_stop_a_decode_agent_anywhere_in_a_pull(prompt, verb, from_pool):
+    ticket = prompt.put(readers=None)
+    refused = stopped = 0
     for landing in everywhere(lambda: getattr(decode, verb)(), "line"):
-        with pdkv.DecodeAgent(cache, staging_bytes=0, read_cost=0) as decode:
-            pull = landing(decode.pull, ticket, into=INTO)
-        assert landing.raised or pull.result().recompute.stop == TOKENS  # no block is lost
+        pool = pdkv.BlockPool(8)
+        with Decode(staging_bytes=0) as decode:
+            pull = landing(decode.pull, ticket, into=pool if from_pool else INTO)
+            if landing.raised:
+                refused += 1
+                assert pool.available == 8 and filled_with(decode.cache, range(32), UNTOUCHED)
+            else:
+                result = pull.result()  # it raises if the pull's blocks are lost
+                stopped += not result.ok
+                assert result.ok or result.status is STOPPED_BY[verb]
+                assert holds(decode.cache, "req", result.blocks, range(result.loaded_tokens))
+                assert pool.available == 8 - (len(result.blocks) if from_pool else 0)
+            if verb == "sleep":  # the pull has left no mark on its blocks that would refuse another
+                decode.wake()
+                assert decode.load(ticket).ok
+    assert refused and stopped
 
 
 @pytest.mark.parametrize("verb", ["close", "sleep"])

@@ -13,6 +13,7 @@ import zmq
 import pdkv
 from pdkv import Status, sim
 from pdkv.settings import limits
+from pdkv.sim.transfers import CacheManager
 from pdkv.wire import messages
 from tests.engines import Event, eventually
 from tests.remote import Remote
@@ -86,7 +87,9 @@ def test_a_secret_is_never_shown(keep, caplog):
     caplog.set_level(logging.DEBUG)
     prompt, decode = keep(Prompt(secret=OLD)), keep(Decode(secret=[WRONG]))
     ticket = prompt.put()
-    shown = ticket, decode.load(ticket), prompt, prompt.stats(), pdkv.Settings.load(secret=OLD)
+    shown = [ticket, decode.load(ticket), pdkv.Settings.load(secret=OLD)]
+    shown += [prompt, prompt.stats(), decode, decode.stats()]
+    eventually(lambda: "secret" in caplog.text)  # the refusal has been logged
     assert not any(secret in repr(shown) + caplog.text for secret in (OLD, WRONG))
 
 
@@ -220,3 +223,17 @@ def test_a_prompt_with_more_blocks_than_one_call_takes_is_loaded(keep):
     blocks = list(range(count))
     assert decode.load(prompt.put("req", blocks[::-1], count), into=blocks, timeout=60).ok
     assert decode.library().calls >= 2
+
+
+def test_no_direct_read_has_more_blocks_than_the_limit(keep, prompt, monkeypatch):
+    sizes, pull_blocks = [], CacheManager.pull_blocks
+
+    def record(manager, key, cache, src, dst, **more):
+        sizes.append(len(src))
+        pull_blocks(manager, key, cache, src, dst, **more)
+
+    monkeypatch.setattr(CacheManager, "pull_blocks", record)
+    monkeypatch.setattr(limits, "BLOCKS_PER_CALL", 3)
+    decode = keep(Decode(path="direct", policy={"wave_blocks": None}))
+    assert decode.load(prompt.put()).ok
+    assert max(sizes) == 3 and sum(sizes) == 8

@@ -1,7 +1,6 @@
 """With no argument, pdkv waits for what its caller has queued on the device. No NPU is used."""
 
 import gc
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,9 +37,11 @@ def queue(npu, work):
     return stream
 
 
-def still_waits(pull, decode):
-    time.sleep(0.3)  # in which a pull that did not wait would end
-    return not pull.done() and filled_with(decode.cache, range(decode.cache.num_blocks), UNTOUCHED)
+def assert_waits_for(stream, pull, decode):
+    """An agent keeps asking whether the stream's work is done, and nothing moves meanwhile."""
+    eventually(lambda: stream.asked >= 20 or pull.done())
+    assert not pull.done()
+    assert filled_with(decode.cache, range(decode.cache.num_blocks), UNTOUCHED)
 
 
 @pytest.mark.parametrize("verb", ["offer", "extend"])
@@ -54,7 +55,7 @@ def test_nobody_reads_blocks_that_the_prefill_is_still_writing(npu, prompt, deco
         ticket = prompt.offer("req", BLOCKS, TOKENS)
     del npu.current.stream
     pull = decode.pull(ticket, into=INTO)
-    assert still_waits(pull, decode)
+    assert_waits_for(prefill, pull, decode)
     prefill.run()
     assert decode.sound(pull).ok
 
@@ -66,7 +67,7 @@ def test_nor_over_ranks_if_the_caller_is_one_of_them(keep, npu, decode):
     ticket = desk.offer("req", BLOCKS, TOKENS)
     del npu.current.stream
     pull = decode.pull(ticket, into=INTO)
-    assert still_waits(pull, decode)
+    assert_waits_for(prefill, pull, decode)
     prefill.run()
     assert decode.sound(pull).ok and desk.ends() == {"req": "pulled"}
     desk.close()
@@ -78,7 +79,7 @@ def test_a_pull_writes_after_the_last_owner_of_its_blocks(npu, prompt, decode):
     ticket = prompt.put()
     step = queue(npu, lambda: decode.prefill("the last owner", INTO, 32))
     pull = decode.pull(ticket, into=INTO)
-    assert still_waits(pull, decode)
+    assert_waits_for(step, pull, decode)
     step.run()
     assert decode.sound(pull).ok
 
@@ -90,7 +91,7 @@ def test_so_does_one_that_takes_blocks_as_they_are_freed(npu, prompt, decode):
     eventually(lambda: prompt.claimed("req"))
     step = queue(npu, lambda: decode.prefill("the last owner", blocks, 32))
     pool.free(blocks)
-    assert still_waits(pull, decode)
+    assert_waits_for(step, pull, decode)
     step.run()
     assert holds(decode.cache, "req", pull.result().blocks, range(TOKENS))
 

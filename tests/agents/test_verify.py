@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 import pdkv
 from pdkv import Action, Status
+from pdkv.core.links.peers import Route
 from pdkv.core.links.queue import LinkQueue
 from pdkv.pump.copier import Copier
 from pdkv.settings import limits
 from pdkv.sim import Fault, inject
 from tests.agents.test_resharding import caches, transfer
-from tests.engines import byte_views, holds
-from tests.sides import BLOCKS, INTO, PATIENCE, TOKENS, WAVE, Decode, Prompt, decisions
+from tests.engines import byte_views, eventually, holds
+from tests.sides import BLOCKS, INTO, PATIENCE, TOKENS, WAVE, Decode, Prompt, decisions, health
 
 each_path = pytest.mark.parametrize("path", ["direct", "staged"])
 each_lie = pytest.mark.parametrize("lie", [{"flip": True}, {"swap": True}], ids=["flip", "swap"])
@@ -85,10 +86,12 @@ def test_a_wrong_scatter_is_caught(keep, copier, monkeypatch):
         part.read.mine = replace(part.read.mine, cuts=part.read.mine.cuts[::-1])
         submit(queue, part)
 
-    monkeypatch.setattr(LinkQueue, "submit", into_the_wrong_tensors)
     prompt, decode = keep(Prompt()), keep(Decode(path="staged", verify="all"))
+    assert decode.load(prompt.put("first"), "first").ok  # or the new link's sample would catch it
+    monkeypatch.setattr(LinkQueue, "submit", into_the_wrong_tensors)
     result = decode.load(prompt.put())
     assert (result.status, result.loaded_tokens) == (Status.FAILED, 0)
+    assert "verify: blocks 0 to" in result.attempts[0].message
 
 
 @each_lie
@@ -105,6 +108,7 @@ def test_any_two_layouts_with_ranks(keep, copier, monkeypatch, lie, there, here)
     monkeypatch.setattr(limits, "DIGEST_BYTES", 2000)  # so that a wave takes several
     sources = caches([range(1), range(1, 3)], 6, there[0], **there[1])
     targets = caches([range(3)], 6, here[0], **here[1])
+    monkeypatch.setattr(Route, "lacks_proof", lambda *_: False)  # so no sample catches the lie
     with inject(Fault("pull", times=1, **lie)):
         results = transfer(keep, sources, targets, 43, skip=17, verify="all", read_cost=0)
     assert all(result.ok for result in results)
@@ -160,6 +164,7 @@ def test_sleep_waits_for_a_digest(keep, hold_digests, side):
     assert decode.sound(pull).loaded_tokens == 0
     with ThreadPoolExecutor() as threads:
         asleep = threads.submit(agents[side].sleep)
+        eventually(lambda: health(agents[side]) == "sleeping")  # so it has begun
         assert not wait([asleep], 0.2).done
         go.set()
         asleep.result(PATIENCE)

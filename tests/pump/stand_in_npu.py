@@ -43,6 +43,7 @@ class Stream:
         self.on_launch = npu.on_launch
         self.launched = []  # the operators' names
         self.pending = []
+        self.failures = 0  # launches that `fail` has made raise
         self.dropping = False
         self.wait_code = 0
         npu.streams.append(self)
@@ -57,6 +58,7 @@ class Stream:
             if operator in name:
                 seen += 1
                 if skip < seen <= skip + times:
+                    self.failures += 1
                     self.dropping = message != OUT_OF_MEMORY
                     raise RuntimeError(message)
 
@@ -116,6 +118,7 @@ class EngineStream:
     def __init__(self):
         self.queued = []
         self.ran = 0
+        self.asked = 0  # how often one of its events was queried
 
     def run(self):
         for work in self.queued[self.ran :]:
@@ -132,6 +135,7 @@ class Event:
         self._stream, self._after = stream, len(stream.queued)
 
     def query(self):
+        self._stream.asked += 1
         return self._stream.ran >= self._after
 
     def __del__(self):

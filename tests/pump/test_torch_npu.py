@@ -191,6 +191,7 @@ def test_zeroing_that_runs_out_of_memory_is_tried_again(npu, pair):
     with inject(Fault("pull", Status.FEATURE_NOT_ENABLED, skip=1, landed=0.5)):
         result = decode.load(prompt.put())
     assert result.loaded_tokens == WAVE and filled_with(decode.cache, INTO[2:4], 0)
+    assert npu.streams[DECODE].failures == 1
     decode.check_health()
 
 

@@ -27,11 +27,12 @@ def test_voiding_keeps_the_caller_s_blocks_and_leaves_the_rest_to_be_zeroed():
     assert (progress.confirmed, progress.touched, progress.recompute) == (1, 3, range(16, 40))
 
 
-@settings(deadline=None)
+@settings(deadline=None, derandomize=True)
 @given(st.integers(1, 99), st.integers(1, 9), st.integers(0, 120), st.data())
 def test_loaded_and_recomputed_tokens_always_make_the_prompt(num_tokens, size, skip, data):
     progress = Progress.start([Group(size, 99)], num_tokens, skip)
     for step in Progress.touch, Progress.confirm, Progress.touch:
         progress = step(progress, data.draw(st.integers(progress.confirmed, progress.total)))
         assert progress.first <= progress.confirmed <= progress.touched <= progress.total
+        assert progress.loaded_tokens == min(progress.confirmed * size, num_tokens)
         assert [*range(progress.loaded_tokens), *progress.recompute] == list(range(num_tokens))
