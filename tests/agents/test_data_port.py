@@ -16,6 +16,7 @@ from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Hello, Knock
 from tests.engines import eventually, make_cache
 from tests.hosts import DECODE, PROMPT, two_hosts
+from tests.pump.test_gate import answers, privileged
 from tests.remote import Remote
 from tests.sides import INTO, PATIENCE, Decode, Prompt
 
@@ -23,26 +24,6 @@ SECRET = "the fleet's secret"
 STRANGER = "127.0.0.2"
 BACKENDS = {"default": {}, "hixl": {"transfer_backend": "hixl"}}
 each_backend = pytest.mark.parametrize("options", BACKENDS.values(), ids=BACKENDS)
-
-
-def may_set_a_gate():
-    with socket.create_server(("127.0.0.1", 0)) as port:
-        try:
-            _native.Gate(*port.getsockname()).let_go()
-        except PermissionError:
-            return False
-    return True
-
-
-privileged = pytest.mark.skipif(not may_set_a_gate(), reason="it needs CAP_NET_ADMIN")
-
-
-def answers(address, source="127.0.0.1", seconds=0.3):
-    try:
-        socket.create_connection(address, seconds, (source, 0)).close()
-    except TimeoutError:
-        return False
-    return True
 
 
 def data_port(agent):
@@ -104,35 +85,6 @@ def test_only_a_knock_with_the_secret_opens_the_port(keep):
     assert not answers(data_port(prompt))
     client.ask([prompt.address], Knock())
     assert answers(data_port(prompt), seconds=PATIENCE)
-
-
-@privileged
-def test_a_connection_from_before_the_gate_is_ended(keep):
-    listener = keep(socket.create_server(("127.0.0.1", 0)))
-    early = keep(socket.create_connection(listener.getsockname(), PATIENCE))
-    keep(listener.accept()[0])
-    _native.Gate(*listener.getsockname()).let_go()
-    assert early.recv(1) == b""
-
-
-@privileged
-def test_no_gate_is_set_over_a_connection_that_cannot_be_ended(keep):
-    listener = keep(socket.create_server(("127.0.0.1", 0)))
-    keep(socket.create_connection(listener.getsockname(), PATIENCE))
-    with pytest.raises(TimeoutError, match="still waiting"):
-        _native.Gate(*listener.getsockname())
-
-
-@privileged
-@pytest.mark.parametrize("count", [1, 255, 256, 512])
-def test_a_gate_admits_each_of_many_hosts_and_no_other(keep, count):
-    listener = keep(socket.create_server(("127.0.0.1", 0), backlog=1024))
-    gate = _native.Gate(*listener.getsockname())
-    *hosts, other = [f"127.1.{at // 250}.{at % 250 + 1}" for at in range(count + 1)]
-    gate.admit(hosts)
-    assert all(answers(listener.getsockname(), host, PATIENCE) for host in hosts)
-    assert not answers(listener.getsockname(), other)
-    gate.let_go()
 
 
 @privileged

@@ -11,8 +11,8 @@ import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Claim, Confirm, Hello, Release
+from tests.agents.relay import Relay
 from tests.engines import Event, eventually
-from tests.relay import Relay
 from tests.remote import Remote
 from tests.sides import BLOCKS, INTO, PATIENCE, TOKENS, Decode, Desk, Prompt, RankSide, shard
 

@@ -6,8 +6,8 @@ import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Hold
+from tests.agents.relay import Relay
 from tests.engines import UNTOUCHED, Event, eventually, filled_with, holds
-from tests.relay import Relay
 from tests.remote import Remote
 from tests.sides import (
     BLOCKS,

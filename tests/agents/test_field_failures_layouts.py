@@ -7,8 +7,8 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.wire.messages import VERSION
+from tests.agents.relay import Relay
 from tests.engines import eventually, holds
-from tests.relay import Relay
 from tests.sides import INTO, PATIENCE, TOKENS, Decode, Desk, Prompt, RankSide, shard
 
 LAYERS = [f"layers.{number}" for number in range(61)]

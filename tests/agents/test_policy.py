@@ -8,8 +8,8 @@ import pdkv
 from pdkv import Action, Status
 from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Claim, Confirm
+from tests.agents.relay import Relay
 from tests.engines import eventually, holds
-from tests.relay import Relay
 from tests.sides import ELSEWHERE, INTO, TOKENS, WAVE, Decode, Prompt, decisions
 
 
