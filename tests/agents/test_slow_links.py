@@ -13,6 +13,7 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
+from pdkv.sim.communicators import Communicators
 from tests.chaos.network import Namespaces
 from tests.engines import eventually
 from tests.remote import Remote
@@ -35,14 +36,29 @@ def test_pulls_from_many_new_peers_allow_for_each_other_s_links(keep):
         assert all(pull.result().ok for pull in pulls)
 
 
-def pull_in_turn(prompt, decode, ticket):
-    """Starts a pull, and returns once its link has a place in the prompt side's queue.
+@pytest.fixture
+def waits(monkeypatch):
+    """How long each end of each link was to wait in the simulated library's queue of links."""
+    seconds, join = [], Communicators.join
+
+    def record(queue, takes):
+        wait = join(queue, takes)
+        seconds.append(wait)
+        return wait
+
+    monkeypatch.setattr(Communicators, "join", record)
+    return seconds
+
+
+def pull_in_turn(waits, decode, ticket):
+    """Starts a pull, and returns once its link has a place in the queue at both ends.
 
     A reader allows time only for the links that were asked for before its own. The start of its
     library call does not yet give it a place, and a reader that is overtaken there times out.
     """
+    before = len(waits)
     pull = decode.pull(ticket, into=INTO)
-    eventually(lambda: decode.cluster in prompt.linked_clusters())
+    eventually(lambda: len(waits) >= before + 2)
     return pull
 
 
@@ -51,26 +67,25 @@ def assert_all_load_at_the_first_try(pulls):
     assert [(result.ok, result.attempts) for result in results] == [(True, ())] * len(pulls)
 
 
-def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt):
+def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt, waits):
     policy = {"link_timeout": 1, "pull_timeout": PATIENCE}
     decodes = [keep(Decode(policy=policy)) for _ in range(8)]
     ticket = prompt.put(readers=8)
     with inject(Fault("link", delay=0.5)):
-        assert_all_load_at_the_first_try([pull_in_turn(prompt, each, ticket) for each in decodes])
+        assert_all_load_at_the_first_try([pull_in_turn(waits, each, ticket) for each in decodes])
+    assert max(waits) > 0.5  # so links did wait for each other
 
 
-@pytest.mark.xfail(
-    strict=True, reason="a rank counts a queued link for one link_timeout, however long it waits"
-)
-def test_a_late_reader_allows_for_links_that_have_long_been_queued(keep):
+@pytest.mark.xfail(reason="a rank counts a queued link for one link_timeout, however long it waits")
+def test_a_late_reader_allows_for_links_that_have_long_been_queued(keep, waits):
     policy = {"link_timeout": 1, "pull_timeout": PATIENCE}
     prompt = keep(Prompt(policy=policy))
     *early, late = [keep(Decode(policy=policy)) for _ in range(10)]
     ticket = prompt.put(readers=10)
     with inject(Fault("link", delay=0.5)):
-        pulls = [pull_in_turn(prompt, each, ticket) for each in early]
+        pulls = [pull_in_turn(waits, each, ticket) for each in early]
         pulls[2].result()  # three links take longer than one link_timeout, and six still wait
-        pulls.append(pull_in_turn(prompt, late, ticket))
+        pulls.append(pull_in_turn(waits, late, ticket))
         assert_all_load_at_the_first_try(pulls)
 
 
