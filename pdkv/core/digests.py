@@ -45,7 +45,9 @@ class Digests:
 
     def _allows(self, request: Digest) -> bool:
         layout, selections = self._layout, request.selections
-        if len(selections) > limits.SAMPLE_SPOTS or not all(x.fits(layout) for x in selections):
+        if len(selections) > limits.SAMPLE_SPOTS:
+            return False
+        if any(each.blank or not each.fits(layout) for each in selections):
             return False
         rows = sum(each.count for each in selections)
         most = limits.SAMPLE_BYTES if request.on_host else limits.DIGEST_BYTES

@@ -101,7 +101,6 @@ def test_a_rank_digests_only_what_lies_inside_its_cache(prompt, peer, on_host):
     prompt.check_health()
 
 
-@pytest.mark.xfail(strict=True, reason="no check reads `blank`, and the copier's refusal is fatal")
 @pytest.mark.parametrize("on_host", [False, True])
 def test_a_digest_with_more_blank_rows_than_rows_harms_no_agent(prompt, peer, on_host):
     selection = Selection(**GOOD, blank=2)

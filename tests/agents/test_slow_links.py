@@ -76,7 +76,6 @@ def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt, wai
     assert max(waits) > 0.5  # so links did wait for each other
 
 
-@pytest.mark.xfail(reason="a rank counts a queued link for one link_timeout, however long it waits")
 def test_a_late_reader_allows_for_links_that_have_long_been_queued(keep, waits):
     policy = {"link_timeout": 1, "pull_timeout": PATIENCE}
     prompt = keep(Prompt(policy=policy))

@@ -267,7 +267,14 @@ class Device:
             require(
                 lagging or not frozen, "no hang", "an unlink from a frozen peer stalls them all"
             )
-        self._later(0.003, lambda: finish(JobResult(OK, [unlink(c) for c in job.clusters])))
+
+        def unlink_all():
+            result = JobResult(OK, [unlink(cluster) for cluster in job.clusters])
+            # The call may go on after the link has gone, while the peer reads on unawares.
+            slow = self.both and self.world.chance(0.5)
+            self._later(self.world.random.random() * 0.05 * slow, finish, result)
+
+        self._later(0.003, unlink_all)
 
     def read(self, read, finish):
         """A call that the pump has asked for."""

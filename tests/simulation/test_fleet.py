@@ -285,11 +285,12 @@ BOTH_WAYS_BUGS = {
     "a read counts though the peer has dropped the link under it": (
         Lease.confirm, "self.dropped = link", "pass", "no wrong byte",
     ),
-    "a rank that pulls too is asked to confirm only direct reads": (
+    "a rank that pulls too is asked no more than any other": (
         Transfer._what_to_ask, "unseen or rank.pulls", "unseen", "no wrong byte",
     ),
     "a failed read spares a link that the peer uses": (
-        Outbound.close_link, "self._table.close(self.link)", "self.stop()", "no late write|no hang",
+        Outbound.close_link, "self._table.close(self.link)", "self.stop()",
+        "no late write|no call after a failure",
     ),
     "a link is dropped under the peer's pulls when ours have no more use for it": (
         LinkTable.leave, "not link.users and ", "", "spares the other direction",

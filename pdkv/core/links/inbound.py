@@ -32,7 +32,7 @@ class Inbound:
         self.peer_address = request.address or ""
         self.generation = request.generation
         self.silence = request.silence
-        self.attached_at = runtime.now
+        self.linking_until = 0.0  # by when its link is made, at the latest
         self.heard_at = runtime.now
         self.granted = ""  # the name of the link that this generation has leave to dial
         self.idle = runtime.resolved(None)  # its reads are calls of the peer's library
@@ -98,10 +98,11 @@ class InboundLinks:
         link.asking = False  # we give way, whatever the peer answers us
         reader.granted = reader.granted or table.new_name()
         link.name = reader.granted
-        # We are not told when a link is made, so every recent reader may still be linking.
-        since = runtime.now - runtime.policy._link_seconds
+        # We are not told when a link is made, so each reader counts for as long as it may take.
         others = (each for each in self.readers.values() if each is not reader)
-        return Attached(link.name, dial=True, ahead=sum(x.attached_at > since for x in others))
+        ahead = sum(each.linking_until > runtime.now for each in others)
+        reader.linking_until = runtime.now + (ahead + 1) * runtime.policy._link_seconds
+        return Attached(link.name, dial=True, ahead=ahead)
 
     def heartbeat(self, request: Heartbeat) -> Reply:
         reader = self.readers.get(request.reader)
