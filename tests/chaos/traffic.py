@@ -57,20 +57,20 @@ class Traffic:
         )
 
     async def _lane(self, prompt, decode):
-        """One ticket is always waiting, so that a peer is pulled from after it has been struck."""
-        offer = await self._offer(prompt)
+        """One request after another. An engine has more lanes than turns to pull.
+
+        So most lanes have a ticket waiting, and a peer is pulled from after it has been struck.
+        """
         while not self._stopping:
+            offer = await self._offer(prompt)
             if not (offer and decode.head.up):
                 await asyncio.sleep(0.05)
-            serving = asyncio.create_task(self._serve(prompt, decode, offer))
-            waiting = await self._offer(prompt)
-            await serving
+            await self._serve(prompt, decode, offer)
             if offer and decode.head.up and self._dice.random() < 0.1:
                 await self._overlap(prompt, decode)
             if self._dice.random() < 0.01:  # under the pair's other lanes, and under any fault
                 command = self._dice.choice(["link", "unlink"])
                 await self._fleet.change_links(decode, command, [prompt])
-            offer = waiting
 
     async def _offer(self, prompt, request=None, num_tokens=None, **growing):
         request, kills = request or next(self._requests), prompt.kills
