@@ -184,7 +184,7 @@ class HixlBackend(_Backend):
             if strike:
                 strike.wait()
             dialler = Dialler(self, link.address, _HIXL_UNLINK_SECONDS)
-            error = self._tell_peer(dialler)
+            error = self._tell_peer(dialler, link)
             if error and not dialler.reached and status_of(error) is Status.TIMEOUT:
                 link.abort(succeeds=False)  # the library gives up before it closes the channel
                 raise error
@@ -198,14 +198,14 @@ class HixlBackend(_Backend):
     def last_cache_in_use(self) -> int:
         return max([super().last_cache_in_use(), *self._channels.copy().values()])
 
-    def add_reader(self, peer: int, transport: str) -> None:
+    def add_reader(self, peer: int, transport: str, handshake: bytes) -> None:
         # No call can unlink a dead reader's half, and the library drops it after 120 s of silence.
         # Here the oldest half makes room. If its reader is alive after all, that one reads on.
         if len(self.readers) >= MAX_LINKS:
             self.drop_reader(next(iter(self.readers)))
-        super().add_reader(peer, transport)
+        super().add_reader(peer, transport, handshake)
 
-    def _tell_peer(self, dialler: Dialler) -> LLMException | None:
+    def _tell_peer(self, dialler: Dialler, link: Link) -> LLMException | None:
         """Asks the peer to drop its half. Returns the failure, if there is one."""
         try:
             dialler.unlink()
@@ -255,12 +255,15 @@ class HixlCsBackend(HixlBackend):
         with _closed_on_failure(link), self.table_buffer, self._active_channel():
             return link
 
-    def _tell_peer(self, dialler: Dialler) -> None:
-        """The library just closes a socket. Here a peer that can answer has a moment to do so."""
+    def _tell_peer(self, dialler: Dialler, link: Link) -> None:
+        """The library just closes a socket. Here a peer that can answer has a moment to do so.
+
+        The message may arrive much later, after another link has been made, so it names this one.
+        """
 
         def tell() -> None:
             with suppress(LLMException):
-                dialler.unlink()
+                dialler.unlink(only=link.handshake)
 
         thread = threading.Thread(target=tell, name="pdkv-sim-unlink", daemon=True)
         thread.start()

@@ -100,9 +100,11 @@ class Dialler:
         self._timeout = timeout
         self.reached = False  # whether the peer has accepted a connection
 
-    def unlink(self) -> None:
+    def unlink(self, only: bytes = b"") -> None:
+        """Has the peer drop its half: whichever it has, or `only` that of the link so named."""
         with self._failing_as(Status.UNLINK_FAILED), closing(self._connect()) as connection:
-            connection.ask(self._request(connection, "unlink"))
+            request = self._request(connection, "unlink")
+            connection.ask(msgspec.structs.replace(request, handshake=only))
 
     def knows_us(self) -> bool:
         """Whether the peer has its half of a link with this instance."""
@@ -128,6 +130,7 @@ class Dialler:
                 peer, connection.socket, connection.descriptors, lambda: self._tcp_route(listener)
             )
             link = memory.open_link(instance, self._address, inbound=False)
+            link.handshake = connection.greeting.challenge
             try:
                 if not instance.settings.hixl:
                     # The peer may have linked to this end since we looked. That record gives way.

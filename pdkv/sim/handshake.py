@@ -77,7 +77,8 @@ class Request(msgspec.Struct, frozen=True):
     transport: str = ""  # the slowest by which the dialler reads
     timing: Timing = Timing()
     dialler: Description | None = None  # if the listener's end is to pull too
-    # For `back_stream`: the challenge of the connection that is asking to link.
+    # The challenge of the connection that asked to link, which names that link. For `back_stream`;
+    # and for an `unlink` that must leave any later link alone.
     handshake: bytes = b""
 
 

@@ -31,6 +31,7 @@ class ServingHalf(NamedTuple):
     """The record of a link over which only the peer can pull."""
 
     transport: str
+    handshake: bytes  # the link's name, as in Request
     last_cache_id: int  # the link uses the local memory that was registered up to this cache
 
 
@@ -123,9 +124,9 @@ class Instance:
         """Whether this end has its half of a link over which the peer reads."""
         return peer in self.readers
 
-    def add_reader(self, peer: int, transport: str) -> None:
+    def add_reader(self, peer: int, transport: str, handshake: bytes) -> None:
         self._check_room()
-        self.readers[peer] = ServingHalf(transport, self.table.last_id)
+        self.readers[peer] = ServingHalf(transport, handshake, self.table.last_id)
 
     def drop_reader(self, peer: int) -> None:
         """Removes this end's half of the peer's link: the peer has unlinked, or is linking anew."""

@@ -112,6 +112,7 @@ class Link:
         self.last_cache_id = last_cache_id  # the link can use no local memory registered later
         self.profile = profile
         self.inbound = inbound  # whether it was the peer that dialled
+        self.handshake = b""  # the name of a link that this end dialled, as in Request
         self.tether: Tether | None = None
         self.around_read: Callable[[], AbstractContextManager[None]] = nullcontext
         self.ends: dict[object, Ends] = {}  # of earlier calls, so that a repeat is quick

@@ -201,7 +201,9 @@ class Listener:
                 if other.greeting.challenge == request.handshake:
                     other.back_streams.append(visit.connection.dup())
         else:
-            instance.drop_reader(request.cluster_id)
+            half = instance.readers.get(request.cluster_id)
+            if not request.handshake or (half and half.handshake == request.handshake):
+                instance.drop_reader(request.cluster_id)
         handshake.send(visit.connection, Reply())
         return False
 
@@ -248,7 +250,9 @@ class Listener:
             return Reply(refusal=refusal, timed_out=True)
         try:
             if visit.way_back is None:
-                self._instance.add_reader(request.cluster_id, request.transport)
+                self._instance.add_reader(
+                    request.cluster_id, request.transport, visit.greeting.challenge
+                )
                 return Reply()
             self._instance.read_table_on_linking(visit.way_back)
             visit.way_back.tether = Tether(visit.connection)

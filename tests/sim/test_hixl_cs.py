@@ -1,5 +1,6 @@
 """Where the hixl_cs engine differs from hixl's other one, as the library's own code does."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import pytest
 
 from pdkv import Status
 from pdkv.sim import Fault, inject
+from pdkv.sim.dial import Dialler
 from tests.engines import eventually
 from tests.sim.nodes import RemoteNode, fails_with
 
@@ -76,6 +78,23 @@ def test_a_peer_that_runs_drops_its_half_after_an_unlink(cs):
     assert len(source.info.links) == 1
     assert reader.unlink(source) is Status.SUCCESS
     eventually(lambda: not source.info.links)
+
+
+def test_an_unlink_that_reaches_the_peer_late_spares_the_next_link(monkeypatch, cs):
+    source, reader = cs(source=True), cs()
+    relinked, arrived = threading.Event(), threading.Event()
+    unlink = Dialler.unlink
+
+    def late_unlink(dialler, **terms):
+        relinked.wait()
+        unlink(dialler, **terms)
+        arrived.set()
+
+    monkeypatch.setattr(Dialler, "unlink", late_unlink)
+    assert [*reader.link(source), reader.unlink(source), *reader.link(source)] == OK * 3
+    relinked.set()
+    assert arrived.wait(60)
+    assert [link.peer for link in source.info.links] == [reader.cluster]
 
 
 def test_a_peer_need_not_be_dialled_exactly_as_it_listens(cs):
