@@ -187,7 +187,7 @@ class ReaderHalf(Half):
         cluster: int,
         address: str,
         staging_bytes: int,
-        page_bytes: int,
+        cell_bytes: int,
         siblings: int,
     ) -> None: ...
     def close_link(self, link: int, /) -> None: ...

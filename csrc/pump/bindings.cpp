@@ -73,7 +73,7 @@ nb::class_<Pump> bind_reader(nb::module_& m, const char* name) {
               half.open_link(link, {cluster, address, staging_bytes, cell_bytes, siblings});
             });
           },
-          "link"_a, nb::kw_only(), "cluster"_a, "address"_a, "staging_bytes"_a, "page_bytes"_a,
+          "link"_a, nb::kw_only(), "cluster"_a, "address"_a, "staging_bytes"_a, "cell_bytes"_a,
           "siblings"_a)
       .def("close_link",
            [](Pump& self, u64 link) {

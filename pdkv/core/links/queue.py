@@ -151,7 +151,7 @@ class LinkQueue:
             cluster=rank.cluster,
             address=rank.address,
             staging_bytes=rank.staging_bytes,
-            page_bytes=rank.cell_bytes,
+            cell_bytes=rank.cell_bytes,
             siblings=max(1, pumping.world_size // max(1, rank.layout.world_size)),
         )
 
