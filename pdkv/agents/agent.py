@@ -13,7 +13,7 @@ from pdkv.agents.holding import Holding
 from pdkv.agents.offering import Offering
 from pdkv.agents.pulling import Pulling
 from pdkv.cache.kv_cache import KVCache
-from pdkv.core.offers.offer import find_on_offer
+from pdkv.cache.layout import Tables
 from pdkv.core.pulls.order import Order
 from pdkv.errors import InvalidArgumentError
 
@@ -42,9 +42,21 @@ class Agent(Offering, Pulling):
     def _check_not_on_offer(self, order: Order) -> None:
         """Over ranks the offers are in another process, so the core asks there before it writes."""
         if self._ledger and self._ledger.open:
-            offers = list(self._ledger.open.values())
-            if mistake := find_on_offer(offers, order.overwrites()):
+            blocks = order.overwrites()
+            if mistake := self._loop.ask(lambda: self._node.why_not_writable(blocks)):
                 raise InvalidArgumentError(mistake)
+
+    def _check_not_being_pulled(self, tables: Tables) -> None:
+        if not self._pulls:
+            return
+        block = self._writing.first_among(tables)
+        for transfer in list(self._puller.transfers.values()):
+            if block is None and transfer.order.pool:  # its blocks were not known when it began
+                block = min(set(tables[0]).intersection(transfer.order.tables[0]), default=None)
+        if block is not None:
+            raise InvalidArgumentError(
+                f"blocks= has block {block}, which a pull is still writing to; wait for its result"
+            )
 
 
 class PromptAgent(Offering):

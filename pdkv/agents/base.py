@@ -7,14 +7,13 @@ no lock and change no protocol state. They check their arguments, and post the w
 import atexit
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from pdkv import errors
 from pdkv._version import __version__
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cache.layout import ABSENT, Group, Tables
 from pdkv.cache.memory import torch_for
 from pdkv.core.node import State
 from pdkv.driver import threads
@@ -66,39 +65,6 @@ class CallerStreams:
         return stream, event
 
 
-class BlocksInUse:
-    """The blocks of one device that running pulls may write to.
-
-    Groups that are views of one memory share its block ids. So there is a byte for each block of
-    each such pool, and a block's `mark` is the position of its byte.
-    """
-
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self._groups = groups
-        self._pool_size = max(group.num_blocks for group in groups)
-        self.flags = bytearray(self._pool_size * len(groups))
-
-    def marks(self, tables: Tables) -> list[int]:
-        marks: list[int] = []
-        for group, blocks in zip(self._groups, tables, strict=True):
-            start = group.pool * self._pool_size
-            marks += [start + block for block in blocks] if start else blocks
-        return marks
-
-    def block_at(self, mark: int) -> int:
-        return mark % self._pool_size
-
-    def first_among(self, tables: Tables) -> int | None:
-        """The first of these blocks that is in use, if any is."""
-        if 1 not in self.flags:
-            return None
-        for group, blocks in zip(self._groups, tables, strict=True):
-            for block in blocks if group.num_blocks else ():
-                if block != ABSENT and self.flags[group.pool * self._pool_size + block]:
-                    return block
-        return None
-
-
 A = TypeVar("A", bound="AgentBase")
 
 _serving_here: "WeakSet[AgentBase]" = WeakSet()  # the agents whose devices others may read
@@ -109,7 +75,6 @@ class AgentBase:
 
     _role: str
     _cache: KVCache | None = None
-    _writing: BlocksInUse | None = None  # on a device that pulls
     _serves = False  # others may read its device
     _pulls = False  # its device reads others
 

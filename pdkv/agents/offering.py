@@ -282,11 +282,11 @@ class Offering(AgentBase):
         """A table for each group, and whether the caller gave them as a list of tables."""
         desk = self._desk
         tables, nested = parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
-        if self._writing and (block := self._writing.first_among(tables)) is not None:
-            raise InvalidArgumentError(
-                f"blocks= has block {block}, which a pull is still writing to; wait for its result"
-            )
+        self._check_not_being_pulled(tables)
         return tables, nested
+
+    def _check_not_being_pulled(self, tables: Tables) -> None:
+        """Only an `Agent` has pulls to look through."""
 
     def _event(self, ready: object) -> object:
         if ready is True:

@@ -8,11 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from pdkv import _native
-from pdkv.agents.base import BlocksInUse
 from pdkv.agents.holding import OTHER_PROMPT, Holding
 from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cache.layout import Tables
+from pdkv.cache.layout import ABSENT, Group, Tables
 from pdkv.cache.pool import BlockPool
 from pdkv.cache.tables import parse_tables
 from pdkv.core.node import State
@@ -32,6 +31,39 @@ _LOST = "; a write may still land, so the blocks of this pull must never be reus
 _OTHER_PROMPT = Outcome(Status.KV_CACHE_NOT_EXIST, OTHER_PROMPT)
 
 
+class BlocksInUse:
+    """The blocks of one device that running pulls may write to.
+
+    Groups that are views of one memory share its block ids. So there is a byte for each block of
+    each such pool, and a block's `mark` is the position of its byte.
+    """
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = groups
+        self._pool_size = max(group.num_blocks for group in groups)
+        self.flags = bytearray(self._pool_size * len(groups))
+
+    def marks(self, tables: Tables) -> list[int]:
+        marks: list[int] = []
+        for group, blocks in zip(self._groups, tables, strict=True):
+            start = group.pool * self._pool_size
+            marks += [start + block for block in blocks] if start else blocks
+        return marks
+
+    def block_at(self, mark: int) -> int:
+        return mark % self._pool_size
+
+    def first_among(self, tables: Tables) -> int | None:
+        """The first of these blocks that is in use, if any is."""
+        if 1 not in self.flags:
+            return None
+        for group, blocks in zip(self._groups, tables, strict=True):
+            for block in blocks if group.num_blocks else ():
+                if block != ABSENT and self.flags[group.pool * self._pool_size + block]:
+                    return block
+        return None
+
+
 class _Running(Struct):
     """What the agent keeps of a pull: its name, the marks of its blocks, and its result to come."""
 
@@ -46,7 +78,6 @@ class _Running(Struct):
 
     def end(self, result: PullResult | None) -> None:
         loop, writing = self.agent._loop, self.agent._writing
-        assert writing
         _native.mark_blocks(writing.flags, self.marks, False)
         if result is None:
             loop.resolve(self.promise, loop.death(_LOST))
@@ -57,6 +88,7 @@ class _Running(Struct):
 
 
 class Pulling(Holding):
+    _writing: BlocksInUse  # if it has a device
     _callbacks: Worker | None = None
 
     def _add_parts(self, cache: KVCache | None) -> None:
@@ -198,7 +230,6 @@ class Pulling(Holding):
             order.refusal = _OTHER_PROMPT
             order.cause = refusals.OTHER_TOKENS
         self._check_not_on_offer(order)
-        assert self._writing
         running = _Running(self, attempt, self._writing.marks(order.writes()), Promise(), order)
         return self._launch(running, start=lambda: self._puller.pull(order, running.end))
 
@@ -254,7 +285,7 @@ class Pulling(Holding):
         decided by who first sets `decision`: the loop, or our failure.
         """
         loop, promise, marks, writing = self._loop, running.promise, running.marks, self._writing
-        assert writing and self._callbacks
+        assert self._callbacks
         clash: list[int] = []
         decision: dict[str, bool] = {}
 

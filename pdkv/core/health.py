@@ -68,7 +68,7 @@ def _of_peers(peers: Peers | None, mismatches: Mismatches) -> Iterator[Health]:
     if peers is None:
         return
     links = peers.links.table.links.values()
-    if frozen := [link.tell for link in links if link.postponed.done and link.unsettled]:
+    if frozen := [link.peer_address for link in links if link.postponed.done and link.unsettled]:
         message = (
             f"a read from {frozen[0]} failed, and the hixl backend cannot drop the link while "
             "that process is silent, so the pull keeps its blocks; resume or kill that process"

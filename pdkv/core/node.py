@@ -25,7 +25,7 @@ from pdkv.core.links.admissions import Gate
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.table import Link, LinkTable
 from pdkv.core.offers.desk import Desk
-from pdkv.core.offers.offer import Released, find_on_offer
+from pdkv.core.offers.offer import Released
 from pdkv.core.pulls.invitations import Invitations
 from pdkv.core.pulls.lease import Holds
 from pdkv.core.pulls.puller import Puller, PullerConfig
@@ -90,7 +90,6 @@ class Node:
         self.puller = Puller(
             self.runtime,
             config,
-            address=self.address,
             table=self._table_for(config.cluster, config.engine),
             holds=self.holds,
             mismatches=self.mismatches,
@@ -106,7 +105,7 @@ class Node:
     async def _check_blocks(self, blocks: Tables, stopped: Signal[Any]) -> str:
         """Why a pull must not write these blocks, if our own engine has any of them on offer."""
         runtime = self.runtime
-        mistake = self._on_offer(blocks)
+        mistake = self.why_not_writable(blocks)
         while self._engine_desk and not mistake and not stopped.done:
             reply = runtime.requests.send(self._engine_desk, messages.CheckBlocks(blocks))
             await runtime.wait(reply, stopped)
@@ -116,8 +115,9 @@ class Node:
                 return message if status is Status.PARAM_INVALID else ""
         return mistake
 
-    def _on_offer(self, blocks: Tables) -> str:
-        return find_on_offer(self.desk.book.by_request.values(), blocks) if self.desk else ""
+    def why_not_writable(self, blocks: Tables) -> str:
+        """The same, for the offers of this node's own desk."""
+        return self.desk.book.why_not_writable(blocks) if self.desk else ""
 
     def keep_desk(self, lease: float, on_release: Callable[[Released], object]) -> None:
         """From now on, open a desk over the ranks whenever they are all there."""
@@ -190,7 +190,7 @@ class Node:
             if self.desk:
                 return self.desk.book.directory.serve(request)
         elif isinstance(request, messages.CheckBlocks):
-            mistake = self._on_offer(request.blocks)
+            mistake = self.why_not_writable(request.blocks)
             return refuse(Status.PARAM_INVALID, mistake) if mistake else messages.DONE
         elif isinstance(request, messages.Drop):
             if self.links:

@@ -21,6 +21,7 @@ from pdkv.cache.memory import ALIGNMENT
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.pump import library as loading
 from pdkv.pump.gate import set_gate
+from pdkv.pump.pin import BufferPin
 from pdkv.pump.staging import RegisteredStaging
 from pdkv.settings.settings import Settings
 from pdkv.settings.staging_area import AreaSize
@@ -157,6 +158,7 @@ class DataDist:
         self.port = 0
         self.gate: _native.Gate | None = None
         self.staging: RegisteredStaging | None = None
+        self._pin: BufferPin | None = None
 
         device_id = loading.select_device(cache.device)
         settings = loading.settings_for(cache.device, settings)
@@ -168,9 +170,14 @@ class DataDist:
         self.most_active_links = loading.most_active_links(options)  # 0 if there is no bound
         try:
             # The gate comes first, since a link reaches only memory that was registered before it.
+            simulated = loading.is_simulated(settings.backend, cache.device)
             if host:
-                simulated = loading.is_simulated(settings.backend, cache.device)
                 self.gate = set_gate(host, self.port, settings, simulated=simulated)
+            if serves and incoming is not None and self.engine != "default" and not simulated:
+                loading.check_links_do_not_queue(options)
+                self._pin = BufferPin(
+                    self._dial_nobody, cache.device, settings.policy._link_seconds
+                )
         except BaseException:
             self.close()
             raise
@@ -251,13 +258,20 @@ class DataDist:
         clusters = []
         for rank in ranks:
             host, _, port = rank.data_address.partition(":")
-            cluster = self._cluster_info(rank.cluster)
-            cluster.append_local_ip_info(self._local_ip, 0)
-            cluster.append_remote_ip_info(host, int(port))
-            clusters.append(cluster)
+            clusters.append(self._cluster_at(rank.cluster, host, int(port)))
         milliseconds = _milliseconds(timeout, _LEAST_LINK_MS)
         returned = self._call(self._instance.link_clusters, clusters, milliseconds)
         return _each(returned, [f"link_clusters to data port {r.data_address}" for r in ranks])
+
+    def _dial_nobody(self, host: str, port: int, timeout: float) -> None:
+        nobody = self._cluster_at(0, host, port)  # no agent has the cluster id 0
+        self._call(self._instance.link_clusters, [nobody], _milliseconds(timeout))
+
+    def _cluster_at(self, cluster: int, host: str, port: int) -> Any:
+        info = self._cluster_info(cluster)
+        info.append_local_ip_info(self._local_ip, 0)
+        info.append_remote_ip_info(host, port)
+        return info
 
     def unlink(self, clusters: Sequence[int]) -> list[Outcome]:
         if self._closed:  # finalizing removes every link
@@ -277,6 +291,8 @@ class DataDist:
 
         Nothing is unregistered first: the library refuses that while any peer is linked.
         """
+        if self._pin:
+            self._pin.close()
         with self._lock:
             if self._closed:
                 return

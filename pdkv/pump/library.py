@@ -131,6 +131,15 @@ def most_active_links(options: Mapping[str, str]) -> int:
     return max(1, channels - 1)
 
 
+def check_links_do_not_queue(options: Mapping[str, str]) -> None:
+    """With a pool of channels, hixl makes one link at a time. All would wait behind pin.py's."""
+    if any(key.startswith("channel_pool") for key in _global_config(options)):
+        raise InvalidArgumentError(
+            "backend_options: an Agent cannot use a channel_pool in global_resource_config; remove "
+            "it, or use a PromptAgent or a DecodeAgent"
+        )
+
+
 def listen_host(settings: Settings) -> str:
     """The data port's IP address. It is never a wildcard: the library tells hosts apart by it."""
     bind = settings.listen.host

@@ -174,7 +174,6 @@ class Attach(_Message, frozen=True):
     reader: _ClusterId
     generation: int  # higher for each new attempt of this reader
     silence: _Seconds
-    address: WireAddress | None = None  # the reader's control port
     link: _Name = ""  # a link between us that I know to be made
 
 
@@ -200,7 +199,7 @@ class Detach(_Message, frozen=True):
 
 
 class Drop(_Message, frozen=True):
-    """To either end of a link, from its `peer`: my half is going, so drop yours."""
+    """To a rank, from a `peer` that has read from it: my half of this link is gone. Drop yours."""
 
     cluster: int
     peer: _ClusterId

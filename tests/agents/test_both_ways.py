@@ -106,8 +106,9 @@ def test_unlink_spares_the_peer_s_pulls_and_the_last_user_takes_the_link(pair, b
     assert leaving.unlink([staying.address]) == {staying.address: Status.SUCCESS}
     assert (leaving.links, staying.links) == ([], [leaving.address])
     assert not staying.load(leaving, "third").attempts
-    assert not leaving.load(staying, "fourth").attempts
     assert dials(a, b) == before
+    assert not leaving.load(staying, "fourth").attempts
+    assert dials(a, b) == before + (backend != "default")
 
     leaving.unlink([staying.address])
     staying.unlink([leaving.address])
@@ -115,9 +116,8 @@ def test_unlink_spares_the_peer_s_pulls_and_the_last_user_takes_the_link(pair, b
 
 
 @each_path
-@each_backend
-def test_a_failed_read_takes_the_link_from_under_the_peer_and_both_recover(pair, backend, path):
-    a, b = pair(backend=backend, path=path)
+def test_a_failed_read_takes_the_link_from_under_the_peer_and_both_recover(pair, path):
+    a, b = pair(path=path)
     a.load(b, "warm a")
     b.load(a, "warm b")
     paused = Fault("pull", None, local=b.cluster, skip=1, times=1, landed=0.5, pause=True)
@@ -135,6 +135,15 @@ def test_a_failed_read_takes_the_link_from_under_the_peer_and_both_recover(pair,
     # The wave that was being read did not count, and was read again.
     assert theirs.result().nbytes > len(INTO) * b.cache.block_bytes
     assert [each.status for each in theirs.result().attempts] == [Status.NOT_YET_LINK]
+
+
+@pytest.mark.parametrize("backend", ["hixl", "hixl_cs"])
+def test_on_hixl_a_failed_read_leaves_the_other_direction_alone(pair, backend):
+    a, b = pair(backend=backend)
+    b.load(a, "warm")
+    with inject(Fault("pull", Status.TIMEOUT, local=a.cluster, times=1, landed=0.5, late=True)):
+        assert a.load(b, "to a").attempts
+    assert not b.load(a, "to b").attempts and dials(b) == 1
 
 
 @each_backend
@@ -219,6 +228,40 @@ def test_a_block_that_a_pull_is_writing_cannot_be_offered(pair):
     assert pull.result().ok and a.offer("out", INTO, TOKENS)
 
 
+def test_nor_can_one_that_a_pull_has_taken_from_a_pool(pair):
+    a, b = pair()
+    with inject(Fault("pull", None, local=a.cluster, pause=True)) as faults:
+        pull = a.pull(b.put("in"), into=pdkv.BlockPool(8))
+        faults.wait_paused(PATIENCE)
+        with pytest.raises(pdkv.InvalidArgumentError, match="block 3, which a pull is still"):
+            a.offer("out", [20, 3], 8)
+    assert a.offer("out", pull.result().blocks, TOKENS)
+
+
+def test_the_blocks_that_an_offer_gains_and_shares_are_on_offer_until_the_last_has_ended(pair):
+    a, b = pair()
+    tickets = [b.offer(f"theirs {n}", [0], 4) for n in range(2)]
+    a.offer("grows", [1], 8, written=4)
+    a.offer("shares", [1], 4)
+    assert a.pull(tickets[0], into=[2]).result().ok
+    a.extend("grows", [1, 2], written=8)
+    for request, block in (("grows", 2), ("shares", 1)):
+        with pytest.raises(pdkv.InvalidArgumentError, match=f"block {block}, .*'{request}'"):
+            a.pull(tickets[1], into=[block])
+        a.abort(request)
+    a.offer("elsewhere", [9], 4)
+    assert a.pull(tickets[1], into=[1]).result().ok
+
+
+def test_a_peer_that_is_stuck_dialling_us_fails_our_link_in_time(pair):
+    a, b = pair(policy={"link_timeout": 0.3, "max_attempts": 1, "call_timeout": 5})
+    stuck = Fault("link", None, local=a.cluster, pause=True)
+    with ThreadPoolExecutor(1) as threads, inject(stuck) as faults:
+        threads.submit(a.link, [b.address], atomic=False)
+        faults.wait_paused(PATIENCE)
+        assert b.link([a.address], atomic=False) == {a.address: Status.PROCESSING_LINK}
+
+
 def test_its_own_offer_is_not_pulled(keep):
     agent = keep(Both())
     result = agent.pull(agent.put("req"), into=INTO).result()
@@ -285,6 +328,16 @@ def test_over_ranks_a_pull_into_a_block_on_offer_raises_at_its_result(keep, size
     assert a.has("mine", BLOCKS)
     assert all(filled_with(rank.cache, INTO, UNTOUCHED) for rank in a.ranks)
     assert all(pull.result().ok for pull in a.pull(ticket, "theirs", into=ELSEWHERE))
+
+
+def test_a_pull_that_waits_for_its_own_scheduler_in_vain_says_so(keep):
+    a, b = Engine(keep, 1), Engine(keep, 1)
+    ticket, frozen, thawed = b.put("req"), threading.Event(), threading.Event()
+    a.scheduler._loop.post(lambda: (frozen.set(), thawed.wait(PATIENCE)))
+    frozen.wait(PATIENCE)
+    result = a.ranks[0].pull(ticket, into=INTO, timeout=0.2).result()
+    thawed.set()
+    assert result.status is Status.WAIT_PROC_TIMEOUT and "own scheduler" in result.message
 
 
 def test_a_rank_whose_scheduler_has_gone_still_pulls(keep):

@@ -90,7 +90,7 @@ async def _settle(fleet, seconds, before):
         for decode in fleet.decodes:
             await fleet.change_links(decode, "link", fleet.prompts)
         census = await _census(fleet)
-        busy = any(each["working"] or each["held"] for each in census.values())
+        busy = any(each["held"] for each in census.values())
         unsettled = busy or _stale_links(fleet, census) or list(_growth(fleet, before, census))
         if time.monotonic() > deadline or not (unsettled or any(p.offered for p in fleet.prompts)):
             return census

@@ -234,7 +234,6 @@ class Worker:
             "cluster": cluster,
             "records": records,
             "stray_bytes": bool(self.kv) and self._any_written(slice(PULL_BLOCKS.stop)),
-            "working": any(thread.name == "pdkv-worker" for thread in threading.enumerate()),
             "memory": memory.rss - memory.shared,
             "threads": me.num_threads(),
             "descriptors": me.num_fds(),

@@ -54,6 +54,9 @@ def _unlink(world, engine, other):
 
 def check_both_ways(fleet, engines, requests):
     world, (first, second, _) = fleet.world, engines
+    for engine, other in ((first, second), (second, first)):
+        # This also finds any connection that is still to an earlier process at its address.
+        require(_pull_from(fleet, engine, other, requests), "no hang", "after healing")
     for engine, other in itertools.product(fleet.decodes, fleet.prompts):
         for process in engine.processes:
             process.spawn(lambda p=process, at=other.name: p.node.puller.peers.unlink([at]))

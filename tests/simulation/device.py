@@ -35,7 +35,7 @@ class Link:
 
     peer: "Device"
     twin: "Link | None" = None  # the other end's, on the default backend
-    cut: bool = False  # the peer has dropped what it relies on, so its reads may bring anything
+    cut: bool = False  # its twin is gone. Nothing says what reads then bring, so they are wrong
     skew: str = ""  # the way, "direct" or "staged", on which it always reads from the wrong place
     writes_until: float = math.inf
     waiting: list = field(default_factory=list)  # calls, for its mutex
@@ -88,8 +88,6 @@ class Device:
         """The library starts, under a new cluster id."""
         self.cluster = self.world.random.getrandbits(62)
         self.links = {}  # cluster -> its Link
-        self._with_buffer = set()  # on hixl: those to whom our links keep the library's buffer
-        self._bound = []  # on hixl: the peers' links that have that buffer bound
         self.gate = Gate(self.world)
         self.process.pumps = {}
         self._calls = Counter()
@@ -221,23 +219,9 @@ class Device:
         self.world.seen["linked"] += made
         if not self.world.hixl:
             link.twin = peer.links[self.cluster] = Link(self, link, skew=self._skew())
-        elif made:
-            self._with_buffer.add(peer.cluster)
-            if peer._with_buffer:
-                peer._bound.append(link)
 
     def _skew(self):
         return self.world.random.choice(("direct", "staged")) if self.world.chance(0.05) else ""
-
-    def _cut_what_relies_on(self, link, cluster):
-        """Nothing says what reads bring once their other end is gone, so here they may be wrong."""
-        if link.twin and self.both:
-            link.twin.cut = True
-        if self._with_buffer == {cluster}:
-            for bound in self._bound:
-                bound.cut = True
-            self._bound.clear()
-        self._with_buffer.discard(cluster)
 
     def UnlinkClusters(self, job, finish):
         require(len(job.clusters) <= 16, "at most 16 clusters in a call")
@@ -246,8 +230,8 @@ class Device:
         def unlink(cluster):
             # The record goes whatever happens, but only a success aborts the link's reads.
             outcome, link = self._fault("unlink", 0.05), self.links.pop(cluster, None)
-            if link:
-                self._cut_what_relies_on(link, cluster)
+            if link and link.twin and self.both:
+                link.twin.cut = True
             if link and outcome.status in (Status.SUCCESS, Status.NOT_YET_LINK):
                 link.writes_until = self.world.now + 0.05
             elif link:

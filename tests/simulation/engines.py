@@ -42,6 +42,7 @@ class Engine:
     def start_rank(self, process):
         device = process.device
         process.node.start_rank(device.rank_info(), device.rank_pump(), device.gate)
+        self.world.after(0, process.step, lambda: None)  # its first turn
 
     def nap(self, process, start_again):
         """Sleep, lose the cache's contents, and wake."""
@@ -254,7 +255,7 @@ class DecodeEngine(Engine):
         else:
             count = total + (world.random.choice((-1, 1)) if world.chance(0.1) else 0)
             order.tables, process.free = [process.free[:count]], process.free[count:]
-        given = caches.blocks_in(order.tables)
+        given = caches.blocks_in(order.tables)  # none from a pool
         device.memory[:, given] = UNTOUCHED
         mine = caches.blocks_in([table[first:total] for table in order.tables[:2]])
         mine += caches.blocks_in(order.tables[2:]) if first < total else []
@@ -304,7 +305,7 @@ class DecodeEngine(Engine):
         """Past its deadline a pull may wait for two library calls and a teardown, and no more."""
         if process.alive and attempt in process.running:
             started, paused_before = process.running[attempt]
-            calls = 7 if process.device.hung else 2.5 if process.device.both else 2.25
+            calls = 7 if process.device.hung else 2.25
             if self.world.hixl and process.node.health().reason == "peer_frozen":
                 process.running[attempt] = started, paused_before = (
                     self.world.now,
@@ -352,10 +353,11 @@ class DecodeEngine(Engine):
             after = range(loaded, kept * size)
             for place, _ in caches.places(device, request, tables, group, after):
                 require(not device.memory[place].any(), "no wrong byte", "after the last token")
-        spare = [table[kept:] for table in order.tables[:2]] + order.tables[2:] * (not result.ok)
+        own = [[]] if order.pool else order.tables
+        spare = [table[kept:] for table in own[:2]] + own[2:] * (not result.ok)
         left = device.memory[:, caches.blocks_in(spare)]
         require(((left == 0) | (left == UNTOUCHED)).all(), "no wrong byte", "not zeroed")
-        for foreign in caches.strays(device, order.tables):
+        for foreign in caches.strays(device, own):
             require((foreign == UNTOUCHED).all(), "no late write", "at another group's block")
 
     def check_idle(self):
@@ -375,15 +377,8 @@ class DecodeEngine(Engine):
 
 
 def check_links(process):
-    """Every link that is left is whole, but for one that keeps a hixl library's buffer."""
+    """Every link that is left has both its ends."""
     device = process.device
-    if (
-        device.world.hixl
-        and len(device.links) == 1
-        and process.device.both
-        and process.node.rank.inbound.readers
-    ):
-        return
     for cluster, link in device.links.items():
         peer = link.peer
         require(peer.process.alive and peer.cluster == cluster, "no leak", "a dead link")

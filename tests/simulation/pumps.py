@@ -3,6 +3,7 @@
 import struct
 
 from pdkv.settings.policy import UNSETTLED
+from pdkv.status import Outcome, Status
 from tests.simulation.world import require
 
 # As in csrc/pump/messages.h and messages.cpp.
@@ -79,6 +80,10 @@ class SteppedReader(SteppedHalf):
         unsettled = status in UNSETTLED
         if link and unsettled:
             link.known_to_have_failed = True
+        if unsettled and self._world.chance(0.1):  # the same fault ends the control connection
+            lost = Outcome(Status.LINK_FAILED, "the control connection was lost")
+            peer = self._world.devices[read.cluster].process
+            self._process.node.on_unreachable(peer.address, lost)
         self.native.finish_read(read.call, status, message.encode(), unsettled)
         if unsettled and read.units and self.is_lent_to(read):
             self._world.seen["pinned"] += 1

@@ -79,7 +79,8 @@ def test_engines_that_offer_and_pull_keep_them(backend):
     worlds = [simulate(seed) for seed in both_ways(seeds)]
     assert {world.engine[:4] for world in worlds} == {backend[:4]}
     seen = sum((world.seen for world in worlds), Counter())
-    kinds = "read over a cut link", "mistake", "crash", "sleep", ("ended", "SUCCESS")
+    kinds = ["mistake", "crash", "sleep", ("ended", "SUCCESS")]
+    kinds += ["read over a cut link"] * (backend == "default")
     assert [kind for kind in kinds if not seen[kind]] == []
 
 
@@ -98,10 +99,11 @@ BUGS = {
         Transfer._confirm, "await lease.confirm(witnesses, release=release)", "OK", "no wrong byte",
     ),
     "a timed-out read ends before its link is torn down": (
-        Outbound._after_failed_read, "link.unsettled = True", "return True", "no late write",
+        Outbound._on_failed_read, "self._until_aborted(failure)", "self._until_closed()",
+        "no late write",
     ),
     "blocks are handed back as soon as an unlink has aborted their read": (
-        Outbound._after_failed_read, "seconds=_ABORT_SECONDS", "seconds=0", "no late write",
+        Outbound._until_aborted, "seconds=_ABORT_SECONDS", "seconds=0", "no late write",
     ),
     "a second unlink is taken for proof that a read has stopped": (
         LinkTable._unlink, "link.aborted.set(", "outcome.ok and link.aborted.set(", "no late write",
@@ -283,17 +285,22 @@ BOTH_WAYS_BUGS = {
         InboundLinks._who_dials, "link.dial or ", "", "one end dials|the peer's running call",
     ),
     "a read counts though the peer has dropped the link under it": (
-        Lease.confirm, "self.dropped = link", "pass", "no wrong byte",
+        Lease.confirm, "self.dropped = link", "pass", "no wrong byte|an honest link",
     ),
     "a rank that pulls too is asked no more than any other": (
-        Transfer._what_to_ask, "unseen or rank.pulls", "unseen", "no wrong byte",
+        Transfer._what_to_ask, "unseen or rank.pulls", "unseen", "no wrong byte|an honest link",
+    ),
+    "a link is kept for the peer before a failed read has had its say": (
+        LinkQueue.on_end, "self._fail(part, end)",
+        "self._runtime.resolved(None).then(lambda _: self._fail(part, end))",
+        "no late write|no hang",
     ),
     "a failed read spares a link that the peer uses": (
         Outbound.close_link, "self._table.close(self.link)", "self.stop()",
         "no late write|no call after a failure",
     ),
     "a link is dropped under the peer's pulls when ours have no more use for it": (
-        LinkTable.leave, "not link.users and ", "", "spares the other direction",
+        LinkTable.leave, "not link.users:", "True:", "spares the other direction",
     ),
     "a shared link outlasts both its users": (
         InboundLinks._keep_until_gone, "self._table.leave(link, reader)",
@@ -303,7 +310,7 @@ BOTH_WAYS_BUGS = {
         LinkTable._tear_down, "await user.idle", "pass", "no unlink under a running call",
     ),
     "a pull writes into its own engine's offer": (
-        Node._check_blocks, "self._on_offer(blocks)", "''", "block on offer|no late write",
+        Node._check_blocks, "self.why_not_writable(blocks)", "''", "block on offer|no late write",
     ),
     "a rank does not ask its engine's desk what is on offer": (
         Node._check_blocks, "while self._engine_desk", "while False",
@@ -311,15 +318,6 @@ BOTH_WAYS_BUGS = {
     ),
 }  # fmt: skip
 HIXL_BUGS = {
-    "the last outbound link is dropped under inbound ones, whose reads then count": (
-        LinkTable._remove_our_half, "await self._send_readers_away()", "pass", "no wrong byte",
-    ),
-    "the last outbound link is not kept for inbound ones": (
-        LinkTable.leave, " and not self._holds_the_buffer(link)", "", "spares the other direction",
-    ),
-    "a link that was kept is used again though the peer has freed its buffer": (
-        LinkTable.is_of_this_era, "name.startswith(self._era)", "bool(name)", "no wrong byte",
-    ),
     "a reader's leaving unlinks our own link to it": (
         LinkTable._remove_our_half, "link.direction is Direction.INBOUND", "False",
         "no unlink under a running call|spares the other direction",
@@ -327,7 +325,7 @@ HIXL_BUGS = {
 }  # fmt: skip
 SEEDS_OF = [
     (BOTH_WAYS_BUGS, both_ways(seed for seed in range(60) if seed % 4 != 3)),
-    (HIXL_BUGS, and_later(both_ways(range(3, 100, 4)))),
+    (HIXL_BUGS, both_ways(range(3, 100, 4))),
     (BUGS, range(40)),
     (DYING_BUGS, and_later(DYING)),
     (CROWDED_BUGS, and_later(CROWDED)),

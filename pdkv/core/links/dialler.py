@@ -20,26 +20,33 @@ from pdkv.plan.cost import Curve, LinkModel
 from pdkv.plan.sources import Source
 from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
-from pdkv.wire.messages import Attach, Attached, Heartbeat, NotReady, RankInfo, Reply, outcome_of
+from pdkv.wire.messages import (
+    Attach,
+    Attached,
+    Heartbeat,
+    NotReady,
+    RankInfo,
+    Reply,
+    outcome_of,
+    refuse,
+)
 
 BUSY = Outcome(Status.PROCESSING_LINK, "an earlier call on this link has not returned")
 _ONE_ENDED = Outcome(Status.ALREADY_LINK, "only one end still has the link")
-_ASK_AGAIN = 0.01  # seconds, while the peer is dialling us
+_STILL_DIALLING = refuse(Status.PROCESSING_LINK, "its library has yet to return from dialling us")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # between requests to a peer that is dialling us
 
 
 class Dialler:
-    """`address` is this agent's control port. `on_loss` hears of each link that loses its peer."""
+    """`on_loss` hears of each link that was up and has lost its peer."""
 
-    def __init__(
-        self, runtime: Runtime, table: LinkTable, pumping: Pumping, curve: Curve, address: str
-    ) -> None:
+    def __init__(self, runtime: Runtime, table: LinkTable, pumping: Pumping, curve: Curve) -> None:
         self.table = table
         self.by_cluster: dict[int, Outbound] = {}
         self.on_loss: Callable[[Outbound, Outcome], object] = lambda *_: None
         self.already_linked: dict[str, int] = {}  # on hixl: how often in a row each rank said so
         self._runtime = runtime
         self._pumping = pumping
-        self._address = address
         self._probes = Probes(runtime, self.by_cluster.values(), curve)
         self._generations = itertools.count(1)
         self._linker = Batcher[tuple[RankInfo, float]](runtime, _link_job)
@@ -120,7 +127,7 @@ class Dialler:
         # All the answers are awaited, so that the links can share one call to the library.
         replies = await runtime.all_of(self._attach(outbound) for outbound, _ in fresh)
         batch = object()  # a call that hangs must not take another pull's link with it
-        # These links, and all others that are on their way to the library: any may get there first.
+        # The library may make any link that is still under way before these.
         queued = sum(not (x.stopped.done or x.dialled.done) for x in self.by_cluster.values())
         for (outbound, source), reply in zip(fresh, replies, strict=True):
             runtime.spawn(self._establish(outbound, source, reply, queued, batch))
@@ -132,22 +139,15 @@ class Dialler:
         The hixl backend knows a link by that port, which a restarted peer may keep.
         """
         runtime = self._runtime
-        clusters = {rank.data_address: rank.cluster for rank in ranks}
+        ports = {rank.data_address for rank in ranks}
         leaving: list[Signal[None] | Signal[Outcome]] = []
-        for link in list(self.table.links.values()):
-            if link.data_address not in clusters:
-                continue
-            if not link.users and link.peer != clusters[link.data_address]:
-                self.table.close(link)
-            outbound = self.by_cluster.get(link.peer)
-            if outbound and outbound.stopped.done:
+        for outbound in self.by_cluster.values():
+            if outbound.stopped.done and outbound.rank.data_address in ports:
                 leaving.append(outbound.left)
-            elif link.closing.done:
+        for rank in ranks:  # a link that only the peer has used may be going too
+            link = self.table.find(rank.cluster, Direction.OUTBOUND)
+            if link and link.closing.done:
                 leaving.append(link.closed)
-        for rank in ranks:
-            shared = self.table.find(rank.cluster, Direction.OUTBOUND)
-            if shared and shared.closing.done:
-                leaving.append(shared.closed)
         deadline = runtime.now + runtime.policy.call_timeout
         for signal in leaving:
             await runtime.wait(signal, seconds=max(0.0, deadline - runtime.now))
@@ -165,8 +165,8 @@ class Dialler:
             generation=next(self._generations),
         )
         link.users.append(outbound)
-        link.tell = rank.address
-        link.data_address = rank.data_address
+        link.peer_address = rank.address
+        link.must_tell = True
         self.by_cluster[rank.cluster] = outbound
         if caller:
             self._provisional[outbound] = caller
@@ -193,7 +193,6 @@ class Dialler:
             reader=self.table.cluster,
             generation=outbound.generation,
             silence=(MISSES + 1) * (policy.heartbeat + policy.call_timeout),
-            address=self._address,
             link=link.name if link.made else "",
         )
         return self._runtime.requests.send(outbound.rank.address, request)
@@ -215,7 +214,6 @@ class Dialler:
         if outcome.ok and not outbound.stopped.done:
             outbound.up = True
             runtime.note("info", f"linked to {outbound.rank.address}")
-            self.table.close_unused()
             if source.region_pairs and source.block_limit:
                 await self._probes.price(outbound)
         else:
@@ -225,14 +223,19 @@ class Dialler:
         outbound.opened.set(GONE if outcome.ok and not outbound.up else outcome)
 
     async def _settle_who_dials(self, outbound: Outbound, reply: Reply) -> Reply:
-        """Ask again for as long as the peer is dialling us, or has our leave to."""
-        link = outbound.link
+        """Ask again while the peer is dialling us or has our leave to, for one link's time."""
+        runtime, link = self._runtime, outbound.link
+        deadline = runtime.now + runtime.policy._link_seconds
+        pause = _FIRST_PAUSE
         while not outbound.stopped.done:
             gave_way = isinstance(reply, Attached) and not link.asking
             link.asking = False
             if not (gave_way or isinstance(reply, NotReady)):
                 break
-            await self._runtime.wait(outbound.stopped, seconds=_ASK_AGAIN)
+            if runtime.now >= deadline:
+                return _STILL_DIALLING
+            await runtime.wait(outbound.stopped, seconds=pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
             if not outbound.stopped.done:
                 reply = await self._attach(outbound)
         return reply
@@ -264,14 +267,18 @@ class Dialler:
     ) -> Outcome:
         runtime, link, address = self._runtime, outbound.link, outbound.rank.address
         call = link.dial = self._linker.submit((outbound.rank, seconds), batch)
-        call.then(outbound.dialled.set)
+
+        def returned(outcome: Outcome) -> None:
+            link.made = outcome.ok  # even if we have given up on it meanwhile
+            outbound.dialled.set(outcome)
+
+        call.then(returned)
         # The library's own timeout comes first, unless a frozen peer holds the call.
         await runtime.wait(call, lost, seconds=seconds + runtime.policy.call_timeout)
         if lost.done:
             return unreached(lost.value or GONE)
         if not call.done:
             return Outcome(Status.TIMEOUT, f"the library has not linked in {seconds:g} s")
-        link.made = call.value.ok
         times = self.already_linked.pop(address, 0)
         if self.table.one_way and call.value.status is Status.ALREADY_LINK:
             self.already_linked[address] = times + 1

@@ -29,13 +29,12 @@ class Inbound:
     def __init__(self, runtime: Runtime, link: Link, request: Attach, host: str) -> None:
         self.link = link
         self.host = host
-        self.peer_address = request.address or ""
         self.generation = request.generation
         self.silence = request.silence
         self.linking_until = 0.0  # by when its link is made, at the latest
         self.heard_at = runtime.now
         self.granted = ""  # the name of the link that this generation has leave to dial
-        self.idle = runtime.resolved(None)  # its reads are calls of the peer's library
+        self.idle = runtime.resolved(None)  # the peer's reads make no call in our library
         self.stopped: Signal[None] = Signal(runtime)
         self.gone: Signal[None] = Signal(runtime)
 
@@ -57,10 +56,11 @@ class InboundLinks:
         runtime, table = self._runtime, self._table
         while True:
             reader = self.readers.get(request.reader)
+            link = table.find(request.reader, Direction.INBOUND)
             if reader and reader.stopped.done:
                 await reader.gone
-            elif closing := table.in_the_way_of_reader(request.reader):
-                await closing.closed
+            elif link and link.closing.done:  # its unlink would take the new link with it
+                await link.closed
             else:
                 break
         if reader is None:
@@ -86,17 +86,14 @@ class InboundLinks:
 
     def _who_dials(self, reader: Inbound, request: Attach) -> Reply:
         runtime, table, link = self._runtime, self._table, reader.link
-        if table.one_way and table.is_of_this_era(request.link):  # the reader has kept its link
-            link.name = request.link
-            return Attached(link.name, dial=False)
-        if not table.one_way and link.name and request.link == link.name:
+        if link.name and request.link == link.name:
             link.made = True
         if link.made:
             return Attached(link.name, dial=False)
         if link.dial or (link.asking and table.cluster < request.reader):
             return NotReady()
         link.asking = False  # we give way, whatever the peer answers us
-        reader.granted = reader.granted or table.new_name()
+        reader.granted = reader.granted or runtime.fresh_id()
         link.name = reader.granted
         # We are not told when a link is made, so each reader counts for as long as it may take.
         others = (each for each in self.readers.values() if each is not reader)

@@ -30,10 +30,9 @@ class Outbound:
     ) -> None:
         self.link = link
         self.rank = rank
-        self.peer_address = rank.address
         self.generation = generation
         self.heartbeat = Heartbeat(rank.cluster, table.cluster, link="")  # until it is attached
-        self.queue = LinkQueue(runtime, pumping, generation, rank, model, self._after_failed_read)
+        self.queue = LinkQueue(runtime, pumping, generation, rank, model, self._on_failed_read)
         self.up = False
         self.samples_left: dict[object, int] = {}  # by kind of read; see Route.lacks_proof
 
@@ -82,27 +81,34 @@ class Outbound:
         link = self.link
         outcome = await link.told if link.closed.done else OK
         if link.closed.done and link.name:
-            return outcome  # by a Drop
+            return outcome  # the table has sent a Drop, which says all that a Detach would
         request = Detach(self.rank.cluster, self._table.cluster, self.generation)
         answer = outcome_of(await self._runtime.requests.send(self.rank.address, request))
         if outcome.ok and not answer.ok:
             return Outcome(Status.NOTIFY_PROMPT_UNLINK_FAILED, answer.message)
         return outcome
 
-    async def _after_failed_read(self, failure: Outcome, harmless: bool) -> bool:
-        """Drop the link if need be. False if the read may still write, and nothing can stop it.
+    def _on_failed_read(self, failure: Outcome, harmless: bool) -> Signal[bool]:
+        """Drop the link if need be. The signal is False if nothing can stop the read's writes.
 
         A `harmless` read writes only to the probe's memory, so nobody waits for it to stop.
         """
-        runtime, link = self._runtime, self.link
+        runtime = self._runtime
         may_still_write = failure.status in UNSETTLED
-        if may_still_write or EFFECTS[runtime.policy.action(failure.status)].drops_link:
-            self.close_link()
-            if harmless or not may_still_write:
-                await runtime.wait(link.closed, link.postponed)
+        if not (may_still_write or EFFECTS[runtime.policy.action(failure.status)].drops_link):
+            return runtime.resolved(True)
+        self.close_link()
         if harmless or not may_still_write:
-            return True
-        link.unsettled = True
+            return runtime.spawn(self._until_closed())
+        self.link.unsettled = True
+        return runtime.spawn(self._until_aborted(failure))
+
+    async def _until_closed(self) -> bool:
+        await self._runtime.wait(self.link.closed, self.link.postponed)
+        return True
+
+    async def _until_aborted(self, failure: Outcome) -> bool:
+        runtime, link = self._runtime, self.link
         # A failed unlink removes the library's record too, so a second try would prove nothing.
         await runtime.wait(link.aborted, seconds=runtime.policy.max_hold)
         status, why = link.aborted.value if link.aborted.done else SILENT_PEER

@@ -9,7 +9,7 @@ large ones.
 
 import heapq
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol, cast
 
 from msgspec import Struct
@@ -113,8 +113,8 @@ class Part:
 class LinkQueue:
     """The parts for the link to one rank. The pump knows that link by `number`.
 
-    After a failed call, `after_failure(outcome, harmless)` returns once that call can write no
-    more. It gives False if that time never comes.
+    `on_failure(outcome, harmless)` hears of a failed call at once, before anything else can decide
+    the link's fate. Its signal is set when that call can write no more, or to False if never.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class LinkQueue:
         number: int,
         rank: RankInfo,
         model: LinkModel,
-        after_failure: Callable[[Outcome, bool], Awaitable[bool]],
+        on_failure: Callable[[Outcome, bool], Signal[bool]],
     ) -> None:
         self.number = number
         self.address = rank.address
@@ -135,7 +135,7 @@ class LinkQueue:
         self._pumping = pumping
         self._native = pumping.native
         self._cluster = rank.cluster
-        self._after_failure = after_failure
+        self._on_failure = on_failure
         self._small: list[tuple[Place, int, Part]] = []  # heaps of the parts that wait
         self._large: list[tuple[Place, int, Part]] = []
         self._arrivals = itertools.count()
@@ -288,7 +288,7 @@ class LinkQueue:
             self._learn(part, end)
             part.finish(OK)
         elif end.call_failed:
-            self._runtime.spawn(self._fail(part, end))
+            self._fail(part, end)
         else:
             part.finish(Outcome(Status(end.code), end.message))
         if self._closed and not self.in_pump:
@@ -317,14 +317,18 @@ class LinkQueue:
         elif self._capacity.landed(read.nbytes, runtime.now):
             self._review_due = True
 
-    async def _fail(self, part: Part, end: "_native.WaveEnd") -> None:
+    def _fail(self, part: Part, end: "_native.WaveEnd") -> None:
         outcome = Outcome(Status(end.code), end.message)
         harmless = isinstance(part.read, Measure)
         if outcome.status is Status.TIMEOUT and end.timed_bytes and not harmless:
             self.pace_of(part).timed_out(end.timed_bytes)
-        part.lost = not await self._after_failure(outcome, harmless)
-        part.finish(outcome)
-        self._native.resume_link(self.number)
+
+        def finish(stopped: bool) -> None:
+            part.lost = not stopped
+            part.finish(outcome)
+            self._native.resume_link(self.number)
+
+        self._on_failure(outcome, harmless).then(finish)
 
     def abandon(self, cause: Outcome) -> None:
         """A call or a copy of it has never returned, so the waves that it touched never end."""

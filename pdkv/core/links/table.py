@@ -9,9 +9,7 @@ How much the two directions share depends on the library's backend:
 
 - On the default backend, one link carries both. So the table has one entry for each peer.
 - On the hixl backends, each direction is a link of its own, and only the reader's end has a record
-  to unlink. Yet the directions still meet in one place. The library frees a buffer with its last
-  outbound link, and inbound links may have that buffer bound. So our last outbound link is kept
-  while anybody reads from us; and if it must go all the same, those readers are sent away first.
+  to unlink. So the table has an entry for each direction, and no link has two users.
 """
 
 from enum import Enum
@@ -27,7 +25,6 @@ from pdkv.status import OK, Outcome, Status
 from pdkv.wire.messages import ADMISSION_SECONDS, DONE, Drop, Knock, Reply, outcome_of, refuse
 
 SILENT_PEER = Outcome(Status.UNLINK_FAILED, "the peer is silent")
-_FAREWELL = 0.25  # of a call timeout, for which readers that are sent away are waited for
 
 
 class Direction(Enum):
@@ -39,7 +36,6 @@ class Direction(Enum):
 class User(Protocol):
     """One direction's use of a link."""
 
-    peer_address: str  # its control port; empty if it has none
     idle: Signal[None]  # it has stopped, and the library has no call of it
 
     def stop(self) -> None:
@@ -60,10 +56,10 @@ class Link:
         self.users: list[User] = []
         self.asking = False  # we have asked the peer whether we may dial, and have not given way
         self.dial: Signal[Outcome] | None = None  # the library's link call, if we have made one
-        self.made = False  # we know that both ends have it
+        self.made = False  # our dial has succeeded, or the peer has said that its own has
         self.unsettled = False  # a read has failed, and may still write
-        self.tell = ""  # the control address that must hear if we drop the link
-        self.data_address = ""  # the peer's, if we have read from it
+        self.must_tell = False  # the peer needs a Drop if we close it
+        self.peer_address = ""  # its control port, if we have read from it
 
         # The steps of its end, in order.
         self.closing: Signal[None] = Signal(runtime)
@@ -84,13 +80,11 @@ class LinkTable:
     def __init__(self, runtime: Runtime, cluster: int, engine: str) -> None:
         self.cluster = cluster
         self.engine = engine
-        self.one_way = engine != "default"
+        self.one_way = engine != "default"  # each direction has its own link
         self.is_shut = False
         self.links: dict[tuple[int, Direction], Link] = {}
         self._runtime = runtime
         self._unlinker = Batcher[int](runtime, UnlinkClusters)
-        self._freeing: list[Link] = []  # the last outbound links, while they are being removed
-        self._era = runtime.fresh_id()  # it changes whenever the library frees that buffer
 
     def find(self, peer: int, direction: Direction) -> Link | None:
         return self.links.get(self._key(peer, direction))
@@ -104,44 +98,11 @@ class LinkTable:
             self.links[key] = Link(self._runtime, peer, direction=key[1])
         return self.links[key]
 
-    def in_the_way_of_reader(self, peer: int) -> Link | None:
-        """A link that must be gone before this peer may link to us."""
-        link = self.find(peer, Direction.INBOUND)
-        if link and link.closing.done:
-            return link  # its unlink would take the new link with it
-        return next(iter(self._freeing), None)
-
-    def new_name(self) -> str:
-        return f"{self._era}-{self._runtime.fresh_id()}"
-
-    def is_of_this_era(self, name: str) -> bool:
-        """Whether a link that we have named has outlived no buffer of the library's."""
-        return name.startswith(self._era)
-
     def leave(self, link: Link, user: User) -> None:
         """The user is idle, and needs the link no more."""
         link.users.remove(user)
-        if not link.users and not self._holds_the_buffer(link):
+        if not link.users:
             self.close(link)
-
-    def close_unused(self) -> None:
-        """Close a link that was kept only for the library's buffer, once that is not needed."""
-        if self.one_way:
-            for link in list(self.links.values()):
-                if not link.users and not self._holds_the_buffer(link):
-                    self.close(link)
-
-    def _holds_the_buffer(self, link: Link) -> bool:
-        """Whether removing it would free the buffer under an inbound link."""
-        if not self._is_last_outbound(link):
-            return False
-        return any(other.direction is Direction.INBOUND for other in self.links.values())
-
-    def _is_last_outbound(self, link: Link) -> bool:
-        if link.direction is not Direction.OUTBOUND or not link.made:
-            return False
-        others = (other for other in self.links.values() if other is not link)
-        return not any(other.made and not other.closing.done for other in others)
 
     def close(self, link: Link) -> None:
         """Tear it down, whoever still uses it."""
@@ -159,26 +120,22 @@ class LinkTable:
         links = list(self.links.values())
         for link in links:
             self.close(link)
-        await runtime.all_of(link.closed for link in links if not link.data_address)
+        await runtime.all_of(link.closed for link in links if not link.peer_address)
         told = runtime.all_of(link.told for link in links)
         await runtime.wait(told, seconds=runtime.policy.call_timeout)
 
     async def serve_drop(self, request: Drop) -> Reply:
-        """The peer has dropped its half of a link, or wants ours gone."""
+        """A peer that read from us has dropped its half of the link."""
         if request.cluster != self.cluster:
             return DONE
-        found = [self.find(request.peer, way) for way in (Direction.INBOUND, Direction.OUTBOUND)]
-        link = next((each for each in found if each and each.name == request.link), None)
-        if not any(found) and not self.one_way and not self.is_shut:
+        link = self.find(request.peer, Direction.INBOUND)
+        if link is None and not self.is_shut:
             # We may have reaped the peer before a stuck call of its own made our half.
-            link = self.find_or_add(request.peer, Direction.BOTH)
-        if link is None:
+            link = self.find_or_add(request.peer, Direction.INBOUND)
+        elif link is None or link.name != request.link:
             return DONE
-        if link.direction is not Direction.OUTBOUND:
-            link.tell = ""
+        link.must_tell = False
         self.close(link)
-        if link in self._freeing:  # it may be waiting for that very peer
-            return DONE
         outcome = await link.closed
         return DONE if outcome.ok else refuse(Status.UNLINK_FAILED, outcome.message)
 
@@ -197,29 +154,23 @@ class LinkTable:
             await user.idle
         outcome = await self._remove_our_half(link)
         del self.links[link.peer, link.direction]
-        if link in self._freeing:
-            self._freeing.remove(link)
         link.aborted.set(outcome)
         link.closed.set(outcome)
-        self.close_unused()
-        if link.tell and link.name:
+        if link.must_tell and link.name:
             request = Drop(link.peer, self.cluster, link.name)
-            answer = outcome_of(await self._runtime.requests.send(link.tell, request))
+            answer = outcome_of(await self._runtime.requests.send(link.peer_address, request))
             if outcome.ok and not answer.ok:
                 outcome = Outcome(Status.NOTIFY_PROMPT_UNLINK_FAILED, answer.message)
         link.told.set(outcome)
 
     async def _remove_our_half(self, link: Link) -> Outcome:
         if link.direction is Direction.INBOUND:
-            return OK  # the library has no record of it, and would remove our outbound link
+            # The library has no record of it. An unlink would remove our link to that peer.
+            return OK
         if self.engine == "hixl":  # hixl_cs and the default backend unlink without their peer
             if not await self._peer_can_be_unlinked(link):
                 return SILENT_PEER
-            self._runtime.spawn(self.keep_admitted(link.tell, link.closed))
-        if self._is_last_outbound(link) and not self.is_shut:
-            self._freeing.append(link)
-            self._era = self._runtime.fresh_id()
-            await self._send_readers_away()
+            self._runtime.spawn(self.keep_admitted(link.peer_address, link.closed))
         return await self._unlink(link)
 
     async def _peer_can_be_unlinked(self, link: Link) -> bool:
@@ -229,28 +180,18 @@ class LinkTable:
         stalls every other link.
         """
         runtime = self._runtime
-        while outcome_of(await runtime.requests.send(link.tell, Knock())).status in SILENT:
+        while outcome_of(await runtime.requests.send(link.peer_address, Knock())).status in SILENT:
             if not link.postponed.done:
                 link.postponed.set(None)
-                runtime.note("warning", f"{link.tell} is silent; its unlink must wait")
+                runtime.note("warning", f"{link.peer_address} is silent; its unlink must wait")
             if runtime.dead.done:
                 return False
         return True
 
-    async def _send_readers_away(self) -> None:
-        runtime = self._runtime
-        inbound = [link for link in self.links.values() if link.direction is Direction.INBOUND]
-        for link in inbound:
-            for user in link.users:
-                link.tell = user.peer_address
-            self.close(link)
-        gone = runtime.all_of(link.told for link in inbound)
-        await runtime.wait(gone, seconds=_FAREWELL * runtime.policy.call_timeout)
-
     async def _unlink(self, link: Link) -> Outcome:
         """Always by force, and again as the policy says."""
         runtime = self._runtime
-        peer = link.tell or f"cluster {link.peer}"
+        peer = link.peer_address or f"cluster {link.peer}"
         stuck: Signal[Outcome] = Signal(runtime)
 
         async def once() -> Outcome:

@@ -5,7 +5,7 @@ confirms to readers. So the blocks may be handed back at any moment without harm
 the book first, and no read that was under way is ever confirmed.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 
 from pdkv.cache.layout import Tables
@@ -36,6 +36,8 @@ class Book:
         self._runtime = runtime
         self._lease = lease
         self._on_release = on_release
+        # For each group, how many offers have each block. It is kept only once a pull has asked.
+        self._block_counts: defaultdict[int, Counter[int]] | None = None
 
     def add(self, offer: Offer) -> None:
         runtime, terms = self._runtime, offer.terms
@@ -49,6 +51,7 @@ class Book:
         self.shared += offer.ticket.shared
         self.by_id[offer.ticket.offer] = offer
         self.by_request[terms.request_id] = offer
+        self._count_blocks(terms.tables, 1)
         offer.made = runtime.now
         offer.expiry = runtime.now + self._lease
         offer.timer = runtime.after(self._lease, lambda: self._expire(offer))
@@ -86,6 +89,8 @@ class Book:
         terms = offer.terms
         if self.by_request.get(terms.request_id) is not offer:
             return False
+        self._count_blocks(terms.tables, -1)
+        self._count_blocks(tables, 1)
         terms.tables = tables
         terms.written = written
         terms.attachment = attachment or terms.attachment
@@ -219,12 +224,37 @@ class Book:
         offer.timer.cancel()
         offer.ended.set(None)
         del self.by_request[offer.terms.request_id]
+        self._count_blocks(offer.terms.tables, -1)
         self._runtime.stats.released[reason] += 1
         self._log_end(offer, reason)
         self._on_release(offer.released(reason))
         self.shared -= offer.ticket.shared
         if not self.by_request:
             self.idle.set(None)
+
+    def why_not_writable(self, blocks: Tables) -> str:
+        """Why a pull must not write `blocks`, which are given for each group; or "" if it may."""
+        if self._block_counts is None:
+            self._block_counts = defaultdict(Counter)
+            for offer in self.by_request.values():
+                self._count_blocks(offer.terms.tables, 1)
+        for group, table in enumerate(blocks):
+            counts = self._block_counts.get(group, Counter())
+            for block in filter(counts.get, table):
+                offers = self.by_request.items()
+                request = next(name for name, x in offers if block in x.terms.tables[group])
+                return (
+                    f"into= has block {block}, which is on offer for request {request!r}; wait "
+                    "until released() names it"
+                )
+        return ""
+
+    def _count_blocks(self, tables: Tables, change: int) -> None:
+        if self._block_counts is not None:
+            for group, table in enumerate(tables):
+                counts = self._block_counts[group]
+                for block in table:
+                    counts[block] += change
 
     def _log_end(self, offer: Offer, reason: str) -> None:
         """An offer that was pulled quickly writes nothing."""

@@ -1,6 +1,6 @@
 """One offer: the caller's terms, who has come to read it, and how much of it may be read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -81,7 +81,10 @@ class Readers(Struct):
         return True
 
     def give_up_seat(self, holder: str) -> bool:
-        """A Discard: take one free seat out of use, unless this holder has pulled. False if so."""
+        """For a Discard: fill one seat as if a reader had come and gone. False if that is no news.
+
+        An agent that has pulled has its seat already.
+        """
         self.holders.pop(holder, None)
         pulled = any(
             attempt.startswith(holder)
@@ -232,16 +235,3 @@ def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, writt
                 f"blocks= has {now} at entry {at}, but readers were given {old[at]}; "
                 "to move what is written, revoke it with now=True and offer it again"
             )
-
-
-def find_on_offer(offers: Iterable[Offer], blocks: Tables) -> str:
-    """Why a pull must not write `blocks`, which are given for each group; or "" if it may."""
-    wanted = [set(table) for table in blocks]
-    for offer in offers:
-        for ids, table in zip(wanted, offer.terms.tables, strict=False):
-            if not ids.isdisjoint(table):
-                return (
-                    f"into= has block {min(ids.intersection(table))}, which is on offer for "
-                    f"request {offer.terms.request_id!r}; wait until released() names it"
-                )
-    return ""

@@ -15,7 +15,7 @@ from pdkv.settings.policy import EFFECTS, Action
 from pdkv.status import OK, Outcome, Status
 
 _POLL = 0.005
-_ASK_AGAIN = 0.25  # an owner that frees blocks later must not be made to free them twice over
+_ASK_AGAIN = 0.25  # seconds between calls of `reclaim`, which may free its blocks only later
 
 
 # Gives why some blocks must not be written, or "". It gives up when the signal is set.
@@ -48,7 +48,8 @@ class Destination:
             self.goal = progress.steps.within(order.tables)
             self.room = self.goal
         else:
-            self.tables = [[ABSENT] * progress.first]
+            self.tables = order.tables
+            self.tables[0] += [ABSENT] * progress.first
             self._padding = progress.first
             self.goal = min(progress.total, progress.first + order.pool.num_blocks)
             self.room = progress.first

@@ -148,8 +148,8 @@ class Lease:
         held = self.answer(send(ticket.address, request))
         for link, reply in asked.items():
             outcome = outcome_of(await reply)
-            # A rank that does not pull has only dropped a link that we had left or given up for
-            # dead. It is the same process, whose memory is all that matters here.
+            # A rank that does not pull never tears a link down under a read. From such a rank,
+            # NOT_YET_LINK still shows all that matters: it has not restarted.
             if outcome.status is Status.NOT_YET_LINK and link.rank.pulls:
                 self.dropped = link
             elif outcome.status not in (Status.SUCCESS, Status.NOT_YET_LINK):

@@ -86,7 +86,7 @@ class Named(Struct, frozen=True):
 
 
 class Order(Struct):
-    """A pull as the caller has asked for it. It goes into `tables`, or into blocks from `pool`."""
+    """A pull as the caller asked for it. With a `pool`, its one table grows as it takes blocks."""
 
     ticket: Ticket
     reader: Reader

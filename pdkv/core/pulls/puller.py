@@ -130,14 +130,13 @@ class PullerConfig:
 
 
 class Puller:
-    """`address` is the agent's own. `check_blocks` is None if its engine makes no offers."""
+    """`check_blocks` is None if its engine makes no offers."""
 
     def __init__(
         self,
         runtime: Runtime,
         config: PullerConfig,
         *,
-        address: str,
         table: LinkTable,
         holds: Holds,
         mismatches: Mismatches,
@@ -156,7 +155,7 @@ class Puller:
             path=config.path,
             salt=config.cluster,
         )
-        dialler = Dialler(runtime, table, self.pumping, curve, address)
+        dialler = Dialler(runtime, table, self.pumping, curve)
         self.peers = Peers(runtime, dialler, find, mismatches)
         self._shared = Shared(
             runtime=runtime,

@@ -76,6 +76,7 @@ class Transfer:
         self._into = Destination(runtime, shared.layout, order, shared.check_blocks)
         total = order.progress.total
         self._mover = Mover(runtime, total, self._phases, self._deadline, self._into.zero)
+        self._checking_blocks = False  # it waits for its own engine's desk
         self._queued = False  # it has waves in its links' queues
         self._distrusted: Outcome | None = None  # why nothing that it has read may count
         self._device_ready: Signal[Outcome] | None = None  # the wait for the caller's event
@@ -158,7 +159,9 @@ class Transfer:
         if refusal := order.refusal or breaker:
             self.stop(refusal)
         if shared.check_blocks and order.pool is None:
+            self._checking_blocks = True
             order.mistake = await shared.check_blocks(order.overwrites(), self._stopped)
+            self._checking_blocks = False
             if order.mistake:
                 self.stop(Outcome(Status.PARAM_INVALID, order.mistake), Action.REJECT)
         if order.after is not None and self._progress.confirmed < self._into.goal:
@@ -370,7 +373,10 @@ class Transfer:
     def _time_out(self) -> None:
         log, ticket = self._attempts.log, self.ticket
         message = f"the deadline of {self._deadline.seconds:g} s has passed"
-        if self._phases.current == "prefill" and not self._attempts.failing:
+        if self._checking_blocks:
+            cause = f"{message}, and this engine's own scheduler has not said what it has on offer"
+            self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
+        elif self._phases.current == "prefill" and not self._attempts.failing:
             what = "is still being written" if ticket.offer else "has not been made"
             cause = f"{message}, and the offer at {ticket.address} {what}"
             self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
