@@ -120,6 +120,7 @@ class LinkTable:
         links = list(self.links.values())
         for link in links:
             self.close(link)
+        # A link that we never read over has no call of ours to wait for, so it surely closes.
         await runtime.all_of(link.closed for link in links if not link.peer_address)
         told = runtime.all_of(link.told for link in links)
         await runtime.wait(told, seconds=runtime.policy.call_timeout)
