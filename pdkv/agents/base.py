@@ -89,6 +89,8 @@ class AgentBase:
         def start() -> None:
             self._add_parts(cache)
             self._open_device(cache)
+            if serves:
+                _serving_here.add(self)
             futile.warn_about_cache(
                 staging_bytes=self._settings.staging_bytes,
                 path=self._settings.path,
@@ -98,8 +100,6 @@ class AgentBase:
             )
 
         self._start(settings, device=cache.device, then=start)
-        if serves:
-            _serving_here.add(self)
 
     def _start_over_ranks(
         self, addresses: Iterable[str], settings: dict[str, Any], *, device: str
@@ -116,7 +116,7 @@ class AgentBase:
     @staticmethod
     def _device_of_this_process() -> str:
         """The library allows a process one instance, so at most one rank here is on a device."""
-        for agent in _serving_here:
+        for agent in list(_serving_here):
             if agent._forks == threads.forks and agent._cache and agent._cache.device != "cpu":
                 return agent._cache.device
         return "cpu"

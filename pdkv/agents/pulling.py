@@ -71,18 +71,20 @@ class _Running(Struct):
     attempt: str
     marks: list[int]
     promise: Promise[PullResult]
-    order: Order | None = None  # None if its ticket could not be read
+    order: Order | None = None  # None if its ticket could not be read, and after its end
 
     def cancel(self) -> None:
         self.agent._loop.post(lambda: self.agent._puller.cancel(self.attempt))
 
     def end(self, result: PullResult | None) -> None:
         loop, writing = self.agent._loop, self.agent._writing
+        mistake = self.order.mistake if self.order else ""
+        self.order = None  # the caller may keep its Pull for long, but must not keep the event
         _native.mark_blocks(writing.flags, self.marks, False)
         if result is None:
             loop.resolve(self.promise, loop.death(_LOST))
-        elif self.order and self.order.mistake:
-            loop.resolve(self.promise, InvalidArgumentError(self.order.mistake))
+        elif mistake:
+            loop.resolve(self.promise, InvalidArgumentError(mistake))
         else:
             loop.resolve(self.promise, result)
 
@@ -286,6 +288,7 @@ class Pulling(Holding):
         """
         loop, promise, marks, writing = self._loop, running.promise, running.marks, self._writing
         assert self._callbacks
+        pool = running.order.pool if running.order else None
         clash: list[int] = []
         decision: dict[str, bool] = {}
 
@@ -312,8 +315,8 @@ class Pulling(Holding):
                 while not promise.done:
                     with contextlib.suppress(KeyboardInterrupt):
                         promise.wait()
-                if running.order and running.order.pool:
-                    running.order.pool.free(promise.result().blocks)
+                if pool:
+                    pool.free(promise.result().blocks)
             elif clash == [-1]:
                 _native.mark_blocks(writing.flags, marks, False)
             loop.post(lambda: loop.resolve(promise, loop.death()))
