@@ -344,7 +344,7 @@ class LinkQueue:
             return
         waiting = [part for _, _, part in sorted(self._large) if not part.over]
         parts = {cast(LargePull, part.owner): part for part in waiting}
-        pulls = [(owner, owner.bytes_left(part)) for owner, part in parts.items()]
+        pulls = ((owner, owner.bytes_left(part)) for owner, part in parts.items())
         self._capacity.refuse_late(sum(part.read.nbytes for part in self.in_pump), pulls)
 
 
