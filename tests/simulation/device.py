@@ -76,7 +76,8 @@ class Device:
         self._copiers = {reads: host_copier(cache, area) for reads, area in self.staging.items()}
         self.path, self.engine = path, self.world.engine
         self.owners = {}
-        self.hung = False
+        self.hung = False  # a read of it never returns
+        self.linking_before_hang = set()  # the clusters whose link calls that read might wait for
         self.link_seconds = 0.0  # that each link takes, if that is not left to chance
         self.broken = False  # a copy has failed for another cause than a lack of memory
         self._drops_copies = False
@@ -189,6 +190,7 @@ class Device:
         def link(cluster, peer):
             self._calls[cluster] -= 1
             self._linking.discard(cluster)
+            self.linking_before_hang.discard(cluster)
             if cluster in self.links:
                 return Outcome(Status.ALREADY_LINK, "a record exists")
             if not peer.process.alive or peer.cluster != cluster:
@@ -383,6 +385,7 @@ class Device:
         if world.chance(0.0002):
             world.seen["hang"] += 1
             self.hung = True
+            self.linking_before_hang = set(self._linking)
             self._later(30, land_late)
         else:
             self._later(seconds, end)

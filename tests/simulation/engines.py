@@ -302,11 +302,16 @@ class DecodeEngine(Engine):
         world.after(0, self._watch, process, attempt, order.timeout + 10 * order.patient)
 
     def _watch(self, process, attempt, timeout):
-        """Past its deadline a pull may wait for two library calls and a teardown, and no more."""
+        """Past its deadline a pull may wait for two library calls and a teardown, and no more.
+
+        A read that never returns takes longer to give up on. That time starts only when the link
+        calls before it have ended, since until then it may just be waiting for them.
+        """
         if process.alive and attempt in process.running:
             started, paused_before = process.running[attempt]
             calls = 7 if process.device.hung else 2.25
-            if self.world.hixl and process.node.health().reason == "peer_frozen":
+            unlink_waits = self.world.hixl and process.node.health().reason == "peer_frozen"
+            if unlink_waits or process.device.linking_before_hang:
                 process.running[attempt] = started, paused_before = (
                     self.world.now,
                     process.paused_for,
