@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from vllm.v1.engine.core import EngineCore
 
 from scripts import vllm_servers as servers
+from tests.engines import eventually
 from tests.integrations.vllm import tiny_models
 from tests.integrations.vllm.pair import Pair, texts
 from tests.integrations.vllm.test_parallel import DP2, PP2, TP2
@@ -82,9 +83,16 @@ def push(engine, *directories):
 
 
 def weights_of(pair, side, engine=0):
+    """A scheduler hears from its ranks once a heartbeat, so it is ready a moment after they are."""
     command = [sys.executable, "-m", "pdkv", "status", "--json", "--timeout", "60s"]
-    status = json.loads(subprocess.check_output([*command, pair.control_address(side, engine)]))
-    return status["engines"][0]["stats"]["weights"]
+    command.append(pair.control_address(side, engine))
+
+    def status_if_ready():
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        print(done.stdout)
+        return json.loads(done.stdout) if done.returncode == 0 else None
+
+    return eventually(status_if_ready, seconds=120)["engines"][0]["stats"]["weights"]
 
 
 def through(pair, tokens=TOKENS):
