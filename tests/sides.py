@@ -21,7 +21,9 @@ WAVE = 8  # tokens
 PATIENCE = 30  # seconds, for what should take none
 
 
-class _Device:
+class OnDevice:
+    """Mixed into an agent of one device, this gives it a patterned cache."""
+
     def __init__(self, shape=None, *, cache=None, **settings):
         self.cache = cache or make_cache(**shape or {})
         super().__init__(self.cache, **settings)
@@ -86,13 +88,13 @@ class _Offers:
         assert not any(self._open.values()), f"offers less releases: {self._open}"
 
 
-class Prompt(_Offers, _Device, pdkv.PromptAgent):
+class Prompt(_Offers, OnDevice, pdkv.PromptAgent):
     @property
     def devices(self):
         return [self]
 
 
-class RankSide(_Device, pdkv.PromptRank):
+class RankSide(OnDevice, pdkv.PromptRank):
     pass
 
 
@@ -104,7 +106,7 @@ class Desk(_Offers, pdkv.PromptAgent):
         return desk
 
 
-class Decode(_Device, pdkv.DecodeAgent):
+class Decode(OnDevice, pdkv.DecodeAgent):
     def __init__(self, shape=None, *, policy=None, read_cost=0, **settings):
         self._stall = contextlib.ExitStack()
         policy = {"wave_blocks": 2} | (policy or {})

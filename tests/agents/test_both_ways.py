@@ -7,7 +7,7 @@ import pytest
 
 import pdkv
 from pdkv import Status
-from pdkv.sim import Fault, inject, instances
+from pdkv.sim import Fault, inject
 from tests.engines import (
     UNTOUCHED,
     Event,
@@ -17,7 +17,7 @@ from tests.engines import (
     make_cache,
     prefill,
 )
-from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, Prompt, shard
+from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, OnDevice, Prompt, shard
 
 BACKENDS = {
     "default": {},
@@ -28,15 +28,13 @@ each_backend = pytest.mark.parametrize("backend", BACKENDS)
 each_path = pytest.mark.parametrize("path", ["direct", "staged"])
 
 
-class Both(pdkv.Agent):
+class Both(OnDevice, pdkv.Agent):
     def __init__(self, shape=None, backend="default", **settings):
-        self.cache = make_cache(**shape or {})
         settings = {"policy": {"wave_blocks": 2}, "read_cost": 0} | settings
-        super().__init__(self.cache, backend_options=BACKENDS[backend], **settings)
-        self.cluster = instances()[-1].cluster_id
+        super().__init__(shape, backend_options=BACKENDS[backend], **settings)
 
     def put(self, request):
-        prefill(self.cache, request, BLOCKS, TOKENS)
+        self.prefill(request, BLOCKS, TOKENS)
         return self.offer(request, BLOCKS, TOKENS)
 
     def load(self, other, request):
@@ -44,9 +42,6 @@ class Both(pdkv.Agent):
         assert result.ok and holds(self.cache, request, INTO, range(TOKENS)), result
         assert [each.request_id for each in other.released(PATIENCE)] == [request]
         return result
-
-    def library(self):
-        return next(each for each in instances() if each.cluster_id == self.cluster)
 
 
 @pytest.fixture

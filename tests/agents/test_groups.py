@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pdkv
 import pdkv.sim
 from pdkv import CacheGroup, CacheTensor, InvalidArgumentError, KVCache, Status
-from tests.agents.test_resharding import FAULTS, Reached
+from tests.agents.test_resharding import Reached, failing_reads
 from tests.cache.hybrids import Engine, Kind
 from tests.engines import UNTOUCHED
 
@@ -75,11 +75,9 @@ def test_random_groups_equal_the_reference(monkeypatch, faulty, copier):
         num_tokens = data.draw(st.integers(1, 40))
         skip = data.draw(st.just(0) | st.integers(0, num_tokens))
         seed = data.draw(st.integers(0, 999))
-        faults = [
-            pdkv.sim.Fault("pull", code, chance=0.05, seed=seed + n, landed=0.5)
-            for n, code in enumerate(FAULTS if faulty else [])
-        ]
-        with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
+        with contextlib.ExitStack() as stack:
+            if faulty:
+                stack.enter_context(failing_reads(0.05, seed))
             results = transfer(
                 reached.keeping(stack),
                 source,

@@ -91,6 +91,15 @@ def engines(draw, layers, heads, head_dim):
 FAULTS = [Status.TIMEOUT, Status.DEVICE_OUT_OF_MEMORY, Status.FAILED, Status.KV_CACHE_NOT_EXIST]
 
 
+def failing_reads(chance, seed):
+    """Each of FAULTS ends that share of the reads, when half of their bytes have landed."""
+    faults = [
+        pdkv.sim.Fault("pull", code, chance=chance, seed=seed + n, landed=0.5)
+        for n, code in enumerate(FAULTS)
+    ]
+    return pdkv.sim.inject(*faults)
+
+
 class Reached(Counter):
     """Counts what the examples of a random test have come to."""
 
@@ -135,11 +144,9 @@ def test_random_pairs_of_layouts_equal_the_reference(monkeypatch, faulty, copier
         num_tokens = data.draw(st.integers(1, BLOCKS))
         skip = data.draw(st.integers(0, num_tokens - 1))
         seed = data.draw(st.integers(0, 999))
-        faults = [
-            pdkv.sim.Fault("pull", code, chance=0.1, seed=seed + n, landed=0.5)
-            for n, code in enumerate(FAULTS if faulty else [])
-        ]
-        with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
+        with contextlib.ExitStack() as stack:
+            if faulty:
+                stack.enter_context(failing_reads(0.1, seed))
             results = transfer(
                 reached.keeping(stack),
                 sources,
