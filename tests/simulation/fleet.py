@@ -163,6 +163,7 @@ class Fleet:
         world = self.world
         world.hostility = world.random.choice((0.2, 1.0, 1.0, 2.0))
         self._stormy = True
+        world.run(0)  # so that no process is killed before its first turn
         for start in (self._arrive, self._trouble, self._supervise):
             start()
         world.run(seconds)
