@@ -7,8 +7,7 @@
 //   since what lies between them may not be mapped.
 // - Its vector cores index int32 and int8, but leave int16 and uint8 to a slow CPU.
 // - Launching an operator costs the host far more than listing a line in its index does. So tensors
-// of one allocation share an
-//   operator, and allocations that are laid out alike share an index.
+//   of one allocation share an operator, and allocations that are laid out alike share an index.
 // - No limit on the size of an indexed view is documented, so none has more than `window` bytes. A
 //   table that fits one view is *near*. A larger one is *far*, and is moved a window at a time.
 #pragma once
