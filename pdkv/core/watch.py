@@ -8,6 +8,9 @@ from pdkv.core.runtime import STUCK_CALLS, Runtime
 from pdkv.status import Outcome, Status
 from pdkv.wire.messages import Refusal, Reply, Request
 
+if TYPE_CHECKING:
+    from pdkv import _native
+
 MISSES = 3
 SILENT = (Status.WAIT_PROC_TIMEOUT,)
 
@@ -39,10 +42,6 @@ class Watch:
                 return reply.outcome
             await self._runtime.wait(stop, seconds=every)
         return None
-
-
-if TYPE_CHECKING:
-    from pdkv import _native
 
 
 class Watchdog:

@@ -354,10 +354,6 @@ def _first_of(heap: list[tuple[Place, int, Part]]) -> Part | None:
     return heap[0][2] if heap else None
 
 
-if TYPE_CHECKING:
-    from pdkv import _native
-
-
 class Pumping:
     """A device's reader pump, which all its queues share, and the `parts` that are in it.
 

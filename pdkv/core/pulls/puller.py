@@ -36,11 +36,16 @@ from pdkv.wire.refusals import TicketError
 from pdkv.wire.stats import PeerStats, Stats
 from pdkv.wire.ticket import Ticket
 
+if TYPE_CHECKING:
+    from pdkv import _native
+
 _PULLS = 32  # the latest of each peer, so that a link that turns slow soon shows it
 _PEERS = 256
 _FORGET_AFTER = 300.0  # seconds, so that old trouble does not show on a link that has fallen idle
 _GONE = (Status.KV_CACHE_NOT_EXIST, Status.PREFIX_NOT_EXIST)
 _NO_FAILURE = (Status.SUCCESS, Status.REQUEST_ALREADY_COMPLETED)  # the second is a cancel
+# A pull that ends in one of these says nothing against its peer.
+_OUR_OWN = (Status.NO_FREE_BLOCK, Status.BLOCKS_OUT_OF_MEMORY)
 
 
 class _PastPull(Struct, frozen=True, gc=False):
@@ -107,13 +112,6 @@ class History:
                 phases=phases,
             )
         return peers
-
-
-if TYPE_CHECKING:
-    from pdkv import _native
-
-# A pull that ends in one of these says nothing against its peer.
-_OUR_OWN = (Status.NO_FREE_BLOCK, Status.BLOCKS_OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
