@@ -50,13 +50,20 @@ class Agent(Offering, Pulling):
         if not self._pulls:
             return
         block = self._writing.first_among(tables)
-        for transfer in list(self._puller.transfers.values()):
-            if block is None and transfer.order.pool:  # its blocks were not known when it began
-                block = min(set(tables[0]).intersection(transfer.order.tables[0]), default=None)
+        if block is None:
+            block = self._first_taken_from_a_pool(tables[0])
         if block is not None:
             raise InvalidArgumentError(
                 f"blocks= has block {block}, which a pull is still writing to; wait for its result"
             )
+
+    def _first_taken_from_a_pool(self, blocks: list[int]) -> int | None:
+        """A pull from a pool has marked no blocks, since they were not known when it began."""
+        for transfer in list(self._puller.transfers.values()):
+            order = transfer.order
+            if order.pool and (taken := set(blocks).intersection(order.tables[0])):
+                return min(taken)
+        return None
 
 
 class PromptAgent(Offering):
