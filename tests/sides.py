@@ -20,6 +20,13 @@ TOKENS = 30
 WAVE = 8  # tokens
 PATIENCE = 30  # seconds, for what should take none
 
+# The `backend_options` that choose each of the library's backends.
+BACKENDS = {
+    "default": {},
+    "hixl": {"transfer_backend": "hixl"},
+    "hixl_cs": {"transfer_backend": "hixl", "local_comm_res": {"version": "1.3"}},
+}
+
 
 class OnDevice:
     """Mixed into an agent of one device, this gives it a patterned cache."""

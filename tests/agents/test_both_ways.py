@@ -17,13 +17,19 @@ from tests.engines import (
     make_cache,
     prefill,
 )
-from tests.sides import BLOCKS, ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, OnDevice, Prompt, shard
+from tests.sides import (
+    BACKENDS,
+    BLOCKS,
+    ELSEWHERE,
+    INTO,
+    PATIENCE,
+    TOKENS,
+    Decode,
+    OnDevice,
+    Prompt,
+    shard,
+)
 
-BACKENDS = {
-    "default": {},
-    "hixl": {"transfer_backend": "hixl"},
-    "hixl_cs": {"transfer_backend": "hixl", "local_comm_res": {"version": "1.3"}},
-}
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 each_path = pytest.mark.parametrize("path", ["direct", "staged"])
 

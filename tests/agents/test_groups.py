@@ -1,7 +1,5 @@
 """Caches of several groups, against a reference that knows only tokens, heads and layers."""
 
-import contextlib
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +8,7 @@ from hypothesis import strategies as st
 import pdkv
 import pdkv.sim
 from pdkv import CacheGroup, CacheTensor, InvalidArgumentError, KVCache, Status
-from tests.agents.test_resharding import Reached, failing_reads
+from tests.agents.test_resharding import Examples
 from tests.cache.hybrids import Engine, Kind
 from tests.engines import UNTOUCHED
 
@@ -61,7 +59,7 @@ def twin_of(engine):
 )
 def test_random_groups_equal_the_reference(monkeypatch, faulty, copier):
     monkeypatch.setenv("PDKV_SIM_COPIER", copier)
-    reached = Reached()
+    examples = Examples(faulty, chance=0.05)
 
     @settings(max_examples=60, deadline=None, derandomize=True)
     @given(data=st.data())
@@ -75,27 +73,23 @@ def test_random_groups_equal_the_reference(monkeypatch, faulty, copier):
         num_tokens = data.draw(st.integers(1, 40))
         skip = data.draw(st.just(0) | st.integers(0, num_tokens))
         seed = data.draw(st.integers(0, 999))
-        with contextlib.ExitStack() as stack:
-            if faulty:
-                stack.enter_context(failing_reads(0.05, seed))
-            results = transfer(
-                reached.keeping(stack),
-                source,
-                target,
-                num_tokens,
-                skip,
-                seed,
-                staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
-                verify=data.draw(st.sampled_from(["off", "off", "all"])),
-                read_cost=0,
-                policy={"wave_blocks": data.draw(st.sampled_from([3, None])), "pull_timeout": 60},
-            )
+        results = examples.run(
+            transfer,
+            seed,
+            source=source,
+            target=target,
+            num_tokens=num_tokens,
+            skip=skip,
+            staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
+            verify=data.draw(st.sampled_from(["off", "off", "all"])),
+            read_cost=0,
+            policy={"wave_blocks": data.draw(st.sampled_from([3, None])), "pull_timeout": 60},
+        )
         if not faulty:
             assert [(each.message, each.attempts) for each in results] == [("", ())] * len(results)
-        reached.count_results(results)
 
     pull_and_check()
-    reached.assert_enough(faulty)
+    examples.assert_enough()
 
 
 def test_equal_hybrids_are_read_in_place_and_a_window_moves_only_its_own_blocks(keep):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -91,40 +92,41 @@ def engines(draw, layers, heads, head_dim):
 FAULTS = [Status.TIMEOUT, Status.DEVICE_OUT_OF_MEMORY, Status.FAILED, Status.KV_CACHE_NOT_EXIST]
 
 
-def failing_reads(chance, seed):
-    """Each of FAULTS ends that share of the reads, when half of their bytes have landed."""
-    faults = [
-        pdkv.sim.Fault("pull", code, chance=chance, seed=seed + n, landed=0.5)
-        for n, code in enumerate(FAULTS)
-    ]
-    return pdkv.sim.inject(*faults)
+class Examples:
+    """Runs the examples of a random test, and counts what they have come to."""
 
+    def __init__(self, faulty, chance):
+        self._codes = FAULTS if faulty else []
+        self._chance = chance  # that a read fails with each code, when half its bytes have landed
+        self._reached = Counter()
 
-class Reached(Counter):
-    """Counts what the examples of a random test have come to."""
-
-    def keeping(self, stack):
-        """Like the `keep` fixture, and counts each decode agent's waves before it closes."""
-
-        def keep(agent):
-            stack.enter_context(agent)
-            if isinstance(agent, pdkv.DecodeAgent):
-                stack.callback(lambda: self.update(agent.stats()["waves"]))
-            return agent
-
-        return keep
-
-    def count_results(self, results):
+    def run(self, transfer, seed, **terms):
+        """The results of `transfer(keep, seed=seed, **terms)`, whose agents are then closed."""
+        faults = [
+            pdkv.sim.Fault("pull", code, chance=self._chance, seed=seed + n, landed=0.5)
+            for n, code in enumerate(self._codes)
+        ]
+        with contextlib.ExitStack() as stack, pdkv.sim.inject(*faults):
+            results = transfer(partial(self._keep, stack), seed=seed, **terms)
         for result in results:
             if not result.ok:
-                self["failed"] += 1
+                self._reached["failed"] += 1
             elif result.attempts:
-                self["recovered"] += 1
+                self._reached["recovered"] += 1
+        return results
 
-    def assert_enough(self, faulty):
-        assert self["direct"] and self["staged"], self
-        if faulty:
-            assert self["recovered"] and self["failed"], self
+    def _keep(self, stack, agent):
+        """Like the `keep` fixture, and counts a decode agent's waves before it closes."""
+        stack.enter_context(agent)
+        if isinstance(agent, pdkv.DecodeAgent):
+            stack.callback(lambda: self._reached.update(agent.stats()["waves"]))
+        return agent
+
+    def assert_enough(self):
+        reached = self._reached
+        assert reached["direct"] and reached["staged"], reached
+        if self._codes:
+            assert reached["recovered"] and reached["failed"], reached
 
 
 @pytest.mark.timeout(600)
@@ -133,7 +135,7 @@ class Reached(Counter):
 )
 def test_random_pairs_of_layouts_equal_the_reference(monkeypatch, faulty, copier):
     monkeypatch.setenv("PDKV_SIM_COPIER", copier)
-    reached = Reached()
+    examples = Examples(faulty, chance=0.1)
 
     @settings(max_examples=60, deadline=None, derandomize=True)
     @given(data=st.data())
@@ -144,25 +146,21 @@ def test_random_pairs_of_layouts_equal_the_reference(monkeypatch, faulty, copier
         num_tokens = data.draw(st.integers(1, BLOCKS))
         skip = data.draw(st.integers(0, num_tokens - 1))
         seed = data.draw(st.integers(0, 999))
-        with contextlib.ExitStack() as stack:
-            if faulty:
-                stack.enter_context(failing_reads(0.1, seed))
-            results = transfer(
-                reached.keeping(stack),
-                sources,
-                targets,
-                num_tokens,
-                skip,
-                seed,
-                staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
-                read_cost=data.draw(st.sampled_from([0, None])),  # at 0, all that can be is direct
-                policy={"wave_blocks": data.draw(st.sampled_from([2, None])), "pull_timeout": 60},
-            )
+        results = examples.run(
+            transfer,
+            seed,
+            sources=sources,
+            targets=targets,
+            num_tokens=num_tokens,
+            skip=skip,
+            staging_bytes=data.draw(st.sampled_from(["40KiB", "1MiB"])),
+            read_cost=data.draw(st.sampled_from([0, None])),  # at 0, all that can be is direct
+            policy={"wave_blocks": data.draw(st.sampled_from([2, None])), "pull_timeout": 60},
+        )
         assert faulty or all(result.ok for result in results)
-        reached.count_results(results)
 
     pull_and_check()
-    reached.assert_enough(faulty)
+    examples.assert_enough()
 
 
 @pytest.mark.parametrize(("heads", "prompt_size", "decode_size"), [(8, 8, 2), (6, 2, 3), (2, 4, 1)])

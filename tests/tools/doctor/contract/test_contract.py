@@ -7,10 +7,9 @@ from pdkv.sim.releases import RELEASES
 from pdkv.tools.doctor.contract import CHECKS, check_on, run_check
 from pdkv.tools.doctor.library import sides
 from pdkv.tools.doctor.subject import Subject
+from tests.sides import BACKENDS
 
 FIRST, *_, LAST = CHECKS
-HIXL = {"transfer_backend": "hixl"}
-BACKENDS = {"default": {}, "hixl": HIXL, "hixl_cs": HIXL | {"local_comm_res": {"version": "1.3"}}}
 ABSENT = {("8.5", "hixl"), ("8.5", "hixl_cs"), ("9.0", "hixl_cs")}
 
 OK, INVALID, FAILED = Status.SUCCESS, Status.PARAM_INVALID, Status.FAILED
