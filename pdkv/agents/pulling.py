@@ -28,6 +28,7 @@ from pdkv.wire.names import OfferName, admit_name, require_tokens
 from pdkv.wire.ticket import PromptDigest
 
 _LOST = "; a write may still land, so the blocks of this pull must never be reused"
+_FIRST_PRIORITY = -(2**63)
 _OTHER_PROMPT = Outcome(Status.KV_CACHE_NOT_EXIST, OTHER_PROMPT)
 
 
@@ -171,6 +172,7 @@ class Pulling(Holding):
         after: object = None,
         timeout: float | None = None,
         identity: Mapping[str, str] | None = None,
+        priority: int = 0,
     ) -> Pull:
         """Start loading a ticket's KV, and return at once. The pull spends the ticket.
 
@@ -181,6 +183,7 @@ class Pulling(Holding):
         offer's, as must each part of `identity` that the offer has too. An OfferName needs
         `tokens`. Nothing is written before the work on the caller's current stream is done; or,
         with `after`, before that device event has passed. No block of `into` may be on offer.
+        On a busy link, the pull with the lowest `priority` goes first.
         """
         self._check_has_device()
         layout = self._layout
@@ -197,6 +200,7 @@ class Pulling(Holding):
         seconds = self._settings.policy.pull_timeout
         if timeout is not None:
             seconds = parse_seconds("timeout", timeout)
+        priority = parse_int("priority", priority, _FIRST_PRIORITY)
         prompt = PromptDigest(tokens, context)
         parts = self._identity(identity)
         by_name = ticket if isinstance(ticket, OfferName) else None
@@ -221,6 +225,7 @@ class Pulling(Holding):
             progress=Progress.start(layout.cache_groups, admitted.num_tokens, skip),
             timeout=seconds,
             patient=timeout is None,
+            priority=priority,
             nested=nested,
             pool=pool,
             after=after,

@@ -105,7 +105,9 @@ class Attempts:
         status, message = outcome
         self.log.append(Attempt(status, action, runtime.now - self.started, message))
         runtime.stats.decisions[f"{status}/{action}"] += 1
-        line = f"{self._subject}: {status} -> {action}: {message}"
+        # Whether anybody will compute the rest is for the caller to decide, and to say.
+        step = "give up" if action is Action.RECOMPUTE else action
+        line = f"{self._subject}: {status} -> {step}: {message}"
         if EFFECTS[action].again:
             runtime.note("info", line)
         else:

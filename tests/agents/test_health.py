@@ -149,7 +149,7 @@ def test_each_decision_is_one_line_with_the_request_id(prompt, decode, caplog):
     eventually(lambda: len(logged(caplog, name)) == len(result.attempts))
     (retry_level, retry), (last_level, last) = logged(caplog, name)
     assert retry_level == "INFO" and "TIMEOUT -> relink" in retry and prompt.address in retry
-    assert last_level == "WARNING" and "SEQ_LEN_OVER_LIMIT -> recompute" in last
+    assert last_level == "WARNING" and "SEQ_LEN_OVER_LIMIT -> give up" in last
     assert all(record.getMessage().isprintable() for record in caplog.records)
     assert logged(caplog, "clean") == []
 

@@ -4,6 +4,7 @@ The `read_cost` setting may say. Otherwise it is measured, once for each host. A
 process gives no measurement. The link is then used all the same, and is probed again later.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ class _Host:
 class _Measuring:
     """Stands in a link's queue where a pull would, ahead of them all."""
 
-    place = Place(large=False, number=0)
+    place = Place(priority=-math.inf, number=0, large=False)
 
     def __init__(self, runtime: Runtime) -> None:
         self.ended: Signal[None] = Signal(runtime)

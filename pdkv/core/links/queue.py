@@ -2,9 +2,9 @@
 
 A wave has a `Part` for each link that it uses. The pump serves a link's parts in the order given,
 and holds only about `wave_seconds` of them, so that a new pull never waits long behind an old one.
-The rest wait here. Each pull has one wave waiting, and plans its next when that goes in. The oldest
-pull goes first, since pulls that shared the link evenly would all end late. Small pulls go ahead of
-large ones.
+The rest wait here. Each pull has one wave waiting, and plans its next when that goes in. The
+caller's priority decides which pull goes first. Among equals it is the oldest, since pulls that
+shared the link evenly would all end late; but small pulls go ahead of large ones.
 """
 
 import heapq
@@ -37,8 +37,9 @@ _LEAST_DIRECT, _LEAST_STAGED = 1 / 512, 1 / 24
 class Place(Struct, frozen=True, order=True, gc=False):
     """A pull's place in every queue. Those that compare lower go first."""
 
-    large: bool
+    priority: float
     number: int  # a lower one is older
+    large: bool
 
 
 class Measure(Struct):
@@ -221,9 +222,13 @@ class LinkQueue:
             self._review()
 
     def _next(self) -> Part | None:
-        """Small parts go first, but not for longer than a full wave takes."""
+        """At equal priority small parts go first, but not for longer than a full wave takes."""
         small, large = _first_of(self._small), _first_of(self._large)
-        return large if large and (not small or self._passed >= 1) else small
+        if small is None or large is None:
+            return small or large
+        if small.owner.place.priority == large.owner.place.priority:
+            return large if self._passed >= 1 else small
+        return small if small.owner.place < large.owner.place else large
 
     def _has_room(self, part: Part) -> bool:
         read, model = part.read, self.model

@@ -94,6 +94,7 @@ class Order(Struct):
     progress: Progress
     timeout: float
     patient: bool = False  # the timeout starts again while the desk says that more is to come
+    priority: int = 0  # a lower one goes first in a link's queue
     nested: bool = False  # the caller gave a list of tables
     pool: Any = None
     after: object = None  # a device's event, before which nothing may be written
@@ -206,7 +207,8 @@ class PullResult:
 
     `attempts` has every decision that a failure led to, so a clean pull has none. `nbytes` and
     `reads` count what crossed the link, whether or not it was kept. `phases` says what the
-    `seconds` were spent on. `attachment` is the offer's, if the pull is `ok`.
+    `seconds` were spent on. `attachment` is the offer's, if the pull is `ok`. A failure is
+    `mendable` if the prompt may be prefilled again, with a fair chance that the new ticket loads.
     """
 
     status: Status
@@ -220,6 +222,7 @@ class PullResult:
     seconds: float
     phases: Mapping[str, float] = field(default_factory=dict)
     attachment: bytes = b""
+    mendable: bool = False
 
     @property
     def ok(self) -> bool:
@@ -245,6 +248,7 @@ def conclude(
     nbytes: int = 0,
     reads: int = 0,
     attachment: bytes = b"",
+    mendable: bool = False,
 ) -> PullResult:
     """Count a pull that has ended, and make its result."""
     seconds = runtime.now - attempts.started
@@ -271,4 +275,5 @@ def conclude(
         seconds=seconds,
         phases=phases.end(),
         attachment=attachment,
+        mendable=mendable,
     )

@@ -33,10 +33,21 @@ from pdkv.plan.cost import CopyCost
 from pdkv.plan.waves import DirectRead, Planner, StagingTooSmallError
 from pdkv.settings.policy import Action
 from pdkv.status import OK, Outcome, Status
+from pdkv.wire import messages, refusals
 from pdkv.wire.ticket import Ticket
 
 _SOON = 1e-6  # a timer may ring this much early, by rounding
 _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back")
+# A new ticket would fare no better after one of these. The first is a cancel.
+_LASTING = (
+    Status.REQUEST_ALREADY_COMPLETED,
+    Status.PARAM_INVALID,
+    Status.CACHE_INCOMPATIBLE,
+    Status.SEQ_LEN_OVER_LIMIT,
+    Status.BLOCKS_OUT_OF_MEMORY,
+    Status.NO_FREE_BLOCK,
+    Status.FEATURE_NOT_ENABLED,
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ class Shared:
 
 
 class Transfer:
-    """`number` is the pull's age: a lower one goes first in a link's queue."""
+    """`number` is the pull's age: among equal priorities, a lower one goes first."""
 
     _alarm: Timer
 
@@ -132,9 +143,10 @@ class Transfer:
             return None
         if (self._into.zeroing or not ok) and not await self._into.clean_up(progress):
             return None
+        outcome = OK if ok else self._distrusted or self._stopped.value
         return conclude(
             runtime,
-            OK if ok else self._distrusted or self._stopped.value,
+            outcome,
             progress,
             blocks=as_given(self._into.kept(progress), order.nested),
             attempts=self._attempts,
@@ -142,7 +154,16 @@ class Transfer:
             nbytes=mover.nbytes,
             reads=mover.reads,
             attachment=self._lease.attachment if ok else b"",
+            mendable=not ok and self._is_mendable(outcome),
         )
+
+    def _is_mendable(self, failure: Outcome) -> bool:
+        """Whether the fault lay with this offer, its engine or the link, and so may pass."""
+        if self._runtime.dead.done:
+            return False
+        if self.refusal:
+            return self.refusal in (refusals.EXPIRED, refusals.SPENT)
+        return failure.status not in _LASTING and messages.OTHER_SECRET not in failure.message
 
     @property
     def _unfinished(self) -> bool:
@@ -236,7 +257,8 @@ class Transfer:
         )
         end = min(written, into.goal)
         large = planner.large(self._progress.confirmed, end)
-        mover.begin(route.queues, planner, Place(large, self._number), end)
+        place = Place(self.order.priority, self._number, large=large)
+        mover.begin(route.queues, planner, place, end)
         while self._progress.confirmed < min(end, into.goal) and not mover.halted:
             if self._progress.confirmed == into.room:
                 self._phases.enter("blocks")
