@@ -17,7 +17,7 @@ from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.memory import torch_for
 from pdkv.core.node import State
 from pdkv.driver import threads
-from pdkv.driver.executor import Executor
+from pdkv.driver.executor import Executor, clear_locals, return_to_device
 from pdkv.driver.loop import Loop
 from pdkv.driver.resources import naming_refusals
 from pdkv.driver.threads import Worker
@@ -145,7 +145,7 @@ class AgentBase:
         try:
             with naming_refusals():
                 self._life.start()
-                self._life.begin(start).result()
+                self._life.call(start)
             if self._cache:
                 select_device(self._cache.device)  # on the caller's thread too
         except BaseException:
@@ -159,11 +159,16 @@ class AgentBase:
         """Run a step of the agent's life on its thread for those, and wait."""
         self._check_process()
         with naming_refusals():
-            self._life.begin(change).result()
+            self._life.call(change)
 
     def _open_device(self, cache: KVCache) -> None:
         node, sockets = self._node, self._loop.sockets
-        executor = Executor(cache, self._settings, serves=self._serves, pulls=self._pulls)
+        try:
+            executor = Executor(cache, self._settings, serves=self._serves, pulls=self._pulls)
+        except BaseException as error:
+            clear_locals(error)
+            return_to_device(cache.device, self._settings.policy.call_timeout)
+            raise
         self._cache = cache
         self._loop.executor = executor
         # Exit handlers run in reverse, and the library's own, which finalizes it, must come second.
@@ -178,6 +183,12 @@ class AgentBase:
                 node.start_puller(executor.puller_config(sockets))
 
         self._loop.ask(start_parts)
+
+    def _close_device(self) -> None:
+        if executor := self._loop.executor:
+            executor.close()
+            if not executor.stuck:
+                return_to_device(executor.device, self._settings.policy.call_timeout)
 
     def _watch_ranks(self, addresses: Iterable[str]) -> None:
         given = self._addresses(addresses)
@@ -266,15 +277,14 @@ class AgentBase:
         return self._loop.call(lambda: self._node.drain(seconds))
 
     def sleep(self) -> None:
-        """End all work and let go of the cache, so that its memory may be released."""
+        """End all work, and free pdkv's own memory. The cache's may then be unmapped."""
         self._change(self._sleep)
 
     def _sleep(self) -> None:
         self._check_alive()
         self._loop.call(self._node.sleep)
         self._check_alive()
-        if self._loop.executor:
-            self._loop.executor.close()
+        self._close_device()
 
     def wake(self) -> None:
         """Take work again. After a sleep, the tensors must be where they were."""
@@ -287,7 +297,7 @@ class AgentBase:
         self._loop.call(self._node.wake)
 
     def close(self) -> None:
-        """End every pull once its writes have stopped, release every offer, and unlink."""
+        """End every pull once its writes have stopped, release every offer, and free memory."""
         if self._forks == threads.forks:
             self._change(self._close)
 
@@ -298,15 +308,13 @@ class AgentBase:
             last.callback(self._life.close)
             last.callback(atexit.unregister, self.close)
             self._started = False
-            if executor := self._loop.executor:
-                last.callback(executor.close)
+            last.callback(self._close_device)
             try:
                 with contextlib.suppress(errors.AgentDeadError):  # its thread has failed
                     self._loop.call(self._node.close)
                 self._loop.ask(lambda: None)  # a turn for what was posted before it was dead
             finally:
                 self._loop.stop()
-                self._loop.executor = None
                 self._cache = None
 
     def __enter__(self: A) -> A:

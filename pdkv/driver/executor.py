@@ -2,17 +2,20 @@
 
 import contextlib
 import secrets
+import threading
+import traceback
 from typing import Any, NamedTuple
 
 from pdkv import _native
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cache.memory import allocate_bytes
+from pdkv.cache.memory import allocate_bytes, torch_for
 from pdkv.core import effects
 from pdkv.core.effects import Job, JobResult
 from pdkv.core.pulls.puller import PullerConfig
 from pdkv.errors import InvalidArgumentError, PdkvError
 from pdkv.pump.copier import Copier, digest_of
 from pdkv.pump.datadist import DataDist, outcome_of_error
+from pdkv.pump.device_thread import DeviceThread
 from pdkv.pump.library import select_device
 from pdkv.settings.settings import Settings
 from pdkv.settings.staging_area import AreaSize
@@ -27,13 +30,26 @@ class _Side(NamedTuple):
     copier: Copier
 
 
+def _open_side(cache: KVCache, area: AreaSize, stack: contextlib.ExitStack) -> _Side:
+    device = None if cache.device == "cpu" else cache.device
+    staging = allocate_bytes(area.nbytes, device, populate=False)
+    copier = Copier(cache, staging)
+    stack.callback(copier.close)
+    return _Side(staging, copier)
+
+
 class Executor:
     """A device while it is open: from a start or a wake to a sleep or a close.
 
     It has the library's instance, under a new cluster id, and runs the core's jobs on it.
+
+    Engines turn the garbage collector off, so memory must never wait for it. Only three things
+    refer to memory, and `close` makes each let go: the executor, the library until it is finalized,
+    and a copier until its thread ends. Everything else has addresses.
     """
 
     reader_pump: _native.ReaderPump | None = None
+    stuck = False  # a call or a copy has outlasted `close`, and keeps the memory until it returns
 
     def __init__(self, cache: KVCache, settings: Settings, *, serves: bool, pulls: bool) -> None:
         self._area = AreaSize.of(settings.staging_bytes)
@@ -42,14 +58,15 @@ class Executor:
                 f"the library cannot register this cache ({cache._layout.unregistrable}), so it "
                 f"must be staged, but staging_bytes is {settings.staging_bytes}"
             )
-        self._cache = cache
+        self.device = cache.device
+        self._layout = cache._layout
         self._settings = settings
         self.cluster = 1 + secrets.randbits(62)
         select_device(cache.device)  # or this new thread would open device 0
         with contextlib.ExitStack() as stack:
             # The copiers come first, so that a failure of theirs leaves no library open.
-            self._serving = self._open_side(stack) if serves else None
-            self._pulling = self._open_side(stack) if pulls else None
+            self._serving = _open_side(cache, self._area, stack) if serves else None
+            self._pulling = _open_side(cache, self._area, stack) if pulls else None
             if self._pulling and settings.verify != "off":
                 self._pulling.copier.check_digests()
             self.library = DataDist(
@@ -61,13 +78,6 @@ class Executor:
             )
             stack.callback(self.library.close)
             self._resources = stack.pop_all()
-
-    def _open_side(self, stack: contextlib.ExitStack) -> _Side:
-        device = None if self._cache.device == "cpu" else self._cache.device
-        staging = allocate_bytes(self._area.nbytes, device, populate=False)
-        copier = Copier(self._cache, staging)
-        stack.callback(copier.close)
-        return _Side(staging, copier)
 
     def _copier(self, *, serving: bool) -> Copier:
         side = self._serving if serving else self._pulling
@@ -85,7 +95,7 @@ class Executor:
             address=address,
             data_address=f"{self._settings.host}:{self.library.port}",
             cluster=self.cluster,
-            layout=self._cache._layout,
+            layout=self._layout,
             engine=self.library.engine,
             staging_bytes=self._area.nbytes,
             cell_bytes=self._area.cell_bytes,
@@ -106,7 +116,7 @@ class Executor:
         pump.attach(sockets)
         return PullerConfig(
             cluster=self.cluster,
-            layout=self._cache._layout,
+            layout=self._layout,
             staging=self._area,
             pump=pump,
             path=settings.path,
@@ -145,8 +155,44 @@ class Executor:
 
     def close(self) -> None:
         self._resources.close()
-        self._serving = None  # so that an agent that sleeps gives its staging areas back
+        copying = any(side.copier.running for side in (self._serving, self._pulling) if side)
+        self.stuck |= copying or not self.library.finalized
+        self._serving = None
         self._pulling = None
+
+
+def clear_locals(error: BaseException | None) -> None:
+    """A traceback keeps its frames' variables, and so the memory that a failed start had taken."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+def return_to_device(device: str, patience: float) -> None:
+    """Make torch hand the memory of freed tensors back to the device.
+
+    Its allocator would keep that for later tensors on the same stream, where neither another
+    process nor the library could use it.
+
+    `empty_cache` waits for the whole device, with the GIL held, and the device may be stuck in the
+    engine's own work. So a thread that can be left behind first waits without the GIL. If that
+    takes more than `patience` seconds, the memory stays with torch.
+    """
+    if device == "cpu" or not threading.main_thread().is_alive():  # the process is exiting
+        return
+    idle = threading.Event()
+
+    def wait_for_device() -> None:
+        with contextlib.suppress(Exception):  # a device that has failed raises its failure again
+            torch_for(device).npu.synchronize(device)
+            idle.set()
+
+    with contextlib.suppress(Exception):  # the same; or the system has refused the thread
+        thread = DeviceThread("pdkv-free", device, wait_for_device)
+        thread.start()
+        thread.join(patience)
+        if idle.is_set():
+            torch_for(device).npu.empty_cache()
 
 
 def _status_of_copy(error: BaseException) -> Status:

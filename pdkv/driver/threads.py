@@ -126,6 +126,17 @@ class Worker:
         self.submit(run)
         return result
 
+    def call(self, task: Callable[[], T]) -> T:
+        """Queue a task, wait for it, and return or raise as it does."""
+        promise = self.begin(task)
+        try:
+            return promise.result()
+        finally:
+            # An error's traceback refers to the promise. That circle would keep all the variables
+            # of the caller's frames until the garbage collector runs.
+            if promise.done:
+                del promise._value
+
     def flush(self, seconds: float) -> None:
         """Wait at most `seconds` for the queued tasks. Inside one of them, return at once."""
         if self.running and self._thread is not threading.current_thread():

@@ -52,7 +52,9 @@ class Copier:
         run = partial(self._run, cache, staging, operators, started)
         self._thread = DeviceThread("pdkv-copier", cache.device, run)
         self._thread.start()
-        started.result()
+        if error := started.exception():
+            self._thread.join()  # so that it has let go of the memory
+            raise error
 
     def _run(self, cache: KVCache, staging: Any, operators: bool, started: Future[None]) -> None:
         """Set up the native copier, and lend it this thread until `close`.
@@ -100,6 +102,11 @@ class Copier:
     def close(self) -> None:
         self.native.close()
         self._thread.join(_CLOSING_SECONDS)
+
+    @property
+    def running(self) -> bool:
+        """After `close`, this means that a copy has been left behind, and keeps the memory."""
+        return self._thread.is_alive()
 
 
 def digest_of(copier: Copier | _native.Copier, job: DigestTokens) -> Digested:

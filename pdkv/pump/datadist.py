@@ -154,7 +154,9 @@ class DataDist:
         self._lock = threading.Lock()
         self._running = 0
         self._closed = False
-        self._cache = cache  # registration holds no reference to the memory
+        self._on_host = cache.device == "cpu"
+        self._kept: list[object] = [cache]
+        self.finalized = False
         self.port = 0
         self.gate: _native.Gate | None = None
         self.staging: RegisteredStaging | None = None
@@ -226,7 +228,7 @@ class DataDist:
     def _describe(self, tensors: int, shape: Sequence[int]) -> Any:
         """As bytes, which serve for any dtype. Registering changes a desc, so none is reused."""
         library = self._library
-        place = library.Placement.HOST if self._cache.device == "cpu" else library.Placement.DEVICE
+        place = library.Placement.HOST if self._on_host else library.Placement.DEVICE
         return library.CacheDesc(tensors, list(shape), library.DataType.DT_UINT8, place)
 
     def register(self, model_id: int | None, addresses: list[int], *shape: int) -> Any:
@@ -235,6 +237,10 @@ class DataDist:
         desc = self._describe(len(addresses), shape)
         register = self._manager.register_blocks_cache
         return self._call(register, desc, addresses, key, remote_accessible=True)
+
+    def keep(self, memory: Any) -> None:
+        """Keep memory alive until the library, which knows only its address, is finalized."""
+        self._kept.append(memory)
 
     def pull_blocks(self, *args: Any, **keywords: Any) -> None:
         self._call(self._manager.pull_blocks, *args, **keywords)
@@ -306,7 +312,8 @@ class DataDist:
 
     def _finalize(self) -> None:
         type(self._instance).finalize(self._instance)
-        self.staging = None  # so that an agent that sleeps gives its memory back
+        self._kept.clear()
+        self.finalized = True
 
 
 def _milliseconds(seconds: float, least: int = 1) -> int:

@@ -27,6 +27,7 @@ class Library(Protocol):
     def blocks_key(self) -> Callable[[int, int], Any]: ...
     def register(self, model_id: int | None, addresses: list[int], *shape: int) -> Any: ...
     def pull_blocks(self, *args: Any, **keywords: Any) -> None: ...
+    def keep(self, memory: Any) -> None: ...
 
 
 class _Region:
@@ -39,7 +40,8 @@ class _Region:
 
     def __init__(self, library: Library, model_id: int | None, memory: Any, unit: int) -> None:
         self._library = library
-        self._memory = memory
+        library.keep(memory)
+        self._nbytes = len(memory)
         self._address = memory_of("", memory).address
         self._views = {unit: library.register(model_id, [self._address], len(memory) // unit, unit)}
 
@@ -47,7 +49,7 @@ class _Region:
         """Into this region, from the peer's that `key` names."""
         library = self._library
         if (view := self._views.get(unit)) is None:
-            count = len(self._memory) // unit
+            count = self._nbytes // unit
             view = self._views[unit] = library.register(None, [self._address], count, unit)
         library.pull_blocks(key, view, src, dst, tensor_num_per_layer=1, **more)
 

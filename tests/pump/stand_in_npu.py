@@ -5,6 +5,7 @@ It keeps the habits of torch_npu that can hurt pdkv.
   opens that device.
 - An operator runs only when its stream is waited for, and reads its inputs only then.
 - An ordinary stream launches through the engine's task queue, and so waits until that is empty.
+- Freed memory stays with torch until `empty_cache`, which waits for the whole device.
 - A launch that fails raises once. After that, every operator is dropped in silence.
 
 On hardware each agent has a process to itself. Here they share one, so a failure stays in a stream.
@@ -19,6 +20,7 @@ import types
 from typing import NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import pdkv.sim
@@ -157,7 +159,7 @@ class Npu:
         self.on_launch = lambda name, arguments: None  # for the streams that are yet to be made
         self.task_queue_empty = threading.Event()
         self.task_queue_empty.set()
-        self._on_host = {}  # by address: a tensor, which keeps that its own, and if it is pinned
+        self._on_host = {}  # by a weak reference to each storage: whether it is pinned
         self.aclrtSynchronizeStream = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(self._wait)
 
     def get_device_name(self, device):
@@ -176,6 +178,11 @@ class Npu:
     def synchronize(self, device):
         self.task_queue_empty.wait()
         self.calls.append("synchronize")
+
+    def empty_cache(self):
+        assert self.open_current() == DEVICE
+        self.task_queue_empty.wait()
+        self.calls.append("empty_cache")
 
     def current_stream(self, device):
         assert str(device) == DEVICE
@@ -210,11 +217,12 @@ class Npu:
             self.task_queue_empty.set()
 
     def note_host_memory(self, tensor, *, pinned):
-        self._on_host[tensor.untyped_storage().data_ptr()] = tensor, pinned
+        self._on_host[StorageWeakRef(tensor.untyped_storage())] = pinned
 
     def note_copy(self, source, non_blocking=False):
-        if known := self._on_host.get(source.untyped_storage().data_ptr()):
-            self.uploads.add(Upload(pinned=known[1], non_blocking=non_blocking))
+        pinned = self._on_host.get(StorageWeakRef(source.untyped_storage()))
+        if pinned is not None:
+            self.uploads.add(Upload(pinned=pinned, non_blocking=non_blocking))
 
     def _wait(self, handle):
         stream = self.streams[handle - 1]
