@@ -96,7 +96,7 @@ class Holding(AgentBase):
             require_tokens(prompt, "discarding an OfferName")
             with contextlib.suppress(TicketError):
                 wanted = admit_name(ticket, self._settings)
-                named = Named(ticket.name, prompt)
+                named = Named.at(wanted.address, ticket.name, prompt)
                 self._loop.post(lambda: self._node.holds.discard_named(wanted, named))
         elif name := _invitation_id(ticket):
             self._check_process()

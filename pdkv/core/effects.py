@@ -56,7 +56,22 @@ class QueryEvents(Struct):
     events: list[Any]
 
 
-Job = LinkClusters | UnlinkClusters | DigestTokens | Zero | TakeBlocks | FreeBlocks | QueryEvents
+class Resolve(Struct):
+    """Gives the `ip:port` of a `host:port`. PARAM_INVALID means that it must not be dialled."""
+
+    name: str
+
+
+Job = (
+    LinkClusters
+    | UnlinkClusters
+    | DigestTokens
+    | Zero
+    | TakeBlocks
+    | FreeBlocks
+    | QueryEvents
+    | Resolve
+)
 
 
 class JobResult(Struct):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pdkv.core.effects import LinkClusters
+from pdkv.core.effects import LinkClusters, Resolve
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.peers import Peers
 from pdkv.core.roster import Roster
@@ -53,6 +53,8 @@ def _of_ranks(roster: Roster | None, desk_retired: bool) -> Iterator[Health]:
 def _of_calls(runtime: Runtime, pump_work: list[tuple[str, float]]) -> Iterator[Health]:
     calls = [(call, age, 0.0) for call, age in pump_work]
     for job, started, _ in runtime.jobs.running.values():
+        if isinstance(job, Resolve):  # a slow name server holds up only the pulls of that name
+            continue
         allowed = job.timeout if isinstance(job, LinkClusters) else 0.0
         calls.append((type(job).__name__, runtime.now - started, allowed))
     for call, age, allowed in calls:

@@ -17,6 +17,7 @@ from pdkv.pump.copier import Copier, digest_of
 from pdkv.pump.datadist import DataDist, outcome_of_error
 from pdkv.pump.device_thread import DeviceThread
 from pdkv.pump.library import select_device
+from pdkv.settings.parse import parse_address
 from pdkv.settings.settings import Settings
 from pdkv.settings.staging_area import AreaSize
 from pdkv.status import OK, Outcome, Status
@@ -206,6 +207,19 @@ def _status_of_copy(error: BaseException) -> Status:
 def query_events(job: effects.QueryEvents) -> JobResult:
     """It needs no library, so a desk over ranks can run it too."""
     return JobResult(OK, [_query(event) for event in job.events])
+
+
+def resolve(job: effects.Resolve, settings: Settings) -> JobResult:
+    """It needs no library either. `allow_dial` has admitted the name, but not its address."""
+    try:
+        address = str(parse_address("its host", job.name))
+    except Exception as error:
+        return JobResult(Outcome(Status.LINK_FAILED, str(error)))
+    try:
+        settings._check_reach(address)
+    except InvalidArgumentError as error:
+        return JobResult(Outcome(Status.PARAM_INVALID, str(error)))
+    return JobResult(OK, address)
 
 
 def _query(event: Any) -> Outcome | None:

@@ -32,11 +32,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pdkv import _native
-from pdkv.core.effects import Answer, HangUp, Note, QueryEvents, Run, Send
+from pdkv.core.effects import Answer, HangUp, Note, QueryEvents, Resolve, Run, Send
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime import Runtime
 from pdkv.driver import resources, threads
-from pdkv.driver.executor import Executor, query_events
+from pdkv.driver.executor import Executor, query_events, resolve
 from pdkv.driver.threads import Promise, Worker
 from pdkv.errors import AgentDeadError
 from pdkv.pump.device_thread import DeviceThread
@@ -129,6 +129,7 @@ class Loop:
         self, settings: Settings, role: str, *, listen: bool = True, device: str = "cpu"
     ) -> None:
         self._device = device
+        self._settings = settings
         self.executor: Executor | None = None
         self._forks = threads.forks
         with contextlib.ExitStack() as stack:
@@ -394,6 +395,8 @@ class Loop:
     def _run_job(self, executor: Executor | None, run: Run) -> _Work:
         if isinstance(run.job, QueryEvents):
             result = query_events(run.job)
+        elif isinstance(run.job, Resolve):
+            result = resolve(run.job, self._settings)
         else:
             assert executor
             result = executor.run(run.job)

@@ -7,6 +7,7 @@ PULLS = 65_536
 HOLDS = 65_536
 PEERS = 4_096
 AWAITED_NAMES = 4_096  # readers that wait for an offer of some name to be made
+LOOKUPS = 256  # of host names at once; each takes a thread
 ATTACHMENT_BYTES = 1 << 20
 QUEUED_DIGESTS = 4_096
 DIGEST_BYTES = 32 << 20  # that one digest covers, unless it has only one or two rows

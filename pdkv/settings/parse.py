@@ -227,6 +227,11 @@ def parse_name(name: str, value: object) -> str:
     return value
 
 
+def has_host_name(address: str) -> bool:
+    """Whether `host:port` needs a lookup. ZeroMQ and the library never get such an address."""
+    return not address.rpartition(":")[0].replace(".", "").isdigit()
+
+
 def is_loopback(address: str) -> bool:
     """Whether a parsed host or address stays on this machine."""
     return address.startswith("127.")

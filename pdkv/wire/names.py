@@ -18,8 +18,8 @@ from pdkv.errors import InvalidArgumentError
 from pdkv.settings.parse import (
     MAX_PORT,
     WireAddress,
+    has_host_name,
     is_loopback,
-    parse_address,
     parse_count,
     parse_name,
     quoted,
@@ -28,6 +28,8 @@ from pdkv.settings.settings import Settings
 from pdkv.wire import refusals
 from pdkv.wire.refusals import TicketError
 from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket
+
+_LONGEST_HOST = 254  # characters, as DNS allows with a final dot
 
 
 @dataclass(frozen=True)
@@ -48,18 +50,25 @@ def require_tokens(prompt: PromptDigest, what: str) -> None:
 
 
 def admit_name(given: OfferName, settings: Settings) -> Ticket:
-    """Check an offer's name, and give a ticket that holds what is known of the offer so far."""
+    """Check an offer's name, and give a ticket that holds what is known of the offer so far.
+
+    A host name stays in that ticket's address, since its lookup would block the caller. The core
+    has it resolved later, and what it resolves to is checked then.
+    """
     text = given.address if isinstance(given.address, str) else ""
     host, _, port = text.strip().rpartition(":")
-    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= MAX_PORT):
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) <= MAX_PORT):
         raise TicketError(f"malformed offer name: {quoted(given.address)} is not 'host:port'")
+    if len(host) > _LONGEST_HOST:
+        raise TicketError(f"malformed offer name: {quoted(host)} is too long for a host name")
     if not settings.allows(host, int(port)):
         cause = f"the offer's name has the address {quoted(given.address)}, which allow_dial lacks"
         raise TicketError(cause, refusals.SIGNATURE)
     try:
         parse_name("name", given.name)
-        address = str(parse_address("address", given.address))
-        settings._check_reach(address)
+        address = f"{host.lower()}:{int(port)}"
+        if not has_host_name(address):
+            settings._check_reach(address)
         num_tokens = parse_count("num_tokens", given.num_tokens)
     except InvalidArgumentError as error:
         raise TicketError(f"malformed offer name: {error}") from None

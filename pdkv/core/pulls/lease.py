@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pdkv.cache.layout import Tables
 from pdkv.core.kernel import Signal
 from pdkv.core.links.outbound import Outbound
+from pdkv.core.pulls.hosts import BRIEFLY, Hosts
 from pdkv.core.pulls.order import Named
 from pdkv.core.runtime import Runtime
 from pdkv.plan.sources import Source
@@ -21,7 +22,7 @@ from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages
 from pdkv.wire.messages import Discard, Hold, Reader, Reply, outcome_of, refuse
-from pdkv.wire.refusals import OTHER_TOKENS
+from pdkv.wire.refusals import OTHER_TOKENS, SIGNATURE
 from pdkv.wire.ticket import Ticket
 
 _AT_ONCE = 1e-6  # a patience cannot be 0
@@ -54,6 +55,35 @@ class Lease:
         self._released = False
         self._awaited: dict[Signal[Reply], float] = {}  # each with its grace
 
+    async def locate(self, named: Named, hosts: Hosts) -> Outcome:
+        """Put an address in place of the ticket's host name. Every attempt at `find` does so."""
+        first = self.ticket.address == named.host
+        patience = BRIEFLY if first else self._patience  # a later attempt follows a failure there
+        found = await hosts.look_up(named.host, self._stopped, patience=patience)
+        if self._stopped.done:
+            return self._stopped.value
+        if isinstance(found, Outcome):
+            self.refusal = SIGNATURE if found.status is Status.PARAM_INVALID else ""
+            return Outcome(found.status, f"look up {named.host}: {found.message}")
+        self.ticket = replace(self.ticket, address=found[0])
+        if first:
+            self._runtime.spawn(self._seek_elsewhere(named, hosts))
+        return OK
+
+    async def _seek_elsewhere(self, named: Named, hosts: Hosts) -> None:
+        """Until the offer is found, ask the host's other addresses, and turn to one that has it."""
+        runtime, pause = self._runtime, self._patience
+        while not (self.ticket.offer or self._stopped.done):
+            found = await hosts.look_up(named.host, self._stopped, patience=pause, fresh_for=pause)
+            for address in () if isinstance(found, Outcome) else found:
+                if address != self.ticket.address and not self.ticket.offer:
+                    reply = await runtime.requests.send(
+                        address, messages.Find(named.name, _AT_ONCE)
+                    )
+                    if isinstance(reply, messages.Found) and not self.ticket.offer:
+                        self.ticket = replace(self.ticket, address=address)
+            await runtime.wait(self._stopped, seconds=pause)
+
     async def find(self, named: Named, on_wait: _Wait) -> Outcome:
         """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
         prompt = named.prompt
@@ -68,7 +98,7 @@ class Lease:
         if found.num_tokens != wanted.num_tokens or not prompt.matches(found, must_know=True):
             cause = "the offer of that name is for other tokens"
             return self._refused("find at", refuse(Status.KV_CACHE_NOT_EXIST, cause, OTHER_TOKENS))
-        self.ticket = replace(found, address=wanted.address)
+        self.ticket = replace(found, address=self.ticket.address)
         return OK
 
     async def claim(self, sources: Sequence[Source], on_wait: _Wait) -> Outcome:
@@ -218,6 +248,7 @@ class Holds:
         self.name = runtime.fresh_id()
         self._runtime = runtime
         self._held: dict[str, Signal[None]] = {}
+        self.hosts = Hosts(runtime)  # for the node's pulls too
         self._sought = 0  # names whose offers are to be discarded
 
     def __len__(self) -> int:
@@ -246,7 +277,17 @@ class Holds:
         """`wanted` is what is known of its ticket. The offer may be made up to one lease later."""
         if self._sought < limits.AWAITED_NAMES:
             self._sought += 1
-            self._runtime.spawn(self._seek(wanted, named))
+            self._runtime.spawn(self._discard_named(wanted, named))
+
+    async def _discard_named(self, wanted: Ticket, named: Named) -> None:
+        runtime = self._runtime
+        found: list[str] | Outcome = [wanted.address]
+        if named.host:
+            found = await self.hosts.look_up(named.host, runtime.dead, patience=wanted.lease)
+        if not isinstance(found, Outcome):
+            places = [replace(wanted, address=address) for address in found]
+            await runtime.all_of(runtime.spawn(self._seek(place, named)) for place in places)
+        self._sought -= 1
 
     async def _seek(self, wanted: Ticket, named: Named) -> None:
         runtime = self._runtime
@@ -255,7 +296,6 @@ class Holds:
         reply = await runtime.requests.send(wanted.address, find)
         while isinstance(reply, messages.NotReady) and runtime.now < until:
             reply = await runtime.requests.send(wanted.address, find)
-        self._sought -= 1
         # Anyone may guess a name, so only one who knows the offer's tokens may end it.
         if (
             isinstance(reply, messages.Found)

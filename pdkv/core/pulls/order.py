@@ -18,6 +18,7 @@ from pdkv.core.kernel import Kernel
 from pdkv.core.runtime import Runtime
 from pdkv.errors import PullError
 from pdkv.plan.steps import Steps
+from pdkv.settings.parse import has_host_name
 from pdkv.status import Outcome, Status
 from pdkv.wire.messages import Reader
 from pdkv.wire.refusals import subject
@@ -83,6 +84,11 @@ class Named(Struct, frozen=True):
 
     name: str
     prompt: PromptDigest
+    host: str = ""  # `host:port`, if the desk's address has to be looked up
+
+    @classmethod
+    def at(cls, address: str, name: str, prompt: PromptDigest) -> "Named":
+        return cls(name, prompt, host=address if has_host_name(address) else "")
 
 
 class Order(Struct):

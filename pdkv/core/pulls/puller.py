@@ -28,6 +28,7 @@ from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import HOST_COPY, CopyCost, curve_of
 from pdkv.plan.sources import find_sources
 from pdkv.settings import limits
+from pdkv.settings.parse import has_host_name
 from pdkv.settings.policy import EFFECTS, Action
 from pdkv.settings.staging_area import AreaSize
 from pdkv.status import Outcome, Status
@@ -193,7 +194,7 @@ class Puller:
             self.offers[order.ticket.offer] = others
         if result and not order.mistake:
             if result.nbytes and result.ok:
-                self.peers.breakers.forget(order.ticket.address)
+                self.peers.breakers.forget(transfer.ticket.address)
             self._history.add(order.reader.name, transfer.ticket, result, transfer.refusal)
         on_end(result)
         if self._idle and not self.transfers:
@@ -232,13 +233,15 @@ class Puller:
 
     def _blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
         """A pull has given up. If its peer is at fault, that counts towards the breaker."""
+        if has_host_name(ticket.address):  # it was never resolved, so there is no peer to probe
+            return
         policy = self.runtime.policy
         retried = EFFECTS[policy.action(cause.status)].again
         weight = 1
         if action is Action.QUARANTINE:
             weight = policy.breaker_failures
             for transfer in self.transfers.values():
-                if transfer.order.ticket.address == ticket.address:
+                if transfer.ticket.address == ticket.address:
                     transfer.distrust(cause)
         elif cause.status in _OUR_OWN or not (retried or cause.status is Status.CACHE_INCOMPATIBLE):
             return
@@ -266,4 +269,4 @@ class Puller:
         stats.pulls_waiting = len(transfers) - stats.pulls_running
         stats.pulling_tokens = sum(transfer.order.ticket.num_tokens for transfer in transfers)
         stats.add_staging(self.pumping.area.nbytes, self.pumping.native.staging_used())
-        stats.peers = self._history.stats(transfer.order.ticket.address for transfer in transfers)
+        stats.peers = self._history.stats(transfer.ticket.address for transfer in transfers)

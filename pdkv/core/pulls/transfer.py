@@ -31,6 +31,7 @@ from pdkv.core.pulls.verify import Comparison
 from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import CopyCost
 from pdkv.plan.waves import DirectRead, Planner, StagingTooSmallError
+from pdkv.settings.parse import has_host_name
 from pdkv.settings.policy import Action
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages, refusals
@@ -194,6 +195,10 @@ class Transfer:
         """One attempt: go on from the last step that counts, until the end or a failure."""
         lease = self._lease
         route: Route | Outcome | None = None
+        if (named := self.order.name) and named.host and not lease.ticket.offer:
+            self._phases.enter("link")
+            if not (located := await lease.locate(named, self._shared.holds.hosts)).ok:
+                return located
         while self._unfinished and not self._stopped.done:
             ticket = lease.ticket
             if not (isinstance(route, Route) and route.up):
@@ -401,6 +406,9 @@ class Transfer:
         elif self._phases.current == "prefill" and not self._attempts.failing:
             what = "is still being written" if ticket.offer else "has not been made"
             cause = f"{message}, and the offer at {ticket.address} {what}"
+            self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
+        elif not log and has_host_name(ticket.address):
+            cause = f"{message}, and the name server has not answered for {ticket.address}"
             self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
         elif not log:
             status = Status.TIMEOUT if self.moving else Status.WAIT_PROC_TIMEOUT
