@@ -119,9 +119,9 @@ class Holding(AgentBase):
         return {"address": self.address, "id": name, "signature": signature}
 
     def delivered(self, invitation: object) -> Ticket | None:
-        """The ticket that has come for an invitation, if any. It is held, but not yet checked."""
+        """The newest ticket that has come for an invitation. It is held, but not yet checked."""
         self._check_process()
-        return self._node.invitations.tickets.get(_invitation_id(invitation))
+        return self._node.invitations.newest(_invitation_id(invitation))
 
     def _post(self, work: Callable[[Ticket], None], ticket: object) -> None:
         if admitted := self._trusted(ticket):

@@ -242,7 +242,7 @@ class Node:
             self.holds.discard(ticket)
 
     def close_invitation(self, name: str) -> None:
-        if ticket := self.invitations.close(name):
+        for ticket in self.invitations.close(name):
             self.discard(ticket)
 
     async def drain(self, seconds: float) -> bool:

@@ -5,6 +5,7 @@ BLOCKS_PER_CALL = 60_000  # in one direct read; the pump cuts it into calls that
 OFFERS = 65_536
 PULLS = 65_536
 HOLDS = 65_536
+TICKETS_PER_INVITATION = 16  # one for each prefill that a router starts for the request
 PEERS = 4_096
 AWAITED_NAMES = 4_096  # readers that wait for an offer of some name to be made
 LOOKUPS = 256  # of host names at once; each takes a thread

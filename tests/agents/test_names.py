@@ -220,6 +220,31 @@ def test_an_invitation_brings_the_ticket_which_outlives_a_preemption(keep, secre
     eventually(lambda: holder.delivered(invitation) is None and not holder.stats()["holds"])
 
 
+@pytest.mark.parametrize("first", ["aborted", "aborted, on the same engine", "still open"])
+def test_a_repeated_prefill_delivers_its_ticket_too(keep, prompt, decode, first):
+    invitation = decode.invite()
+    failed = prompt.offer("first", [], TOKENS, written=0, invitation=invitation)
+    eventually(lambda: decode.delivered(invitation) == failed)
+    if first != "still open":
+        prompt.abort("first")
+    again = prompt if "same" in first else keep(Prompt())
+    ticket = again.put(invitation=invitation)
+    eventually(lambda: decode.delivered(invitation) == ticket)
+    assert ticket.offer != failed.offer and decode.load(ticket).ok
+    decode.discard(invitation)
+    assert prompt.ends()["first"] == ("discarded" if first == "still open" else "revoked")
+    eventually(lambda: not decode.stats()["holds"])
+
+
+def test_an_invitation_takes_only_so_many_tickets(keep, prompt, decode, monkeypatch):
+    monkeypatch.setattr(limits, "TICKETS_PER_INVITATION", 1)
+    invitation, late = decode.invite(), keep(Prompt())
+    ticket = prompt.put(invitation=invitation)
+    eventually(lambda: decode.delivered(invitation))
+    late.put(invitation=invitation)
+    assert late.ends() == {"req": "discarded"} and decode.delivered(invitation) == ticket
+
+
 @pytest.mark.parametrize("when", ["before", "after", "preempted"])
 def test_a_discarded_invitation_ends_its_offer_in_mid_prefill(prompt, decode, when):
     invitation = decode.invite()

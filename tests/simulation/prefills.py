@@ -109,7 +109,7 @@ def _invite(prompt, decode, holder, request, num_tokens):
     world.after(0.001, lambda: Prefill(prompt, request, num_tokens, **terms))
 
     def look(times):
-        if ticket := holder.node.invitations.tickets.get(name):
+        if ticket := holder.node.invitations.newest(name):
             world.after(0, decode.pull, request, ticket)
             world.after(1, holder.step, holder.node.close_invitation, name)
         elif times and not world.chance(0.1):
@@ -131,3 +131,19 @@ def check_invitations(fleet, prompt, requests):
     Prefill(prompt, request, 24, name="gone", invitation=(holder.address, "gone"))
     fleet.world.run(0.01)
     require(str(request) not in prompt.offers, "no leak", "an offer for a closed invitation")
+    _check_repeated_prefill(fleet, prompt, holder, requests)
+
+
+def _check_repeated_prefill(fleet, prompt, holder, requests):
+    """Two offers answer one invitation. Their names differ, as if they were on two engines."""
+    invitations, names, tickets = holder.node.invitations, [], []
+    holder.step(lambda: names.append(invitations.invite()))
+    fleet.world.run(0.01)
+    for request in (next(requests), next(requests)):
+        terms = {"name": str(request), "invitation": (holder.address, names[0])}
+        Prefill(prompt, request, 24, tickets.append, **terms)
+        fleet.world.run(0.01)
+        newest = invitations.newest(names[0])
+        require(newest == tickets[-1], "no hang", "a repeated prefill's ticket is not delivered")
+    holder.step(holder.node.close_invitation, names[0])
+    fleet.world.run(0.01)

@@ -20,6 +20,7 @@ from pdkv.core.node import Node
 from pdkv.core.offers.book import Book
 from pdkv.core.offers.desk import Desk
 from pdkv.core.pulls.destination import Destination
+from pdkv.core.pulls.invitations import Invitations
 from pdkv.core.pulls.lease import Holds, Lease
 from pdkv.core.pulls.mover import Mover
 from pdkv.core.pulls.transfer import Transfer
@@ -266,6 +267,9 @@ GROWING_BUGS = {
     ),
     "an offer stays though its invitation is closed": (
         Book._deliver, 'self.release(offer, "discarded")', "pass", "closed invitation",
+    ),
+    "an invitation takes only its first ticket": (
+        Invitations.serve, "limits.TICKETS_PER_INVITATION", "1", "repeated prefill",
     ),
 }  # fmt: skip
 HYBRID_BUGS = {
