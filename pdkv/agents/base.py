@@ -6,6 +6,7 @@ no lock and change no protocol state. They check their arguments, and post the w
 
 import atexit
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -22,7 +23,7 @@ from pdkv.driver.loop import Loop
 from pdkv.driver.resources import naming_refusals
 from pdkv.driver.threads import Worker
 from pdkv.pump.library import select_device
-from pdkv.settings import futile
+from pdkv.settings import futile, limits
 from pdkv.settings.parse import invalid, parse_address, parse_seconds
 from pdkv.settings.settings import Settings
 from pdkv.status import Status
@@ -207,7 +208,10 @@ class AgentBase:
             addresses = [addresses]
         if not isinstance(addresses, Iterable):
             raise invalid("addresses", addresses, "a list of 'host:port' strings")
-        pairs = [(given, str(parse_address("an address", given))) for given in addresses]
+        listed = list(itertools.islice(addresses, limits.PEERS + 1))
+        if len(listed) > limits.PEERS:
+            raise invalid("addresses", addresses, f"at most {limits.PEERS}, which is the limit")
+        pairs = [(given, str(parse_address("an address", given))) for given in listed]
         for _, address in pairs:
             self._settings._check_reach(address)
         return pairs

@@ -15,17 +15,16 @@ from typing import Any
 from pdkv.agents.base import AgentBase
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Tables
-from pdkv.cache.tables import check_written, parse_tables
+from pdkv.cache.tables import check_length, check_written, parse_tables
 from pdkv.core.node import State
 from pdkv.core.offers.desk import Desk
 from pdkv.core.offers.offer import Offer, Released, Terms, check_extension
 from pdkv.driver.loop import Loop
 from pdkv.driver.threads import Promise
-from pdkv.errors import InvalidArgumentError
+from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
 from pdkv.settings import limits
 from pdkv.settings.parse import (
-    invalid,
-    parse_count,
+    parse_buffer,
     parse_flag,
     parse_int,
     parse_name,
@@ -61,6 +60,16 @@ class Ledger:
             loop.node.ended.then(partial(loop.resolve, ended))
 
         loop.post(start, ended)
+
+    def check_collected(self) -> None:
+        """An offer that has ended cannot be forgotten, so new ones are refused if those pile up."""
+        if len(self._released) >= limits.UNCOLLECTED:
+            raise AgentUnhealthyError(
+                f"{limits.UNCOLLECTED} offers have ended and not been collected, which is the "
+                "limit; call released()",
+                reason="overloaded",
+                details={},
+            )
 
     def enter(self, desk: Desk, offer: Offer) -> bool:
         """Send an offer to the desk. False if its request has one already.
@@ -179,7 +188,7 @@ class Offering(AgentBase):
         terms = Terms(request_id, tables=[], num_tokens=num_tokens, written=num_tokens)
         terms.readers = None if readers is None else parse_int("readers", readers, 1)
         terms.identity = self._identity(identity)
-        terms.attachment = _parse_attachment(attachment)
+        terms.attachment = parse_buffer("attachment", attachment, limits.ATTACHMENT_BYTES)
         if linger is not None and readers is not None:
             raise InvalidArgumentError("linger= is for any number of readers; add readers=None")
         if linger is not None:
@@ -202,12 +211,13 @@ class Offering(AgentBase):
             terms.name = parse_name("name", name)
             require_tokens(prompt, "an offer with name=")
         self._check_ready()
+        ledger.check_collected()
         desk = self._desk
         if desk.retired:
             self.check_health()
         terms.tables, terms.nested = self._tables(blocks)
         check_written(terms.tables, desk.groups, terms.written, terms.written == num_tokens)
-        parse_count("num_tokens", num_tokens)  # an offer that grows has no blocks yet to bound it
+        check_length(desk.groups, num_tokens)
         if terms.written or ready is not None:
             terms.ready = self._event(ready)
         return self._enter(ledger, desk, terms, prompt)
@@ -251,7 +261,7 @@ class Offering(AgentBase):
         desk = self._desk
         tables, nested = self._tables(blocks)
         written = parse_int("written", written)
-        attachment = _parse_attachment(attachment)
+        attachment = parse_buffer("attachment", attachment, limits.ATTACHMENT_BYTES)
         ready = self._event(ready)
         if (offer := self._own_ledger().open.get(request_id)) is None:
             return False
@@ -327,13 +337,3 @@ class Offering(AgentBase):
         parse_name("request_id", request_id)
         book = self._desk.book
         self._loop.ask(lambda: book.abort(request_id))
-
-
-def _parse_attachment(given: object) -> bytes:
-    if not isinstance(given, bytes | bytearray | memoryview):
-        raise invalid("attachment", given, "bytes")
-    attachment = bytes(given)
-    most = limits.ATTACHMENT_BYTES
-    if len(attachment) > most:
-        raise InvalidArgumentError(f"attachment= has {len(attachment)} bytes; the limit is {most}")
-    return attachment

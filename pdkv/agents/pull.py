@@ -27,8 +27,7 @@ from weakref import WeakKeyDictionary
 
 from pdkv.core.pulls.order import PullResult
 from pdkv.driver import threads
-from pdkv.driver.loop import log
-from pdkv.driver.threads import Promise, Worker
+from pdkv.driver.threads import Promise, Worker, log
 from pdkv.errors import PdkvError
 from pdkv.settings.parse import invalid
 

@@ -19,7 +19,8 @@ from pdkv.core.pulls.order import Named, Order, Progress, PullResult
 from pdkv.core.pulls.puller import Puller
 from pdkv.driver import threads
 from pdkv.driver.threads import Promise, Worker
-from pdkv.errors import InvalidArgumentError, LinkError
+from pdkv.errors import AgentUnhealthyError, InvalidArgumentError, LinkError
+from pdkv.settings import limits
 from pdkv.settings.parse import parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.status import Outcome, Status
 from pdkv.wire import refusals
@@ -207,6 +208,7 @@ class Pulling(Holding):
         if by_name:
             require_tokens(prompt, "a pull by an OfferName")
         self._check_ready()
+        self._check_callbacks_run()
         after = self._streams.event("after", after)
         if pool and self._streams.on_a_device:
             pool._mark_stream = self._streams.mark
@@ -236,6 +238,8 @@ class Pulling(Holding):
         elif not prompt.matches(admitted):
             order.refusal = _OTHER_PROMPT
             order.cause = refusals.OTHER_TOKENS
+        if pool:
+            self._check_skipped(order.progress.first)
         self._check_not_on_offer(order)
         running = _Running(self, attempt, self._writing.marks(order.writes()), Promise(), order)
         return self._launch(running, start=lambda: self._puller.pull(order, running.end))
@@ -255,6 +259,25 @@ class Pulling(Holding):
                 f"the pool has {into.num_blocks} blocks, but the cache has {layout.num_blocks}"
             )
         return parse_tables("into", [], groups, layout.of_groups)
+
+    def _check_skipped(self, blocks: int) -> None:
+        """With a pool, no table of the caller's bounds the blocks that it says that it has."""
+        num_blocks = self._layout.num_blocks
+        if blocks > max(num_blocks, limits.SKIPPED_BLOCKS):
+            raise InvalidArgumentError(
+                f"skip_tokens says that {blocks} blocks are here already, but the cache has only "
+                f"{num_blocks}"
+            )
+
+    def _check_callbacks_run(self) -> None:
+        """A callback cannot be dropped, so new pulls are refused if those pile up."""
+        if self._callbacks and self._callbacks.waiting >= limits.UNCOLLECTED:
+            raise AgentUnhealthyError(
+                f"{limits.UNCOLLECTED} callbacks of pulls wait behind one that has not returned, "
+                "which is the limit; a callback must not block",
+                reason="overloaded",
+                details={},
+            )
 
     def _most_tokens(self, tables: Tables, pool: BlockPool | None) -> int:
         """What `into` has room for. It stands in for the length of a ticket that is not trusted."""

@@ -1,10 +1,12 @@
 """A block allocator for callers that have none."""
 
+import threading
 from collections.abc import Callable, Iterable
 
 from pdkv import _native
 from pdkv.cache.tables import parse_blocks
 from pdkv.errors import InvalidArgumentError, PdkvError
+from pdkv.settings import limits
 from pdkv.settings.parse import invalid, parse_int
 from pdkv.status import Status
 
@@ -21,8 +23,10 @@ class BlockPool:
     def __init__(self, num_blocks: int, *, reclaim: Callable[[int], object] | None = None) -> None:
         if reclaim is not None and not callable(reclaim):
             raise invalid("reclaim", reclaim, "callable")
-        self.num_blocks = parse_int("num_blocks", num_blocks, 1)
+        self.num_blocks = parse_int("num_blocks", num_blocks, 1, limits.CACHE_BLOCKS)
         self._reclaim = reclaim
+        # A call that never returns keeps one of pdkv's threads, and each pull would make another.
+        self._reclaims = threading.Semaphore(limits.RECLAIMS)
         # A byte for each block, which is 1 while it is free. They change in one call into C, so
         # there is no lock that a signal's exception could leave held.
         self._free = bytearray(b"\1") * self.num_blocks
@@ -53,8 +57,11 @@ class BlockPool:
         if not reclaim:
             return self._pop(n, all_or_none=False)
         short = n - self.available
-        if self._reclaim and short > 0:
-            self._reclaim(short)
+        if self._reclaim and short > 0 and self._reclaims.acquire(blocking=False):
+            try:
+                self._reclaim(short)
+            finally:
+                self._reclaims.release()
         return []
 
     def _pop(self, n: int, *, all_or_none: bool) -> list[int]:

@@ -10,17 +10,19 @@ from msgspec.structs import replace
 from pdkv import _native
 from pdkv.cache.layout import ABSENT, Group, Layout, Tables
 from pdkv.errors import InvalidArgumentError
-from pdkv.settings.parse import invalid, parse_ints
+from pdkv.settings import limits
+from pdkv.settings.parse import first_ints, invalid, parse_ints
 from pdkv.status import Status
 
 
 def parse_blocks(name: str, blocks: object, num_blocks: int) -> list[int]:
     """Distinct block ids of a cache of `num_blocks`, as plain ints."""
-    ids = blocks.copy() if type(blocks) is list else parse_ints(name, blocks).tolist()
+    enough = num_blocks + 1  # if there are so many, one of those is already wrong
+    ids = blocks[:enough] if type(blocks) is list else first_ints(name, blocks, enough).tolist()
     try:  # `wrong` is the place of the first id that is out of range or repeated, or else -1
         wrong = _native.mark_blocks(bytearray(num_blocks), ids, True)
     except TypeError:  # a list of something else, such as NumPy's integers
-        return parse_blocks(name, parse_ints(name, ids), num_blocks)
+        return parse_blocks(name, first_ints(name, ids, enough), num_blocks)
     if wrong < 0:
         return ids
     block = ids[wrong]
@@ -69,7 +71,7 @@ def _is_table(entry: object) -> bool:
 def _parse_table(name: str, given: Any, group: Group) -> list[int]:
     def parse(ids: object) -> list[int]:
         if not group.num_blocks:  # this device holds no layer of it, so any ids will do
-            return parse_ints(name, ids).tolist()
+            return parse_ints(name, ids, limits.BLOCKS).tolist()
         return parse_blocks(name, ids, group.num_blocks)
 
     if group.window and isinstance(given, list | tuple):
@@ -121,6 +123,24 @@ def shortage(name: str, group: Group, table: list[int], tokens: int, start: int 
             f"{group.window} tokens needs every entry from {start} on"
         )
     return ""
+
+
+def check_length(groups: Sequence[Group], num_tokens: int) -> None:
+    """A prompt must be within the limits, however little of it is written so far."""
+    if num_tokens > limits.TOKENS:
+        raise InvalidArgumentError(
+            f"num_tokens is {num_tokens}; the limit is {limits.TOKENS}",
+            status=Status.SEQ_LEN_OVER_LIMIT,
+        )
+    if num_tokens * len(groups) <= limits.BLOCKS:  # even in blocks of one token
+        return
+    blocks = sum(group.blocks_for(num_tokens).stop for group in groups)
+    if blocks > limits.BLOCKS:
+        raise InvalidArgumentError(
+            f"{num_tokens} tokens need {blocks} entries in their block tables, and the limit is "
+            f"{limits.BLOCKS}; use larger blocks",
+            status=Status.SEQ_LEN_OVER_LIMIT,
+        )
 
 
 def check_written(tables: Tables, groups: Sequence[Group], written: int, whole: bool) -> None:

@@ -18,7 +18,6 @@ for the next turn.
 """
 
 import contextlib
-import logging
 import math
 import os
 import random
@@ -32,16 +31,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 from pdkv import _native
-from pdkv.core.effects import Answer, HangUp, Note, QueryEvents, Resolve, Run, Send
+from pdkv.core.effects import Answer, HangUp, QueryEvents, Resolve, Run, Send
 from pdkv.core.node import CLOSED, Node, State
 from pdkv.core.runtime import Runtime
 from pdkv.driver import resources, threads
 from pdkv.driver.executor import Executor, query_events, resolve
-from pdkv.driver.threads import Promise, Worker
+from pdkv.driver.threads import LogQueue, Promise
 from pdkv.errors import AgentDeadError
 from pdkv.pump.device_thread import DeviceThread
 from pdkv.pump.reads import make_reads
-from pdkv.settings.parse import printable
 from pdkv.settings.settings import Settings
 from pdkv.status import Outcome, Status
 from pdkv.wire.endpoint import Endpoint
@@ -52,9 +50,6 @@ T = TypeVar("T")
 _Work = Callable[[], object]  # it runs in a turn, so it may use the node and must not block
 _Task = Callable[[], _Work | None]  # it may block, and gives the work that delivers its result
 
-log = logging.getLogger("pdkv")
-_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_LOG_SECONDS = 1.0  # the longest that `stop` waits for the last lines to be logged
 _LONGEST_TIMER = 3600.0
 
 _FIRST_THREADS = 2  # one for a task, and one to listen meanwhile
@@ -160,11 +155,9 @@ class Loop:
         # The promises that the loop owes. A dict, since its `pop` tests and removes in one step.
         self._awaited: dict[Promise[Any], bool] = {}
         self._stopping = False
-        # A turn must not log by itself: a log handler may be slow, or its lock may be held by a
-        # caller that a signal has stopped.
-        self._logger = Worker("pdkv-log", device)
+        self._log = LogQueue(device)  # a turn must not log by itself
         try:
-            self._logger.start()
+            self._log.start()
             with self._lock:
                 for _ in range(_FIRST_THREADS):
                     self._add_thread()
@@ -253,8 +246,7 @@ class Loop:
         for thread in free:
             thread.join()
         self._resources.close()
-        self._logger.flush(_LOG_SECONDS)
-        self._logger.close()
+        self._log.close()
 
     # ---- The loop's own threads
 
@@ -348,7 +340,7 @@ class Loop:
             elif isinstance(output, HangUp):
                 endpoint.hang_up(output.address)
             else:
-                self._logger.submit(partial(_log, output))
+                self._log.add(output.level, output.text)
         self._runtime.outputs.clear()
         endpoint.flush()
 
@@ -410,7 +402,7 @@ class Loop:
             self._runtime.dead.set(Outcome(Status.UNKNOWN_ERROR, f"internal error: {error!r}"))
             self._stopping = True
             self.node.state = State.DEAD
-            self._logger.submit(partial(log.error, "the agent's thread has failed", exc_info=error))
+            self._log.add("error", "the agent's thread has failed", error)
             try:
                 if self.node.desk:
                     self.node.desk.abandon()
@@ -429,11 +421,6 @@ class Loop:
         self.node.arrivals.clear()
         self._endpoint.close()
         self._alarm.wake()
-
-
-def _log(note: Note) -> None:
-    with contextlib.suppress(Exception):  # one of the program's log handlers has raised
-        log.log(_LEVELS[note.level], "%s", printable(note.text))
 
 
 def _fresh_id(spare: list[str]) -> str:

@@ -1,29 +1,38 @@
 """How pdkv's threads share a process with the program's own.
 
-The program's threads do three things that pdkv cannot prevent, and each has its answer here.
+The program's threads do four things that pdkv cannot prevent, and each has its answer here.
 
 - A signal can stop a caller between any two bytecodes, and its handler may call pdkv again or
   raise. If the caller held a lock then, pdkv's threads or the handler would wait for ever. So work
   goes to a `Worker`, and results come back in a `Promise`, by single steps that need no lock.
+- A log handler may be slow, or its lock may be held by a caller that a signal has stopped. So the
+  loop's lines go through a `LogQueue`.
 - A fork copies an agent but none of its threads, so a call in the child would never be answered.
   `check_not_forked` refuses the call.
 - A busy thread keeps the GIL for a whole switch interval each time that one of ours wakes.
   `shorten_gil_waits` makes that interval short while a transfer is open.
 """
 
+import contextlib
 import logging
 import math
 import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from pdkv.errors import AgentDeadError
 from pdkv.pump.device_thread import DeviceThread
+from pdkv.settings import limits
+from pdkv.settings.parse import printable
 
 T = TypeVar("T")
+
+log = logging.getLogger("pdkv")
 
 # ---- Signals
 
@@ -53,7 +62,7 @@ class Promise(Generic[T]):
             try:
                 callback()
             except Exception:
-                logging.getLogger("pdkv").exception("a callback could not be started")
+                log.exception("a callback could not be started")
 
     def wait(self, seconds: float = -1) -> None:
         """Return when it is done, or after `seconds` if that is not negative."""
@@ -106,6 +115,10 @@ class Worker:
     @property
     def running(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def waiting(self) -> int:
+        return self._tasks.qsize()
 
     def submit(self, task: Callable[[], object]) -> None:
         """Queue a task, which must not raise. Once the worker has ended, the caller runs it."""
@@ -161,6 +174,55 @@ class Worker:
                 return
             if task:
                 task()
+
+
+# ---- The log
+
+_LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+_FLUSH_SECONDS = 1.0  # the longest that `close` waits for the last lines to be logged
+_REPORT_SECONDS = 1.0  # between reports of dropped lines, while more lines wait
+
+
+class LogQueue:
+    """Logs on a thread of its own. If the handlers fall behind, it drops lines and says how many.
+
+    Only one thread at a time may add lines. Each counter has one writer, so none needs a lock.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._worker = Worker("pdkv-log", device)
+        self._added = 0
+        self._dropped = 0
+        self._written = 0
+        self._reported = 0  # of the dropped lines
+        self._report_due = 0.0
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def add(self, level: str, text: str, error: BaseException | None = None) -> None:
+        # Errors have room of their own, so that a flood cannot hide why the agent has died.
+        room = 2 * limits.LOG_LINES if level == "error" else limits.LOG_LINES
+        if self._added - self._written >= room:
+            self._dropped += 1
+            return
+        self._added += 1
+        self._worker.submit(partial(self._write, level, text[: limits.LOG_LINE_CHARACTERS], error))
+
+    def _write(self, level: str, text: str, error: BaseException | None) -> None:
+        with contextlib.suppress(Exception):  # one of the program's handlers has raised
+            log.log(_LEVELS[level], "%s", printable(text), exc_info=error)
+        self._written += 1
+        unreported = self._dropped - self._reported
+        if unreported and (self._written == self._added or time.monotonic() >= self._report_due):
+            self._reported += unreported
+            self._report_due = time.monotonic() + _REPORT_SECONDS
+            with contextlib.suppress(Exception):
+                log.warning("%d log lines were dropped, since a handler was too slow", unreported)
+
+    def close(self) -> None:
+        self._worker.flush(_FLUSH_SECONDS)
+        self._worker.close()
 
 
 # ---- Forks

@@ -6,6 +6,7 @@ and raises InvalidArgumentError for anything that it cannot read.
 
 import difflib
 import ipaddress
+import itertools
 import json
 import math
 import operator
@@ -13,14 +14,14 @@ import re
 import reprlib
 import socket
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
 from pdkv.errors import InvalidArgumentError
+from pdkv.settings import limits
 
-MAX_NAME = 1024
 MAX_PORT = 65535
 MAX_COUNT = 2**31 - 1
 WILDCARD = "0.0.0.0"
@@ -29,6 +30,9 @@ _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # An address in a ticket or a message: dialling it never needs a name server.
 WireAddress = Annotated[str, Meta(pattern=rf"\A(?:{_OCTET}\.){{3}}{_OCTET}:[1-9][0-9]{{0,4}}\Z")]
 
+_CHUNK = (
+    1 << 16
+)  # integers; as Python objects they take five times the room that an array gives them
 _LONGEST = 366 * 86400  # seconds; a longer duration is cut to this, so that no timer overflows
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ]*)")
 # fmt: off
@@ -83,35 +87,80 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InvalidArgume
     return InvalidArgumentError(f"unknown {kind} {quoted(name)}; {hint}")
 
 
-def parse_int(name: str, value: Any, least: int = 0) -> int:
+def parse_int(name: str, value: Any, least: int = 0, most: int = 2**64) -> int:
     try:
         number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):
         number = None
     if number is None or isinstance(value, bool) or number < least:
         raise invalid(name, value, f"a whole number, at least {least}")
+    if number > most:
+        raise invalid(name, value, f"a whole number, at most {most}")
     return number
 
 
 def parse_count(name: str, value: Any, least: int = 1) -> int:
     """A number that peers are told, and so must fit in a message."""
-    number = parse_int(name, value, least)
-    if number > MAX_COUNT:
-        raise invalid(name, value, f"a whole number, at most {MAX_COUNT}")
-    return number
+    return parse_int(name, value, least, MAX_COUNT)
 
 
-def parse_ints(name: str, values: Any) -> "array[int]":
-    """A list, range, array or tensor of integers."""
+def parse_ints(name: str, values: Any, most: int) -> "array[int]":
+    """A list, range, array, tensor or iterator of at most `most` integers."""
+    if not isinstance(values, Sized):
+        most = min(most, limits.ITERATOR_ITEMS)
+        numbers = first_ints(name, values, most + 1)
+        if len(numbers) > most:
+            raise InvalidArgumentError(
+                f"{name}= has not ended after {most} entries, which is the limit for an iterator; "
+                "give a list or an array"
+            )
+        return numbers
+    try:
+        length = len(values)
+    except (TypeError, OverflowError):  # an array of no dimensions, or a vast range
+        raise invalid(name, values, f"a sequence of at most {most} integers") from None
+    if length > most:
+        raise InvalidArgumentError(f"{name}= has {length} entries; the limit is {most}")
+    return first_ints(name, values, most)
+
+
+def first_ints(name: str, values: Any, count: int) -> "array[int]":
+    """Up to `count` integers from the start of `values`, which may be of any length, or endless."""
+    numbers = array("q")
     try:
         if isinstance(values, str | bytes | bytearray | set | frozenset | dict):
             raise TypeError
-        numbers = values.tolist() if hasattr(values, "tolist") else list(values)
-        if numbers and isinstance(numbers[0], bool):  # a mask, not ids
-            raise TypeError
-        return array("q", numbers)
+        for chunk in _chunks(values, count):
+            if chunk and isinstance(chunk[0], bool):  # a mask, not ids
+                raise TypeError
+            numbers.fromlist(chunk)
     except (TypeError, OverflowError):
         raise invalid(name, values, "a sequence of integers") from None
+    return numbers
+
+
+def _chunks(values: Any, count: int) -> Iterator[list[Any]]:
+    if type(values) is list and len(values) <= count:
+        yield values
+    elif hasattr(values, "tolist"):  # which is far quicker than a tensor's iterator
+        if getattr(values, "ndim", 1) != 1:
+            raise TypeError
+        count = min(count, len(values))
+        for start in range(0, count, _CHUNK):
+            yield values[start : min(start + _CHUNK, count)].tolist()
+    else:
+        items = itertools.islice(values, count)
+        while chunk := list(itertools.islice(items, _CHUNK)):
+            yield chunk
+
+
+def parse_buffer(name: str, value: object, most: int) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise invalid(name, value, "bytes")
+    nbytes = value.nbytes if isinstance(value, memoryview) else len(value)
+    if nbytes > most:
+        raise InvalidArgumentError(f"{name}= has {nbytes} bytes; the limit is {most}")
+    return bytes(value)
 
 
 def _quantity(value: object, units: Mapping[str, float]) -> float | None:
@@ -135,6 +184,8 @@ def parse_bytes(name: str, value: object) -> int:
     amount = _quantity(value, _BYTES)
     if amount is None:
         raise invalid(name, value, "a size, such as 1048576, '256MiB' or '1GB'")
+    if amount > limits.MEMORY_BYTES:
+        raise invalid(name, value, f"a size of at most {limits.MEMORY_BYTES} bytes")
     return int(amount)
 
 
@@ -220,8 +271,8 @@ def parse_ports(name: str, value: object) -> range:
 
 def parse_name(name: str, value: object) -> str:
     """A request's id or an offer's name."""
-    if not (isinstance(value, str) and 0 < len(value) <= MAX_NAME):
-        raise invalid(name, value, f"a string of 1 to {MAX_NAME} characters")
+    if not (isinstance(value, str) and 0 < len(value) <= limits.NAME_CHARACTERS):
+        raise invalid(name, value, f"a string of 1 to {limits.NAME_CHARACTERS} characters")
     if not value.isascii() and value.encode(errors="replace").decode() != value:
         raise invalid(name, value, "valid Unicode")
     return value

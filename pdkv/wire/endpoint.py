@@ -14,12 +14,13 @@ With a secret, connections use CURVE. An agent serves under its first secret, ad
 have any of its secrets, and tries each in turn when it dials. That lets a fleet change its secret.
 """
 
+import contextlib
 import errno
 import inspect
 import itertools
 import logging
 import struct
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,6 +30,7 @@ from zmq.utils import z85
 
 from pdkv import _native
 from pdkv.errors import InvalidArgumentError
+from pdkv.settings import limits
 from pdkv.settings.parse import Address
 from pdkv.status import Outcome, Status
 from pdkv.wire import messages
@@ -45,6 +47,10 @@ _CLOSED = int(zmq.EVENT_CLOSED)
 _RETRIED = int(zmq.EVENT_CONNECT_RETRIED)
 _DISCONNECTED = int(zmq.EVENT_DISCONNECTED)
 
+_QUEUED_FRAMES = 1000  # for one peer, as in ZeroMQ's own queues
+_ENCRYPTION_BYTES = 64  # more than CURVE adds to a frame, which counts towards its size
+
+_Numbered = list[tuple[int, Any]]  # messages, each with the number of its request
 _Socket = zmq.Socket[bytes]
 
 
@@ -63,8 +69,35 @@ class _Dialled:
 
     key: int  # which of our secrets it uses
     # The frames sent so far, to send again under the next key. None once the handshake has passed.
-    unanswered: list[bytes] | None
+    unanswered: deque[bytes] | None
     closed: bool = False  # a CLOSED event has come
+
+
+def _frames(batch: _Numbered, most_bytes: int) -> tuple[list[bytes], _Numbered]:
+    """The frames to send, and a Refusal in place of each message that cannot be sent.
+
+    A peer ends the connection on which too large a frame comes, and all the requests on it fail.
+    """
+    most_bytes -= _ENCRYPTION_BYTES
+    with contextlib.suppress(OverflowError, UnicodeError):
+        frames = list(messages.frames(batch))
+        if max(map(len, frames)) <= most_bytes:
+            return frames, []
+    frames = []
+    refusals: _Numbered = []
+    for number, message in batch:
+        try:
+            frame = messages.encode([(number, message)])
+        except (OverflowError, UnicodeError) as error:
+            why = f"cannot be encoded: {error}"
+        else:
+            if len(frame) <= most_bytes:
+                frames.append(frame)
+                continue
+            why = f"has {len(frame)} bytes, and the limit is {most_bytes}"
+        why = f"the control message {type(message).__name__} {why}"
+        refusals.append((number, messages.refuse(Status.PARAM_INVALID, why)))
+    return frames, refusals
 
 
 class Endpoint:
@@ -79,8 +112,9 @@ class Endpoint:
         self._keys = keys
         self._dialled: dict[str, _Dialled] = {}
         self._names = itertools.count()
-        self._requests: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-        self._replies: dict[bytes, list[tuple[int, Any]]] = defaultdict(list)
+        self._requests: dict[str, _Numbered] = defaultdict(list)
+        self._replies: dict[bytes, _Numbered] = defaultdict(list)
+        self._unsendable: list[tuple[str, int, Refusal]] = []  # our own answers to our requests
         self._context = zmq.Context()
         self._started = False
         try:
@@ -90,8 +124,8 @@ class Endpoint:
             raise
 
     def _open_sockets(self, keys: Sequence[Keys]) -> None:
-        self._server = self._socket(zmq.ROUTER)
-        self._client = self._socket(zmq.ROUTER)
+        self._server = self._socket(zmq.ROUTER, limits.REQUEST_BYTES)
+        self._client = self._socket(zmq.ROUTER, limits.REPLY_BYTES)
         # The core decides when to dial again, so ZeroMQ should not. But with its retries turned
         # off there would be no RETRIED event, so they are only made very slow.
         self._client.setsockopt(zmq.RECONNECT_IVL, 60_000)
@@ -100,17 +134,17 @@ class Endpoint:
         )
         self._unchecked = {self._server, self._client, self._monitor}
         if keys:
-            self._authenticator = self._socket(zmq.REP)
+            self._authenticator = self._socket(zmq.REP, limits.REQUEST_BYTES)
             self._authenticator.bind("inproc://zeromq.zap.01")
             self._unchecked.add(self._authenticator)
             self._server.curve_server = True
             self._server.curve_secretkey = keys[0].server_secret
         self.descriptors = {socket.fileno(): socket for socket in self._unchecked}
 
-    def _socket(self, kind: int) -> _Socket:
+    def _socket(self, kind: int, most_bytes: int) -> _Socket:
         socket: _Socket = self._context.socket(kind)
         socket.setsockopt(zmq.LINGER, 0)
-        socket.setsockopt(zmq.MAXMSGSIZE, messages.MAX_MESSAGE_BYTES)
+        socket.setsockopt(zmq.MAXMSGSIZE, most_bytes)
         socket.setsockopt(zmq.BACKLOG, 1024)
         socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # or a vanished host keeps its socket for ever
         socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
@@ -160,13 +194,19 @@ class Endpoint:
         """Send what `send` and `reply` have collected. A peer whose queue is full loses it."""
         for address, batch in self._requests.items():
             peer = self._dialled.get(address) or self._dial(address, key=0)
-            for frame in messages.frames(batch):
+            frames, refusals = _frames(batch, limits.REQUEST_BYTES)
+            for number, refusal in refusals:
+                self._unsendable.append((address, number, refusal))
+            for frame in frames:
                 if peer.unanswered is not None:
                     peer.unanswered.append(frame)
                 self._request(address, frame)
         self._requests.clear()
         for sender, batch in self._replies.items():
-            for frame in messages.frames(batch):
+            frames, refusals = _frames(batch, limits.REPLY_BYTES)
+            if refusals:
+                frames += messages.frames(refusals)
+            for frame in frames:
                 self._reply(sender, frame)
         self._replies.clear()
 
@@ -188,7 +228,7 @@ class Endpoint:
             ]
         self._unchecked.add(self._client)
         self.sockets.dial(address, str(next(self._names)), options)
-        peer = self._dialled[address] = _Dialled(key, unanswered=[])
+        peer = self._dialled[address] = _Dialled(key, unanswered=deque(maxlen=_QUEUED_FRAMES))
         return peer
 
     def hang_up(self, address: str) -> None:
@@ -198,7 +238,7 @@ class Endpoint:
 
     def busy(self) -> bool:
         """Whether anything is left to flush or to receive. No descriptor would say so."""
-        return bool(self._requests or self._replies or self._unchecked)
+        return bool(self._requests or self._replies or self._unsendable or self._unchecked)
 
     def _read_events(self) -> list[list[bytes]]:
         self._unchecked.discard(self._monitor)
@@ -219,6 +259,8 @@ class Endpoint:
         requests = self.sockets.requests(self._server in unchecked)
         unchecked.discard(self._client)
         unchecked.discard(self._server)
+        while self._unsendable:
+            receiver.on_reply(*self._unsendable.pop())
         for address, frame in replies:
             self._on_replies(address.decode(), frame, receiver)
         for sender, host, frame in requests:

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdkv.cache.layout import Layout, Selection, Tables
-from pdkv.settings.parse import MAX_NAME, WireAddress
+from pdkv.settings import limits
+from pdkv.settings.parse import WireAddress
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import refusals
 from pdkv.wire.stats import Stats
@@ -23,7 +24,7 @@ MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer 
 ADMISSION_SECONDS = 3.0  # for which an Attach or a Knock opens a rank's data port to its host
 OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
 
-_Name = Annotated[str, Meta(max_length=MAX_NAME)]
+_Name = Annotated[str, Meta(max_length=limits.NAME_CHARACTERS)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _ClusterId = Annotated[int, Meta(ge=0)]
 _Count = Annotated[int, Meta(ge=0)]
@@ -331,7 +332,6 @@ def outcome_of(reply: Reply, expected: type[Reply] = Done) -> Outcome:
 
 
 VERSION = 2
-MAX_MESSAGE_BYTES = 16 << 20
 _FRAME_BYTES = 1 << 20  # a frame of several messages is cut at this size
 
 

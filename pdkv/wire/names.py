@@ -15,12 +15,13 @@ import msgspec
 from msgspec import Meta
 
 from pdkv.errors import InvalidArgumentError
+from pdkv.settings import limits
 from pdkv.settings.parse import (
     MAX_PORT,
     WireAddress,
     has_host_name,
     is_loopback,
-    parse_count,
+    parse_int,
     parse_name,
     quoted,
 )
@@ -69,7 +70,7 @@ def admit_name(given: OfferName, settings: Settings) -> Ticket:
         address = f"{host.lower()}:{int(port)}"
         if not has_host_name(address):
             settings._check_reach(address)
-        num_tokens = parse_count("num_tokens", given.num_tokens)
+        num_tokens = parse_int("num_tokens", given.num_tokens, 1, limits.TOKENS)
     except InvalidArgumentError as error:
         raise TicketError(f"malformed offer name: {error}") from None
     return Ticket(

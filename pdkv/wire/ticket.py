@@ -21,7 +21,16 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from pdkv.settings.parse import MAX_PORT, WireAddress, invalid, is_loopback, parse_ints, quoted
+from pdkv.settings import limits
+from pdkv.settings.parse import (
+    MAX_PORT,
+    WireAddress,
+    invalid,
+    is_loopback,
+    parse_buffer,
+    parse_ints,
+    quoted,
+)
 from pdkv.wire import refusals
 from pdkv.wire.refusals import TicketError
 
@@ -40,7 +49,7 @@ class Ticket(msgspec.Struct, frozen=True):
     address: WireAddress  # of the desk that keeps the offer
     incarnation: _Id  # of that desk; it is new at every start
     offer: _Id
-    num_tokens: Annotated[int, Meta(ge=1, lt=2**31)]
+    num_tokens: Annotated[int, Meta(ge=1, le=limits.TOKENS)]
     lease: Annotated[float, Meta(gt=0, lt=1e9)]
     shared: bool = False  # the offer is a prefix that any number of readers may pull
     digest: _OptionalId = ""  # of the prompt
@@ -107,10 +116,10 @@ class PromptDigest:
 
     def __init__(self, tokens: Any, context: Any) -> None:
         self.given = tokens is not None or context is not None
-        self.tokens = None if tokens is None else parse_ints("tokens", tokens)
-        if context is not None and not isinstance(context, bytes | bytearray | memoryview):
-            raise invalid("context", context, "bytes")
-        self.context = bytes(context or b"")
+        self.tokens = None if tokens is None else parse_ints("tokens", tokens, limits.TOKENS)
+        self.context = b""
+        if context is not None:
+            self.context = parse_buffer("context", context, limits.CONTEXT_BYTES)
 
     def digest(self, offer: str, num_tokens: int) -> str:
         """The digest of the context and the first `num_tokens` tokens, for one offer's ticket."""
@@ -131,7 +140,6 @@ class PromptDigest:
         return self.digest(ticket.offer, ticket.num_tokens) == ticket.digest
 
 
-MAX_PARTS = 32
 _MAX_VALUE = 200  # characters; a longer value travels as its start and a digest
 _PART_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
@@ -140,13 +148,14 @@ def parse_identity(given: object) -> dict[str, str]:
     """Check a caller's `identity=`, and shorten its values to fit a message."""
     if given is None:
         return {}
+    most = limits.IDENTITY_PARTS
     if not (
         isinstance(given, Mapping)
-        and len(given) < MAX_PARTS  # the agent may add the weights' name
+        and len(given) < most  # the agent may add the weights' name
         and all(isinstance(each, str) for pair in given.items() for each in pair)
         and all(map(_PART_NAME.fullmatch, given))
     ):
-        wanted = f"fewer than {MAX_PARTS} texts, under names of letters, digits, '_', '.' and '-'"
+        wanted = f"fewer than {most} texts, under names of letters, digits, '_', '.' and '-'"
         raise invalid("identity", given, f"a mapping of {wanted}")
     return {name: _short(value) for name, value in given.items()}
 

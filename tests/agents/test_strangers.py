@@ -157,7 +157,7 @@ def test_junk_on_either_port_harms_no_pull(keep, dealer, decode, prompt):
 
 @pytest.mark.parametrize(("excess", "answered"), [(-100, True), (100, False)])
 def test_a_message_past_the_size_limit_ends_its_connection(dealer, prompt, excess, answered):
-    padded = {"type": "Hello", "padding": bytes(messages.MAX_MESSAGE_BYTES + excess)}
+    padded = {"type": "Hello", "padding": bytes(limits.REQUEST_BYTES + excess)}
     client = dealer(prompt.address)
     with client.get_monitor_socket(zmq.EVENT_DISCONNECTED) as dropped:
         client.send(messages.encode([])[:-1] + msgspec.msgpack.encode([(1, padded)]))

@@ -16,6 +16,7 @@ from pdkv.core.node import Node
 from pdkv.core.offers.offer import Terms
 from pdkv.core.runtime import Runtime
 from pdkv.pump.places import host_copier
+from pdkv.settings import limits
 from pdkv.status import OK
 from pdkv.wire import messages
 from pdkv.wire.messages import MalformedFrameError, VersionError
@@ -211,7 +212,7 @@ def test_a_reply_of_an_unknown_type_fails_only_its_own_request():
 def test_frames_are_cut_by_their_bytes():
     large = [(number, messages.Claimed([list(range(100_000))], 1)) for number in range(64)]
     frames = list(messages.frames(large))
-    assert sum(map(len, frames)) > messages.MAX_MESSAGE_BYTES > 8 * max(map(len, frames))
+    assert sum(map(len, frames)) > limits.REQUEST_BYTES > 8 * max(map(len, frames))
     assert [each for frame in frames for each in messages.decode_replies(frame)] == large
     assert len(list(messages.frames([(number, messages.DONE) for number in range(1000)]))) == 1
 

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdkv import InvalidArgumentError, Ticket
+from pdkv.settings import limits
 from pdkv.wire.ticket import PromptDigest, admit, signed
 
 KEY = bytes(32)
@@ -16,7 +17,7 @@ tickets = st.builds(
     address=st.integers(1, 65535).map("127.0.0.1:{}".format),
     incarnation=ids,
     offer=ids,
-    num_tokens=st.integers(1, 2**31 - 1),
+    num_tokens=st.integers(1, limits.TOKENS),
     lease=st.floats(0.001, 1e6),
     shared=st.booleans(),
     digest=ids | st.just(""),

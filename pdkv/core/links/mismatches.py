@@ -1,7 +1,7 @@
 """The peers that this engine cannot work with. The decode side finds out, and tells the other."""
 
 from pdkv.core.runtime import Runtime
-from pdkv.settings.parse import MAX_NAME
+from pdkv.settings.limits import NAME_CHARACTERS
 from pdkv.status import Status
 from pdkv.wire import refusals
 from pdkv.wire.messages import OTHER_SECRET, Mismatch, Refusal, Reply
@@ -34,7 +34,7 @@ class Mismatches:
 
     def caches_differ(self, peer: str, why: str) -> None:
         self.add(peer, refusals.OTHER_MODEL, why)
-        self._runtime.requests.send(peer, Mismatch(self._address, why[:MAX_NAME]))
+        self._runtime.requests.send(peer, Mismatch(self._address, why[:NAME_CHARACTERS]))
 
     def add(self, peer: str, cause: str, why: str) -> None:
         runtime = self._runtime
