@@ -129,7 +129,7 @@ def check_length(groups: Sequence[Group], num_tokens: int) -> None:
     """A prompt must be within the limits, however little of it is written so far."""
     if num_tokens > limits.TOKENS:
         raise InvalidArgumentError(
-            f"num_tokens is {num_tokens}; the limit is {limits.TOKENS}",
+            f"num_tokens must be within the limit, at most {limits.TOKENS}, not {num_tokens}",
             status=Status.SEQ_LEN_OVER_LIMIT,
         )
     if num_tokens * len(groups) <= limits.BLOCKS:  # even in blocks of one token
