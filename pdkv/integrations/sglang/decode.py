@@ -128,6 +128,7 @@ class Receiver(Transfer):
                 tokens=self._tokens,
                 identity=rank.identity_of(self._prompt),
                 timeout=self.kv_mgr.timeout,
+                priority=self._prompt.priority,
             )
         except pdkv.AgentDeadError:
             raise  # no request can succeed any more, so the server stops

@@ -13,6 +13,7 @@ it checks again, when it starts, that every hook was applied. In other servers t
 import enum
 import logging
 import pkgutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -243,14 +244,14 @@ def _arrival_of(req: Any, weights: Weights) -> _Arrival:
 
 
 def _open_sender(_: None, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
-    _open(req.disagg_kv_sender, req)
+    _open(req.disagg_kv_sender, req, queue.scheduler)
 
 
-def _open_receiver(queued: Any, *args: Any, **kwargs: Any) -> None:
-    _open(queued.kv_receiver, queued.req)
+def _open_receiver(queued: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
+    _open(queued.kv_receiver, queued.req, queue.scheduler)
 
 
-def _open(transfer: Any, req: Any) -> None:
+def _open(transfer: Any, req: Any, scheduler: Any) -> None:
     # SGLang gives its own warm-up and health checks a fake sender or receiver.
     if _running and isinstance(transfer, Transfer):
         arrival = _arrival_of(req, _running.weights)
@@ -259,8 +260,19 @@ def _open(transfer: Any, req: Any) -> None:
             tokens=req.origin_input_ids,
             identity=_running.identity.of(req, arrival.media_mark),
             epoch=arrival.epoch,
+            priority=_priority(req, scheduler),
         )
         transfer.open(prompt)
+
+
+def _priority(req: Any, scheduler: Any) -> int:
+    """The request's place in SGLang's own queues, with the lowest number first."""
+    if not scheduler.enable_priority_scheduling:
+        return 0
+    if req.priority is None:
+        return sys.maxsize
+    sign = 1 if scheduler.schedule_low_priority_values_first else -1
+    return max(sign * int(req.priority), -sys.maxsize)
 
 
 # Following the weights

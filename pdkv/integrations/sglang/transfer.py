@@ -16,6 +16,7 @@ class Prompt:
     tokens: Sequence[int]
     identity: dict[str, str]  # all but the weights
     epoch: int  # of the weights, when the request arrived
+    priority: int = 0  # as pdkv takes it: a lower one goes first
 
 
 class Poll(enum.IntEnum):

@@ -5,6 +5,7 @@ import logging
 import socket
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from prometheus_client import REGISTRY
 
 import pdkv
 from pdkv.integrations.sglang import hooks
+from pdkv.integrations.sglang.decode import Receiver
 from pdkv.integrations.sglang.pools import Pools
 from pdkv.integrations.sglang.transfer import ABORTED, Poll
 from pdkv.sim import Fault, inject
@@ -308,6 +310,43 @@ def test_a_request_fails_when_its_prefill_server_dies_and_the_next_finds_the_new
     second = engine("prefill", port=port)
     move(second, decode, TOKENS, SOURCE, INTO, room=8)
     assert torch.equal(kv(decode, INTO), kv(second, SOURCE))
+
+
+def test_a_request_that_fails_is_not_said_to_be_recomputed(prefill, decode, caplog):
+    caplog.set_level(logging.INFO, "pdkv")
+    sender, receiver = begin(prefill, decode, 7, TOKENS, INTO)
+    sender.call("abort")
+    failure = receiver.failure()
+    assert "the offer is revoked" in failure and "the offer is revoked" in caplog.text
+    assert "recomput" not in (failure + caplog.text).lower()
+
+
+@pytest.mark.parametrize(
+    ("enabled", "low_first", "first_to_last"),
+    [
+        (True, False, [10**30, 5, -5, None]),
+        (True, True, [-(10**30), -5, 5, None]),
+        (False, True, [5]),
+    ],
+)
+def test_pulls_go_in_the_order_of_sglang_s_priorities(decode, enabled, low_first, first_to_last):
+    scheduler = SimpleNamespace(
+        enable_priority_scheduling=enabled, schedule_low_priority_values_first=low_first
+    )
+    running = hooks._Running(decode.sides[0].rank.weights, mock.Mock(**{"of.return_value": {}}))
+    agent, given = decode.sides[0].agent, []
+    for room, priority in enumerate(first_to_last):
+        req = SimpleNamespace(rid="r", origin_input_ids=PROMPT, extra_key=None, priority=priority)
+        receiver = Receiver(decode.sides[0], agent.address, room)
+        with mock.patch.object(hooks, "_running", running):
+            queued = SimpleNamespace(kv_receiver=receiver, req=req)
+            hooks._open_receiver(queued, SimpleNamespace(scheduler=scheduler))
+        with mock.patch.object(agent, "pull", wraps=agent.pull) as pull:
+            receiver.send_metadata(INTO, ROW, [])
+        assert receiver._state is Poll.TRANSFERRING
+        given.append(pull.call_args.kwargs["priority"])
+        receiver.clear()
+    assert given == (sorted(set(given)) if enabled else [0])
 
 
 def test_a_failed_read_is_tried_again(prefill, decode):
