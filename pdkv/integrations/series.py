@@ -16,10 +16,11 @@ PHASES = "pull_phase_seconds"
 # By name, without the prefix "pdkv_".
 SERIES = {
     "loaded_tokens": Series("Tokens that every rank loaded."),
-    "recomputed_tokens": Series("Tokens that pulls left to recompute."),
+    "recomputed_tokens": Series("Tokens that pulls left for this engine to compute."),
+    "repeated_prefills": Series("Requests whose lost KV was left to another prefill."),
     "skipped_tokens": Series("Tokens that pulls skipped as local prefix hits."),
     "pulled_bytes": Series("Bytes that crossed a link, kept or not."),
-    "pulls": Series("Pulls, by the status of the rank that loaded least.", label="status"),
+    "pulls": Series("Pulls, by the status of the first rank that failed.", label="status"),
     "unusable_tickets": Series("Requests that could not use their ticket, and made no pull."),
     "refused_tickets": Series("Tickets that were refused on arrival, by cause.", label="cause"),
     "offers": Series("Offers made."),

@@ -10,6 +10,7 @@ from pdkv.integrations.series import LATENCY, PHASES, SERIES, Series
 _SERIES = SERIES | {"refused_links": Series("Links that were refused, by cause.", label="cause")}
 # A decode server computes no part of a prompt. A request that would count in these fails instead.
 del _SERIES["recomputed_tokens"]
+del _SERIES["repeated_prefills"]
 del _SERIES["unusable_tickets"]
 
 

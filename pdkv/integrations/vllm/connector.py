@@ -20,7 +20,6 @@ from pdkv.integrations.vllm import layout, notices, options, parameters, version
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.loads import Loads
 from pdkv.integrations.vllm.media import Media
-from pdkv.integrations.vllm.media_guard import MediaGuard
 from pdkv.integrations.vllm.messages import Handshake, Step, StepOutcome
 from pdkv.integrations.vllm.metrics import ConnectorStats, Prometheus
 from pdkv.integrations.vllm.offers import Offers
@@ -116,18 +115,15 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def _start_loads(self, holder: pdkv.TicketHolder, identity: Identity, media: Media) -> Loads:
         scheduler = self._scheduler
-        if not (versions.FAILS_REQUESTS or self._prompts.divisible):
-            versions.accept_failed_requests(scheduler)
         limits = options.prefill_limits(
             self._vllm_config,
             self._settings.policy,
             # Under MultiConnector, this connector's own `kv_load_failure_policy` does not count.
             recomputes=scheduler.recompute_kv_load_failures,
         )
-        proxy = Proxy(holder, self._settings)
+        proxy = Proxy(holder, self._settings, insists=not limits.computes_rest)
         self._proxy = proxy
-        guard = MediaGuard(holder, media, self._stats, identity, proxy, scheduler)
-        return Loads(holder, self._prompts, self._stats, identity, guard, limits, proxy, scheduler)
+        return Loads(holder, self._prompts, self._stats, identity, media, limits, proxy, scheduler)
 
     def on_new_request(self, request: Any) -> None:
         assert self._side and self._identity
@@ -203,7 +199,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         cache = layout.cache_of(self._vllm_config, self._kv_cache_config, kv_caches)
         settings = options.with_endpoints(self._settings, self._vllm_config)
-        self._worker = Worker(cache, settings, self._prompts, prompt_side=self._prompt_side)
+        self._worker = Worker(cache, settings, prompt_side=self._prompt_side)
 
     def get_handshake_metadata(self) -> Handshake:
         assert self._worker
@@ -242,18 +238,6 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         loads = self._worker.take_ended_loads(finished_req_ids)
         self._outcome.loads += loads
         return self._worker.take_released(), {each.request_id for each in loads}
-
-    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        assert self._worker
-        sent, received = self.get_finished(finished_req_ids)
-        return versions.transfer_results(sent, received, self._worker.take_failed_requests())
-
-    def get_block_ids_with_load_errors(self) -> set[Any]:
-        assert self._worker
-        ids: set[Any] = self._worker.take_bad_blocks()
-        if not versions.FAILS_REQUESTS:  # see `versions.accept_failed_requests`
-            ids |= self._worker.take_failed_requests()
-        return ids
 
     def build_connector_worker_meta(self) -> StepOutcome | None:
         outcome = self._outcome

@@ -11,11 +11,9 @@ A request with media takes no step until then, even if all of its prompt is in t
 import logging
 from typing import Any
 
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.request import RequestStatus
-
 import pdkv
 from pdkv.integrations.vllm import media, versions
+from pdkv.integrations.vllm.endings import Endings
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.metrics import ConnectorStats
 from pdkv.integrations.vllm.prompts import new_name_for, transfer_param
@@ -36,14 +34,14 @@ class MediaGuard:
         stats: ConnectorStats,
         identity: Identity,
         proxy: Proxy,
-        scheduler: Any,
+        endings: Endings,
     ) -> None:
         self._agent = agent
         self._media = own_media
         self._stats = stats
         self._identity = identity
         self._proxy = proxy
-        self._failing = _FailingRequests(scheduler)
+        self._endings = endings
         self._unconfirmed: dict[str, tuple[Any, AwaitedTicket]] = {}  # by vLLM's id
 
     def note(self, request: Any) -> dict[str, Any]:
@@ -52,7 +50,7 @@ class MediaGuard:
 
     def holds_back(self, request: Any) -> bool:
         """Whether the request must not be scheduled now."""
-        if request.request_id in self._unconfirmed or request.request_id in self._failing:
+        if request.request_id in self._unconfirmed or request.request_id in self._endings:
             versions.allow_loads(request)  # or vLLM may ignore the connector, and schedule it
             return True
         return False
@@ -66,7 +64,7 @@ class MediaGuard:
             self._fail_for_other_media(request, difference)
             # The agent refuses the ticket for this, and so counts the refusal in its own stats.
             self._refusals(request, ticket, verdict=media.NOT_SAME)
-        return request.request_id not in self._failing
+        return request.request_id not in self._endings
 
     def ticket_agrees(self, request: Any, ticket: pdkv.Ticket) -> bool:
         """Read the verdict in a delivered ticket. If the media differ, the request fails."""
@@ -97,7 +95,7 @@ class MediaGuard:
         if ticket := self._proxy.ticket(awaited):
             self.ticket_agrees(request, ticket)
             return True
-        if failure := self._proxy.failure(awaited):
+        if failure := self._proxy.follow_up(awaited):
             self.give_up(request, failure)
             return True
         return False
@@ -126,44 +124,4 @@ class MediaGuard:
     def _fail(self, request: Any, cause: str, message: str) -> None:
         self._stats.on_refusal(cause, message)
         log.error("request %r fails (%s): %s", request.request_id[:200], cause, message)
-        self._failing.add(request)
-
-
-class _FailingRequests:
-    """Ends requests with an error, whatever `kv_load_failure_policy` says.
-
-    vLLM lets a connector fail a load, but under "recompute" it then computes the prompt. So this
-    wraps the scheduler's `update_from_output`, as vllm-ascend's own schedulers do to reject a
-    request.
-    """
-
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._requests: dict[str, Any] = {}
-        self._update_from_output = scheduler.update_from_output
-        scheduler.update_from_output = self._fail_and_update
-
-    def add(self, request: Any) -> None:
-        """The request fails when the next step ends, and none of its tokens leaves the engine."""
-        self._requests[request.request_id] = request
-
-    def __contains__(self, request_id: str) -> bool:
-        return request_id in self._requests
-
-    def _fail_and_update(self, *args: Any, **kwargs: Any) -> Any:
-        failed = [each for each in self._requests.values() if not each.is_finished()]
-        self._requests.clear()
-        if failed:
-            ids = [each.request_id for each in failed]
-            self._scheduler.finish_requests(ids, RequestStatus.FINISHED_ERROR)
-        by_client = self._update_from_output(*args, **kwargs)
-        for request in failed:
-            output = EngineCoreOutput(
-                request_id=request.request_id,
-                new_token_ids=[],
-                finish_reason=request.get_finished_reason(),
-                events=request.take_events(),
-                trace_headers=request.trace_headers,
-            )
-            by_client.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(output)
-        return by_client
+        self._endings.fail(request)

@@ -22,21 +22,26 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 @dataclass(frozen=True)
 class Load:
-    """Tells every worker to pull some of a prompt's tokens. With no ticket, it fails at once."""
+    """Tells every worker to pull some of a prompt's tokens."""
 
     request_id: str  # vLLM's
     reader: str  # the request's id in pdkv
     # They start at the prompt's first block, so they include a prefix hit that others may share.
     tables: list[list[int | None]]
     tokens: range  # to load
-    ticket: pdkv.Ticket | None = None
-    identity: dict[str, str] | None = None
-    timeout: float | None = None
+    ticket: pdkv.Ticket
+    identity: dict[str, str]
+    timeout: float | None
+    priority: int
 
 
 @dataclass
 class Step(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
+    # The requests that vLLM takes to be loading, though nothing will come. It frees their blocks
+    # only when the workers name them.
+    empty_loads: list[str] = field(default_factory=list)
+    cancelled: list[str] = field(default_factory=list)  # the requests whose pulls are to stop
     # The requests whose offers have ended. vLLM frees their blocks only when the workers name them,
     # so the workers send these ids straight back.
     released: list[str] = field(default_factory=list)
@@ -51,6 +56,8 @@ class LoadOutcome:
     request_id: str
     status: str
     tokens: int  # so many of the prompt's first tokens are in place, a prefix hit included
+    message: str = ""  # why it has failed
+    mendable: bool = False
     nbytes: int = 0
     seconds: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)

@@ -25,15 +25,14 @@ class ConnectorStats(KVConnectorStats):
     def add(self, name: str, value: float = 1, label: str = "") -> None:
         self.data.setdefault("samples", []).append((name, label, value))
 
-    def add_load(self, wanted: range, by_rank: list[LoadOutcome], *, kept: bool) -> None:
-        """Count a load that has ended on every rank. Unless it is `kept`, all is recomputed."""
-        least = min(by_rank, key=lambda outcome: outcome.tokens)
+    def add_load(self, hit: int, loaded: int, by_rank: list[LoadOutcome]) -> None:
+        """Count a load that has ended on every rank, after which `loaded` tokens are in place."""
+        # The first rank that falls short has the cause, since its failure may cancel the others.
+        first = next((each for each in by_rank if each.status != "SUCCESS"), by_rank[0])
         slowest = max(by_rank, key=lambda outcome: outcome.seconds)
-        stop = min(least.tokens, wanted.stop) if kept else wanted.start
-        self.add("pulls", label=least.status)
-        self.add("skipped_tokens", wanted.start)
-        self.add("loaded_tokens", stop - wanted.start)
-        self.add("recomputed_tokens", wanted.stop - stop)
+        self.add("pulls", label=first.status)
+        self.add("skipped_tokens", hit)
+        self.add("loaded_tokens", loaded - hit)
         self.add("pulled_bytes", sum(outcome.nbytes for outcome in by_rank))
         self.add(LATENCY, slowest.seconds)
         for phase, seconds in slowest.phases.items():

@@ -22,7 +22,14 @@ from pdkv.integrations.vllm.growing import GrowingOffer
 from pdkv.integrations.vllm.identity import Identity, RequestFilter
 from pdkv.integrations.vllm.messages import Step
 from pdkv.integrations.vllm.metrics import ConnectorStats
-from pdkv.integrations.vllm.prompts import Prompts, new_name_for, parent_of, shorten, transfer_param
+from pdkv.integrations.vllm.prompts import (
+    Prompts,
+    is_first_sample,
+    new_name_for,
+    parent_of,
+    shorten,
+    transfer_param,
+)
 
 log = logging.getLogger("pdkv")
 
@@ -43,11 +50,6 @@ class _Prefill:
     media_verdict: str = media.SAME  # on the media of such a decode engine
     unwritten: bool = False  # the step that ends its prompt has yet to be planned
     stale: bool = False  # some of its KV is from before a reset or a change of the weights
-
-
-def _is_first_sample(request: Any) -> bool:
-    """True for a request with `n = 1` too."""
-    return not parent_of(request.request_id) or request.request_id.startswith("0_")
 
 
 class Offers:
@@ -98,7 +100,7 @@ class Offers:
         note = media.Note.read(post.get("note"))
         if not (invitation and note and type(num_tokens) is int):
             return
-        if not _is_first_sample(request):
+        if not is_first_sample(request):
             return  # all the samples bring the same invitation, and one offer serves them
         verdict = media.SAME
         if difference := self._media.difference(note, request):
@@ -132,16 +134,23 @@ class Offers:
         self._identity.refresh()
         prefill.unwritten = True
         if prefill.invitation and request.request_id not in self._growing:
+            self._abort_earlier_attempt(prefill.invitation)
             terms = self._terms(prefill) | {"invitation": prefill.invitation}
             growing = GrowingOffer(self.agent, self._prompts, self._stats, request, terms)
             self._growing[request.request_id] = growing
+
+    def _abort_earlier_attempt(self, invitation: object) -> None:
+        """A proxy's retry may start before the prefill that it has given up is aborted."""
+        for request_id, growing in self._growing.items():
+            if self._prefills[request_id].invitation == invitation:
+                growing.abort()
 
     def _terms(self, prefill: _Prefill) -> dict[str, Any]:
         """The keyword arguments of `PromptAgent.offer`."""
         request = prefill.request
         terms = {
             "num_tokens": prefill.num_tokens,
-            "tokens": request.prompt_token_ids,
+            "tokens": versions.prompt_tokens(request),
             "context": prefill.context,
             "identity": self._identity.of(request) | {media.PART: prefill.media_verdict},
             # The workers have said that the KV is written. By default the offer would wait for this

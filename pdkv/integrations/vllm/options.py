@@ -14,6 +14,8 @@ _ENDPOINT_FILES = "ascend_local_comm_res_path"
 # vllm-ascend reads these from the connector's extra config, whichever connector that is.
 _ASCEND_KEYS = {_ENDPOINT_FILES, "use_ascend_direct", "prefill", "decode"}
 _LOCAL_PREFILL = "local_prefill"
+_SEND_BACK = "send_back"
+_SWITCHES = {_LOCAL_PREFILL, _SEND_BACK}  # the connector's own keys
 # With MLAPO, vllm-ascend's fused MLA operator, a decode engine whose batches have at most so many
 # tokens frees the weights that a prefill needs.
 _MLAPO_TOKENS = 1024
@@ -21,9 +23,10 @@ _MLAPO_TOKENS = 1024
 
 def settings_of(config: Any) -> pdkv.Settings:
     """pdkv's settings, from `kv_connector_extra_config` and the environment."""
-    _local_prefill(config)  # so that a bad value stops an engine of either role
+    for key in _SWITCHES:
+        _switch(config, key)  # so that a bad value stops an engine of either role
     extra = config.kv_transfer_config.kv_connector_extra_config
-    given = {key: extra[key] for key in extra.keys() - _ASCEND_KEYS - {_LOCAL_PREFILL}}
+    given = {key: extra[key] for key in extra.keys() - _ASCEND_KEYS - _SWITCHES}
     return pdkv.Settings.load(**given)
 
 
@@ -55,60 +58,90 @@ def with_endpoints(settings: pdkv.Settings, config: Any) -> pdkv.Settings:
     return dataclasses.replace(settings, backend_options=options)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class PrefillLimits:
-    """How a decode engine keeps from prefilling. The defaults are for an engine that may prefill.
+    """What a decode engine does about KV that has not come, and how long it waits for it.
 
-    On many of vllm-ascend's decode engines, a prefill kills the worker or hangs the service. There
-    it is better to wait longer for a pull, and to fail a request whose KV has not come.
+    On many of vllm-ascend's decode engines, a prefill kills the worker or hangs the service. Where
+    a pull that fails ends its request, it is better to wait long for the pull.
     """
 
-    most_tokens: int | None = None  # a request that has more tokens left to run fails
-    pull_timeout: float | None = None  # replaces the policy's
+    policy: pdkv.Policy
+    computes_rest: bool  # it computes the tokens that a load has left out
+    most_tokens: int | None = None  # a request that has more tokens left to run ends
+    sends_back: bool = False  # its proxy takes a request back, to have it prefilled again
+    waits_long: bool = False
+
+    @property
+    def may_prefill(self) -> bool:
+        return self.most_tokens is None
+
+    def timeout(self, ticket: pdkv.Ticket, *, can_send_back: bool) -> float | None:
+        """For a pull of this ticket. None leaves it to the policy."""
+        if not self.waits_long:
+            return None
+        seconds = self.policy.max_hold
+        if can_send_back:
+            # An engine that is silent for a lease has lost the offer, and another may be well.
+            seconds = min(seconds, 2 * ticket.lease)
+        return max(seconds, self.policy.pull_timeout)
 
 
 def prefill_limits(config: Any, policy: pdkv.Policy, *, recomputes: bool) -> PrefillLimits:
     """A decode engine's limits. This also logs them, and warns of a failure policy that fits badly.
 
-    `recomputes` says whether vLLM computes the tokens that a load has left out.
+    `recomputes` says whether vLLM's failure policy is to compute what a load has left out.
     """
     cause = why_no_prefill(config)
+    if recomputes:
+        if cause:
+            log.warning(
+                'this engine must not prefill, since %s, but "kv_load_failure_policy": "recompute" '
+                'defeats that: it prefills whatever is not loaded. Use "fail" in the outermost '
+                'object of --kv-transfer-config, or set "local_prefill": true if a prefill is safe '
+                "here",
+                cause,
+            )
+        return PrefillLimits(policy=policy, computes_rest=True, waits_long=bool(cause))
+    sends_back = _sends_back(config)
     if not cause:
-        if not recomputes:
+        if not sends_back:
             log.warning(
                 "a pull that fails will fail its request, unless the outermost object of "
                 '--kv-transfer-config has "kv_load_failure_policy": "recompute"; under '
                 "MultiConnector, only that one counts"
             )
-        return PrefillLimits()
-    timeout = max(policy.pull_timeout, policy.max_hold)
-    if recomputes:
-        log.warning(
-            'this engine must not prefill, since %s, but "kv_load_failure_policy": "recompute" '
-            'defeats that: it prefills whatever is not loaded. Use "fail" in the outermost object '
-            'of --kv-transfer-config, or set "local_prefill": true if a prefill is safe here',
-            cause,
+        waits_long = policy.pull_timeout == pdkv.Policy().pull_timeout  # none was chosen
+        return PrefillLimits(
+            policy=policy, computes_rest=False, sends_back=sends_back, waits_long=waits_long
         )
-        return PrefillLimits(pull_timeout=timeout)
+    if sends_back:
+        outcome = "goes back to the proxy if another prefill can mend that, and otherwise fails"
+    else:
+        outcome = f'fails. Behind vllm-ascend\'s load-balance proxy, set "{_SEND_BACK}": true'
     log.info(
-        "this engine must not prefill, since %s; so a pull may take %g s, and a request whose KV "
-        "is not loaded fails",
+        "this engine must not prefill, since %s; so a request whose KV is not loaded %s",
         cause,
-        timeout,
+        outcome,
     )
     drafted = getattr(config.speculative_config, "num_speculative_tokens", 0)
-    return PrefillLimits(most_tokens=1 + drafted, pull_timeout=timeout)
+    return PrefillLimits(
+        policy=policy,
+        computes_rest=False,
+        most_tokens=1 + drafted,
+        sends_back=sends_back,
+        waits_long=True,
+    )
 
 
 def why_no_prefill(config: Any) -> str | None:
     """Why a prefill would kill or hang this decode engine, if it would."""
-    allowed = _local_prefill(config)
+    allowed = _switch(config, _LOCAL_PREFILL)
     if allowed is not None:
         return None if allowed else f"{_LOCAL_PREFILL} is false"
-    ascend = config.additional_config or {}
-    scheduling = ascend | (ascend.get("scheduler_config") or {})
-    if _is_on(scheduling.get("recompute_scheduler_enable")):
+    if _has_recompute_scheduler(config):
         return "recompute_scheduler_enable is set"
+    ascend = config.additional_config or {}
     model = config.model_config
     on_npu = config.device_config.device_type == "npu" or model.quantization == "ascend"
     if (
@@ -123,16 +156,29 @@ def why_no_prefill(config: Any) -> str | None:
     return None
 
 
+def _has_recompute_scheduler(config: Any) -> bool:
+    ascend = config.additional_config or {}
+    scheduling = ascend | (ascend.get("scheduler_config") or {})
+    return _is_on(scheduling.get("recompute_scheduler_enable"))
+
+
+def _sends_back(config: Any) -> bool:
+    """vllm-ascend's recompute scheduler needs a proxy that takes requests back, so there is one.
+
+    Any other proxy would pass such an ending on to its client, as an empty answer.
+    """
+    chosen = _switch(config, _SEND_BACK)
+    return _has_recompute_scheduler(config) if chosen is None else chosen
+
+
 def _is_on(flag: object) -> bool:
     return str(flag).strip().lower() in ("true", "1", "yes", "on")
 
 
-def _local_prefill(config: Any) -> bool | None:
-    """Whether the operator allows this engine to prefill. None leaves that to the connector."""
-    given = config.kv_transfer_config.kv_connector_extra_config.get(_LOCAL_PREFILL)
+def _switch(config: Any, key: str) -> bool | None:
+    """The operator's choice for one of `_SWITCHES`. None leaves it to the connector."""
+    given = config.kv_transfer_config.kv_connector_extra_config.get(key)
     text = "auto" if given is None else str(given).strip().lower()
     if text not in ("auto", "true", "false"):
-        raise pdkv.InvalidArgumentError(
-            f"{_LOCAL_PREFILL} must be true, false or 'auto', but it is {given!r}"
-        )
+        raise pdkv.InvalidArgumentError(f"{key} must be true, false or 'auto', but it is {given!r}")
     return None if text == "auto" else text == "true"

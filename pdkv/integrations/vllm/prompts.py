@@ -142,3 +142,8 @@ def parent_of(request_id: str) -> str | None:
     """
     index, _, parent = request_id.partition("_")
     return parent if index.isdecimal() and parent else None
+
+
+def is_first_sample(request: Any) -> bool:
+    """True for a request with `n = 1` too."""
+    return not parent_of(request.request_id) or request.request_id.startswith("0_")

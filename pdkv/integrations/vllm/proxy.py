@@ -4,6 +4,10 @@ The proxy names a URL in the request. When the decode engine posts there, the pr
 to a prompt engine, with that post as its `kv_transfer_params`, and answers the post once the
 prefill has ended. pdkv posts an invitation, so the prompt engine can deliver its ticket straight to
 the decode engine as the prefill starts.
+
+The proxy tries a prefill that fails again, on the same engine and with the same post, which brings
+a second ticket. When it gives up, it answers with an error, or in 0.23 with success. Posting again
+then makes it choose a prompt engine anew.
 """
 
 import asyncio
@@ -11,7 +15,8 @@ import logging
 import threading
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from http import HTTPStatus
 from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
@@ -29,6 +34,7 @@ _POSTED = "pdkv_invitation"  # pdkv's part of a post
 _BY_PROMPT = "batch_kv_transfer_params"  # the posts for a list of prompts, by their ids
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_MOST_POSTS = 4  # for one request
 
 
 def proxy_id(request_id: str) -> str:
@@ -59,7 +65,8 @@ class _Answer:
     """How a post ended."""
 
     at: float  # on the monotonic clock
-    error: str | None
+    error: str | None = None
+    prefill_failed: bool = False  # the proxy itself is well, and says so
 
 
 @dataclass(eq=False)
@@ -73,18 +80,22 @@ class AwaitedTicket:
     linger: bool
     note: dict[str, Any]  # about the request's media
     invitation: object = None
-    answer: Future[_Answer] | None = None  # None until it has been posted
+    answer: Future[_Answer] | None = None  # to the last post; None until it has been posted
+    posts: int = 0
+    failed: set[str] = field(default_factory=set)  # the offers whose pulls have failed
 
 
 class Proxy:
     """The decode engine's dealings with the proxy.
 
     A post takes as long as the prefill, so the posts run in an asyncio loop on a thread of its own.
+    An engine that `insists` posts again for a prefill that has failed, and does not compute it.
     """
 
-    def __init__(self, agent: pdkv.TicketHolder, settings: pdkv.Settings) -> None:
+    def __init__(self, agent: pdkv.TicketHolder, settings: pdkv.Settings, *, insists: bool) -> None:
         self._agent = agent
         self._settings = settings
+        self._insists = insists
         self._awaited: dict[str, AwaitedTicket] = {}  # by `parent_id`
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -130,6 +141,10 @@ class Proxy:
             awaited.answer = Future()
             awaited.answer.set_result(_Answer(time.monotonic(), str(error)))
             return
+        self._post_invitation(awaited)
+
+    def _post_invitation(self, awaited: AwaitedTicket) -> None:
+        awaited.posts += 1
         ours = {
             "invitation": awaited.invitation,
             "num_tokens": awaited.num_tokens,
@@ -138,20 +153,42 @@ class Proxy:
         self._post(awaited, ours)
 
     def ticket(self, awaited: AwaitedTicket) -> pdkv.Ticket | None:
-        """The real ticket, once it has been delivered."""
-        return self._agent.delivered(awaited.invitation) if awaited.invitation else None
+        """The real ticket, once one has been delivered whose pull has not failed."""
+        ticket = self._agent.delivered(awaited.invitation) if awaited.invitation else None
+        return ticket if ticket and ticket.offer not in awaited.failed else None
 
-    def failure(self, awaited: AwaitedTicket) -> str | None:
-        """Why no ticket will come, once that is known."""
-        if not (awaited.answer and awaited.answer.done()):
+    def follow_up(self, awaited: AwaitedTicket) -> str | None:
+        """There is no ticket yet. Post again if that may help, or say why none will come."""
+        answer = _answer_to(awaited)
+        if not answer:
             return None
-        answer = awaited.answer.result()
-        if answer.error:
+        if answer.error and not answer.prefill_failed:
             return answer.error
         # The prefill has ended. Its ticket does not pass through the proxy, and may be slower.
-        if time.monotonic() > answer.at + self._settings.policy.pull_timeout:
-            return "the proxy has answered, but no prompt engine has delivered a ticket"
-        return None
+        if not answer.error and time.monotonic() < answer.at + self._settings.policy.pull_timeout:
+            return None
+        if self._insists and awaited.posts < _MOST_POSTS:
+            self._post_invitation(awaited)
+            return None
+        if answer.error:
+            return answer.error
+        if awaited.failed:
+            return "its pull has failed, and the proxy has started no other prefill"
+        return "the proxy has answered, but no prompt engine has delivered a ticket"
+
+    def is_abandoned(self, awaited: AwaitedTicket, pulled: pdkv.Ticket) -> bool:
+        """Whether the proxy has given up the prefill whose ticket is being pulled."""
+        newest = self.ticket(awaited)
+        if newest and newest.offer != pulled.offer:
+            return True
+        answer = _answer_to(awaited)
+        return bool(answer and answer.prefill_failed)
+
+    def await_another(self, awaited: AwaitedTicket, pulled: pdkv.Ticket) -> bool:
+        """The pull of this ticket has failed. False if no other is worth waiting for."""
+        awaited.failed.add(pulled.offer)
+        self._agent.discard(pulled)
+        return bool(self._insists or self.ticket(awaited) or not _answer_to(awaited))
 
     def end(self, awaited: AwaitedTicket) -> None:
         """No request waits for this ticket any more."""
@@ -182,20 +219,25 @@ class Proxy:
         awaited.answer = asyncio.run_coroutine_threadsafe(posting, self._loop)
 
 
+def _answer_to(awaited: AwaitedTicket) -> _Answer | None:
+    return awaited.answer.result() if awaited.answer and awaited.answer.done() else None
+
+
 async def _post(url: str, body: object, timeout: float) -> _Answer:
     aiohttp = import_module("aiohttp")  # vLLM requires it
-    error = None
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(timeout)) as session,
             # A redirect could lead to an address that `allow_dial` does not allow.
             session.post(url, json=body, allow_redirects=False) as response,
         ):
-            if response.status != 200:
-                error = f"the proxy has answered with HTTP status {response.status}"
+            status = response.status
     except (aiohttp.ClientError, OSError, ValueError, asyncio.TimeoutError) as failure:
-        error = f"the proxy has not answered: {failure!r}"
-    return _Answer(time.monotonic(), error)
+        return _Answer(time.monotonic(), f"the proxy has not answered: {failure!r}")
+    if status == HTTPStatus.OK:
+        return _Answer(time.monotonic())
+    error = f"the proxy has answered with HTTP status {status}"
+    return _Answer(time.monotonic(), error, prefill_failed=status == HTTPStatus.BAD_GATEWAY)
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:

@@ -1,6 +1,5 @@
 """What differs between the releases of vLLM from 0.23 on, and the private names that are used."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import vllm
@@ -10,10 +9,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 # then count as computed before they are.
 PREEMPTED_KV_IS_SOUND = hasattr(KVConnectorBase_V1, "requires_kv_delivery")
 
-# Whether a worker can say that a whole request's load has failed. In 0.23 it can name only blocks.
-FAILS_REQUESTS = hasattr(KVConnectorBase_V1, "get_transfer_results")
-
-_FIND_FAILED = "_update_requests_with_invalid_blocks"
 _ALL_TOKENS = "_all_token_ids"
 _WRITES = "_version"  # of a torch tensor
 
@@ -51,39 +46,6 @@ def worker_methods() -> list[str]:
     return names
 
 
-def transfer_results(sent: set[str], received: set[str], failed: set[str]) -> Any:
-    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-
-    return KVConnectorTransferResults(sent, received, failed)
-
-
-def accept_failed_requests(scheduler: Any) -> None:
-    """Let the workers of 0.23 fail a whole request, by putting its id among the ids of bad blocks.
-
-    Naming its blocks will not do. The scheduler's search for their requests raises if there are
-    several groups, and it would keep a part of a window.
-    """
-    find_by_blocks = getattr(scheduler, _FIND_FAILED)
-
-    def find(requests: Iterable[Any], ids: set[Any], *args: Any, **kwargs: Any) -> Any:
-        requests = list(requests)
-        blocks = {each for each in ids if isinstance(each, int)}
-        if blocks:
-            failed, tokens, evicted = find_by_blocks(requests, blocks, *args, **kwargs)
-        else:
-            failed = set()
-            tokens = 0
-            evicted = set()
-        for request in requests:
-            if request.request_id in ids:
-                failed.add(request.request_id)
-                tokens += request.num_computed_tokens
-                request.num_computed_tokens = 0
-        return failed, tokens, evicted
-
-    setattr(scheduler, _FIND_FAILED, find)
-
-
 def guessed_tokens(config: Any) -> int:
     """How many of a prompt's last tokens have draft KV that rests on guesses (multi-module MTP)."""
     return max(0, int(getattr(config, "num_prefill_lookahead_tokens", 0)) - 1)
@@ -106,6 +68,12 @@ def restore_load_limit(request: Any) -> None:
         request.prefix_cache_hit_limit = request.get_prefix_cache_hit_limit()
     else:
         request.skip_reading_prefix_cache = request.get_skip_reading_prefix_cache()
+
+
+def prompt_tokens(request: Any) -> list[int]:
+    """As a plain list. From 0.35 on, vLLM keeps them in a buffer of its own."""
+    tokens = request.prompt_token_ids or []
+    return tokens if isinstance(tokens, list) else tokens.tolist()
 
 
 def all_tokens(request: Any) -> list[int]:

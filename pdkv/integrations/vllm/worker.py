@@ -7,7 +7,6 @@ import torch
 
 import pdkv
 from pdkv.integrations.vllm.messages import Load, LoadOutcome, Step
-from pdkv.integrations.vllm.prompts import Prompts
 
 log = logging.getLogger("pdkv")
 
@@ -15,19 +14,14 @@ log = logging.getLogger("pdkv")
 class Worker:
     """Starts the scheduler's loads, and keeps what vLLM will ask for until it does."""
 
-    def __init__(
-        self, cache: pdkv.KVCache, settings: pdkv.Settings, prompts: Prompts, *, prompt_side: bool
-    ) -> None:
+    def __init__(self, cache: pdkv.KVCache, settings: pdkv.Settings, *, prompt_side: bool) -> None:
         kind = pdkv.PromptRank if prompt_side else pdkv.DecodeAgent
         self.agent = kind(cache, **settings.for_rank())
         self._cache = cache
-        self._prompts = prompts
         self._step = Step()
-        self._pulls: dict[str, tuple[Load, pdkv.Pull]] = {}  # by vLLM's id
+        self._pulls: dict[str, pdkv.Pull] = {}  # by vLLM's id
         self._released: set[str] = set()
         self._ended_loads: list[LoadOutcome] = []
-        self._bad_blocks: set[int] = set()
-        self._failed_requests: set[str] = set()
 
     def event(self) -> Any:
         """An event that passes once the device has done the work queued so far. None on a CPU."""
@@ -42,6 +36,10 @@ class Worker:
             return
         self._step = step
         self._released.update(step.released)
+        for request_id in step.empty_loads:
+            self._ended_loads.append(LoadOutcome(request_id, "KV_CACHE_NOT_EXIST", tokens=0))
+        for request_id in self._pulls.keys() & step.cancelled:
+            self._pulls[request_id].cancel()
         if not step.loads:
             return
         # A step that is still on the device may write to these blocks for their last owner.
@@ -51,11 +49,8 @@ class Worker:
 
     def _start_load(self, load: Load, after: object) -> None:
         assert isinstance(self.agent, pdkv.DecodeAgent)
-        if not load.ticket:
-            self._end_unstarted(load, pdkv.Status.KV_CACHE_NOT_EXIST)
-            return
         try:
-            pull = self.agent.pull(
+            self._pulls[load.request_id] = self.agent.pull(
                 load.ticket,
                 into=load.tables,
                 request_id=load.reader,
@@ -63,12 +58,18 @@ class Worker:
                 after=after,
                 timeout=load.timeout,
                 identity=load.identity,
+                priority=load.priority,
             )
         except pdkv.PdkvError as error:  # nothing was written
             log.error("request %r pulls nothing: %s", load.reader, error)
-            self._end_unstarted(load, error.status)
-        else:
-            self._pulls[load.request_id] = load, pull
+            outcome = LoadOutcome(
+                load.request_id,
+                status=error.status.name,
+                tokens=load.tokens.start,
+                message=str(error),
+                mendable=isinstance(error, pdkv.AgentUnhealthyError),
+            )
+            self._ended_loads.append(outcome)
 
     def wait_for_offered_kv(self, *, drafts: bool) -> None:
         """Wait for the device, if the scheduler could otherwise offer KV that is not yet written.
@@ -84,7 +85,7 @@ class Worker:
 
     def take_ended_loads(self, finished_requests: set[str]) -> list[LoadOutcome]:
         """The loads that have ended, each once. Those of `finished_requests` are cancelled."""
-        for request_id, (load, pull) in list(self._pulls.items()):
+        for request_id, pull in list(self._pulls.items()):
             if pull.done():
                 del self._pulls[request_id]
                 # AgentDeadError is left to stop the engine. It means that a write may still land,
@@ -94,11 +95,13 @@ class Worker:
                     request_id,
                     status=result.status.name,
                     tokens=result.loaded_tokens,
+                    message=result.message,
+                    mendable=result.mendable,
                     nbytes=result.nbytes,
                     seconds=result.seconds,
                     phases=dict(result.phases),
                 )
-                self._end(load, outcome)
+                self._ended_loads.append(outcome)
             elif request_id in finished_requests:
                 pull.cancel()
         ended, self._ended_loads = self._ended_loads, []
@@ -108,26 +111,3 @@ class Worker:
         """The requests whose offers have ended, each once."""
         released, self._released = self._released, set()
         return released
-
-    def take_bad_blocks(self) -> set[int]:
-        """The blocks that loads have left unfilled, where vLLM can keep those before them."""
-        blocks, self._bad_blocks = self._bad_blocks, set()
-        return blocks
-
-    def take_failed_requests(self) -> set[str]:
-        """The requests whose loads broke off, where vLLM can keep no part of a load."""
-        failed, self._failed_requests = self._failed_requests, set()
-        return failed
-
-    def _end_unstarted(self, load: Load, status: pdkv.Status) -> None:
-        self._end(load, LoadOutcome(load.request_id, status.name, tokens=load.tokens.start))
-
-    def _end(self, load: Load, outcome: LoadOutcome) -> None:
-        self._ended_loads.append(outcome)
-        if outcome.tokens >= load.tokens.stop:
-            return
-        if self._prompts.divisible:
-            first_bad = outcome.tokens // self._prompts.groups[0].block_size
-            self._bad_blocks.update(block for block in load.tables[0][first_bad:] if block)
-        else:
-            self._failed_requests.add(load.request_id)

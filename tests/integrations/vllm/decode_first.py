@@ -41,21 +41,28 @@ class Proxy:
         self._server.server_close()
 
     def expect(self, prefill, prompts=1):
-        """Gives an X-Request-Id. `prefill(that, parameters)` is called once, and may block."""
+        """Gives an X-Request-Id. `prefill(that, parameters)` may block.
+
+        It is called once, and again for a post that follows its OSError.
+        """
         name = uuid.uuid4().hex
         posts = dict.fromkeys(f"cmpl-{name}-{index}" for index in range(prompts))
-        self._expected |= dict.fromkeys(posts, (name, posts, prefill, Future()))
+        self._expected |= dict.fromkeys(posts, (name, posts, prefill, [Future()]))
         return name
 
     def _hear(self, post):
         self.posts.append(post)
         if post["request_id"] not in self._expected:
             return 404
-        name, posts, prefill, ended = self._expected[post["request_id"]]
+        name, posts, prefill, attempts = self._expected[post["request_id"]]
         with self._lock:
             was_complete = all(posts.values())
             posts[post["request_id"]] = post
-            starts = all(posts.values()) and not was_complete
+            has_failed = attempts[-1].done() and attempts[-1].result() != 200
+            if has_failed:
+                attempts.append(Future())
+            ended = attempts[-1]
+            starts = has_failed or (all(posts.values()) and not was_complete)
         if starts:
             batch = {"batch_kv_transfer_params": dict(posts)} if len(posts) > 1 else {}
             try:

@@ -165,6 +165,7 @@ class Engine:
         hybrid_manager=True,
         additional=None,
         siblings=None,
+        scheduling="fcfs",
         **settings,
     ):
         transfer = {
@@ -188,6 +189,7 @@ class Engine:
                 max_model_len=512,
                 is_encoder_decoder=False,
                 async_scheduling=False,
+                policy=scheduling,
             ),
             kv_transfer_config=KVTransferConfig(kv_load_failure_policy=on_failure, **transfer),
         )
@@ -224,6 +226,7 @@ class Engine:
         self.computed = 0  # prompt tokens that the model has run
         self.loads_ended = []
         self.parameters, self.finish_reasons = {}, {}  # what each request's client was told
+        self.last_outputs = {}
         self.encoded = 0  # images and the like that the encoder has run
 
     def _scheduler(self, caches):
@@ -305,6 +308,7 @@ class Engine:
         self.loads_ended += output.kv_connector_output.finished_recving or ()
         for batch in self.scheduler.update_from_output(plan, output).values():
             self.parameters |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
+            self.last_outputs |= {each.request_id: each for each in batch.outputs}
             self.finish_reasons |= {each.request_id: each.finish_reason for each in batch.outputs}
 
     def _keep_stats(self):

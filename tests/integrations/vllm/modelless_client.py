@@ -36,8 +36,11 @@ class Client:
     def relay(self, prompt, options=None, **changes):
         """`options` replace those that the decode engine got."""
         self._decode.run_until(self._relayed.qsize)
+        return self.send(prompt, self._relayed.get() | changes, options)
+
+    def send(self, prompt, post, options=None):
         options = self._options if options is None else options
-        return prompt.add(*self._requests(self._relayed.get() | changes, options, max_tokens=1))
+        return prompt.add(*self._requests(post, options, max_tokens=1))
 
     def finish(self, prompt):
         """How its requests end. Both caches are empty afterwards."""

@@ -110,7 +110,8 @@ def test_a_load_ends_once_and_only_after_its_slowest_rank(engine, on_failure):
         loading = decode.add(request(TOKENS, prompt.ticket(TOKENS)))
         decode.step()
         eventually(lambda: faults.fired == [1, 1])
-        decode.run_until(lambda: loading.is_finished() or loading.num_computed_tokens == 0)
+        agents = [worker._worker.agent for worker in decode.workers]
+        decode.run_until(lambda: any(each.stats()["pulls"].get("FAILED") for each in agents))
         for _ in range(20):
             decode.step()
         assert not decode.loads_ended and decode.scheduler.kv_cache_manager.usage > 0
@@ -118,7 +119,8 @@ def test_a_load_ends_once_and_only_after_its_slowest_rank(engine, on_failure):
     prompt.drain()
     decode.step()  # 0.23 collects a load's counts in the step after it
     assert decode.loads_ended == [loading.request_id]
-    assert decode.count("pulls[FAILED]") == 1 and decode.count("recomputed_tokens") == 199
+    assert decode.count("pulls[FAILED]") == 1
+    assert decode.count("recomputed_tokens") == (0 if on_failure == "fail" else 199)
     if on_failure == "fail":
         assert (loading.status, decode.computed) == (RequestStatus.FINISHED_ERROR, 0)
     else:
@@ -137,7 +139,18 @@ def test_an_abort_keeps_the_blocks_until_the_write_has_stopped(prompt, decode):
     prompt.drain()
     decode.step()  # 0.23 collects a load's counts in the step after it
     assert decode.loads_ended == [aborted.request_id]
-    assert 0 < decode.count("recomputed_tokens") == 199 - decode.count("loaded_tokens")
+    assert decode.count("loaded_tokens") < 199 and not decode.count("recomputed_tokens")
+
+
+@pytest.mark.parametrize(("scheduling", "given"), [("priority", -3), ("fcfs", 0)])
+def test_a_pull_has_its_request_s_priority_if_the_scheduler_heeds_it(
+    engine, prompt, scheduling, given
+):
+    decode = engine("consumer", scheduling=scheduling)
+    agent = decode.workers[0]._worker.agent
+    with mock.patch.object(agent, "pull", wraps=agent.pull) as pull:
+        serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS), priority=-3))
+    assert pull.call_args.kwargs["priority"] == given and decode.computed == 1
 
 
 def test_a_load_waits_for_the_work_that_is_queued_on_the_device(prompt, decode, monkeypatch):

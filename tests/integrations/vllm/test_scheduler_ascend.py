@@ -24,9 +24,9 @@ OTHER = range(5000, 5200)
 
 @pytest.fixture
 def strict(engine):
-    """Starts a decode engine that must not prefill."""
+    """Starts a decode engine that must not prefill, and that sends no request back."""
     return lambda **more: engine(
-        "consumer", on_failure="fail", additional=RECOMPUTE_SCHEDULER, **more
+        "consumer", on_failure="fail", additional=RECOMPUTE_SCHEDULER, send_back=False, **more
     )
 
 

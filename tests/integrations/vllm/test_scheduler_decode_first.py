@@ -1,5 +1,6 @@
 """Behind a proxy that calls the decode engine first, under vLLM's real scheduler."""
 
+import queue
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ from vllm.v1.request import RequestStatus
 from pdkv.integrations.vllm import offers
 from pdkv.integrations.vllm.worker import Worker
 from pdkv.sim import Fault, inject
+from scripts import vllm_servers as servers
 from tests.integrations.vllm.decode_first import Proxy
 from tests.integrations.vllm.modelless import TOKENS, request, serve
 from tests.integrations.vllm.modelless_client import Client
@@ -113,6 +115,105 @@ def test_a_prefill_that_is_given_up_leaves_the_rest_to_compute(engine, prompt, p
     assert decode.computed == 200 - decode.count("loaded_tokens") >= 200 - 2 * BLOCK
 
 
+class Prefills:
+    """The proxy's calls to prompt engines. Each lasts until the test says how it has ended."""
+
+    def __init__(self, proxy, decode, **options):
+        self._posts, self._ends, self._decode = queue.Queue(), queue.Queue(), decode
+        self.client = Client(proxy, decode, TOKENS, prefill=self._call, **options)
+
+    def _call(self, _, post):
+        self._posts.put(post)
+        if not self._ends.get(timeout=600):
+            raise ConnectionResetError
+
+    def start(self, prompt):
+        """The proxy makes its next call."""
+        self._decode.run_until(self._posts.qsize)
+        self._post = self._posts.get()
+        return self.retry(prompt)
+
+    def retry(self, prompt):
+        """The proxy repeats its call."""
+        return self.client.send(prompt, self._post)
+
+    def end(self, *, ok):
+        self._ends.put(ok)
+
+
+def pull_two_chunks(prompt, decode):
+    """With one rank on each side, the first has been confirmed when the second is read."""
+    with reads() as read:
+        for _ in range(2):
+            before = sum(read.fired)
+            prompt.step()
+            decode.run_until(lambda before=before: sum(read.fired) > before)
+
+
+@pytest.mark.parametrize(
+    ("first", "on_failure", "cache", "samples"),
+    [
+        ("aborted before it starts", "fail", "plain", 1),
+        ("aborted", "fail", "plain", 1),
+        ("aborted", "recompute", "plain", 1),
+        ("aborted", "fail", "state", 1),
+        ("aborted", "fail", "plain", 3),
+        ("aborted after the retry starts", "fail", "plain", 1),
+        ("on an engine that restarts", "fail", "plain", 1),
+        ("on an engine that hangs", "fail", "plain", 1),
+        ("on an engine that hangs", "recompute", "window+full", 1),
+    ],
+)
+def test_the_proxy_s_retry_of_a_prefill_serves_the_request(
+    engine, proxy, monkeypatch, first, on_failure, cache, samples
+):
+    monkeypatch.setattr(offers, "_LINGER", 0.01)
+    options = CACHES.get(cache, dict)
+    listen = f"{servers.HOST}:{servers.free_port()}"
+    tp = 1 if first == "aborted" else 3
+    prompt = chunked(engine("producer", tp=tp, listen=listen, **options()))
+    decode = engine("consumer", tp=tp, on_failure=on_failure, **options())
+    prefills = Prefills(proxy, decode, samples=samples)
+    failing = prefills.start(prompt)
+    if "before" not in first:
+        pull_two_chunks(prompt, decode)
+    if "restarts" in first:
+        prompt.__exit__()
+        prompt = engine("producer", listen=listen)
+    elif "hangs" in first:
+        prompt = engine("producer", **options())
+    elif "after" in first:
+        prompt.scheduler.max_num_scheduled_tokens += BLOCK
+        prompt.scheduler.scheduler_config.long_prefill_token_threshold = BLOCK
+    else:
+        for each in list(prompt.scheduler.requests.values()):
+            prompt.abort(each)
+    prefills.retry(prompt)
+    if "after" in first:
+        prompt.run_until(lambda: len(prompt.scheduler.running) == 2)
+        prompt.abort(failing)
+    assert prefills.client.finish(prompt) == {ANSWERED}
+    prefills.end(ok=True)
+    assert (decode.computed, decode.count("recomputed_tokens")) == (samples, 0)
+    if cache == "plain" and first == "aborted":
+        assert decode.count("skipped_tokens") >= 2 * BLOCK, "what was confirmed is kept"
+
+
+@pytest.mark.parametrize("chunks", [False, True])
+def test_when_the_proxy_gives_a_prompt_engine_up_it_is_asked_for_another(
+    engine, decode, proxy, chunks
+):
+    lost, other = chunked(engine("producer")), engine("producer")
+    prefills = Prefills(proxy, decode)
+    prefills.start(lost)
+    if chunks:
+        pull_two_chunks(lost, decode)
+    prefills.end(ok=False)
+    prefills.start(other)
+    assert prefills.client.finish(other) == {ANSWERED} and decode.computed == 1
+    prefills.end(ok=True)
+
+
 def test_a_list_of_prompts_is_pulled_whole_even_if_some_need_nothing(prompt, decode, proxy):
     serve(prompt, decode, request(OTHER[:65]))
     client = Client(proxy, decode, [5], TOKENS, OTHER[:65], TOKENS[::-1])
@@ -143,6 +244,7 @@ def test_a_prefill_that_never_comes_is_a_failed_load(engine, prompt, proxy, pref
     ends = Client(proxy, decode, TOKENS, prefill=prefill).finish(prompt)
     assert ends == {ANSWERED if on_failure == "recompute" else RequestStatus.FINISHED_ERROR}
     assert decode.count("unusable_tickets") == 1
+    assert len(proxy.posts) == (1 if on_failure == "recompute" else 4)
 
 
 def test_a_ticket_for_other_weights_is_given_back(engine, proxy):

@@ -1,11 +1,11 @@
 """Windows and recurrent state beside full attention, under vLLM's real scheduler."""
 
 import pytest
+import vllm
 from vllm.config import VllmConfig
 from vllm.v1.request import RequestStatus
 
 import pdkv
-from pdkv.integrations.vllm import versions
 from pdkv.sim import Fault, inject
 from tests.integrations.vllm.modelless import (
     LAYERS,
@@ -19,6 +19,8 @@ from tests.integrations.vllm.modelless import (
 from tests.integrations.vllm.pair import BLOCK
 
 pytestmark = pytest.mark.timeout(600)
+
+IS_OLDEST = vllm.__version_tuple__[:2] == (0, 23)
 
 FAILED = pdkv.Status.FAILED
 WINDOW = 50
@@ -139,7 +141,7 @@ def test_only_a_request_that_is_offered_stops_early_and_after_one_step(engine):
     assert ends_in_an_image.num_prompt_tokens == 12
 
 
-@pytest.mark.skipif(not versions.FAILS_REQUESTS, reason="0.23 zeroes them before a load starts")
+@pytest.mark.skipif(IS_OLDEST, reason="0.23 zeroes them before a load starts")
 def test_vllm_does_not_zero_the_blocks_that_are_being_loaded(engine):
     prompt, decode = (engine(role, **hybrid(False)) for role in ("producer", "consumer"))
     decode.add(request(TOKENS, prompt.ticket(TOKENS)), request(range(40)))
@@ -149,7 +151,7 @@ def test_vllm_does_not_zero_the_blocks_that_are_being_loaded(engine):
     assert zeroed and not any(zeroed.intersection(table) for table in load.tables)
 
 
-@pytest.mark.skipif(not versions.FAILS_REQUESTS, reason="0.23 has no multi-module MTP")
+@pytest.mark.skipif(IS_OLDEST, reason="0.23 has no multi-module MTP")
 @pytest.mark.parametrize("cache", [dict, CACHES["state"]], ids=["plain", "state"])
 def test_tokens_whose_draft_rests_on_guesses_are_left_to_the_decode_engine(
     engine, monkeypatch, cache

@@ -1,0 +1,95 @@
+"""Ends requests from inside the connector, and tells their clients.
+
+vLLM lets a connector only fail a load, and its `kv_load_failure_policy` then decides what becomes
+of the request. So this wraps the scheduler's `update_from_output`, as vllm-ascend's own schedulers
+do to reject a request or to send it back.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import LogprobsLists
+from vllm.v1.request import RequestStatus
+
+# On this `stop_reason`, vllm-ascend's load-balance proxy has the prompt prefilled again.
+_SENT_BACK = "recomputed"
+
+
+@dataclass(frozen=True)
+class _Ending:
+    request: Any
+    output: Any  # the last that its client gets
+    due: float  # on the monotonic clock
+
+
+class Endings:
+    """A request ends with the first step after it is due, and none of its tokens leaves."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._pending: dict[str, _Ending] = {}  # by vLLM's id
+        self._outputs: list[tuple[int, Any]] = []  # to send, each with the index of its client
+        self._update_from_output = scheduler.update_from_output
+        scheduler.update_from_output = self._end_and_update
+
+    def __contains__(self, request_id: str) -> bool:
+        """Whether the request is about to end, and so must not be scheduled."""
+        return request_id in self._pending
+
+    def fail(self, request: Any) -> None:
+        """Its client gets HTTP status 500."""
+        self._add(request, new_token_ids=[], finish_reason=FinishReason.ERROR)
+
+    def send_back(self, request: Any, token: int | None, *, pause: float = 0.0) -> None:
+        """End it as vllm-ascend's recompute scheduler ends a preempted request, with this token."""
+        logprobs = None
+        if token is not None and request.sampling_params.num_logprobs is not None:
+            logprobs = _certain(token, request.sampling_params.num_logprobs)
+        self._add(
+            request,
+            pause=pause,
+            new_token_ids=[] if token is None else [token],
+            new_logprobs=logprobs,
+            finish_reason=FinishReason.STOP,
+            stop_reason=_SENT_BACK,
+        )
+
+    def _add(self, request: Any, *, pause: float = 0.0, **fields: Any) -> None:
+        output = EngineCoreOutput(
+            request_id=request.request_id,
+            events=request.take_events(),
+            trace_headers=request.trace_headers,
+            **fields,
+        )
+        ending = _Ending(request, output, due=time.monotonic() + pause)
+        self._pending.setdefault(request.request_id, ending)
+
+    def end_due(self) -> None:
+        """Only for use while vLLM takes a step's output, when its queues may be changed."""
+        now = time.monotonic()
+        for ending in [each for each in self._pending.values() if each.due <= now]:
+            request, output = ending.request, ending.output
+            del self._pending[request.request_id]
+            if request.is_finished():
+                continue
+            failed = output.finish_reason == FinishReason.ERROR
+            status = RequestStatus.FINISHED_ERROR if failed else RequestStatus.FINISHED_ABORTED
+            self._scheduler.finish_requests(request.request_id, status)
+            self._outputs.append((request.client_index, output))
+
+    def _end_and_update(self, *args: Any, **kwargs: Any) -> Any:
+        self.end_due()
+        by_client = self._update_from_output(*args, **kwargs)
+        for client, output in self._outputs:
+            by_client.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+        self._outputs.clear()
+        return by_client
+
+
+def _certain(token: int, alternatives: int) -> Any:
+    """Logprobs for a token that was not sampled. The API server fails without them."""
+    shape = 1, 1 + max(alternatives, 1)
+    return LogprobsLists(np.full(shape, token), np.zeros(shape, np.float32), np.ones(1, int))
