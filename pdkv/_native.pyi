@@ -160,6 +160,7 @@ class Work:
     link: int
     copy: bool
     seconds: float
+    first_read: bool
 
 @type_check_only
 class Half:

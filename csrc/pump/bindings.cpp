@@ -199,7 +199,8 @@ void bind_halves(nb::module_& m) {
       .def_ro("number", &Work::number)
       .def_ro("link", &Work::link)
       .def_ro("copy", &Work::copy)
-      .def_ro("seconds", &Work::seconds);
+      .def_ro("seconds", &Work::seconds)
+      .def_ro("first_read", &Work::first_read);
 
   const auto rank_half = [](const CopierHandle& given, u64 cluster, Pair area) {
     return RankPump(cluster, given.copier->cache(), Area(area.first, area.second));

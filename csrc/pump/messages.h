@@ -67,6 +67,7 @@ struct Work {
   uint64_t number, link;
   bool copy;
   Seconds seconds;
+  bool first_read = false;  // of its link, and so it fetches the rank's table too
 };
 
 // Asks the rank to gather a wave, range by range.

@@ -5,13 +5,13 @@ namespace {
 
 constexpr size_t kMostReaders = 4096, kMostWavesOfAReader = 256;
 
-// When another reader needs memory, a reader that holds more than its share loses its waves if it
-// is silent or stuck. A reader says Alive at every tick, so a short silence means that it is
-// frozen. One that is alive but sends no Credit is stuck in the library, or on a very slow link.
+// A reader says Alive at every tick, so after a short silence it is frozen, or at least held up.
+// One that is alive but sends no Credit is stuck in the library, or on a very slow link. Either is
+// *idle*: when another reader needs memory, it loses its waves if it holds more than its share.
 constexpr Seconds kSilent = 3 * kTick, kStuck = 0.5;
 
-// After so long a silence, a reader loses its waves even if it holds less than its share.
-constexpr Seconds kLongSilent = 1.0;
+// After so long a silence, a reader has no share at all.
+constexpr Seconds kLongSilent = 0.5;
 
 // The link idles while a pull's first range is gathered and its last one is scattered, so those
 // are this many times smaller than the rest.
@@ -103,7 +103,7 @@ void RankPump::tick(Seconds now) {
     if (now - reader.heard > reader.lease) {
       cancel(id, reader, taken_back());
     } else if (!being_served && now - reader.advanced > reader.patience) {
-      cancel(id, reader, staging_is_full());
+      cancel(id, reader, now - reader.heard > kLongSilent ? taken_back() : staging_is_full());
     }
   }
   std::erase_if(readers_, [](const auto& each) { return each.second.waves.empty(); });
@@ -118,6 +118,7 @@ std::optional<Copy> RankPump::take_copy(Seconds now) {
   const auto ungathered = [](const auto& each) { return each.second.has_more_to_gather(); };
   auto first = readers_.end();
   for (auto each = readers_.begin(); each != readers_.end(); ++each) {
+    if (now - each->second.heard > kSilent) continue;  // what it got would have to be taken back
     if (std::ranges::none_of(each->second.waves, ungathered)) continue;
     if (first == readers_.end() || order(each->second) < order(first->second)) first = each;
   }
@@ -130,10 +131,14 @@ std::optional<Copy> RankPump::gather_for(uint64_t id, Reader& reader, Seconds no
   auto& [number, wave] = *std::ranges::find_if(
       reader.waves, [](const auto& each) { return each.second.has_more_to_gather(); });
   const uint64_t begin = wave.gathered;
-  uint64_t end = wave.stream->range_end(begin, next_range_bytes(reader, number));
+  const uint64_t own_share = share(reader, now);
+  uint64_t end = wave.stream->range_end(begin, next_range_bytes(reader, number, own_share));
   Area::Gap gap = area_.find(end - begin);
-  const bool within_share = reader.held == 0 || reader.held + end - begin <= share(reader);
-  while (gap.bytes < end - begin && within_share && take_back_for(id, now)) {
+  const bool within_share = reader.held == 0 || reader.held + end - begin <= own_share;
+  while (gap.bytes < end - begin && within_share) {
+    // Many small shares can leave no gap for one large block, and must then give way too.
+    const bool starving = reader.held == 0 && gap.bytes < wave.stream->least_range();
+    if (!take_back_for(id, starving, now)) break;
     gap = area_.find(end - begin);
   }
   // A reader that holds nothing gets a shorter range, if one fits. A reader that holds some ranges
@@ -147,9 +152,9 @@ std::optional<Copy> RankPump::gather_for(uint64_t id, Reader& reader, Seconds no
   return Copy{wave.stream, begin, end, range.offset, /*gather=*/true};
 }
 
-uint64_t RankPump::next_range_bytes(const Reader& reader, uint64_t number) const {
+uint64_t RankPump::next_range_bytes(const Reader& reader, uint64_t number, uint64_t share) const {
   const Wave& wave = reader.waves.at(number);
-  const uint64_t full = std::min({wave.range_bytes, area_.part(), share(reader) / Area::kParts});
+  const uint64_t full = std::min({wave.range_bytes, area_.part(), share / Area::kParts});
   const uint64_t small = full / kSmallRange;
   const uint64_t left = wave.stream->bytes() - wave.gathered;
   if (left <= 2 * small) return left;
@@ -159,20 +164,23 @@ uint64_t RankPump::next_range_bytes(const Reader& reader, uint64_t number) const
 }
 
 // The reader's fair part of the staging area, in bytes.
-uint64_t RankPump::share(const Reader& reader) const {
+uint64_t RankPump::share(const Reader& reader, Seconds now) const {
+  if (now - reader.heard > kLongSilent) return 0;
   double weights = 0;
-  for (const auto& [id, each] : readers_) weights += each.weight;
+  for (const auto& [id, each] : readers_) {
+    if (now - each.heard <= kLongSilent) weights += each.weight;
+  }
   return static_cast<uint64_t>(static_cast<double>(area_.bytes()) * reader.weight / weights);
 }
 
-// Frees memory for reader `id` by cancelling the waves of one other reader that is silent or stuck.
-// Returns false if there is no such reader.
-bool RankPump::take_back_for(uint64_t id, Seconds now) {
+// Frees memory for reader `id` by cancelling the waves of one other reader that is idle. That one
+// must hold more than its share, unless reader `id` is `starving`. False if there is no such
+// reader.
+bool RankPump::take_back_for(uint64_t id, bool starving, Seconds now) {
   for (auto& [other_id, other] : readers_) {
     if (other_id == id || other.held == 0) continue;
-    const Seconds silent = now - other.heard;
-    const bool idle = silent > kSilent || now - other.advanced > kStuck;
-    if (silent > kLongSilent || (idle && other.held > share(other))) {
+    const bool idle = now - other.heard > kSilent || now - other.advanced > kStuck;
+    if (idle && (starving || other.held > share(other, now))) {
       cancel(other_id, other, taken_back());
       readers_.erase(uint64_t{other_id});
       return true;

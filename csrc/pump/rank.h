@@ -101,9 +101,9 @@ class RankPump {
   void on_stage(uint64_t id, Reader& reader, Stage& stage);
   void on_credit(uint64_t id, Reader& reader, const Credit& credit, Seconds now);
   std::optional<Copy> gather_for(uint64_t id, Reader& reader, Seconds now);
-  uint64_t next_range_bytes(const Reader& reader, uint64_t wave) const;
-  uint64_t share(const Reader& reader) const;
-  bool take_back_for(uint64_t id, Seconds now);
+  uint64_t next_range_bytes(const Reader& reader, uint64_t wave, uint64_t share) const;
+  uint64_t share(const Reader& reader, Seconds now) const;
+  bool take_back_for(uint64_t id, bool starving, Seconds now);
   void cancel(uint64_t id, Reader& reader, const Outcome& why);
   void drop(Reader& reader, uint64_t wave);
   void say(uint64_t id, const std::string& peer, Message message);

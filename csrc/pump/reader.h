@@ -116,7 +116,7 @@ class ReaderPump {
 
   std::vector<Work> running(Seconds now) const;
 
-  // The bytes of the largest piece that fits beside the memory that sick links hold.
+  // The most bytes that sick links leave for a healthy link's piece. It is 0 if they hold them all.
   uint64_t room(Seconds now) const;
 
   // The failed copy after which the copier cannot be trusted, if any. Every later copy fails too.
@@ -184,6 +184,7 @@ class ReaderPump {
     std::map<uint64_t, Wave> waves;
     std::set<uint64_t> in_library;  // its calls that have not returned
     std::vector<Area::Gap> pinned;
+    bool has_read = false;   // a call has succeeded, so the library has the rank's table
     bool sound = false;      // its last call succeeded; until then a call gets no partner
     bool paused = false;     // a call has failed, and the core has not resumed the link
     bool unsettled = false;  // a call was unsettled, so the link is never used again
@@ -211,6 +212,7 @@ class ReaderPump {
     std::set<uint64_t> partners;  // those that have not returned
     bool returned = false;
     bool scattering = false;  // its scatter is queued or running
+    uint64_t scattered = 0;   // how many of its piece's bytes have had a scatter started
     Outcome outcome;          // the gravest of its own and its partners'
     bool unsettled = false;
   };
@@ -223,10 +225,10 @@ class ReaderPump {
 
   // What the staging area allows the next piece. reader_memory.cpp explains it.
   struct Budget {
-    uint64_t at_risk = 0;    // the bytes that would be pinned if every healthy link froze now
-    uint64_t usable = 0;     // the limit on `at_risk`
-    uint64_t piece = 0;      // the most bytes in one piece
-    bool will_free = false;  // a healthy link holds memory, which will soon come back
+    std::set<uint64_t> holders, sick;  // the links with memory at risk, and those that are sick
+    uint64_t at_risk = 0;              // the bytes that would be pinned if every link froze now
+    uint64_t held_by_sick = 0;         // of those bytes
+    uint64_t sharers = 1;              // how many healthy links are reading staged waves
   };
 
   // reader_waves.cpp
@@ -247,7 +249,8 @@ class ReaderPump {
   // reader_memory.cpp
   bool is_sick(const Link& link, Seconds now) const;
   Budget budget(Seconds now) const;
-  std::optional<Piece> fit(const Link& link, const Wave& wave, uint64_t range,
+  uint64_t piece_beside_sick(const Budget& budget) const;
+  std::optional<Piece> fit(uint64_t link, const Wave& wave, uint64_t range,
                            const Budget& budget) const;
 
   // reader_frames.cpp

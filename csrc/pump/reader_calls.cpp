@@ -31,6 +31,44 @@ void coarsen(Read& read, uint64_t area_bytes) {
   }
 }
 
+// Where the row that holds a position of the stream begins.
+uint64_t row_start(const Stream& stream, uint64_t position) {
+  if (stream.is_boundary(position)) return position;
+  uint64_t whole_rows = 0;
+  for (const Stretch& stretch : stream.stretches(0, position)) whole_rows += stretch.bytes();
+  return whole_rows;
+}
+
+// A scatter of as many of the stream's bytes [begin, end) as a copier takes at once, which is whole
+// rows. So a part of a row is described as one row of a narrower tensor: some whole heads, or some
+// bytes of one head.
+Copy first_scatter(const StreamPtr& stream, uint64_t begin, uint64_t end) {
+  const uint64_t into_row = begin - row_start(*stream, begin);
+  const uint64_t rows_end = row_start(*stream, end);
+  if (into_row == 0 && rows_end > begin) return {stream, begin, rows_end, 0, /*gather=*/false};
+
+  const Stretch row = stream->stretches(begin, begin + 1).front();
+  const uint64_t bytes = std::min(end - begin, row.row_bytes() - into_row);
+  TensorPlace place = row.place;
+  const uint64_t into_head = into_row % place.width;
+  place.address += into_row / place.width * place.head_stride + into_head;
+  if (into_head == 0 && bytes >= place.width) {
+    place.heads = bytes / place.width;
+  } else {
+    place.heads = 1;
+    place.width = std::min(bytes, place.width - into_head);
+  }
+  const Selection& whole = stream->selection();
+  const uint64_t number = whole.first + row.from;
+  Selection part{.cuts = {{0, 0, static_cast<uint32_t>(place.heads)}},
+                 .blocks = {whole.blocks[number / stream->block_rows()]},
+                 .first = number % stream->block_rows(),
+                 .count = 1,
+                 .piece = whole.piece};
+  const StreamPtr narrow = std::get<StreamPtr>(Stream::of({place}, std::move(part), 1));
+  return {narrow, 0, narrow->bytes(), 0, /*gather=*/false};
+}
+
 }  // namespace
 
 // ---- Choosing the next call
@@ -58,8 +96,8 @@ std::optional<ReaderPump::Choice> ReaderPump::choose(Seconds now) const {
       if (!wave.stream) return Choice{id, number, {}};
       if (memory_awaited) continue;
       if (!memory) memory = budget(now);
-      if (auto piece = fit(link, wave, range->first, *memory)) return Choice{id, number, piece};
-      memory_awaited = memory->will_free;
+      if (auto piece = fit(id, wave, range->first, *memory)) return Choice{id, number, piece};
+      memory_awaited = memory->sick.empty();
     }
   }
   return {};
@@ -157,6 +195,7 @@ void ReaderPump::finish_read(uint64_t number, const Outcome& outcome, bool unset
   share_time(link, now);
   call.returned = true;
   link.in_library.erase(number);
+  link.has_read = link.has_read || outcome.ok();
   link.sound = outcome.ok();
   link.paused = link.paused || !outcome.ok();
   link.unsettled = link.unsettled || unsettled;
@@ -231,8 +270,10 @@ std::optional<Copy> ReaderPump::take_copy(Seconds now) {
     scatter_ = number;
     scatter_started_ = now;
     const Piece& piece = *call.piece;
-    return Copy{wave.stream, piece.begin, piece.end, piece.here.offset + piece.lead,
-                /*gather=*/false};
+    Copy copy = first_scatter(wave.stream, piece.begin + call.scattered, piece.end);
+    copy.offset = piece.here.offset + piece.lead + call.scattered;
+    call.scattered += copy.end - copy.begin;
+    return copy;
   }
   return {};
 }
@@ -243,6 +284,7 @@ void ReaderPump::finish_copy(const Failure& failure, Seconds now) {
   const Outcome outcome = fault_.value_or(outcome_of(failure));
   if (outcome.code == kCopyFailed) fault_ = outcome;
   if (!outcome.ok()) fail(call.link, call.waves.front(), outcome);
+  if (call.piece->begin + call.scattered < call.piece->end) return scatters_.push_front(number);
   call.scattering = false;
   release_if_done(number, now);
 }

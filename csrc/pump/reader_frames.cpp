@@ -89,7 +89,7 @@ void ReaderPump::on_refused(uint64_t id, const Refused& refused, Seconds now) {
 
 // Tells each rank that we are alive, and fails a staged wave that can get no further.
 void ReaderPump::tick(Seconds now) {
-  const uint64_t largest = room(now);
+  const bool no_room = room(now) == 0;
   for (const uint64_t id : std::list(turns_)) {
     Link& link = links_.at(id);
     const auto oldest = std::ranges::find_if(link.waves, [](const auto& each) {
@@ -106,8 +106,7 @@ void ReaderPump::tick(Seconds now) {
     }
     const bool unread = wave.has_unread_range();
     if (unread) wave.heard = now;
-    const bool crowded_out = unread && !is_sick(link, now) && largest < area_.part() &&
-                             wave.stream->least_range() + unit(link) > largest;
+    const bool crowded_out = unread && !is_sick(link, now) && no_room;
     if (now - wave.heard > call_timeout_) {
       fail(id, number, {kWaitTimeout, "no answer about a staged wave within the call timeout"});
     } else if (crowded_out) {

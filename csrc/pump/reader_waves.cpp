@@ -161,7 +161,10 @@ bool ReaderPump::touched(uint64_t id, uint64_t number) const {
 std::vector<Work> ReaderPump::running(Seconds now) const {
   std::vector<Work> work;
   for (const auto& [number, call] : calls_) {
-    if (!call.returned) work.push_back({number, call.link, /*copy=*/false, now - call.started});
+    if (!call.returned) {
+      const bool first = !links_.at(call.link).has_read;
+      work.push_back({number, call.link, /*copy=*/false, now - call.started, first});
+    }
     if (scatter_ == number) {
       work.push_back({number, call.link, /*copy=*/true, now - scatter_started_});
     }

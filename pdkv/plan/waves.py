@@ -114,9 +114,9 @@ class Planner(Struct):
     ) -> Wave:
         """The next wave: the steps from `start`, up to `stop` at most.
 
-        `room` is the largest range that our staging area can take. The links are `busy` if they
-        have other waves. If this one `follows` another pull's, that pull cannot end until our first
-        call returns, so a direct wave is short.
+        `room` is the most that one staged read can take now: less than a range while other links
+        have stalled. The links are `busy` if they have other waves. If this one `follows` another
+        pull's, that pull cannot end until our first call returns, so a direct wave is short.
         """
         leg = self.steps.leg(start)
         if stop > leg.stop:
@@ -134,7 +134,7 @@ class Planner(Struct):
             theirs, mine = self.rows(source, start, stop)
             padding = 0
             if mine.count > 0 and way.staged:
-                staged = self._staged(source, theirs, mine, priced=way.priced)
+                staged = self._staged(source, theirs, mine, room, priced=way.priced)
                 wave.reads.append(staged)
                 if not source.piece:  # the padding of pieces may not be the very next rows
                     padding = staged.mine.blank
@@ -161,7 +161,7 @@ class Planner(Struct):
         lost_per_entry = model.lost_on(source.pages) + source.extra_ids * PER_ID
         if lost_per_entry * self._entries(source, start, stop) <= ROUND_TRIP:
             return _PLAINLY_DIRECT
-        if source.widest > source.block_limit or self._is_crowded(source, room):
+        if source.widest > source.block_limit or not room:
             return _PLAINLY_DIRECT
         # Both are priced at the size of the larger wave. A way that the link has not been using
         # still has small waves, and would look dear only because of their fixed costs.
@@ -169,7 +169,7 @@ class Planner(Struct):
             self._stop(supply, _MUST_STAGE, start, stop, follows=False),
             self._stop(supply, _PLAINLY_DIRECT, start, stop, follows=False),
         )
-        return _Way(staged=self._staging_pays(source, start, stop, busy=busy), priced=True)
+        return _Way(staged=self._staging_pays(source, start, stop, room, busy=busy), priced=True)
 
     def _stop(self, supply: Supply, way: _Way, start: int, stop: int, *, follows: bool) -> int:
         """The furthest step at which the wave may end, if this source is read in this way."""
@@ -303,7 +303,7 @@ class Planner(Struct):
         return read
 
     def _staged(
-        self, source: Source, theirs: Selection, mine: Selection, *, priced: bool
+        self, source: Source, theirs: Selection, mine: Selection, room: int, *, priced: bool
     ) -> StagedRead:
         # A part-full last entry is filled up with zeroes. The device's copies can then move whole
         # entries, or equal parts of them, and need not index every row by itself.
@@ -315,16 +315,12 @@ class Planner(Struct):
         nbytes = mine.count * source.row_bytes
         read = StagedRead(source, theirs, mine, nbytes, self._range_bytes(source))
         if priced:
-            read.expected = self._staged_price(source, len(mine.blocks))
+            read.expected = self._staged_price(source, len(mine.blocks), room)
         return read
 
     def _range_bytes(self, source: Source) -> int:
         timed = self.models[source.rank.cluster].staged.measured
         return self.area.part_bytes // (1 if timed else _UNTIMED_RANGE)
-
-    def _is_crowded(self, source: Source, room: int) -> bool:
-        """Whether links that have stalled leave too little of our staging area."""
-        return room < min(self.area.part_bytes, source.widest + self.area.cell_bytes)
 
     def _check_staging(self, source: Source, room: int) -> None:
         if source.widest > source.block_limit:
@@ -332,10 +328,10 @@ class Planner(Struct):
                 f"one block of one tensor is {source.widest} bytes, but an eighth of the smaller "
                 f"staging area is {source.block_limit}; raise staging_bytes on both sides"
             )
-        if self._is_crowded(source, room):
+        if not room:
             raise StagingTooSmallError(
-                "reads from peers that have stalled hold this device's staging area, and these "
-                "caches cannot be read directly; resume or kill those peers, or raise staging_bytes"
+                "reads from peers that have stalled hold all of this device's staging area, and "
+                "these caches cannot be read directly; resume or kill those peers"
             )
 
     def _entries(self, source: Source, start: int, stop: int) -> int:
@@ -343,13 +339,15 @@ class Planner(Struct):
         blocks = self.steps.block(group, stop) - self.steps.block(group, start)
         return blocks * source.here.entries
 
-    def _staging_pays(self, source: Source, start: int, stop: int, *, busy: bool) -> bool:
+    def _staging_pays(
+        self, source: Source, start: int, stop: int, room: int, *, busy: bool
+    ) -> bool:
         theirs, mine = self.rows(source, start, stop)
         entries = len(mine.blocks)
         if not entries:
             return False
         direct = self._direct(source, theirs.blocks, mine.blocks, priced=True).expected
-        staged = self._staged_price(source, entries)
+        staged = self._staged_price(source, entries, room)
         kind = WaveKind.of(entries * source.entry_bytes, busy=busy)
         return self.models[source.rank.cluster].staging_pays(kind, direct, staged)
 
@@ -361,9 +359,11 @@ class Planner(Struct):
             lost += runs * count * loss(model.curve, size * entries // runs)
         return CALL + on_link + lost
 
-    def _staged_price(self, source: Source, entries: int) -> float:
+    def _staged_price(self, source: Source, entries: int, room: int) -> float:
         model = self.models[source.rank.cluster]
         nbytes = entries * source.entry_bytes
-        ranges = -(-nbytes // self.area.part_bytes)
+        ranges = -(-nbytes // room)
         on_link = nbytes / model.bytes_per_second + ranges * loss(model.curve, nbytes // ranges)
+        if room < self.area.part_bytes:  # the link then idles between its reads
+            on_link += ranges * CALL
         return self.copy_cost.staging(on_link, nbytes, entries, len(source.cut_pairs), ranges)

@@ -6,7 +6,7 @@ target_sources(wire_test PRIVATE wire_fuzz.cpp)
 # It is also built for aarch64, where the rest of the pump would only take time.
 target_sources(copy_test PRIVATE ../../csrc/pump/copier.cpp ../../csrc/pump/stream.cpp)
 
-foreach(name device_copier_test pump_test running_test stream_test)
+foreach(name device_copier_test pump_test running_test sharing_test stream_test)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE pump)
 endforeach()

@@ -24,8 +24,8 @@ struct Side {
   Bytes staging;
   HostCopier copier;
 
-  Side(uint64_t staging_bytes, Dice& dice)
-      : cache(kShape, dice),
+  Side(uint64_t staging_bytes, const Shape& shape, Dice& dice)
+      : cache(shape, dice),
         staging(staging_bytes),
         copier(cache.map, address_of(staging.data()), staging_bytes) {}
 };
@@ -42,10 +42,11 @@ struct Pair {
   std::optional<Copy> gather, scatter;
   bool scatters_return = true;
 
-  explicit Pair(uint64_t seed, Area mine = {1024, 64}, Area theirs = {1024, 64})
+  explicit Pair(uint64_t seed, Area mine = {1024, 64}, Area theirs = {1024, 64},
+                const Shape& shape = kShape)
       : dice(seed),
-        here(mine.bytes(), dice),
-        there(theirs.bytes(), dice),
+        here(mine.bytes(), shape, dice),
+        there(theirs.bytes(), shape, dice),
         reader(kReader, here.cache.map, mine, kCallTimeout, /*most_links=*/0),
         rank(kRank, there.cache.map, theirs) {
     reader.open_link(kLink, {kRank, "peer", theirs.bytes(), theirs.cell(), 1});
@@ -294,6 +295,40 @@ void waves_past_a_ranks_limit_are_out_of_memory() {
   CHECK(refusal(4096, 0) == kNoDeviceMemory);
 }
 
+// A reader beside a link that has stalled, so that its pieces are single cells and split its rows.
+void pieces_that_split_rows_and_heads_land_with_the_right_bytes() {
+  uint64_t split_rows = 0;
+  for (uint64_t seed = 0; seed < 500; ++seed) {
+    Dice dice(seed);
+    const Shape shape = Shape::random(dice);
+    const uint64_t cell = dice.among({16, 64, 256});
+    Pair pair(seed, Area(64 * cell, cell), Area(1 << 16, dice.among({16, 64, 1024})), shape);
+    const Selection rows = random_selection(shape, dice);
+    pair.reader.open_link(kLink + 1, {kRank + 1, "frozen", kMiB, cell, 1});
+    pair.reader.start_staged(kLink + 1, 1, rows, rows, 256, /*overlaps=*/true, pair.now);
+    const uint64_t bytes = pair.there.cache.stream_of(rows).size();
+    pair.reader.receive(frame_of({Ready{1, 1, 0, bytes, 0}}, kRank + 1), pair.now);
+    pair.reader.finish_read(pair.reader.take_read(pair.now).value().call, {kFailed, ""},
+                            /*unsettled=*/true, pair.now);
+    pair.reader.take_frames();
+    CHECK(pair.only_end() == kFailed);
+
+    const std::vector<Bytes> before = pair.here.cache.allocations;
+    const std::vector<std::byte*> places = pair.here.cache.places_of(rows);
+    const Bytes stream = pair.there.cache.stream_of(rows);
+    for (size_t at = 0; at < places.size(); ++at) *places[at] = stream[at];
+    const std::vector<Bytes> expected = pair.here.cache.allocations;
+    pair.here.cache.restore(before);
+
+    pair.reader.start_staged(kLink, 2, rows, rows, 4096, /*overlaps=*/true, pair.now);
+    for (pair.collect(); !pair.is_quiet(); pair.step()) {
+      split_rows += pair.scatter && pair.scatter->stream->selection().count < rows.count;
+    }
+    CHECK(pair.only_end() == kSuccess && pair.here.cache.allocations == expected);
+  }
+  CHECK(split_rows > 1000);
+}
+
 void a_link_beyond_the_bound_gets_a_turn() {
   ReaderPump reader(kReader, {}, Area(0, 0), kCallTimeout, /*most_links=*/1);
   for (const uint64_t link : {1U, 2U}) {
@@ -347,6 +382,7 @@ int main() {
   RUN(no_copy_is_believed_after_one_has_failed(/*gather=*/true));
   RUN(no_copy_is_believed_after_one_has_failed(/*gather=*/false));
   RUN(waves_past_a_ranks_limit_are_out_of_memory());
+  RUN(pieces_that_split_rows_and_heads_land_with_the_right_bytes());
   RUN(a_link_beyond_the_bound_gets_a_turn());
   RUN(calls_that_take_turns_in_the_library_share_its_time_by_their_bytes());
 }
