@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pdkv.core.effects import LinkClusters
+from pdkv.core.effects import LinkClusters, UnlinkClusters
 from pdkv.core.kernel import Signal
 from pdkv.core.runtime import STUCK_CALLS, Runtime
 from pdkv.status import Outcome, Status
@@ -48,41 +48,50 @@ class Watchdog:
     """Finds the calls and copies of a pump that never return.
 
     It counts how often it has seen each running, and not the time. So a pause of this whole
-    process, however long, counts only once.
+    process, however long, counts only once. Nor does it count while a read may only be waiting
+    for one of the library's two locks, which a call to a sick peer can hold for long:
+
+    - A link's first read fetches the peer's table through a buffer that all links share, and so
+      does linking. A call to a peer whose fabric is down holds that buffer until it times out.
+    - No read starts while an unlink runs. Whoever has asked for the unlink watches that.
     """
 
     def __init__(self, runtime: Runtime, pump: "_native.Half") -> None:
         self._runtime, self._pump = runtime, pump
         self._looks: dict[tuple[int, bool], int] = {}  # how often each has been seen running
+        self._first_reads: set[int] = set()  # those that were running at the last look
 
     async def stuck_work(self) -> list["_native.Work"]:
         """Wait for one call timeout, and look."""
         await self._runtime.wait(seconds=self._runtime.policy.call_timeout)
         running = {(work.number, work.copy): work for work in self._pump.running()}
-        reads = [work for work in running.values() if not work.copy]
-        oldest = min(reads, key=lambda work: work.number, default=None)
+        first_reads = {work.number for work in running.values() if work.first_read}
+        buffer_has_moved_on = bool(self._first_reads - first_reads)
+        self._first_reads = first_reads
         looks = {}
         for key, work in running.items():
-            excused = oldest and not work.copy and self._may_be_waiting(work, oldest)
-            looks[key] = self._looks.get(key, 0) + (0 if excused else 1)
+            if work.first_read and buffer_has_moved_on and not self._runtime.dead.done:
+                looks[key] = 0
+            else:
+                looks[key] = self._looks.get(key, 0) + (0 if self._may_wait_for_a_job(work) else 1)
         self._looks = looks
         return [work for key, work in running.items() if looks[key] > STUCK_CALLS]
 
-    def _may_be_waiting(self, read: "_native.Work", oldest: "_native.Work") -> bool:
-        """Whether this read may only be waiting for an earlier call, and so is not stuck itself.
-
-        A link's first read fetches the peer's table through a buffer that all links share. A call
-        to a peer whose fabric is down holds that buffer until the call times out.
-        """
+    def _may_wait_for_a_job(self, work: "_native.Work") -> bool:
         runtime = self._runtime
-        if runtime.dead.done:
+        if work.copy or runtime.dead.done:
             return False
-        if read.link != oldest.link:
-            return True
-        return any(
-            isinstance(job, LinkClusters) and read.seconds < runtime.now - started < job.timeout
-            for job, started, _ in runtime.jobs.running.values()
-        )
+        for job, started, _ in runtime.jobs.running.values():
+            if isinstance(job, UnlinkClusters):
+                return True
+            age = runtime.now - started
+            if (
+                work.first_read
+                and isinstance(job, LinkClusters)
+                and work.seconds < age < job.timeout
+            ):
+                return True
+        return False
 
 
 def copier_fault(why: str) -> Outcome:

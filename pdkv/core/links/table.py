@@ -10,6 +10,13 @@ How much the two directions share depends on the library's backend:
 - On the default backend, one link carries both. So the table has one entry for each peer.
 - On the hixl backends, each direction is a link of its own, and only the reader's end has a record
   to unlink. So the table has an entry for each direction, and no link has two users.
+
+No read starts while the library unlinks. That is brief, except on the hixl backend proper (not
+hixl_cs), where even a forced unlink takes these steps under the library's lock:
+
+1. It dials the peer's data port. A refusal is no failure, and a silence is TIMEOUT.
+2. It aborts the link's reads, pauses if one has failed, and destroys our half.
+3. It waits for the peer's answer, without end. If the peer dies instead, that is FAILED.
 """
 
 from enum import Enum
@@ -22,9 +29,21 @@ from pdkv.core.links.batcher import Batcher
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import SILENT
 from pdkv.status import OK, Outcome, Status
-from pdkv.wire.messages import ADMISSION_SECONDS, DONE, Drop, Knock, Reply, outcome_of, refuse
+from pdkv.wire.messages import (
+    ADMISSION_SECONDS,
+    DONE,
+    Drop,
+    Heartbeat,
+    Knock,
+    Reply,
+    Request,
+    outcome_of,
+    refuse,
+)
 
 SILENT_PEER = Outcome(Status.UNLINK_FAILED, "the peer is silent")
+_PEER_IS_GONE = (Status.LINK_FAILED, Status.KV_CACHE_NOT_EXIST)  # as answers to a Heartbeat
+_HIXL_PAUSE = 0.1  # seconds that hixl spends in an unlink after a failed read
 
 
 class Direction(Enum):
@@ -85,6 +104,7 @@ class LinkTable:
         self.links: dict[tuple[int, Direction], Link] = {}
         self._runtime = runtime
         self._unlinker = Batcher[int](runtime, UnlinkClusters)
+        self._rested = runtime.resolved(None)  # the next slow unlink on hixl waits for this
 
     def find(self, peer: int, direction: Direction) -> Link | None:
         return self.links.get(self._key(peer, direction))
@@ -168,26 +188,66 @@ class LinkTable:
         if link.direction is Direction.INBOUND:
             # The library has no record of it. An unlink would remove our link to that peer.
             return OK
-        if self.engine == "hixl":  # hixl_cs and the default backend unlink without their peer
-            if not await self._peer_can_be_unlinked(link):
-                return SILENT_PEER
-            self._runtime.spawn(self.keep_admitted(link.peer_address, link.closed))
+        if self.engine == "hixl":
+            return await self._unlink_on_hixl(link)
         return await self._unlink(link)
 
-    async def _peer_can_be_unlinked(self, link: Link) -> bool:
-        """Wait until the peer answers or refuses. False if this agent ends first.
+    async def _unlink_on_hixl(self, link: Link) -> Outcome:
+        """Only from a peer that has just answered, or refused the connection.
 
-        On the hixl backend even a forced unlink dials the peer's data port and waits for it, which
-        stalls every other link.
+        Unlinks that will pause go one at a time, with a rest for other links' reads after each.
+        Many come together when frozen peers thaw, and would stop all reads for seconds.
         """
         runtime = self._runtime
-        while outcome_of(await runtime.requests.send(link.peer_address, Knock())).status in SILENT:
+        while True:
+            if (await self._ask_until_answered(link, Knock())).status in SILENT:
+                return SILENT_PEER
+            if self._rested.done or not link.unsettled:
+                break
+            await self._rested
+        runtime.spawn(self.keep_admitted(link.peer_address, link.closed))
+        if not link.unsettled:
+            return await self._unlink(link)
+        rested = self._rested = Signal(runtime)
+        started = runtime.now
+        outcome = await self._unlink(link)
+        runtime.after(min(runtime.now - started, _HIXL_PAUSE), lambda: rested.set(None))
+        return outcome
+
+    async def _ask_until_answered(self, link: Link, request: Request) -> Outcome:
+        """The peer's answer or refusal; or its silence, if this agent ends first."""
+        runtime = self._runtime
+        while True:
+            answer = outcome_of(await runtime.requests.send(link.peer_address, request))
+            if answer.status not in SILENT:
+                return answer
             if not link.postponed.done:
                 link.postponed.set(None)
                 runtime.note("warning", f"{link.peer_address} is silent; its unlink must wait")
             if runtime.dead.done:
-                return False
-        return True
+                return answer
+
+    async def _outlast_a_freeze(self, link: Link, call: Signal[Outcome]) -> None:
+        """An unlink on hixl that does not return is waiting for a peer, which may yet thaw."""
+        runtime, policy = self._runtime, self._runtime.policy
+        await runtime.wait(call, runtime.dead, seconds=policy.call_timeout)
+        if not (call.done or runtime.dead.done):
+            runtime.note(
+                "warning",
+                f"unlinking {link.peer_address} has not returned, and the hixl backend starts no "
+                "read meanwhile; if that process is frozen, resume or kill it",
+            )
+            await runtime.wait(call, runtime.dead, seconds=policy.max_hold)
+
+    async def _only_lacked_an_answer(self, link: Link, outcome: Outcome) -> bool:
+        """Whether an unlink on hixl has failed in its last step, by when our half is gone.
+
+        A failure to destroy our half has the same code, so the peer must be seen to have died.
+        """
+        if self.engine != "hixl" or outcome.status is not Status.FAILED:
+            return False
+        answer = await self._ask_until_answered(link, Heartbeat(link.peer, self.cluster, link=""))
+        return answer.status in _PEER_IS_GONE
 
     async def _unlink(self, link: Link) -> Outcome:
         """Always by force, and again as the policy says."""
@@ -197,8 +257,12 @@ class LinkTable:
 
         async def once() -> Outcome:
             call = self._unlinker.submit(link.peer)
+            if self.engine == "hixl":
+                await self._outlast_a_freeze(link, call)
             if await runtime.finishes(call, f"unlinking {peer}"):
                 outcome = OK if call.value.status is Status.NOT_YET_LINK else call.value
+                if await self._only_lacked_an_answer(link, outcome):
+                    outcome = OK
             else:
                 outcome = Outcome(Status.UNLINK_FAILED, "the library call never returned")
                 stuck.set(outcome)
