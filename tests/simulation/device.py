@@ -41,6 +41,7 @@ class Link:
     waiting: list = field(default_factory=list)  # calls, for its mutex
     busy: bool = False
     aborted: bool = False
+    unanswered: bool = False  # its unlink gave FAILED on hixl, as when the peer dies meanwhile
     known_to_have_failed: bool = False  # the pump has heard of a failure that leaves reads running
     strays: list = field(default_factory=list)  # writes of calls that have returned
 
@@ -80,6 +81,10 @@ class Device:
         self.linking_before_hang = set()  # the clusters whose link calls that read might wait for
         self.link_seconds = 0.0  # that each link takes, if that is not left to chance
         self.broken = False  # a copy has failed for another cause than a lack of memory
+        self.served, self.stalls_from, self.stalls_until = 0, 0, 0.0  # reads of it, by their number
+        self.times_out_once = set()  # the clusters from which its next read times out
+        self.during_unlink = None  # on hixl: runs in the next unlink, and says how long that takes
+        self._pausing = False  # on hixl: the link of a failed read is being unlinked
         self._drops_copies = False
         self.verify, self.lies, self.skewed_reads = "off", 0, 0
         self._digesting = set()
@@ -232,18 +237,29 @@ class Device:
         def unlink(cluster):
             # The record goes whatever happens, but only a success aborts the link's reads.
             outcome, link = self._fault("unlink", 0.05), self.links.pop(cluster, None)
+            outcome = forced if outcome.ok else outcome
             if link and link.twin and self.both:
                 link.twin.cut = True
             if link and outcome.status in (Status.SUCCESS, Status.NOT_YET_LINK):
                 link.writes_until = self.world.now + 0.05
             elif link:
+                link.unanswered = self.engine == "hixl" and outcome.status is Status.FAILED
                 for stray in link.strays:
                     self._later(0.5, stray)
             return outcome
 
+        forced, seconds = OK, 0.003
+        if self.during_unlink:
+            (forced, seconds), self.during_unlink = self.during_unlink(), None
+        pauses = False
+
         for link in (
             filter(None, map(self.links.get, job.clusters)) if self.engine == "hixl" else ()
         ):
+            if link.known_to_have_failed:
+                alone = not self._pausing or self.process.runtime.dead.done
+                require(alone, "no hang", "unlinks that pause come together, and stall all reads")
+                self._pausing = pauses = True
             peer = link.peer.process
             frozen = peer.alive and peer.paused_since + 2 < self.world.now < peer.paused_until
             lagging = self.process.paused_until > peer.paused_since
@@ -255,12 +271,14 @@ class Device:
             )
 
         def unlink_all():
+            if pauses:
+                self._pausing = False
             result = JobResult(OK, [unlink(cluster) for cluster in job.clusters])
             # The call may go on after the link has gone, while the peer reads on unawares.
             slow = self.both and self.world.chance(0.5)
             self._later(self.world.random.random() * 0.05 * slow, finish, result)
 
-        self._later(0.003, unlink_all)
+        self._later(seconds, unlink_all)
 
     def read(self, read, finish):
         """A call that the pump has asked for."""
@@ -356,14 +374,22 @@ class Device:
             world.random.randrange(len(link.waiting))
         )
         outcome = self._fault("read", 0.08)
+        if cluster in self.times_out_once:
+            self.times_out_once.remove(cluster)
+            outcome = Outcome(Status.TIMEOUT, "injected")
         if link.cut and world.random.random() < 0.5:
             outcome = Outcome(Status.FAILED, "the other end is gone")
         seconds = 0.0002 + world.random.random() * 0.003
         if world.chance(0.04):
             seconds = world.random.random() * self.process.runtime.policy.call_timeout
+        link.peer.served += 1
+        if link.peer.served >= link.peer.stalls_from:
+            seconds = max(seconds, link.peer.stalls_until - world.now)
 
         def land_late():
-            if world.now < link.writes_until:
+            peer = link.peer
+            serves = peer.process.alive and peer.cluster == cluster and peer.process.node.rank
+            if world.now < link.writes_until and (serves or not link.unanswered):
                 land(link, second)
 
         def end():

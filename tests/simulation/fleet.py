@@ -14,6 +14,7 @@ from tests.simulation.gates import check_gates
 from tests.simulation.mismatches import check_mismatches
 from tests.simulation.pools import LINGER, check_holds
 from tests.simulation.prefills import check_invitations, grow
+from tests.simulation.sick_peers import check_sick_peers
 from tests.simulation.world import Violation, World, require
 
 _ARRIVALS = 0.02  # mean seconds between requests
@@ -198,6 +199,7 @@ class Fleet:
         check_drains(self, healthy[0], self._requests)
         check_mismatches(self, healthy[0], self._requests)
         check_gates(self, healthy[0])
+        check_sick_peers(self, self._requests)
 
     def _request(self, prompt, decode, on_result):
         request = next(self._requests)

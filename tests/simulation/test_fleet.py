@@ -110,7 +110,7 @@ BUGS = {
         LinkTable._unlink, "link.aborted.set(", "outcome.ok and link.aborted.set(", "no late write",
     ),
     "the hixl backend is asked to unlink from a frozen peer": (
-        LinkTable._remove_our_half, "if not await", "if False and not await", "no hang",
+        LinkTable._unlink_on_hixl, "if (await", "if False and (await", "no hang",
     ),
     "a cancelled pull does not wait for its running read": (
         LinkQueue.withdraw, "part.number)", "part.number); part.finish(None)",
@@ -179,7 +179,7 @@ BUGS = {
         LinkTable.keep_admitted, "runtime.requests.send(", "(", "admits a reader that links",
     ),
     "the hixl backend is asked to unlink with no knock": (
-        LinkTable._peer_can_be_unlinked, "Knock()", "Drop(0, 0, '')",
+        LinkTable._unlink_on_hixl, "Knock()", "Drop(0, 0, '')",
         "an unlink that is not admitted",
     ),
     "a drain is obeyed however late it comes": (
@@ -327,7 +327,23 @@ HIXL_BUGS = {
         "no unlink under a running call|spares the other direction",
     ),
 }  # fmt: skip
+HIXL_UNLINK_BUGS = {
+    "a peer that is killed during an unlink takes its reader with it": (
+        LinkTable._unlink, "if await self._only", "if 0 and await self._only", "kills no reader",
+    ),
+    "an unlink that has failed is believed though its peer lives": (
+        LinkTable._only_lacked_an_answer, "answer.status in _PEER_IS_GONE", "True", "no late write",
+    ),
+    "a peer that freezes during an unlink takes its reader with it": (
+        LinkTable._outlast_a_freeze, "policy.max_hold", "0", "kills no reader",
+    ),
+    "the links of failed reads are all unlinked at once": (
+        LinkTable._unlink_on_hixl, "self._rested.done or not link.unsettled", "True",
+        "unlinks that pause",
+    ),
+}  # fmt: skip
 SEEDS_OF = [
+    (HIXL_UNLINK_BUGS, range(3, 100, 8)),
     (BOTH_WAYS_BUGS, both_ways(seed for seed in range(60) if seed % 4 != 3)),
     (HIXL_BUGS, both_ways(range(3, 100, 4))),
     (BUGS, range(40)),

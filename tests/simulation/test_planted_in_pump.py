@@ -60,6 +60,13 @@ IN_READER = {
     "the bound on the channels of hixl_cs is ignored": (
         "a bound on channels", {"most_links_ > 0 &&": "false &&"},
     ),
+    "a link whose read has stalled is waited for": (
+        "delays only its own", {"kStalled = 0.1;": "kStalled = 100;"},
+    ),
+    "pieces keep their size beside a link that has stalled": (
+        "delays only its own",
+        {"return (1 + surplus / kSurplusParts / budget.sharers) * cell;": "return area_.part();"},
+    ),
     "scatters are believed after one has failed": ("no wrong byte", _NO_FAULT),
 }  # fmt: skip
 IN_RANK = {
@@ -95,6 +102,9 @@ IN_RANK = {
     ),
     "the second serving of a repeated request is taken for the first": (
         "no wrong byte", {"Wave{++serials_,": "Wave{1,"},
+    ),
+    "a frozen reader keeps its ranges from a healthy one": (
+        "delays only its own", {"idle = now - other.heard > kSilent ||": "idle ="},
     ),
     "gathers are believed after one has failed": ("no wrong byte", _NO_FAULT),
 }  # fmt: skip
