@@ -1,5 +1,6 @@
 """KVCache: one device's paged KV tensors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from pdkv.cache.memory import allocate_tensors, memory_of, parse_dtype
 from pdkv.cache.placed import Placed
 from pdkv.cache.survey import survey
 from pdkv.errors import InvalidArgumentError
+from pdkv.settings import limits
 from pdkv.settings.parse import invalid, parse_int
 
 
@@ -106,8 +108,8 @@ class KVCache:
         names = layers if isinstance(layers, list | tuple) else None
         if names is not None and len(set(names)) != len(names):
             raise invalid("layers", layers, "distinct names")
-        count = parse_int("layers", layers if names is None else len(names), 1)
-        blocks = parse_int("num_blocks", num_blocks, 1)
+        count = parse_int("layers", layers if names is None else len(names), 1, limits.LAYERS)
+        blocks = parse_int("num_blocks", num_blocks, 1, limits.CACHE_BLOCKS)
         rows = parse_int("block_size", block_size, 1)
         heads = parse_int("kv_heads", kv_heads, 1)
         tokens_first = parse_order(layout) == "NHD"
@@ -118,9 +120,14 @@ class KVCache:
             shapes.append(
                 (blocks, rows, heads, dim) if tokens_first else (blocks, heads, rows, dim)
             )
-        flat = allocate_tensors(
-            shapes * count, parse_dtype(dtype), None if device is None else str(device)
-        )
+        dtype = parse_dtype(dtype)
+        nbytes = count * sum(map(math.prod, shapes)) * dtype.itemsize
+        if nbytes > limits.MEMORY_BYTES:
+            raise InvalidArgumentError(
+                f"these layers, num_blocks, block_size, kv_heads and head_dim make {nbytes} bytes; "
+                f"the limit is {limits.MEMORY_BYTES}"
+            )
+        flat = allocate_tensors(shapes * count, dtype, None if device is None else str(device))
         made = [tuple(flat[at : at + len(dims)]) for at in range(0, len(flat), len(dims))]
         tensors = made if names is None else dict(zip(names, made, strict=True))
         return cls(tensors, block_size=block_size, layout=layout, shard=shard, model=model)

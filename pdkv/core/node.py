@@ -33,6 +33,7 @@ from pdkv.core.rank import RankServer
 from pdkv.core.roster import Roster
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import SILENT, copier_fault
+from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages, refusals
 from pdkv.wire.messages import Health, RankInfo, Reply, Request, Welcome, refuse
@@ -104,16 +105,23 @@ class Node:
 
     async def _check_blocks(self, blocks: Tables, stopped: Signal[Any]) -> str:
         """Why a pull must not write these blocks, if our own engine has any of them on offer."""
-        runtime = self.runtime
         mistake = self.why_not_writable(blocks)
-        while self._engine_desk and not mistake and not stopped.done:
+        step = limits.REQUEST_BYTES // 8 // len(blocks)  # an id takes at most five bytes
+        for at in range(0, max(map(len, blocks)), step):
+            if self._engine_desk and not mistake:
+                mistake = await self._ask_own_desk([ids[at : at + step] for ids in blocks], stopped)
+        return mistake
+
+    async def _ask_own_desk(self, blocks: Tables, stopped: Signal[Any]) -> str:
+        runtime = self.runtime
+        while self._engine_desk and not stopped.done:
             reply = runtime.requests.send(self._engine_desk, messages.CheckBlocks(blocks))
             await runtime.wait(reply, stopped)
             if reply.done and messages.outcome_of(reply.value).status not in SILENT:
                 # A desk that is gone confirms no more reads, so its offers cannot be harmed.
                 status, message = messages.outcome_of(reply.value)
                 return message if status is Status.PARAM_INVALID else ""
-        return mistake
+        return ""
 
     def why_not_writable(self, blocks: Tables) -> str:
         """The same, for the offers of this node's own desk."""

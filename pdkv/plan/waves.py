@@ -208,6 +208,9 @@ class Planner(Struct):
             ids_per_block = here.entries
             if source.piece:
                 ids_per_block *= here.entry_tokens // source.piece
+            elif here.row_tokens:  # their ids travel in one message, and may be many more than ours
+                theirs = -(-here.entries * here.entry_tokens // source.there.entry_tokens)
+                ids_per_block = max(ids_per_block, theirs)
             most_blocks = max(1, limits.BLOCKS_PER_CALL // ids_per_block)
             supplies.append(Supply(source, self.models[cluster], step_bytes[cluster], most_blocks))
         self.known[leg.groups] = supplies, find_unsupplied(self.layout, sources, leg.groups)

@@ -23,7 +23,8 @@ CONTEXT_BYTES = 1 << 30  # only its digest travels
 # ---- One agent
 
 MEMORY_BYTES = 1 << 50  # in any size that is given; far less is refused by the system
-CACHE_BLOCKS = 1 << 28  # in a pool or a group: 256 GiB, in blocks of 1 KiB
+LAYERS = 65_536
+CACHE_BLOCKS = 1 << 28  # in a pool, or a cache that we allocate: 256 GiB, in blocks of 1 KiB
 OFFERS = 65_536
 PULLS = 65_536
 HOLDS = 65_536

@@ -217,3 +217,30 @@ def test_the_manual_states_the_limits():
     for nbytes in limits.ATTACHMENT_BYTES, limits.REQUEST_BYTES, limits.REPLY_BYTES:
         wanted.append(f" {nbytes >> 20} MiB")
     assert [text for text in wanted if text not in table] == []
+
+
+def test_a_wave_from_far_smaller_blocks_fits_a_request(keep, monkeypatch):
+    monkeypatch.setattr(limits, "REQUEST_BYTES", 4096)
+    monkeypatch.setattr(limits, "BLOCKS_PER_CALL", 256)
+    prompt = keep(Prompt({"num_blocks": 2048, "block_size": 1}))
+    decode = keep(Decode({"block_size": 64}, policy={"wave_blocks": None}, verify="all"))
+    result = decode.load(prompt.put("req", list(range(2048)), 2048), into=list(range(32)))
+    assert result.ok and not result.attempts
+
+
+def test_a_rank_asks_its_scheduler_about_many_blocks_in_several_requests(keep, monkeypatch):
+    monkeypatch.setattr(limits, "REQUEST_BYTES", 4096)
+    shape, blocks = {"num_blocks": 4000, "block_size": 1}, list(range(3000))
+    prompt, rank = keep(Prompt(shape)), keep(pdkv.Agent(make_cache(**shape), path="direct"))
+    scheduler = keep(pdkv.Agent.for_ranks([rank.address]))
+    scheduler.offer("mine", [3999], 1)
+    ticket = prompt.put("req", blocks, len(blocks))
+    with pytest.raises(pdkv.InvalidArgumentError, match="block 3999, which is on offer"):
+        rank.pull(ticket, into=[*blocks[:-1], 3999]).result()
+    assert rank.pull(ticket, into=blocks).result().ok
+
+
+@pytest.mark.parametrize("name", ["layers", "num_blocks", "block_size", "kv_heads", "head_dim"])
+@pytest.mark.parametrize("size", [10**14, 2**63])
+def test_a_cache_that_no_device_could_hold_is_refused(decode, frugal, name, size):
+    refuses(decode, lambda: make_cache(**{name: size}), name)
