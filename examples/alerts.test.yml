@@ -94,7 +94,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, dp_rank: "0"}
             exp_annotations:
-              summary: Engine 0 has stopped pulling from a prompt engine.
+              summary: Engine 0 keeps failing to pull from a prompt engine.
       - eval_time: 15m
         alertname: PdkvStagingFull
         exp_alerts:

@@ -153,7 +153,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} has stopped pulling from a prompt engine.
+          summary: Engine {{ $labels.dp_rank }} keeps failing to pull from a prompt engine.
 
       # An engine that both offers and pulls has two equal areas, and the metrics are their sums.
       # One full area thus reads as half, and cannot be told from two that are half full.

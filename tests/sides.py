@@ -153,8 +153,11 @@ class Decode(OnDevice, pdkv.DecodeAgent):
         self.stalled = self.pull(ticket, into=INTO, **terms)
         faults.wait_paused(PATIENCE)
 
-    def resume(self, request="req"):
+    def go_on(self):
         self._stall.close()
+
+    def resume(self, request="req"):
+        self.go_on()
         return self.sound(self.stalled, request)
 
     def __exit__(self, *_):

@@ -96,8 +96,8 @@ class Holding(AgentBase):
             require_tokens(prompt, "discarding an OfferName")
             with contextlib.suppress(TicketError):
                 wanted = admit_name(ticket, self._settings)
-                named = Named.at(wanted.address, ticket.name, prompt)
-                self._loop.post(lambda: self._node.holds.discard_named(wanted, named))
+                named = Named(ticket.name, prompt)
+                self._loop.post(lambda: self._node.doors.discard(wanted, named))
         elif name := _invitation_id(ticket):
             self._check_process()
             self._loop.post(lambda: self._node.close_invitation(name))

@@ -18,7 +18,7 @@ from pdkv.cache.layout import Tables
 from pdkv.cache.tables import check_length, check_written, parse_tables
 from pdkv.core.node import State
 from pdkv.core.offers.desk import Desk
-from pdkv.core.offers.offer import Offer, Released, Terms, check_extension
+from pdkv.core.offers.offer import Offer, Released, Terms, changes, check_extension
 from pdkv.driver.loop import Loop
 from pdkv.driver.threads import Promise
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
@@ -216,6 +216,7 @@ class Offering(AgentBase):
         if desk.retired:
             self.check_health()
         terms.tables, terms.nested = self._tables(blocks)
+        self._check_not_being_pulled(terms.tables)
         check_written(terms.tables, desk.groups, terms.written, terms.written == num_tokens)
         check_length(desk.groups, num_tokens)
         if terms.written or ready is not None:
@@ -265,6 +266,8 @@ class Offering(AgentBase):
         ready = self._event(ready)
         if (offer := self._own_ledger().open.get(request_id)) is None:
             return False
+        _, added = changes(offer.terms.tables, tables)
+        self._check_not_being_pulled(added)
         check_extension(offer, desk.groups, tables, written)
         offer.terms.nested |= nested
         return self._loop.ask(lambda: desk.book.extend(offer, tables, written, ready, attachment))
@@ -291,9 +294,7 @@ class Offering(AgentBase):
     def _tables(self, blocks: object) -> tuple[Tables, bool]:
         """A table for each group, and whether the caller gave them as a list of tables."""
         desk = self._desk
-        tables, nested = parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
-        self._check_not_being_pulled(tables)
-        return tables, nested
+        return parse_tables("blocks", blocks, desk.groups, desk.ranks[0].layout.of_groups)
 
     def _check_not_being_pulled(self, tables: Tables) -> None:
         """Only an `Agent` has pulls to look through."""

@@ -234,7 +234,7 @@ class Pulling(Holding):
             identity=parts,
         )
         if by_name:
-            order.name = Named.at(admitted.address, by_name.name, prompt)
+            order.name = Named(by_name.name, prompt)
         elif not prompt.matches(admitted):
             order.refusal = _OTHER_PROMPT
             order.cause = refusals.OTHER_TOKENS

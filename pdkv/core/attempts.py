@@ -2,6 +2,10 @@
 
 The work is a pull, a link or an unlink. Each failure's code gives an action, and the action says
 whether to try again, and whether with smaller waves. Any progress starts the count of tries again.
+
+That count is there to end work which fails quickly, again and again. A peer that does not answer is
+another matter: it may be back at any moment, and only the caller knows how long it is worth waiting
+for. So in work that has a deadline, a try that has only waited costs time and is not counted.
 """
 
 import json
@@ -16,6 +20,14 @@ from pdkv.status import Outcome, Status
 
 _REPORT_TEXT = 1000
 _REPORT_ATTEMPTS = 16
+# One of these is a wait if it took long to come, and a refusal like any other if it came at once.
+WAITS = (
+    Status.WAIT_PROC_TIMEOUT,
+    Status.TIMEOUT,
+    Status.LINK_FAILED,
+    Status.PROCESSING_LINK,
+    Status.DEVICE_OUT_OF_MEMORY,
+)
 
 
 @dataclass(frozen=True)
@@ -31,21 +43,24 @@ class Attempt:
 class Attempts:
     """`subject` names the work in the log. It is turned into text only for a line that needs it."""
 
-    def __init__(self, runtime: Runtime, subject: object) -> None:
+    def __init__(self, runtime: Runtime, subject: object, *, has_deadline: bool = False) -> None:
         self.log: list[Attempt] = []
+        self.waiting = False  # the last try only waited, and there has been no progress since
         self._runtime = runtime
         self._subject = subject
         self.started = runtime.now
+        self._has_deadline = has_deadline
         self._failures = 0
         self._reported = False
 
     @property
     def failing(self) -> bool:
         """Whether the last failure has not been followed by progress."""
-        return self._failures > 0
+        return self._failures > 0 or self.waiting
 
     def progress(self) -> None:
         self._failures = 0
+        self.waiting = False
 
     async def repeat(
         self,
@@ -62,6 +77,7 @@ class Attempts:
         runtime = self._runtime
         stopped = stopped or Signal(runtime)
         while not stopped.done:
+            began = runtime.now
             outcome = tried or await step()
             tried = None
             if outcome.ok:
@@ -70,14 +86,18 @@ class Attempts:
             # After a stop, only a grave failure is still acted on.
             if stopped.done and (outcome.status is stopped.value.status or action not in GRAVE):
                 break
-            delay = self.decide(outcome, shrunk=EFFECTS[action].halves and shrink())
+            shrunk = EFFECTS[action].halves and shrink()
+            delay = self.decide(outcome, shrunk=shrunk, seconds=runtime.now - began)
             if delay is None:
                 return outcome
             await runtime.wait(stopped, seconds=delay)
         return None
 
-    def decide(self, outcome: Outcome, *, shrunk: bool = False) -> float | None:
-        """Record what the policy does about a failure. Gives the pause before a retry, if any."""
+    def decide(self, outcome: Outcome, *, shrunk: bool = False, seconds: float = 0) -> float | None:
+        """Record what the policy does about a try that has failed after so many `seconds`.
+
+        Gives the pause before a retry, if there is to be one.
+        """
         runtime, policy = self._runtime, self._runtime.policy
         action = policy.action(outcome.status)
         if action is Action.INCREMENTAL:
@@ -87,7 +107,11 @@ class Attempts:
             action = TABLE[outcome.status].at_one_block
         elif action is Action.DEAD:
             runtime.die(outcome)
-        self._failures += 1
+        slow = seconds >= policy.call_timeout / 2
+        self.waiting = self._has_deadline and slow and outcome.status in WAITS
+        # The failures before a wait were most likely the first signs of the same silence. The pause
+        # after it is the shortest, so that a request is there when the peer comes back.
+        self._failures = 0 if self.waiting else self._failures + 1
         spent = self._failures >= policy.max_attempts
         if action is Action.REPORT:
             self._report(outcome)
@@ -97,7 +121,8 @@ class Attempts:
         self.record(outcome, Action.RECOMPUTE if again and spent else action)
         if spent or not again:
             return None
-        ceiling = min(policy.backoff * 2.0 ** min(self._failures - 1, 32), policy.max_backoff)
+        doublings = min(max(0, self._failures - 1), 32)
+        ceiling = min(policy.backoff * 2.0**doublings, policy.max_backoff)
         return ceiling * (1 + runtime.jitter()) / 2
 
     def record(self, outcome: Outcome, action: Action) -> None:

@@ -72,8 +72,12 @@ class _Task(Signal[T]):
 
 
 class Kernel:
-    def __init__(self, now: float) -> None:
+    """A timer that rings more than `pause` seconds late shows that the process has been paused."""
+
+    def __init__(self, now: float, pause: float) -> None:
         self.now = now
+        self.resumed = -math.inf  # when its last pause ended
+        self._pause = pause
         self._ready: deque[tuple[Callable[[Any], object], Any]] = deque()
         self._last: deque[Callable[[], object]] = deque()
         self._timers: list[tuple[float, int, Timer]] = []  # a heap
@@ -137,8 +141,11 @@ class Kernel:
             if self._last:
                 self._last.popleft()()
             elif self._timers and self._timers[0][0] <= self.now:
-                if callback := heapq.heappop(self._timers)[2].callback:
-                    callback()
+                due, _, timer = heapq.heappop(self._timers)
+                if timer.callback:
+                    if self.now - due > self._pause:
+                        self.resumed = self.now
+                    timer.callback()
             else:
                 return
 

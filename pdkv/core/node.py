@@ -26,6 +26,7 @@ from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.table import Link, LinkTable
 from pdkv.core.offers.desk import Desk
 from pdkv.core.offers.offer import Released
+from pdkv.core.pulls.doors import Doors
 from pdkv.core.pulls.invitations import Invitations
 from pdkv.core.pulls.lease import Holds
 from pdkv.core.pulls.puller import Puller, PullerConfig
@@ -68,6 +69,7 @@ class Node:
         self.holds = Holds(runtime)
         self.invitations = Invitations(runtime, self.hold)
         self.mismatches = Mismatches(runtime, address)
+        self.doors = Doors(runtime, self.mismatches, self.discard)
         self.desk: Desk | None = None
         self.rank: RankServer | None = None
         self.puller: Puller | None = None
@@ -93,6 +95,7 @@ class Node:
             config,
             table=self._table_for(config.cluster, config.engine),
             holds=self.holds,
+            doors=self.doors,
             mismatches=self.mismatches,
             check_blocks=self._check_blocks if self.rank else None,
         )
@@ -210,6 +213,8 @@ class Node:
     def _serve_as_any_agent(self, request: messages.AgentRequest) -> Reply:
         if isinstance(request, messages.Hello):
             return self._welcome()
+        if isinstance(request, messages.Locate):
+            return messages.Located(self.address)
         if isinstance(request, messages.Inspect):
             self._engine_desk = request.desk or self._engine_desk
             incarnation = f"{self.rank.info.cluster:x}" if self.rank else self.holds.name
@@ -246,7 +251,10 @@ class Node:
             self.holds.hold(ticket)
 
     def discard(self, ticket: Ticket) -> None:
-        if not (self.puller and ticket.offer in self.puller.offers):
+        """A pull that is running will end the offer by itself."""
+        if self.puller and ticket.offer in self.puller.offers:
+            self.holds.let_go(ticket)
+        else:
             self.holds.discard(ticket)
 
     def close_invitation(self, name: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pdkv.cache.layout import Layout
 from pdkv.core.kernel import Signal
 from pdkv.core.runtime import Runtime
-from pdkv.core.watch import Watch, unreached
+from pdkv.core.watch import SILENT, Watch, unreached
 from pdkv.status import Outcome, Status
 from pdkv.wire.messages import Hello, Inspect, Inspected, RankInfo, Welcome, outcome_of
 
@@ -28,6 +28,7 @@ class Roster:
         self.addresses = tuple(addresses)
         self.answers: dict[str, Inspected] = {}  # the latest of each rank
         self.missing: dict[str, str] = {}  # by address, why each cannot serve
+        self._gone: set[str] = set()  # those of them that are more than silent
         self._runtime = runtime
         self._watches = [Watch(runtime, address, Inspect(desk)) for address in addresses]
         self._ask_now: Signal[None] = Signal(runtime)
@@ -52,14 +53,19 @@ class Roster:
                 self.answers[address] = reply
                 if reply.health.reason in _ABSENT:
                     self.missing[address] = reply.health.message
+                    self._gone.add(address)
                 else:
                     self.missing.pop(address, None)
+                    self._gone.discard(address)
             elif reply:
-                self.missing[address] = outcome_of(reply, Inspected).message
+                status, self.missing[address] = outcome_of(reply, Inspected)
+                if status not in SILENT:
+                    self._gone.add(address)
 
     def has_lost_any_of(self, ranks: Sequence[RankInfo]) -> bool:
+        """Whether the KV of any is gone. A rank that is only silent may be back with all of it."""
         present = {answer.incarnation for answer in self.answers.values()}
-        return bool(self.missing) or any(f"{rank.cluster:x}" not in present for rank in ranks)
+        return bool(self._gone) or any(f"{rank.cluster:x}" not in present for rank in ranks)
 
     async def greet(self) -> list[RankInfo] | Outcome:
         """Greet every prompt rank, and check that together they make one engine."""

@@ -223,7 +223,7 @@ class Runtime(Kernel):
     def __init__(
         self, now: float, policy: Policy, jitter: Callable[[], float], fresh_id: Callable[[], str]
     ) -> None:
-        super().__init__(now)
+        super().__init__(now, pause=policy.call_timeout / 2)
         self.policy = policy
         self.jitter = jitter
         self.fresh_id = fresh_id

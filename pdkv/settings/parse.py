@@ -280,7 +280,8 @@ def parse_name(name: str, value: object) -> str:
 
 def has_host_name(address: str) -> bool:
     """Whether `host:port` needs a lookup. ZeroMQ and the library never get such an address."""
-    return not address.rpartition(":")[0].replace(".", "").isdigit()
+    host = address.rpartition(":")[0]
+    return bool(host.strip("0123456789."))
 
 
 def is_loopback(address: str) -> bool:

@@ -62,6 +62,10 @@ class Hello(_Message, frozen=True):
     """Who is there? Answered with a Welcome."""
 
 
+class Locate(_Message, frozen=True):
+    """What is your own address? The one that I have dialled may be forwarded. Gives Located."""
+
+
 class Inspect(_Message, frozen=True):
     """How are you? Answered with Inspected. An engine's `desk` gives its address to its ranks."""
 
@@ -97,7 +101,8 @@ class Reader(Struct, frozen=True, array_like=True):
 class Claim(_Message, frozen=True):
     """To the desk: pin this offer for me. Answered with Claimed, or after a while with NotReady.
 
-    Claimed comes once more than `beyond` tokens are written.
+    Claimed comes once more than `beyond` tokens are written. Of each group's table, I have the
+    number of entries that `known` says, as they were in `epoch`.
     """
 
     incarnation: str
@@ -108,6 +113,8 @@ class Claim(_Message, frozen=True):
     identity: dict[_Name, _Name] = {}  # compared where the offer has the same part
     beyond: _Count = 0
     patience: _Seconds = 1.0
+    epoch: _Count = 0
+    known: list[_Count] = []
 
 
 class Confirm(_Message, frozen=True):
@@ -242,6 +249,10 @@ class Welcome(_Message, frozen=True):
     joins: bool = False  # it is one device, which another agent may take as one of its ranks
 
 
+class Located(_Message, frozen=True):
+    address: WireAddress
+
+
 class Inspected(_Message, frozen=True):
     """The answer to Inspect. `incarnation` changes when the agent restarts or wakes."""
 
@@ -260,7 +271,10 @@ class Found(_Message, frozen=True):
 
 
 class Claimed(_Message, frozen=True):
-    """The first `written` tokens of `tables` may be read. Each preemption starts a new `epoch`."""
+    """The first `written` tokens may be read. Each preemption starts a new `epoch`.
+
+    In the Claim's own epoch, `tables` has only the entries that follow those which were known.
+    """
 
     tables: Tables
     written: _Count
@@ -290,7 +304,7 @@ class Digested(_Message, frozen=True):
     uniform: bool = False
 
 
-AgentRequest = Hello | Inspect | Drain | Mismatch | Deliver
+AgentRequest = Hello | Locate | Inspect | Drain | Mismatch | Deliver
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Knock | Heartbeat | Detach | Digest
 Request = AgentRequest | Find | CheckBlocks | DeskRequest | RankRequest | Drop
@@ -298,6 +312,7 @@ Reply = (
     Done
     | Refusal
     | Welcome
+    | Located
     | Inspected
     | Draining
     | Found

@@ -58,7 +58,8 @@ def admit_name(given: OfferName, settings: Settings) -> Ticket:
     """
     text = given.address if isinstance(given.address, str) else ""
     host, _, port = text.strip().rpartition(":")
-    if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) <= MAX_PORT):
+    is_port = port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) <= MAX_PORT
+    if not (host and is_port):
         raise TicketError(f"malformed offer name: {quoted(given.address)} is not 'host:port'")
     if len(host) > _LONGEST_HOST:
         raise TicketError(f"malformed offer name: {quoted(host)} is too long for a host name")

@@ -166,7 +166,7 @@ def test_a_malformed_ticket_is_a_result_and_never_an_exception(prompt, decode):
     needed = "version", "address", "incarnation", "offer", "num_tokens", "lease"
     tickets = junk + [{k: v for k, v in good.items() if k != field} for field in needed]
     for field in good:
-        valid = (7, 1.5) if field in ("lease", "linger") else ()
+        valid = {"lease": (7, 1.5), "linger": (7, 1.5), "readers": (7,)}.get(field, ())
         tickets += [good | {field: bad} for bad in junk if bad not in valid]
     tickets = [each for each in tickets if each != good | {"num_tokens": 7}]
     for ticket in tickets:

@@ -5,6 +5,8 @@ import pytest
 import pdkv
 from pdkv import InvalidArgumentError, Status
 from pdkv.sim import Fault, inject
+from pdkv.wire import messages
+from tests.agents.relay import Relay
 from tests.agents.test_groups import HYBRID
 from tests.cache.hybrids import Engine
 from tests.engines import UNTOUCHED, Event, byte_views, eventually, filled_with, holds
@@ -186,3 +188,24 @@ def test_a_wrong_extension_is_refused_and_changes_nothing(prompt, decode, blocks
         prompt.extend("req", blocks, **terms)
     prompt.extend("req", BLOCKS, written=TOKENS)
     assert decode.load(ticket).ok
+
+
+def test_each_block_id_is_sent_once_however_many_chunks_there_are(keep):
+    shape, sent = {"num_blocks": 512}, []
+    prompt, decode = keep(Prompt(shape)), keep(Decode(shape, policy={"wave_blocks": None}))
+    relay, blocks = keep(Relay(prompt.address)), list(range(511, 255, -1))
+
+    def note(frame):
+        for _, reply in messages.decode_replies(frame):
+            if isinstance(reply, messages.Claimed):
+                sent.append(reply.tables[0])
+        return frame
+
+    relay.rewrite = note
+    ticket = prompt.offer("req", [], 1024, written=0)
+    pull = decode.pull(relay.divert(ticket), into=range(256))
+    for chunk, stop in enumerate([*range(30, 1024, 30), 1024], start=1):
+        write(prompt, stop, blocks)
+        eventually(lambda chunk=chunk: len(sent) >= chunk)
+    assert decode.sound(pull, into=range(256)).ok
+    assert [block for table in sent for block in table] == blocks

@@ -157,6 +157,7 @@ def test_holding_and_discarding_twice_gives_up_one_seat(keep, holder, prompt):
     ticket = prompt.put(readers=2)
     for call in holder.hold, holder.hold, holder.discard, holder.discard:
         call(ticket)
+    holder.discard(ticket)
     eventually(lambda: prompt.stats()["late_messages"])
     assert not holder.stats()["holds"] and prompt.released() == []
     assert keep(Decode()).load(ticket).ok

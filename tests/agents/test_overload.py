@@ -74,6 +74,46 @@ def test_a_small_pull_passes_large_ones(prompt, decode):
             pull.cancel()
 
 
+@each_path
+@pytest.mark.parametrize(("stalls", "seconds"), [(3, 0.25), (12, 0.25), (3, 1)])
+def test_stalls_at_the_start_get_no_pull_refused_that_has_time(prompt, decode, stalls, seconds):
+    decode.link([prompt.address])
+    with inject(Fault("pull", delay=seconds, times=stalls), Fault("pull", delay=0.01)):
+        results = [pull.result() for pull in burst(prompt, decode, 20, timeout=20)]
+    assert [result.message for result in results if not result.ok] == []
+
+
+@each_path
+def test_the_lowest_priority_goes_first_and_passes_small_pulls_too(prompt, decode):
+    ended = []
+    ticket = prompt.put("shared", range(2 * BLOCKS), 8 * BLOCKS, readers=None)
+    with slow_link():
+        assert decode.pull(ticket, into=range(20), timeout=600).result().ok  # which times the link
+    with inject(Fault("pull", times=1, pause=True), Fault("pull", delay=0.02)) as faults:
+        pulls = [decode.pull(ticket, into=range(20), timeout=600, priority=-9)]
+        faults.wait_paused(PATIENCE)
+        for priority in 3, -1, 2, 0:
+            into = range(20 * len(pulls), 20 * len(pulls) + 20)
+            pulls.append(decode.pull(ticket, into=into, timeout=600, priority=priority))
+            pulls[-1].add_done_callback(lambda _, priority=priority: ended.append(priority))
+        pulls.append(decode.pull(prompt.put("small", [250], 4), into=[250], priority=1))
+        pulls[-1].add_done_callback(lambda _: ended.append(1))
+        eventually(lambda: prompt.stats()["claims_open"] == 6)
+        faults.resume()
+        assert all(pull.result().ok for pull in pulls)
+    eventually(lambda: len(ended) == 5)
+    assert ended == [-1, 0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("path", ["direct"])
+def test_under_overload_an_urgent_pull_is_served_and_another_is_refused(prompt, decode):
+    with slow_link():
+        others = burst(prompt, decode, 24, timeout=3)
+        ticket = prompt.put("urgent", range(240, 250), 40)
+        assert decode.pull(ticket, into=range(240, 250), timeout=3, priority=-1).result().ok
+        assert others[-1].result().status is Status.LINK_BUSY
+
+
 @pytest.mark.parametrize("path", ["direct"])
 def test_time_in_our_own_queue_does_not_open_the_peer_s_breaker(prompt, decode):
     decode.link([prompt.address])

@@ -149,23 +149,19 @@ def test_an_offer_must_fit_the_smallest_rank(keep):
         desk.offer("req", [8], 4)
 
 
-@pytest.mark.parametrize("fate", ["kill", "freeze"])
-def test_a_lost_rank_revokes_every_offer_until_one_takes_its_place(keep, ranks, decode, fate):
+def test_a_lost_rank_revokes_every_offer_until_one_takes_its_place(keep, ranks, decode):
     doomed = keep(Remote(RankSide, shard(1, 2)))
     desk = keep(Desk.over([ranks[0], doomed], policy=WATCHFUL | {"call_timeout": 0.5}))
     assert decode.load(desk.put("first"), "first").ok and desk.ends()
     old = desk.put()
-    getattr(doomed, fate)()
+    doomed.kill()
     assert desk.ends() == {"req": "revoked"}
     with pytest.raises(pdkv.AgentUnhealthyError, match=doomed.address) as caught:
         desk.offer("refused", BLOCKS, TOKENS)
     assert caught.value.reason == "rank_missing"
     assert decode.load(old).recompute == range(TOKENS)
 
-    if fate == "kill":
-        desk.devices[1] = keep(RankSide(shard(1, 2), listen=doomed.address))
-    else:
-        doomed.thaw()
+    desk.devices[1] = keep(RankSide(shard(1, 2), listen=doomed.address))
     eventually(lambda: not health(desk))
     assert decode.load(desk.put("new"), "new").ok
     assert decode.load(old).status is Status.KV_CACHE_NOT_EXIST

@@ -217,7 +217,7 @@ def test_fault_reports_are_bounded_in_number_and_size(keep, prompt, monkeypatch)
         raise RuntimeError("x" * 1_000_000)
 
     monkeypatch.setattr(CacheManager, "pull_blocks", fail)
-    monkeypatch.setattr(pdkv.driver.loop.log, "disabled", True)
+    monkeypatch.setattr(pdkv.driver.threads.log, "disabled", True)
     decode = keep(Decode(policy={"breaker_failures": 100, "backoff": 0.001}))
     for number in range(20):
         decode.load(prompt.put(f"r{number}"), request_id=f"reader-{number}")

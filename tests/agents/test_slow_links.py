@@ -120,14 +120,15 @@ def test_a_link_outlives_the_pull_that_asked_for_it(keep, prompt):
 
 def test_a_peer_that_freezes_in_a_link_call_fails_it_long_before_its_deadline(keep):
     prompt = keep(Remote(Prompt))
-    policy = {"heartbeat": 0.05, "call_timeout": 0.5, "link_timeout": "1h", "max_attempts": 1}
+    policy = {"heartbeat": 0.05, "call_timeout": 0.5, "link_timeout": "1h"}
     decode = keep(Decode(policy=policy))
     with inject(Fault("link", pause=True)) as faults:
         pull = decode.pull(prompt.put(), into=INTO, timeout="1h")
         faults.wait_paused(PATIENCE)
         prompt.freeze()
-        assert pull.result().status is Status.LINK_FAILED
+        eventually(lambda: "LINK_FAILED/roll_back" in decode.stats()["decisions"])
         prompt.thaw()
+    assert decode.sound(pull).ok
 
 
 def test_a_slow_probe_neither_fails_a_link_nor_keeps_it_for_long(keep, prompt):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pdkv.core.attempts import WAITS
 from pdkv.settings.policy import EFFECTS, TABLE, UNSETTLED, Action
 
 _PAGE = """\
@@ -26,15 +27,20 @@ can see the condition.
 - Each decision is an entry of `result.attempts`, a log line and a count in `stats()`.
 - A wave gets `Policy.max_attempts` tries, and progress resets the count. When they are used up,
   the action is `recompute`.
+- A peer that is silent costs a pull time, and no tries. The pull keeps asking until its deadline,
+  and goes on as soon as the peer answers. A try has met a silence if it took half a `call_timeout`
+  or more, and ended with {waits}.
+  To give up at the first silence instead, map those codes to `recompute`.
 - At its deadline a pull ends with the code of its last attempt. If nothing had failed, that is
   `TIMEOUT` once it has begun to read, and `WAIT_PROC_TIMEOUT` before.
 - After {unsettled}, reads may still be on the
   wire. The link is torn down before the blocks are handed back, whatever the policy says, and
   100 ms more must pass. If that first unlink fails, the blocks are lost and the agent is dead.
 - A pull that its own agent refuses with `LINK_BUSY`, for overload, is not tried again.
-- When `Policy.breaker_failures` pulls in a row give up on a peer, its breaker opens: its pulls
-  recompute at once, and their offers are still released. A ticket from a new incarnation passes,
-  and a probe at most 8 s apart closes the breaker again.
+- When `Policy.breaker_failures` pulls in a row use up their tries on a peer, its breaker opens.
+  Each new pull still tries, but ends at once if it fails in the same way. After `quarantine` it
+  does not try. A pull that succeeds closes the breaker, as does a probe, at most 8 s apart. A
+  silence, a limit or a full queue opens none.
 - A fault report is one JSON line in the log. The newest 16 are in `stats()["fault_reports"]`.
 
 ## Overriding a row
@@ -61,6 +67,7 @@ def render():
             for status, row in TABLE.items()
         ),
         actions="\n".join(f"| `{name}` | {effect.text} |" for name, effect in EFFECTS.items()),
+        waits=", ".join(f"`{status}`" for status in WAITS),
         unsettled=", ".join(f"`{status}`" for status in TABLE if status in UNSETTLED),
     )
 

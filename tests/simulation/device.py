@@ -486,6 +486,14 @@ class Device:
         job.pool.free(job.blocks)
         self._later(0.0001, finish, JobResult(OK))
 
+    def Resolve(self, job, finish):
+        found = JobResult(OK, self.world.processes[job.name].address)
+        if self.world.chance(0.1):
+            found = JobResult(Outcome(Status.LINK_FAILED, "the name server is down"))
+        self._later(
+            self.world.random.random() * (3 if self.world.chance(0.1) else 0.001), finish, found
+        )
+
     def QueryEvents(self, job, finish):
         self._later(
             0.0001, lambda: finish(JobResult(OK, [OK if e.passed else None for e in job.events]))

@@ -228,12 +228,13 @@ class DecodeEngine(Engine):
     def sleep(self, process):
         self.nap(process, lambda: process.node.start_puller(process.device.puller_config()))
 
-    def pull(self, request, ticket, on_result=None, by_name=None):
+    def pull(self, request, ticket, on_result=None, by_name=None, timeout=3.0):
         name = f"{request}@{self.name}#{next(self._attempts)}"
         for rank, process in enumerate(self.processes):
-            process.step(self._pull, process, rank, name, request, ticket, on_result, by_name)
+            terms = ticket, on_result, by_name, timeout
+            process.step(self._pull, process, rank, name, request, *terms)
 
-    def _pull(self, process, rank, name, request, ticket, on_result, by_name):
+    def _pull(self, process, rank, name, request, ticket, on_result, by_name, timeout):
         world, device, size = self.world, process.device, self.block_size
         if process.node.state is not State.READY:
             return
@@ -241,8 +242,9 @@ class DecodeEngine(Engine):
         skip = world.random.randrange(ticket.num_tokens + size) if world.chance(0.2) else 0
         progress = Progress.start(device.layout.cache_groups, ticket.num_tokens, skip)
         reader = Reader(name, rank, len(self.shape), attempt)
-        order = Order(ticket, reader, [[]], progress, 3.0, nested=self.hybrid, name=by_name)
+        order = Order(ticket, reader, [[]], progress, timeout, nested=self.hybrid, name=by_name)
         order.patient = bool(by_name)
+        order.priority = request % 3
         updated = world.hostility and request % 29 == 0
         order.identity = {"weights": "v2"} if updated else _WEIGHTS
         total = -(-ticket.num_tokens // size)

@@ -12,9 +12,10 @@ from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.gates import check_gates
 from tests.simulation.mismatches import check_mismatches
-from tests.simulation.pools import LINGER, check_holds
-from tests.simulation.prefills import check_invitations, grow
+from tests.simulation.pools import LINGER, check_holds, loads, offer_one
+from tests.simulation.prefills import DOORS, check_door, check_invitations, grow
 from tests.simulation.sick_peers import check_sick_peers
+from tests.simulation.stalls import check_stalls
 from tests.simulation.world import Violation, World, require
 
 _ARRIVALS = 0.02  # mean seconds between requests
@@ -24,6 +25,7 @@ _TROUBLES = 0.7  # and between crashes, pauses, partitions and the like
 # have a window and a state too.
 CROWDED, VERIFYING, GROWING, HYBRID = range(20, 40), range(40, 60), range(60, 100), range(80, 100)
 DYING = range(16, 20)  # and those in which ranks often crash just as they are read
+_KINDS_OF_TROUBLE = "crash", "close", "pause", "pause", "freeze", "partition", "sleep", "link"
 _BURST = 8  # requests, on average
 
 
@@ -118,7 +120,7 @@ class Fleet:
             if not world.chance(0.02):
                 world.after(wait, decode.pull, request, ticket)
             else:
-                world.after(wait, holder.step, holder.node.holds.drop, ticket)
+                world.after(wait, holder.step, holder.node.holds.let_go, ticket)
 
     def _crash_now_and_then(self, cluster):
         if self._stormy and self.world.chance(0.02):
@@ -132,7 +134,7 @@ class Fleet:
         world, random = self.world, self.world.random
         world.after(random.expovariate(world.hostility / _TROUBLES), self._trouble)
         engine, process = random.choice(self._members())
-        kind = random.choice(("crash", "close", "pause", "pause", "partition", "sleep", "link"))
+        kind = random.choice(_KINDS_OF_TROUBLE)
         world.log(f"{kind} {process.address}")
         world.seen[kind] += 1
         if kind == "crash":
@@ -141,6 +143,11 @@ class Fleet:
             process.spawn(process.node.close)
         elif kind == "pause":
             process.pause(random.expovariate(1.0))
+        elif kind == "freeze":  # several whole engines at once
+            seconds = random.expovariate(1.0)
+            for each in random.sample(self.prompts, 2):
+                for member in each.processes:
+                    member.pause(seconds)
         elif kind == "sleep":
             engine.sleep(process)
         elif kind == "partition":
@@ -171,7 +178,7 @@ class Fleet:
         self._stormy, world.hostility = False, 0.0
 
     def calm(self):
-        """All heals unaided, and then a frozen engine delays only its own pulls."""
+        """All heals unaided, and then frozen engines delay only their own pulls."""
         world = self.world
         world.run(max(0.0, max(p.paused_until for _, p in self._members()) - world.now) + 40)
         for engine in self.prompts + self.decodes:
@@ -183,27 +190,21 @@ class Fleet:
         if self.both:
             check_both_ways(self, self.both, self._requests)
             return
-        frozen, *healthy = self.prompts
-        results = []
-        for decode in self.decodes:
-            self._request(frozen, decode, None)
-        for process in frozen.processes:
-            process.pause(5)
-        for prompt, decode in itertools.product(healthy, self.decodes):
-            self._request(prompt, decode, results.append)
-        world.run(0.09)
-        wanted = len(healthy) * sum(len(decode.processes) for decode in self.decodes)
-        require([r.ok for r in results] == [True] * wanted, "no hang", f"after healing: {results}")
-        check_holds(self, healthy[0], self._requests)
-        check_invitations(self, healthy[0], self._requests)
-        check_drains(self, healthy[0], self._requests)
-        check_mismatches(self, healthy[0], self._requests)
-        check_gates(self, healthy[0])
+        *frozen, healthy = self.prompts
+        for prompt, decode in itertools.product(self.prompts, self.decodes):
+            # This also finds any connection that is still to an earlier process at its address.
+            request = next(self._requests)
+            served = loads(self, decode, request, offer_one(self, prompt, request))
+            require(served, "no hang", "after healing")
+        check_stalls(self, frozen, healthy, self._requests)
+        for door in DOORS:
+            check_door(self, f"new {door}", *frozen, self._requests)
+        check_holds(self, healthy, self._requests)
+        check_invitations(self, healthy, self._requests)
+        check_drains(self, healthy, self._requests)
+        check_mismatches(self, healthy, self._requests)
+        check_gates(self, healthy)
         check_sick_peers(self, self._requests)
-
-    def _request(self, prompt, decode, on_result):
-        request = next(self._requests)
-        prompt.offer(request, 7, 1, lambda ticket: decode.pull(request, ticket, on_result))
 
 
 def simulate(seed, seconds=12.0, trace=None):

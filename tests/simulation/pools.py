@@ -5,9 +5,9 @@ from tests.simulation.world import require
 LINGER = 0.01
 
 
-def offer_one(fleet, prompt, request, linger=0.0):
+def offer_one(fleet, prompt, request, linger=0.0, readers=1):
     tickets = []
-    prompt.offer(request, 7, 1, tickets.append, linger)
+    prompt.offer(request, 7, readers, tickets.append, linger)
     fleet.world.run(0.01)
     return tickets[0]
 
@@ -33,6 +33,26 @@ def check_holds(fleet, prompt, requests):
     # A short lease is renewed meanwhile, and a renewal that the release overtakes is a new hold.
     world.run(0.05 if prompt.lease >= 1 else 0.05 + lease)
     require(str(request) not in prompt.offers, "no leak", "an offer lingers after its last reader")
+
+    # Two requests wait on one engine. The first one's end leaves the second's hold.
+    request = next(requests)
+    ticket = offer_one(fleet, prompt, request, readers=2)
+    for _ in range(2):
+        holder.step(holder.node.hold, ticket)
+    loaded = [loads(fleet, second, request, ticket)]
+    world.run(2 * lease)
+    loaded.append(loads(fleet, second, request, ticket))
+    require(all(loaded), "holds last", f"two readers on one engine: {loaded}")
+    require(str(request) not in prompt.offers, "no leak", "an offer outlasts its two readers")
+
+    # One engine lets go of an offer that another still waits for.
+    request, quitter = next(requests), first.processes[0]
+    ticket = offer_one(fleet, prompt, request)
+    holder.step(holder.node.hold, ticket)
+    world.run(0.005)
+    quitter.step(quitter.node.discard, ticket)
+    world.run(0.005)
+    require(loads(fleet, second, request, ticket), "holds last", "another engine's discard")
 
     if prompt.lease >= 1 and holder.rate >= prompt.desk.rate:
         request = next(requests)

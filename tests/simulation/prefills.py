@@ -8,6 +8,12 @@ from pdkv.wire.messages import Hello, Welcome
 from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket
 from tests.simulation.world import require
 
+DOORS = "service", "host.name:1"  # one that is forwarded, and one that is looked up
+
+
+def unknown_ticket(address, num_tokens):
+    return Ticket(TICKET_VERSION, address, "", "", num_tokens, 1.0)
+
 
 def prompt_of(request):
     return PromptDigest(None, str(request).encode())
@@ -88,13 +94,17 @@ def grow(fleet, prompt, request, num_tokens):
         terms = {"name": str(request)} if random.random() < 0.5 else {}
         Prefill(prompt, request, num_tokens, lambda x: fleet.route(request, x, 1), **terms)
     elif router == "name":
-        unknown = Ticket(TICKET_VERSION, prompt.name, "", "", num_tokens, 1.0)
+        address = prompt.name
+        if request % 5 == 0:  # behind a door, which led to another engine a moment ago
+            address = random.choice(DOORS)
+            world.processes[address] = prompt.desk
+        unknown = unknown_ticket(address, num_tokens)
         for asker in (request, -request) if world.chance(0.1) else (request,):  # or a stranger
             name = Named(str(request), prompt_of(asker))
             world.after(random.random() * 0.02, decode.pull, asker, unknown, None, name)
             if world.chance(0.1):  # the client leaves
                 holder = decode.processes[0]
-                discard = holder.node.holds.discard_named
+                discard = holder.node.doors.discard
                 world.after(random.random() * 0.02, holder.step, discard, unknown, name)
         start = lambda: Prefill(prompt, request, num_tokens, name=str(request))  # noqa: E731
         world.after(random.random() * 0.02, start)
@@ -147,3 +157,19 @@ def _check_repeated_prefill(fleet, prompt, holder, requests):
         require(newest == tickets[-1], "no hang", "a repeated prefill's ticket is not delivered")
     holder.step(holder.node.close_invitation, names[0])
     fleet.world.run(0.01)
+
+
+def check_door(fleet, door, old, new, requests):
+    """A server is replaced behind one address, and the old one still has a request to prefill."""
+    world, decode, results = fleet.world, fleet.decodes[0], []
+    patience = decode.policy.call_timeout
+    for prompt in old, new:
+        world.processes[door] = prompt.desk
+        request = next(requests)
+        name = Named(str(request), prompt_of(request))
+        decode.pull(request, unknown_ticket(door, 7), results.append, name)
+        world.after(2 * patience, lambda x=prompt, n=request: Prefill(x, n, 7, name=str(n)))
+        world.run(patience / 2)
+    world.run(2 * patience + 0.3)
+    served = [result.ok for result in results] == [True] * 2 * len(decode.processes)
+    require(served, "a replaced server's requests are served, and its successor's", results)

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from pdkv.core.attempts import Attempts
 from pdkv.core.health import DrainSwitch
 from pdkv.core.links.admissions import Admissions
 from pdkv.core.links.dialler import Dialler
@@ -20,11 +21,14 @@ from pdkv.core.node import Node
 from pdkv.core.offers.book import Book
 from pdkv.core.offers.desk import Desk
 from pdkv.core.pulls.destination import Destination
+from pdkv.core.pulls.doors import Door
 from pdkv.core.pulls.invitations import Invitations
 from pdkv.core.pulls.lease import Holds, Lease
 from pdkv.core.pulls.mover import Mover
+from pdkv.core.pulls.order import Named
 from pdkv.core.pulls.transfer import Transfer
 from pdkv.core.pulls.verify import Comparison
+from pdkv.core.roster import Roster
 from pdkv.plan.steps import Steps
 from pdkv.plan.waves import Planner
 from tests import ROOT
@@ -45,6 +49,7 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
     kinds += ["two calls", "drain", ("mismatch", "dtype"), ("mismatch", "transfer_backend")]
+    kinds += ["freeze", ("stalled", "engine"), ("stalled", "process")]
     kinds += [("skewed", "direct"), ("skewed", "staged")]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
@@ -141,7 +146,7 @@ BUGS = {
         Transfer.run, "self._into.zeroing or not ok", "not ok", "no late write|after the last",
     ),
     "a new link is believed without a sample": (
-        Transfer._confirm, "unproved or shared", "shared", "no wrong byte",
+        Transfer._confirm, "any(map(route.lacks_proof, reads)) or ", "", "no wrong byte",
     ),
     "a sample that differs counts as a link's proof": (
         Comparison._make, "if ours != theirs:", "if ours != theirs and not on_host:",
@@ -165,6 +170,32 @@ BUGS = {
     ),
     "a hold is renewed no sooner after a silence": (
         Holds._renew, "pause = asked + min(", "pause = asked + 3 * max(", "holds last",
+    ),
+    "a silence uses up a pull's tries": (
+        Attempts.decide, "0 if self.waiting else ", "", "a silent peer costs only time",
+    ),
+    "pulls that give up on a silent peer open its breaker": (
+        Transfer._time_out, "unreachable(ticket.address, ticket.incarnation, outcome)",
+        "failed(ticket, outcome, quarantine=False)", "a silent peer costs only time",
+    ),
+    "a lease runs while its desk is paused": (
+        Book._expire, "self._outlast_pause(offer)", "pass", "a silent peer costs only time",
+    ),
+    "a rank that is only silent loses its engine's offers": (
+        Roster.has_lost_any_of, "self._gone", "self.missing", "a silent peer costs only time",
+    ),
+    "the first pull's end drops the second's hold": (
+        Holds.let_go, "held.requests or held.pulls", "False", "holds last",
+    ),
+    "a discard ends an offer that another engine holds": (
+        Desk._hold, "offer.readers.holders[",
+        "(offer.readers.holders if offer.ticket.linger else {})[", "another engine's discard",
+    ),
+    "a door's first connection is kept": (
+        Door._ask_who, "requests.hang_up(address, _DIAL_AGAIN)", "pass", "its successor's",
+    ),
+    "only the newest desk behind a door is asked": (
+        Door._note, "[-_MOST_DESKS:]", "[-1:]", "a replaced server's",
     ),
     "a silent reader is never reaped": (
         InboundLinks._keep_until_gone, "reader.silence", "1e5", "no leak",
@@ -210,7 +241,7 @@ BUGS = {
 }  # fmt: skip
 DYING_BUGS = {
     "a rank that has died is not asked to confirm": (
-        Transfer._what_to_ask, "rank.address != self.ticket.address", "False", "no wrong byte",
+        Route.witnesses, "rank.address != desk", "False", "no wrong byte",
     ),
 }  # fmt: skip
 CROWDED_BUGS = {
@@ -253,6 +284,9 @@ GROWING_BUGS = {
     "a read from before a preemption is confirmed by the new offer": (
         Desk._confirm, " or request.epoch != offer.epoch", "", "no wrong byte",
     ),
+    "the block ids of a new epoch are added to those of the old": (
+        Lease._take_in, "reply.epoch != self._epoch or ", "", "no wrong byte|an honest link",
+    ),
     "a read counts though its blocks were taken back": (
         Transfer._confirm, "if not lease.written:", "if False:", "no wrong byte",
     ),
@@ -263,7 +297,7 @@ GROWING_BUGS = {
         Desk.serve, "if offer and offer.withdrawn:", "if False:", "no wrong byte",
     ),
     "whoever guesses a name gets the KV": (
-        Lease.find, " or not prompt.matches(found, must_know=True)", "", "no wrong byte",
+        Named.describes, " and self.prompt.matches(found, must_know=True)", "", "no wrong byte",
     ),
     "an offer stays though its invitation is closed": (
         Book._deliver, 'self.release(offer, "discarded")', "pass", "closed invitation",
@@ -292,7 +326,7 @@ BOTH_WAYS_BUGS = {
         Lease.confirm, "self.dropped = link", "pass", "no wrong byte|an honest link",
     ),
     "a rank that pulls too is asked no more than any other": (
-        Transfer._what_to_ask, "unseen or rank.pulls", "unseen", "no wrong byte|an honest link",
+        Route.witnesses, "unseen or rank.pulls", "unseen", "no wrong byte|an honest link",
     ),
     "a link is kept for the peer before a failed read has had its say": (
         LinkQueue.on_end, "self._fail(part, end)",

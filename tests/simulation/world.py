@@ -34,7 +34,7 @@ class World:
     def __init__(self, seed, trace=None):
         self.random = random.Random(seed)
         self.now = 0.0
-        self.processes = {}
+        self.processes = {}  # by address; a door is one more address for some process
         self.cuts = set()
         self.boots = itertools.count()
         self.hostility = 0.0  # scales the chance of every fault
@@ -148,13 +148,13 @@ class Process:
             if peer.alive:
                 self._dialled[output.address] = peer
                 peer._callers[self] = None
-                request = self, self.address, output.number, output.request
+                request = (self, output.address), self.address, output.number, output.request
                 world.carry(self, peer, peer.node.on_request, *request)
             elif not world.chance(0.2):  # or its host is gone too, and nothing comes back
                 self._unreachable(output.address)
         elif isinstance(output, Answer):
-            peer = output.sender
-            world.carry(self, peer, peer.node.on_reply, self.address, output.number, output.reply)
+            peer, dialled = output.sender
+            world.carry(self, peer, peer.node.on_reply, dialled, output.number, output.reply)
         elif isinstance(output, Run):
             self.device.start(output.job, lambda result: self._finish(output.number, result))
         elif isinstance(output, HangUp):

@@ -51,6 +51,7 @@ FIELDS = {
     "offer": mostly(NAME, names),
     "num_tokens": mostly(NUM_TOKENS, numbers),
     "epoch": mostly(0, numbers),
+    "known": st.lists(numbers, max_size=2),
     "holder": names,
     "name": names,
     "invitation": names,

@@ -72,6 +72,7 @@ OTHER_VALID_VALUES = {
     "num_tokens": 4,
     "lease": 31.0,
     "shared": True,
+    "readers": 2,
     "digest": "0c",
     "identity": "",
     "linger": 9.0,

@@ -1,18 +1,17 @@
-"""The engines that this device reads from: who each is, the route to it, and whether it fails.
+"""The engines that this device reads from: who each is, and the route to it.
 
 A ticket names only an engine's desk. Greeting that desk gives the engine's ranks, and their layouts
 say which of them this device needs. Those ranks' links are the `Route`, which every pull from that
-engine uses until a link of it goes down. An engine whose pulls keep failing gets a breaker, which
-ends new pulls at once until a probe finds it back.
+engine uses until a link of it goes down. breakers.py keeps track of the engines that fail.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
 from pdkv.core.attempts import Attempts
 from pdkv.core.kernel import Signal
+from pdkv.core.links.breakers import Breakers
 from pdkv.core.links.dialler import BUSY, Dialler
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.outbound import Outbound
@@ -41,6 +40,20 @@ class Route:
         self.models = {link.rank.cluster: link.queue.model for link in links}
         self.supplies: KnownSupplies = {}
 
+    def witnesses(self, reads: Sequence[DirectRead | StagedRead], desk: str) -> list[Outbound]:
+        """The ranks that must confirm these reads, beside the desk at that address.
+
+        A direct read succeeds even from a rank that has restarted, so that rank is asked, unless
+        it is the desk. A rank that pulls too may have dropped the link under any read.
+        """
+        witnesses: list[Outbound] = []
+        for read in reads:
+            rank = read.source.rank
+            unseen = isinstance(read, DirectRead) and rank.address != desk
+            if (unseen or rank.pulls) and self.links[rank.cluster] not in witnesses:
+                witnesses.append(self.links[rank.cluster])
+        return witnesses
+
     def lacks_proof(self, read: DirectRead | StagedRead) -> bool:
         """Whether its link has yet to be seen to make this kind of read rightly (verify.py)."""
         samples_left = self.links[read.source.rank.cluster].samples_left
@@ -63,97 +76,6 @@ class Route:
 def _kind_of(read: DirectRead | StagedRead) -> object:
     """Its way, direct or staged, and the tilings of its two ends."""
     return type(read), read.source.there, read.source.here
-
-
-FIRST_PROBE, SLOWEST_PROBE = 0.5, 8.0
-FORGET_AFTER = 120.0  # a peer that was scaled away is not probed for ever
-
-
-@dataclass
-class _Failing:
-    incarnation: str
-    cause: Outcome
-    since: float
-    over: Signal[None]
-    failures: int = 0
-    pause: float = FIRST_PROBE
-    probing: bool = False
-
-
-class Breakers:
-    """Counts each peer's failures in a row. `probe` tries to link to one that is failing."""
-
-    def __init__(self, runtime: Runtime, probe: Callable[[str], Awaitable[Outcome]]) -> None:
-        self._runtime = runtime
-        self._probe = probe
-        self._failing: dict[str, _Failing] = {}
-
-    def _is_open(self, failing: _Failing) -> bool:
-        return failing.failures >= self._runtime.policy.breaker_failures
-
-    @property
-    def open(self) -> int:
-        return sum(map(self._is_open, self._failing.values()))
-
-    def failing(self) -> dict[str, str]:
-        """The peers that have not been reached since they failed."""
-        return {
-            address: f"{failing.cause.status}: {failing.cause.message}"
-            for address, failing in self._failing.items()
-            if failing.probing
-        }
-
-    def refusal(self, address: str, incarnation: str) -> Outcome | None:
-        failing = self._failing.get(address)
-        if failing is None or failing.incarnation != incarnation or not self._is_open(failing):
-            return None
-        status, message = failing.cause
-        return Outcome(status, f"the breaker for {address} is open, after: {message}")
-
-    def failed(self, address: str, incarnation: str, cause: Outcome, weight: int) -> None:
-        runtime = self._runtime
-        failing = self._failing.get(address)
-        if failing is None:
-            if len(self._failing) >= limits.PEERS:
-                self.forget(next(iter(self._failing)))
-            failing = _Failing(incarnation, cause, runtime.now, Signal(runtime))
-            self._failing[address] = failing
-        elif failing.incarnation != incarnation:
-            failing.incarnation = incarnation
-            failing.failures = 0
-        was_open = self._is_open(failing)
-        failing.cause = cause
-        failing.since = runtime.now
-        failing.failures += weight
-        if self._is_open(failing) and not was_open:
-            runtime.note("warning", f"the breaker for {address} is open: {cause.message}")
-        if not failing.probing:
-            failing.probing = True
-            runtime.spawn(self._probe_until_healed(address, failing))
-
-    def forget(self, address: str) -> None:
-        if failing := self._failing.pop(address, None):
-            failing.over.set(None)
-
-    def forget_all(self) -> None:
-        for address in list(self._failing):
-            self.forget(address)
-
-    async def _probe_until_healed(self, address: str, failing: _Failing) -> None:
-        runtime = self._runtime
-        while True:
-            await runtime.wait(failing.over, seconds=failing.pause)
-            failing.pause = min(2 * failing.pause, SLOWEST_PROBE)
-            if failing.over.done:
-                return
-            if runtime.now - failing.since > FORGET_AFTER:
-                self.forget(address)
-                return
-            if (await self._probe(address)).ok:
-                # A link proves less than a pull: one more failure opens the breaker again.
-                failing.failures = min(failing.failures, runtime.policy.breaker_failures - 1)
-                failing.probing = False
-                return
 
 
 ROLLED_BACK = Outcome(Status.NOT_YET_LINK, "rolled back, because another link of the call failed")
@@ -262,7 +184,7 @@ class Peers:
     def _on_loss(self, link: Outbound, cause: Outcome) -> None:
         for peer in self._known.values():
             if any(source.rank.cluster == link.rank.cluster for source in peer.ranks):
-                self.breakers.failed(peer.address, peer.incarnation, cause, weight=0)
+                self.breakers.unreachable(peer.address, peer.incarnation, cause)
 
     async def link(self, addresses: Sequence[str], *, atomic: bool) -> dict[str, Outcome]:
         """The user's `link()`: greet them all, link 16 ranks at a time, and undo on failure."""

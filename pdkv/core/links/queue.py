@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 from msgspec import Struct
 
 from pdkv.core.kernel import Signal
-from pdkv.core.links.overload import Capacity, WaitingPull
+from pdkv.core.links.overload import Capacity, Need, WaitingPull
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import Watchdog, copier_fault
 from pdkv.plan.cost import WAVES_IN_PUMP, LinkModel, Pace, Probe, WaveKind
@@ -318,7 +318,9 @@ class LinkQueue:
         if not (self._large and _first_of(self._large)):
             self._capacity = None  # the link may now idle, and may have changed by the next time
         elif self._capacity is None:
-            self._capacity = Capacity(runtime.policy.wave_seconds, runtime.now)
+            self._capacity = Capacity(
+                runtime.policy.wave_seconds, self.model.bytes_per_second, runtime.now
+            )
         elif self._capacity.landed(read.nbytes, runtime.now):
             self._review_due = True
 
@@ -347,10 +349,12 @@ class LinkQueue:
         self._review_due = False
         if self._capacity is None:
             return
-        waiting = [part for _, _, part in sorted(self._large) if not part.over]
-        parts = {cast(LargePull, part.owner): part for part in waiting}
-        pulls = ((owner, owner.bytes_left(part)) for owner, part in parts.items())
-        self._capacity.refuse_late(sum(part.read.nbytes for part in self.in_pump), pulls)
+        needs = {}  # a wave may have several parts here
+        for _, _, part in sorted(self._large):
+            if not part.over:
+                pull = cast(LargePull, part.owner)
+                needs[pull] = Need(pull, pull.bytes_left(part), part.read.nbytes)
+        self._capacity.refuse_late(sum(part.read.nbytes for part in self.in_pump), needs.values())
 
 
 def _first_of(heap: list[tuple[Place, int, Part]]) -> Part | None:

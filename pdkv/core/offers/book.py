@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pdkv.cache.layout import Tables
 from pdkv.core.kernel import Signal
 from pdkv.core.offers.directory import Directory, deliver_ticket
-from pdkv.core.offers.offer import Offer, OfferState, Released
+from pdkv.core.offers.offer import Offer, OfferState, Released, changes
 from pdkv.core.runtime import Runtime
 from pdkv.settings import limits
 from pdkv.status import OK
@@ -89,8 +89,10 @@ class Book:
         terms = offer.terms
         if self.by_request.get(terms.request_id) is not offer:
             return False
-        self._count_blocks(terms.tables, -1)
-        self._count_blocks(tables, 1)
+        if self._block_counts is not None:
+            removed, added = changes(terms.tables, tables)
+            self._count_blocks(removed, -1)
+            self._count_blocks(added, 1)
         terms.tables = tables
         terms.written = written
         terms.attachment = attachment or terms.attachment
@@ -130,14 +132,17 @@ class Book:
 
     def renew(self, offer: Offer, attempt: str | None = None) -> bool:
         """Start its lease again, and that of a reader's claim. False if it is past renewing."""
-        now = self._runtime.now
-        too_old = not offer.ticket.shared and now - offer.made > self._runtime.policy.max_hold
-        if offer.state is REVOKED or too_old:
+        if not self._is_renewable(offer):
             return False
-        offer.expiry = now + self._lease
+        offer.expiry = self._runtime.now + self._lease
         if attempt:
             offer.readers.claims[attempt] = offer.expiry
         return True
+
+    def _is_renewable(self, offer: Offer) -> bool:
+        runtime = self._runtime
+        too_old = not offer.ticket.shared and runtime.now - offer.made > runtime.policy.max_hold
+        return not (offer.state is REVOKED or too_old)
 
     def _expire(self, offer: Offer) -> None:
         """Its timer has rung. Renewals do not move the timer, so its time may not be up yet."""
@@ -147,10 +152,17 @@ class Book:
             offer.expiry = runtime.now + self._lease
         elif offer.terms.grows and not (offer.whole or offer.lingering):
             self.renew(offer)
+        elif runtime.now - runtime.resumed < self._lease and not offer.lingering:
+            self._outlast_pause(offer)
         if offer.expiry > runtime.now:
             offer.timer = runtime.after(offer.expiry - runtime.now, lambda: self._expire(offer))
         else:
             self.release(offer, offer.reason_at_expiry)
+
+    def _outlast_pause(self, offer: Offer) -> None:
+        """Nobody could come for it while this process was paused, so its lease starts again."""
+        if self._is_renewable(offer):
+            offer.expiry = max(offer.expiry, self._runtime.resumed + self._lease)
 
     def release_if_finished(self, offer: Offer) -> None:
         if reason := offer.reason_to_end_now:

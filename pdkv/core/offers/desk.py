@@ -94,6 +94,7 @@ class Desk:
             num_tokens=terms.num_tokens,
             lease=self._lease,
             shared=readers is None,
+            readers=min(terms.readers or 1, _ANY_NUMBER),
             digest=prompt.digest(offer_id, terms.num_tokens),
             identity=for_ticket(terms.identity, offer_id),
             linger=terms.linger,
@@ -154,7 +155,7 @@ class Desk:
         self.book.renew(offer, attempt)
         enough = min(claim.beyond + 1, ticket.num_tokens)
         if offer.frontier >= enough:
-            return offer.claimed(self.groups, runtime.now)
+            return offer.claimed(claim, self.groups, runtime.now)
         patience = min(claim.patience, runtime.policy.call_timeout)
         wait = self._when_written(claim, enough, patience if offer.growing else _READY_PATIENCE)
         return runtime.spawn(wait)
@@ -176,7 +177,7 @@ class Desk:
             offer.changed = offer.changed or Signal(runtime)
             await runtime.wait(offer.changed, late)
         timer.cancel()
-        return offer.claimed(self.groups, runtime.now) if offer else self._too_late(claim)
+        return offer.claimed(claim, self.groups, runtime.now) if offer else self._too_late(claim)
 
     def _confirm(self, offer: Offer, request: Confirm) -> Reply:
         """The offer is here in the same epoch, so its blocks have been held since the claim."""
@@ -196,8 +197,7 @@ class Desk:
     def _hold(self, offer: Offer, request: Hold) -> Reply:
         if not self.book.renew(offer):
             return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is no longer renewed")
-        if offer.ticket.linger:
-            offer.readers.holders[request.holder] = offer.expiry
+        offer.readers.holders[request.holder] = offer.expiry
         return DONE
 
     def _leave(self, offer: Offer, request: Release | Discard) -> Reply:

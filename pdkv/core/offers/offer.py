@@ -13,7 +13,7 @@ from pdkv.core.kernel import Signal, Timer
 from pdkv.errors import InvalidArgumentError
 from pdkv.status import Status
 from pdkv.wire import refusals
-from pdkv.wire.messages import Claimed, Reader, Refusal, refuse
+from pdkv.wire.messages import Claim, Claimed, Reader, Refusal, refuse
 from pdkv.wire.ticket import PromptDigest, Ticket
 
 
@@ -49,7 +49,8 @@ class Readers(Struct):
     claims: dict[str, float] = {}  # attempts reading now, and until when
     confirmed: list[str] = []  # attempts whose last Confirm was granted, in case it repeats
     ever_claimed: bool = False
-    holders: dict[str, float] = {}  # those who will come for an offer that lingers, and until when
+    holders: dict[str, float] = {}  # the agents that say they will come, and until when
+    excused: set[str] = set()  # those that have said that one reader will not
 
     def admit(self, reader: Reader) -> Refusal | None:
         """Seat the reader, unless that would harm those who came first."""
@@ -81,9 +82,9 @@ class Readers(Struct):
         return True
 
     def give_up_seat(self, holder: str) -> bool:
-        """For a Discard: fill one seat as if a reader had come and gone. False if that is no news.
+        """For a Discard: one reader fewer is expected. False if that is no news.
 
-        An agent that has pulled has its seat already.
+        The seat stays open, since the Discard may be a scheduler's whose ranks have already pulled.
         """
         self.holders.pop(holder, None)
         pulled = any(
@@ -91,7 +92,10 @@ class Readers(Struct):
             for seat in self.seats.values()
             for attempt in seat.attempts.values()
         )
-        return not pulled and self.finish(Reader(name=holder, rank=0, world_size=1, attempt=holder))
+        if pulled or holder in self.excused or self.limit in (None, len(self.seats)):
+            return False
+        self.excused.add(holder)
+        return True
 
     @property
     def all_left(self) -> bool:
@@ -99,8 +103,15 @@ class Readers(Struct):
         return all(len(seat.finished) == seat.world_size for seat in self.seats.values())
 
     @property
+    def none_expected(self) -> bool:
+        """Whether each of its readers has come and left, or has been excused."""
+        expected = self.limit is None or len(self.seats) + len(self.excused) < self.limit
+        return not expected and self.all_left
+
+    @property
     def all_done(self) -> bool:
-        return len(self.seats) == self.limit and self.all_left
+        """Whether none is expected, and nobody who could still get a seat holds the offer."""
+        return self.none_expected and (len(self.seats) == self.limit or not self.holders)
 
 
 class OfferState(Enum):
@@ -164,14 +175,17 @@ class Offer(Struct):
             self.changed = None
             changed.set(None)
 
-    def claimed(self, groups: Sequence[Group], now: float) -> Claimed:
+    def claimed(self, claim: Claim, groups: Sequence[Group], now: float) -> Claimed:
         """What a reader may know of it now. Windows and state are right only once it is whole."""
         terms, whole = self.terms, self.whole
         if whole and self.read_since is None:
             self.read_since = now
+        known = claim.known
+        if claim.epoch != self.epoch or len(known) != len(groups):
+            known = [0] * len(groups)
         tables = [
-            table[: group.blocks_for(self.frontier).stop] if whole or group.prefix else []
-            for group, table in zip(groups, terms.tables, strict=True)
+            table[start : group.blocks_for(self.frontier).stop] if whole or group.prefix else []
+            for group, table, start in zip(groups, terms.tables, known, strict=True)
         ]
         attachment = terms.attachment if whole else b""
         return Claimed(tables, self.frontier, self.epoch, terms.grows, attachment)
@@ -190,7 +204,8 @@ class Offer(Struct):
     @property
     def lingering(self) -> bool:
         """Whether its readers so far have left, and it is only waiting in case another comes."""
-        return bool(self.ticket.linger and self.readers.seats) and self.readers.all_left
+        readers = self.readers
+        return bool(self.ticket.linger and (readers.seats or readers.excused)) and readers.all_left
 
     @property
     def reason_to_end_now(self) -> str | None:
@@ -202,7 +217,7 @@ class Offer(Struct):
     def reason_at_expiry(self) -> str:
         if self.state is not OfferState.OPEN:
             return "revoked"
-        if self.ticket.linger and self.readers.all_left:
+        if self.readers.none_expected or (self.ticket.linger and self.readers.all_left):
             return self._how_readers_left
         return "expired"
 
@@ -235,3 +250,13 @@ def check_extension(offer: Offer, groups: Sequence[Group], tables: Tables, writt
                 f"blocks= has {now} at entry {at}, but readers were given {old[at]}; "
                 "to move what is written, revoke it with now=True and offer it again"
             )
+
+
+def changes(old: Tables, new: Tables) -> tuple[Tables, Tables]:
+    """The blocks that leave an offer, and those that join it. A table that has grown loses none."""
+    removed, added = [], []
+    for before, after in zip(old, new, strict=True):
+        kept = len(before) if after[: len(before)] == before else 0
+        removed.append(before[kept:])
+        added.append(after[kept:])
+    return removed, added

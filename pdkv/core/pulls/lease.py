@@ -6,15 +6,16 @@ while. An offer expires unless it hears from somebody, so a request that waits i
 pull that lasts, hold it.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from pdkv.cache.layout import Tables
 from pdkv.core.kernel import Signal
 from pdkv.core.links.outbound import Outbound
-from pdkv.core.pulls.hosts import BRIEFLY, Hosts
+from pdkv.core.pulls.doors import Door
 from pdkv.core.pulls.order import Named
 from pdkv.core.runtime import Runtime
 from pdkv.plan.sources import Source
@@ -22,7 +23,7 @@ from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages
 from pdkv.wire.messages import Discard, Hold, Reader, Reply, outcome_of, refuse
-from pdkv.wire.refusals import OTHER_TOKENS, SIGNATURE
+from pdkv.wire.refusals import OTHER_TOKENS
 from pdkv.wire.ticket import Ticket
 
 _AT_ONCE = 1e-6  # a patience cannot be 0
@@ -55,57 +56,30 @@ class Lease:
         self._released = False
         self._awaited: dict[Signal[Reply], float] = {}  # each with its grace
 
-    async def locate(self, named: Named, hosts: Hosts) -> Outcome:
-        """Put an address in place of the ticket's host name. Every attempt at `find` does so."""
-        first = self.ticket.address == named.host
-        patience = BRIEFLY if first else self._patience  # a later attempt follows a failure there
-        found = await hosts.look_up(named.host, self._stopped, patience=patience)
-        if self._stopped.done:
-            return self._stopped.value
-        if isinstance(found, Outcome):
-            self.refusal = SIGNATURE if found.status is Status.PARAM_INVALID else ""
-            return Outcome(found.status, f"look up {named.host}: {found.message}")
-        self.ticket = replace(self.ticket, address=found[0])
-        if first:
-            self._runtime.spawn(self._seek_elsewhere(named, hosts))
-        return OK
+    async def locate(self, door: Door) -> Outcome:
+        """Learn which desk is behind the address in the offer's name."""
+        reply = await self._ask(door.look())
+        return OK if isinstance(reply, messages.Located) else self._refused("find at", reply)
 
-    async def _seek_elsewhere(self, named: Named, hosts: Hosts) -> None:
-        """Until the offer is found, ask the host's other addresses, and turn to one that has it."""
-        runtime, pause = self._runtime, self._patience
-        while not (self.ticket.offer or self._stopped.done):
-            found = await hosts.look_up(named.host, self._stopped, patience=pause, fresh_for=pause)
-            for address in () if isinstance(found, Outcome) else found:
-                if address != self.ticket.address and not self.ticket.offer:
-                    reply = await runtime.requests.send(
-                        address, messages.Find(named.name, _AT_ONCE)
-                    )
-                    if isinstance(reply, messages.Found) and not self.ticket.offer:
-                        self.ticket = replace(self.ticket, address=address)
-            await runtime.wait(self._stopped, seconds=pause)
-
-    async def find(self, named: Named, on_wait: _Wait) -> Outcome:
-        """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
-        prompt = named.prompt
-        wanted = self.ticket
+    async def find(self, door: Door, named: Named, on_wait: _Wait) -> Outcome:
+        """Wait until some desk behind the door has the offer, and take its ticket."""
+        # As in `claim`, the first request asks for an answer at once.
         request = messages.Find(named.name, _AT_ONCE)
-        reply = await self._ask(request)
-        if isinstance(reply, messages.NotReady):
-            reply = await self._keep_asking(request, reply, on_wait)
+        while isinstance(reply := await self._ask(door.ask(request)), messages.NotReady):
+            on_wait()
+            request = replace(request, patience=self._patience)
         if not isinstance(reply, messages.Found):
             return self._refused("find at", reply)
-        found = reply.ticket
-        if found.num_tokens != wanted.num_tokens or not prompt.matches(found, must_know=True):
+        if not named.describes(reply.ticket, self.ticket.num_tokens):
             cause = "the offer of that name is for other tokens"
             return self._refused("find at", refuse(Status.KV_CACHE_NOT_EXIST, cause, OTHER_TOKENS))
-        self.ticket = replace(found, address=self.ticket.address)
+        self.ticket = reply.ticket
         return OK
 
     async def claim(self, sources: Sequence[Source], on_wait: _Wait) -> Outcome:
         """Get the block ids, once more tokens are written than we knew of."""
-        ticket = self.ticket
+        ticket, send = self.ticket, self._runtime.requests.send
         # The first claim asks for an answer at once, so that any wait after it counts as prefill.
-        patience = self._patience if self.tables else _AT_ONCE
         claim = messages.Claim(
             incarnation=ticket.incarnation,
             offer=ticket.offer,
@@ -114,42 +88,44 @@ class Lease:
             digest=ticket.digest,
             identity=self._identity,
             beyond=self.written,
-            patience=patience,
+            patience=self._patience if self.tables else _AT_ONCE,
+            epoch=self._epoch,
+            known=[len(table) for table in self.tables],
         )
-        reply = await self._ask(claim)
-        if isinstance(reply, messages.NotReady):
-            reply = await self._keep_asking(claim, reply, on_wait)
+        while isinstance(reply := await self._ask(send(ticket.address, claim)), messages.NotReady):
+            if reply.growing:
+                on_wait()
+            claim = replace(claim, patience=self._patience)
         if not isinstance(reply, messages.Claimed):
             return self._refused("claim at", reply)
-        for source in sources:
-            if not _fits(source, reply.tables, reply.written, ticket.num_tokens):
-                wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
-                return self.failure("claim at", wrong)
-        self.tables = reply.tables
-        self.written = reply.written
-        self._epoch = reply.epoch
-        self.attachment = reply.attachment
+        if not self._take_in(reply, sources):
+            self.tables = ()
+            self.written = 0
+            wrong = Outcome(Status.PARAM_INVALID, "its block ids do not fit its own cache")
+            return self.failure("claim at", wrong)
         if reply.growing:
             on_wait()
         return OK
+
+    def _take_in(self, reply: messages.Claimed, sources: Sequence[Source]) -> bool:
+        """Add the new block ids to those that we have. False if they make no sense."""
+        if reply.epoch != self._epoch or not self.tables:
+            self.tables = reply.tables
+        elif len(reply.tables) == len(self.tables):
+            for table, more in zip(self.tables, reply.tables, strict=True):
+                table.extend(more)
+        self.written = reply.written
+        self._epoch = reply.epoch
+        self.attachment = reply.attachment
+        return all(_fits(each, self.tables, reply, self.ticket.num_tokens) for each in sources)
 
     @property
     def _patience(self) -> float:
         return self._runtime.policy.call_timeout / 2
 
-    def _ask(self, request: messages.Find | messages.Claim) -> Signal[Reply]:
+    def _ask(self, reply: Signal[Reply]) -> Signal[Reply]:
         self._awaited.clear()
-        return self.answer(self._runtime.requests.send(self.ticket.address, request), grace=0)
-
-    async def _keep_asking(
-        self, request: messages.Find | messages.Claim, reply: Reply, on_wait: _Wait
-    ) -> Reply:
-        request = replace(request, patience=self._patience)
-        while isinstance(reply, messages.NotReady):
-            if reply.growing:
-                on_wait()
-            reply = await self._ask(request)
-        return reply
+        return self.answer(reply, grace=0)
 
     def _refused(self, step: str, reply: Reply) -> Outcome:
         self.refusal = "" if self._stopped.done else messages.cause_of(reply)
@@ -221,106 +197,117 @@ class Lease:
                 self._runtime.after(grace, partial(reply.set, refusal))
 
 
-def _fits(source: Source, tables: Tables, written: int, num_tokens: int) -> bool:
-    """Whether the block ids lie in the source's cache. The library does not check that."""
+def _fits(
+    source: Source, tables: Sequence[list[int]], reply: messages.Claimed, num_tokens: int
+) -> bool:
+    """Whether the ids in `reply` lie in the source's cache. The library does not check that."""
     groups, number = source.rank.layout.cache_groups, source.there.group
-    if len(tables) != len(groups) or written > num_tokens:
+    if len(reply.tables) != len(groups) or reply.written > num_tokens:
         return False
-    group = groups[number]
-    if not group.prefix and written < num_tokens:
+    group, table = groups[number], tables[number]
+    if group.prefix:
+        blocks = reply.tables[number]
+    elif reply.written == num_tokens:
+        needed = group.blocks_for(num_tokens)
+        blocks = table[needed.start : needed.stop]
+    else:
         return True
-    needed = group.blocks_for(written)
-    blocks = tables[number][needed.start : needed.stop]
-    return len(tables[number]) >= group.least_blocks(written) and (
+    return len(table) >= group.least_blocks(reply.written) and (
         not blocks or (min(blocks) >= 0 and max(blocks) < group.num_blocks)
     )
 
 
 RENEWALS = 3  # in the time of one lease
 _FASTEST_RENEWAL = 0.01
-_UNANSWERED = (Status.WAIT_PROC_TIMEOUT, Status.LINK_FAILED)
+
+
+class _Held(Struct):
+    """Who on this agent needs one offer."""
+
+    dropped: Signal[None]
+    requests: int = 0  # the caller's holds that no pull or discard has yet used up
+    pulls: set[str] = set()  # by attempt
 
 
 class Holds:
-    """Keeps offers from expiring, and lets go of those that are not wanted."""
+    """Keeps each offer from expiring for as long as anybody here needs it.
+
+    The caller holds an offer once for each request that waits for it, and each pull or discard ends
+    one such hold. An offer cannot serve more requests than it has readers, so further holds are
+    taken for repeats.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.name = runtime.fresh_id()
         self._runtime = runtime
-        self._held: dict[str, Signal[None]] = {}
-        self.hosts = Hosts(runtime)  # for the node's pulls too
-        self._sought = 0  # names whose offers are to be discarded
+        self._held: dict[str, _Held] = {}
 
     def __len__(self) -> int:
         return len(self._held)
 
-    def hold(self, ticket: Ticket) -> None:
-        if ticket.offer not in self._held and not ticket.shared and len(self) < limits.HOLDS:
-            dropped = self._held[ticket.offer] = Signal[None](self._runtime)
-            self._runtime.spawn(self._renew(ticket, dropped))
+    def hold(self, ticket: Ticket, attempt: str = "") -> None:
+        """For the pull that is this `attempt`, or else for the caller."""
+        held = self._held.get(ticket.offer)
+        if held is None:
+            if ticket.shared or len(self) >= limits.HOLDS:
+                return
+            held = self._held[ticket.offer] = _Held(Signal(self._runtime))
+            self._runtime.spawn(self._renew(ticket, held))
+        if attempt:
+            held.pulls.add(attempt)
+        else:
+            held.requests = min(held.requests + 1, ticket.readers)
 
-    def drop(self, ticket: Ticket) -> None:
-        if dropped := self._held.pop(ticket.offer, None):
-            dropped.set(None)
+    def let_go(self, ticket: Ticket, attempt: str = "") -> bool:
+        """A request or a pull has ended. True if nobody here needs the offer any more."""
+        held = self._held.get(ticket.offer)
+        if held is None:
+            return True
+        held.requests = max(0, held.requests - 1)
+        held.pulls.discard(attempt)
+        if held.requests or held.pulls:
+            # The desk takes the end of a pull for the end of its agent's hold.
+            self._ask_to_hold(ticket)
+            return False
+        self._drop(ticket.offer)
+        return True
+
+    def _drop(self, offer: str) -> None:
+        self._held.pop(offer).dropped.set(None)
 
     def drop_all(self) -> None:
-        while self._held:
-            self._held.popitem()[1].set(None)
+        for offer in list(self._held):
+            self._drop(offer)
 
     def discard(self, ticket: Ticket) -> None:
-        self.drop(ticket)
-        if not ticket.shared:
+        if self.let_go(ticket) and not ticket.shared:
             request = Discard(ticket.incarnation, ticket.offer, self.name)
             self._runtime.requests.send(ticket.address, request)
 
-    def discard_named(self, wanted: Ticket, named: Named) -> None:
-        """`wanted` is what is known of its ticket. The offer may be made up to one lease later."""
-        if self._sought < limits.AWAITED_NAMES:
-            self._sought += 1
-            self._runtime.spawn(self._discard_named(wanted, named))
-
-    async def _discard_named(self, wanted: Ticket, named: Named) -> None:
-        runtime = self._runtime
-        found: list[str] | Outcome = [wanted.address]
-        if named.host:
-            found = await self.hosts.look_up(named.host, runtime.dead, patience=wanted.lease)
-        if not isinstance(found, Outcome):
-            places = [replace(wanted, address=address) for address in found]
-            await runtime.all_of(runtime.spawn(self._seek(place, named)) for place in places)
-        self._sought -= 1
-
-    async def _seek(self, wanted: Ticket, named: Named) -> None:
-        runtime = self._runtime
-        find = messages.Find(named.name, patience=runtime.policy.call_timeout / 2)
-        until = runtime.now + wanted.lease
-        reply = await runtime.requests.send(wanted.address, find)
-        while isinstance(reply, messages.NotReady) and runtime.now < until:
-            reply = await runtime.requests.send(wanted.address, find)
-        # Anyone may guess a name, so only one who knows the offer's tokens may end it.
-        if (
-            isinstance(reply, messages.Found)
-            and reply.ticket.num_tokens == wanted.num_tokens
-            and named.prompt.matches(reply.ticket, must_know=True)
-        ):
-            self.discard(replace(reply.ticket, address=wanted.address))
-
-    async def _renew(self, ticket: Ticket, dropped: Signal[None]) -> None:
-        """Until the desk refuses, or has been silent for so long that the offer has expired."""
-        runtime = self._runtime
+    def _ask_to_hold(self, ticket: Ticket) -> Signal[Reply]:
         request = Hold(ticket.incarnation, ticket.offer, self.name)
+        return self._runtime.requests.send(ticket.address, request)
+
+    async def _renew(self, ticket: Ticket, held: _Held) -> None:
+        """Until the desk refuses, or cannot have the offer any more.
+
+        A desk that is silent may have been paused, and its leases with it.
+        """
+        runtime, policy = self._runtime, self._runtime.policy
         every = max(ticket.lease / RENEWALS, _FASTEST_RENEWAL)
+        bearable = {Status.WAIT_PROC_TIMEOUT: policy.max_hold, Status.LINK_FAILED: ticket.lease}
         renewed = runtime.now
-        while not dropped.done:
+        while not held.dropped.done:
             asked = runtime.now
-            status = outcome_of(await runtime.requests.send(ticket.address, request)).status
+            status = outcome_of(await self._ask_to_hold(ticket)).status
             if status is Status.SUCCESS:
                 renewed = runtime.now
                 pause = every
-            elif status in _UNANSWERED and asked < renewed + ticket.lease:
+            elif asked < renewed + bearable.get(status, -math.inf):
                 # A desk that comes back in the lease's last moment must find a renewal waiting.
-                pause = asked + min(every, runtime.policy.call_timeout) - runtime.now
+                pause = asked + min(every, policy.call_timeout) - runtime.now
             else:
                 break
-            await runtime.wait(dropped, seconds=max(pause, 0.0))
-        if not dropped.done:
-            self.drop(ticket)
+            await runtime.wait(held.dropped, seconds=max(pause, 0.0))
+        if not held.dropped.done:
+            self._drop(ticket.offer)

@@ -174,6 +174,9 @@ class Mover:
     def seconds_left(self) -> float:
         return self._deadline.left
 
+    def is_patient(self) -> bool:
+        return self._deadline.limit > 0
+
     def bytes_left(self, part: Part) -> float:
         assert isinstance(part.read, DirectRead | StagedRead)
         return self._planner.nbytes(

@@ -18,10 +18,9 @@ from pdkv.core.kernel import Kernel
 from pdkv.core.runtime import Runtime
 from pdkv.errors import PullError
 from pdkv.plan.steps import Steps
-from pdkv.settings.parse import has_host_name
 from pdkv.status import Outcome, Status
-from pdkv.wire.messages import Reader
-from pdkv.wire.refusals import subject
+from pdkv.wire.messages import OTHER_SECRET, Reader
+from pdkv.wire.refusals import EXPIRED, SPENT, subject
 from pdkv.wire.ticket import PromptDigest, Ticket
 
 
@@ -84,11 +83,10 @@ class Named(Struct, frozen=True):
 
     name: str
     prompt: PromptDigest
-    host: str = ""  # `host:port`, if the desk's address has to be looked up
 
-    @classmethod
-    def at(cls, address: str, name: str, prompt: PromptDigest) -> "Named":
-        return cls(name, prompt, host=address if has_host_name(address) else "")
+    def describes(self, found: Ticket, num_tokens: int) -> bool:
+        """Anyone may guess a name, so the reader must know the tokens that the offer is for."""
+        return found.num_tokens == num_tokens and self.prompt.matches(found, must_know=True)
 
 
 class Order(Struct):
@@ -241,6 +239,28 @@ class PullResult:
                 f"{self.recompute.stop}",
                 status=self.status,
             )
+
+
+# A new ticket would fare no better after one of these. The first is a cancel.
+_LASTING = (
+    Status.REQUEST_ALREADY_COMPLETED,
+    Status.PARAM_INVALID,
+    Status.CACHE_INCOMPATIBLE,
+    Status.SEQ_LEN_OVER_LIMIT,
+    Status.BLOCKS_OUT_OF_MEMORY,
+    Status.NO_FREE_BLOCK,
+    Status.FEATURE_NOT_ENABLED,
+)
+
+
+def is_mendable(failure: Outcome, refusal: str) -> bool:
+    """Whether the fault lay with this offer, its engine or the link, and so may pass.
+
+    `refusal` is the cause for which the ticket was refused, if it was.
+    """
+    if refusal:
+        return refusal in (EXPIRED, SPENT)
+    return failure.status not in _LASTING and OTHER_SECRET not in failure.message
 
 
 def conclude(

@@ -21,6 +21,7 @@ from pdkv.core.links.peers import Peers
 from pdkv.core.links.queue import Pumping
 from pdkv.core.links.table import LinkTable
 from pdkv.core.pulls.destination import CheckBlocks
+from pdkv.core.pulls.doors import Doors
 from pdkv.core.pulls.lease import Holds
 from pdkv.core.pulls.order import Order, Phases, Progress, PullResult, conclude
 from pdkv.core.pulls.transfer import Shared, Transfer
@@ -28,7 +29,6 @@ from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import HOST_COPY, CopyCost, curve_of
 from pdkv.plan.sources import find_sources
 from pdkv.settings import limits
-from pdkv.settings.parse import has_host_name
 from pdkv.settings.policy import EFFECTS, Action
 from pdkv.settings.staging_area import AreaSize
 from pdkv.status import Outcome, Status
@@ -45,8 +45,16 @@ _PEERS = 256
 _FORGET_AFTER = 300.0  # seconds, so that old trouble does not show on a link that has fallen idle
 _GONE = (Status.KV_CACHE_NOT_EXIST, Status.PREFIX_NOT_EXIST)
 _NO_FAILURE = (Status.SUCCESS, Status.REQUEST_ALREADY_COMPLETED)  # the second is a cancel
-# A pull that ends in one of these says nothing against its peer.
-_OUR_OWN = (Status.NO_FREE_BLOCK, Status.BLOCKS_OUT_OF_MEMORY)
+# A pull that ends in one of these has met a limit or a queue, which says nothing against its peer.
+_NO_FAULT = (
+    Status.NO_FREE_BLOCK,
+    Status.BLOCKS_OUT_OF_MEMORY,
+    Status.DEVICE_OUT_OF_MEMORY,
+    Status.OUT_OF_MEMORY,
+    Status.LINK_BUSY,
+    Status.PROCESSING_LINK,
+    Status.CLUSTER_NUM_EXCEED_LIMIT,
+)
 
 
 class _PastPull(Struct, frozen=True, gc=False):
@@ -138,6 +146,7 @@ class Puller:
         *,
         table: LinkTable,
         holds: Holds,
+        doors: Doors,
         mismatches: Mismatches,
         check_blocks: CheckBlocks | None,
     ) -> None:
@@ -165,6 +174,7 @@ class Puller:
             pumping=self.pumping,
             digests=Digests(runtime, config.layout, serving=False),
             holds=holds,
+            doors=doors,
             check_blocks=check_blocks,
             turns_at=self._turns_at,
             blame=self._blame,
@@ -193,7 +203,7 @@ class Puller:
         if others := self.offers.pop(order.ticket.offer) - 1:
             self.offers[order.ticket.offer] = others
         if result and not order.mistake:
-            if result.nbytes and result.ok:
+            if self.peers.breakers.by_address and result.nbytes and result.ok:
                 self.peers.breakers.forget(transfer.ticket.address)
             self._history.add(order.reader.name, transfer.ticket, result, transfer.refusal)
         on_end(result)
@@ -233,20 +243,15 @@ class Puller:
 
     def _blame(self, ticket: Ticket, cause: Outcome, action: Action) -> None:
         """A pull has given up. If its peer is at fault, that counts towards the breaker."""
-        if has_host_name(ticket.address):  # it was never resolved, so there is no peer to probe
-            return
-        policy = self.runtime.policy
-        retried = EFFECTS[policy.action(cause.status)].again
-        weight = 1
-        if action is Action.QUARANTINE:
-            weight = policy.breaker_failures
+        quarantine = action is Action.QUARANTINE
+        if quarantine:
             for transfer in self.transfers.values():
                 if transfer.ticket.address == ticket.address:
                     transfer.distrust(cause)
-        elif cause.status in _OUR_OWN or not (retried or cause.status is Status.CACHE_INCOMPATIBLE):
-            return
-        if not self._retired:
-            self.peers.breakers.failed(ticket.address, ticket.incarnation, cause, weight)
+        retried = EFFECTS[self.runtime.policy.action(cause.status)].again
+        at_fault = retried or cause.status is Status.CACHE_INCOMPATIBLE
+        if (quarantine or (at_fault and cause.status not in _NO_FAULT)) and not self._retired:
+            self.peers.breakers.failed(ticket, cause, quarantine=quarantine)
 
     def stop_all(self, cause: Outcome) -> None:
         """Stop every pull, and refuse new ones."""

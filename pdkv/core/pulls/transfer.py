@@ -20,35 +20,24 @@ from pdkv.cache.tables import as_given
 from pdkv.core.attempts import Attempts
 from pdkv.core.digests import Digests
 from pdkv.core.kernel import Semaphore, Signal, Timer
-from pdkv.core.links.outbound import Outbound
 from pdkv.core.links.peers import Peers, Route
 from pdkv.core.links.queue import GONE, Place, Pumping
 from pdkv.core.pulls.destination import CheckBlocks, Destination
+from pdkv.core.pulls.doors import Doors
 from pdkv.core.pulls.lease import RENEWALS, Holds, Lease
 from pdkv.core.pulls.mover import Flight, Mover
-from pdkv.core.pulls.order import Deadline, Order, Phases, PullResult, conclude
+from pdkv.core.pulls.order import Deadline, Named, Order, Phases, PullResult, conclude, is_mendable
 from pdkv.core.pulls.verify import Comparison
 from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import CopyCost
-from pdkv.plan.waves import DirectRead, Planner, StagingTooSmallError
+from pdkv.plan.waves import Planner, StagingTooSmallError
 from pdkv.settings.parse import has_host_name
 from pdkv.settings.policy import Action
 from pdkv.status import OK, Outcome, Status
-from pdkv.wire import messages, refusals
 from pdkv.wire.ticket import Ticket
 
 _SOON = 1e-6  # a timer may ring this much early, by rounding
 _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back")
-# A new ticket would fare no better after one of these. The first is a cancel.
-_LASTING = (
-    Status.REQUEST_ALREADY_COMPLETED,
-    Status.PARAM_INVALID,
-    Status.CACHE_INCOMPATIBLE,
-    Status.SEQ_LEN_OVER_LIMIT,
-    Status.BLOCKS_OUT_OF_MEMORY,
-    Status.NO_FREE_BLOCK,
-    Status.FEATURE_NOT_ENABLED,
-)
 
 
 @dataclass(frozen=True)
@@ -63,6 +52,7 @@ class Shared:
     pumping: Pumping
     digests: Digests
     holds: Holds
+    doors: Doors
     check_blocks: CheckBlocks | None  # None if the engine makes no offers
     turns_at: Callable[[object], Semaphore]  # for taking blocks from a pool
     blame: Callable[[Ticket, Outcome, Action], None]  # hears of each pull that gives up
@@ -82,14 +72,13 @@ class Transfer:
         self._progress = order.progress
         self._deadline = Deadline(runtime, order.timeout)
         self._phases = Phases(runtime)
-        self._attempts = Attempts(runtime, order)
+        self._attempts = Attempts(runtime, order, has_deadline=True)
         self._stopped: Signal[Outcome] = Signal(runtime)
         self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         self._into = Destination(runtime, shared.layout, order, shared.check_blocks)
         total = order.progress.total
         self._mover = Mover(runtime, total, self._phases, self._deadline, self._into.zero)
         self._checking_blocks = False  # it waits for its own engine's desk
-        self._queued = False  # it has waves in its links' queues
         self._distrusted: Outcome | None = None  # why nothing that it has read may count
         self._device_ready: Signal[Outcome] | None = None  # the wait for the caller's event
 
@@ -134,8 +123,8 @@ class Transfer:
 
         self._alarm.cancel()
         if not order.mistake:
-            self._shared.holds.drop(self.ticket)
             self._lease.release()
+            self._shared.holds.let_go(self.ticket, order.reader.attempt)
         progress = self._progress.touch(mover.touched)
         if self._distrusted:
             progress = progress.void()
@@ -155,16 +144,8 @@ class Transfer:
             nbytes=mover.nbytes,
             reads=mover.reads,
             attachment=self._lease.attachment if ok else b"",
-            mendable=not ok and self._is_mendable(outcome),
+            mendable=not (ok or runtime.dead.done) and is_mendable(outcome, self.refusal),
         )
-
-    def _is_mendable(self, failure: Outcome) -> bool:
-        """Whether the fault lay with this offer, its engine or the link, and so may pass."""
-        if self._runtime.dead.done:
-            return False
-        if self.refusal:
-            return self.refusal in (refusals.EXPIRED, refusals.SPENT)
-        return failure.status not in _LASTING and messages.OTHER_SECRET not in failure.message
 
     @property
     def _unfinished(self) -> bool:
@@ -177,9 +158,8 @@ class Transfer:
 
     async def _load(self) -> None:
         runtime, order, shared = self._runtime, self.order, self._shared
-        breaker = shared.peers.breakers.refusal(order.ticket.address, order.ticket.incarnation)
-        if refusal := order.refusal or breaker:
-            self.stop(refusal)
+        if order.refusal:
+            self.stop(order.refusal)
         if shared.check_blocks and order.pool is None:
             self._checking_blocks = True
             order.mistake = await shared.check_blocks(order.overwrites(), self._stopped)
@@ -188,31 +168,32 @@ class Transfer:
                 self.stop(Outcome(Status.PARAM_INVALID, order.mistake), Action.REJECT)
         if order.after is not None and self._progress.confirmed < self._into.goal:
             self._device_ready = runtime.spawn(runtime.events.wait_for(order.after, self._stopped))
-        outcome = await self._attempts.repeat(self._advance, self._stopped, self._mover.shrink)
+        outcome = await self._attempts.repeat(self._try, self._stopped, self._mover.shrink)
         self._give_up_on(outcome)
 
+    async def _try(self) -> Outcome:
+        outcome = await self._advance()
+        if not outcome.ok and (
+            refusal := self._shared.peers.breakers.refusal(self.ticket, outcome)
+        ):
+            self.stop(refusal)
+        return outcome
+
     async def _advance(self) -> Outcome:
-        """One attempt: go on from the last step that counts, until the end or a failure."""
+        """Go on from the last step that counts, until the end or a failure."""
         lease = self._lease
+        if self.order.name and not lease.ticket.offer:
+            outcome = await self._find(self.order.name)
+            if not outcome.ok:
+                return outcome
         route: Route | Outcome | None = None
-        if (named := self.order.name) and named.host and not lease.ticket.offer:
-            self._phases.enter("link")
-            if not (located := await lease.locate(named, self._shared.holds.hosts)).ok:
-                return located
         while self._unfinished and not self._stopped.done:
-            ticket = lease.ticket
             if not (isinstance(route, Route) and route.up):
-                route = self._shared.peers.ready(ticket.address, ticket.incarnation)
-                route = route or await self._link()
+                route = await self._route()
                 if isinstance(route, Outcome):
-                    return lease.failure("link to", route)
+                    return route
             written = self._progress.steps.below(lease.written)
-            if self.order.name and not ticket.offer:
-                self._phases.enter("claim")
-                outcome = await lease.find(self.order.name, self._on_wait)
-                self._hold()
-                route = None  # the ticket now names an incarnation, which may be a new one
-            elif written <= self._progress.confirmed:
+            if written <= self._progress.confirmed:
                 outcome = await self._claim(route)
             else:
                 outcome = await self._move_all(route, written)
@@ -220,15 +201,38 @@ class Transfer:
                 return outcome
         return OK
 
-    async def _link(self) -> Route | Outcome:
+    async def _find(self, named: Named) -> Outcome:
+        """Get the ticket. Meanwhile, link to the engine that is most likely to have it."""
+        lease, peers = self._lease, self._shared.peers
+        door = self._shared.doors.at(self.ticket.address)
+        if not door.desks:
+            self._phases.enter("link")
+            if not (outcome := await lease.locate(door)).ok:
+                return outcome
+        if door.is_a_desk:
+            if isinstance(route := await self._route(), Outcome):
+                return route
+        elif door.desks and not peers.ready(newest := next(reversed(door.desks)), ""):
+            self._runtime.spawn(peers.connect(newest))
+        self._phases.enter("claim")
+        outcome = await lease.find(door, named, self._on_wait)
+        self._hold()
+        return outcome
+
+    async def _route(self) -> Route | Outcome:
         peers, ticket = self._shared.peers, self.ticket
+        if route := peers.ready(ticket.address, ticket.incarnation):
+            return route
+        if quarantine := peers.breakers.refusal(ticket):
+            self.stop(quarantine)
+            return quarantine
         self._phases.enter("link")
         connecting = self._runtime.spawn(peers.connect(ticket.address, ticket.incarnation))
         self._stopped.then(connecting.set)  # a stop ends our wait, but the link is still made
         outcome = await connecting
-        if not outcome.ok:
-            return outcome
-        return peers.ready(ticket.address, ticket.incarnation) or GONE
+        if outcome.ok and (route := peers.ready(ticket.address, ticket.incarnation)):
+            return route
+        return self._lease.failure("link to", GONE if outcome.ok else outcome)
 
     async def _claim(self, route: Route) -> Outcome:
         first = not self._lease.tables
@@ -281,7 +285,6 @@ class Transfer:
         runtime, into, mover = self._runtime, self._into, self._mover
         at = self._progress.confirmed
         confirming: Signal[None] | None = None
-        self._queued = True
         self._phases.enter("queue")
         while at < end and at < into.room and not mover.halted:
             stop = min(at + mover.wave_limit, end, into.room)
@@ -303,7 +306,6 @@ class Transfer:
         while not mover.settled:
             await mover.changed()
         self._phases.enter("confirm")
-        self._queued = False
         if mover.lost:
             self.stop(mover.failure or runtime.dead.value, Action.DEAD)
         if confirming:
@@ -316,13 +318,14 @@ class Transfer:
         landed = mover.take_landed()
         if not landed or landed[0].start != self._progress.confirmed:
             return
-        witnesses, unproved = self._what_to_ask(route, landed)
+        reads = [read for flight in landed for read in flight.reads]
+        witnesses = route.witnesses(reads, desk=self.ticket.address)
         release = landed[-1].stop == self._into.goal
 
         # The desk is asked after the bytes are compared. Otherwise an offer that has lapsed
         # meanwhile, and whose blocks have rightly changed, would be taken for a bad link.
         comparison = None
-        if unproved or shared.verify != "off":
+        if any(map(route.lacks_proof, reads)) or shared.verify != "off":
             comparison = Comparison(self._runtime, shared.digests, shared.verify, planner, route)
             if not await comparison.run(landed, lease):
                 release = False
@@ -341,23 +344,6 @@ class Transfer:
             mover.fail(Outcome(Status.NOT_YET_LINK, cause))
         elif outcome and outcome.ok:
             self._count(landed, comparison)
-
-    def _what_to_ask(self, route: Route, landed: list[Flight]) -> tuple[list[Outbound], bool]:
-        """The ranks that must confirm beside the desk, and whether any link has yet to be proved.
-
-        A direct read succeeds even from a rank that has restarted, so that rank is asked, unless
-        it is the desk. A rank that pulls too may have dropped the link under any read.
-        """
-        witnesses: list[Outbound] = []
-        unproved = False
-        for flight in landed:
-            for read in flight.reads:
-                rank = read.source.rank
-                unseen = isinstance(read, DirectRead) and rank.address != self.ticket.address
-                if (unseen or rank.pulls) and route.links[rank.cluster] not in witnesses:
-                    witnesses.append(route.links[rank.cluster])
-                unproved = unproved or route.lacks_proof(read)
-        return witnesses, unproved
 
     def _count(self, confirmed: list[Flight], comparison: Comparison | None) -> None:
         for flight in confirmed:
@@ -386,7 +372,7 @@ class Transfer:
 
     def _hold(self) -> None:
         if self.ticket.offer:
-            self._shared.holds.hold(self.ticket)
+            self._shared.holds.hold(self.ticket, self.order.reader.attempt)
 
     def _on_wait(self) -> None:
         """The desk says that the offer is still to come, or grows. That time is not the pull's."""
@@ -415,7 +401,6 @@ class Transfer:
             self.stop(Outcome(status, f"{message} for the pull from {ticket.address}"))
         elif not self._stopped.done:
             outcome = Outcome(log[-1].status, f"{message}; before that, {log[-1].message}")
-            in_our_own_queue = self._queued and not self._mover.reading
-            if self._attempts.failing and not in_our_own_queue:
-                self._shared.blame(ticket, outcome, Action.RECOMPUTE)
+            if self._attempts.waiting:
+                self._shared.peers.breakers.unreachable(ticket.address, ticket.incarnation, outcome)
             self.stop(outcome)

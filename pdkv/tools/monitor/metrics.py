@@ -61,7 +61,7 @@ _COUNTERS = {
 }
 _GAUGES = {
     "links": ("links", "Links that are up."),
-    "open_breakers": ("open_breakers", "Prompt engines from which pulls are refused for now."),
+    "open_breakers": ("open_breakers", "Prompt engines whose pulls keep failing."),
     "offers_open": ("offers_open", "Offers whose blocks are leased."),
     "offered_tokens": ("offers_open_tokens", "Tokens in those offers."),
     "claims_open": ("claims_open", "Readers that are reading an offer."),

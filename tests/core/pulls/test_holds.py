@@ -11,9 +11,9 @@ from pdkv.wire.messages import DONE
 LEASE = 30
 
 
-def hold_through(frozen, thawed):
+def hold_through(frozen, thawed, max_hold=600):
     """When the offer would expire, and whether it is still held, after 200 seconds."""
-    runtime = Runtime(0.0, pdkv.Policy(), lambda: 0.5, lambda: "ab")
+    runtime = Runtime(0.0, pdkv.Policy(max_hold=max_hold), lambda: 0.5, lambda: "ab")
     holds, expiry, last = Holds(runtime), LEASE, None
     holds.hold(pdkv.Ticket(2, "127.0.0.1:1", "a", "b", 1, LEASE))
     for tick in range(2000):
@@ -33,5 +33,6 @@ def test_a_hold_outlasts_any_silence_that_the_offer_does(frozen, thawed):
     assert expiry > 200 and held
 
 
-def test_it_ends_once_the_offer_must_have_expired():
-    assert hold_through(6, 1000) == (LEASE, 0)
+@pytest.mark.parametrize(("max_hold", "held"), [(100, 0), (300, 1)])
+def test_it_waits_for_a_desk_that_may_be_paused_until_max_hold(max_hold, held):
+    assert hold_through(6, 1000, max_hold) == (LEASE, held)
