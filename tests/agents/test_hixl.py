@@ -56,6 +56,18 @@ def test_a_frozen_peer_is_unlinked_later_and_stalls_no_pull(decode, prompt, remo
         eventually(lambda: decode.linked_clusters() == {prompt.cluster})
 
 
+def test_an_unlink_that_waited_through_a_sleep_spares_the_new_link(decode, remote, caplog):
+    ticket = remote.put()
+    decode.link([remote.address])
+    remote.freeze()
+    eventually(lambda: "its unlink must wait" in caplog.text)
+    decode.sleep()
+    decode.wake()
+    with inject(Fault("unlink", delay=0.001)) as unlinks:
+        remote.thaw()
+        assert decode.load(ticket).ok and unlinks.fired == [0]
+
+
 def test_a_read_that_failed_keeps_its_blocks_until_its_frozen_peer_is_killed(
     decode, prompt, remote
 ):

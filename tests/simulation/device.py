@@ -97,6 +97,7 @@ class Device:
         self.gate = Gate(self.world)
         self.process.pumps = {}
         self._calls = Counter()
+        self.unlinks = 0
         self._linking, self._linking_until = set(), 0.0
         self.world.devices[self.cluster] = self
         self.process.device = self
@@ -231,6 +232,7 @@ class Device:
         return self.world.random.choice(("direct", "staged")) if self.world.chance(0.05) else ""
 
     def UnlinkClusters(self, job, finish):
+        self.unlinks += 1
         require(len(job.clusters) <= 16, "at most 16 clusters in a call")
         require(not any(map(self._calls.get, job.clusters)), "no unlink under a running call")
 

@@ -23,6 +23,7 @@ def check_sick_peers(fleet, requests):
     if world.engine == "hixl":
         _time_out_reads(fleet.prompts, fleet.decodes[0], pull)  # whose unlinks must take turns
         world.run(2)
+        _sleep_while_an_unlink_waits(fleet, pull)
         _disturb_an_unlink(fleet, pull)
 
 
@@ -64,6 +65,20 @@ def _time_out_reads(prompts, decode, pull):
     device.times_out_once = {rank.device.cluster for prompt in prompts for rank in prompt.ranks}
     for prompt in prompts:
         pull(prompt, decode, _SHORT)
+
+
+def _sleep_while_an_unlink_waits(fleet, pull):
+    world, prompt, decode = fleet.world, fleet.prompts[0], fleet.decodes[1]
+    reader = decode.processes[0]
+    pull(prompt, decode, _SHORT)
+    world.run(0.25)
+    for process in prompt.processes:
+        process.pause(3)
+    reader.spawn(lambda: reader.node.puller.peers.unlink([prompt.name]))
+    world.run(0.01)
+    decode.sleep(reader)
+    world.run(4)
+    require(not reader.device.unlinks, "a library that has woken owes no unlink")
 
 
 def _disturb_an_unlink(fleet, pull):

@@ -117,6 +117,9 @@ BUGS = {
     "the hixl backend is asked to unlink from a frozen peer": (
         LinkTable._unlink_on_hixl, "if (await", "if False and (await", "no hang",
     ),
+    "an unlink that has waited through a sleep goes to the new library": (
+        LinkTable.shut, "self._finalized = True", "pass", "owes no unlink",
+    ),
     "a cancelled pull does not wait for its running read": (
         LinkQueue.withdraw, "part.number)", "part.number); part.finish(None)",
         "no late write|no wrong byte",
@@ -351,7 +354,7 @@ BOTH_WAYS_BUGS = {
         Node._check_blocks, "self.why_not_writable(blocks)", "''", "block on offer|no late write",
     ),
     "a rank does not ask its engine's desk what is on offer": (
-        Node._check_blocks, "while self._engine_desk", "while False",
+        Node._ask_own_desk, "while self._engine_desk", "while False",
         "block on offer|no late write",
     ),
 }  # fmt: skip

@@ -101,6 +101,7 @@ class LinkTable:
         self.engine = engine
         self.one_way = engine != "default"  # each direction has its own link
         self.is_shut = False
+        self._finalized = False  # its library is gone, and a later one's links are not ours
         self.links: dict[tuple[int, Direction], Link] = {}
         self._runtime = runtime
         self._unlinker = Batcher[int](runtime, UnlinkClusters)
@@ -144,6 +145,7 @@ class LinkTable:
         await runtime.all_of(link.closed for link in links if not link.peer_address)
         told = runtime.all_of(link.told for link in links)
         await runtime.wait(told, seconds=runtime.policy.call_timeout)
+        self._finalized = True
 
     async def serve_drop(self, request: Drop) -> Reply:
         """A peer that read from us has dropped its half of the link."""
@@ -224,7 +226,7 @@ class LinkTable:
             if not link.postponed.done:
                 link.postponed.set(None)
                 runtime.note("warning", f"{link.peer_address} is silent; its unlink must wait")
-            if runtime.dead.done:
+            if runtime.dead.done or self._finalized:
                 return answer
 
     async def _outlast_a_freeze(self, link: Link, call: Signal[Outcome]) -> None:
@@ -256,6 +258,8 @@ class LinkTable:
         stuck: Signal[Outcome] = Signal(runtime)
 
         async def once() -> Outcome:
+            if self._finalized:
+                return OK
             call = self._unlinker.submit(link.peer)
             if self.engine == "hixl":
                 await self._outlast_a_freeze(link, call)
