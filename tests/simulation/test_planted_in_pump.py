@@ -65,7 +65,7 @@ IN_READER = {
     ),
     "pieces keep their size beside a link that has stalled": (
         "delays only its own",
-        {"return (1 + surplus / kSurplusParts / budget.sharers) * cell;": "return area_.part();"},
+        {"beside_sick = budget.sick.size() > budget.sick.count(id);": "beside_sick = false;"},
     ),
     "scatters are believed after one has failed": ("no wrong byte", _NO_FAULT),
 }  # fmt: skip
