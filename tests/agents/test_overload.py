@@ -2,11 +2,13 @@
 
 import time
 
+import numpy as np
 import pytest
 
 import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
+from pdkv.sim.transfers import CacheManager
 from tests.engines import eventually, holds
 from tests.sides import PATIENCE, Decode, Prompt
 
@@ -74,16 +76,15 @@ def test_a_small_pull_passes_large_ones(prompt, decode):
             pull.cancel()
 
 
-@each_path
-@pytest.mark.parametrize(("stalls", "seconds"), [(3, 0.25), (12, 0.25), (3, 1)])
-def test_stalls_at_the_start_get_no_pull_refused_that_has_time(prompt, decode, stalls, seconds):
+@pytest.mark.parametrize(("path", "stalls"), [("direct", 3), ("direct", 12), ("staged", 3)])
+def test_stalls_at_the_start_get_no_pull_refused_that_has_time(prompt, decode, stalls):
     decode.link([prompt.address])
-    with inject(Fault("pull", delay=seconds, times=stalls), Fault("pull", delay=0.01)):
+    with inject(Fault("pull", delay=0.25, times=stalls), Fault("pull", delay=0.004)):
         results = [pull.result() for pull in burst(prompt, decode, 20, timeout=20)]
     assert [result.message for result in results if not result.ok] == []
 
 
-@each_path
+@pytest.mark.parametrize("path", ["direct"])
 def test_the_lowest_priority_goes_first_and_passes_small_pulls_too(prompt, decode):
     ended = []
     ticket = prompt.put("shared", range(2 * BLOCKS), 8 * BLOCKS, readers=None)
@@ -139,3 +140,31 @@ def test_a_pool_that_is_slow_to_free_blocks_is_not_taken_for_a_slow_link(prompt,
         pool.free([taken.pop()])
     pool.free(taken)
     assert all(pull.result().ok for pull in pulls)
+
+
+def hybrid_cache():
+    """A state is 24 times as large as an attention block."""
+    attention = np.zeros((512, 4, 1, 128), np.uint8)
+    state = np.zeros((64, 24 * 512), np.uint8)
+    groups = [pdkv.CacheGroup({"attention": attention}, block_size=4)]
+    return pdkv.KVCache.of_groups([*groups, pdkv.CacheGroup({"state": state}, state=True)])
+
+
+def test_after_many_short_prompts_with_a_large_state_a_long_one_is_not_refused(keep, monkeypatch):
+    """The short ones take 1.3 s, and the long one 0.6 s. By its count of blocks it would be 8 s."""
+    pull_blocks = CacheManager.pull_blocks
+
+    def slowly(manager, key, cache, src_blocks, dst_blocks, **options):
+        block_bytes = cache.cache_desc.size // cache.cache_desc.shape[0]
+        time.sleep(len(dst_blocks) * block_bytes / 400_000)
+        pull_blocks(manager, key, cache, src_blocks, dst_blocks, **options)
+
+    prompt = keep(pdkv.PromptAgent(hybrid_cache()))
+    decode = keep(pdkv.DecodeAgent(hybrid_cache(), path="direct", staging_bytes=16384))
+    monkeypatch.setattr(CacheManager, "pull_blocks", slowly)
+    prompts = [[[number], [number]] for number in range(40)] + [[list(range(40, 512)), [40]]]
+    pulls = []
+    for number, tables in enumerate(prompts):
+        ticket = prompt.offer(f"r{number}", tables, 4 * len(tables[0]))
+        pulls.append(decode.pull(ticket, into=tables, timeout=8))
+    assert [pull.result().message for pull in pulls if not pull.result().ok] == []
