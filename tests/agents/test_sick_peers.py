@@ -13,7 +13,7 @@ import pytest
 import pdkv
 from pdkv import Status
 from pdkv.sim import Fault, inject
-from tests.engines import eventually, holds, make_cache, prefill
+from tests.engines import Event, eventually, holds, make_cache, prefill
 from tests.remote import Remote
 from tests.sides import BACKENDS, ELSEWHERE, INTO, PATIENCE, Decode, Prompt
 
@@ -49,6 +49,9 @@ class Prompts(contextlib.ExitStack):
     def clusters(self):
         return [each.cluster for each in self.agents]
 
+    def claims(self):
+        return sum(each.stats()["claims_open"] for each in self.agents)
+
     def tickets(self, name="r"):
         return [each.offer(name, self._blocks, self._tokens) for each in self.agents]
 
@@ -64,9 +67,9 @@ class Reader(Decode):
     def _place(self, number):
         return list(range(number * self._each, (number + 1) * self._each))
 
-    def begin(self, ticket, number):
+    def begin(self, ticket, number, **terms):
         self.wipe(self._place(number))
-        return self.pull(ticket, into=self._place(number))
+        return self.pull(ticket, into=self._place(number), **terms)
 
     def has_loaded(self, pull, number):
         result = pull.result()
@@ -119,6 +122,27 @@ def test_pulls_go_on_beside_64_peers_that_froze_under_a_read(
         assert not any(pull.result().ok for pull in pulls.values())
     eventually(lambda: not decode.staging_used())
     assert decode.loads_at_the_first_try(*healthy.tickets("last"))
+
+
+@pytest.mark.parametrize("when", ["linking", "before their first range"])
+def test_a_new_peer_is_read_beside_64_that_froze_earlier(keep, when):
+    sick, healthy = keep(Remote(Prompts, SICK, STATE)), keep(Prompts(1, STATE))
+    decode, device_is_ready = keep(Reader(STATE, 1 + SICK, path="staged")), Event()
+    with inject(*[Fault("link", pause=True)] * (when == "linking")) as faults:
+        tickets = enumerate(sick.tickets(), start=1)
+        pulls = {n: decode.begin(ticket, n, after=device_is_ready) for n, ticket in tickets}
+        if when == "linking":
+            faults.wait_paused(PATIENCE, calls=SICK)
+        else:
+            eventually(lambda: sick.claims() == SICK)
+        sick.freeze()
+    device_is_ready.set()
+    if when != "linking":
+        eventually(lambda: len(decode._puller.pumping.parts) >= SICK)
+    assert decode.loads_at_the_first_try(*healthy.tickets())
+    assert not any(pull.done() for pull in pulls.values())
+    sick.thaw()
+    assert all(decode.has_loaded(pull, number) for number, pull in pulls.items())
 
 
 def test_past_what_the_area_bears_a_pull_is_direct_or_fails_at_once(keep):

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import re
 import secrets
 import socket
 import time
@@ -41,8 +40,6 @@ _LIBRARY_FAULTS = (
     "link:LINK_FAILED,chance=0.03,seed=8; link:delay=0.02,chance=0.3,seed=9;"
     "unlink:delay=0.02,chance=0.3,seed=10"
 )
-# On hixl an unlink needs the peer's answer, and an agent dies if it cannot unlink (docs/ascend.md).
-_UNLINK_DEATH = re.compile(r"AgentDeadError.*(could not be torn down|unlinking)")
 # These engines have verify="all" and links that lie. The others keep the default.
 _VERIFYING = "decode-2", "decode-3", "agent-2"
 _LIES = "pull:flip,chance=0.005,seed=6; pull:swap,chance=0.005,seed=7;"
@@ -105,11 +102,6 @@ class Member:
             self.engine.look_for_leaks(older_than=PATIENCE / 2)
             self.engine.forget_offers()
 
-    async def _restart(self):
-        async with self.lock:
-            if not self.up:
-                await self.start()
-
     def tell(self, command, **arguments):
         if self.up:
             self._writer.write(msgspec.json.encode([None, command, arguments]) + b"\n")
@@ -129,18 +121,11 @@ class Member:
         return answer
 
     async def _listen(self, reader):
-        fleet = self.engine.fleet
-        record = fleet.record
+        record = self.engine.fleet.record
         async for line in reader:
             number, answer = msgspec.json.decode(line)
             if number == "released":
                 self.engine.on_release(*answer)
-            elif fleet.backend == "hixl" and _UNLINK_DEATH.match(answer.get("error", "")):
-                record.note(f"{self.name} is restarted: {answer['error']}")
-                record.unlink_deaths += 1
-                self.kill_and_forget()
-                self._restarting = asyncio.create_task(self._restart())
-                return
             elif "error" in answer:
                 record.violation("crash", f"{self.name}: {answer['error']}")
                 break
@@ -209,7 +194,6 @@ class Fleet:
         self.network = network
         self.record = record
         self.engines = []
-        self.backend = options.backend
         self.one_way = options.backend != "default"  # whether a link serves only its dialler
         self.env = {
             "CHAOS_LOG": options.log,

@@ -45,7 +45,6 @@ class Record:
         self.partial = 0
         self.contests = 0
         self.lies = 0
-        self.unlink_deaths = 0
         self.latest = -math.inf  # past a deadline
         self.footprints = {}  # name: (before, after)
         self.lateness_allowed = lateness_allowed
@@ -135,7 +134,6 @@ class Record:
             f"           {self.lies:,} of them had wrong bytes, which verify caught",
             f"releases   {_counts(self.releases)}",
             f"faults     {_counts(faults)}",
-            f"           {self.unlink_deaths} agents died of an unlink that hixl could not finish",
             f"deadline   the latest pull ended {self.latest:+.2f} s from it "
             f"({self.lateness_allowed:+g} s is allowed)",
             "",
