@@ -1,5 +1,6 @@
 """The device's copier, run on a CPU, beside the host's and beside NumPy."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -14,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 import pdkv
 import pdkv.sim
 from pdkv.cache.layout import Cut, Selection
+from pdkv.cache.memory import allocate_bytes
 from pdkv.pump import workspace
 from pdkv.pump.copier import Copier, uses_operators
 from pdkv.pump.workspace import LARGEST_VIEW
@@ -203,6 +205,28 @@ def test_a_copy_with_more_lines_than_the_index_holds_is_made_in_turns(monkeypatc
     assert (memory.snapshot() == 0).sum() == len(copier.staging)
     copier.scatter(selection)
     assert torch.equal(memory.snapshot(), before)
+
+
+@pytest.mark.parametrize("width", [256, 255], ids=["as int32", "as int8"])
+@pytest.mark.parametrize("layers", [2, 16], ids=["far", "near"])
+def test_both_ends_of_an_allocation_with_more_than_2_to_the_32_words(layers, width):
+    page = 2, 15, 7, width
+    count = (17 << 30) // layers // math.prod(page)
+    sparse = allocate_bytes(layers * count * math.prod(page), None, populate=False)
+    memory = sparse.reshape(layers, count, *page)  # only the pages that are touched take any
+    cache = pdkv.KVCache([(layer[:, 0], layer[:, 1]) for layer in memory], block_size=15)
+    blocks = [count - 1, 0, count // 2]
+    content = np.random.default_rng(0).integers(1, 256, (layers, len(blocks), *page), np.uint8)
+    memory[:, blocks] = content
+    selection, copier = whole_blocks(cache, blocks), OnDevice(cache, content.size)
+
+    assert copier.digest(selection) == OnHost(cache).digest(selection)
+    copier.gather(selection)
+    assert np.array_equal(copier.staging, content.swapaxes(1, 2).ravel())
+    copier.zero(selection)
+    assert not memory[:, blocks].any()
+    copier.scatter(selection)
+    assert np.array_equal(memory[:, blocks], content)
 
 
 def large_cache(head_dim, layout="NHD"):

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 
 import pytest
 
@@ -119,6 +120,15 @@ def test_the_pinned_index_is_not_reused_before_the_device_has_read_it(keep, npu,
     assert result.ok
     for stream in npu.streams:
         assert stream.launched.count("aten::copy_") > result.reads  # several uploads in one copy
+
+
+def test_no_read_lands_in_cells_that_a_slow_scatter_has_yet_to_read(keep, npu):
+    small = SETTINGS | {"staging_bytes": 2048}  # which the pull fills twice
+    prompt = keep(Prompt(**small))
+    decode = keep(Decode(path="staged", policy={"wave_blocks": 8}, **small))
+    npu.streams[DECODE].on_launch = lambda *_: time.sleep(0.005)
+    result = decode.load(prompt.put())
+    assert result.ok and not result.attempts and result.reads >= 8
 
 
 @pytest.mark.parametrize("wave", [0, 2])
