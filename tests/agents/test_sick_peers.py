@@ -285,8 +285,9 @@ def test_on_hixl_a_reader_outlasts_a_peer_that_freezes_during_an_unlink(keep, ca
     assert held_up.result().ok and decode.stalled.result().ok
 
 
-def test_on_hixl_reads_go_on_between_the_unlinks_of_many_failed_links(keep):
-    hixl = {"backend_options": BACKENDS["hixl"]}
+@pytest.mark.parametrize("backend", ["hixl", "hixl_cs"])
+def test_reads_go_on_between_the_unlinks_of_many_failed_links(keep, backend):
+    hixl = {"backend_options": BACKENDS[backend]}
     sick, healthy = keep(Prompts(10, MLA, **hixl)), keep(Prompts(1, MLA, **hixl))
     decode = keep(Reader(MLA, 11, path="direct", **hixl))
     assert decode.loads_at_the_first_try(*healthy.tickets("first"))

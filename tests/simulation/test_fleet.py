@@ -115,7 +115,7 @@ BUGS = {
         LinkTable._unlink, "link.aborted.set(", "outcome.ok and link.aborted.set(", "no late write",
     ),
     "the hixl backend is asked to unlink from a frozen peer": (
-        LinkTable._unlink_on_hixl, "if (await", "if False and (await", "no hang",
+        LinkTable._unlink_on_hixl, "if dials and (await", "if False and (await", "no hang",
     ),
     "an unlink that has waited through a sleep goes to the new library": (
         LinkTable.shut, "self._finalized = True", "pass", "owes no unlink",

@@ -190,24 +190,26 @@ class LinkTable:
         if link.direction is Direction.INBOUND:
             # The library has no record of it. An unlink would remove our link to that peer.
             return OK
-        if self.engine == "hixl":
+        if self.one_way:
             return await self._unlink_on_hixl(link)
         return await self._unlink(link)
 
     async def _unlink_on_hixl(self, link: Link) -> Outcome:
-        """Only from a peer that has just answered, or refused the connection.
+        """Only from a peer that has just answered, or refused; but hixl_cs needs no peer.
 
         Unlinks that will pause go one at a time, with a rest for other links' reads after each.
         Many come together when frozen peers thaw, and would stop all reads for seconds.
         """
         runtime = self._runtime
+        dials = self.engine == "hixl"
         while True:
-            if (await self._ask_until_answered(link, Knock())).status in SILENT:
+            if dials and (await self._ask_until_answered(link, Knock())).status in SILENT:
                 return SILENT_PEER
             if self._rested.done or not link.unsettled:
                 break
             await self._rested
-        runtime.spawn(self.keep_admitted(link.peer_address, link.closed))
+        if dials:
+            runtime.spawn(self.keep_admitted(link.peer_address, link.closed))
         if not link.unsettled:
             return await self._unlink(link)
         rested = self._rested = Signal(runtime)
