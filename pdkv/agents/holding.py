@@ -28,7 +28,7 @@ def _invitation_id(given: object) -> str:
 
 
 class Holding(AgentBase):
-    """These calls do not block, are idempotent, never raise for a ticket and never end a pull."""
+    """These calls do not block, never raise for a ticket and never end a pull."""
 
     def check(
         self,
@@ -79,7 +79,10 @@ class Holding(AgentBase):
             return None
 
     def hold(self, ticket: object) -> None:
-        """Keep the offer from expiring until it is pulled or discarded."""
+        """Keep the offer from expiring, for one request, until a pull or a discard ends that hold.
+
+        Holds beyond the offer's `readers` are taken for repeats.
+        """
         self._post(self._node.hold, ticket)
 
     def discard(

@@ -107,8 +107,7 @@ class Attempts:
             action = TABLE[outcome.status].at_one_block
         elif action is Action.DEAD:
             runtime.die(outcome)
-        slow = seconds >= policy.call_timeout / 2
-        self.waiting = self._has_deadline and slow and outcome.status in WAITS
+        self.waiting = self.has_waited(outcome, seconds)
         # The failures before a wait were most likely the first signs of the same silence. The pause
         # after it is the shortest, so that a request is there when the peer comes back.
         self._failures = 0 if self.waiting else self._failures + 1
@@ -124,6 +123,15 @@ class Attempts:
         doublings = min(max(0, self._failures - 1), 32)
         ceiling = min(policy.backoff * 2.0**doublings, policy.max_backoff)
         return ceiling * (1 + runtime.jitter()) / 2
+
+    def has_waited(self, failure: Outcome, seconds: float) -> bool:
+        """Whether a try that has just failed, after so many seconds, has only met a silence."""
+        runtime = self._runtime
+        # A try may have joined a connection or a greeting that had nearly timed out already.
+        slow = (
+            seconds >= runtime.policy.call_timeout / 2 or runtime.requests.timed_out == runtime.now
+        )
+        return self._has_deadline and slow and failure.status in WAITS
 
     def record(self, outcome: Outcome, action: Action) -> None:
         runtime = self._runtime

@@ -255,7 +255,7 @@ class Node:
         if self.puller and ticket.offer in self.puller.offers:
             self.holds.let_go(ticket)
         else:
-            self.holds.discard(ticket)
+            self.holds.discard(ticket, scheduler=self.puller is None)
 
     def close_invitation(self, name: str) -> None:
         for ticket in self.invitations.close(name):

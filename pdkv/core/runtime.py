@@ -44,6 +44,7 @@ class Requests:
     """Requests to other agents, each of which gets a reply or times out."""
 
     def __init__(self, kernel: Kernel, outputs: list[Output], timeout: float) -> None:
+        self.timed_out = -math.inf  # when the last request did
         self._kernel = kernel
         self._outputs = outputs
         self._timeout = timeout
@@ -85,6 +86,7 @@ class Requests:
             if left > 1e-6:
                 connection.timer = kernel.after(left, lambda: self._time_out(address))
                 return
+            self.timed_out = kernel.now
             # With no reply to anything meanwhile, the connection may be dead without our knowing.
             if connection.replies == request.replies_before:
                 self.hang_up(address, silence)

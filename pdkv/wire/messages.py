@@ -158,11 +158,12 @@ class Hold(_Message, frozen=True):
 
 
 class Discard(_Message, frozen=True):
-    """To the desk: one reader will not come."""
+    """To the desk: one reader will not come. From a `scheduler`: or else my ranks have come."""
 
     incarnation: str
     offer: str
     holder: _Name
+    scheduler: bool = False
 
 
 class CheckBlocks(_Message, frozen=True):

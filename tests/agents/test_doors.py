@@ -9,10 +9,11 @@ import threading
 import pytest
 
 import pdkv
+from pdkv import Status
 from tests.agents.test_names import PROMPT
 from tests.engines import eventually
 from tests.remote import Remote
-from tests.sides import ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, Prompt
+from tests.sides import ELSEWHERE, INTO, PATIENCE, TOKENS, Decode, Prompt, health
 
 
 class _Forwarding(socketserver.BaseRequestHandler):
@@ -82,6 +83,36 @@ def test_an_old_server_that_is_frozen_or_gone_holds_up_no_request(keep, prompt, 
     getattr(old, fate)()
     service.target = prompt.address
     assert serves(service, prompt, decode, "after") and serves(service, prompt, decode, "next")
+
+
+@pytest.mark.parametrize("known", [False, True], ids=["unknown", "known"])
+@pytest.mark.parametrize("on_the_old", ["aborted", "other tokens"])
+def test_the_old_server_s_word_on_a_name_does_not_beat_the_new_one_s_offer(
+    keep, prompt, decode, on_the_old, known
+):
+    old = keep(Prompt())
+    service = keep(Service(old.address))
+    assert serves(service, old, decode, "before")
+    old.put(name="room", tokens=PROMPT[::-1])
+    if on_the_old == "aborted":
+        old.abort("req")
+    assert decode.load(service.room("room"), tokens=PROMPT).status is Status.KV_CACHE_NOT_EXIST
+    service.target = prompt.address
+    assert not known or serves(service, prompt, decode, "first")
+    assert serves(service, prompt, decode, "room")
+
+
+def test_a_request_waits_while_no_server_is_behind_the_address(keep, prompt):
+    old, decode = keep(Prompt()), keep(Decode(policy={"call_timeout": 0.25, "max_attempts": 2}))
+    service = keep(Service(old.address))
+    assert serves(service, old, decode, "before")
+    old.close()
+    prompt.put(name="room", tokens=PROMPT)
+    decode.wipe()
+    pull = decode.pull(service.room("room"), into=INTO, tokens=PROMPT, timeout=PATIENCE)
+    eventually(lambda: pull.done() or sum(decode.stats()["decisions"].values()) > 5)
+    service.target = prompt.address
+    assert decode.sound(pull).ok and not health(decode)
 
 
 def test_a_discard_finds_the_new_server_too(keep, prompt):

@@ -6,6 +6,10 @@ import pdkv
 from tests.engines import Event, eventually
 from tests.sides import ELSEWHERE, INTO, PATIENCE, Decode, Prompt
 
+several_readers = pytest.mark.parametrize(
+    "terms", [{"readers": 2}, {"readers": None, "linger": 0.5}], ids=["two", "lingering"]
+)
+
 
 @pytest.fixture
 def prompt(keep):
@@ -17,9 +21,10 @@ def a_lease_passes(prompt):
     assert prompt.ends() == {"clock": "expired"}
 
 
+@several_readers
 @pytest.mark.parametrize("first", ["is pulled", "is cancelled", "is discarded"])
-def test_the_end_of_one_request_leaves_the_other_s_hold(prompt, decode, first):
-    ticket = prompt.put(readers=2)
+def test_the_end_of_one_request_leaves_the_other_s_hold(prompt, decode, first, terms):
+    ticket = prompt.put(**terms)
     decode.hold(ticket)
     decode.hold(ticket)
     if first == "is pulled":
@@ -35,7 +40,7 @@ def test_the_end_of_one_request_leaves_the_other_s_hold(prompt, decode, first):
     assert prompt.ends().keys() == {"req"} and not decode.stats()["holds"]
 
 
-@pytest.mark.parametrize("terms", [{"readers": 2}, {"readers": None, "linger": 0.01}], ids=str)
+@several_readers
 def test_a_pull_that_waits_keeps_the_offer_after_its_twin_has_ended(prompt, decode, terms):
     ticket, device = prompt.put(**terms), Event()
     waiting = decode.pull(ticket, into=INTO, after=device, timeout=PATIENCE)
@@ -46,10 +51,9 @@ def test_a_pull_that_waits_keeps_the_offer_after_its_twin_has_ended(prompt, deco
     assert decode.sound(waiting).ok and prompt.ends() == {"req": "pulled"}
 
 
-@pytest.mark.parametrize("terms", [{}, {"readers": None, "linger": 0.01}], ids=str)
-def test_more_holds_than_readers_are_repeats(keep, decode, terms):
+def test_more_holds_than_readers_are_repeats(keep, decode):
     prompt = keep(Prompt(lease="5m"))
-    ticket = prompt.put(**terms)
+    ticket = prompt.put()
     for _ in range(3):
         decode.hold(ticket)
     decode.discard(ticket)
@@ -67,16 +71,15 @@ def hold_for_certain(prompt, decode, ticket):
     assert decode.load(prompt.put("later", ELSEWHERE), "later").ok and prompt.ends()
 
 
-def test_a_scheduler_s_discard_after_its_ranks_pull_takes_no_other_engine_s_seat(
-    keep, prompt, decode
-):
+def test_a_scheduler_s_discard_after_its_ranks_pull_takes_no_other_engine_s_seat(keep, decode):
+    prompt = keep(Prompt())
     scheduler, other = keep(pdkv.TicketHolder()), keep(Decode())
     ticket = prompt.put(readers=2)
     scheduler.hold(ticket)
-    hold_for_certain(prompt, other, ticket)
     assert decode.load(ticket).ok
     scheduler.discard(ticket)
-    a_lease_passes(prompt)
+    scheduler.discard(prompt.put("later", ELSEWHERE))
+    assert prompt.ends() == {"later": "discarded"}
     assert other.load(ticket).ok and prompt.ends() == {"req": "pulled"}
 
 

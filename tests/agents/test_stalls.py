@@ -1,5 +1,7 @@
 """Peers that fall silent for longer than all of a pull's tries, and than a lease, and come back."""
 
+import time
+
 import pytest
 
 import pdkv
@@ -86,6 +88,56 @@ def test_a_request_that_waits_in_a_queue_keeps_its_offer_through_a_stall(keep):
     prompt.put("unheld", [0], 4)
     assert prompt.ends(2) == {"clock": "pulled", "unheld": "expired"}
     assert decode.load(held).ok
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_an_offer_that_lingers_outlasts_a_stall(keep, held):
+    prompt, decode = keep(Remote(Prompt, lease=1.5, policy=POLICY)), keep(Decode(policy=POLICY))
+    ticket = prompt.put(readers=None, linger=0.01 if held else 1.5)
+    for _ in range(2 * held):
+        decode.hold(ticket)
+    assert decode.load(ticket).ok
+    prompt.freeze()
+    decode.wipe()
+    pull = decode.pull(ticket, into=INTO, timeout=LONG)
+    outlast(decode, pull)
+    prompt.thaw()
+    assert decode.sound(pull).ok
+
+
+def test_pulls_that_join_a_silence_midway_lose_no_try_by_it(keep):
+    prompt, decode = keep(Remote(Prompt)), keep(Decode(policy=POLICY | {"max_attempts": 1}))
+    tickets, pulls = [prompt.put(f"r{n}", [n], 4) for n in range(8)], []
+    prompt.freeze()
+    for block, ticket in enumerate(tickets):
+        pulls.append(decode.pull(ticket, into=[block], timeout=LONG))
+        time.sleep(0.07)
+    outlast(decode, pulls[-1], tries=24)
+    prompt.thaw()
+    assert [pull.result().message for pull in pulls] == [""] * 8
+
+
+def test_an_open_breaker_does_not_cut_a_silence_short(keep):
+    prompt, decode = keep(Remote(Prompt)), keep(Decode(policy=POLICY | {"breaker_failures": 1}))
+    first, second = prompt.put("first"), prompt.put("req", ELSEWHERE)
+    with inject(Fault("link", Status.LINK_FAILED)):
+        assert not decode.load(first).ok and decode.stats()["open_breakers"]
+        prompt.freeze()
+    pull = decode.pull(second, into=INTO, timeout=LONG)
+    outlast(decode, pull)
+    prompt.thaw()
+    assert decode.sound(pull).ok
+
+
+def test_a_discard_by_name_outlasts_a_stall(keep):
+    prompt, decode = keep(Remote(Prompt, lease="5m")), keep(Decode(policy=POLICY))
+    prompt.put(name="room", tokens=PROMPT)
+    clock = prompt.put("clock", ELSEWHERE)
+    prompt.freeze()
+    decode.discard(pdkv.OfferName(prompt.address, "room", TOKENS), tokens=PROMPT)
+    outlast(decode, decode.pull(clock, into=INTO, timeout=LONG), tries=3)
+    prompt.thaw()
+    assert prompt.ends(2) == {"req": "discarded", "clock": "pulled"}
 
 
 def test_one_frozen_rank_does_not_cost_its_engine_s_offers(keep):

@@ -28,8 +28,8 @@ can see the condition.
 - A wave gets `Policy.max_attempts` tries, and progress resets the count. When they are used up,
   the action is `recompute`.
 - A peer that is silent costs a pull time, and no tries. The pull keeps asking until its deadline,
-  and goes on as soon as the peer answers. A try has met a silence if it took half a `call_timeout`
-  or more, and ended with {waits}.
+  and goes on as soon as the peer answers. A try has met a silence if a request timed out or it
+  took half a `call_timeout`, and it ended with {waits}.
   To give up at the first silence instead, map those codes to `recompute`.
 - At its deadline a pull ends with the code of its last attempt. If nothing had failed, that is
   `TIMEOUT` once it has begun to read, and `WAIT_PROC_TIMEOUT` before.

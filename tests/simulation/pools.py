@@ -1,6 +1,6 @@
 """What engines in a pool count on, checked in a fleet that has become calm."""
 
-from tests.simulation.world import require
+from tests.simulation.world import Process, require
 
 LINGER = 0.01
 
@@ -44,6 +44,15 @@ def check_holds(fleet, prompt, requests):
     loaded.append(loads(fleet, second, request, ticket))
     require(all(loaded), "holds last", f"two readers on one engine: {loaded}")
     require(str(request) not in prompt.offers, "no leak", "an offer outlasts its two readers")
+
+    # A scheduler discards after its ranks have pulled, and a second engine has yet to come.
+    request, scheduler = next(requests), Process(world, "scheduler", "decode", prompt.policy)
+    ticket = offer_one(fleet, prompt, request, readers=2)
+    first.pull(request, ticket)
+    world.run(0.04)
+    scheduler.step(scheduler.node.discard, ticket)
+    world.run(0.005)
+    require(loads(fleet, second, request, ticket), "holds last", "a scheduler's discard")
 
     # One engine lets go of an offer that another still waits for.
     request, quitter = next(requests), first.processes[0]

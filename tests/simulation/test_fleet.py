@@ -194,6 +194,9 @@ BUGS = {
         Desk._hold, "offer.readers.holders[",
         "(offer.readers.holders if offer.ticket.linger else {})[", "another engine's discard",
     ),
+    "a scheduler's discard after its ranks' pull excuses another reader": (
+        Desk._leave, "request.scheduler", "False", "a scheduler's discard",
+    ),
     "a door's first connection is kept": (
         Door._ask_who, "requests.hang_up(address, _DIAL_AGAIN)", "pass", "its successor's",
     ),

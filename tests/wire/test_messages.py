@@ -64,7 +64,7 @@ FIELDS = {
     "address": st.just("127.0.0.1:7"),
     "digest": st.just(""),
     "identity": st.dictionaries(names, names),
-    **dict.fromkeys(["release", "on", "on_host", "confirming"], st.booleans()),
+    **dict.fromkeys(["release", "on", "on_host", "confirming", "scheduler"], st.booleans()),
     "selections": st.lists(selections, min_size=1, max_size=2),
     **dict.fromkeys(["silence", "patience"], st.floats(0.001, 5)),
 }

@@ -135,6 +135,7 @@ class Book:
         if not self._is_renewable(offer):
             return False
         offer.expiry = self._runtime.now + self._lease
+        offer.reprieved = False
         if attempt:
             offer.readers.claims[attempt] = offer.expiry
         return True
@@ -152,7 +153,7 @@ class Book:
             offer.expiry = runtime.now + self._lease
         elif offer.terms.grows and not (offer.whole or offer.lingering):
             self.renew(offer)
-        elif runtime.now - runtime.resumed < self._lease and not offer.lingering:
+        elif offer.expiry <= runtime.now:
             self._outlast_pause(offer)
         if offer.expiry > runtime.now:
             offer.timer = runtime.after(offer.expiry - runtime.now, lambda: self._expire(offer))
@@ -160,9 +161,16 @@ class Book:
             self.release(offer, offer.reason_at_expiry)
 
     def _outlast_pause(self, offer: Offer) -> None:
-        """Nobody could come for it while this process was paused, so its lease starts again."""
-        if self._is_renewable(offer):
-            offer.expiry = max(offer.expiry, self._runtime.resumed + self._lease)
+        """Nobody could come for it while this process was paused, so its time starts again.
+
+        That happens only once between renewals, or many short pauses would keep it for ever.
+        """
+        runtime = self._runtime
+        expected = offer.readers.holders or not offer.lingering
+        expiry = runtime.resumed + (self._lease if expected else offer.ticket.linger)
+        if expiry > runtime.now and self._is_renewable(offer) and not offer.reprieved:
+            offer.expiry = expiry
+            offer.reprieved = True
 
     def release_if_finished(self, offer: Offer) -> None:
         if reason := offer.reason_to_end_now:

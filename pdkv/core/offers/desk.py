@@ -94,7 +94,7 @@ class Desk:
             num_tokens=terms.num_tokens,
             lease=self._lease,
             shared=readers is None,
-            readers=min(terms.readers or 1, _ANY_NUMBER),
+            readers=min(readers or 1, _ANY_NUMBER),
             digest=prompt.digest(offer_id, terms.num_tokens),
             identity=for_ticket(terms.identity, offer_id),
             linger=terms.linger,
@@ -204,7 +204,7 @@ class Desk:
         if isinstance(request, Release):
             is_news = offer.readers.finish(request.reader)
         else:
-            is_news = offer.readers.give_up_seat(request.holder)
+            is_news = offer.readers.give_up_seat(request.holder, scheduler=request.scheduler)
         if not is_news:
             self._runtime.stats.late_messages += 1
         self.book.release_if_finished(offer)

@@ -51,6 +51,7 @@ class Readers(Struct):
     ever_claimed: bool = False
     holders: dict[str, float] = {}  # the agents that say they will come, and until when
     excused: set[str] = set()  # those that have said that one reader will not
+    seated_schedulers: set[str] = set()  # those whose ranks we take to have a seat
 
     def admit(self, reader: Reader) -> Refusal | None:
         """Seat the reader, unless that would harm those who came first."""
@@ -81,10 +82,12 @@ class Readers(Struct):
             self.seats[reader.name].finished.add(reader.rank)
         return True
 
-    def give_up_seat(self, holder: str) -> bool:
+    def give_up_seat(self, holder: str, *, scheduler: bool) -> bool:
         """For a Discard: one reader fewer is expected. False if that is no news.
 
-        The seat stays open, since the Discard may be a scheduler's whose ranks have already pulled.
+        A scheduler discards even after its ranks have pulled, and we cannot tell whose those are.
+        So while any seat has no scheduler yet, we take it for this one's. If that is wrong, the
+        offer only waits for its lease.
         """
         self.holders.pop(holder, None)
         pulled = any(
@@ -92,9 +95,13 @@ class Readers(Struct):
             for seat in self.seats.values()
             for attempt in seat.attempts.values()
         )
-        if pulled or holder in self.excused or self.limit in (None, len(self.seats)):
+        repeated = holder in self.excused or holder in self.seated_schedulers
+        if pulled or repeated or self.limit in (None, len(self.seats)):
             return False
-        self.excused.add(holder)
+        if scheduler and len(self.seated_schedulers) < len(self.seats):
+            self.seated_schedulers.add(holder)
+        else:
+            self.excused.add(holder)
         return True
 
     @property
@@ -158,6 +165,7 @@ class Offer(Struct):
     changed: Signal[None] | None = None  # what claims wait for, while any does
     writing: Signal[None] | None = None  # the wait for the caller's latest event
     read_since: float | None = None  # when a reader first could read all of it
+    reprieved: bool = False  # a pause of the process has put off its expiry since its last renewal
     withdrawn: bool = False  # the caller never got its ticket
 
     @property

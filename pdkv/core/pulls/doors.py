@@ -28,6 +28,7 @@ from pdkv.wire.refusals import SIGNATURE
 from pdkv.wire.ticket import Ticket
 
 _MOST_DESKS = 64  # behind one door
+_NOBODY = refuse(Status.LINK_FAILED, "its server has gone, and no other has taken its place yet")
 _DIAL_AGAIN = Outcome(Status.WAIT_PROC_TIMEOUT, "the connection was closed, to be dialled afresh")
 
 
@@ -35,6 +36,7 @@ class Door:
     def __init__(self, runtime: Runtime, address: str, mismatches: Mismatches) -> None:
         # When each was last of use, by its own address. The one that was last found comes last.
         self.desks: dict[str, float] = {}
+        self.has_had_a_desk = False
         self._runtime = runtime
         self._address = address
         self._mismatches = mismatches
@@ -79,14 +81,14 @@ class Door:
     async def _ask_who(self, address: str) -> Reply:
         requests = self._runtime.requests
         reply = await requests.send(address, Locate())
-        if not isinstance(reply, Located):
-            self._mismatches.greeted(address, reply)
-        elif reply.address != address:
+        self._mismatches.greeted(address, reply)
+        if isinstance(reply, Located) and reply.address != address:
             requests.hang_up(address, _DIAL_AGAIN)
         return reply
 
     def _note(self, found: str) -> None:
         runtime = self._runtime
+        self.has_had_a_desk = True
         if found not in self.desks:
             self._new_desk.set(None)
             self._new_desk = Signal(runtime)
@@ -99,35 +101,61 @@ class Door:
         newest = list(self.desks.items())[-_MOST_DESKS:]
         self.desks = {desk: used for desk, used in newest if used > too_old}
 
-    def ask(self, request: Find) -> Signal[Reply]:
-        """The first desk's answer about the name; or the last failure, if no desk answers."""
+    def ask(self, request: Find, is_wanted: Callable[[Ticket], bool]) -> Signal[Reply]:
+        """The offer, or NotReady while any desk may yet have it; or else some desk's last word."""
         if self.is_a_desk:
             return self._runtime.requests.send(self._address, request)
-        return self._runtime.spawn(self._ask_every_desk(request))
+        return self._runtime.spawn(self._search(request, is_wanted))
 
-    async def _ask_every_desk(self, request: Find) -> Reply:
+    async def _search(self, request: Find, is_wanted: Callable[[Ticket], bool]) -> Reply:
+        runtime, new_desk = self._runtime, self._new_desk
+        patience = runtime.policy.call_timeout / 2
+        if self.desks:
+            if runtime.now >= self._next_look:
+                self.look()
+            answer = self._ask_every_desk(request, is_wanted)
+            await runtime.wait(answer, new_desk)
+            if answer.done and _is_hopeful(answer.value, is_wanted):
+                return answer.value
+            # No desk that we know has it, but the door may by now lead to another.
+            await runtime.wait(self.look(), new_desk, seconds=patience)
+        else:
+            answer = self.look()
+            await answer
+        if new_desk.done:
+            return NotReady(growing=True)
+        if self.desks or not self.has_had_a_desk or not _is_gone(answer.value):
+            return answer.value
+        # The door is between two servers. A try that takes this long is not counted.
+        await runtime.wait(new_desk, seconds=patience)
+        return _NOBODY
+
+    def _ask_every_desk(self, request: Find, is_wanted: Callable[[Ticket], bool]) -> Signal[Reply]:
+        """The first answer that gives hope, or else the last."""
         runtime = self._runtime
-        if not self.desks and not isinstance(located := await self.look(), Located):
-            return located
-        if runtime.now >= self._next_look:
-            self.look()
         answer: Signal[Reply] = Signal(runtime)
         asked = set(self.desks)
 
         def on_reply(desk: str, reply: Reply) -> None:
             asked.remove(desk)
-            failed = isinstance(reply, Refusal) and not reply.cause
-            if isinstance(reply, Found):
+            if isinstance(reply, Found) and desk in self.desks:
                 self.desks[desk] = runtime.now
-            elif isinstance(reply, Refusal) and reply.code == Status.LINK_FAILED:
+            elif _is_gone(reply):
                 self.desks.pop(desk, None)
-            if not (failed and asked):
+            if _is_hopeful(reply, is_wanted) or not asked:
                 answer.set(reply)
 
         for desk in self.desks:
             runtime.requests.send(desk, request).then(partial(on_reply, desk))
-        await runtime.wait(answer, self._new_desk)
-        return answer.value if answer.done else NotReady(growing=True)
+        return answer
+
+
+def _is_gone(reply: Reply) -> bool:
+    return isinstance(reply, Refusal) and reply.code == Status.LINK_FAILED
+
+
+def _is_hopeful(reply: Reply, is_wanted: Callable[[Ticket], bool]) -> bool:
+    return is_wanted(reply.ticket) if isinstance(reply, Found) else isinstance(reply, NotReady)
 
 
 class Doors:
@@ -159,9 +187,12 @@ class Doors:
         runtime, door = self._runtime, self.at(wanted.address)
         find = Find(named.name, patience=runtime.policy.call_timeout / 2)
         until = runtime.now + wanted.lease
-        reply = await door.ask(find)
-        while isinstance(reply, NotReady) and runtime.now < until:
-            reply = await door.ask(find)
+        is_wanted = partial(named.describes, num_tokens=wanted.num_tokens)
+        while runtime.now < until:
+            reply = await door.ask(find, is_wanted)
+            if isinstance(reply, Found) and is_wanted(reply.ticket):
+                self._discard(reply.ticket)
+            silent = isinstance(reply, Refusal) and reply.code == Status.WAIT_PROC_TIMEOUT
+            if not (silent or isinstance(reply, NotReady)):
+                break
         self._sought -= 1
-        if isinstance(reply, Found) and named.describes(reply.ticket, wanted.num_tokens):
-            self._discard(reply.ticket)

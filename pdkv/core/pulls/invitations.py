@@ -48,10 +48,10 @@ class Invitations:
             return refuse(Status.REQUEST_ALREADY_COMPLETED, "nobody waits for this ticket")
         if is_new:
             self._tickets[name] = (*earlier, ticket)
+            self._hold(ticket)
         if self.newest(name) == ticket:
             self._open[name].cancel()
             self._close_after(name, self._runtime.policy.max_hold)
-            self._hold(ticket)
         return DONE
 
     def close(self, name: str) -> tuple[Ticket, ...]:

@@ -65,12 +65,13 @@ class Lease:
         """Wait until some desk behind the door has the offer, and take its ticket."""
         # As in `claim`, the first request asks for an answer at once.
         request = messages.Find(named.name, _AT_ONCE)
-        while isinstance(reply := await self._ask(door.ask(request)), messages.NotReady):
+        is_wanted = partial(named.describes, num_tokens=self.ticket.num_tokens)
+        while isinstance(reply := await self._ask(door.ask(request, is_wanted)), messages.NotReady):
             on_wait()
             request = replace(request, patience=self._patience)
         if not isinstance(reply, messages.Found):
             return self._refused("find at", reply)
-        if not named.describes(reply.ticket, self.ticket.num_tokens):
+        if not is_wanted(reply.ticket):
             cause = "the offer of that name is for other tokens"
             return self._refused("find at", refuse(Status.KV_CACHE_NOT_EXIST, cause, OTHER_TOKENS))
         self.ticket = reply.ticket
@@ -279,9 +280,9 @@ class Holds:
         for offer in list(self._held):
             self._drop(offer)
 
-    def discard(self, ticket: Ticket) -> None:
+    def discard(self, ticket: Ticket, *, scheduler: bool) -> None:
         if self.let_go(ticket) and not ticket.shared:
-            request = Discard(ticket.incarnation, ticket.offer, self.name)
+            request = Discard(ticket.incarnation, ticket.offer, self.name, scheduler)
             self._runtime.requests.send(ticket.address, request)
 
     def _ask_to_hold(self, ticket: Ticket) -> Signal[Reply]:

@@ -172,10 +172,11 @@ class Transfer:
         self._give_up_on(outcome)
 
     async def _try(self) -> Outcome:
+        began = self._runtime.now
         outcome = await self._advance()
-        if not outcome.ok and (
-            refusal := self._shared.peers.breakers.refusal(self.ticket, outcome)
-        ):
+        if outcome.ok or self._attempts.has_waited(outcome, self._runtime.now - began):
+            return outcome
+        if refusal := self._shared.peers.breakers.refusal(self.ticket, outcome):
             self.stop(refusal)
         return outcome
 
@@ -205,7 +206,7 @@ class Transfer:
         """Get the ticket. Meanwhile, link to the engine that is most likely to have it."""
         lease, peers = self._lease, self._shared.peers
         door = self._shared.doors.at(self.ticket.address)
-        if not door.desks:
+        if not door.has_had_a_desk:
             self._phases.enter("link")
             if not (outcome := await lease.locate(door)).ok:
                 return outcome

@@ -94,7 +94,7 @@ class Arrivals:
             self._tickets.give_back_if_unused(ticket)
             return None
         self._tickets.use(ticket)
-        if not self._tickets.why_spent(ticket):
+        if not (self._tickets.why_spent(ticket) or self._tickets.is_shared(ticket)):
             self._agent.hold(ticket)  # now and not in a step, since a paused engine takes no steps
         return Wanted(request, ticket, identity, context)
 
