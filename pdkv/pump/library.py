@@ -33,11 +33,11 @@ _HIXL_CS_VERSION = "1.3"  # of local_comm_res
 # hixl_cs reads through a pool of channels, which it makes as it starts. Each takes a context and
 # two of the device's streams, which the engine needs too. A link holds one for the length of a
 # read, and a read that finds none free fails at once. Before CANN 9.2, llm_datadist cannot set
-# the pool's size. Our number is ample for a pull from 16 ranks, with room for reads that wait on
-# a dead peer. More would add nothing, since all links share the device's bandwidth.
+# the pool's size. Our number leaves some for healthy peers while reads from 64 frozen ones wait
+# for their timeout. More would add nothing, since all links share the device's bandwidth.
 _CHANNELS_KEY = "comm_resource_config.max_active_channels"
 _LIBRARY_CHANNELS = 128
-_OUR_CHANNELS = 32
+_OUR_CHANNELS = 72
 
 
 def is_simulated(backend: Any, device: str) -> bool:

@@ -255,7 +255,20 @@ class HixlCsBackend(HixlBackend):
         with _closed_on_failure(link), self.table_buffer, self._active_channel():
             return link
 
+    def unlink(
+        self, peer: int, info: LLMClusterInfo, timeout: float, strike: Strike | None, force: bool
+    ) -> None:
+        link = self.links.get(peer)
+        try:
+            super().unlink(peer, info, timeout, strike, force)
+        finally:
+            if link:
+                self._say_farewell(Dialler(self, link.address, _HIXL_UNLINK_SECONDS), link)
+
     def _tell_peer(self, dialler: Dialler, link: Link) -> None:
+        """Nothing waits for the peer under the lock, so a frozen one stalls no other link."""
+
+    def _say_farewell(self, dialler: Dialler, link: Link) -> None:
         """The library just closes a socket. Here a peer that can answer has a moment to do so.
 
         The message may arrive much later, after another link has been made, so it names this one.

@@ -124,6 +124,22 @@ def test_pulls_go_on_beside_64_peers_that_froze_under_a_read(
     assert decode.loads_at_the_first_try(*healthy.tickets("last"))
 
 
+def test_on_hixl_cs_64_frozen_peers_neither_take_every_channel_nor_stall_the_unlinks(keep):
+    cs = {"backend_options": BACKENDS["hixl_cs"]}
+    sick, healthy = keep(Remote(Prompts, SICK, STATE, **cs)), keep(Prompts(1, STATE, **cs))
+    decode = keep(Reader(STATE, 1 + SICK, path="direct", policy={"call_timeout": 2}, **cs))
+    with inject(*stalls(sick.clusters())) as faults:
+        pulls = [decode.begin(ticket, n) for n, ticket in enumerate(sick.tickets(), start=1)]
+        faults.wait_paused(PATIENCE, calls=SICK)
+        assert decode.has_loaded(decode.begin(*healthy.tickets(), 0), 0)
+    assert all(pull.result().ok for pull in pulls)
+    addresses = [each for each in decode.links if each != healthy.address]
+    sick.freeze()
+    decode.unlink(addresses)
+    eventually(lambda: decode.linked_clusters() == set(healthy.clusters()))
+    assert decode.has_loaded(decode.begin(*healthy.tickets("next"), 0), 0)
+
+
 @pytest.mark.parametrize("when", ["linking", "before their first range"])
 def test_a_new_peer_is_read_beside_64_that_froze_earlier(keep, when):
     sick, healthy = keep(Remote(Prompts, SICK, STATE)), keep(Prompts(1, STATE))

@@ -89,8 +89,8 @@ def test_the_other_engines_have_no_channels_to_bound(start, options):
 def test_hixl_cs_gets_a_bound_beside_the_users_other_keys_and_one_channel_is_for_linking(start):
     given = {"comm_resource_config.listen_port": 26666}
     datadist, sent = start(HIXL_CS | {"global_resource_config": given})
-    assert json.loads(sent["llm.GlobalResourceConfig"]) == given | {CHANNELS: 32}
-    assert datadist.most_active_links == 31
+    assert json.loads(sent["llm.GlobalResourceConfig"]) == given | {CHANNELS: 72}
+    assert datadist.most_active_links == 71
 
 
 @pytest.mark.parametrize("name", ["global_resource_config", "llm.GlobalResourceConfig"])
