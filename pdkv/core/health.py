@@ -1,6 +1,7 @@
 """Why an agent that is alive and awake may still not be ready: a fault, or an operator's drain."""
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from pdkv.core.effects import LinkClusters, Resolve
 from pdkv.core.links.mismatches import Mismatches
@@ -14,16 +15,27 @@ _SHOWN = 16
 _ABOUT_PEERS = ("peer_frozen", "link_stuck", "peer_incompatible", "no_peer_reachable")
 
 
+class Running(NamedTuple):
+    """A call or a copy that has not returned."""
+
+    name: str
+    seconds: float
+    allowed: float = 0.0  # beyond the time of an ordinary call
+    first_read: bool = False  # of its link
+
+
 def is_about_a_peer(health: Health) -> bool:
     """Whether the trouble is a peer's. The engine then still gets requests, for other peers."""
-    # A peer that freezes during the library's handshake holds that call for as long as it likes.
-    linking = health.reason == "stuck_worker" and health.details.get("call") == "LinkClusters"
-    return linking or health.reason in _ABOUT_PEERS
+    if health.reason != "stuck_worker":
+        return health.reason in _ABOUT_PEERS
+    # A peer that freezes during the library's handshake holds that call for as long as it likes,
+    # and a link's first read waits for every sick peer's that came before it.
+    return health.details.get("call") == "LinkClusters" or "first_read" in health.details
 
 
 def gravest(
     runtime: Runtime,
-    pump_work: list[tuple[str, float]],
+    pump_work: list[Running],
     roster: Roster | None,
     desk_retired: bool,
     peers: Peers | None,
@@ -50,17 +62,19 @@ def _of_ranks(roster: Roster | None, desk_retired: bool) -> Iterator[Health]:
             yield Health(health.reason, message, health.details | {"rank": address})
 
 
-def _of_calls(runtime: Runtime, pump_work: list[tuple[str, float]]) -> Iterator[Health]:
-    calls = [(call, age, 0.0) for call, age in pump_work]
+def _of_calls(runtime: Runtime, pump_work: list[Running]) -> Iterator[Health]:
+    calls = list(pump_work)
     for job, started, _ in runtime.jobs.running.values():
         if isinstance(job, Resolve):  # a slow name server holds up only the pulls of that name
             continue
         allowed = job.timeout if isinstance(job, LinkClusters) else 0.0
-        calls.append((type(job).__name__, runtime.now - started, allowed))
-    for call, age, allowed in calls:
-        if age > allowed + _STUCK_CALLS * runtime.policy.call_timeout:
-            message = f"{call} has run for {age:.1f} s"
-            yield Health("stuck_worker", message, {"call": call, "seconds": round(age, 3)})
+        calls.append(Running(type(job).__name__, runtime.now - started, allowed))
+    for call in calls:
+        if call.seconds > call.allowed + _STUCK_CALLS * runtime.policy.call_timeout:
+            details: dict[str, Any] = {"call": call.name, "seconds": round(call.seconds, 3)}
+            if call.first_read:
+                details["first_read"] = True
+            yield Health("stuck_worker", f"{call.name} has run for {call.seconds:.1f} s", details)
 
 
 def _of_peers(peers: Peers | None, mismatches: Mismatches) -> Iterator[Health]:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from pdkv.cache.layout import Tables
 from pdkv.core import health
 from pdkv.core.effects import Answer
-from pdkv.core.health import DRAINING, DrainSwitch
+from pdkv.core.health import DRAINING, DrainSwitch, Running
 from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Gate
 from pdkv.core.links.mismatches import Mismatches
@@ -339,11 +339,13 @@ class Node:
             self.runtime, self._pump_work(), self.roster, retired, peers, self.mismatches
         )
 
-    def _pump_work(self) -> list[tuple[str, float]]:
-        """The name and the age of each call and copy that a pump is running."""
-        work = [("Gather", each.seconds) for each in self.rank.pump.running()] if self.rank else []
+    def _pump_work(self) -> list[Running]:
+        work = []
+        for each in self.rank.pump.running() if self.rank else ():
+            work.append(Running("Gather", each.seconds))
         for each in self.puller.pumping.native.running() if self.puller else ():
-            work.append(("Scatter" if each.copy else "ReadBlocks", each.seconds))
+            name = "Scatter" if each.copy else "ReadBlocks"
+            work.append(Running(name, each.seconds, first_read=each.first_read))
         return work
 
     def stats(self) -> Stats:

@@ -8,9 +8,10 @@ import pytest
 
 import pdkv
 from pdkv import Status
+from pdkv.core.health import is_about_a_peer
 from pdkv.driver.client import ControlClient
 from pdkv.sim import Fault, inject
-from pdkv.wire.messages import Inspect, Refusal
+from pdkv.wire.messages import Health, Inspect, Refusal
 from tests.engines import eventually
 from tests.remote import Remote
 from tests.sides import INTO, PATIENCE, Decode, Desk, Prompt, RankSide, health, shard
@@ -85,6 +86,16 @@ def test_a_call_that_overruns_is_a_stuck_worker_until_it_returns(keep, prompt):
     assert details["call"] == "ReadBlocks" and details["seconds"] >= 2
     assert decode.resume().ok
     recovers(decode)
+
+
+@pytest.mark.parametrize("skip", [0, 1], ids=["the first read", "a later one"])
+def test_a_stuck_first_read_is_taken_for_a_peer_s_trouble(keep, prompt, skip):
+    decode = keep(Decode(policy={"call_timeout": 0.5}))
+    with inject(Fault("pull", skip=skip, times=1, pause=True)):
+        pull = decode.pull(prompt.put(), into=INTO)
+        error = ails(decode, "stuck_worker")
+    assert is_about_a_peer(Health(error.reason, "", error.details)) == (skip == 0)
+    assert pull.result().ok
 
 
 @pytest.mark.parametrize("role", ["prompt", "decode"])

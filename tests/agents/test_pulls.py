@@ -8,6 +8,7 @@ import pytest
 
 import pdkv
 from pdkv import Status
+from pdkv.settings import limits
 from pdkv.sim import Fault, inject
 from tests.engines import UNTOUCHED, Event, byte_views, eventually, filled_with, holds
 from tests.remote import Remote
@@ -62,7 +63,7 @@ def test_tokens_and_context_must_be_the_offer_s(decode, prompt, offered, asked, 
 
 
 def test_a_ticket_cannot_borrow_another_offer_s_digest_or_length(decode, prompt):
-    for change in {"digest": ""}, {"num_tokens": 32}, {"num_tokens": 2**31 - 1}:
+    for change in {"digest": ""}, {"num_tokens": 32}, {"num_tokens": limits.TOKENS}:
         ticket = prompt.put(context=b"another tenant").to_dict() | change
         assert not decode.load(ticket, context=b"").nbytes
         assert prompt.ends().keys() == {"req"}

@@ -218,7 +218,7 @@ def test_a_failure_says_whether_another_prefill_may_mend_it(keep, prompt, decode
         decode.load(prompt.put("tokens", tokens=PROMPT), tokens=PROMPT[::-1]),
         decode.load(prompt.put("weights", identity={"weights": "1"}), identity={"weights": "2"}),
         decode.load(keep(Prompt({"head_dim": 16})).put()),
-        decode.load(keep(Prompt(secret="x" * 32)).put()),
+        keep(Decode(secret="x" * 32)).load(prompt.put("unsigned")),
         decode.load(prompt.put("long"), "long", into=INTO[:2]),
     ]
     assert [(result.ok, result.mendable) for result in lasting] == [(False, False)] * len(lasting)

@@ -19,7 +19,7 @@ from pdkv.core.runtime import Runtime
 from pdkv.errors import PullError
 from pdkv.plan.steps import Steps
 from pdkv.status import Outcome, Status
-from pdkv.wire.messages import OTHER_SECRET, Reader
+from pdkv.wire.messages import Reader
 from pdkv.wire.refusals import EXPIRED, SPENT, subject
 from pdkv.wire.ticket import PromptDigest, Ticket
 
@@ -260,7 +260,7 @@ def is_mendable(failure: Outcome, refusal: str) -> bool:
     """
     if refusal:
         return refusal in (EXPIRED, SPENT)
-    return failure.status not in _LASTING and OTHER_SECRET not in failure.message
+    return failure.status not in _LASTING
 
 
 def conclude(
