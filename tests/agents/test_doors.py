@@ -115,6 +115,16 @@ def test_a_request_waits_while_no_server_is_behind_the_address(keep, prompt):
     assert decode.sound(pull).ok and not health(decode)
 
 
+def test_the_probe_of_an_address_that_has_failed_makes_no_link_through_it(
+    keep, prompt, decode, vacant
+):
+    service = keep(Service(vacant))
+    assert decode.load(service.room("room"), tokens=PROMPT).mendable and health(decode)
+    service.target = prompt.address
+    eventually(lambda: not any(peer["failure"] for peer in decode.stats()["peers"].values()))
+    assert serves(service, prompt, decode, "room") and decode.links == [prompt.address]
+
+
 def test_a_discard_finds_the_new_server_too(keep, prompt):
     old, holder = keep(Prompt()), keep(pdkv.TicketHolder(policy={"call_timeout": 0.5}))
     service = keep(Service(old.address))

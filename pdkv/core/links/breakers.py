@@ -36,9 +36,9 @@ class _Failing:
 
 
 class Breakers:
-    """`probe` tries to link to a peer that is failing."""
+    """`probe` tries to link to a peer that is failing, given its address and incarnation."""
 
-    def __init__(self, runtime: Runtime, probe: Callable[[str], Awaitable[Outcome]]) -> None:
+    def __init__(self, runtime: Runtime, probe: Callable[[str, str], Awaitable[Outcome]]) -> None:
         self.by_address: dict[str, _Failing] = {}
         self._runtime = runtime
         self._probe = probe
@@ -121,7 +121,7 @@ class Breakers:
             if runtime.now - failing.since > FORGET_AFTER:
                 self.forget(address)
                 return
-            if (await self._probe(address)).ok:
+            if (await self._probe(address, failing.incarnation)).ok:
                 # A link proves less than a pull: one more failure opens the breaker again.
                 failing.failures = min(failing.failures, runtime.policy.breaker_failures - 1)
                 failing.quarantine = None

@@ -23,7 +23,7 @@ from pdkv.plan.waves import DirectRead, KnownSupplies, StagedRead
 from pdkv.settings import limits
 from pdkv.settings.policy import EFFECTS, Action
 from pdkv.status import OK, Outcome, Status
-from pdkv.wire.messages import Hello, RankInfo, Welcome, outcome_of
+from pdkv.wire.messages import Hello, Locate, Located, RankInfo, Welcome, outcome_of
 
 # Some samples would agree on a link that reads the wrong block too, so they prove nothing. But a
 # link that only ever gives such samples must not be sampled for ever.
@@ -106,7 +106,7 @@ class Peers:
         self._mismatches = mismatches
         self.links = links
         links.on_loss = self._on_loss
-        self.breakers = Breakers(runtime, self.connect)
+        self.breakers = Breakers(runtime, self._probe)
         self._runtime = runtime
         self._find_sources = find
         self._known: dict[str, Peer] = {}
@@ -142,6 +142,13 @@ class Peers:
         outcome = _first_failure(await self.links.open(peer.ranks))
         self._known.setdefault(address, peer)
         return outcome
+
+    async def _probe(self, address: str, incarnation: str) -> Outcome:
+        if not incarnation:  # a pull by name has failed before it knew whose address this is
+            reply = await self._runtime.requests.send(address, Locate())
+            if not (isinstance(reply, Located) and reply.address == address):
+                return outcome_of(reply, Located)  # a desk is linked only at its own address
+        return await self.connect(address)
 
     def _greet(self, address: str) -> Signal[Peer | Outcome]:
         if address not in self._greeting:
