@@ -82,7 +82,7 @@ class PrefillLimits:
             return None
         seconds = self.policy.max_hold
         if can_send_back:
-            # An engine that is silent for a lease has lost the offer, and another may be well.
+            # After a stall this long, a prefill on another engine is the better hope.
             seconds = min(seconds, 2 * ticket.lease)
         return max(seconds, self.policy.pull_timeout)
 
