@@ -147,7 +147,8 @@ def _chunks(values: Any, count: int) -> Iterator[list[Any]]:
             raise TypeError
         count = min(count, len(values))
         for start in range(0, count, _CHUNK):
-            yield values[start : min(start + _CHUNK, count)].tolist()
+            part = values[start : min(start + _CHUNK, count)]
+            yield part.tolist() if hasattr(part, "tolist") else list(part)
     else:
         items = itertools.islice(values, count)
         while chunk := list(itertools.islice(items, _CHUNK)):

@@ -1,5 +1,6 @@
 """Past a limit a call is refused at once, with little memory taken, and nothing else suffers."""
 
+import collections
 import itertools
 import logging
 import re
@@ -244,3 +245,15 @@ def test_a_rank_asks_its_scheduler_about_many_blocks_in_several_requests(keep, m
 @pytest.mark.parametrize("size", [10**14, 2**63])
 def test_a_cache_that_no_device_could_hold_is_refused(decode, frugal, name, size):
     refuses(decode, lambda: make_cache(**{name: size}), name)
+
+
+def test_tokens_may_be_a_buffer_whose_slices_are_plain_lists(prompt, decode):
+    class Buffer(collections.UserList):
+        def __getitem__(self, at):
+            return self.data[at]
+
+        def tolist(self):
+            return self.data
+
+    tokens = list(range(TOKENS))
+    assert decode.load(prompt.put(tokens=Buffer(tokens)), tokens=tokens).ok

@@ -23,7 +23,7 @@ def check_stalls(fleet, frozen, healthy, requests):
             decode.pull(request, ticket, patient.append, timeout=2 * _STALL)
             expected += len(decode.processes)
         world.run(random.random() * 0.006)  # so the pulls are at any of their steps
-        whole = random.random() < 0.7
+        whole = random.random() < 0.5
         for process in prompt.processes if whole else [random.choice(prompt.processes)]:
             process.pause(thaw - world.now)
         world.seen["stalled", "engine" if whole else "process"] += 1
@@ -38,12 +38,15 @@ def check_stalls(fleet, frozen, healthy, requests):
             decode.pull(request, ticket, timeout=2.5 * healthy.policy.call_timeout)
         world.run(_STALL / 4)
 
+    blamed = [each.node.stats().open_breakers for each in decode.processes]
+    require(not any(blamed), "a silent peer opens no breaker")
     world.run(thaw - world.now + 0.002)
+    failed = [result for result in patient if not result.ok]
+    require(not failed, "a silent peer costs only time", failed)
     for prompt in frozen:
         request = next(requests)
         decode.pull(request, offer_one(fleet, prompt, request), patient.append)
         expected += len(decode.processes)
     world.run(_AT_ONCE)
-    failed = [result for result in patient if not result.ok]
-    require(not failed, "a silent peer costs only time", failed)
+    require(all(result.ok for result in patient), "a silent peer costs only time", patient)
     require(len(patient) == expected, "a peer that is back is served at once", len(patient))

@@ -179,7 +179,7 @@ BUGS = {
     ),
     "pulls that give up on a silent peer open its breaker": (
         Transfer._time_out, "unreachable(ticket.address, ticket.incarnation, outcome)",
-        "failed(ticket, outcome, quarantine=False)", "a silent peer costs only time",
+        "failed(ticket, outcome, quarantine=False)", "opens no breaker",
     ),
     "a lease runs while its desk is paused": (
         Book._expire, "self._outlast_pause(offer)", "pass", "a silent peer costs only time",

@@ -1,6 +1,6 @@
 """Sends a request whose KV is gone back to the proxy, which has its prompt prefilled again.
 
-vllm-ascend's load-balance proxy does that for an answer that ends in a certain way. Four things
+vllm-ascend's load-balance proxy does that for an answer that ends in a certain way. Five things
 about the proxy shape this file:
 
 - It sets no bound on the rounds, and gives each a new request id. So they are counted here, by a
@@ -12,6 +12,7 @@ about the proxy shape this file:
 - It counts one token for the ending, and adds that to `max_tokens` for the next round. So the
   ending has one token, which shows no text. Up to 0.32, vLLM's API server would not even stream an
   ending that has none.
+- It takes a missing `max_tokens` for 16, and so would cut an answer short that has no limit.
 """
 
 import hashlib
@@ -43,6 +44,9 @@ class SendBack:
         self._endings = endings
         # vLLM keeps this only if its API server spreads requests over data-parallel engines.
         self._samples_are_spread = scheduler.finished_req_ids_dict is not None
+        model = scheduler.vllm_config.model_config
+        self._max_model_len: int = model.max_model_len
+        self._default_max_tokens = model.get_diff_sampling_param().get("max_tokens")
         self._arrivals: dict[str, float] = {}  # of the requests in this engine, by vLLM's id
         self._rounds: OrderedDict[bytes, list[float]] = OrderedDict()  # when each was started
         self._parents: OrderedDict[str, None] = OrderedDict()  # whose first sample has gone back
@@ -71,9 +75,16 @@ class SendBack:
             return "the proxy would mix up its samples, since others may have begun"
         if _silent_token(request) is None:
             return "with include_stop_str_in_output, the proxy would add text to its prompt"
+        if self._has_no_limit(request):
+            return "it has no max_tokens, so the proxy would cut its answer off at 16 tokens"
         if self._rounds and len(self._earlier_rounds(request)) >= ROUNDS:
             return f"its prompt has been prefilled again {ROUNDS} times"
         return None
+
+    def _has_no_limit(self, request: Any) -> bool:
+        """Whether its limit is one that the API server fills in where a request gives none."""
+        room = self._max_model_len - request.num_prompt_tokens
+        return request.max_tokens in (room, self._default_max_tokens)
 
     def send(self, request: Any, *, engine_unfit: bool = False) -> None:
         """For a request that has no obstacle, or that follows its first sample."""

@@ -188,6 +188,7 @@ def test_where_it_has_to_fail_one_line_names_the_cause(engine, prompt, decode, c
         ("mix up its samples", lost(prompt), {"request_id": f"1_{new_id()}"}),
         ("takes no request back", lost(prompt), {"request_id": routed}),
         ("include_stop_str_in_output", lost(prompt), {"sampling": noisy}),
+        ("it has no max_tokens", lost(prompt), {"max_tokens": 512 - len(TOKENS)}),
         ("malformed", lost(prompt) | {"pdkv": "junk"}, {}),
         ("'weights' differs", other_weights, {}),
         ("CACHE_INCOMPATIBLE", other_cache, {}),
