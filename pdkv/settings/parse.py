@@ -87,7 +87,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InvalidArgume
     return InvalidArgumentError(f"unknown {kind} {quoted(name)}; {hint}")
 
 
-def parse_int(name: str, value: Any, least: int = 0, most: int = 2**64) -> int:
+def parse_int(name: str, value: Any, least: int = 0, most: float = 2**64) -> int:
     try:
         number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):

@@ -95,8 +95,9 @@ class _Printer(logging.Handler):
         self.say(text, "bold", indent=0)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if decision := re.search(r": ([A-Z_]+ -> \w+): ", record.getMessage()):
-            self.say(decision[1], "yellow")
+        if decision := re.search(r": ([A-Z_]+ -> [\w ]+): ", record.getMessage()):
+            # The agent cannot know what its caller does next. This one recomputes.
+            self.say(decision[1].replace("give up", "recompute"), "yellow")
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Which engines of a data-parallel pool a monitor fronts, and where each listens."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -37,7 +38,7 @@ def slice_of(
 
 
 def _numbers(size: int, start: int | None, count: int | None) -> range:
-    size = parse_int("--data-parallel-size", size, 1)
+    size = parse_int("--data-parallel-size", size, 1, math.inf)  # the ports bound it later
     first = 0 if start is None else parse_int("--engine-start-index", start)
     if first >= size:
         raise InvalidArgumentError(
