@@ -239,7 +239,7 @@ class Address(NamedTuple):
 
     def for_engine(self, index: int) -> "Address":
         """Where engine `index` of a pool listens: `index` ports up, unless any port will do."""
-        index = parse_int("the engine index", index)
+        index = parse_int("the engine index", index, most=math.inf)
         if not self.port:
             return self
         if self.port + index > MAX_PORT:
