@@ -125,6 +125,13 @@ def test_the_probe_of_an_address_that_has_failed_makes_no_link_through_it(
     assert serves(service, prompt, decode, "room") and decode.links == [prompt.address]
 
 
+def test_a_server_that_refuses_at_its_own_address_fails_the_pull_by_that_cause(keep, decode):
+    prompt = keep(Prompt(listen="127.0.0.1:0", advertise="127.0.0.2"))
+    name = pdkv.OfferName(prompt.address.replace("127.0.0.2", "127.0.0.1"), "room", TOKENS)
+    result = decode.load(name, tokens=PROMPT, timeout=10)
+    assert result.status is Status.LINK_FAILED and "nothing accepts" in result.message
+
+
 def test_a_discard_finds_the_new_server_too(keep, prompt):
     old, holder = keep(Prompt()), keep(pdkv.TicketHolder(policy={"call_timeout": 0.5}))
     service = keep(Service(old.address))

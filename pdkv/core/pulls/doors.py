@@ -110,7 +110,8 @@ class Door:
     async def _search(self, request: Find, is_wanted: Callable[[Ticket], bool]) -> Reply:
         runtime, new_desk = self._runtime, self._new_desk
         patience = runtime.policy.call_timeout / 2
-        if self.desks:
+        known = set(self.desks)
+        if known:
             if runtime.now >= self._next_look:
                 self.look()
             answer = self._ask_every_desk(request, is_wanted)
@@ -122,7 +123,9 @@ class Door:
         else:
             answer = self.look()
             await answer
-        if new_desk.done:
+        # A desk that refuses at its own address is forgotten, and then found again as if new.
+        only_found_again = known and answer.done and self.desks.keys() <= known
+        if new_desk.done and not only_found_again:
             return NotReady(growing=True)
         if self.desks or not self.has_had_a_desk or not _is_gone(answer.value):
             return answer.value
