@@ -88,7 +88,10 @@ class Alarm:
         _native.ring(self._wakeup)
 
     def post(self, inbox: deque[_Work], work: _Work) -> None:
-        """Add `work` to `inbox`, and wake a thread if it was empty. That thread must empty it."""
+        """Add `work` to `inbox`, and wake a thread only if it was empty.
+
+        So a turn that leaves work in the inbox must call `wake`.
+        """
         _native.post(inbox, work, self._wakeup)
 
     def wake_within(self, seconds: float) -> None:
@@ -313,7 +316,8 @@ class Loop:
             # first, in case the reply has come meanwhile.
             news = endpoint.descriptors
         self.node.catch_up()
-        while self._inbox:
+        # Callers may post as fast as they are answered, so what comes meanwhile waits for a turn.
+        for _ in range(len(self._inbox)):
             self._inbox.popleft()()
         endpoint.receive(news, self.node)
         # A send can swallow a socket's sign that frames have come, so each round ends by receiving.
@@ -325,7 +329,7 @@ class Loop:
             endpoint.receive((), self.node)
             if not runtime.outputs and runtime.next_due() > now:
                 break
-        if runtime.outputs or endpoint.busy():
+        if self._inbox or runtime.outputs or endpoint.busy():
             self._alarm.wake()
 
     def _carry_out_outputs(self) -> None:

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -136,6 +138,25 @@ def test_no_peer_is_reachable_only_when_the_last_has_gone(keep, decode):
     keep(Prompt(listen=last.address))
     recovers(decode)  # with no request to prompt it
     recovers(holder)
+
+
+@pytest.mark.parametrize("side", ["prompt", "decode"])
+def test_threads_that_ask_without_a_pause_stop_no_pull(prompt, decode, side):
+    agent = prompt if side == "prompt" else decode
+    enough = threading.Event()
+
+    def keep_asking():
+        while not enough.is_set():
+            agent.stats()
+
+    with ThreadPoolExecutor(32) as threads:
+        askers = [threads.submit(keep_asking) for _ in range(32)]
+        try:
+            for request in "abc":
+                assert decode.load(prompt.put(request), request).ok
+        finally:
+            enough.set()
+    assert [asker.exception() for asker in askers] == [None] * 32
 
 
 def test_health_and_stats_are_behind_the_secret(keep):
