@@ -185,10 +185,12 @@ def test_a_reclaim_that_never_returns_takes_only_so_many_threads(prompt, decode,
 class StuckHandler(logging.Handler):
     def __init__(self):
         super().__init__()
+        self.entered = threading.Event()
         self.freed = threading.Event()
         self.lines = []
 
     def emit(self, record):
+        self.entered.set()
         self.freed.wait(PATIENCE)
         self.lines.append(record.getMessage())
 
@@ -201,7 +203,7 @@ def test_a_stuck_log_drops_lines_says_how_many_and_keeps_errors(keep, monkeypatc
     prompt, decode = keep(Prompt(slow_pull="off")), keep(Decode(slow_pull=0))
     ticket = prompt.put(readers=None)
     for _ in range(20):
-        assert decode.load(ticket).ok
+        assert decode.load(ticket).ok and handler.entered.wait(PATIENCE)
     decode._loop.ask(lambda: decode._node.runtime.note("error", "the root cause"))
     decode.stats()  # a later turn, so the line has been queued
     handler.freed.set()

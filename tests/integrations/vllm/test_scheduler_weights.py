@@ -16,7 +16,7 @@ import pdkv
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.sim import Fault, inject
 from tests.integrations.vllm.modelless import TOKENS, image, model_config, request, serve
-from tests.integrations.vllm.pair import BLOCK
+from tests.integrations.vllm.pair import BLOCK, eventually
 from tests.integrations.vllm.weight_workers import tensors
 
 pytestmark = pytest.mark.timeout(600)
@@ -65,7 +65,7 @@ def test_the_prompt_side_refuses_when_a_proxy_has_dropped_the_hint(engine, caplo
     ticket = prompt.ticket(TOKENS)
     del ticket["pdkv"]["identity"]
     assert computed(decode, ticket) == 200
-    assert "'weights' differs: 'v1' in the offer, 'v2' in the pull" in caplog.text
+    eventually(lambda: "'weights' differs: 'v1' in the offer, 'v2' in the pull" in caplog.text)
 
 
 def test_a_name_replaces_the_sample(engine, files):

@@ -17,6 +17,7 @@ from pdkv.integrations.sglang.decode import Receiver
 from pdkv.integrations.sglang.pools import Pools
 from pdkv.integrations.sglang.transfer import ABORTED, Poll
 from pdkv.sim import Fault, inject
+from tests.engines import eventually
 from tests.integrations.sglang.mocked.engines import (
     PAGE,
     ROW,
@@ -317,7 +318,8 @@ def test_a_request_that_fails_is_not_said_to_be_recomputed(prefill, decode, capl
     sender, receiver = begin(prefill, decode, 7, TOKENS, INTO)
     sender.call("abort")
     failure = receiver.failure()
-    assert "the offer is revoked" in failure and "the offer is revoked" in caplog.text
+    assert "the offer is revoked" in failure
+    eventually(lambda: "the offer is revoked" in caplog.text)
     assert "recomput" not in (failure + caplog.text).lower()
 
 
