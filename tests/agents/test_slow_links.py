@@ -27,15 +27,6 @@ def test_eight_peers_link_at_the_first_try_though_each_takes_half_a_second(keep,
     assert decode.library().link_calls == (8,) and not decode.stats()["decisions"]
 
 
-def test_pulls_from_many_new_peers_allow_for_each_other_s_links(keep):
-    prompts = [keep(Prompt()) for _ in range(8)]
-    decode = keep(Decode(policy={"link_timeout": 1, "pull_timeout": PATIENCE}))
-    with inject(Fault("link", delay=0.5)):
-        pulls = [decode.pull(each.put("r", [0], 4), into=[n]) for n, each in enumerate(prompts)]
-        assert [pull.result().attempts for pull in pulls] == [()] * 8
-        assert all(pull.result().ok for pull in pulls)
-
-
 @pytest.fixture
 def waits(monkeypatch):
     """How long each end of each link was to wait in the simulated library's queue of links."""
@@ -50,14 +41,14 @@ def waits(monkeypatch):
     return seconds
 
 
-def pull_in_turn(waits, decode, ticket):
+def pull_in_turn(waits, decode, ticket, into=INTO):
     """Starts a pull, and returns once its link has a place in the queue at both ends.
 
     A reader allows time only for the links that were asked for before its own. The start of its
     library call does not yet give it a place, and a reader that is overtaken there times out.
     """
     before = len(waits)
-    pull = decode.pull(ticket, into=INTO)
+    pull = decode.pull(ticket, into=into)
     eventually(lambda: len(waits) >= before + 2)
     return pull
 
@@ -65,6 +56,15 @@ def pull_in_turn(waits, decode, ticket):
 def assert_all_load_at_the_first_try(pulls):
     results = [pull.result() for pull in pulls]
     assert [(result.ok, result.attempts) for result in results] == [(True, ())] * len(pulls)
+
+
+def test_pulls_from_many_new_peers_allow_for_each_other_s_links(keep, waits):
+    tickets = [keep(Prompt()).put("r", [0], 4) for _ in range(8)]
+    decode = keep(Decode(policy={"link_timeout": 1, "pull_timeout": PATIENCE}))
+    with inject(Fault("link", delay=0.5)):
+        pulls = [pull_in_turn(waits, decode, each, [n]) for n, each in enumerate(tickets)]
+        assert_all_load_at_the_first_try(pulls)
+    assert max(waits) > 1  # so a link did wait for longer than link_timeout
 
 
 def test_many_readers_of_one_peer_allow_for_each_other_s_links(keep, prompt, waits):
