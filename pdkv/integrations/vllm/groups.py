@@ -45,14 +45,19 @@ def kinds_of(kind: type) -> set[str]:
     return {base.__name__.removesuffix("Spec").removesuffix("Manager") for base in kind.__mro__}
 
 
-def _describe(group: Any) -> _Described:
+def _describe(caches: Any, index: int) -> _Described:
+    group = caches.kv_cache_groups[index]
     if hasattr(group, "manager_config"):  # from 0.35 on, the rules are apart from the specs
+        if hasattr(caches, "global_kv_cache_groups"):  # from 0.36 on
+            all_specs = caches.global_kv_cache_groups[index].kv_cache_specs.values()
+        else:
+            all_specs = group.distinct_specs
         return _Described(
             kinds=kinds_of(group.manager_cls),
             rules=group.manager_config.params,
             block_size=group.block_size,
             specs=dict(group.kv_cache_specs),
-            all_specs=list(group.distinct_specs),
+            all_specs=list(all_specs),
         )
     spec = group.kv_cache_spec
     by_layer = getattr(spec, "kv_cache_specs", None) or {}
@@ -77,14 +82,15 @@ def tokens_per_row(spec: Any) -> int:
 def groups_of(config: Any, caches: Any) -> list[EngineGroup]:
     """The groups that are transferred, from a VllmConfig and a KVCacheConfig."""
     return [
-        _group(config, index, group)
+        _group(config, caches, index)
         for index, group in enumerate(caches.kv_cache_groups)
         if getattr(group, "enable_kv_transfer", True)
     ]
 
 
-def _group(config: Any, index: int, group: Any) -> EngineGroup:
-    described = _describe(group)
+def _group(config: Any, caches: Any, index: int) -> EngineGroup:
+    group = caches.kv_cache_groups[index]
+    described = _describe(caches, index)
     kinds = described.kinds
     rules = described.rules
     specs = described.all_specs

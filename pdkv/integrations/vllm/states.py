@@ -71,6 +71,8 @@ def _states(name: str, tensors: list[Any], spec: Any, num_blocks: int) -> list[A
 
 def _unpack(pages: Any, spec: Any) -> list[Any]:
     """From 0.32 on, vLLM gives only each block's bytes, in which the states lie in a row."""
+    if hasattr(spec, "split_states"):  # from 0.36 on
+        return list(spec.split_states(pages[:, None, None]))
     alignment = getattr(spec, "state_alignment", 1)
     states = []
     start = 0

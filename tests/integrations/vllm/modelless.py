@@ -88,8 +88,19 @@ def with_layers(group, names):
     """A group as a pipeline stage sees it."""
     if hasattr(group, "kv_cache_spec"):
         return dataclasses.replace(group, layer_names=names)
+    if hasattr(group, "for_layers"):  # from 0.36 on
+        return group.for_layers(names)
     own = {name: group.kv_cache_specs[name] for name in names}
     return dataclasses.replace(group, kv_cache_specs=own, unprojected_specs=group.distinct_specs)
+
+
+def planned(num_blocks, own_groups, all_groups):
+    """A KVCacheConfig, with what vLLM's planner adds to it from 0.36 on."""
+    caches = specs.KVCacheConfig(num_blocks, [], own_groups)
+    if hasattr(caches, "global_kv_cache_groups"):
+        caches.global_kv_cache_groups = tuple(all_groups)
+        caches.needs_kv_cache_zeroing = any(Rules.of(group).state for group in all_groups)
+    return caches
 
 
 def state_group(layers, *, prefix_caching, **fields):
@@ -198,7 +209,8 @@ class Engine:
         config.scheduler_config.disable_hybrid_kv_cache_manager = not hybrid_manager
         vars(config.model_config).update(model or {})
         config.cache_config.num_gpu_blocks = num_blocks
-        caches = specs.KVCacheConfig(num_blocks, [], groups or [cache_group(LAYERS)])
+        groups = groups or [cache_group(LAYERS)]
+        caches = planned(num_blocks, groups, groups)
         self.scheduler = self._scheduler(caches)
         self.scheduler.max_num_encoder_input_tokens = 512  # this model has no encoder of its own
         self.scheduler.encoder_cache_manager = EncoderCacheManager(512)
@@ -262,7 +274,7 @@ class Engine:
                     else:
                         layers[name] = pages
                         views += [(pages[:, at], number + head) for at, head in enumerate(heads)]
-            local = specs.KVCacheConfig(caches.num_blocks, [], groups)
+            local = planned(caches.num_blocks, groups, caches.kv_cache_groups)
             worker = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, local)
             self.workers.append(worker)
             worker.register_kv_caches(layers)
