@@ -8,17 +8,17 @@ absent opens no port and takes no memory.
 from collections.abc import Iterable
 from typing import Any
 
-from pdkv.agents.base import AgentBase
 from pdkv.agents.holding import Holding
 from pdkv.agents.offering import Offering
 from pdkv.agents.pulling import Pulling
+from pdkv.agents.reporting import Reporting
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Tables
 from pdkv.core.pulls.order import Order
 from pdkv.errors import InvalidArgumentError
 
 
-class Agent(Offering, Pulling):
+class Agent(Offering, Reporting, Pulling):
     """One device of an engine that both offers KV and pulls it.
 
     In an engine of several devices, each has an Agent that pulls, and `Agent.for_ranks` offers.
@@ -90,7 +90,7 @@ class PromptAgent(Offering):
         return agent
 
 
-class PromptRank(AgentBase):
+class PromptRank(Reporting):
     """The view that only lets others read one device. See `PromptAgent.for_ranks`."""
 
     _role = "rank"

@@ -24,6 +24,7 @@ from pdkv.driver.threads import Promise
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
 from pdkv.settings import limits
 from pdkv.settings.parse import (
+    parse_address,
     parse_buffer,
     parse_flag,
     parse_int,
@@ -276,6 +277,26 @@ class Offering(AgentBase):
         """Whether the request is on offer, and a reader has come for it."""
         offer = self._own_ledger().open.get(parse_name("request_id", request_id))
         return bool(offer and offer.readers.ever_claimed)
+
+    def list_at(self, front: str) -> None:
+        """From now on, a reader also finds this engine's named offers at the agent `front`."""
+        self._own_ledger()
+        self._check_alive()
+        address = str(parse_address("front", front))
+        self._settings._check_reach(address)
+        if address == self.address:
+            raise InvalidArgumentError(f"front is {address}, which is this agent itself")
+        self._loop.ask(lambda: self._node.list_at(address))
+
+    def reports(self) -> list[bytes]:
+        """What this engine's ranks have sent with `report()` since the last call."""
+        self._own_ledger()
+        self._check_process()
+        arrived = self._node.reports.arrived
+        taken: list[bytes] = []
+        with contextlib.suppress(IndexError):  # another thread has taken some
+            taken.extend(map(deque.popleft, itertools.repeat(arrived, len(arrived))))
+        return taken
 
     def _own_ledger(self) -> Ledger:
         if self._ledger is None:

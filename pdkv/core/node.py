@@ -31,6 +31,7 @@ from pdkv.core.pulls.invitations import Invitations
 from pdkv.core.pulls.lease import Holds
 from pdkv.core.pulls.puller import Puller, PullerConfig
 from pdkv.core.rank import RankServer
+from pdkv.core.reports import Reports
 from pdkv.core.roster import Roster
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import SILENT, copier_fault
@@ -75,7 +76,9 @@ class Node:
         self.puller: Puller | None = None
         self.links: LinkTable | None = None  # shared by the rank server and the puller
         self.roster: Roster | None = None
-        self._engine_desk: str | None = None  # the address of a desk that has us for a rank
+        self.engine_desk: str | None = None  # the address of a desk that has us for a rank
+        self.reports = Reports(runtime)
+        self.front: str | None = None  # the desk at which our offers' names are listed too
         self._drain = DrainSwitch(runtime, self.holds.name)
         self._open_desk: Callable[[Sequence[RankInfo]], Desk] | None = None
         self._opening_desk = False
@@ -111,14 +114,14 @@ class Node:
         mistake = self.why_not_writable(blocks)
         step = limits.REQUEST_BYTES // 8 // len(blocks)  # an id takes at most five bytes
         for at in range(0, max(map(len, blocks)), step):
-            if self._engine_desk and not mistake:
+            if self.engine_desk and not mistake:
                 mistake = await self._ask_own_desk([ids[at : at + step] for ids in blocks], stopped)
         return mistake
 
     async def _ask_own_desk(self, blocks: Tables, stopped: Signal[Any]) -> str:
         runtime = self.runtime
-        while self._engine_desk and not stopped.done:
-            reply = runtime.requests.send(self._engine_desk, messages.CheckBlocks(blocks))
+        while self.engine_desk and not stopped.done:
+            reply = runtime.requests.send(self.engine_desk, messages.CheckBlocks(blocks))
             await runtime.wait(reply, stopped)
             if reply.done and messages.outcome_of(reply.value).status not in SILENT:
                 # A desk that is gone confirms no more reads, so its offers cannot be harmed.
@@ -132,7 +135,18 @@ class Node:
 
     def keep_desk(self, lease: float, on_release: Callable[[Released], object]) -> None:
         """From now on, open a desk over the ranks whenever they are all there."""
-        self._open_desk = lambda ranks: Desk(self.runtime, self.address, ranks, lease, on_release)
+
+        def open_desk(ranks: Sequence[RankInfo]) -> Desk:
+            desk = Desk(self.runtime, self.address, ranks, lease, on_release)
+            desk.book.directory.front = self.front
+            return desk
+
+        self._open_desk = open_desk
+
+    def list_at(self, front: str) -> None:
+        self.front = front
+        if self.desk:
+            self.desk.book.directory.front = front
 
     async def watch_ranks(self, addresses: Sequence[str]) -> Outcome:
         """Become the scheduler of these ranks. They must all answer now."""
@@ -200,6 +214,12 @@ class Node:
         elif isinstance(request, messages.Find):
             if self.desk:
                 return self.desk.book.directory.serve(request)
+        elif isinstance(request, messages.Listing):
+            if self.desk:
+                return self.desk.book.directory.take_listing(request)
+        elif isinstance(request, messages.Report):
+            if self.desk:
+                return self.reports.serve(request)
         elif isinstance(request, messages.CheckBlocks):
             mistake = self.why_not_writable(request.blocks)
             return refuse(Status.PARAM_INVALID, mistake) if mistake else messages.DONE
@@ -216,7 +236,7 @@ class Node:
         if isinstance(request, messages.Locate):
             return messages.Located(self.address)
         if isinstance(request, messages.Inspect):
-            self._engine_desk = request.desk or self._engine_desk
+            self.engine_desk = request.desk or self.engine_desk
             incarnation = f"{self.rank.info.cluster:x}" if self.rank else self.holds.name
             return messages.Inspected(incarnation, self.health(), self.stats())
         if isinstance(request, messages.Deliver):

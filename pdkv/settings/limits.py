@@ -18,6 +18,7 @@ SKIPPED_BLOCKS = 1 << 20
 NAME_CHARACTERS = 1024
 IDENTITY_PARTS = 32  # with the name of the weights, which the agent may add
 ATTACHMENT_BYTES = 1 << 20
+REPORT_BYTES = 8 << 20  # enough for a million block ids
 CONTEXT_BYTES = 1 << 30  # only its digest travels
 
 # ---- One agent
@@ -30,6 +31,8 @@ PULLS = 65_536
 HOLDS = 65_536
 TICKETS_PER_INVITATION = 16  # one for each prefill that a router starts for the request
 UNCOLLECTED = 1 << 18  # ended offers that wait for `released()`; callbacks that wait to be run
+REPORTS = 65_536  # that a rank has yet to deliver; that wait for `reports()`
+LISTINGS = 65_536  # the names that a front keeps for other engines
 PEERS = 4_096
 AWAITED_NAMES = 4_096  # readers that wait for an offer of some name to be made
 LOOKUPS = 256  # of host names at once; each takes a thread

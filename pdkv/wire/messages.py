@@ -134,6 +134,13 @@ class Find(_Message, frozen=True):
     patience: _Seconds
 
 
+class Listing(_Message, frozen=True):
+    """To the desk that is my front: pass a Find of this name on to me, at `address`."""
+
+    name: _Name
+    address: WireAddress
+
+
 class Deliver(_Message, frozen=True):
     """To the agent that made an invitation: here is the ticket that you asked for."""
 
@@ -170,6 +177,12 @@ class CheckBlocks(_Message, frozen=True):
     """To the desk of my own engine: I am about to write these blocks. Refuse if any is on offer."""
 
     blocks: Tables
+
+
+class Report(_Message, frozen=True):
+    """To the desk of my own engine: my caller has this to tell yours."""
+
+    data: Annotated[bytes, Meta(max_length=limits.REPORT_BYTES)]
 
 
 class Attach(_Message, frozen=True):
@@ -308,7 +321,7 @@ class Digested(_Message, frozen=True):
 AgentRequest = Hello | Locate | Inspect | Drain | Mismatch | Deliver
 DeskRequest = Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Knock | Heartbeat | Detach | Digest
-Request = AgentRequest | Find | CheckBlocks | DeskRequest | RankRequest | Drop
+Request = AgentRequest | Find | Listing | CheckBlocks | Report | DeskRequest | RankRequest | Drop
 Reply = (
     Done
     | Refusal

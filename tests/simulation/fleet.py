@@ -10,6 +10,7 @@ from pdkv.core.node import State
 from tests.simulation.both_ways import BothEngine, check_both_ways
 from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
+from tests.simulation.fronts import check_front, check_reports
 from tests.simulation.gates import check_gates
 from tests.simulation.mismatches import check_mismatches
 from tests.simulation.pools import LINGER, check_holds, loads, offer_one
@@ -199,6 +200,8 @@ class Fleet:
         check_stalls(self, frozen, healthy, self._requests)
         for door in DOORS:
             check_door(self, f"new {door}", *frozen, self._requests)
+        check_front(self, *frozen, self._requests)
+        check_reports(self, healthy)
         check_holds(self, healthy, self._requests)
         check_invitations(self, healthy, self._requests)
         check_drains(self, healthy, self._requests)

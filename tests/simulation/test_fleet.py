@@ -20,6 +20,7 @@ from pdkv.core.links.table import LinkTable
 from pdkv.core.node import Node
 from pdkv.core.offers.book import Book
 from pdkv.core.offers.desk import Desk
+from pdkv.core.offers.directory import Directory
 from pdkv.core.pulls.destination import Destination
 from pdkv.core.pulls.doors import Door
 from pdkv.core.pulls.invitations import Invitations
@@ -28,6 +29,7 @@ from pdkv.core.pulls.mover import Mover
 from pdkv.core.pulls.order import Named
 from pdkv.core.pulls.transfer import Transfer
 from pdkv.core.pulls.verify import Comparison
+from pdkv.core.reports import Reports
 from pdkv.core.roster import Roster
 from pdkv.plan.steps import Steps
 from pdkv.plan.waves import Planner
@@ -49,7 +51,7 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
     kinds += ["two calls", "drain", ("mismatch", "dtype"), ("mismatch", "transfer_backend")]
-    kinds += ["freeze", ("stalled", "engine"), ("stalled", "process")]
+    kinds += ["front", "report", "freeze", ("stalled", "engine"), ("stalled", "process")]
     kinds += [("skewed", "direct"), ("skewed", "staged")]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
@@ -101,6 +103,15 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 BUGS = {
+    "a name is listed only once": (
+        Directory._keep_listed, "if offer.ended.done:", "if True:", "found at its front",
+    ),
+    "a report does not wait for its event": (
+        Reports.send, "if event is not None:", "if False:", "follows its writes",
+    ),
+    "a report is sent only once": (
+        Reports._deliver, "report), Done):", "report), object):", "a report arrives",
+    ),
     "a wave counts before it is confirmed": (
         Transfer._confirm, "await lease.confirm(witnesses, release=release)", "OK", "no wrong byte",
     ),

@@ -63,6 +63,7 @@ FIELDS = {
     "blocks": st.lists(st.lists(st.integers(-1, 5) | st.sampled_from([32, 2**62]))),
     "address": st.just("127.0.0.1:7"),
     "digest": st.just(""),
+    "data": st.binary(max_size=3),
     "identity": st.dictionaries(names, names),
     **dict.fromkeys(["release", "on", "on_host", "confirming", "scheduler"], st.booleans()),
     "selections": st.lists(selections, min_size=1, max_size=2),
