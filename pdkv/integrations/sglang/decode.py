@@ -21,8 +21,8 @@ log = logging.getLogger("pdkv")
 class _AnyPrefillServer:
     """Stands in for SGLang's table of what it knows of each prefill server.
 
-    SGLang looks up only how many data-parallel engines the server has, which is always one. pdkv
-    learns all else at the first link.
+    SGLang looks up how many data-parallel engines the server has, to work out which has a request.
+    It is told of one, since the server itself passes a pull on to the right engine.
     """
 
     def get(self, address: str) -> Any:
@@ -44,14 +44,14 @@ class DecodeSide:
         settings = rank.settings
         # Only the first rank has a holder. It discards offers, and answers for the whole engine.
         self.holder: pdkv.DecodeAgent | pdkv.TicketHolder | None = None
-        if rank.pools.ranks == 1:
-            self.agent = pdkv.DecodeAgent(cache, **settings.for_engine(rank.engine))
+        if rank.place.is_alone:
+            self.agent = pdkv.DecodeAgent(cache, **settings.for_engine(rank.place.engine))
             self.holder = self.agent
         else:
             self.agent = pdkv.DecodeAgent(cache, **settings.for_rank())
-            addresses = rank.gather(self.agent.address)
-            if rank.is_first:
-                of_engine = settings.for_engine(rank.engine)
+            addresses = rank.gather_engine(self.agent.address)
+            if rank.place.is_first:
+                of_engine = settings.for_engine(rank.place.engine)
                 self.holder = pdkv.TicketHolder.for_ranks(addresses, **of_engine)
         if self.holder:
             rank.weights.show_in(self.holder.show_weights)
@@ -97,7 +97,7 @@ class Receiver(Transfer):
         self._prompt = prompt
         self._tokens = self.kv_mgr.rank.comparable_tokens(prompt.tokens)
         self._offer = pdkv.OfferName(self._address, self.name, len(prompt.tokens))
-        if self.kv_mgr.rank.is_first:
+        if self.kv_mgr.rank.place.is_first:
             log.info("request %r is in %s", prompt.request_id, self.name)
 
     def init(self, prefill_dp_rank: int) -> None:
@@ -189,7 +189,7 @@ class Receiver(Transfer):
         """SGLang adds up the ranks' counts, so all but the bytes are counted on one rank only."""
         rank = self.kv_mgr.rank
         rank.metrics.add("pulled_bytes", result.nbytes)
-        if rank.is_first:
+        if rank.place.is_first:
             rank.metrics.add_pull(result, self._skipped_tokens)
             if not result.ok:
                 rank.metrics.add_refusals(self.kv_mgr.agent.stats())

@@ -73,7 +73,7 @@ _USED = [
 
 @dataclass(frozen=True)
 class _Running:
-    """What the hooks need of the backend."""
+    """What the hooks need of the backend. It is kept on the scheduler, as `pdkv_running`."""
 
     weights: Weights
     identity: identity.Identity
@@ -87,7 +87,8 @@ class _Arrival:
     media_mark: str | None
 
 
-_running: _Running | None = None  # once the backend has started in this process's scheduler
+# Once the backend has started in this process. A model's updater does not know its scheduler.
+_weights: Weights | None = None
 
 
 def _hooks() -> dict[str, tuple[str, Callable[..., Any]]]:
@@ -186,7 +187,7 @@ def _check_hooks() -> None:
 
 
 def _start(manager: Any, queue: Any) -> Any:
-    global _running
+    global _weights
     if not isinstance(manager, _Unstarted):
         return manager
     _check_hooks()
@@ -207,7 +208,8 @@ def _start(manager: Any, queue: Any) -> Any:
         execution=_find(_GET_EXECUTION_OPTIONS)(),
         model=runner.model,
     )
-    _running = _Running(
+    _weights = rank.weights
+    scheduler.pdkv_running = _Running(
         rank.weights, identity.Identity(configured, runner.lora_manager, _find(_DIGEST))
     )
 
@@ -229,8 +231,8 @@ def _mark(tokenized: Any, manager: Any, request: Any, *args: Any, **kwargs: Any)
 
 def _arrive(scheduler: Any, req: Any) -> None:
     """This runs just before SGLang first uses the request's key in the prefix cache."""
-    if _running:
-        _arrival_of(req, _running.weights)
+    if hasattr(scheduler, "pdkv_running"):
+        _arrival_of(req, scheduler.pdkv_running.weights)
 
 
 def _arrival_of(req: Any, weights: Weights) -> _Arrival:
@@ -253,12 +255,13 @@ def _open_receiver(queued: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
 
 def _open(transfer: Any, req: Any, scheduler: Any) -> None:
     # SGLang gives its own warm-up and health checks a fake sender or receiver.
-    if _running and isinstance(transfer, Transfer):
-        arrival = _arrival_of(req, _running.weights)
+    if isinstance(transfer, Transfer):
+        running: _Running = scheduler.pdkv_running
+        arrival = _arrival_of(req, running.weights)
         prompt = Prompt(
             request_id=req.rid,
             tokens=req.origin_input_ids,
-            identity=_running.identity.of(req, arrival.media_mark),
+            identity=running.identity.of(req, arrival.media_mark),
             epoch=arrival.epoch,
             priority=_priority(req, scheduler),
         )
@@ -281,8 +284,8 @@ def _priority(req: Any, scheduler: Any) -> int:
 def _with_weights(
     hook: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    if _running:
-        return hook(_running.weights, original, *args, **kwargs)
+    if _weights:
+        return hook(_weights, original, *args, **kwargs)
     return original(*args, **kwargs)
 
 
@@ -294,7 +297,7 @@ def _sample_adapter(_: None, adapter: Any) -> None:
 def _is_chosen() -> bool:
     """Whether this server uses the backend.
 
-    `_running` cannot tell that in another process than a scheduler's, or before the backend starts.
+    `_weights` cannot tell that in another process than a scheduler's, or before the backend starts.
     """
     disagg = _find(_GET_DISAGG_OPTIONS)()
     backend: str = disagg.disaggregation_transfer_backend

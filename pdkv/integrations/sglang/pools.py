@@ -7,7 +7,7 @@ of those lists becomes a view of whichever tensor of the pool holds that address
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -46,18 +46,28 @@ class Pools:
     args: Any  # SGLang's `KVArgs`
     target: Any  # the model's own pool, as opposed to its draft's
     heads: int
-    rank: int = 0
+    rank: int = 0  # among the attention's tensor-parallel `ranks`, which share the heads
     ranks: int = 1
     window: int | None = None
     window_heads: int = 0
     draft: Any = None
     draft_heads: int = 0
+    shard: pdkv.Shard = field(default_factory=pdkv.Shard)  # its place in the whole engine
 
     @property
     def block_size(self) -> int:
         return int(self.args.page_size)
 
-    def cache(self) -> pdkv.KVCache:
+    def cache(self, groups: Sequence[pdkv.CacheGroup] | None = None) -> pdkv.KVCache:
+        """The cache of this rank's `groups()`, or of a list that has those among others."""
+        return pdkv.KVCache.of_groups(
+            groups or self.groups(),
+            shard=replace(self.shard, heads=self._own_heads),
+            # SGLang stores every 8-bit float as uint8, so the tensors do not show which it is.
+            model=f"sglang {_full_attention(self.target).dtype}",
+        )
+
+    def groups(self) -> list[pdkv.CacheGroup]:
         """The first group keeps every token. Windows and states follow, in SGLang's order."""
         args = self.args
         full = _full_attention(self.target)
@@ -79,12 +89,8 @@ class Pools:
                 other_groups.append(self._recurrent_group(at, buffers))
             else:
                 raise unsupported(f"this model's {kind!r} state", "use another transfer backend")
-        return pdkv.KVCache.of_groups(
-            [pdkv.CacheGroup(_of_equal_length(prefix), block_size=self.block_size), *other_groups],
-            shard=pdkv.Shard(rank=self.rank, world_size=self.ranks, heads=self._own_heads),
-            # SGLang stores every 8-bit float as uint8, so the tensors do not show which it is.
-            model=f"sglang {full.dtype}",
-        )
+        every_token = pdkv.CacheGroup(_of_equal_length(prefix), block_size=self.block_size)
+        return [every_token, *other_groups]
 
     def tables(self, blocks: list[int], state_indices: Sequence[Any] | None) -> list[list[Any]]:
         """A block table for each group. `state_indices` come only with a prompt's last blocks."""

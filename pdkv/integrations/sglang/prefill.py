@@ -1,15 +1,16 @@
-"""A prefill server. Its first rank makes one offer for each request, which grows with each chunk.
+"""A prefill server. Each engine's first rank makes an offer for each request, which then grows.
 
 SGLang makes a *manager* once on each rank, and a *sender* for each request. It polls the sender
 until the decode server is ready, gives it each computed chunk's blocks in `send`, and polls on
 until the KV has gone. The methods and attributes whose names are not pdkv's are those that SGLang
 requires.
 
-Every rank's scheduler hands out the same block numbers, so one offer serves all the ranks. A chunk
-that has ended on the first rank is written on the others too, since the ranks add up their results
-after each layer.
+One offer serves all the ranks of an engine; stages.py says how. The first engine listens on the
+bootstrap port, and the others list their offers there. So a decode server need not know which
+engine got a request, however that was chosen.
 """
 
+import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from typing import Any
 
 import pdkv
 from pdkv.integrations.sglang.rank import SchedulerRank
+from pdkv.integrations.sglang.stages import Progress, Teams, engine_cache
 from pdkv.integrations.sglang.transfer import ABORTED, UPDATED, Poll, Prompt, Transfer
 
 log = logging.getLogger("pdkv")
@@ -38,7 +40,8 @@ class PrefillSide:
 
     def __init__(self, rank: SchedulerRank, bootstrap_port: int, timeout: float) -> None:
         settings = rank.settings
-        cache = rank.pools.cache()
+        place = rank.place
+        cache = engine_cache(rank)
         if settings.listen.port not in (0, bootstrap_port):
             raise pdkv.InvalidArgumentError(
                 f"PDKV_LISTEN has port {settings.listen.port}, but a prefill server listens on "
@@ -49,26 +52,38 @@ class PrefillSide:
         self.timeout = timeout
         self.block_bytes = sum(self.kv_args.kv_item_lens)
         self.senders: dict[str, Sender] = {}  # those whose offer has not come back, by its name
+        self.serials = itertools.count()
         self.agent: pdkv.PromptAgent | None = None  # makes the offers; only the first rank has one
-        of_engine = settings.for_rank() | {"listen": f"{settings.listen.host}:{bootstrap_port}"}
-        # All the agents of this process, starting with the one that has the device.
-        self._agents: list[pdkv.PromptAgent | pdkv.PromptRank] = []
-        if rank.pools.ranks == 1:
+        self.device: pdkv.PromptRank | None = None  # unless that agent has the engine's only device
+        of_engine = settings.for_rank()
+        if place.engine == 0:
+            of_engine["listen"] = f"{settings.listen.host}:{bootstrap_port}"
+        if place.is_alone:
             self.agent = pdkv.PromptAgent(cache, **of_engine)
         else:
-            self._agents.append(pdkv.PromptRank(cache, **settings.for_rank()))
-            addresses = rank.gather(self._agents[0].address)
-            if rank.is_first:
+            self.device = pdkv.PromptRank(cache, **settings.for_rank())
+            addresses = rank.gather_engine(self.device.address)
+            if place.is_first:
                 self.agent = pdkv.PromptAgent.for_ranks(addresses, **of_engine)
+        # All the agents of this process, starting with the one that has the device.
+        self._agents = [each for each in (self.device, self.agent) if each]
+        if place.engines > 1:
+            # Whole replicas gather each by itself, but they are all on one host.
+            front = rank.gather_server(f"{settings.host}:{bootstrap_port}")[0]
+            if self.agent and place.engine:
+                self.agent.list_at(front)
         if self.agent:
-            self._agents.append(self.agent)
             rank.weights.show_in(self.agent.show_weights)
-            log.info("pdkv offers this server's KV at %s", self.agent.address)
+            log.info("pdkv offers the KV of engine %d at %s", place.engine, self.agent.address)
 
     def collect(self) -> None:
-        """Tell each sender whose offer has ended."""
+        """Tell each sender what the other teams have reported, and whether its offer has ended."""
         if not self.agent:
             return
+        for data in self.agent.reports():
+            progress = Progress.decode(data)
+            if sender := self.senders.get(progress.name):
+                sender.on_progress(progress)
         for released in self.agent.released():
             self.rank.metrics.add("offers_released", label=released.reason)
             self.senders.pop(released.request_id).on_release(released.reason)
@@ -79,7 +94,9 @@ class PrefillSide:
 
     def register_buffer_to_engine(self) -> None:
         self._agents[0].wake()
-        self.rank.gather(None)  # every device is awake before the agent that offers for them all
+        # This stage's devices wake before the agent that offers for them. Later stages cannot, so
+        # `Sender` waits for those.
+        self.rank.gather(None)
         for agent in self._agents[1:]:
             agent.wake()
 
@@ -89,20 +106,20 @@ class PrefillSide:
 
 
 @dataclass(frozen=True)
-class _Extension:
-    """All of a prompt that SGLang has sent so far. It joins the offer once `event` has passed."""
+class _Chunk:
+    """The first rank's own progress, which counts once `event` has passed."""
 
     event: Any  # of the device; None if the blocks are written already
-    tables: list[list[Any]]
-    written: int
-    attachment: bytes
+    progress: Progress
 
 
 class Sender(Transfer):
     """One request's offer on one rank.
 
-    SGLang takes the least advanced of the ranks' answers to `poll`. Only the first rank has the
-    offer, so the others always say that they are ready to go on, and the first decides.
+    SGLang takes the least advanced of the answers to `poll` in an engine's first stage, and the
+    other stages follow that. Only the first rank has the offer, so the others say that they are
+    ready to go on, and the first decides. It is also the first to free a request's blocks, since
+    each stage takes a step only when the one before it has finished that step.
     """
 
     # SGLang sets this if the blocks of the next `send` are still being written.
@@ -111,40 +128,54 @@ class Sender(Transfer):
     def __init__(self, mgr: PrefillSide, bootstrap_room: int, **_: Any) -> None:
         super().__init__(bootstrap_room)
         self.kv_mgr = mgr
+        self._place = mgr.rank.place
+        self._serial = next(mgr.serials)
         self._deadline = time.monotonic() + mgr.timeout
         self._blocks: list[int] = []  # those that SGLang has sent so far
-        self._num_tokens = 0
         self._num_blocks = 0
         self._first_token_row = 0
-        self._extension: _Extension | None = None
+        # The rest is for the first rank.
+        self._must_offer = False
+        self._teams = Teams(self._place)
+        self._chunk: _Chunk | None = None
+        self._offered_tokens = 0
+        self._first_token = b""
 
     def open(self, prompt: Prompt) -> None:
-        side = self.kv_mgr
-        rank = side.rank
-        self._num_tokens = len(prompt.tokens)
-        self._epoch = prompt.epoch
-        if not side.agent:
+        self._prompt = prompt
+        self._identity = self.kv_mgr.rank.identity_of(prompt)
+        if self.kv_mgr.agent:
+            self._must_offer = True
+            self._offer(self.kv_mgr.agent)
+        else:
             self._state = Poll.WAITING_FOR_INPUT
-            return
+
+    def _offer(self, agent: pdkv.PromptAgent) -> None:
+        side = self.kv_mgr
+        prompt = self._prompt
         side.collect()
         if self.name in side.senders:
             self.fail("another request has this bootstrap_room")
             return
         try:
-            side.agent.offer(
+            agent.offer(
                 self.name,
                 [],
-                self._num_tokens,
+                len(prompt.tokens),
                 written=0,
                 name=self.name,
-                tokens=rank.comparable_tokens(prompt.tokens),
-                identity=rank.identity_of(prompt),
+                tokens=side.rank.comparable_tokens(prompt.tokens),
+                identity=self._identity,
             )
         except pdkv.PdkvError as error:
-            self.fail(str(error))
+            # A pipeline's later stages wake after its first, so `poll` tries again.
+            waking = isinstance(error, pdkv.AgentUnhealthyError) and error.reason == "rank_missing"
+            if not waking or time.monotonic() > self._deadline:
+                self.fail(str(error))
         else:
+            self._must_offer = False
             side.senders[self.name] = self
-            rank.metrics.add("offers")
+            side.rank.metrics.add("offers")
             log.info("request %r is in %s", prompt.request_id, self.name)
 
     def pop_decode_prefix_len(self) -> int:
@@ -164,50 +195,92 @@ class Sender(Transfer):
         self._blocks += kv_indices.tolist()
         is_last = len(self._blocks) >= self._num_blocks
         if is_last and self._state is not Poll.SUCCESS:
-            self._state = Poll.TRANSFERRING if rank.is_first else Poll.SUCCESS
-        if self._on_offer:
-            self._extension = _Extension(
-                event=event,
-                tables=rank.pools.tables(list(self._blocks), state_indices if is_last else None),
-                written=min(len(self._blocks) * rank.pools.block_size, self._num_tokens),
-                attachment=rank.first_token.read(self._first_token_row) if is_last else b"",
-            )
-            self._extend_if_written()
-        if is_last and rank.is_first:
+            self._state = Poll.TRANSFERRING if self._place.is_first else Poll.SUCCESS
+        if is_last and self._place.is_first:
+            # A pipeline's last stage samples it, but the first stage gets the most of it.
+            self._first_token = rank.first_token.read(self._first_token_row)
             rank.first_token.clear(self._first_token_row)
+        if self._failure or not self._place.speaks_for_team:
+            return
+        tables = []
+        if self._place.context_rank == 0:
+            tables = rank.pools.tables(list(self._blocks), state_indices if is_last else None)
+        written = min(len(self._blocks) * rank.pools.block_size, len(self._prompt.tokens))
+        progress = self._progress(written=written, tables=tables)
+        if self._place.is_first:
+            self._chunk = _Chunk(event, progress)
+            self.kv_mgr.collect()
+            self._extend()
+        else:
+            self._report(progress, event)
+
+    def _progress(self, **fields: Any) -> Progress:
+        weights = self._identity["weights"]
+        return Progress(self.name, self._serial, self._place.team, weights, **fields)
+
+    def _report(self, progress: Progress, event: Any = None) -> None:
+        assert self.kv_mgr.device
+        try:
+            self.kv_mgr.device.report(progress.encode(), ready=True if event is None else event)
+        except pdkv.PdkvError as error:
+            # The offer then stops growing, and ends when its reader gives up.
+            log.error("%s: cannot report to the engine's first rank: %s", self.name, error)
+
+    def on_progress(self, progress: Progress) -> None:
+        if progress.serial != self._serial:
+            return
+        if progress.failure:
+            self.fail(progress.failure)
+        elif progress.weights != self._identity["weights"]:
+            self.fail("the ranks of this server have different weights; update them again")
+        else:
+            self._teams.note(progress)
 
     def _fail_if_updated(self) -> None:
         """The offer names the old weights, so nothing that is computed from now on may join it."""
         computing = self._state in (Poll.BOOTSTRAPPING, Poll.WAITING_FOR_INPUT)
-        if computing and self._on_offer and self._epoch != self.kv_mgr.rank.weights.epoch:
+        if computing and self._prompt.epoch != self.kv_mgr.rank.weights.epoch:
             self.fail(UPDATED)
 
-    def _extend_if_written(self) -> None:
-        """Blocks that are still being written are left for the next `send` or `poll`."""
-        extension = self._extension
-        if not (extension and self.kv_mgr.agent and self._on_offer):
+    def _extend(self) -> None:
+        """Offer what every team has written. The rest is left for the next `send` or `poll`."""
+        if not (self.kv_mgr.agent and self._on_offer):
             return
-        if extension.event is not None and not extension.event.query():
+        chunk = self._chunk
+        if chunk and (chunk.event is None or chunk.event.query()):
+            self._chunk = None
+            self._teams.note(chunk.progress)
+        written = self._teams.written
+        if written <= self._offered_tokens:
             return
-        self._extension = None
+        self._offered_tokens = written
+        is_whole = written == len(self._prompt.tokens)
         try:
             self.kv_mgr.agent.extend(
                 self.name,
-                extension.tables,
-                written=extension.written,
+                self._teams.tables,
+                written=written,
                 ready=True,
-                attachment=extension.attachment,
+                attachment=self._first_token if is_whole else b"",
             )
         except pdkv.PdkvError as error:
             self.fail(str(error))
 
     def poll(self) -> Poll:
-        agent = self.kv_mgr.agent
-        if not agent:
-            return self._state
+        if agent := self.kv_mgr.agent:
+            self._advance(agent)
+        return Poll.FAILED if self._failure else self._state
+
+    # The first stage has heard from the others already, so it needs no other kind of poll.
+    poll_pp_consensus = poll
+    poll_pp_release = poll
+
+    def _advance(self, agent: pdkv.PromptAgent) -> None:
         self.kv_mgr.collect()
         self._fail_if_updated()
-        self._extend_if_written()
+        if self._must_offer:
+            self._offer(agent)
+        self._extend()
         if self._state is Poll.BOOTSTRAPPING and self._on_offer:
             # The decode server claims the offer once it has blocks for it. Only then is the prompt
             # computed, so a full decode server does not fill this one too.
@@ -215,7 +288,12 @@ class Sender(Transfer):
                 self._state = Poll.WAITING_FOR_INPUT
             elif time.monotonic() > self._deadline:
                 self.fail(f"no decode server asked for it in {self.kv_mgr.timeout} s")
-        return Poll.FAILED if self._failure else self._state
+
+    def fail(self, reason: str) -> None:
+        """SGLang does not poll a later stage, so its failures go to the first rank."""
+        if self._place.stage and self._place.speaks_for_team and not self._failure:
+            self._report(self._progress(failure=reason))
+        super().fail(reason)
 
     def on_release(self, reason: str) -> None:
         if reason == "pulled" and self._state is Poll.TRANSFERRING:
@@ -243,6 +321,7 @@ class Sender(Transfer):
         return self.kv_mgr.senders.get(self.name) is self
 
     def _stop(self) -> None:
+        self._must_offer = False
         if self._on_offer and self.kv_mgr.agent:
             self.kv_mgr.agent.abort(self.name)
             self.kv_mgr.collect()

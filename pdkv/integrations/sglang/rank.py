@@ -13,6 +13,7 @@ from pdkv.integrations.checkpoints import sample_checkpoint
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
+from pdkv.integrations.sglang.place import Place
 from pdkv.integrations.sglang.pools import Pools
 from pdkv.integrations.sglang.transfer import Prompt
 from pdkv.integrations.sglang.weights import Gather, Weights
@@ -22,18 +23,22 @@ from pdkv.integrations.sglang.weights import Gather, Weights
 class SchedulerRank:
     """One scheduler process. SGLang runs one for each rank, and all take the same steps."""
 
+    place: Place
     pools: Pools
     first_token: FirstToken
     settings: pdkv.Settings
     metrics: Metrics
-    gather: Gather
+    gather: Gather  # over the ranks of its stage
+    # Over the ranks in its place in every stage. It is only for start-up: from then on, a stage
+    # gets each request only when the one before it has dealt with it.
+    gather_stages: Gather
+    gather_server: Gather  # over its server's engines too, unless those are whole replicas
     vocabulary_size: int
     weights: Weights
-    engine: int = 0  # its engine's number among the data-parallel engines of the server
 
-    @property
-    def is_first(self) -> bool:
-        return self.pools.rank == 0
+    def gather_engine(self, value: Any) -> list[Any]:
+        """Every rank's value, at start-up."""
+        return [each for of_stage in self.gather_stages(self.gather(value)) for each in of_stage]
 
     def identity_of(self, prompt: Prompt) -> dict[str, str]:
         return {"weights": self.weights.name} | prompt.identity
@@ -49,16 +54,12 @@ class SchedulerRank:
 
 def check_options(scheduler: Any, parallel: Any, disagg: Any) -> None:
     """Refuse a server that the backend cannot serve. The last two are SGLang's sets of options."""
-    if parallel.pp_size > 1:
-        raise unsupported("pipeline parallelism", "leave out --pp-size")
-    if parallel.attn_cp_size > 1:
-        raise unsupported("context parallelism", "leave out --attn-cp-size")
+    if parallel.attn_cp_size > 1 and disagg.disaggregation_mode == "decode":
+        raise unsupported("context parallelism in a decode server", "leave out --attn-cp-size")
     if parallel.attn_dcp_size > 1:
-        raise unsupported("context parallelism", "leave out --dcp-size")
-    if disagg.disaggregation_mode == "prefill" and parallel.num_dp_ranks > 1:
-        raise unsupported(
-            "data parallelism in a prefill server", "put several prefill servers behind the router"
-        )
+        raise unsupported("decode context parallelism", "leave out --dcp-size")
+    if parallel.enable_cp_tp_group_sharing:
+        raise unsupported("heads that follow CP", "leave out --enable-cp-tp-group-sharing")
     if scheduler.enable_hisparse:
         raise unsupported("HiSparse", "leave out --enable-hisparse")
     if disagg.enable_pd_role_switch:
@@ -72,7 +73,9 @@ def describe(queue: Any, args: Any, parallel: Any, storage: Any) -> SchedulerRan
     settings = pdkv.Settings.load()
     window = next(iter(storage.retained_window_lengths().values()), None)
     draft = queue.draft_token_to_kv_pool
+    place = Place.of(parallel)
     pools = Pools(
+        shard=place.shard,
         args=args,
         target=queue.token_to_kv_pool,
         heads=model.get_total_num_kv_heads(),
@@ -83,16 +86,18 @@ def describe(queue: Any, args: Any, parallel: Any, storage: Any) -> SchedulerRan
         draft=draft,
         draft_heads=0 if draft is None else _draft_heads(model, scheduler.server_args),
     )
-    gather = partial(_gather, scheduler.attn_tp_cpu_group)
+    gather = partial(_gather_in_stage, scheduler)
     return SchedulerRank(
+        place=place,
         pools=pools,
         first_token=FirstToken(queue.metadata_buffers, args.aux_data_ptrs),
         settings=settings,
         metrics=Metrics(enabled=scheduler.metrics_reporter.enable_metrics),
         gather=gather,
+        gather_stages=partial(_gather, scheduler.pp_group.cpu_group),
+        gather_server=partial(_gather, scheduler.world_group.cpu_group),
         vocabulary_size=model.vocab_size,
         weights=_weights(scheduler, settings, gather),
-        engine=parallel.dp_rank or 0,
     )
 
 
@@ -122,6 +127,11 @@ def _draft_heads(model: Any, options: Any) -> int:
         is_draft_model=True,
     )
     return int(draft.get_total_num_kv_heads())
+
+
+def _gather_in_stage(scheduler: Any, value: Any) -> list[Any]:
+    of_teams = _gather(scheduler.attn_cp_cpu_group, _gather(scheduler.attn_tp_cpu_group, value))
+    return [each for of_team in of_teams for each in of_team]
 
 
 def _gather(process_group: Any, value: Any) -> list[Any]:

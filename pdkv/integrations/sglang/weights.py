@@ -22,7 +22,7 @@ from pdkv.integrations.checkpoints import WeightsNaming, sample_tensors, unmatch
 
 _NO_VERSION = "default"  # what SGLang has without --weight-version
 
-# Takes this rank's value, waits until every rank of the engine has given one, and returns them all.
+# Takes this rank's value, waits until every rank of some set has given one, and returns them all.
 Gather = Callable[[Any], list[Any]]
 
 
@@ -148,7 +148,8 @@ class Weights:
     def _agree_with_other_ranks(self) -> None:
         """Make the weights unknown on every rank, if the ranks' samples differ.
 
-        A load may fail on one rank alone, and the first rank would still offer for all.
+        A load may fail on one rank alone, and the first rank would still offer for all. This covers
+        one stage of a pipeline. Between stages, the names are compared for each request.
         """
         names = self._gather(self._sample.name if self._sample.known else None)
         if len(set(names)) > 1:

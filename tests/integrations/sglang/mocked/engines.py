@@ -4,6 +4,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ import pdkv
 from pdkv.integrations.sglang.decode import DecodeSide, Receiver
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
+from pdkv.integrations.sglang.place import Place
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
 from pdkv.integrations.sglang.rank import SchedulerRank
 from pdkv.integrations.sglang.transfer import Poll, Prompt, TransferError
@@ -60,7 +62,8 @@ class Engine:
     """`pools(rank, ranks)` makes one rank's `Pools`."""
 
     def __init__(self, mode, pools, tp=1, *, port=0, timeout=120, rows=None, **settings):
-        self.pools = [pools(rank, tp) for rank in range(tp)]
+        places = [Place(tensor_rank=rank, tensor_size=tp) for rank in range(tp)]
+        self.pools = [replace(pools(each.tensor_rank, tp), shard=each.shard) for each in places]
         self.buffers = [metadata_buffers(**rows or {}) for _ in range(tp)]
         self.models = [Model() for _ in range(tp)]
         settings = pdkv.Settings.load(**{"allow_dial": "127.0.0.1"} | settings)
@@ -80,11 +83,14 @@ class Engine:
             model = self.models[number]
             weights = Weights(model.sample(), settings, gather, model)
             rank = SchedulerRank(
+                place=places[number],
                 pools=self.pools[number],
                 first_token=first,
                 settings=settings,
                 metrics=metrics[number],
                 gather=gather,
+                gather_stages=lambda value: [value],
+                gather_server=gather,
                 vocabulary_size=1000,
                 weights=weights,
             )

@@ -340,9 +340,9 @@ def test_pulls_go_in_the_order_of_sglang_s_priorities(decode, enabled, low_first
     for room, priority in enumerate(first_to_last):
         req = SimpleNamespace(rid="r", origin_input_ids=PROMPT, extra_key=None, priority=priority)
         receiver = Receiver(decode.sides[0], agent.address, room)
-        with mock.patch.object(hooks, "_running", running):
-            queued = SimpleNamespace(kv_receiver=receiver, req=req)
-            hooks._open_receiver(queued, SimpleNamespace(scheduler=scheduler))
+        scheduler.pdkv_running = running
+        queued = SimpleNamespace(kv_receiver=receiver, req=req)
+        hooks._open_receiver(queued, SimpleNamespace(scheduler=scheduler))
         with mock.patch.object(agent, "pull", wraps=agent.pull) as pull:
             receiver.send_metadata(INTO, ROW, [])
         assert receiver._state is Poll.TRANSFERRING

@@ -254,12 +254,12 @@ def test_a_pull_that_began_before_an_update_fails(pair):
     assert UPDATED in receiver.failure()
 
 
-def test_requests_share_prefixes_only_between_two_updates(monkeypatch):
+def test_requests_share_prefixes_only_between_two_updates():
     server = Server()
-    monkeypatch.setattr(hooks, "_running", Fields(weights=server.weights))
+    scheduler = Fields(pdkv_running=Fields(weights=server.weights))
 
     def key():
-        hooks._arrive(None, req := Fields(extra_key="mine"))
+        hooks._arrive(scheduler, req := Fields(extra_key="mine"))
         return req.extra_key
 
     keys = [key()]
