@@ -6,13 +6,17 @@ refused.
 
 A kernel may also use smaller blocks than the scheduler does. One block id then stands for several
 consecutive *kernel blocks* on axis 0.
+
+No shape shows vllm-ascend's NZ order, so for that the layer itself is asked.
 """
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.vllm.groups import EngineGroup, tokens_per_row
+from pdkv.integrations.vllm.groups import EngineGroup, kinds_of, tokens_per_row
+from pdkv.integrations.vllm.ranks import is_latent
 
 _QFA_LANE = 32  # QFA, vllm-ascend's quantised attention, stores a head in lanes of so many bytes
 
@@ -29,6 +33,37 @@ class BlockTensor:
     kernel_blocks: int = 1
     packing: str | None = None
     replicated: bool = False  # it holds every token, although its group's are split over ranks
+
+
+class DecodeForm(Enum):
+    """A form in which vllm-ascend keeps a layer on the decode side alone, in the NZ order."""
+
+    NZ = "enable_kv_nz"
+    INT8_FA = "int8 FA"  # the latents are quantised with the checkpoint's scale
+    C8 = "C8"  # the keys and values are quantised with the checkpoint's scales and offsets
+
+
+def decode_form(module: Any, tensors: list[Any]) -> DecodeForm | None:
+    """The layer's form, or None if its cache is as the prompt side's is.
+
+    What a checkpoint declares does not decide this. vllm-ascend ignores it in the layers that have
+    no scales, under sparse attention, and on the prompt side. On an Ascend 950, FA's latents are
+    fp8 on both sides, and in the plain order.
+    """
+    backend = getattr(module, "impl", None)  # indexers and the like have none
+    kinds = kinds_of(type(backend))
+    if "AscendC8AttentionBackendImpl" in kinds and _is_int8(tensors[0]):
+        return DecodeForm.C8
+    if backend is None or "AscendMLAImpl" not in kinds:
+        return None
+    if backend.fa_quant_layer and _is_int8(tensors[0]):
+        return DecodeForm.INT8_FA
+    return DecodeForm.NZ if backend.enable_kv_nz else None
+
+
+def indexer_ranks(spec: Any) -> int:
+    """Over how many TP ranks an indexer splits its tokens, as with `indexer_decode_cp`."""
+    return int(getattr(spec, "indexer_cp_size", 1))
 
 
 def cpu_packing(config: Any, block_size: int, head_size: int) -> str:
@@ -50,17 +85,16 @@ def on_cpu(config: Any, name: str, tensor: Any, group: EngineGroup, num_blocks: 
 
 
 def on_ascend(
-    config: Any, name: str, tensors: list[Any], group: EngineGroup, num_blocks: int
+    name: str, module: Any, tensors: list[Any], group: EngineGroup, num_blocks: int
 ) -> list[BlockTensor]:
     spec = group.specs[name]
     first = tensors[0]
-    if getattr(config.quant_config, "enable_fa_quant", False) and _is_int8(first):
-        raise unsupported("int8 FA caches, which are in the NZ order", "use other weights")
-    if type(spec).__module__.startswith("vllm_ascend.models."):
+    if form := decode_form(module, tensors):
+        what = f"the cache of {name}, which {form.value} keeps in the NZ order"
+        raise unsupported(what, "use other weights, or turn that off")
+    if type(spec).__module__.startswith("vllm_ascend.models.") and not _is_by_token(spec, tensors):
         what = f"{type(spec).__name__}, a format of one model whose order pdkv does not know"
-        raise unsupported(what, "use another connector")
-    if getattr(spec, "indexer_cp_size", 1) > 1:
-        raise unsupported("indexers that split their tokens over ranks", "turn that split off")
+        raise unsupported(what, "choose another --kv-cache-dtype")
     if len(tensors) > 1 and tensors[-1].data_ptr() == first.data_ptr():
         # On an Ascend 950, vllm-ascend 0.23 gives an indexer three tensors: its keys, its scales,
         # and a view that covers both in an order of its own. Moving that view moves all.
@@ -75,12 +109,18 @@ def on_ascend(
         latent = hasattr(spec, "sparse_head_dim") and len(tensor) == len(first)
         replicated = copies > 1 and not latent
         tokens = group.block_size // (1 if replicated else group.context_size)
+        tokens //= indexer_ranks(spec)
         found.append(_find_axes(name, tensor, spec, num_blocks, tokens, replicated=replicated))
     return found
 
 
 def _is_int8(tensor: Any) -> bool:
     return str(tensor.dtype) == "torch.int8"
+
+
+def _is_by_token(spec: Any, tensors: list[Any]) -> bool:
+    """Whether the tensors are keys and values, with at most one scale for each token and head."""
+    return all(each.shape[-1] in (spec.head_size, 1) for each in tensors)
 
 
 def _find_axes(
@@ -95,6 +135,10 @@ def _find_axes(
         packing = "vllm-ascend-qfa"
         found_heads = given.shape[1]
         kernel_rows = given.shape[3]
+    elif heads == 1 and is_latent(spec) and _lacks_a_head_axis(given):
+        tensor = given.unsqueeze(2)
+        kernel_rows = given.shape[1]
+        found_heads = 1
     elif given.dim() in (4, 5) and not given.shape[1] == given.shape[2] > 1:
         if given.dim() == 4 and given.shape[2] != heads:
             tensor = given.transpose(1, 2)  # the heads came before the rows
@@ -119,6 +163,11 @@ def _find_axes(
     return BlockTensor(
         tensor, heads=heads, kernel_blocks=kernel_blocks, packing=packing, replicated=replicated
     )
+
+
+def _lacks_a_head_axis(tensor: Any) -> bool:
+    """For a layer with one head, whether its tensor is [block, row, ...]."""
+    return bool(tensor.dim() == 3 or (tensor.dim() == 4 and 1 not in tensor.shape[1:3]))
 
 
 def _misshapen(name: str, tensor: Any, num_blocks: int, block_size: int) -> Exception:

@@ -27,10 +27,6 @@ def check_config(config: Any) -> None:
             "mxfp8 caches, which vllm-ascend allows only with its own connectors",
             "choose another --kv-cache-dtype",
         )
-    if (config.additional_config or {}).get("enable_kv_nz"):
-        raise unsupported("the NZ order", "turn enable_kv_nz off")
-    if getattr(config.quant_config, "enable_c8_quant", False):
-        raise unsupported("C8 caches, which are in the NZ order", "use weights without C8")
 
 
 def _meaning(config: Any) -> dict[str, Any]:
@@ -48,13 +44,28 @@ def _meaning(config: Any) -> dict[str, Any]:
 def cache_of(config: Any, caches: Any, tensors: Mapping[str, Any]) -> pdkv.KVCache:
     """A worker's cache, from its VllmConfig, its KVCacheConfig and its tensors by layer."""
     groups = groups_of(config, caches)
-    shard = ranks.shard_of(config, max(group.context_size for group in groups))
+    shard = _shard(config, groups)
     layers = _Layers(config, tensors, caches.num_blocks, shard)
     return pdkv.KVCache.of_groups(
         [layers.group(group) for group in groups],
         shard=shard,
         model=json.dumps(_meaning(config), sort_keys=True, default=str),
     )
+
+
+def _shard(config: Any, groups: list[EngineGroup]) -> pdkv.Shard:
+    context_size = max(group.context_size for group in groups)
+    specs = (spec for group in groups for spec in group.specs.values())
+    indexer_ranks = set(map(attention.indexer_ranks, specs)) - {1}
+    if not indexer_ranks:
+        return ranks.shard_of(config, context_size)
+    tp_size = config.parallel_config.tensor_parallel_size
+    if context_size > 1 or indexer_ranks != {tp_size}:
+        raise unsupported(
+            "indexers that split their tokens over only some TP ranks, or beside DCP",
+            "turn indexer_decode_cp off",
+        )
+    return ranks.shard_of(config, tp_size, over_tp=True)
 
 
 class _Layers:
@@ -124,14 +135,15 @@ class _Layers:
                 attention.on_cpu(config, name, one, group, self._num_blocks) for one in members
             ]
         else:
-            found = attention.on_ascend(config, name, members, group, self._num_blocks)
+            found = attention.on_ascend(name, module, members, group, self._num_blocks)
         draft = ranks.is_draft(config, name, module)
         # A compressed row is written only once all its tokens are there. A row may also just pack
         # several tokens, and then an incomplete one must move too. Only the module says which.
         row_tokens = tokens_per_row(group.specs[name])
         compressed = row_tokens > 1 and getattr(module, "compress_ratio", 0) == row_tokens
+        holders = group.context_size * attention.indexer_ranks(group.specs[name])
+        unsplit = holders < self._shard.context_size  # only other layers split their tokens
         name, heads = self._own_heads(name, group, found[0].heads, draft=draft)
-        unsplit = group.context_size < self._shard.context_size  # only other groups split tokens
         return name, tuple(
             pdkv.CacheTensor(
                 each.tensor,
@@ -151,7 +163,8 @@ class _Layers:
     ) -> tuple[str, range | None]:
         """The name under which a layer is paired, and its heads, or None for the shard's."""
         config = self._config
-        heads = ranks.heads_of(config, name, group.specs[name], count, draft=draft)
+        module = self._modules.get(name)
+        heads = ranks.heads_of(config, name, group.specs[name], module, count, draft=draft)
         if heads:
             same_total = heads.total == ranks.kv_heads(config.model_config)
             if same_total and heads.held == self._shard.heads:

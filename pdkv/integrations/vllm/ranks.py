@@ -32,6 +32,10 @@ class StagePosition:
         pcp, tp = divmod(parallel.rank % (tp_size * pcp_size), tp_size)
         return cls(tp=tp, tp_size=tp_size, pcp=pcp, pcp_size=pcp_size)
 
+    @property
+    def stage_size(self) -> int:
+        return self.tp_size * self.pcp_size
+
     def heads_among(self, total: int) -> range:
         """Which of a layer's `total` KV heads this worker has.
 
@@ -46,7 +50,7 @@ class StagePosition:
         The name holds the parallel sizes, and no other rank has these heads. So the layer moves
         only between engines of the same shape, from each rank to its counterpart.
         """
-        if self.tp_size * self.pcp_size > 1:
+        if self.stage_size > 1:
             name = f"{name}, which needs TP {self.tp_size} and PCP {self.pcp_size} on both sides"
         return name, share(self.pcp * self.tp_size + self.tp, count)
 
@@ -60,18 +64,23 @@ def kv_heads(model: Any) -> int:
     return 1 if model.use_mla else int(model.get_total_num_kv_heads())
 
 
-def shard_of(config: Any, context_size: int) -> pdkv.Shard:
+def shard_of(config: Any, context_size: int, *, over_tp: bool = False) -> pdkv.Shard:
+    """`context_size` ranks split some layers' tokens: those of context parallelism, or of TP."""
     parallel = config.parallel_config
     position = StagePosition.of(config)
-    world_size = position.tp_size * position.pcp_size * parallel.pipeline_parallel_size
-    split = context_size > 1
+    world_size = position.stage_size * parallel.pipeline_parallel_size
+    context_rank = 0
+    interleave = 1
+    if context_size > 1:
+        context_rank = position.tp if over_tp else _context_rank(position, context_size)
+        interleave = parallel.cp_kv_cache_interleave_size
     return pdkv.Shard(
         rank=parallel.rank % world_size,
         world_size=world_size,
         heads=position.heads_among(kv_heads(config.model_config)),
-        context_rank=_context_rank(position, context_size) if split else 0,
+        context_rank=context_rank,
         context_size=context_size,
-        interleave=parallel.cp_kv_cache_interleave_size if split else 1,
+        interleave=interleave,
     )
 
 
@@ -91,7 +100,7 @@ def _context_rank(position: StagePosition, context_size: int) -> int:
 
 def draft_of(config: Any) -> Any:
     """The draft's ModelConfig, if there is a draft."""
-    return getattr(config.speculative_config, "draft_model_config", None)
+    return config.speculative_config and config.speculative_config.draft_model_config
 
 
 def is_draft(config: Any, name: str, module: Any) -> bool:
@@ -126,13 +135,20 @@ class Heads:
     total: int
 
 
-def heads_of(config: Any, name: str, spec: Any, count: int, *, draft: bool) -> Heads | None:
+def heads_of(
+    config: Any, name: str, spec: Any, module: Any, count: int, *, draft: bool
+) -> Heads | None:
     """Which `count` heads this rank has of an attention layer. None if that cannot be told."""
     position = StagePosition.of(config)
     whole = Heads(held=range(count), total=count)
     if position.tp_size == 1 or is_latent(spec):
         return whole
-    totals = _head_counts(draft_of(config) if draft else config.model_config, name)
+    if shards := getattr(spec, "max_tp_shards", None):
+        totals = {count * min(shards, position.tp_size)}
+    elif hasattr(module, "total_num_kv_heads"):
+        totals = {module.total_num_kv_heads}
+    else:
+        totals = _head_counts(draft_of(config) if draft else config.model_config, name)
     fitting = [total for total in totals if len(position.heads_among(total)) == count]
     if len(fitting) == 1:
         return Heads(held=position.heads_among(fitting[0]), total=fitting[0])
@@ -142,7 +158,7 @@ def heads_of(config: Any, name: str, spec: Any, count: int, *, draft: bool) -> H
 
 
 def _head_counts(model: Any, name: str) -> set[int]:
-    """How many KV heads the layer may have over all ranks. Its spec tells only of this rank."""
+    """How many KV heads the layer may have over all ranks, going by the model's configuration."""
     total = model.get_total_num_kv_heads()
     number = _layer_number(name)
     by_layer = getattr(getattr(model, "model_arch_config", None), "per_layer_overrides", None)

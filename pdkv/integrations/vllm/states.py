@@ -5,15 +5,20 @@ states are simply split by head, but a convolution state is not: each rank holds
 several parts side by side. Rank 0 has the channels Q0 K0 V0 and rank 1 has Q1 K1 V1, where a single
 rank would have Q0 Q1 K0 K1 V0 V1. So each part becomes a tensor of its own, whose channels count as
 heads.
+
+From vLLM 0.36 on, a layer's spec says what its parts are. In earlier releases they are worked out
+from the layer's class. Both ways give the same tensors, so the two sides' releases may differ.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm.groups import kinds_of
-from pdkv.integrations.vllm.ranks import StagePosition, is_latent, share
+from pdkv.integrations.vllm.ranks import StagePosition, share
 
 _KERNEL_SIZES = ("conv_kernel_size", "conv_size", "L_cache")  # vLLM's layers have one of these
 
@@ -37,27 +42,39 @@ def parts_of(
 ) -> tuple[str, list[Part]]:
     """The name under which the layer is paired, and its parts."""
     states = _states(name, tensors, spec, num_blocks)
-    if getattr(spec, "tp_replicated", False) or is_latent(spec):
-        return name, [Part(each[:, None, None], range(1)) for each in states]
+    if "Mamba" not in kinds_of(type(spec)):
+        # A ring has the last few inputs of an indexer or a compressor, which every rank computes.
+        # A token's row depends on the ring's size, so the name explains why two sizes are refused.
+        return f"{name}, a ring whose size may follow num_speculative_tokens", _whole(states)
+    drafted = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    if getattr(spec, "tp_replicated", False):
+        convolution = _by_row(states[0], module, drafted) if len(states) == 1 else None
+        if convolution is None:
+            return name, _whole(states)
+        return name, [Part(convolution, range(convolution.shape[2]))]
     position = StagePosition.of(config)
     number = _share_number(position, module)
     if number is not None:
-        parts = _split(states, module, number, _drafted(config))
+        if hasattr(spec, "component_specs"):
+            parts = _declared_parts(states, spec, module, number, position.stage_size)
+        else:
+            parts = _parts_by_class(states, module, number, drafted)
         if parts:
             return name, parts
     name, heads = position.for_unknown_split(name, 1)
     return name, [Part(each[:, None, None], heads) for each in states]
 
 
-def _drafted(config: Any) -> int:
-    return int(getattr(config.speculative_config, "num_speculative_tokens", 0) or 0)
+def _whole(states: list[Any]) -> list[Part]:
+    """The parts of a layer of which every rank has the same."""
+    return [Part(each[:, None, None], range(1)) for each in states]
 
 
 def _states(name: str, tensors: list[Any], spec: Any, num_blocks: int) -> list[Any]:
     """Each of the layer's states, as [block, ...]."""
-    shapes = getattr(spec, "shapes", None)  # a circular buffer's spec has none
+    shapes = spec.shapes if "Mamba" in kinds_of(type(spec)) else None
     if shapes and len(tensors) == 1 and tensors[0].shape[1:-1] == (1, 1):
-        tensors = _unpack(tensors[0][:, 0, 0], spec)
+        tensors = _unpack(tensors[0], spec)
     too_short = any(len(each) < num_blocks for each in tensors)
     found = [tuple(each.shape[1:]) for each in tensors]
     if too_short or (shapes and found != [tuple(shape) for shape in shapes]):
@@ -70,43 +87,32 @@ def _states(name: str, tensors: list[Any], spec: Any, num_blocks: int) -> list[A
 
 
 def _unpack(pages: Any, spec: Any) -> list[Any]:
-    """From 0.32 on, vLLM gives only each block's bytes, in which the states lie in a row."""
-    if hasattr(spec, "split_states"):  # from 0.36 on
-        return list(spec.split_states(pages[:, None, None]))
+    """From 0.27 on, vLLM gives only each block's bytes, in which the states lie in a row."""
+    if hasattr(spec, "split_states"):
+        return list(spec.split_states(pages))
     alignment = getattr(spec, "state_alignment", 1)
     states = []
     start = 0
     for shape, dtype in zip(spec.shapes, spec.dtypes, strict=False):
         size = math.prod(shape) * dtype.itemsize
-        states.append(pages[:, start : start + size].view(dtype).unflatten(1, shape))
+        states.append(pages[:, 0, 0, start : start + size].view(dtype).unflatten(1, shape))
         start += math.ceil(size / alignment) * alignment
     return states
 
 
 def _share_number(position: StagePosition, module: Any) -> int | None:
     """Which share of the heads this rank has. None unless the whole stage splits the layer."""
-    if getattr(module, "tp_size", position.tp_size) != position.tp_size * position.pcp_size:
+    if getattr(module, "tp_size", position.tp_size) != position.stage_size:
         return None
-    return int(getattr(module, "tp_rank", position.tp))
+    # vllm-ascend also splits some layers over the ranks of PCP, in an order of each layer's own.
+    return int(module.tp_rank) if position.pcp_size > 1 else position.tp
 
 
-def _split(states: list[Any], module: Any, number: int, drafted: int) -> list[Part] | None:
-    """The parts of one of vLLM's own layers. None for another layer, or one in an unusual form."""
-    kinds = kinds_of(type(module))
-    by_head = [Part(each[:, None], share(number, each.shape[1])) for each in states]
-    if "LinearAttention" in kinds and len(states) == 1:
-        return by_head
-    convolution = _by_row(states[0], module, drafted)
-    if convolution is None:
-        return None
-    pieces = _channels(kinds, module, convolution.shape[2], states[1:])
-    if not pieces or min(each.size for each in pieces) < 1:
-        return None
-    cut = convolution.split([each.size for each in pieces], dim=2)
-    parts = []
-    for tensor, piece in zip(cut, pieces, strict=True):
-        parts.append(Part(tensor, share(0 if piece.repeated else number, piece.size)))
-    return parts + by_head[1:]
+def _kept_rows(module: Any) -> int | None:
+    """How many rows of a convolution state hold computed tokens. Any more are for drafted ones."""
+    if hasattr(module, "conv_state_len"):  # its kernel may skip tokens
+        return int(module.conv_state_len)
+    return next((getattr(module, key) - 1 for key in _KERNEL_SIZES if hasattr(module, key)), None)
 
 
 def _by_row(state: Any, module: Any, drafted: int) -> Any:
@@ -114,13 +120,59 @@ def _by_row(state: Any, module: Any, drafted: int) -> Any:
 
     The rows may be on either axis, and are told by their number. None if that does not tell.
     """
-    kernel = next((getattr(module, key) for key in _KERNEL_SIZES if hasattr(module, key)), 0)
-    if kernel < 2 or state.dim() != 3:
+    rows = _kept_rows(module)
+    if not rows or state.dim() != 3:
         return None
-    axes = [axis for axis in (1, 2) if state.shape[axis] in (kernel - 1, kernel - 1 + drafted)]
+    axes = [axis for axis in (1, 2) if state.shape[axis] in (rows, rows + drafted)]
     if len(axes) != 1:
         return None
-    return state.transpose(1, axes[0])[:, : kernel - 1]
+    return state.transpose(1, axes[0])[:, :rows]
+
+
+# From 0.36 on
+
+
+def _declared_parts(
+    states: list[Any], spec: Any, module: Any, number: int, ranks: int
+) -> list[Part]:
+    """The parts that the spec names, for rank `number` of `ranks`. It may name none."""
+    parts = []
+    for state, (_, component) in zip(states, spec.component_specs, strict=False):
+        page_shape = len(state), component.num_heads, component.num_states, -1
+        views = component.slice_for_tp_transfer(state.view(torch.uint8).view(page_shape))
+        is_convolution = "ConvComponent" in kinds_of(type(component))
+        pieces = component.components.values() if is_convolution else [component]
+        for view, piece in zip(views.values(), pieces, strict=True):
+            tensor = view.view(state.dtype).transpose(1, 2)
+            if is_convolution:
+                tensor = tensor[:, : _kept_rows(module), :, 0]
+            else:
+                tensor = tensor.unflatten(3, state.shape[2:])
+            shares = min(ranks, piece.max_tp_shards or ranks)  # neighbouring ranks hold copies
+            parts.append(Part(tensor, share(number * shares // ranks, piece.num_heads)))
+    return parts
+
+
+# Before 0.36
+
+
+def _parts_by_class(states: list[Any], module: Any, number: int, drafted: int) -> list[Part]:
+    """The parts of one of vLLM's own layers. Another layer, or one in an odd form, has none."""
+    kinds = kinds_of(type(module))
+    by_head = [Part(each[:, None], share(number, each.shape[1])) for each in states]
+    if "LinearAttention" in kinds and len(states) == 1:
+        return by_head
+    convolution = _by_row(states[0], module, drafted)
+    if convolution is None:
+        return []
+    pieces = _channels(kinds, module, convolution.shape[2], states[1:])
+    if not pieces or min(each.size for each in pieces) < 1:
+        return []
+    cut = convolution.split([each.size for each in pieces], dim=2)
+    parts = []
+    for tensor, piece in zip(cut, pieces, strict=True):
+        parts.append(Part(tensor, share(0 if piece.repeated else number, piece.size)))
+    return parts + by_head[1:]
 
 
 def _channels(kinds: set[str], module: Any, total: int, rest: list[Any]) -> list[_Channels]:

@@ -210,12 +210,16 @@ def test_a_models_name_is_left_to_the_comparison_of_weights(keep, other):
     assert pull(keep, [theirs], mine).ok
 
 
+def with_backend(kind, **fields):
+    return config(modules={"0": Fields(impl=type(kind, (), fields)())})
+
+
 @pytest.mark.parametrize(
     ("engine", "name"),
     [
-        (config(additional_config={"enable_kv_nz": True}), "NZ order"),
-        (config(quant_config=Fields(enable_c8_quant=True)), "C8"),
-        (config(quant_config=Fields(enable_fa_quant=True)), "int8 FA"),
+        (with_backend("AscendMLAImpl", enable_kv_nz=True, fa_quant_layer=False), "NZ order"),
+        (with_backend("AscendC8AttentionBackendImpl"), "C8"),
+        (with_backend("AscendMLAImpl", fa_quant_layer=True), "int8 FA"),
         (config(kv_transfer_config=Fields(kv_role="kv_both")), "kv_both"),
         (config(model(enable_sleep_mode=True)), "sleep mode"),
         (config(cache_config=Fields(cache_dtype="mxfp8")), "mxfp8"),
@@ -250,7 +254,7 @@ def test_a_shape_that_could_be_misread_is_refused(layer, num_blocks, block_size)
         (spec(store_on_host=True), "kept on the host"),
         (spec(tokens_per_state=0.5), "several rows for each token"),
         (spec(indexer_cp_size=2), "indexers that split"),
-        (spec("Own", "FullAttention", module="vllm_ascend.models.new"), "OwnSpec"),
+        (spec("Own", "FullAttention", module="vllm_ascend.models.new", head_size=8), "OwnSpec"),
         (spec("Mamba", shapes=[(3, 8)]), "the state of 0"),
     ],
 )
