@@ -12,6 +12,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
+# The quantiser must round a product before it adds to it, as a device's operators do.
+add_compile_options(-ffp-contract=off)
 
 add_library(dataplane STATIC
   csrc/sim/cma.cpp
@@ -41,8 +43,10 @@ set(supporting_sources
   csrc/driver/sockets.cpp
   csrc/driver/zeromq.cpp
   csrc/pump/copier.cpp
+  csrc/pump/device_conversions.cpp
   csrc/pump/device_copier.cpp
   csrc/pump/messages.cpp
+  csrc/pump/quantiser.cpp
   csrc/pump/stream.cpp
   csrc/pump/torch.cpp)
 add_library(pump STATIC csrc/pump/rank.cpp ${reader_sources} ${supporting_sources})

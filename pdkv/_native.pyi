@@ -105,7 +105,7 @@ class Copier:
 
     def close(self) -> None: ...
 
-_Places = Sequence[tuple[int, ...]]  # as in pdkv/pump/places.py
+_Places = Sequence[tuple[object, ...]]  # as in pdkv/pump/places.py
 _Memory = tuple[int, int, object, object | None]  # as in pdkv/pump/workspace.py
 
 def host_copier(cache: _Places, staging: int, staging_bytes: int, /) -> Copier: ...
@@ -124,6 +124,9 @@ def device_copier(
     host_index: object,
     host_bytes: object,
     host_numbers: tuple[int, int],
+    work: _Memory | None,
+    floats: Sequence[tuple[object, ...]],
+    host_table: int,
     stream_wait: tuple[int, int],
     window: int,
 ) -> Copier:

@@ -3,11 +3,15 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <deque>
 
 #include "kernels/copy.h"
 
 namespace pdkv {
 namespace {
+
+// The host quantises about so many bytes at a time, which then stay in the processor's cache.
+constexpr uint64_t kFloatsAtOnce = 64 << 10;
 
 // Odd numbers with no pattern, by the mixing steps of SplitMix64.
 uint64_t digest_weight(uint64_t seed) {
@@ -23,7 +27,7 @@ void for_each_span(const Stream& stream, const Stretch& stretch, Visit&& visit) 
   const TensorPlace& place = stretch.place;
   stream.for_each_run(stretch, stream.block_rows(), [&](uint64_t offset, uint64_t rows) {
     const uint64_t start = place.address + offset;
-    if (place.rows_touch()) return visit(start, rows * stretch.row_bytes());
+    if (place.rows_touch()) return visit(start, rows * place.row_bytes());
     for (uint64_t row = 0; row < rows; ++row) {
       for (uint64_t head = 0; head < place.heads; ++head) {
         visit(start + row * place.row_stride + head * place.head_stride, place.width);
@@ -41,6 +45,9 @@ void for_each_span(const Stream& stream, uint64_t begin, uint64_t end, Visit vis
 }  // namespace
 
 Failure CacheCopier::copy_all(Selection selection, uint64_t offset, bool gather) {
+  if (!gather && std::ranges::any_of(selection.cuts, &Cut::quantised)) {
+    return Error{EINVAL, "only a gather may quantise"};
+  }
   const uint64_t grain = Stream::natural_grain(cache_, selection);
   const auto stream = Stream::of(cache_, std::move(selection), grain);
   if (const auto* error = std::get_if<Error>(&stream)) return *error;
@@ -85,15 +92,21 @@ Result<std::vector<uint64_t>> CacheCopier::digest(Selection selection) {
 }
 
 Result<std::vector<std::string>> CacheCopier::fetch(std::vector<Selection> selections) {
-  std::vector<std::string> fetched(selections.size());
+  struct Part {
+    size_t selection;
+    Stretch stretch;
+    std::vector<std::byte> bytes;  // as the cache has them
+  };
+  std::deque<Part> parts;
   std::vector<Fetch> runs;
   for (size_t number = 0; number < selections.size(); ++number) {
     const auto made = Stream::of(cache_, std::move(selections[number]), 1);
     if (const auto* error = std::get_if<Error>(&made)) return *error;
     const Stream& stream = *std::get<StreamPtr>(made);
-    fetched[number].resize(stream.bytes());
-    std::span<char> left = fetched[number];
     for (const Stretch& stretch : stream.stretches(0, stream.bytes())) {
+      const uint64_t size = stretch.rows() * stretch.place.row_bytes();
+      parts.push_back({number, stretch, std::vector<std::byte>(size)});
+      std::span<std::byte> left = parts.back().bytes;
       for_each_span(stream, stretch, [&](uint64_t address, uint64_t bytes) {
         runs.push_back({stretch.place.allocation, address, left.first(bytes)});
         left = left.subspan(bytes);
@@ -101,34 +114,62 @@ Result<std::vector<std::string>> CacheCopier::fetch(std::vector<Selection> selec
     }
   }
   if (Failure failure = fetch_runs(runs)) return *failure;
+
+  std::vector<std::string> fetched(selections.size());
+  for (auto& [number, stretch, bytes] : parts) {
+    // Quantising in place is safe, since each int8 is written behind the float that gave it.
+    const Quantiser& quantiser = stretch.place.quantiser;
+    if (quantiser) quantiser.apply(bytes, stretch.row_bytes(), bytes.data());
+    fetched[number].append(reinterpret_cast<const char*>(bytes.data()), stretch.bytes());
+  }
   return fetched;
 }
 
 uint64_t CacheCopier::piece_bytes(const CacheMap& cache) {
   uint64_t bytes = kDigestPiece;
-  for (const TensorPlace& place : cache) bytes = std::max(bytes, place.heads * place.width);
+  for (const TensorPlace& place : cache) bytes = std::max(bytes, place.row_bytes());
   return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes;
 }
 
 uint64_t CacheCopier::column_weight(uint64_t column) { return digest_weight(column); }
 
 Failure HostCopier::copy(const Copy& copy) {
-  move(copy);
-  const StreamPtr blanks = copy.blanks(staging_);
-  return blanks ? zero_stream(*blanks) : Failure();
-}
-
-void HostCopier::move(const Copy& copy) const {
-  Copier kernel;
   std::byte* staged = pointer(staging_ + copy.offset);
+  if (copy.gather) {
+    gather(*copy.stream, copy.begin, copy.end, staged);
+    const StreamPtr blanks = copy.blanks(staging_);
+    return blanks ? zero_stream(*blanks) : Failure();
+  }
+  Copier kernel;
   for_each_span(*copy.stream, copy.begin, copy.end, [&](uint64_t address, uint64_t bytes) {
-    if (copy.gather) {
-      kernel.add(staged, pointer(address), bytes);
-    } else {
-      kernel.add(pointer(address), staged, bytes);
-    }
+    kernel.add(pointer(address), staged, bytes);
     staged += bytes;
   });
+  return {};
+}
+
+void HostCopier::gather(const Stream& stream, uint64_t begin, uint64_t end, std::byte* into) {
+  Copier kernel;
+  for (const Stretch& stretch : stream.stretches(begin, end)) {
+    const TensorPlace& place = stretch.place;
+    if (!place.quantiser) {
+      for_each_span(stream, stretch, [&](uint64_t address, uint64_t bytes) {
+        kernel.add(into, pointer(address), bytes);
+        into += bytes;
+      });
+      continue;
+    }
+    const uint64_t most = std::max<uint64_t>(1, kFloatsAtOnce / place.row_bytes());
+    for (uint64_t from = stretch.from; from < stretch.to; from += most) {
+      const Stretch part{place, from, std::min(from + most, stretch.to)};
+      floats_.clear();
+      for_each_span(stream, part, [&](uint64_t address, uint64_t bytes) {
+        floats_.insert(floats_.end(), pointer(address), pointer(address + bytes));
+      });
+      place.quantiser.apply(floats_, part.row_bytes(), into);
+      into += part.bytes();
+    }
+  }
 }
 
 Failure HostCopier::zero_stream(const Stream& stream) {
@@ -150,12 +191,9 @@ Failure HostCopier::sum_lines(const Stream& stream, uint64_t begin, uint64_t end
     return weights;
   }();
   scratch_.resize(std::max(scratch_.size(), sums.size() * kLineWords));
-  auto* next = reinterpret_cast<std::byte*>(scratch_.data());
-  for_each_span(stream, begin, end, [&](uint64_t address, uint64_t bytes) {
-    std::memcpy(next, pointer(address), bytes);
-    next += bytes;
-  });
-  std::memset(next, 0, sums.size() * kLineBytes - (end - begin));
+  auto* piece = reinterpret_cast<std::byte*>(scratch_.data());
+  gather(stream, begin, end, piece);
+  std::memset(piece + (end - begin), 0, sums.size() * kLineBytes - (end - begin));
   for (size_t line = 0; line < sums.size(); ++line) {
     const int32_t* words = &scratch_[line * kLineWords];
     uint64_t sum = 0;

@@ -39,7 +39,7 @@ class CacheCopier {
   Result<std::vector<uint64_t>> digest(Selection selection);
 
   // The bytes of each selection's stream. A device sends them to the host as plain runs of memory,
-  // so they show what is there even if every operator is wrong.
+  // and it is the host that quantises. So they show what is there even if every operator is wrong.
   Result<std::vector<std::string>> fetch(std::vector<Selection> selections);
 
   // The bytes that a digest of this cache needs for one piece.
@@ -49,7 +49,7 @@ class CacheCopier {
   // A run of one allocation's memory, and where on the host it goes.
   struct Fetch {
     uint64_t allocation, address;
-    std::span<char> into;
+    std::span<std::byte> into;
   };
 
   static uint64_t column_weight(uint64_t column);
@@ -82,10 +82,11 @@ class HostCopier : public CacheCopier {
                     std::span<uint64_t> sums) override;
 
  private:
-  void move(const Copy& copy) const;
+  void gather(const Stream& stream, uint64_t begin, uint64_t end, std::byte* into);
 
   uint64_t staging_, staging_bytes_;
   std::vector<int32_t> scratch_;
+  std::vector<std::byte> floats_;  // some rows that are about to be quantised
 };
 
 }  // namespace pdkv

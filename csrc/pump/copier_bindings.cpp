@@ -7,12 +7,26 @@ using namespace nanobind::literals;
 namespace pdkv {
 namespace {
 
-using PlaceFields = std::tuple<u64, u64, u64, u64, u64, u64, u64, u64, u64>;
+using QuantiserFields = std::tuple<uint8_t, uint8_t, u64, u64>;
+using PlaceFields =
+    std::tuple<u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, std::optional<QuantiserFields>>;
 using MemoryFields = std::tuple<u64, u64, nb::capsule, std::optional<nb::capsule>>;
+using FloatFields = std::tuple<nb::capsule, nb::capsule, nb::capsule>;
+
+const float* floats_at(u64 address) { return reinterpret_cast<const float*>(address); }
+
+Quantiser quantiser_of(const QuantiserFields& fields) {
+  const auto [values, arithmetic, multipliers, offsets] = fields;
+  return {Float{values}, Float{arithmetic}, floats_at(multipliers), floats_at(offsets)};
+}
 
 CacheMap cache_of(const std::vector<PlaceFields>& fields) {
   CacheMap cache;
-  for (const PlaceFields& each : fields) cache.push_back(std::make_from_tuple<TensorPlace>(each));
+  for (const auto& [allocation, address, entry_stride, row_stride, head_stride, entries, rows,
+                    heads, width, lanes, quantiser] : fields) {
+    cache.push_back({allocation, address, entry_stride, row_stride, head_stride, entries, rows,
+                     heads, width, lanes, quantiser ? quantiser_of(*quantiser) : Quantiser()});
+  }
   return cache;
 }
 
@@ -27,7 +41,9 @@ CopierHandle device_copier(const char* path, const std::vector<PlaceFields>& cac
                            const MemoryFields& staging, const MemoryFields& zeroes,
                            const MemoryFields& piece, const MemoryFields& scratch,
                            nb::capsule scratch_longs, nb::capsule index, nb::capsule host_index,
-                           nb::capsule host_bytes, Pair host_numbers, Pair stream_wait,
+                           nb::capsule host_bytes, Pair host_numbers,
+                           const std::optional<MemoryFields>& work,
+                           const std::vector<FloatFields>& floats, u64 host_table, Pair stream_wait,
                            u64 window) {
   Torch torch = unwrap(Torch::in(path));
   const auto memory = [&](const MemoryFields& fields) {
@@ -44,7 +60,15 @@ CopierHandle device_copier(const char* path, const std::vector<PlaceFields>& cac
                         torch.adopt(index.data()),
                         torch.adopt(host_index.data()),
                         torch.adopt(host_bytes.data()),
-                        {reinterpret_cast<int64_t*>(host_numbers.first), host_numbers.second}};
+                        {reinterpret_cast<int64_t*>(host_numbers.first), host_numbers.second},
+                        work ? memory(*work) : DeviceMemory(),
+                        {},
+                        floats_at(host_table)};
+  for (size_t type = 0; type < floats.size(); ++type) {
+    const auto& [as_floats, table, limits] = floats[type];
+    buffers.floats.at(type) = {torch.adopt(as_floats.data()), torch.adopt(table.data()),
+                               torch.adopt(limits.data())};
+  }
   for (const MemoryFields& each : allocations) buffers.allocations.push_back(memory(each));
   const auto wait = [function = reinterpret_cast<int (*)(void*)>(stream_wait.first),
                      stream = pointer(stream_wait.second)]() -> Failure {
@@ -109,7 +133,8 @@ void bind_copiers(nb::module_& m) {
   });
   m.def("device_copier", device_copier, nb::kw_only(), "path"_a, "cache"_a, "allocations"_a,
         "staging"_a, "zeroes"_a, "piece"_a, "scratch"_a, "scratch_longs"_a, "index"_a,
-        "host_index"_a, "host_bytes"_a, "host_numbers"_a, "stream_wait"_a, "window"_a);
+        "host_index"_a, "host_bytes"_a, "host_numbers"_a, "work"_a, "floats"_a, "host_table"_a,
+        "stream_wait"_a, "window"_a);
 }
 
 }  // namespace pdkv

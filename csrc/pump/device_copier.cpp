@@ -12,18 +12,15 @@ namespace {
 // Listing this many more lines costs the host about as much as launching one more operator.
 constexpr uint64_t kLinesForAnOperator = 4096;
 
-// The most rows n for which the stretch splits into runs of n rows that are each contiguous.
-uint64_t rows_together(const Stream& stream, const Stretch& stretch) {
-  if (!stretch.place.rows_touch()) return 1;
-  const uint64_t first = stream.selection().first + stretch.from;
-  return std::gcd(stream.block_rows(), std::gcd(first, stretch.to - stretch.from));
-}
-
 // The widest lines in which a stretch can be addressed from its own address.
 uint64_t line_bytes(const Stream& stream, const Stretch& stretch) {
   const TensorPlace& place = stretch.place;
-  if (place.rows_touch()) {
-    return std::gcd(rows_together(stream, stretch) * stretch.row_bytes(), place.entry_stride);
+  const uint64_t rows = stream.rows_together(stretch);
+  if (place.rows_touch()) return std::gcd(rows * place.row_bytes(), place.entry_stride);
+  if (stretch.by_head) {
+    const bool one_run = place.head_stride == rows * place.width;
+    const uint64_t run = one_run ? rows * place.row_bytes() : rows * place.width;
+    return std::gcd(one_run ? run : std::gcd(run, place.head_stride), place.entry_stride);
   }
   const uint64_t run =
       place.heads_touch() ? stretch.row_bytes() : std::gcd(place.width, place.head_stride);
@@ -37,7 +34,7 @@ uint64_t end_address(const TensorPlace& place) {
 
 View lines_at(const DeviceMemory& memory, uint64_t offset, uint64_t lines, uint64_t unit,
               uint64_t word) {
-  return {(word == 4 ? memory.words : memory.bytes).get(), offset / word, lines, unit / word};
+  return {memory.flat(word), offset / word, lines, unit / word};
 }
 
 }  // namespace
@@ -52,8 +49,8 @@ DeviceCopier::DeviceCopier(CacheMap cache, Torch torch, DeviceBuffers buffers,
 
 Failure DeviceCopier::copy(const Copy& copy) {
   if (failure_) return failure_;
-  move(*copy.stream, copy.stream->stretches(copy.begin, copy.end),
-       copy.gather ? Action::kGather : Action::kScatter, {&buffers_.staging, copy.offset});
+  convert(*copy.stream, copy.stream->stretches(copy.begin, copy.end),
+          copy.gather ? Action::kGather : Action::kScatter, {&buffers_.staging, copy.offset});
   if (const StreamPtr blanks = copy.blanks(buffers_.staging.address)) {
     indexed_.clear();  // an index serves only one stream
     move(*blanks, blanks->stretches(0, blanks->bytes()), Action::kZero, {&buffers_.zeroes, 0});
@@ -64,18 +61,11 @@ Failure DeviceCopier::copy(const Copy& copy) {
 
 Failure DeviceCopier::zero_stream(const Stream& stream) {
   if (failure_) return failure_;
-  const Selection& selection = stream.selection();
   std::vector<Stretch> stretches = stream.stretches(0, stream.bytes());
+  // An entry that is laid out head by head would need a line for each head of each row. But the
+  // order of zeroes does not matter.
   for (Stretch& stretch : stretches) {
-    // An entry that is laid out head by head would need a line for each head of each row. But the
-    // order of zeroes does not matter, so a whole entry is treated as if it were row by row.
-    TensorPlace& place = stretch.place;
-    const bool whole = stream.block_rows() == place.rows && selection.first % place.rows == 0 &&
-                       selection.count % place.rows == 0;
-    if (whole && place.row_stride == place.width && place.head_stride == place.rows * place.width) {
-      place.row_stride = stretch.row_bytes();
-      place.head_stride = place.width;
-    }
+    stretch.by_head = stretch.place.heads > 1 && stretch.place.row_stride == stretch.place.width;
   }
   move(stream, std::move(stretches), Action::kZero, {&buffers_.zeroes, 0});
   launch();
@@ -87,12 +77,12 @@ Failure DeviceCopier::zero_stream(const Stream& stream) {
 Failure DeviceCopier::fetch_runs(std::span<const Fetch> runs) {
   if (failure_) return failure_;
   const std::span<const std::byte> pinned = std::as_bytes(buffers_.host_numbers);
-  std::vector<std::span<char>> awaited;  // where the pieces in `pinned` go, in order
+  std::vector<std::span<std::byte>> awaited;  // where the pieces in `pinned` go, in order
   uint64_t used = 0;
   const auto collect = [&] {
     const Failure failure = finish();
     const std::byte* next = pinned.data();
-    for (const std::span<char> into : std::exchange(awaited, {})) {
+    for (const std::span<std::byte> into : std::exchange(awaited, {})) {
       std::memcpy(into.data(), next, into.size());
       next += into.size();
     }
@@ -119,7 +109,7 @@ Failure DeviceCopier::sum_lines(const Stream& stream, uint64_t begin, uint64_t e
                                 std::span<uint64_t> sums) {
   if (failure_) return failure_;
   const uint64_t lines = sums.size(), bytes = end - begin;
-  move(stream, stream.stretches(begin, end), Action::kGather, {&buffers_.piece, 0});
+  convert(stream, stream.stretches(begin, end), Action::kGather, {&buffers_.piece, 0});
 
   // The columns' weights go up with the index, and the lines' sums come down beside it.
   make_room(kLineWords + lines);
@@ -192,8 +182,8 @@ void DeviceCopier::move(const Stream& stream, std::vector<Stretch> stretches, Ac
       const auto alike = [&](const Stretch& ours, const Stretch& theirs) {
         const TensorPlace &a = ours.place, &b = theirs.place;
         return a.address - table.begin == b.address - other.begin &&
-               std::tie(ours.from, ours.to, a.heads, a.width) ==
-                   std::tie(theirs.from, theirs.to, b.heads, b.width) &&
+               std::tie(ours.from, ours.to, ours.by_head, a.heads, a.width) ==
+                   std::tie(theirs.from, theirs.to, theirs.by_head, b.heads, b.width) &&
                std::tie(a.entry_stride, a.row_stride, a.head_stride) ==
                    std::tie(b.entry_stride, b.row_stride, b.head_stride);
       };
@@ -241,11 +231,13 @@ void DeviceCopier::move_table(const Stream& stream, const Table& table, Action a
   lines_.clear();
   for (const Stretch& stretch : table.stretches) {
     const TensorPlace& place = stretch.place;
-    const uint64_t most_rows = place.rows_touch() ? stream.block_rows() : 1;
+    const uint64_t run_rows = stretch.by_head ? stream.rows_together(stretch) : 1;
+    const uint64_t most_rows = place.rows_touch() ? stream.block_rows() : run_rows;
+    const bool one_run = place.heads == 1 || place.head_stride == run_rows * place.width;
     stream.for_each_run(stretch, most_rows, [&](uint64_t offset, uint64_t rows) {
-      if (place.heads_touch()) return add(place.address + offset, rows * stretch.row_bytes());
+      if (one_run) return add(place.address + offset, rows * place.row_bytes());
       for (uint64_t head = 0; head < place.heads; ++head) {
-        add(place.address + offset + head * place.head_stride, place.width);
+        add(place.address + offset + head * place.head_stride, rows * place.width);
       }
     });
   }
@@ -268,7 +260,16 @@ void DeviceCopier::launch_near(const Table& table, View index, Action action, Pa
   const View values = action == Action::kZero
                           ? zero_of(word)
                           : lines_at(*packed.memory, packed.offset, index.rows, unit, word);
-  launches_.push_back({action == Action::kGather, all, index, values});
+  if (action == Action::kGather) return plan_select(all, index, values);
+  plan_put(all, index, values);
+}
+
+void DeviceCopier::plan_select(View table, View index, View out) {
+  launches_.push_back([=, this] { torch_.index_select(table, index, out); });
+}
+
+void DeviceCopier::plan_put(View table, View index, View values) {
+  launches_.push_back([=, this] { torch_.index_put(table, index, values); });
 }
 
 // Moves lines of a far table, a window at a time. One window's lines are not neighbours at the
@@ -294,18 +295,18 @@ void DeviceCopier::move_far(const Table& table, std::span<const int64_t> lines, 
                                  std::min(window_lines, all_lines - first), unit, word);
     const View index = add_index(window.lines);
     if (action == Action::kZero) {
-      launches_.push_back({/*select=*/false, cached, index, zero_of(word)});
+      plan_put(cached, index, zero_of(word));
       continue;
     }
     const View places = add_index(window.places);
     const View together = lines_at(*packed.memory, packed.offset, lines.size(), unit, word);
     const View scratch = lines_at(buffers_.scratch, 0, index.rows, unit, word);
     if (action == Action::kGather) {
-      launches_.push_back({/*select=*/true, cached, index, scratch});
-      launches_.push_back({/*select=*/false, together, places, scratch});
+      plan_select(cached, index, scratch);
+      plan_put(together, places, scratch);
     } else {
-      launches_.push_back({/*select=*/true, together, places, scratch});
-      launches_.push_back({/*select=*/false, cached, index, scratch});
+      plan_select(together, places, scratch);
+      plan_put(cached, index, scratch);
     }
   }
 }
@@ -322,9 +323,7 @@ uint64_t DeviceCopier::word_for(const Table& table, Packed packed) const {
   return aligned && memory.words && packed.memory->words ? 4 : 1;
 }
 
-View DeviceCopier::zero_of(uint64_t word) const {
-  return {(word == 4 ? buffers_.zeroes.words : buffers_.zeroes.bytes).get()};
-}
+View DeviceCopier::zero_of(uint64_t word) const { return {buffers_.zeroes.flat(word)}; }
 
 // ---- Launching
 
@@ -345,16 +344,12 @@ View DeviceCopier::add_index(std::span<const int64_t> numbers) {
 // Uploads the index, and launches the planned operators. The upload does not block, so the host's
 // index must not change until the next `wait`.
 void DeviceCopier::launch() {
-  if (!failure_ && index_used_ > 0) {
-    torch_.copy({buffers_.index.get(), 0, index_used_},
-                {buffers_.host_index.get(), 0, index_used_});
-    for (const auto& [select, table, index, values] : launches_) {
-      if (select) {
-        torch_.index_select(table, index, values);
-      } else {
-        torch_.index_put(table, index, values);
-      }
+  if (!failure_) {
+    if (index_used_ > 0) {
+      torch_.copy({buffers_.index.get(), 0, index_used_},
+                  {buffers_.host_index.get(), 0, index_used_});
     }
+    for (const auto& each : launches_) each();
   }
   index_used_ = 0;
   launches_.clear();

@@ -10,8 +10,11 @@
 //   of one allocation share an operator, and allocations that are laid out alike share an index.
 // - No limit on the size of an indexed view is documented, so none has more than `window` bytes. A
 //   table that fits one view is *near*. A larger one is *far*, and is moved a window at a time.
+//
+// device_conversions.cpp builds the NZ order and quantising on those moves.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "pump/copier.h"
@@ -24,6 +27,15 @@ namespace pdkv {
 struct DeviceMemory {
   uint64_t address = 0, size = 0;
   Torch::Tensor bytes, words;
+
+  void* flat(uint64_t element_bytes) const { return (element_bytes == 4 ? words : bytes).get(); }
+};
+
+// What quantising needs in one type of float.
+struct FloatViews {
+  Torch::Tensor work;    // the work memory
+  Torch::Tensor table;   // all the cache's multipliers and offsets
+  Torch::Tensor limits;  // -128 and 127
 };
 
 struct DeviceBuffers {
@@ -36,6 +48,13 @@ struct DeviceBuffers {
   Torch::Tensor index, host_index;  // int64; the second is in pinned host memory
   Torch::Tensor host_bytes;         // `host_index` as int8
   std::span<int64_t> host_numbers;  // the memory of `host_index`
+
+  // Only for a cache that needs conversions.
+  DeviceMemory work;                  // at least three rows of any tensor
+  std::array<FloatViews, 3> floats;   // by their Float
+  const float* host_table = nullptr;  // which the cache's quantisers point into
+
+  const FloatViews& floats_of(Float type) const { return floats[static_cast<size_t>(type)]; }
 };
 
 class DeviceCopier : public CacheCopier {
@@ -70,11 +89,12 @@ class DeviceCopier : public CacheCopier {
     uint64_t offset;
   };
 
-  // An operator that has been planned.
-  struct Launch {
-    bool select;  // index_select, from `table` to `values`; or else index_put, the other way
-    View table, index, values;
-  };
+  void convert(const Stream& stream, std::vector<Stretch> stretches, Action action, Packed packed);
+  std::vector<Stretch> fitting_the_work(const Stream& stream,
+                                        std::span<const Stretch> stretches) const;
+  void reorder(const Stream& stream, const std::vector<Stretch>& batch, Action action,
+               Packed packed);
+  void quantise(const Stream& stream, std::vector<Stretch> batch, Packed packed);
 
   std::vector<Table> tables_of(const Stream& stream, std::vector<Stretch> stretches) const;
   void move(const Stream& stream, std::vector<Stretch> stretches, Action action, Packed packed);
@@ -82,6 +102,8 @@ class DeviceCopier : public CacheCopier {
   View move_near(const Table& table, std::span<const int64_t> lines, Action action, Packed packed);
   void move_far(const Table& table, std::span<const int64_t> lines, Action action, Packed packed);
   void launch_near(const Table& table, View index, Action action, Packed packed);
+  void plan_select(View table, View index, View out);
+  void plan_put(View table, View index, View values);
   const DeviceMemory& memory_of(const Table& table) const;
   uint64_t word_for(const Table& table, Packed packed) const;
   View zero_of(uint64_t word) const;
@@ -100,7 +122,7 @@ class DeviceCopier : public CacheCopier {
 
   // What has been planned since the last launch.
   size_t index_used_ = 0;
-  std::vector<Launch> launches_;
+  std::vector<std::function<void()>> launches_;
   std::vector<std::pair<Table, View>> indexed_;  // the indices that a later table may use again
 
   std::vector<int64_t> lines_;  // a member only so that its memory is reused

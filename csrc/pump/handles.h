@@ -41,7 +41,8 @@ inline Selection selection_of(nb::handle given) {
     const auto field = [&](Py_ssize_t at) {
       return nb::cast<uint32_t>(nb::handle(PyTuple_GetItem(cut.ptr(), at)));
     };
-    selection.cuts.push_back({field(0), field(1), field(2)});
+    const bool quantised = PyTuple_GetItem(cut.ptr(), 3) == Py_True;
+    selection.cuts.push_back({field(0), field(1), field(2), quantised});
   }
   selection.blocks = nb::cast<Words>(given.attr("blocks"));
   selection.first = nb::cast<u64>(given.attr("first"));

@@ -50,6 +50,7 @@ Copy first_scatter(const StreamPtr& stream, uint64_t begin, uint64_t end) {
   const Stretch row = stream->stretches(begin, begin + 1).front();
   const uint64_t bytes = std::min(end - begin, row.row_bytes() - into_row);
   TensorPlace place = row.place;
+  place.lanes = 1;
   const uint64_t into_head = into_row % place.width;
   place.address += into_row / place.width * place.head_stride + into_head;
   if (into_head == 0 && bytes >= place.width) {

@@ -1,7 +1,5 @@
 #include "pump/stream.h"
 
-#include <numeric>
-
 namespace pdkv {
 namespace {
 
@@ -32,12 +30,16 @@ Result<StreamPtr> Stream::of(const CacheMap& cache, Selection selection, uint64_
   for (const Cut& cut : cuts) {
     if (cut.tensor >= cache.size()) return outside();
     TensorPlace place = cache[cut.tensor];
-    if (cut.heads == 0 || uint64_t{cut.head} + cut.heads > place.heads) return outside();
+    const uint64_t first_head = cut.head * place.lanes, heads = cut.heads * place.lanes;
+    if (heads == 0 || first_head + heads > place.heads) return outside();
     if (place.rows != entry_rows || last_entry >= place.entries) return outside();
-    place.address += cut.head * place.head_stride;
-    place.heads = cut.heads;
+    if (cut.quantised && !place.quantiser) return Error{EINVAL, "the tensor cannot be quantised"};
+    const uint64_t values_before = first_head * place.width / bytes_in(place.quantiser.values);
+    place.quantiser = cut.quantised ? place.quantiser.after(values_before) : Quantiser();
+    place.address += first_head * place.head_stride;
+    place.heads = heads;
     const uint64_t start = stream->starts_.back();
-    const uint64_t row_bytes = place.heads * place.width;
+    const uint64_t row_bytes = Stretch{place, 0, count}.row_bytes();
     if (row_bytes > (kMostStreamBytes - start) / count) return outside();
     stream->places_.push_back(place);
     stream->starts_.push_back(start + count * row_bytes);

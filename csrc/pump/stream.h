@@ -4,32 +4,43 @@
 // the cuts one after another, each packed as [row, head, byte]. Two caches of different layouts
 // give the same stream for the same tokens, which is how staging converts between them. A range is
 // any stretch of the stream between two boundaries, so each side may cut it as its memory allows.
+//
+// A cut may be quantised. Its stream then has one int8 for each float of the cache.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "kernels/system.h"
+#include "pump/quantiser.h"
 
 namespace pdkv {
 
 // Where one tensor lies, seen as [entry, row, head, width bytes]. An entry is one step of its first
 // dimension, and a row is what it keeps for one token. Strides are in bytes.
+//
+// In the NZ order a head is cut into lanes, each of which has all the entry's rows. Such lanes lie
+// just as heads do in the order HND, so they are the `heads` here.
 struct TensorPlace {
   uint64_t allocation;  // its number among the cache's allocations
   uint64_t address, entry_stride, row_stride, head_stride;
   uint64_t entries, rows, heads, width;
+  uint64_t lanes = 1;     // how many of these heads one head of a cut stands for
+  Quantiser quantiser{};  // if its cuts may be quantised
 
+  uint64_t row_bytes() const { return heads * width; }
   bool heads_touch() const { return heads == 1 || head_stride == width; }
-  bool rows_touch() const { return heads_touch() && row_stride == heads * width; }
+  bool rows_touch() const { return heads_touch() && row_stride == row_bytes(); }
 };
 
 using CacheMap = std::vector<TensorPlace>;
 
 struct Cut {
   uint32_t tensor, head, heads;
+  uint32_t quantised = 0;  // or 1; only a gather may quantise
 };
 
 // For each cut, `count` rows from row `first` on, where rows are counted through the listed
@@ -42,13 +53,20 @@ struct Selection {
   uint64_t first = 0, count = 0, piece = 0, blank = 0;
 };
 
-// Rows [from, to) of one cut of a stream. `place` is the tensor, narrowed to the cut's heads.
+// Rows [from, to) of one cut of a stream. `place` is the tensor, narrowed to the cut's heads. It
+// has a quantiser only if the cut is quantised.
 struct Stretch {
   TensorPlace place;
   uint64_t from, to;
+  bool by_head = false;  // a device moves it as it lies: each run of rows as [head, row, bytes]
 
-  uint64_t row_bytes() const { return place.heads * place.width; }
-  uint64_t bytes() const { return (to - from) * row_bytes(); }
+  uint64_t rows() const { return to - from; }
+
+  // In the stream.
+  uint64_t row_bytes() const {
+    return place.row_bytes() / (place.quantiser ? bytes_in(place.quantiser.values) : 1);
+  }
+  uint64_t bytes() const { return rows() * row_bytes(); }
 };
 
 class Stream;
@@ -80,6 +98,11 @@ class Stream {
   // The stream's bytes [begin, end), cut by cut.
   std::vector<Stretch> stretches(uint64_t begin, uint64_t end) const;
 
+  // The most rows n for which the stretch splits into runs of n rows that each lie in one block.
+  uint64_t rows_together(const Stretch& stretch) const {
+    return std::gcd(block_rows_, std::gcd(selection_.first + stretch.from, stretch.rows()));
+  }
+
   // Calls `visit(offset, rows)` for each run of at most `most` rows that lies in one block. The
   // offset is in bytes from the stretch's address.
   template <class Visit>
@@ -87,7 +110,7 @@ class Stream {
     const TensorPlace& place = stretch.place;
     uint64_t block = (selection_.first + stretch.from) / block_rows_;
     uint64_t row = (selection_.first + stretch.from) % block_rows_;
-    for (uint64_t left = stretch.to - stretch.from; left > 0; ++block, row = 0) {
+    for (uint64_t left = stretch.rows(); left > 0; ++block, row = 0) {
       const uint64_t start = selection_.blocks[block] * block_rows_;
       const uint64_t offset =
           start / place.rows * place.entry_stride + start % place.rows * place.row_stride;
@@ -102,7 +125,9 @@ class Stream {
 
  private:
   size_t cut_at(uint64_t position) const;
-  uint64_t row_bytes(size_t cut) const { return places_[cut].heads * places_[cut].width; }
+  uint64_t row_bytes(size_t cut) const {
+    return (starts_[cut + 1] - starts_[cut]) / selection_.count;
+  }
 
   Selection selection_;
   std::vector<TensorPlace> places_;  // of each cut

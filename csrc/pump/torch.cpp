@@ -19,12 +19,21 @@ uint64_t some(uint64_t value) { return address_of(new uint64_t(value)); }
 
 }  // namespace
 
+Strided Strided::dense(void* base, uint64_t offset, std::vector<int64_t> sizes) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t axis = sizes.size() - 1; axis > 0; --axis) {
+    strides[axis - 1] = strides[axis] * sizes[axis];
+  }
+  return {base, offset, std::move(sizes), std::move(strides)};
+}
+
 Result<Torch> Torch::in(const char* path) {
   const Symbols symbols(path);
   Torch torch;
   symbols.find("torch_exception_get_what_without_backtrace", torch.last_message_);
   if (symbols.find("torch_call_dispatcher", torch.dispatch_) &&
       symbols.find("aoti_torch__reinterpret_tensor", torch.reinterpret_) &&
+      symbols.find("aoti_torch_aten_subtract_Tensor", torch.subtract_) &&
       symbols.find("aoti_torch_delete_tensor_object", torch.delete_tensor_) &&
       symbols.find("torch_new_list_reserve_size", torch.new_list_) &&
       symbols.find("torch_list_push_back", torch.push_back_)) {
@@ -63,6 +72,44 @@ void Torch::sum_rows(View view, View out) {
   if (failure_) return;
   run("aten::sum", "IntList_out",
       {tensor(view), /*dim=*/some(list_of(1)), /*keepdim=*/kFalse, /*dtype=*/kNone, tensor(out)});
+}
+
+void Torch::copy(const Strided& to, const Strided& from) {
+  if (failure_) return;
+  run("aten::copy_", "", {tensor(to), tensor(from), /*non_blocking=*/kTrue});
+}
+
+void Torch::multiply(const Strided& view, const Strided& factors) {
+  if (failure_) return;
+  run("aten::mul_", "Tensor", {tensor(view), tensor(factors)});
+}
+
+// The dispatcher's stack cannot pass the Scalar that every form of `add` takes. The stable
+// interface has a function of its own only for subtracting, and that takes a factor.
+Torch::Tensor Torch::add(const Strided& view, const Strided& terms) {
+  if (failure_) return nullptr;
+  const Tensor left = adopt(pointer(tensor(view))), right = adopt(pointer(tensor(terms)));
+  void* sum = nullptr;
+  if (!failure_) check(subtract_(left.get(), right.get(), /*alpha=*/-1, &sum), "aten::subtract");
+  return sum ? adopt(sum) : nullptr;
+}
+
+void Torch::round(const Strided& view) {
+  if (failure_) return;
+  run("aten::round_", "", {tensor(view)});
+}
+
+void Torch::clamp(const Strided& view, View least, View most) {
+  if (failure_) return;
+  run("aten::clamp_", "Tensor", {tensor(view), some(tensor(least)), some(tensor(most))});
+}
+
+Torch::Value Torch::tensor(const Strided& view) {
+  void* handle = nullptr;
+  check(reinterpret_(view.base, std::ssize(view.sizes), view.sizes.data(), view.strides.data(),
+                     static_cast<int64_t>(view.offset), &handle),
+        "making a view");
+  return address_of(handle);
 }
 
 Torch::Value Torch::tensor(View view) {

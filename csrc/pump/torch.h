@@ -6,6 +6,7 @@
 
 #include <initializer_list>
 #include <memory>
+#include <vector>
 
 #include "kernels/system.h"
 
@@ -16,6 +17,15 @@ namespace pdkv {
 struct View {
   void* base = nullptr;
   uint64_t offset = 0, rows = 0, columns = 0;
+};
+
+// Any view of a flat tensor. The offset and the strides are in elements.
+struct Strided {
+  void* base = nullptr;
+  uint64_t offset = 0;
+  std::vector<int64_t> sizes{}, strides{};
+
+  static Strided dense(void* base, uint64_t offset, std::vector<int64_t> sizes);
 };
 
 class Torch {
@@ -40,6 +50,13 @@ class Torch {
   void multiply(View view, View factors);
   void sum_rows(View view, View out);
 
+  // For conversions. A copy between two dtypes converts each value.
+  void copy(const Strided& to, const Strided& from);
+  void multiply(const Strided& view, const Strided& factors);
+  Tensor add(const Strided& view, const Strided& terms);  // a new, contiguous tensor
+  void round(const Strided& view);
+  void clamp(const Strided& view, View least, View most);
+
   Failure take_failure() { return std::exchange(failure_, std::nullopt); }
 
  private:
@@ -47,6 +64,7 @@ class Torch {
   using Value = uint64_t;
 
   Value tensor(View view);
+  Value tensor(const Strided& view);
   Value list_of(Value item);
   void run(const char* name, const char* overload, std::initializer_list<Value> arguments);
   void check(int32_t code, const char* doing);
@@ -54,6 +72,7 @@ class Torch {
   int32_t (*dispatch_)(const char*, const char*, Value*, uint64_t) = nullptr;
   int32_t (*reinterpret_)(void*, int64_t, const int64_t*, const int64_t*, int64_t,
                           void**) = nullptr;
+  int32_t (*subtract_)(void*, void*, double, void**) = nullptr;
   int32_t (*delete_tensor_)(void*) = nullptr;
   int32_t (*new_list_)(size_t, void**) = nullptr;
   int32_t (*push_back_)(void*, Value) = nullptr;

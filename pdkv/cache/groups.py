@@ -7,7 +7,6 @@ from typing import Any
 from pdkv.cache.layout import TOKEN_ORDERS, check_heads
 from pdkv.errors import InvalidArgumentError
 from pdkv.settings.parse import invalid, parse_count, parse_flag
-from pdkv.status import Status
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +18,10 @@ class CacheTensor:
     of them. One block id is `kernel_blocks` entries of axis 0. If it is `replicated`, it holds
     every token though the shard splits them. If it is `optional`, the other side may lack it.
     `layout` overrides the group's.
+
+    With `int8_multiplier` on both sides, a tensor of floats can fill one of int8. A value becomes
+    round(value * int8_multiplier + int8_offset), within -128 and 127. Both are numbers or arrays
+    that broadcast to [heads, values in a head], and are copied when the KVCache is made.
     """
 
     tensor: Any
@@ -30,6 +33,8 @@ class CacheTensor:
     optional: bool = False
     layout: str | None = None
     compressed: bool = False
+    int8_multiplier: Any = None
+    int8_offset: Any = None
 
     def __post_init__(self) -> None:
         check_heads(self.heads)
@@ -39,6 +44,8 @@ class CacheTensor:
             object.__setattr__(self, name, parse_flag(name, getattr(self, name)))
         if self.layout is not None:
             object.__setattr__(self, "layout", parse_order(self.layout))
+        if self.int8_multiplier is None and self.int8_offset is not None:
+            raise InvalidArgumentError("an int8_offset needs an int8_multiplier")
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +81,6 @@ class CacheGroup:
 
 def parse_order(layout: object) -> str:
     if not isinstance(layout, str) or not layout.strip():
-        raise invalid("layout", layout, "'NHD', 'HND' or the name of an opaque packing")
+        raise invalid("layout", layout, "'NHD', 'HND', 'NZ' or the name of an opaque packing")
     upper = layout.strip().upper()
-    if upper == "NZ":
-        raise InvalidArgumentError(
-            "the NZ order is not supported; turn it off (enable_kv_nz in vllm-ascend)",
-            status=Status.FEATURE_NOT_ENABLED,
-        )
     return upper if upper in TOKEN_ORDERS else layout

@@ -19,8 +19,8 @@ class KVCache:
 
     `tensors` is a list of layers, or a mapping from each layer's name in the whole model. A layer
     is a tuple of tensors with blocks on axis 0. `layout` is the order inside a block: "NHD",
-    "HND", or the name of an opaque packing, which is never cut by token. `model` is a
-    fingerprint: two sides that both give one must agree.
+    "HND", Ascend's "NZ", or the name of an opaque packing, which is never cut by token. `model` is
+    a fingerprint: two sides that both give one must agree.
     """
 
     tensors: Any
@@ -76,7 +76,7 @@ class KVCache:
             raise invalid("model", model, "a string")
         self.shard = shard or Shard()
         self._placed = _place(groups)
-        self._layout, self._banks = survey(
+        self._layout, self._banks, self._quantisers = survey(
             self._placed,
             groups,
             shard=self.shard,
@@ -112,7 +112,7 @@ class KVCache:
         blocks = parse_int("num_blocks", num_blocks, 1, limits.CACHE_BLOCKS)
         rows = parse_int("block_size", block_size, 1)
         heads = parse_int("kv_heads", kv_heads, 1)
-        tokens_first = parse_order(layout) == "NHD"
+        tokens_first = parse_order(layout) in ("NHD", "NZ")
         dims = head_dim if isinstance(head_dim, list | tuple) and head_dim else [head_dim] * 2
         shapes = []
         for given in dims:

@@ -14,6 +14,7 @@ memory that one block fills exactly, and a `Plane` says where those lie in regis
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -23,7 +24,9 @@ from msgspec import Meta, Struct
 from pdkv.errors import InvalidArgumentError
 from pdkv.settings.parse import MAX_COUNT, invalid, parse_count, parse_int
 
-TOKEN_ORDERS = ("NHD", "HND")
+TOKEN_ORDERS = ("NHD", "HND", "NZ")
+LANE = 32  # bytes. In the NZ order an entry is [head, lane, row, LANE].
+FLOATS = ("float32", "float16", "bfloat16")  # the dtypes that can be quantised
 
 # LLM-DataDist's documented limits, less the addresses of two staging areas and the link probe.
 MAX_ADDRESSES = 240 - 3
@@ -183,6 +186,20 @@ class TensorLayout(Struct, frozen=True, omit_defaults=True):
     tiling: Tiling
     first_head: _Count | None = None
     optional: bool = False
+    int8_digests: tuple[int, ...] = ()  # for each head, if it has numbers for quantising
+
+    @property
+    def lanes(self) -> int:
+        """The separate runs of memory in one head of one row."""
+        return self.width // LANE if self.tiling.order == "NZ" else 1
+
+    @property
+    def can_be_quantised(self) -> bool:
+        return bool(self.int8_digests) and self.dtype in FLOATS
+
+    def row_bytes(self, cut: "Cut") -> int:
+        """The bytes that a copy makes of one row of a cut."""
+        return cut.heads * (math.prod(self.head_shape) if cut.quantised else self.width)
 
 
 class Plane(Struct, frozen=True):
@@ -292,9 +309,10 @@ class Layout(Struct, frozen=True, dict=True):
                     0 <= cut.tensor < len(tensors)
                     and 0 <= cut.head < cut.head + cut.heads <= tensors[cut.tensor].heads
                     and tilings[cut.tensor] == tilings[cuts[0].tensor]
+                    and (tensors[cut.tensor].can_be_quantised or not cut.quantised)
                 ):
                     return 0
-            return sum(cut.heads * tensors[cut.tensor].width for cut in cuts)
+            return sum(tensors[cut.tensor].row_bytes(cut) for cut in cuts)
 
         return row_bytes
 
@@ -305,6 +323,7 @@ class Cut(NamedTuple):
     tensor: int
     head: int
     heads: int
+    quantised: bool = False  # a gather turns its floats into int8
 
 
 class Selection(Struct, frozen=True, array_like=True, gc=False):

@@ -13,9 +13,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pdkv.cache.groups import CacheGroup
-from pdkv.cache.layout import TOKEN_ORDERS, Group, Layout, Shard, Split, TensorLayout, Tiling
+from pdkv.cache.layout import LANE, TOKEN_ORDERS, Group, Layout, Shard, Split, TensorLayout, Tiling
 from pdkv.cache.placed import Placed, count_blocks, find_pools
+from pdkv.cache.quantising import Quantisers, read_quantisers
 from pdkv.cache.registration import Bank, register
 from pdkv.errors import InvalidArgumentError
 
@@ -42,8 +45,8 @@ def survey(
     model: str | None,
     named: bool,
     of_groups: bool,
-) -> tuple[Layout, Sequence[Bank]]:
-    """The layout of some tensors, and the memory to register for them.
+) -> tuple[Layout, Sequence[Bank], Quantisers]:
+    """The layout of some tensors, the memory to register for them, and their quantisers.
 
     The layers are `named` if the caller gave their names in the whole model. Only then can a
     device hold just some of them.
@@ -53,6 +56,11 @@ def survey(
     surveyed = [_survey_tensor(tensor, groups[tensor.group], shard) for tensor in placed]
     heads = _heads_of_shard(surveyed, shard)
     tensors = tuple(_tensor_layout(tensor, heads) for tensor in surveyed)
+    quantisers = read_quantisers(placed, tensors)
+    tensors = tuple(
+        replace(tensor, int8_digests=quantiser.digests) if quantiser else tensor
+        for tensor, quantiser in zip(tensors, quantisers.of_tensors, strict=True)
+    )
     tilings = [tensor.tiling for tensor in surveyed]
     registration = register(placed, tilings, by_allocation=not _is_plain(surveyed, groups))
     cache_groups = tuple(
@@ -80,7 +88,7 @@ def survey(
         planes=registration.planes,
         unregistrable=registration.unregistrable,
     )
-    return layout, registration.banks
+    return layout, registration.banks, quantisers
 
 
 def _survey_tensor(tensor: Placed, group: CacheGroup, shard: Shard) -> _Surveyed:
@@ -150,16 +158,19 @@ def _axes(tensor: Placed, tiling: Tiling) -> _Axes:
     shape, order, rows = tensor.memory.shape, tiling.order, tiling.rows
     if tiling.opaque:
         return _Axes(row=0, head=1 if len(shape) > 2 else 0)
+    if order == "NZ" and len(shape) == 4 and shape[1] == rows:
+        return _Axes(row=1, head=2)
     if order == "HND" and len(shape) > 2 and shape[2] == rows:
         return _Axes(row=2, head=1)
-    if shape[1] == rows and (order == "NHD" or len(shape) <= 3):
+    if shape[1] == rows and (order == "NHD" or (order == "HND" and len(shape) <= 3)):
         return _Axes(row=1, head=2 if len(shape) > 3 else 0)
     block_size = tiling.entry_tokens * tiling.entries * tiling.split.size
     row_axis = "block_size" if rows == block_size else rows
-    wanted = f"{row_axis}, heads" if order == "NHD" else f"heads, {row_axis}"
+    wanted = f"heads, {row_axis}" if order == "HND" else f"{row_axis}, heads"
+    rest = "head_dim" if order == "NZ" else "..."
     raise InvalidArgumentError(
         f"{tensor} has shape {shape}, but layout {order!r} with block_size={block_size} means "
-        f"[blocks, {wanted}, ...]; correct them, or name an opaque packing in layout="
+        f"[blocks, {wanted}, {rest}]; correct them, or name an opaque packing in layout="
     )
 
 
@@ -195,6 +206,12 @@ def _tensor_layout(surveyed: _Surveyed, shard_heads: range) -> TensorLayout:
         raise InvalidArgumentError(f"{tensor} holds {heads} heads, but its heads= is {own_heads}")
     # The stride of an axis of length 1 is arbitrary, and must not make two layouts differ.
     several_rows = row_axis and memory.shape[row_axis] > 1
+    token_stride = memory.strides[row_axis] if several_rows else heads * width
+    head_stride = memory.strides[head_axis] if heads > 1 else width
+    if surveyed.tiling.order == "NZ":
+        _check_lanes(tensor, width)
+        token_stride = LANE
+        head_stride = surveyed.tiling.rows * width
     return TensorLayout(
         layer=tensor.layer,
         index=tensor.index,
@@ -203,12 +220,26 @@ def _tensor_layout(surveyed: _Surveyed, shard_heads: range) -> TensorLayout:
         sharded=bool(head_axis) and heads == expected_heads and not own_heads,
         head_shape=memory.shape[inner_axis:],
         width=width,
-        token_stride=memory.strides[row_axis] if several_rows else heads * width,
-        head_stride=memory.strides[head_axis] if heads > 1 else width,
+        token_stride=token_stride,
+        head_stride=head_stride,
         tiling=surveyed.tiling,
         first_head=own_heads.start if own_heads else None,
         optional=tensor.given.optional,
     )
+
+
+def _check_lanes(tensor: Placed, width: int) -> None:
+    """In the NZ order the strides within an entry mean nothing, but it must have no gaps."""
+    memory = tensor.memory
+    if width % LANE:
+        raise InvalidArgumentError(
+            f"{tensor} has heads of {width} bytes, but the NZ order needs a multiple of {LANE}"
+        )
+    if tensor.span(1) != math.prod(memory.shape[1:]) * memory.itemsize:
+        raise InvalidArgumentError(
+            f"{tensor} has shape {memory.shape} and strides {memory.strides} (bytes), but in the "
+            "NZ order a block must be one run of memory"
+        )
 
 
 def _contiguous_bytes(tensor: Placed, first_axis: int) -> int:

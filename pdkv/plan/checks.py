@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pdkv.cache.layout import Group, Layout, TensorLayout, Tiling
+from pdkv.cache.layout import FLOATS, Cut, Group, Layout, TensorLayout, Tiling
 from pdkv.plan.rows import piece_tokens
 from pdkv.wire.messages import RankInfo
 
@@ -43,11 +43,34 @@ def check_tensor(mine: Layout, number: int, theirs: Layout, their_number: int) -
     their_group = theirs.cache_groups[their_tensor.tiling.group]
     _check_what_is_kept(their_group, my_group, where)
     _check_rows(their_tensor.tiling, my_tensor.tiling, where, is_state=my_group.state)
-    same("dtype", their_tensor.dtype, my_tensor.dtype, where)
+    quantised = is_quantised(my_tensor, their_tensor)
+    if not quantised:
+        could_be = my_tensor.dtype == "int8" and their_tensor.dtype in FLOATS
+        cause = ", for which both sides would need an int8_multiplier" if could_be else ""
+        same("dtype", their_tensor.dtype, my_tensor.dtype, where + cause)
     same("head_dim", their_tensor.head_shape, my_tensor.head_shape, where)
-    same("the size of a head", their_tensor.width, my_tensor.width, where)
+    their_width = their_tensor.row_bytes(Cut(their_number, 0, 1, quantised))
+    same("the size of a head", their_width, my_tensor.width, where)
     if not cuts_by_head(my_tensor, their_tensor):
         same("kv_heads", their_tensor.heads, my_tensor.heads, where)
+
+
+def is_quantised(mine: TensorLayout, theirs: TensorLayout) -> bool:
+    """Whether their floats become our int8 on the way."""
+    return mine.dtype == "int8" and bool(mine.int8_digests) and theirs.can_be_quantised
+
+
+def check_quantising(mine: TensorLayout, my_cut: Cut, theirs: TensorLayout, their_cut: Cut) -> None:
+    """If both sides say what int8 values mean, they must agree on the heads of these cuts."""
+    if mine.dtype != "int8" or not (mine.int8_digests and theirs.int8_digests):
+        return
+    my_digests = mine.int8_digests[my_cut.head : my_cut.head + my_cut.heads]
+    their_digests = theirs.int8_digests[their_cut.head : their_cut.head + their_cut.heads]
+    if their_digests != my_digests:
+        raise IncompatibleError(
+            f"int8_multiplier or int8_offset differs in {name_of(mine)}; both sides need the "
+            "same checkpoint's KV scales"
+        )
 
 
 def _check_what_is_kept(theirs: Group, mine: Group, where: str) -> None:

@@ -85,6 +85,7 @@ def _check_tensors_are_alike(mine: Layout, theirs: Layout, cut_pairs: tuple[CutP
         their_tensor = theirs.tensors[pair.theirs.tensor]
         my_tensor = mine.tensors[pair.mine.tensor]
         where = f" in {name_of(my_tensor)}"
+        same("dtype", their_tensor.dtype, my_tensor.dtype, where)
         same("kv_heads", their_tensor.heads, my_tensor.heads, where)
         for cut in (pair.theirs, pair.mine):
             same("the range of heads", (cut.head, cut.heads), (0, my_tensor.heads), where)

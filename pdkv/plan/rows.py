@@ -170,7 +170,7 @@ def spots_in(selection: Selection, layout: Layout, most: int) -> list[Spot]:
     cuts, rows = selection.cuts, selection.count
     widest = max(layout.tensors[cut.tensor].width for cut in cuts)
     everything = rows * sum(cut.heads for cut in cuts)
-    count = max(2, min(most, limits.SAMPLE_SPOTS, limits.SAMPLE_BYTES // widest, everything))
+    count = max(2, min(most, limits.SAMPLE_BYTES // widest, everything))
     spots = []
     for number in range(count):
         cut = number * len(cuts) // count
@@ -185,6 +185,6 @@ def select(selection: Selection, layout: Layout, spots: list[Spot]) -> list[Sele
     found = []
     for spot in spots:
         cut = selection.cuts[spot.cut]
-        one_head = Cut(cut.tensor, cut.head + spot.head, 1)
+        one_head = cut._replace(head=cut.head + spot.head, heads=1)
         found.append(selection.part(layout, spot.row, 1, (one_head,)))
     return found

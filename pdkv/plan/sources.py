@@ -210,9 +210,7 @@ def _cover_heads(
     wanted = mine.heads_of(tensor)
     if not wanted or not all(checks.cuts_by_head(tensor, each.tensor) for each in holders):
         holder = _choose_replica(mine, _holders_of_same_bytes(mine, tensor, holders), salt)
-        theirs = Cut(holder.number, 0, tensor.heads)
-        ours = Cut(number, 0, tensor.heads)
-        yield holder, CutPair(theirs, ours, tensor.heads * tensor.width)
+        yield holder, _cut_pair(tensor, Cut(number, 0, tensor.heads), holder, their_head=0)
         return
     head = wanted.start
     while head < wanted.stop:
@@ -223,10 +221,15 @@ def _cover_heads(
             )
         holder = _choose_replica(mine, replicas, salt)
         count = min(holder.heads.stop, wanted.stop) - head
-        theirs = Cut(holder.number, head - holder.heads.start, count)
         ours = Cut(number, head - wanted.start, count)
-        yield holder, CutPair(theirs, ours, count * tensor.width)
+        yield holder, _cut_pair(tensor, ours, holder, their_head=head - holder.heads.start)
         head += count
+
+
+def _cut_pair(tensor: TensorLayout, ours: Cut, holder: _Holder, *, their_head: int) -> CutPair:
+    theirs = Cut(holder.number, their_head, ours.heads, checks.is_quantised(tensor, holder.tensor))
+    checks.check_quantising(tensor, ours, holder.tensor, theirs)
+    return CutPair(theirs, ours, tensor.row_bytes(ours))
 
 
 def _holders_of_same_bytes(
@@ -288,6 +291,11 @@ def _source(
 
     there = rank.layout.tilings[cut_pairs[0].theirs.tensor]
     here = mine.tilings[cut_pairs[0].mine.tensor]
+    if "NZ" in (there.order, here.order) or any(pair.theirs.quantised for pair in cut_pairs):
+        # A device converts neighbouring cuts together, if they are alike.
+        cut_pairs = tuple(
+            sorted(cut_pairs, key=lambda pair: (pair.theirs.quantised, pair.row_bytes))
+        )
     their_group = rank.layout.cache_groups[there.group]
     my_group = mine.cache_groups[here.group]
     # Where a row stands for several tokens, a table may end before an incomplete last row.

@@ -20,7 +20,7 @@ from pdkv.errors import PdkvError
 from pdkv.plan.cost import HOST_COPY
 from pdkv.pump.device_thread import DeviceThread
 from pdkv.pump.places import host_copier
-from pdkv.pump.trial import Trial
+from pdkv.pump.trial import Trial, check_conversions
 from pdkv.pump.workspace import Workspace, own_stream
 from pdkv.settings.parse import parse_choice
 from pdkv.status import Status
@@ -71,6 +71,7 @@ class Copier:
                     trial.check_copies()
                     self.cost = trial.cost()
                     del trial  # which frees its memory on the device
+                    check_conversions(workspace, cache)
                     self.native = workspace.copier(cache, staging)
                 else:
                     self.native = host_copier(cache, staging)

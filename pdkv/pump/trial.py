@@ -6,12 +6,14 @@ times the copier, and warms it up, since an operator may be compiled at its firs
 
 import math
 import time
+from typing import Any
 
 import numpy as np
 
 from pdkv import _native
+from pdkv.cache.groups import CacheTensor
 from pdkv.cache.kv_cache import KVCache
-from pdkv.cache.layout import Selection
+from pdkv.cache.layout import Cut, Selection
 from pdkv.errors import PdkvError
 from pdkv.plan.cost import CopyCost
 from pdkv.pump.places import allocations_of, host_copier
@@ -101,6 +103,53 @@ class Trial:
             self._on_device.copy(selection, 0, gather=False)
             best = min(best, (time.perf_counter() - started) / 2)
         return best
+
+
+def check_conversions(workspace: Workspace, served: KVCache) -> None:
+    """Prove each conversion that the served cache may need, and no other."""
+    kinds: set[tuple[str, str, str | None]] = set()
+    for tensor, quantiser in zip(
+        served._layout.tensors, served._quantisers.of_tensors, strict=True
+    ):
+        if tensor.lanes > 1:
+            kinds.add(("NZ", "float16", None))
+        if quantiser and tensor.can_be_quantised:
+            kinds.add(("NHD", tensor.dtype, quantiser.arithmetic))
+    for order, dtype, arithmetic in kinds:
+        what = f"quantising {dtype}" if arithmetic else "a copy in the NZ order"
+        try:
+            right = _converts_rightly(workspace, order, dtype, arithmetic)
+        except OSError as error:
+            raise _unusable(f"{what}: {error.strerror or error}") from error
+        if not right:
+            raise _unusable(f"{what} gave wrong bytes")
+
+
+def _converts_rightly(workspace: Workspace, order: str, dtype: str, arithmetic: str | None) -> bool:
+    torch = workspace.torch
+    random = np.random.default_rng(0)
+    heads, values = 2, 64
+
+    def numbers(kind: str, spread: float, *shape: int) -> Any:
+        return torch.from_numpy(random.normal(0, spread, shape)).to(getattr(torch, kind))
+
+    quantising = {}
+    if arithmetic:  # so that some values are clamped, and some lie halfway between two integers
+        quantising["int8_multiplier"] = numbers(arithmetic, 8, heads, values)
+        quantising["int8_offset"] = numbers(arithmetic, 2, heads, values)
+    expected = [numbers(dtype, 8, _BLOCKS, _ROWS, heads, values)]
+    expected.append(torch.from_numpy(np.zeros(expected[0].nbytes, np.int8)))
+    actual = [each.clone().to(workspace.device) for each in expected]
+    twin, cache = (
+        KVCache([CacheTensor(tensor, **quantising)], block_size=_ROWS, layout=order)
+        for tensor in (expected[0], actual[0])
+    )
+    cuts = (Cut(0, 0, heads, quantised=bool(arithmetic)),)
+    for copier in (host_copier(twin, expected[1]), workspace.copier(cache, actual[1])):
+        copier.copy(Selection(cuts, [5, 0, 9], 0, 3 * _ROWS), 0, gather=True)
+        if not arithmetic:
+            copier.copy(Selection(cuts, [2, 15], 0, 2 * _ROWS), 0, gather=False)
+    return all(torch.equal(one, other.cpu()) for one, other in zip(expected, actual, strict=True))
 
 
 def _unusable(why: str) -> PdkvError:

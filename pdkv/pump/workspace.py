@@ -9,6 +9,7 @@ import numpy as np
 
 from pdkv import _native
 from pdkv.cache.kv_cache import KVCache
+from pdkv.cache.layout import FLOATS
 from pdkv.cache.memory import flat_bytes, torch_for
 from pdkv.errors import PdkvError
 from pdkv.pump.places import allocations_of, places_of
@@ -16,6 +17,7 @@ from pdkv.status import Status
 
 LARGEST_VIEW = 2**31 - 1  # bytes
 _INDEX_NUMBERS = 1 << 17  # the most indices that go up to the device at once
+_WORK_PIECES = 8  # the memory for conversions, in pieces of a digest; a piece holds any one row
 
 
 class StreamWait(NamedTuple):
@@ -61,7 +63,12 @@ class Workspace:
                 f"copies on a device need torch 2.10 or later, and this is {torch.__version__}",
                 status=Status.FEATURE_NOT_ENABLED,
             )
-        piece_bytes = _native.digest_piece_bytes(places_of(cache))
+        places = places_of(cache)
+        piece_bytes = _native.digest_piece_bytes(places)
+        self._work = None
+        if any(place.lanes > 1 or place.quantiser for place in places):
+            work_bytes = _WORK_PIECES * piece_bytes
+            self._work = torch.zeros(work_bytes, dtype=torch.int8, device=self.device)
         self._zeroes = torch.zeros(4, dtype=torch.int8, device=self.device)
         self._piece = torch.zeros(piece_bytes, dtype=torch.int8, device=self.device)
         self._scratch = torch.zeros(2 * piece_bytes, dtype=torch.int8, device=self.device)
@@ -94,9 +101,25 @@ class Workspace:
             host_index=self._handle(self._host_index),
             host_bytes=self._handle(self._host_index.view(self.torch.int8)),
             host_numbers=(self._host_index.data_ptr(), _INDEX_NUMBERS),
+            work=None if self._work is None else self._flat(self._work),
+            floats=self._float_views(cache),
+            host_table=cache._quantisers.table.ctypes.data,
             stream_wait=self._wait,
             window=window,
         )
+
+    def _float_views(self, cache: KVCache) -> list[tuple[object, ...]]:
+        """In each of FLOATS: the work memory, the quantisers' numbers, and the limits of int8."""
+        if self._work is None or not any(each.can_be_quantised for each in cache._layout.tensors):
+            return []
+        torch = self.torch
+        found = []
+        for name in FLOATS:
+            dtype = getattr(torch, name)
+            table = torch.from_numpy(cache._quantisers.table).to(dtype).to(self.device)
+            limits = torch.tensor([-128, 127], dtype=dtype, device=self.device)
+            found.append(tuple(map(self._handle, (self._work.view(dtype), table, limits))))
+        return found
 
     def _flat(self, flat: Any) -> tuple[int, int, object, object | None]:
         """An int8 vector's address, size, handle, and handle as int32 if it is aligned for that."""

@@ -33,6 +33,7 @@ EDGES = {
         (Cut(0, -1, 2),),
         (Cut(0, 1, -1),),
         (Cut(0, 0, 0),),
+        (Cut(0, 0, 1, quantised=True),),
         (Cut(0, 0, 1), Cut(TENSORS, 0, 1)),
     ],
     "blocks": [[], [0], [0, -1], [0, 2**62]]
@@ -55,8 +56,8 @@ def lies_inside(selection):
     rows = selection.piece or ROWS
     if ROWS % rows or not selection.cuts:
         return False
-    for tensor, head, heads in selection.cuts:
-        if tensor not in range(TENSORS) or not 0 <= head < head + heads <= HEADS:
+    for tensor, head, heads, quantised in selection.cuts:
+        if quantised or tensor not in range(TENSORS) or not 0 <= head < head + heads <= HEADS:
             return False
     if any(block not in range(BLOCKS * ROWS // rows) for block in selection.blocks):
         return False
@@ -121,7 +122,7 @@ def stage_frame(rank, wave, selection):
     frame += struct.pack("<BQ", DROP, wave - 1)
     frame += struct.pack("<BQQ", STAGE, wave, len(selection.cuts))
     for cut in selection.cuts:
-        frame += struct.pack("<3i", *cut)
+        frame += struct.pack("<4i", *cut)
     frame += struct.pack(f"<Q{len(selection.blocks)}q", len(selection.blocks), *selection.blocks)
     frame += struct.pack("<4q", selection.first, selection.count, selection.piece, selection.blank)
     grain, range_bytes, siblings = 1, 1 << 20, 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pdkv
-from pdkv import InvalidArgumentError, KVCache, Shard
+from pdkv import CacheTensor, InvalidArgumentError, KVCache, Shard
 
 
 def zeros(*shape, dtype="float16"):
@@ -92,7 +92,14 @@ FROZEN = np.broadcast_to(SAME, SAME.shape)
         ([(SAME[..., ::2],)], {}, "must be contiguous"),
         ([(SAME,)], {"block_size": 16}, r"\(8, 4, 2, 8\).*block_size=16"),
         ([(SAME,)], {"block_size": 0}, "block_size must be"),
-        ([(SAME,)], {"layout": "NZ"}, "NZ order is not supported"),
+        ([(zeros(8, 4, 2, 12),)], {"layout": "NZ"}, "NZ order needs a multiple of 32"),
+        ([(zeros(8, 4, 2, 32)[:, :, :1],)], {"layout": "NZ"}, "one run of memory"),
+        ([(zeros(8, 4, 32),)], {"layout": "NZ"}, r"\[blocks, block_size, heads, head_dim\]"),
+        ([CacheTensor(SAME, int8_multiplier=[1, 2, 3])], {}, r"broadcast to .* \[2, 8\]"),
+        ([CacheTensor(SAME, int8_multiplier="much")], {}, "int8_multiplier .* must be numbers"),
+        ([CacheTensor(SAME, int8_multiplier=1, int8_offset=np.inf)], {}, "int8_offset .* finite"),
+        ([CacheTensor(SAME.view("uint8"), int8_multiplier=1)], {}, "int8 or one of .* uint8"),
+        ([CacheTensor(SAME, int8_multiplier=1)], {"layout": "mine"}, "the packing 'mine'"),
         ([(SAME,)], {"shard": Shard(heads=range(4))}, "4 heads.*hold 2"),
     ],
 )

@@ -32,10 +32,15 @@ class Dice {
 
 struct Shape {
   uint64_t tensors, entries, rows, heads, width;
+  uint64_t lanes = 1;  // in each head, each of `width` bytes
 
   static Shape random(Dice& dice) {
-    return {dice.between(1, 4), dice.between(1, 12), dice.among({1, 2, 3, 4, 8}),
-            dice.between(1, 3), dice.among({1, 2, 3, 4, 6, 8, 24, 300})};
+    return {dice.between(1, 4),
+            dice.between(1, 12),
+            dice.among({1, 2, 3, 4, 8}),
+            dice.between(1, 3),
+            dice.among({1, 2, 3, 4, 6, 8, 24, 300}),
+            dice.among({1, 1, 1, 2, 3})};
   }
 };
 
@@ -45,8 +50,9 @@ struct TestCache {
   CacheMap map;
 
   TestCache(const Shape& shape, Dice& dice) {
-    const auto [tensors, entries, rows, heads, width] = shape;
-    const bool heads_first = dice.one_in(3);
+    const auto [tensors, entries, rows, whole_heads, width, lanes] = shape;
+    const uint64_t heads = whole_heads * lanes;
+    const bool heads_first = dice.one_in(3) || lanes > 1;
     const uint64_t head = heads_first ? rows * width : width;
     const uint64_t row = heads_first ? width : heads * width + dice.among({0, 0, 0, 4});
     const uint64_t entry = (heads_first ? heads * head : rows * row) + dice.among({0, 0, 7, 16});
@@ -57,7 +63,8 @@ struct TestCache {
       }
       const uint64_t address =
           address_of(allocations.back().data()) + lead + tensor % together * entries * entry;
-      map.push_back({tensor / together, address, entry, row, head, entries, rows, heads, width});
+      map.push_back(
+          {tensor / together, address, entry, row, head, entries, rows, heads, width, lanes});
     }
   }
   TestCache(const TestCache&) = delete;
@@ -72,7 +79,8 @@ struct TestCache {
         const uint64_t row = selection.blocks[at / block_rows] * block_rows + at % block_rows;
         const uint64_t start = tensor.address + row / tensor.rows * tensor.entry_stride +
                                row % tensor.rows * tensor.row_stride;
-        for (uint64_t head = cut.head; head < cut.head + cut.heads; ++head) {
+        const uint64_t end = (cut.head + cut.heads) * tensor.lanes;
+        for (uint64_t head = cut.head * tensor.lanes; head < end; ++head) {
           for (uint64_t byte = 0; byte < tensor.width; ++byte) {
             places.push_back(pointer(start + head * tensor.head_stride + byte));
           }

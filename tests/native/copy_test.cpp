@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <string_view>
 
@@ -106,6 +107,49 @@ void gather_scatter_and_zero_equal_a_plain_loop() {
   }
 }
 
+// A fused multiply and add, which compilers use on aarch64 unless told not to, would give 1.
+void a_product_is_rounded_before_the_offset_is_added() {
+  const std::vector<float> value{4097}, multiplier{4097}, offset{-4097.0f * 4097.0f};
+  const Quantiser quantiser{Float::kFloat32, Float::kFloat32, multiplier.data(), offset.data()};
+  std::byte result{0xEE};
+  quantiser.apply(std::as_bytes(std::span(value)), 1, &result);
+  CHECK(result == std::byte{0});
+}
+
+void a_quantising_gather_equals_a_plain_loop() {
+  Dice dice(5);
+  for (int round = 0; round < 300; ++round) {
+    Shape shape = Shape::random(dice);
+    shape.width = dice.among({2, 8, 32});
+    TestCache cache(shape, dice);
+    const uint64_t head_values = shape.lanes * shape.width / 2;
+    std::vector<float> multipliers(shape.heads * head_values);
+    for (float& each : multipliers) each = static_cast<float>(dice.between(1, 100));
+    for (TensorPlace& place : cache.map) {
+      place.quantiser = {Float::kBfloat16, Float::kFloat32, multipliers.data()};
+    }
+    Selection selection = random_selection(shape, dice);
+    const Bytes floats = cache.stream_of(selection);
+    Bytes right;
+    for (Cut& cut : selection.cuts) {
+      cut.quantised = 1;
+      for (uint64_t at = 0; at < selection.count * cut.heads * head_values; ++at) {
+        float value = 0;
+        std::memcpy(reinterpret_cast<std::byte*>(&value) + 2, &floats[2 * right.size()], 2);
+        value *= multipliers[cut.head * head_values + at % (cut.heads * head_values)];
+        const float whole = std::fmax(-128.0f, std::fmin(127.0f, std::nearbyint(value)));
+        right.push_back(static_cast<std::byte>(std::isnan(value) ? 0 : static_cast<int>(whole)));
+      }
+    }
+    Bytes staging(right.size());
+    HostCopier copier(cache.map, address_of(staging.data()), staging.size());
+    CHECK(!copier.copy_all(selection, 0, /*gather=*/true));
+    CHECK(staging == right);
+    const std::string fetched = std::get<0>(copier.fetch({selection})).front();
+    CHECK(std::ranges::equal(std::as_bytes(std::span(fetched)), right));
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -117,4 +161,6 @@ int main() {
   }
   RUN(merges_only_pieces_that_are_contiguous_on_both_sides());
   RUN(gather_scatter_and_zero_equal_a_plain_loop());
+  RUN(a_product_is_rounded_before_the_offset_is_added());
+  RUN(a_quantising_gather_equals_a_plain_loop());
 }

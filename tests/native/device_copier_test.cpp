@@ -14,7 +14,7 @@ constexpr uint64_t kSmallIndex = kLineWords + 100;  // a digest needs about so m
 struct Device {
   TestCache cache;
   Selection selection;
-  Bytes staging, zeroes, piece, scratch, index, host_index;
+  Bytes staging, zeroes, piece, scratch, index, host_index, for_conversions;
   uint64_t waits = 0;
   HostCopier host;
   DeviceCopier device;
@@ -28,6 +28,8 @@ struct Device {
         scratch(2 * piece.size()),
         index(8 * kSmallIndex),
         host_index(index.size()),
+        for_conversions(shape.lanes > 1 ? cache.map[0].row_bytes() * dice.among({3, 5, 20, 1000})
+                                        : 0),
         host(cache.map, address_of(staging.data()), staging.size()),
         device(cache.map, torch(), buffers(), [this] { return wait(); }, window) {}
 
@@ -59,6 +61,7 @@ struct Device {
     made.host_index = flat(host_index, 8);
     made.host_bytes = flat(host_index, 1);
     made.host_numbers = {reinterpret_cast<int64_t*>(host_index.data()), kSmallIndex};
+    if (!for_conversions.empty()) made.work = memory(for_conversions);
     return made;
   }
 
@@ -110,7 +113,7 @@ void equals_the_hosts_copier(uint64_t window) {
     each.compare([&](CacheCopier& copier) { return copier.zero({selection}); });
     CHECK(each.zeroes == Bytes(4));
   }
-  CHECK(overflows > 0);
+  CHECK(overflows > 0 && fake_torch::reorderings > 0);
   CHECK(fake_torch::largest_indexed <= window);
   CHECK(fake_torch::handles.empty());
 }
@@ -127,11 +130,12 @@ void a_gather_gives_zeroes_for_blank_rows(uint64_t window) {
     with_blanks += selection.blank > 0;
     Bytes right;
     for (const Cut& cut : selection.cuts) {
+      const TensorPlace& tensor = each.cache.map[cut.tensor];
       Selection rows = selection;
       rows.cuts = {cut};
       rows.count -= selection.blank;
       std::ranges::copy(each.cache.stream_of(rows), std::back_inserter(right));
-      right.resize(right.size() + selection.blank * cut.heads * each.cache.map[cut.tensor].width);
+      right.resize(right.size() + selection.blank * cut.heads * tensor.lanes * tensor.width);
     }
 
     const auto stream = std::get<StreamPtr>(Stream::of(each.cache.map, selection, grain));

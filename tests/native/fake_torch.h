@@ -4,6 +4,7 @@
 // checked against its bounds, and each handle must be given up exactly once.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 #include <set>
@@ -19,6 +20,7 @@ struct Tensor {
   uint64_t item;  // bytes
   uint64_t rows, columns = 1;
   int64_t dimensions = 1;
+  std::vector<uint64_t> elements{};  // of a view with four axes: where each lies, in their order
 
   uint64_t line() const { return columns * item; }
   uint64_t bytes() const { return rows * line(); }
@@ -44,7 +46,7 @@ using Operator = std::function<void()>;
 
 inline std::set<void*> handles;
 inline std::vector<Operator> stream;
-inline uint64_t launches = 0, largest_indexed = 0;
+inline uint64_t launches = 0, reorderings = 0, largest_indexed = 0;
 inline uint64_t failing_launch = 0;  // counted from 1
 inline const char* failure = "";     // null, as before torch 2.13, if it does not say
 inline bool drops_after_failure = false;
@@ -88,6 +90,30 @@ inline Operator indexing(Tensor table, Tensor index, Tensor values, bool select)
   };
 }
 
+inline Operator reordering(Tensor to, Tensor from) {
+  CHECK(to.item == from.item && to.elements.size() == from.elements.size());
+  // CANN would copy a strided destination out and back.
+  CHECK(std::ranges::is_sorted(to.elements) && to.elements.back() + 1 == to.elements.size());
+  ++reorderings;
+  return [=] {
+    for (size_t at = 0; at < to.elements.size(); ++at) {
+      std::memcpy(to.data + at * to.item, from.data + from.elements[at] * to.item, to.item);
+    }
+  };
+}
+
+inline std::vector<uint64_t> elements_of(const int64_t* sizes, const int64_t* strides) {
+  std::vector<uint64_t> elements{0};
+  for (size_t axis = 0; axis < 4; ++axis) {
+    for (const uint64_t start : std::exchange(elements, {})) {
+      for (int64_t at = 0; at < sizes[axis]; ++at) {
+        elements.push_back(start + static_cast<uint64_t>(at * strides[axis]));
+      }
+    }
+  }
+  return elements;
+}
+
 // Takes over the arguments after the first.
 inline Operator operator_for(std::string_view name, Tensor self, const uint64_t* stack) {
   if (name == "aten::index_select") {
@@ -101,6 +127,7 @@ inline Operator operator_for(std::string_view name, Tensor self, const uint64_t*
   if (name == "aten::zero_") return [=] { std::memset(self.data, 0, self.bytes()); };
   if (name == "aten::copy_") {
     const Tensor from = take_tensor(stack[1]);
+    if (self.dimensions == 4) return reordering(self, from);
     CHECK(from.rows == self.rows && from.columns == self.columns);
     if (self.item == 1) {
       CHECK(from.item == 1);
@@ -149,11 +176,20 @@ int32_t aoti_torch__reinterpret_tensor(void* handle, int64_t dimensions, const i
   const auto rows = static_cast<uint64_t>(dimensions > 0 ? sizes[0] : 1);
   const auto columns = static_cast<uint64_t>(dimensions > 1 ? sizes[1] : 1);
   const auto first = static_cast<uint64_t>(offset);
+  if (dimensions == 4) {
+    const std::vector<uint64_t> elements = elements_of(sizes, strides);
+    CHECK(offset >= 0 && first + std::ranges::max(elements) < base.rows);
+    *view = handle_for({base.data + first * base.item, base.item, 0, 0, dimensions, elements});
+    return 0;
+  }
   CHECK(dimensions == 0 || static_cast<uint64_t>(strides[0]) == columns);
   CHECK(offset >= 0 && first + rows * columns <= base.rows);
   *view = handle_for({base.data + first * base.item, base.item, rows, columns, dimensions});
   return 0;
 }
+
+// Only quantising subtracts, and that is tested with the real torch.
+int32_t aoti_torch_aten_subtract_Tensor(void*, void*, double, void**) { return 1; }
 
 int32_t aoti_torch_delete_tensor_object(void* handle) {
   take_tensor(pdkv::address_of(handle));

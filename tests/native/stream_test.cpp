@@ -16,7 +16,7 @@ std::set<uint64_t> boundaries_of(const Shape& shape, const Selection& selection,
   for (const Cut& cut : selection.cuts) {
     for (uint64_t row = 0; row < selection.count; ++row) {
       if (row % grain == 0) boundaries.insert(position);
-      position += cut.heads * shape.width;
+      position += cut.heads * shape.lanes * shape.width;
     }
   }
   boundaries.insert(position);

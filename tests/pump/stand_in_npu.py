@@ -101,6 +101,8 @@ class _Launching(Interception):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         options = kwargs or {}
+        if operator.name() in ("aten::subtract.Tensor", "aten::sub.Tensor"):
+            operator, options = torch.ops.aten.sub.out, options | {"out": torch.empty_like(args[0])}
         if not operator._schema.is_mutable:
             return operator(*args, **options)
         if operator is torch.ops.aten.copy_.default:

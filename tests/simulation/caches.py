@@ -11,11 +11,38 @@ _GROUP_OF = (PREFIX, PREFIX, WINDOWED, STATE)
 _PLACES = np.arange(len(_GROUP_OF) * 64 * 2).reshape(len(_GROUP_OF), 64, 2)
 
 
-def cache_over(memory, layers, block_size, shard, hybrid):
+class Quantised:
+    """Layer 1 in a world whose decode engines quantise. Its numbers' 8 bytes count as int8 values.
+
+    A prompt device keeps the floats that give those. Each head and value has its own multiplier.
+    """
+
+    LAYER = 1
+
+    def __init__(self, numbers, heads, *, as_floats):
+        self._values = numbers[..., None].view(np.int8)
+        self._floats = np.zeros(self._values.shape, np.float32) if as_floats else None
+        self._offset = np.arange(8 * heads.start, 8 * heads.stop).reshape(-1, 8)
+        self._multiplier = 2.0 ** (self._offset % 5)
+        self.tensor = pdkv.CacheTensor(
+            self._floats if as_floats else self._values,
+            int8_multiplier=self._multiplier,
+            int8_offset=self._offset,
+        )
+
+    def refresh(self):
+        """Call this before the copier reads the cache."""
+        if self._floats is not None:
+            self._floats[:] = (self._values - self._offset) / self._multiplier
+
+
+def cache_over(memory, layers, block_size, shard, hybrid, quantised):
     groups = [{}, {}, {}]
     for layer, each in zip(layers, memory[..., None], strict=True):
         state = _GROUP_OF[layer] == STATE
         tensor = pdkv.CacheTensor(each, heads=shard.heads) if state else each
+        if quantised and layer == Quantised.LAYER:
+            tensor = quantised.tensor
         groups[_GROUP_OF[layer]][str(layer)] = tensor
     if not hybrid:
         return pdkv.KVCache(groups[PREFIX], block_size=block_size, shard=shard)

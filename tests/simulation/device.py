@@ -18,7 +18,7 @@ from pdkv.settings.policy import UNSETTLED
 from pdkv.settings.staging_area import AreaSize
 from pdkv.status import OK, Outcome, Status
 from pdkv.wire.messages import RankInfo
-from tests.simulation.caches import cache_over
+from tests.simulation.caches import Quantised, cache_over
 from tests.simulation.pumps import SteppedRank, SteppedReader
 from tests.simulation.world import require
 
@@ -69,7 +69,14 @@ class Device:
         self.memory = np.full(
             (len(layers), self.blocks, block_size, len(shard.heads)), UNTOUCHED, "i8"
         )
-        cache = cache_over(self.memory, layers, block_size, shard, self.world.hybrid)
+        self._quantised = None
+        if self.world.quantises and Quantised.LAYER in layers:
+            numbers = self.memory[layers.index(Quantised.LAYER)]
+            as_floats = process.node.role != "decode"
+            self._quantised = Quantised(numbers, shard.heads, as_floats=as_floats)
+        hybrid = self.world.hybrid
+        cache = cache_over(self.memory, layers, block_size, shard, hybrid, self._quantised)
+        self._cache = cache  # which the copiers point into
         self.layout = cache._layout
         self.size = AreaSize.of(staging_bytes)
         # Each direction has its own, by whether it is the one that reads.
@@ -433,11 +440,16 @@ class Device:
                 self.world.seen["copy", errno.errorcode[code]] += 1
                 self._drops_copies = self.broken
             else:
+                self._refresh_floats()
                 pump.native.run_copy()
             self._later(self.world.random.random() * 0.0005, finish, code)
 
         slow = self.world.chance(0.02)
         self._later(self.world.random.random() * (0.1 if slow else 0.0005), run)
+
+    def _refresh_floats(self):
+        if self._quantised:
+            self._quantised.refresh()
 
     def _copy_fault(self):
         if not self.broken and not self.world.chance(0.005):
@@ -454,6 +466,7 @@ class Device:
                 )
                 finish(JobResult(Outcome(status, "injected")))
             else:
+                self._refresh_floats()
                 finish(JobResult(OK, digest_of(self._copiers[not job.serving], job)))
 
         for selection in job.selections:

@@ -39,6 +39,11 @@ def both_ways(seeds):
     return [100 + seed for seed in seeds]
 
 
+def quantising(seeds):
+    """One hundred seeds in 2,400 have the same kinds again, with int8 in the decode engines."""
+    return [2000 + seed for seed in seeds]
+
+
 class Fleet:
     def __init__(self, seed, trace=None):
         self.seed = seed
@@ -46,6 +51,7 @@ class Fleet:
         world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
         world.engine = ("hixl", "hixl_cs")[seed // 4 % 2] if world.hixl else "default"
         world.hybrid, self._grows = seed % 100 in HYBRID, seed % 100 in GROWING
+        world.quantises = seed % 2400 in quantising(range(100))
         world.calm = False  # until all that the storm began is over
         world.crowded = seed % 100 in CROWDED
         world.on_read = self._crash_now_and_then if seed % 100 in DYING else lambda _: None

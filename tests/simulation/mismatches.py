@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from pdkv.core.links.mismatches import FORGET_AFTER
 from pdkv.status import Status
+from tests.simulation.caches import Quantised
 from tests.simulation.pools import loads
 from tests.simulation.world import require
 
@@ -17,9 +18,15 @@ def check_mismatches(fleet, prompt, requests):
     # By the seed and not by chance, so that 24 seeds in a row meet every pair of backends.
     stranger, device.engine = device.process, _ENGINES[fleet.seed % len(_ENGINES)]
     field = "dtype" if device.engine == world.engine else "transfer_backend"
-    if field == "dtype":
-        tensors = tuple(replace(each, dtype="float64") for each in device.layout.tensors)
-        device.layout = replace(device.layout, tensors=tensors)
+    tensors = device.layout.tensors
+    if field == "dtype" and world.quantises and Quantised.LAYER in device.layers:
+        field = "int8_offset"
+        tensors = tuple(
+            replace(each, int8_digests=(1,) * len(each.int8_digests)) for each in tensors
+        )
+    elif field == "dtype":
+        tensors = tuple(replace(each, dtype="float64") for each in tensors)
+    device.layout = replace(device.layout, tensors=tensors)
     stranger.node.start_puller(device.puller_config())
 
     def complains(process):

@@ -31,6 +31,7 @@ from pdkv.core.pulls.transfer import Transfer
 from pdkv.core.pulls.verify import Comparison
 from pdkv.core.reports import Reports
 from pdkv.core.roster import Roster
+from pdkv.plan.checks import check_quantising
 from pdkv.plan.steps import Steps
 from pdkv.plan.waves import Planner
 from tests import ROOT
@@ -43,6 +44,7 @@ from tests.simulation.fleet import (
     and_later,
     both_ways,
     first_violation,
+    quantising,
     simulate,
 )
 
@@ -90,6 +92,11 @@ def test_engines_that_offer_and_pull_keep_them(backend):
     kinds = ["mistake", "crash", "sleep", ("ended", "SUCCESS")]
     kinds += ["read over a cut link"] * (backend == "default")
     assert [kind for kind in kinds if not seen[kind]] == []
+
+
+def test_engines_that_quantise_keep_them():
+    seen = sum((simulate(seed).seen for seed in quantising([1, 22, 40, 82])), Counter())
+    assert seen["ended", "SUCCESS"] and seen["mismatch", "int8_offset"]
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -393,7 +400,13 @@ HIXL_UNLINK_BUGS = {
         "unlinks that pause",
     ),
 }  # fmt: skip
+QUANTISING_BUGS = {
+    "a reader takes int8 that was made by other numbers": (
+        check_quantising, "their_digests != my_digests", "False", "a mismatch shows",
+    ),
+}  # fmt: skip
 SEEDS_OF = [
+    (QUANTISING_BUGS, quantising(range(1, 100, 3))),
     (HIXL_UNLINK_BUGS, range(3, 100, 8)),
     (BOTH_WAYS_BUGS, both_ways(seed for seed in range(60) if seed % 4 != 3)),
     (HIXL_BUGS, both_ways(range(3, 100, 4))),
@@ -414,6 +427,8 @@ def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
     assert source.count(right) == 1
     planted = {}
     exec(source.replace(right, wrong), method.__globals__, planted)
-    owner = method.__globals__[method.__qualname__.partition(".")[0]]
+    owner = inspect.getmodule(method)
+    if "." in method.__qualname__:
+        owner = getattr(owner, method.__qualname__.partition(".")[0])
     monkeypatch.setattr(owner, method.__name__, planted[method.__name__])
     assert first_violation(invariant, seeds)

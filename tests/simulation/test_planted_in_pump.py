@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import ROOT
-from tests.simulation.fleet import CROWDED, and_later
+from tests.simulation.fleet import CROWDED, and_later, quantising
 
 # These two make a stopped wave end at once, if a condition holds, and keep it from ending again.
 _STOP = "  if (!wave.stream && wave.taken > 0) return;"
@@ -110,8 +110,14 @@ IN_RANK = {
 }  # fmt: skip
 PLANTED = {name: ("reader_*.cpp", *bug) for name, bug in IN_READER.items()}
 PLANTED |= {name: ("rank.cpp", *bug) for name, bug in IN_RANK.items()}
-# The crowded seeds read nothing directly, and few of them are on hixl_cs.
+PLANTED["every head is quantised by the numbers of the first"] = (
+    "stream.cpp",
+    "no wrong byte",
+    {"after(values_before)": "after(0)"},
+)
+# The crowded seeds read nothing directly, none of them quantises, and few are on hixl_cs.
 OTHER_SEEDS = {
+    "every head is quantised by the numbers of the first": quantising(range(20)),
     "a stopped wave ends while its call is in the library": range(20),
     "the bound on the channels of hixl_cs is ignored": CROWDED[3::8],
 }

@@ -130,14 +130,15 @@ class Comparison:
     def _samples(self, flight: Flight) -> Iterator[_Pair]:
         """One for each read of a kind that its link has yet to prove."""
         layout = self._planner.layout
-        # Each spot is a copy of its own, and a slow device must still make them all in one call.
+        # Each lane of a spot is a copy of its own, and a slow device must make all in one call.
         each = max(self._planner.copy_cost.per_range, _QUICKEST_COPY)
-        most = max(_FEWEST_SPOTS, int(self._runtime.policy.call_timeout / 4 / each))
+        copies = min(limits.SAMPLE_SPOTS, int(self._runtime.policy.call_timeout / 4 / each))
         for read in flight.reads:
             link = self._route.links[read.source.rank.cluster]
             if self._route.lacks_proof(read):
                 there, here = self._planner.rows(read.source, flight.start, flight.stop)
-                chosen = rows.spots_in(here, layout, most)
+                lanes = max(tensor.lanes for tensor in (*layout.tensors, *link.rank.layout.tensors))
+                chosen = rows.spots_in(here, layout, max(_FEWEST_SPOTS, copies // lanes))
                 theirs = rows.select(there, link.rank.layout, chosen)
                 mine = rows.select(here, layout, chosen)
                 too_simple = len(here.blocks) == 1 or there.blocks == here.blocks

@@ -12,7 +12,6 @@ from rich.console import Console
 
 import pdkv
 import pdkv.sim
-from pdkv.cache.layout import TOKEN_ORDERS
 from pdkv.pump import library
 from pdkv.settings.parse import invalid, parse_address, parse_int, parse_seconds
 from pdkv.sim.config import TRANSPORTS
@@ -202,7 +201,7 @@ def _parse_layout(option: str, text: str) -> Arrangement:
     numbers = {}
     for word in filter(None, map(str.strip, text.split(","))):
         key, _, value = (part.strip() for part in word.partition("="))
-        if word.upper() in TOKEN_ORDERS:
+        if word.upper() in ("NHD", "HND"):
             order = word.upper()
         elif key.lower() in ("block", "tp"):
             numbers[key.lower()] = parse_int(f"{key} in {option}", value, 1)
