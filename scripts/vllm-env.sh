@@ -3,9 +3,11 @@
 
 source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
 
-VLLM_OLDEST=0.23.0  # the release that vllm-ascend pins
+VLLM_OLDEST=0.23.0  # the release that vllm-ascend's stable release pins
 VLLM_SERVING=0.32.0 # the newest that PyPI has CPU kernels for
-VLLM_NEWEST=0.35.0  # has no CPU kernels, so only its scheduler is run
+VLLM_NEWEST=0.36.0  # has no CPU kernels, so only its scheduler is run
+ASCEND_STABLE=0.23.0
+ASCEND_NEWEST=0.35.0rc1 # pins vLLM 0.35.0
 
 # Prints what an installed distribution requires, less what only a GPU or PyTorch itself needs.
 cpu_requirements() {
@@ -44,4 +46,30 @@ use_vllm() {
     install_if_stale "$VLLM_ENV/installed-vllm" "$recipe" "vLLM $1 into $VLLM_ENV" \
         install_vllm "$1" "$VLLM_ENV"
     use_pdkv_in "$VLLM_ENV"
+}
+
+# Only the Python files of these wheels are used, so one platform's wheels serve on every machine.
+install_overlay() {
+    local env=$1 overlay=$2
+    rm -rf "$overlay"
+    "$env/bin/uv" pip install --quiet --system-certs --python "$env/bin/python" \
+        --python-version 3.11 --python-platform x86_64-manylinux_2_34 \
+        --no-deps --only-binary :all: --target "$overlay" "${@:3}"
+    find "$overlay" -name '*.so' -delete
+}
+
+# use_vllm_ascend VERSION: sets VLLM_ENV, and ASCEND_OVERLAY to a folder for its PYTHONPATH.
+# That has vllm-ascend, and the vLLM that it pins if the environment has another.
+use_vllm_ascend() {
+    local wheels=("vllm-ascend==$1")
+    if [ "$1" = "$ASCEND_STABLE" ]; then
+        use_vllm "$VLLM_OLDEST"
+    else
+        use_vllm "$VLLM_SERVING" # has the PyTorch and the transformers that vllm-ascend pins
+        wheels+=("vllm==${1%rc*}")
+    fi
+    ASCEND_OVERLAY=$VLLM_ENV/ascend-$1
+    install_if_stale "$ASCEND_OVERLAY.installed" "$(declare -f install_overlay | cksum)" \
+        "vllm-ascend $1 into $ASCEND_OVERLAY" \
+        install_overlay "$VLLM_ENV" "$ASCEND_OVERLAY" "${wheels[@]}"
 }

@@ -1,0 +1,225 @@
+"""The prefill/decode deployments in vllm-ascend's tutorials, at its commit 182b75e.
+
+Each has its tutorial's parallel sizes, drafts, scheduling, cache options and connector keys.
+Options that only choose kernels or place experts are left out, and so is the weights' quantisation.
+"""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from tests.integrations.vllm.ascend_classes import models, npu
+from tests.integrations.vllm.ascend_classes.engine import RECOMPUTE, eagle3, mtp
+
+
+class EmptyPool(base.KVConnectorBase_V1, base.SupportsHMA):
+    """Stands in for a KV pool, whose store is another program. It has nothing."""
+
+    def _nothing(self, *args, **kwargs):
+        pass
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
+    update_state_after_alloc = _nothing
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 0, False
+
+    def build_connector_meta(self, scheduler_output):
+        return base.KVConnectorMetadata()
+
+    def request_finished_all_groups(self, request, block_ids):
+        return False, None
+
+
+def _beside_a_pool(own):
+    pool = {"kv_connector": "EmptyPool", "kv_connector_module_path": __name__}
+    return [own, pool | {"kv_role": own["kv_role"]}]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """`prompt` and `decode` are each an engine's own options, and `both` those that they share."""
+
+    model: str
+    prompt: dict
+    decode: dict
+    both: dict = field(default_factory=dict)
+    keys: dict = field(default_factory=dict)  # vllm-ascend's, in kv_connector_extra_config
+    chip: str = "A3"
+    decode_first: bool = False
+    staged: bool = False  # the two sides' pages hold other heads, so no pull can be direct
+
+    def start(self, ascend, **settings):
+        sides = {"prefill": self.prompt, "decode": self.decode}
+        for name, side in sides.items():
+            settings[name] = {"dp_size": side["dp"], "tp_size": side["tp"]}
+            if "pipeline_parallel_size" in side:
+                settings[name]["pp_size"] = side["pipeline_parallel_size"]
+        shared = self.both | {"settings": self.keys | settings}
+        if "expert" in str(models.config_of(self.model)):
+            shared["enable_expert_parallel"] = True
+        prompt = ascend("producer", self.model, **_for_this_release(shared | self.prompt))
+        decode = ascend("consumer", self.model, **_for_this_release(shared | self.decode))
+        return prompt, decode
+
+
+def _for_this_release(options):
+    """The tutorials are written for 0.23. Since then, three of their options have moved or gone."""
+    if npu.HAS_V1_RUNNER:
+        return options
+    additional = dict(options.get("additional", {}))
+    options = options | {"additional": additional}
+    additional.pop("enable_dsa_cp", None)
+    if additional.pop("enable_sparse_li_c8", None):
+        options["attention_config"] = {"indexer_kv_dtype": "int8"}
+    if additional.pop("enable_sparse_sfa_c8", None):
+        options["kv_cache_dtype"] = "int8"
+    return options
+
+
+def _prompt(dp, tp, draft=None, additional=None, **more):
+    return {"dp": dp, "tp": tp, "draft": draft, "additional": additional or {}} | more
+
+
+def _decode(dp, tp, draft=None, additional=RECOMPUTE, **more):
+    graphs = {"enforce_eager": False, "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+    return _prompt(dp, tp, draft, additional, max_num_batched_tokens=256) | graphs | more
+
+
+_CACHED = {"enable_prefix_caching": True}
+_DIRECT = {"use_ascend_direct": True}
+_ENDPOINTS = {"ascend_local_comm_res_path": "/etc/hixlep"}
+_DSA_CP = {"enable_dsa_cp": True}
+_INT8_INDEXER = {"enable_sparse_li_c8": True}
+_INT8_CACHES = _INT8_INDEXER | {"enable_sparse_sfa_c8": True}
+_DSPARK = {"method": "dspark", "num_speculative_tokens": 7}
+_CHUNKED_PP = {
+    "pipeline_parallel_size": 2,
+    "async_scheduling": False,
+    "enable_prefix_caching": True,
+}
+_DCP8 = {"decode_context_parallel_size": 8, "cp_kv_cache_interleave_size": 128}
+
+
+def v4_blocks(size):
+    """DeepSeek-V4's compressors take many small blocks, so it gets more, and shorter steps."""
+    return {
+        "block_size": size,
+        "blocks": 160,
+        "max_num_batched_tokens": size,
+        "max_model_len": 1024,
+    }
+
+
+_V4_32 = v4_blocks(32)
+_V4_128 = v4_blocks(128)
+
+TUTORIALS = {
+    "1 DeepSeek-V3.1, chunked PP": Deployment(
+        "DeepSeek-V3", _prompt(1, 8, **_CHUNKED_PP), _decode(32, 1)
+    ),
+    "2 DeepSeek-R1, layerwise": Deployment(
+        "DeepSeek-V3", _prompt(2, 8, mtp(1)), _decode(32, 1, mtp(1)), decode_first=True
+    ),
+    "3 DeepSeek-R1": Deployment("DeepSeek-V3", _prompt(2, 8, mtp(1)), _decode(32, 1, mtp(1))),
+    "4 Qwen2.5-VL-7B": Deployment(
+        "Qwen2.5-VL-7B", _prompt(1, 1), _decode(1, 1, additional={}), chip="A2"
+    ),
+    "5 DeepSeek-V3.1, A3": Deployment(
+        "DeepSeek-V3", _prompt(2, 8, mtp(1), RECOMPUTE), _decode(32, 1, mtp(1))
+    ),
+    "6 DeepSeek-V3.1, 950DT": Deployment(
+        "DeepSeek-V3", _prompt(4, 4, mtp(1)), _decode(32, 1, mtp(1)), keys=_ENDPOINTS, chip="A5"
+    ),
+    "7 DeepSeek-V3.2": Deployment(
+        "DeepSeek-V3.2", _prompt(2, 16, mtp(1), _DSA_CP), _decode(8, 4, mtp(2))
+    ),
+    "8 DeepSeek-V4-Flash, A3": Deployment(
+        "DeepSeek-V4-Flash",
+        _prompt(4, 4, mtp(1), _DSA_CP, **_V4_32, **_CACHED),
+        _decode(16, 1, mtp(1), **_V4_32),
+    ),
+    "9 DeepSeek-V4-Flash, DSpark": Deployment(
+        "DeepSeek-V4-Flash-DSpark",
+        _prompt(4, 4, _DSPARK, served_model_name="dsv4-spark", **_V4_32, **_CACHED),
+        _decode(16, 1, _DSPARK, served_model_name="dsv4", **_V4_32),
+    ),
+    "10 DeepSeek-V4-Flash, A2": Deployment(
+        "DeepSeek-V4-Flash",
+        _prompt(8, 1, mtp(1), **_V4_128, **_CACHED),
+        _decode(32, 1, mtp(1), **_V4_128),
+        chip="A2",
+    ),
+    "11 DeepSeek-V4-Pro, A3": Deployment(
+        "DeepSeek-V4-Pro",
+        _prompt(2, 16, mtp(1), _DSA_CP, **_V4_128, **_CACHED),
+        _decode(16, 2, mtp(1), **_V4_128),
+    ),
+    "12 DeepSeek-V4-Pro, A2": Deployment(
+        "DeepSeek-V4-Pro",
+        _prompt(4, 8, mtp(1), _DSA_CP),
+        _decode(8, 4, mtp(1)),
+        both={"blocks": 400, "max_model_len": 1024},
+        chip="A2",
+    ),
+    "13 GLM-4.7": Deployment(
+        "GLM-4.7", _prompt(2, 8, mtp(1)), _decode(8, 4, mtp(3)), _CACHED, staged=True
+    ),
+    "14 GLM-5.2": Deployment(
+        "GLM-5.2",
+        _prompt(4, 8, mtp(1), _DSA_CP | _INT8_INDEXER),
+        _decode(32, 1, mtp(5), RECOMPUTE | _INT8_INDEXER),
+        both=_CACHED,
+        keys=_DIRECT,
+    ),
+    "15 GLM-5.2, KV pool": Deployment(
+        "GLM-5.2",
+        _prompt(4, 8, mtp(1), _DSA_CP | _INT8_CACHES),
+        _decode(8, 4, mtp(3), RECOMPUTE | _INT8_CACHES),
+        both=_CACHED | {"siblings": _beside_a_pool, "on_failure": "recompute"},
+        chip="A2",
+    ),
+    "16 GLM-5.2, 1M tokens": Deployment(
+        "GLM-5.2",
+        _prompt(4, 8, mtp(1), RECOMPUTE | _DSA_CP | _INT8_INDEXER),
+        _decode(4, 8, mtp(3), RECOMPUTE | _INT8_INDEXER),
+        both=_CACHED | _DCP8,
+        keys=_DIRECT,
+    ),
+    "17 GLM-5": Deployment(
+        "GLM-5", _prompt(2, 16, mtp(1), _DSA_CP), _decode(16, 4, mtp(3)), _CACHED, _DIRECT
+    ),
+    "18 Kimi-K2.5": Deployment(
+        "Kimi-K2.5",
+        _prompt(2, 8, eagle3("Kimi-K2.5-EAGLE3", 1), RECOMPUTE),
+        _decode(32, 1, eagle3("Kimi-K2.5-EAGLE3", 3)),
+        staged=True,
+    ),
+    "19 Kimi-K2.6": Deployment(
+        "Kimi-K2.5",
+        _prompt(4, 4, additional=RECOMPUTE),
+        _decode(8, 4, eagle3("Kimi-K2.5-EAGLE3", 3)),
+        keys=_DIRECT,
+    ),
+    "20 MiniMax-M2.7": Deployment(
+        "MiniMax-M2.7",
+        _prompt(2, 8, eagle3("MiniMax-M2.7-EAGLE3", 1), **_CACHED),
+        _decode(2, 8, eagle3("MiniMax-M2.7-EAGLE3", 3), additional={}),
+        keys=_DIRECT,
+    ),
+    "21 Qwen3-235B": Deployment(
+        "Qwen3-235B", _prompt(2, 8), _decode(8, 4, additional={}), keys=_DIRECT
+    ),
+    "22 Qwen3-VL-235B": Deployment("Qwen3-VL-235B", _prompt(2, 8), _decode(4, 4, additional={})),
+    "23 Qwen3.5-27B": Deployment("Qwen3.5-27B", _prompt(8, 2, mtp(3)), _decode(8, 2, mtp(3))),
+    "24 Qwen3.5-397B, layerwise": Deployment(
+        "Qwen3.5-397B", _prompt(1, 16, mtp(3)), _decode(1, 16, mtp(3)), decode_first=True
+    ),
+    "25 Qwen3.5-397B, 950": Deployment(
+        "Qwen3.5-397B",
+        _prompt(1, 8, mtp(1), RECOMPUTE),
+        _decode(1, 8, mtp(3)),
+        keys=_ENDPOINTS,
+        chip="A5",
+    ),
+}
