@@ -8,12 +8,15 @@ there. The methods and attributes whose names are not pdkv's are those that SGLa
 import itertools
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
 
 import pdkv
+from pdkv.integrations.sglang.first_token import Handover
 from pdkv.integrations.sglang.rank import SchedulerRank
-from pdkv.integrations.sglang.transfer import UPDATED, Poll, Prompt, Transfer
+from pdkv.integrations.sglang.retraction import Recomputer
+from pdkv.integrations.sglang.transfer import UPDATED, Poll, Prompt, Side, Transfer
 
 log = logging.getLogger("pdkv")
 
@@ -29,17 +32,16 @@ class _AnyPrefillServer:
         return SimpleNamespace(dp_size=1)
 
 
-class DecodeSide:
+class DecodeSide(Side):
     """SGLang's manager on one rank. `timeout` is for a request's prefill and transfer together."""
 
     prefill_info_table = _AnyPrefillServer()
-    supports_host_destination = False
-    enable_deferred_decode_kv_release = False  # a receiver that has failed writes no more
 
-    def __init__(self, rank: SchedulerRank, timeout: float) -> None:
+    def __init__(self, rank: SchedulerRank, timeout: float, recomputer: Recomputer) -> None:
         self.kv_args = rank.pools.args
         self.rank = rank
         self.timeout = timeout
+        self.recomputer = recomputer
         cache = rank.pools.cache()
         settings = rank.settings
         # Only the first rank has a holder. It discards offers, and answers for the whole engine.
@@ -57,8 +59,9 @@ class DecodeSide:
             rank.weights.show_in(self.holder.show_weights)
             log.info("pdkv answers for this decode engine at %s", self.holder.address)
 
-    def submit_prefill_recompute(self, receiver: "Receiver", payload: object) -> None:
-        receiver.fail("the pdkv transfer backend cannot have a retracted request computed again")
+    def submit_prefill_recompute(self, receiver: "Receiver", payload: dict[str, Any]) -> None:
+        if self.rank.place.is_first:
+            receiver.recompute(payload)
 
     def deregister_buffer_to_engine(self) -> None:
         self.agent.sleep()
@@ -67,6 +70,7 @@ class DecodeSide:
         self.agent.wake()
 
     def close(self) -> None:
+        self.recomputer.close()
         if self.holder:
             self.holder.close()
         self.agent.close()
@@ -90,6 +94,7 @@ class Receiver(Transfer):
         self._pull: pdkv.Pull | None = None  # until its result is taken
         self._first_token_row = 0
         self._skipped_tokens = 0
+        self._post: Future[str | None] | None = None  # that asks for a retracted request again
         self._cancelled = False
         self._must_discard = True  # no pull has read from the offer, so it still waits for us
 
@@ -109,8 +114,11 @@ class Receiver(Transfer):
         aux_index: int,
         state_indices: Sequence[Any] | None = None,
         decode_prefix_len: int | None = None,
+        destination: str = "device",
     ) -> None:
         """Start the pull. `kv_indices` are the blocks for the tokens after the local prefix hit."""
+        if destination != "device":
+            self.fail("pdkv cannot pull into host memory")
         self._fail_if_updated()
         if self._failure:
             return
@@ -137,15 +145,33 @@ class Receiver(Transfer):
         else:
             self._state = Poll.TRANSFERRING
 
+    def recompute(self, payload: dict[str, Any]) -> None:
+        """Post a retracted request to its prefill server. Its pull has started already."""
+        if self._failure:
+            return
+        origin = self._prompt.origin
+        if origin.api is None:
+            self.fail("the retracted request has no prefill server that could compute it again")
+            return
+        # The first transfer has shown that we may dial this host, and that it has our secret.
+        host = self._address.rpartition(":")[0]
+        body = payload | self._prompt.recompute_with | {"routed_dp_rank": origin.engine}
+        self._post = self.kv_mgr.recomputer.post(host, origin.api, body, self.kv_mgr.timeout)
+
     def poll(self) -> Poll:
         self._fail_if_updated()
         if self._pull and self._pull.done():
             self._finish(self._pull)
+        if self._pull and self._post and self._post.done() and (error := self._post.result()):
+            self.fail(error)
         # SGLang frees a failed request's blocks, so it hears of a failure only after the pull's
         # end.
         if self._failure and not self._pull:
             return Poll.FAILED
         return self._state
+
+    def is_abort_release_safe(self) -> bool:
+        return self._pull is None
 
     def clear(self) -> None:
         super().clear()
@@ -158,6 +184,9 @@ class Receiver(Transfer):
             self.fail(UPDATED)
 
     def _stop(self) -> None:
+        if self._post:
+            self._post.cancel()  # if it has been sent, the end of the offer ends it
+            self._post = None
         if self._pull:
             self._cancelled = True
             self._pull.cancel()
@@ -179,10 +208,13 @@ class Receiver(Transfer):
             self.fail(f"{result.status.name}: {result.message}")
         else:
             try:
-                self.kv_mgr.rank.first_token.write(self._first_token_row, result.attachment)
+                handover = Handover.decode(result.attachment)
+                self.kv_mgr.rank.first_token.write(self._first_token_row, handover.rows)
             except ValueError as error:
                 self.fail(str(error))
             else:
+                self._prompt.origin.api = handover.api
+                self._prompt.origin.engine = handover.engine
                 self._state = Poll.SUCCESS
 
     def _count(self, result: pdkv.PullResult) -> None:

@@ -15,17 +15,18 @@ import logging
 import pkgutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.sglang import identity, updates
+from pdkv.integrations.sglang import identity, options, updates
 from pdkv.integrations.sglang.decode import DecodeSide, Receiver
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
-from pdkv.integrations.sglang.rank import check_options, describe
-from pdkv.integrations.sglang.transfer import Prompt, Transfer
+from pdkv.integrations.sglang.rank import describe
+from pdkv.integrations.sglang.retraction import Api, Origin, Recomputer
+from pdkv.integrations.sglang.transfer import Prompt
 from pdkv.integrations.sglang.weights import Weights
 
 log = logging.getLogger("pdkv")
@@ -48,8 +49,10 @@ _DIGEST = "multimodal.cache.digest.structured_digest"
 _ENVIRONMENT = "environ.envs"
 _GET_DISAGG_OPTIONS = "runtime_context.get_disagg"
 _GET_EXECUTION_OPTIONS = "runtime_context.get_exec"
+_GET_MEMORY_OPTIONS = "runtime_context.get_memory"
 _GET_MODEL_OPTIONS = "runtime_context.get_model"
 _GET_PARALLEL_OPTIONS = "runtime_context.get_parallel"
+_GET_SERVING_OPTIONS = "runtime_context.get_serving"
 _HOOK_REGISTRY = "plugins.hook_registry.HookRegistry"
 _HOOK_TYPE = "plugins.hook_registry.HookType"
 _KV_STORAGE_OF = "mem_cache.static_kv_storage.kv_storage_of"
@@ -63,8 +66,10 @@ _USED = [
     _ENVIRONMENT,
     _GET_DISAGG_OPTIONS,
     _GET_EXECUTION_OPTIONS,
+    _GET_MEMORY_OPTIONS,
     _GET_MODEL_OPTIONS,
     _GET_PARALLEL_OPTIONS,
+    _GET_SERVING_OPTIONS,
     _HOOK_REGISTRY,
     _HOOK_TYPE,
     _KV_STORAGE_OF,
@@ -79,12 +84,14 @@ class _Running:
     identity: identity.Identity
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Arrival:
     """What is noted on a request when it reaches the scheduler."""
 
-    epoch: int  # of the weights
     media_mark: str | None
+    origin: Origin = field(default_factory=Origin)
+    epoch: int = 0  # of the weights
+    namespace: str = ""  # that epoch's, which is added to the request's key in the prefix cache
 
 
 # Once the backend has started in this process. A model's updater does not know its scheduler.
@@ -101,6 +108,8 @@ def _hooks() -> dict[str, tuple[str, Callable[..., Any]]]:
         "disaggregation.utils.get_kv_class": ("AROUND", _class_of),
         f"{_PREFILL_QUEUE}._init_kv_manager": ("AFTER", _start),
         f"{_DECODE_QUEUE}._init_kv_manager": ("AFTER", _start),
+        f"{_PREFILL_QUEUE}.__init__": ("AFTER", _drop_checksums),
+        f"{_DECODE_QUEUE}.__init__": ("AFTER", _drop_checksums),
         f"{_PREFILL_QUEUE}.create_sender": ("AFTER", _open_sender),
         f"{_DECODE_QUEUE}._create_receiver_and_enqueue": ("AFTER", _open_receiver),
         "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": ("AFTER", _mark),
@@ -159,9 +168,11 @@ class _Unstarted:
     SGLang gives a manager's constructor only addresses, and pdkv needs the tensors.
     """
 
-    def __init__(self, args: Any, mode: Any, *_: Any) -> None:
+    def __init__(
+        self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False
+    ) -> None:
         self.kv_args = args
-        self.mode = mode.value
+        self.mode = disaggregation_mode.value
 
 
 def _class_of(original: Callable[..., Any], transfer_backend: Any, class_type: Any) -> Any:
@@ -193,11 +204,16 @@ def _start(manager: Any, queue: Any) -> Any:
     _check_hooks()
     scheduler = queue.scheduler
     parallel = _find(_GET_PARALLEL_OPTIONS)()
-    check_options(scheduler, parallel, _find(_GET_DISAGG_OPTIONS)())
+    disagg = _find(_GET_DISAGG_OPTIONS)()
+    envs = _find(_ENVIRONMENT)
+    memory = _find(_GET_MEMORY_OPTIONS)()
+    options.check_options({"disagg": disagg, "parallel": parallel, "memory": memory}, envs)
     storage = _find(_KV_STORAGE_OF)(
         scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
     )
-    rank = describe(queue, manager.kv_args, parallel, storage)
+    rank = describe(queue, manager.kv_args, parallel, storage, options.settings_for(disagg, envs))
+    if rank.place.is_first:
+        options.log_variables_without_effect()
     # SGLang also caches the embeddings of images, under keys to which no epoch can be added.
     rank.weights.on_new_epoch = _find(_CLEAR_EMBEDDINGS)
 
@@ -213,11 +229,20 @@ def _start(manager: Any, queue: Any) -> Any:
         rank.weights, identity.Identity(configured, runner.lora_manager, _find(_DIGEST))
     )
 
-    envs = _find(_ENVIRONMENT)
+    serving = _find(_GET_SERVING_OPTIONS)()
     if manager.mode == "prefill":
         timeout = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
-        return PrefillSide(rank, queue.bootstrap_port, timeout)
-    return DecodeSide(rank, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
+        api = Api(serving.port, tls=bool(serving.ssl_certfile))
+        return PrefillSide(rank, queue.bootstrap_port, timeout, api)
+    threads = envs.SGLANG_DISAGGREGATION_THREAD_POOL_SIZE.get()
+    recomputer = Recomputer(key=serving.api_key, threads=threads)
+    return DecodeSide(rank, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get(), recomputer)
+
+
+def _drop_checksums(_: None, queue: Any, *args: Any, **kwargs: Any) -> None:
+    """pdkv compares the bytes itself if checksums are asked for, so SGLang need compute none."""
+    if isinstance(queue.kv_manager, PrefillSide | DecodeSide):
+        queue.scheduler.kv_checksum_computer = None
 
 
 # Following a request
@@ -238,34 +263,63 @@ def _arrive(scheduler: Any, req: Any) -> None:
 def _arrival_of(req: Any, weights: Weights) -> _Arrival:
     """The first time, this puts the request into the present epoch of the weights."""
     if not hasattr(req, "pdkv_arrival"):
-        req.pdkv_arrival = _Arrival(weights.epoch, identity.take_media_mark(req))
-        if weights.cache_namespace:
-            req.extra_key = (req.extra_key or "") + weights.cache_namespace
+        req.pdkv_arrival = _Arrival(identity.take_media_mark(req))
+        _enter_epoch(req, weights)
     arrival: _Arrival = req.pdkv_arrival
     return arrival
 
 
+def _enter_epoch(req: Any, weights: Weights) -> None:
+    arrival: _Arrival = req.pdkv_arrival
+    if weights.cache_namespace:
+        req.extra_key = (_own_key(req) or "") + weights.cache_namespace
+    arrival.epoch = weights.epoch
+    arrival.namespace = weights.cache_namespace
+
+
+def _own_key(req: Any) -> str | None:
+    """The request's key in the prefix cache, without its epoch's namespace."""
+    return (req.extra_key or "").replace(req.pdkv_arrival.namespace, "") or None
+
+
 def _open_sender(_: None, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
-    _open(req.disagg_kv_sender, req, queue.scheduler)
+    # SGLang gives its own warm-up and health checks a fake sender or receiver.
+    if isinstance(req.disagg_kv_sender, Sender):
+        req.disagg_kv_sender.open(_prompt_of(req, queue.scheduler))
 
 
 def _open_receiver(queued: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
-    _open(queued.kv_receiver, queued.req, queue.scheduler)
+    if isinstance(queued.kv_receiver, Receiver):
+        describe_request = _retracted_prompt_of if queued.is_rebootstrap else _prompt_of
+        queued.kv_receiver.open(describe_request(queued.req, queue.scheduler))
 
 
-def _open(transfer: Any, req: Any, scheduler: Any) -> None:
-    # SGLang gives its own warm-up and health checks a fake sender or receiver.
-    if isinstance(transfer, Transfer):
-        running: _Running = scheduler.pdkv_running
-        arrival = _arrival_of(req, running.weights)
-        prompt = Prompt(
-            request_id=req.rid,
-            tokens=req.origin_input_ids,
-            identity=running.identity.of(req, arrival.media_mark),
-            epoch=arrival.epoch,
-            priority=_priority(req, scheduler),
-        )
-        transfer.open(prompt)
+def _prompt_of(req: Any, scheduler: Any) -> Prompt:
+    running: _Running = scheduler.pdkv_running
+    arrival = _arrival_of(req, running.weights)
+    return Prompt(
+        request_id=req.rid,
+        tokens=req.origin_input_ids,
+        identity=running.identity.of(req, arrival.media_mark),
+        epoch=arrival.epoch,
+        priority=_priority(req, scheduler),
+        origin=arrival.origin,
+    )
+
+
+def _retracted_prompt_of(req: Any, scheduler: Any) -> Prompt:
+    """All its KV is computed again, under the present weights: that of its output too."""
+    running: _Running = scheduler.pdkv_running
+    _enter_epoch(req, running.weights)
+    # SGLang's post would name no adapter, and would have this server's namespace in its key.
+    corrections = {"lora_path": running.identity.adapter_name(req)}
+    if req.pdkv_arrival.namespace:
+        corrections["extra_key"] = _own_key(req)
+    return replace(
+        _prompt_of(req, scheduler),
+        tokens=[*req.origin_input_ids, *req.output_ids[:-1]],  # the last is the next step's input
+        recompute_with=corrections,
+    )
 
 
 def _priority(req: Any, scheduler: Any) -> int:

@@ -143,6 +143,11 @@ class Identity:
             "other_inputs": self._other_inputs(req),
         }
 
+    def adapter_name(self, req: Any) -> str | None:
+        """The name by which a client asks for the request's adapter, if that is loaded."""
+        loaded = self.adapters.lora_refs.get(req.lora_id) if req.lora_id else None
+        return loaded.lora_name if loaded else None
+
     def _adapter(self, lora_id: str) -> str:
         adapter = self.adapters.loras.get(lora_id)
         if adapter is None:

@@ -19,9 +19,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import pdkv
+from pdkv.integrations.sglang.first_token import Handover
 from pdkv.integrations.sglang.rank import SchedulerRank
+from pdkv.integrations.sglang.retraction import Api
 from pdkv.integrations.sglang.stages import Progress, Teams, engine_cache
-from pdkv.integrations.sglang.transfer import ABORTED, UPDATED, Poll, Prompt, Transfer
+from pdkv.integrations.sglang.transfer import ABORTED, UPDATED, Poll, Prompt, Side, Transfer
 
 log = logging.getLogger("pdkv")
 
@@ -33,12 +35,12 @@ _ENDINGS = {
 }
 
 
-class PrefillSide:
+class PrefillSide(Side):
     """SGLang's manager on one rank. `timeout` is how long a request waits for its decode server."""
 
     deferred_bootstrap = None
 
-    def __init__(self, rank: SchedulerRank, bootstrap_port: int, timeout: float) -> None:
+    def __init__(self, rank: SchedulerRank, bootstrap_port: int, timeout: float, api: Api) -> None:
         settings = rank.settings
         place = rank.place
         cache = engine_cache(rank)
@@ -50,6 +52,8 @@ class PrefillSide:
         self.kv_args = rank.pools.args
         self.rank = rank
         self.timeout = timeout
+        self.api = api
+        self.is_dummy_cp_rank = place.context_rank > 0  # so SGLang counts a replica's bytes once
         self.block_bytes = sum(self.kv_args.kv_item_lens)
         self.senders: dict[str, Sender] = {}  # those whose offer has not come back, by its name
         self.serials = itertools.count()
@@ -125,7 +129,13 @@ class Sender(Transfer):
     # SGLang sets this if the blocks of the next `send` are still being written.
     _next_send_wait_event: Any = None
 
-    def __init__(self, mgr: PrefillSide, bootstrap_room: int, **_: Any) -> None:
+    def __init__(
+        self,
+        mgr: PrefillSide,
+        bootstrap_addr: str,
+        bootstrap_room: int,
+        req_has_disagg_prefill_dp_rank: bool = False,
+    ) -> None:
         super().__init__(bootstrap_room)
         self.kv_mgr = mgr
         self._place = mgr.rank.place
@@ -139,7 +149,7 @@ class Sender(Transfer):
         self._teams = Teams(self._place)
         self._chunk: _Chunk | None = None
         self._offered_tokens = 0
-        self._first_token = b""
+        self._attachment = b""
 
     def open(self, prompt: Prompt) -> None:
         self._prompt = prompt
@@ -178,6 +188,9 @@ class Sender(Transfer):
             side.rank.metrics.add("offers")
             log.info("request %r is in %s", prompt.request_id, self.name)
 
+    def mark_prefill_complete(self) -> None:
+        """Only an allocation policy that is refused needs this. The last `send` says as much."""
+
     def pop_decode_prefix_len(self) -> int:
         """All blocks are offered, and the decode server reads only those that it lacks."""
         return 0
@@ -186,7 +199,12 @@ class Sender(Transfer):
         self._num_blocks = num_kv_indices
         self._first_token_row = aux_index
 
-    def send(self, kv_indices: Any, state_indices: Sequence[Any] | None = None, **_: Any) -> None:
+    def send(
+        self,
+        kv_indices: Any,
+        state_indices: Sequence[Any] | None = None,
+        num_kv_tokens: int | None = None,
+    ) -> None:
         """Add a chunk's blocks to the offer."""
         rank = self.kv_mgr.rank
         event = self._next_send_wait_event
@@ -198,8 +216,10 @@ class Sender(Transfer):
             self._state = Poll.TRANSFERRING if self._place.is_first else Poll.SUCCESS
         if is_last and self._place.is_first:
             # A pipeline's last stage samples it, but the first stage gets the most of it.
-            self._first_token = rank.first_token.read(self._first_token_row)
+            rows = rank.first_token.read(self._first_token_row)
             rank.first_token.clear(self._first_token_row)
+            engine = self._place.engine if self._place.engines > 1 else None
+            self._attachment = Handover(rows, self.kv_mgr.api, engine).encode()
         if self._failure or not self._place.speaks_for_team:
             return
         tables = []
@@ -261,7 +281,7 @@ class Sender(Transfer):
                 self._teams.tables,
                 written=written,
                 ready=True,
-                attachment=self._first_token if is_whole else b"",
+                attachment=self._attachment if is_whole else b"",
             )
         except pdkv.PdkvError as error:
             self.fail(str(error))
@@ -307,7 +327,8 @@ class Sender(Transfer):
         super().failure_exception()
 
     def failed_by_requested_abort(self) -> bool:
-        return self._failure == ABORTED
+        """By the client, or by the decode server, which then gives the cause itself."""
+        return self._failure in (ABORTED, _ENDINGS["discarded"])
 
     def get_transfer_metric(self) -> Any:
         """SGLang's `KVTransferMetric`. It counts this rank's offered bytes, whether read or not."""

@@ -10,7 +10,6 @@ import torch
 
 import pdkv
 from pdkv.integrations.checkpoints import sample_checkpoint
-from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
 from pdkv.integrations.sglang.place import Place
@@ -52,25 +51,12 @@ class SchedulerRank:
         return np.minimum(np.asarray(tokens, np.int64), self.vocabulary_size)
 
 
-def check_options(scheduler: Any, parallel: Any, disagg: Any) -> None:
-    """Refuse a server that the backend cannot serve. The last two are SGLang's sets of options."""
-    if parallel.attn_cp_size > 1 and disagg.disaggregation_mode == "decode":
-        raise unsupported("context parallelism in a decode server", "leave out --attn-cp-size")
-    if parallel.attn_dcp_size > 1:
-        raise unsupported("decode context parallelism", "leave out --dcp-size")
-    if parallel.enable_cp_tp_group_sharing:
-        raise unsupported("heads that follow CP", "leave out --enable-cp-tp-group-sharing")
-    if scheduler.enable_hisparse:
-        raise unsupported("HiSparse", "leave out --enable-hisparse")
-    if disagg.enable_pd_role_switch:
-        raise unsupported("switching roles", "leave out --enable-pd-role-switch")
-
-
-def describe(queue: Any, args: Any, parallel: Any, storage: Any) -> SchedulerRank:
+def describe(
+    queue: Any, args: Any, parallel: Any, storage: Any, settings: pdkv.Settings
+) -> SchedulerRank:
     """This process, from the queue of SGLang's that makes the manager, and its `KVArgs`."""
     scheduler = queue.scheduler
     model = scheduler.model_config
-    settings = pdkv.Settings.load()
     window = next(iter(storage.retained_window_lengths().values()), None)
     draft = queue.draft_token_to_kv_pool
     place = Place.of(parallel)

@@ -1,8 +1,12 @@
-"""What a sender and a receiver have in common: one request's room, and how its transfer ended."""
+"""What the prefill side and the decode side have in common, of all that SGLang asks of them."""
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdkv.integrations.refusals import unsupported
+from pdkv.integrations.sglang.retraction import Origin
 
 ABORTED = "Aborted by AbortReq."  # SGLang's own words, by which it knows an abort from a failure
 UPDATED = "the weights were updated while the request was in flight; send it again"
@@ -17,6 +21,9 @@ class Prompt:
     identity: dict[str, str]  # all but the weights
     epoch: int  # of the weights, when the request arrived
     priority: int = 0  # as pdkv takes it: a lower one goes first
+    # These are for a request that a decode server may retract.
+    origin: Origin = field(default_factory=Origin)
+    recompute_with: dict[str, Any] = field(default_factory=dict)  # corrections to SGLang's post
 
 
 class Poll(enum.IntEnum):
@@ -36,6 +43,29 @@ class TransferError(Exception):
         self.is_from_another_rank = reason is None
         self.failure_reason = reason or "the transfer failed on another rank"
         super().__init__(self.failure_reason)
+
+
+class Side:
+    """SGLang's `BaseKVManager`."""
+
+    supports_host_destination = False
+    supports_role_switch = False
+    # A receiver that has failed writes no more, so its blocks can be freed at once.
+    supports_deferred_decode_kv_release = False
+    enable_deferred_decode_kv_release = False
+
+    def register_to_bootstrap(self) -> None:
+        """There is nothing to register: a reader learns of a server's ranks when it links."""
+
+    def has_parallel_info(self, bootstrap_addr: str) -> bool:
+        return True
+
+    def should_verify_kv_checksum(self, bootstrap_addr: str) -> bool:
+        """pdkv's own `verify` does that. SGLang's sum has the rows after the last token too."""
+        return False
+
+    def teardown(self) -> None:
+        raise unsupported("switching roles", "leave out --enable-pd-role-switch")
 
 
 class Transfer:

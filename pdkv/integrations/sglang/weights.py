@@ -7,7 +7,7 @@ weights have a name again.
 KV from before an update must not move after it either, and SGLang can keep some: in its prefix
 cache, if it is told not to flush that, and in requests that were paused. So every update starts a
 new *epoch*. A request belongs to the epoch in which it arrived, shares prefixes only within it, and
-fails if the epoch ends before its KV has moved.
+fails if the epoch ends before its KV has moved. One that was retracted has no KV, and arrives anew.
 
 A draft model's weights are not compared. The target model checks each token that a draft proposes,
 so a draft's KV from other weights costs speed and changes no answer.

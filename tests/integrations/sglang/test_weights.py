@@ -38,11 +38,11 @@ class Checkpoint:
         self.tensors = load_file(directory / "model.safetensors")
         self.answer = self.answer_with({})
 
-    def answer_with(self, changed):
+    def answer_with(self, changed, begun=()):
         model = transformers.AutoModelForCausalLM.from_pretrained(self.path)
         model.load_state_dict(self.tensors | changed)
-        tokens = list(PROMPT)
-        for _ in range(NEW_TOKENS):
+        tokens = [*PROMPT, *begun]
+        for _ in range(NEW_TOKENS - len(begun)):
             tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
         return tokens[len(PROMPT) :]
 
@@ -258,6 +258,54 @@ def test_a_request_that_is_paused_across_an_update_fails(fleet, v2):
         tell(fleet.prefill, "/abort_request", rid=fleet.slow)
         assert failed(there.result())
     fleet.wait_until_empty()
+
+
+def retracted_answer(fleet, meanwhile=lambda: None, **more):
+    """The tokens of a request that a pause retracts, once the decode server has begun on it."""
+    room = next(ROOMS)
+    meeting = {"bootstrap_host": servers.HOST, "bootstrap_port": fleet.prefill.ports[1]}
+    body = servers.request(PROMPT, NEW_TOKENS, bootstrap_room=room, **meeting, **more)
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(servers.generate, fleet.prefill, body)
+        with fleet.decode.open("/generate", body | {"rid": f"slow-{room}", "stream": True}) as got:
+            events = (json.loads(line[5:]) for line in got if line.startswith(b"data: {"))
+            next(events)
+            tell(fleet.decode, "/pause_generation", mode="retract")
+            meanwhile()
+            tell(fleet.decode, "/continue_generation")
+            *_, last = events
+    if "error" in last or failed(last):
+        return str(last)
+    assert last["meta_info"]["num_retractions"] == 1
+    return last["output_ids"]
+
+
+def test_a_request_that_a_pause_retracts_goes_on_with_the_same_tokens(fleet, v1):
+    assert retracted_answer(fleet) == v1.answer
+    fleet.wait_until_empty()
+
+
+def test_a_retracted_request_goes_on_under_the_new_weights(fleet, v1, v2):
+    def update():
+        for server in both(fleet):
+            reload(server, v2, flush_cache=False)
+
+    right = [v2.answer_with({}, v1.answer[:begun]) for begun in range(1, NEW_TOKENS)]
+    assert v1.answer not in right
+    assert retracted_answer(fleet, update) in right
+    assert answer(fleet) == v2.answer
+
+
+def test_a_retracted_request_fails_if_only_one_side_has_the_new_weights(fleet, v2):
+    got = retracted_answer(fleet, lambda: reload(fleet.decode, v2))
+    assert "'weights' differs" in got
+    fleet.wait_until_empty()
+
+
+def test_a_retracted_request_keeps_its_adapter(fleet, adapters):
+    for server in both(fleet):
+        tell(server, "/load_lora_adapter", lora_name="kept", lora_path=str(adapters[0].path))
+    assert retracted_answer(fleet, lora_path="kept") == adapters[0].answer
 
 
 def test_adapters_are_compared_by_content(fleet, adapters):

@@ -17,6 +17,7 @@ from pdkv.integrations.sglang.metrics import Metrics
 from pdkv.integrations.sglang.place import Place
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
 from pdkv.integrations.sglang.rank import SchedulerRank
+from pdkv.integrations.sglang.retraction import Api, Recomputer
 from pdkv.integrations.sglang.transfer import Poll, Prompt, TransferError
 from scripts.vllm_servers import free_port
 from tests.engines import eventually
@@ -107,7 +108,8 @@ class Gathers:
 class Server:
     """With `replicas`, its engines have no process group in common."""
 
-    def __init__(self, mode, *, dp=1, pp=1, cp=1, tp=1, replicas=False, timeout=PATIENCE):
+    def __init__(self, mode, *, dp=1, pp=1, cp=1, tp=1, replicas=False, api=None, timeout=PATIENCE):
+        api = api or Api(free_port())
         sizes = {"engines": dp, "stages": pp, "context_size": cp, "tensor_size": tp}
         places = [
             Place(engine=engine, stage=stage, context_rank=context, tensor_rank=tensor, **sizes)
@@ -135,8 +137,8 @@ class Server:
                 weights=SimpleNamespace(name="v1", epoch=0, show_in=lambda _: None),
             )
             if mode == "prefill":
-                return PrefillSide(rank, port, timeout)
-            return DecodeSide(rank, timeout)
+                return PrefillSide(rank, port, timeout, api)
+            return DecodeSide(rank, timeout, Recomputer(key="the key"))
 
         with ThreadPoolExecutor(len(places)) as threads:
             self.sides = list(threads.map(start, places))
@@ -156,8 +158,8 @@ class Server:
             list(threads.map(lambda side: side.close(), self.sides))
 
 
-def prompt(room):
-    return Prompt(f"request-{room}", [room + at for at in range(TOKENS)], {}, epoch=0)
+def prompt(room, **more):
+    return Prompt(f"request-{room}", [room + at for at in range(TOKENS)], {}, epoch=0, **more)
 
 
 class _Request:
@@ -188,7 +190,7 @@ class Sending(_Request):
 
     def __init__(self, server, room, engine=0, first_page=0):
         self.server, self.room, self._first_page = server, room, first_page
-        self.ranks = [Sender(mgr=side, bootstrap_room=room) for side in server.engine(engine)]
+        self.ranks = [Sender(side, server.address, room) for side in server.engine(engine)]
         for each in self.ranks:
             each.open(prompt(room))
 
@@ -228,11 +230,11 @@ class Sending(_Request):
 
 
 class Receiving(_Request):
-    def __init__(self, server, source, room, pages=(7, 1, 4, 2), engine=0):
+    def __init__(self, server, source, room, pages=(7, 1, 4, 2), engine=0, **more):
         self.server, self.room, self.pages = server, room, list(pages)
         self.ranks = [Receiver(side, source.address, room) for side in server.engine(engine)]
         for each in self.ranks:
-            each.open(prompt(room))
+            each.open(prompt(room, **more))
             each.init(0)
             each.send_metadata(np.array(pages), ROW, self.pages[:1])
 

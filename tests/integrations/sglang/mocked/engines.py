@@ -19,6 +19,7 @@ from pdkv.integrations.sglang.metrics import Metrics
 from pdkv.integrations.sglang.place import Place
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
 from pdkv.integrations.sglang.rank import SchedulerRank
+from pdkv.integrations.sglang.retraction import Api, Recomputer
 from pdkv.integrations.sglang.transfer import Poll, Prompt, TransferError
 from pdkv.integrations.sglang.weights import Weights
 
@@ -95,8 +96,8 @@ class Engine:
                 weights=weights,
             )
             if mode == "prefill":
-                return PrefillSide(rank, port, timeout)
-            return DecodeSide(rank, timeout)
+                return PrefillSide(rank, port, timeout, Api(port=1))
+            return DecodeSide(rank, timeout, Recomputer())
 
         self.sides = self.on_each_rank(start)
 

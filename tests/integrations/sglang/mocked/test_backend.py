@@ -341,7 +341,7 @@ def test_pulls_go_in_the_order_of_sglang_s_priorities(decode, enabled, low_first
         req = SimpleNamespace(rid="r", origin_input_ids=PROMPT, extra_key=None, priority=priority)
         receiver = Receiver(decode.sides[0], agent.address, room)
         scheduler.pdkv_running = running
-        queued = SimpleNamespace(kv_receiver=receiver, req=req)
+        queued = SimpleNamespace(kv_receiver=receiver, req=req, is_rebootstrap=False)
         hooks._open_receiver(queued, SimpleNamespace(scheduler=scheduler))
         with mock.patch.object(agent, "pull", wraps=agent.pull) as pull:
             receiver.send_metadata(INTO, ROW, [])
