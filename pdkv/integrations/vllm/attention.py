@@ -6,16 +6,14 @@ refused.
 
 A kernel may also use smaller blocks than the scheduler does. One block id then stands for several
 consecutive *kernel blocks* on axis 0.
-
-No shape shows vllm-ascend's NZ order, so for that the layer itself is asked.
 """
 
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.vllm.groups import EngineGroup, kinds_of, tokens_per_row
+from pdkv.integrations.vllm import decode_forms
+from pdkv.integrations.vllm.groups import EngineGroup, tokens_per_row
 from pdkv.integrations.vllm.ranks import is_latent
 
 _QFA_LANE = 32  # QFA, vllm-ascend's quantised attention, stores a head in lanes of so many bytes
@@ -26,6 +24,7 @@ class BlockTensor:
     """A tensor whose axes are known: [block, row, head, ...].
 
     With a `packing`, it is [block, head, ...], and the rest is in an order that pdkv does not know.
+    The packing "NZ" is one that it knows, and keeps the usual axes.
     """
 
     tensor: Any
@@ -33,32 +32,6 @@ class BlockTensor:
     kernel_blocks: int = 1
     packing: str | None = None
     replicated: bool = False  # it holds every token, although its group's are split over ranks
-
-
-class DecodeForm(Enum):
-    """A form in which vllm-ascend keeps a layer on the decode side alone, in the NZ order."""
-
-    NZ = "enable_kv_nz"
-    INT8_FA = "int8 FA"  # the latents are quantised with the checkpoint's scale
-    C8 = "C8"  # the keys and values are quantised with the checkpoint's scales and offsets
-
-
-def decode_form(module: Any, tensors: list[Any]) -> DecodeForm | None:
-    """The layer's form, or None if its cache is as the prompt side's is.
-
-    What a checkpoint declares does not decide this. vllm-ascend ignores it in the layers that have
-    no scales, under sparse attention, and on the prompt side. On an Ascend 950, FA's latents are
-    fp8 on both sides, and in the plain order.
-    """
-    backend = getattr(module, "impl", None)  # indexers and the like have none
-    kinds = kinds_of(type(backend))
-    if "AscendC8AttentionBackendImpl" in kinds and _is_int8(tensors[0]):
-        return DecodeForm.C8
-    if backend is None or "AscendMLAImpl" not in kinds:
-        return None
-    if backend.fa_quant_layer and _is_int8(tensors[0]):
-        return DecodeForm.INT8_FA
-    return DecodeForm.NZ if backend.enable_kv_nz else None
 
 
 def indexer_ranks(spec: Any) -> int:
@@ -89,9 +62,6 @@ def on_ascend(
 ) -> list[BlockTensor]:
     spec = group.specs[name]
     first = tensors[0]
-    if form := decode_form(module, tensors):
-        what = f"the cache of {name}, which {form.value} keeps in the NZ order"
-        raise unsupported(what, "use other weights, or turn that off")
     if type(spec).__module__.startswith("vllm_ascend.models.") and not _is_by_token(spec, tensors):
         what = f"{type(spec).__name__}, a format of one model whose order pdkv does not know"
         raise unsupported(what, "choose another --kv-cache-dtype")
@@ -103,6 +73,7 @@ def on_ascend(
     copies = getattr(spec, "sfa_dcp_replicated_indexer_size", 1)
     if copies not in (1, group.context_size):
         raise unsupported("this mix of context parallelism with an indexer", "turn PCP off")
+    nz = decode_forms.is_nz(name, module, tensors)
     found = []
     for tensor in tensors:
         # In vllm-ascend 0.23 the indexer's tensors follow the latents, in the same layer.
@@ -110,7 +81,9 @@ def on_ascend(
         replicated = copies > 1 and not latent
         tokens = group.block_size // (1 if replicated else group.context_size)
         tokens //= indexer_ranks(spec)
-        found.append(_find_axes(name, tensor, spec, num_blocks, tokens, replicated=replicated))
+        found.append(
+            _find_axes(name, tensor, spec, num_blocks, tokens, replicated=replicated, nz=nz)
+        )
     return found
 
 
@@ -124,12 +97,12 @@ def _is_by_token(spec: Any, tensors: list[Any]) -> bool:
 
 
 def _find_axes(
-    name: str, given: Any, spec: Any, num_blocks: int, tokens: int, *, replicated: bool
+    name: str, given: Any, spec: Any, num_blocks: int, tokens: int, *, replicated: bool, nz: bool
 ) -> BlockTensor:
     """One of an Ascend layer's tensors, in which a block id covers so many `tokens`."""
     heads = spec.num_kv_heads
     tensor = given
-    packing = None
+    packing = "NZ" if nz else None
     if given.dim() == 5 and _is_int8(given) and given.shape[4] == _QFA_LANE:
         # It is [block, head, lane, token, value]. Both sides use this order, so it is left opaque.
         packing = "vllm-ascend-qfa"

@@ -70,6 +70,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
         # In a worker
         self._worker: Worker | None = None
+        self._handshake: Handshake | None = None
         self._outcome = StepOutcome()
 
         if role == KVConnectorRole.SCHEDULER:
@@ -108,19 +109,26 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
             desk = pdkv.PromptAgent.for_ranks(addresses, **settings)
             self._side = Offers(desk, self._prompts, self._stats, identity, media, self._scheduler)
         else:
+            limits = options.prefill_limits(
+                config,
+                self._settings.policy,
+                # Under MultiConnector, this connector's own failure policy does not count.
+                recomputes=self._scheduler.recompute_kv_load_failures,
+                has_nz_order=any(each.has_nz_order for each in metadata.values()),
+            )
             holder = pdkv.TicketHolder.for_ranks(addresses, **settings)
-            self._side = self._start_loads(holder, identity, media)
+            self._side = self._start_loads(holder, identity, media, limits)
         identity.show_in(self._side.agent)
         log.info("pdkv's control port is %s", self._side.agent.address)
 
-    def _start_loads(self, holder: pdkv.TicketHolder, identity: Identity, media: Media) -> Loads:
+    def _start_loads(
+        self,
+        holder: pdkv.TicketHolder,
+        identity: Identity,
+        media: Media,
+        limits: options.PrefillLimits,
+    ) -> Loads:
         scheduler = self._scheduler
-        limits = options.prefill_limits(
-            self._vllm_config,
-            self._settings.policy,
-            # Under MultiConnector, this connector's own `kv_load_failure_policy` does not count.
-            recomputes=scheduler.recompute_kv_load_failures,
-        )
         proxy = Proxy(holder, self._settings, insists=not limits.computes_rest)
         self._proxy = proxy
         return Loads(holder, self._prompts, self._stats, identity, media, limits, proxy, scheduler)
@@ -200,10 +208,11 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         cache = layout.cache_of(self._vllm_config, self._kv_cache_config, kv_caches)
         settings = options.with_endpoints(self._settings, self._vllm_config)
         self._worker = Worker(cache, settings, prompt_side=self._prompt_side)
+        self._handshake = Handshake(self._worker.agent.address, layout.has_nz_order(cache))
 
     def get_handshake_metadata(self) -> Handshake:
-        assert self._worker
-        return Handshake(self._worker.agent.address)
+        assert self._handshake
+        return self._handshake
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         """Start the step's loads.

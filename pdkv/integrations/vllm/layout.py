@@ -6,10 +6,13 @@ from typing import Any
 
 import pdkv
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.vllm import attention, ranks, states
+from pdkv.integrations.vllm import attention, decode_forms, ranks, states
 from pdkv.integrations.vllm.groups import EngineGroup, groups_of, tokens_per_row
 
 _Layer = tuple[str, tuple[pdkv.CacheTensor, ...]]  # its name on both sides, and its tensors
+
+# A tensor's own dtype shows these values of --kv-cache-dtype, and some layers ignore the option.
+_EVIDENT_DTYPES = ("auto", "float16", "bfloat16", "int8")
 
 
 def check_config(config: Any) -> None:
@@ -32,9 +35,10 @@ def check_config(config: Any) -> None:
 def _meaning(config: Any) -> dict[str, Any]:
     """The options that change what the cache's bytes mean, though its shapes stay the same."""
     model = config.model_config
+    cache_dtype = config.cache_config.cache_dtype
     return {
         "quantization": model.quantization,
-        "kv_cache_dtype": config.cache_config.cache_dtype,
+        "kv_cache_dtype": "auto" if cache_dtype in _EVIDENT_DTYPES else cache_dtype,
         "kv_heads": ranks.kv_heads(model),
         "window": model.get_sliding_window(),
         "rope": getattr(model.hf_text_config, "rope_parameters", None),
@@ -51,6 +55,10 @@ def cache_of(config: Any, caches: Any, tensors: Mapping[str, Any]) -> pdkv.KVCac
         shard=shard,
         model=json.dumps(_meaning(config), sort_keys=True, default=str),
     )
+
+
+def has_nz_order(cache: pdkv.KVCache) -> bool:
+    return any(each.layout == "NZ" for layer in cache.tensors.values() for each in layer)
 
 
 def _shard(config: Any, groups: list[EngineGroup]) -> pdkv.Shard:
@@ -144,6 +152,7 @@ class _Layers:
         holders = group.context_size * attention.indexer_ranks(group.specs[name])
         unsplit = holders < self._shard.context_size  # only other layers split their tokens
         name, heads = self._own_heads(name, group, found[0].heads, draft=draft)
+        rules = decode_forms.quantising(config, module, [each.tensor for each in found])
         return name, tuple(
             pdkv.CacheTensor(
                 each.tensor,
@@ -154,8 +163,10 @@ class _Layers:
                 replicated=each.replicated or unsplit,
                 optional=draft,
                 layout=None if each.packing == order else each.packing,
+                int8_multiplier=quantising.multiplier,
+                int8_offset=quantising.offset,
             )
-            for each in found
+            for each, quantising in zip(found, rules, strict=True)
         )
 
     def _own_heads(

@@ -18,6 +18,7 @@ import pdkv
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
     address: str  # of the worker's agent
+    has_nz_order: bool  # in some layer of its cache
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 import pdkv
+from pdkv.integrations.refusals import unsupported
 
 log = logging.getLogger("pdkv")
 
@@ -87,12 +88,17 @@ class PrefillLimits:
         return max(seconds, self.policy.pull_timeout)
 
 
-def prefill_limits(config: Any, policy: pdkv.Policy, *, recomputes: bool) -> PrefillLimits:
+def prefill_limits(
+    config: Any, policy: pdkv.Policy, *, recomputes: bool, has_nz_order: bool
+) -> PrefillLimits:
     """A decode engine's limits. This also logs them, and warns of a failure policy that fits badly.
 
     `recomputes` says whether vLLM's failure policy is to compute what a load has left out.
     """
     cause = why_no_prefill(config)
+    if has_nz_order:
+        _refuse_prefills(config, recomputes=recomputes)
+        cause = "its cache is in the NZ order, which only a decode step writes"
     if recomputes:
         if cause:
             log.warning(
@@ -132,6 +138,15 @@ def prefill_limits(config: Any, policy: pdkv.Policy, *, recomputes: bool) -> Pre
         sends_back=sends_back,
         waits_long=True,
     )
+
+
+def _refuse_prefills(config: Any, *, recomputes: bool) -> None:
+    """vllm-ascend's prefill ignores the NZ order, so on such a cache it would answer wrongly."""
+    where = "on a decode engine with enable_kv_nz, C8 or int8 FA, which cannot prefill"
+    if recomputes:
+        raise unsupported(f'"kv_load_failure_policy": "recompute" {where}', 'use "fail"')
+    if _switch(config, _LOCAL_PREFILL):
+        raise unsupported(f'"{_LOCAL_PREFILL}": true {where}', "leave that out")
 
 
 def why_no_prefill(config: Any) -> str | None:

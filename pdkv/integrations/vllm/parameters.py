@@ -20,7 +20,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 import pdkv
 from pdkv.integrations.checkpoints import sample_tensors, watch_loads
-from pdkv.integrations.vllm import versions
+from pdkv.integrations.vllm import decode_forms, versions
 
 log = logging.getLogger("pdkv")
 
@@ -34,7 +34,7 @@ _watches: "WeakKeyDictionary[Any, _Watch]" = WeakKeyDictionary()  # by worker
 class Finding:
     """What one worker holds, as it tells the scheduler."""
 
-    sample: pdkv.WeightsSample | None  # None while an update is under way
+    sample: pdkv.WeightsSample | None  # None while no KV may move, as during an update
     adapters: set[int]  # the ids of those that the RPC has loaded
 
 
@@ -84,6 +84,7 @@ class _Watch:
         self._sample = sample
         self._model: Any = None
         self._change: _Change | None = None
+        self._rescaled = False  # the KV scales are no longer those that pdkv was given
         self._adapters: set[int] | None = None  # the ids that the running RPC has loaded
 
     def begin(self, worker: Any, method: object) -> None:
@@ -110,11 +111,18 @@ class _Watch:
             self._change = None
             if not (change and _is_accounted_for(worker, change, failed=failed)):
                 self._sample.forget()
+            self._check_scales(worker)
         return self.finding(adapters)
+
+    def _check_scales(self, worker: Any) -> None:
+        rescaled = decode_forms.scales_have_changed(worker.get_model())
+        if rescaled and not self._rescaled:
+            log.error("an update has changed the KV scales, so no KV is loaded; restart the engine")
+        self._rescaled = rescaled
 
     def finding(self, adapters: set[int]) -> Finding:
         self.loaded_unasked = False
-        return Finding(None if self._change else self._sample, adapters)
+        return Finding(None if self._change or self._rescaled else self._sample, adapters)
 
     def _wrap_load_weights(self, model: Any) -> None:
         unwatched = model.load_weights

@@ -210,16 +210,9 @@ def test_a_models_name_is_left_to_the_comparison_of_weights(keep, other):
     assert pull(keep, [theirs], mine).ok
 
 
-def with_backend(kind, **fields):
-    return config(modules={"0": Fields(impl=type(kind, (), fields)())})
-
-
 @pytest.mark.parametrize(
     ("engine", "name"),
     [
-        (with_backend("AscendMLAImpl", enable_kv_nz=True, fa_quant_layer=False), "NZ order"),
-        (with_backend("AscendC8AttentionBackendImpl"), "C8"),
-        (with_backend("AscendMLAImpl", fa_quant_layer=True), "int8 FA"),
         (config(kv_transfer_config=Fields(kv_role="kv_both")), "kv_both"),
         (config(model(enable_sleep_mode=True)), "sleep mode"),
         (config(cache_config=Fields(cache_dtype="mxfp8")), "mxfp8"),
