@@ -1,8 +1,8 @@
 """What the NZ order and quantising cost the copier that an NPU runs, here on this host's CPU.
 
 One prompt's KV is gathered and scattered, and nothing crosses a link. The peer does the same with
-torch's operators one layer at a time, as vllm-ascend's Mooncake connectors do. An NPU's times will
-differ, but its counts of operators and of bytes will not.
+torch's operators, one layer at a time. An NPU's times will differ, but its counts of operators and
+of bytes will not.
 """
 
 import time

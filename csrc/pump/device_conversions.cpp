@@ -124,7 +124,7 @@ void DeviceCopier::reorder(const Stream& stream, const std::vector<Stretch>& bat
 }
 
 // A batch is [stretch, row, value]. If its arithmetic is wider than its values, the work memory has
-// the widened values first, since they need the stricter alignment, and then the gathered ones.
+// the products first, since they need the stricter alignment, and then the gathered values.
 void DeviceCopier::quantise(const Stream& stream, std::vector<Stretch> batch, Packed packed) {
   const Quantiser quantiser = batch.front().place.quantiser;
   const int64_t row_values = signed_size(batch.front().row_bytes());
@@ -152,8 +152,7 @@ void DeviceCopier::quantise(const Stream& stream, std::vector<Stretch> batch, Pa
   const View least{floats.limits.get(), 0, 1}, most{floats.limits.get(), 1, 1};
   const Strided result = Strided::dense(packed.memory->bytes.get(), packed.offset, sizes);
   launches_.push_back([=, this] {
-    if (widens) torch_.copy(product, gathered);
-    torch_.multiply(product, multipliers);
+    torch_.multiply(gathered, multipliers, product);
     const Torch::Tensor sum = offsets.base ? torch_.add(product, offsets) : nullptr;
     const Strided values = sum ? Strided::dense(sum.get(), 0, sizes) : product;
     torch_.round(values);

@@ -79,9 +79,9 @@ void Torch::copy(const Strided& to, const Strided& from) {
   run("aten::copy_", "", {tensor(to), tensor(from), /*non_blocking=*/kTrue});
 }
 
-void Torch::multiply(const Strided& view, const Strided& factors) {
+void Torch::multiply(const Strided& view, const Strided& factors, const Strided& out) {
   if (failure_) return;
-  run("aten::mul_", "Tensor", {tensor(view), tensor(factors)});
+  run("aten::mul", "out", {tensor(view), tensor(factors), tensor(out)});
 }
 
 // The dispatcher's stack cannot pass the Scalar that every form of `add` takes. The stable

@@ -52,7 +52,7 @@ class Torch {
 
   // For conversions. A copy between two dtypes converts each value.
   void copy(const Strided& to, const Strided& from);
-  void multiply(const Strided& view, const Strided& factors);
+  void multiply(const Strided& view, const Strided& factors, const Strided& out);
   Tensor add(const Strided& view, const Strided& terms);  // a new, contiguous tensor
   void round(const Strided& view);
   void clamp(const Strided& view, View least, View most);

@@ -256,7 +256,7 @@ def test_verify_gives_each_mode_as_a_ratio_to_off(benchmark):
 def test_conversions_give_the_share_of_the_bytes_that_is_staged(benchmark):
     nz, fa, c8 = benchmark("conversions.py", "--layers 4 --blocks 2 --rounds 1")["results"]
     assert [each["bytes_over_plain"] for each in (nz, fa, c8)] == [1, (512 + 128) / 1152, 0.5]
-    assert all(each["operators"] < each["operators_peer"] for each in (nz, fa, c8))
+    assert nz["operators"] == nz["operators_plain"] + 2  # one for all latents, one for the rest
 
 
 @needs_torch

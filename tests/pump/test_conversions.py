@@ -206,7 +206,7 @@ def test_layers_that_are_alike_share_the_operators_that_convert_them():
     cuts = tuple(Cut(number, 1, 1, quantised=True) for number in range(layers))
     with Counting() as gather:
         source.gather(Selection(cuts, [3, 1, 7], 0, 3 * ROWS))
-    once = {"mul_": 1, "round_": 1, "clamp_": 1}
+    once = {"mul": 1, "round_": 1, "clamp_": 1}
     assert gather.launched == {"index_select": layers, "copy_": 2, **once}
 
     tiled = [torch.zeros(BLOCKS, ROWS, 1, 64, dtype=torch.int8) for _ in range(layers)]
