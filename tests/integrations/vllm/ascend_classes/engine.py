@@ -171,9 +171,11 @@ class Engine:
         for rank in self.ranks:
             if rank.connector:
                 rank.connector.shutdown()
+        npu.forget_calls()
 
     def add(self, tokens, parameters=None, *, max_tokens=1, name=None, extra=None, **more):
         """Start a request with these kv_transfer_params. `extra` are its other extra_args."""
+        assert len(tokens) < self.config.model_config.max_model_len, "it would never run"
         extra = {"kv_transfer_params": parameters} | (extra or {})
         sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra)
         name = name or f"request-{next(_ids)}"

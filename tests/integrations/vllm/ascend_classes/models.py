@@ -187,6 +187,18 @@ CONFIGS = {
     "DeepSeek-V4.1": _with_vision(
         "DeepseekV41ForCausalLM", "deepseek_v41", _DEEPSEEK_V41, image_token_id=5
     ),
+    "Gemma-4": {
+        **_ANY,
+        **_named("Gemma4ForCausalLM", "gemma4_text"),
+        **_heads(1024, 16, 8, 256),
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 512,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "hidden_size_per_layer_input": 0,
+    },
     "GLM-4.7": {
         **_ANY,
         **_DEEPSEEK_EXPERTS,
@@ -220,6 +232,18 @@ CONFIGS = {
         "mhc": True,
         "mla_use_nope": True,
     },
+    "Granite-4": {
+        **_ANY,
+        **_named("GraniteMoeHybridForCausalLM", "granitemoehybrid"),
+        **_heads(1024, 8, 4),
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 512,
+        "mamba_n_heads": 32,
+        "mamba_d_head": 64,
+        "mamba_d_state": 128,
+        "mamba_n_groups": 1,
+    },
     "Kimi-K2.5": _with_vision(  # K2.6 too
         "KimiK25ForConditionalGeneration",
         "kimi_k25",
@@ -243,6 +267,16 @@ CONFIGS = {
             "use_full_rank_gate": True,
             "gate_lower_bound": -5.0,
         },
+    },
+    "LFM2": {
+        **_ANY,
+        **_named("Lfm2ForCausalLM", "lfm2"),
+        **_heads(2048, 32, 8),
+        "layer_types": ["conv", "full_attention"],
+        "block_dim": 2048,
+        "conv_dim": 2048,
+        "conv_L_cache": 3,
+        "tie_word_embeddings": True,
     },
     "MiniMax-M2.7": {
         **_ANY,

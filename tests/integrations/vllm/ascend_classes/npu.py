@@ -16,8 +16,8 @@ import types
 from unittest import mock
 
 CHIP = os.environ.get("ASCEND_CHIP", "A3")
-RELEASE = importlib.metadata.version("vllm-ascend")
-HAS_V1_RUNNER = RELEASE.startswith("0.23")
+RELEASE = importlib.metadata.version("vllm-ascend").rpartition(".")[0]  # such as "0.35"
+HAS_V1_RUNNER = RELEASE == "0.23"
 SCRATCH = tempfile.TemporaryDirectory(prefix="pdkv-ascend-")
 
 os.environ |= {
@@ -49,12 +49,17 @@ _HUAWEIS = (
     "triton.backends.ascend",
     "triton.language.extra.ascend",
     "triton.language.extra.cann",
+    "vllm_ascend.meta_registration",
     "vllm_ascend.vllm_ascend_C",
 )
 # vllm-ascend imports these for features that have no bearing on caches.
 _NOT_NEEDED = ("arctic_inference", "concurrent_log_handler", "pandas", "scipy", "torchvision")
 # This watches a model runner from threads of its own, and writes files where it is started.
-_UNWANTED = ("vllm_ascend.observability.runtime_guard.processor",)
+_RUNTIME_GUARD = "vllm_ascend.observability.runtime_guard.processor"
+# In 0.23 this mends Huawei's graph compiler, and needs the real one.
+_COMPILER_PATCH = "vllm_ascend.patch.worker.patch_npugraph_ex_triton"
+
+_stubs = []
 
 
 class _Hollow(types.ModuleType):
@@ -63,8 +68,15 @@ class _Hollow(types.ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        setattr(self, name, mock.MagicMock(name=f"{self.__name__}.{name}"))
-        return getattr(self, name)
+        _stubs.append(mock.MagicMock(name=f"{self.__name__}.{name}"))
+        setattr(self, name, _stubs[-1])
+        return _stubs[-1]
+
+
+def forget_calls():
+    """A stub keeps the arguments of its calls, and with them whole engines."""
+    for stub in _stubs:
+        stub.reset_mock()
 
 
 class _HollowPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -120,7 +132,7 @@ def _hollow_out_libraries():
     for name in ("numba", "torch._dynamo", "torch._inductor", "transformers.modeling_utils"):
         importlib.import_module(name)
     missing = [name for name in _NOT_NEEDED if not importlib.util.find_spec(name)]
-    sys.meta_path.insert(0, _HollowPackages([*_HUAWEIS, *_UNWANTED, *missing]))
+    sys.meta_path.insert(0, _HollowPackages([*_HUAWEIS, *missing, _RUNTIME_GUARD, _COMPILER_PATCH]))
 
 
 def _add_the_device():

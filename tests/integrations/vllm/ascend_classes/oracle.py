@@ -14,7 +14,7 @@ import math
 import zlib
 
 import torch
-from vllm.distributed import get_dcp_group
+from vllm.distributed import get_dcp_group, get_pcp_group
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from tests.integrations.vllm.ascend_classes import npu
@@ -72,6 +72,15 @@ def _kv_heads(module, owner):
             rows = _rows_loaded(child.weight_loader, [child.output_size_per_partition], total, "k")
             return rows[:: child.head_size] // child.head_size
     return _ONE_HEAD
+
+
+def _context_place():
+    """This rank's number among those that split a prompt's tokens, and how many they are."""
+    dcp, pcp = get_dcp_group(), get_pcp_group()
+    if npu.HAS_V1_RUNNER:  # there, prefill context parallelism splits them further
+        number = pcp.rank_in_group * dcp.world_size + dcp.rank_in_group
+        return number, pcp.world_size * dcp.world_size
+    return dcp.rank_in_group, dcp.world_size
 
 
 class _Layer:
@@ -155,7 +164,7 @@ class Attention(_Layer):
         self._folded = name.endswith("_folded")
         self._by_row = [self._with_rows_first(each) for each in self.blocks]
         self._interleave = rank.config.parallel_config.cp_kv_cache_interleave_size
-        self._dcp = get_dcp_group()
+        self._context_rank, self._context_size = _context_place()
         self._block_size = block_size
 
     def _with_rows_first(self, blocks):
@@ -178,10 +187,10 @@ class Attention(_Layer):
         kernel_rows = tensor.shape[2]
         block_rows = tensor.shape[1] * kernel_rows
         local = rows
-        ranks = self._dcp.world_size
+        ranks = self._context_size
         if ranks > 1 and block_rows * self._tokens_per_row < self._block_size:
             run = self._interleave // self._tokens_per_row
-            rows = rows[rows // run % ranks == self._dcp.rank_in_group]
+            rows = rows[rows // run % ranks == self._context_rank]
             local = rows // (run * ranks) * run + rows % run
         blocks = torch.tensor(table, dtype=torch.long)[local // block_rows]
         assert blocks.all(), f"{self.name} needs a block that vLLM has not allocated"
@@ -226,6 +235,8 @@ def layers_of(rank, scheduler):
         ):
             kinds = " ".join(kind.__name__ for kind in type(manager).__mro__)
             for name in filter(rank.members, group.layer_names):
+                if getattr(rank.modules[name], "kv_sharing_target_layer_name", None):
+                    continue  # it reads another layer's cache
                 place = rank, name, number, manager.block_size
                 if "Mamba" in kinds or "CircularBuffer" in kinds:
                     layers.append(State(*place))

@@ -34,13 +34,6 @@ def _build_only(loader, vllm_config, model_config, prefix=""):
         return initialize_model(vllm_config, prefix=prefix, model_config=model_config).eval()
 
 
-def _without_kernel_plans():
-    """The plan for copying KDA's states insists on a real device."""
-    if npu.HAS_V1_RUNNER:
-        return contextlib.nullcontext()
-    return mock.patch("vllm_ascend.ops.kda_state_copy_plan.initialize_kda_state_copy")
-
-
 class _Worker(NPUWorker):
     def _init_device(self):
         self._init_worker_distributed_environment()
@@ -95,13 +88,29 @@ class Rank:
 
     def allocate(self, configs):
         self.caches = configs[self.number]
-        runner = self.worker.model_runner
-        with self.running(), _without_kernel_plans():
+        with self.running(), self._taking_tensors():
             try:
                 self.worker.initialize_from_config(self.caches)
             finally:
                 with contextlib.suppress(AssertionError):  # it has none if that refused to start
                     self.connector = get_kv_transfer_group()
+
+    @contextlib.contextmanager
+    def _taking_tensors(self):
+        runner = self.worker.model_runner
+        if npu.HAS_V1_RUNNER:
+            allocate = runner.initialize_kv_cache_tensors
+
+            def allocate_and_keep(caches):
+                self.tensors = allocate(caches)
+                return self.tensors
+
+            runner.initialize_kv_cache_tensors = allocate_and_keep
+            yield
+            return
+        # The plan for copying KDA's states insists on a real device.
+        with mock.patch("vllm_ascend.ops.kda_state_copy_plan.initialize_kda_state_copy"):
+            yield
         self.tensors = runner.kv_caches_by_layer
 
     @property

@@ -1,27 +1,38 @@
-"""A request moves through each deployment of vllm-ascend's tutorials."""
+"""A request moves through each deployment of vllm-ascend's tutorials, and through variations."""
 
 import pytest
 
+from tests.integrations.vllm.ascend_classes import npu
 from tests.integrations.vllm.ascend_classes.deployments import TUTORIALS
-from tests.integrations.vllm.ascend_classes.engine import decode_first, move, prompt_first
+from tests.integrations.vllm.ascend_classes.variations import VARIATIONS
 
 
 def cases(deployments):
     return [
         pytest.param(each, id=name, marks=pytest.mark.chip(each.chip))
         for name, each in deployments.items()
+        if npu.RELEASE in each.releases
     ]
 
 
-def length_for(engine):
-    """It fills a block on each context-parallel rank, and ends inside a block and a row."""
-    config = engine.config
-    span = config.cache_config.block_size * config.parallel_config.decode_context_parallel_size
-    return max(256, span) + 46
-
-
-@pytest.mark.parametrize("deployment", cases(TUTORIALS))
+@pytest.mark.parametrize("deployment", cases(TUTORIALS | VARIATIONS))
 def test_every_rank_gets_its_bytes(ascend, deployment):
-    prompt, decode = deployment.start(ascend)
-    order = decode_first if deployment.decode_first else prompt_first
-    move(prompt, decode, range(length_for(decode)), order)
+    deployment.move(deployment.start(ascend, "producer"), deployment.start(ascend, "consumer"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deployment", cases(TUTORIALS | VARIATIONS))
+def test_on_each_path_that_a_pull_could_choose(ascend, deployment):
+    if deployment.staged:
+        pytest.skip("its pulls have no choice")
+    prompt = deployment.start(ascend, "producer")
+    for path in ("direct", "staged"):
+        deployment.move(prompt, deployment.start(ascend, "consumer", path=path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deployment", cases(TUTORIALS | VARIATIONS))
+def test_with_the_copier_for_host_memory(ascend, monkeypatch, deployment):
+    monkeypatch.setenv("PDKV_SIM_COPIER", "native")
+    prompt = deployment.start(ascend, "producer")
+    deployment.move(prompt, deployment.start(ascend, "consumer", path="staged"))

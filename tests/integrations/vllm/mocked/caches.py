@@ -94,35 +94,14 @@ def paged_by_head():
     return noise(BLOCKS, 2, 4, 128, 16).unbind(1)
 
 
-def indexer_with_scales():
-    keys = BLOCKS * 128 * 32
-    raw = noise(keys + BLOCKS * 128 * 2, dtype=INT8)
-    scales = raw[keys:].view(torch.float16)
-    return raw[:keys].view(BLOCKS, 128, 1, 32), scales.view(BLOCKS, 128, 1, 1)
-
-
 def token_bytes(tensor, blocks):
     """[token, head, byte] of a prompt, from a tensor in blocks of 128."""
     by_token = tensor if tensor.shape[1] == 128 else tensor.transpose(1, 2)
     return by_token.view(INT8)[blocks].flatten(0, 1)[:TOKENS]
 
 
-DENSE, MLA = model(), model(128, mla=True)
+DENSE = model()
 FORMS = {
-    "dense": (DENSE, lambda: {"0": separate(16, 16, heads=4), "1": separate(16, 16, heads=4)}),
-    "narrow V": (DENSE, lambda: {"0": separate(24, 16, heads=4)}),
-    "spare blocks": (DENSE, lambda: {"0": separate(16, 16, heads=4, blocks=BLOCKS + 3)}),
-    "paged": (DENSE, lambda: {"0": paged(), "1": paged()}),
-    "paged by head": (DENSE, lambda: {"0": paged_by_head()}),
-    "draft": (DENSE, lambda: {"0": paged(), "draft.0": separate(8, 8, heads=2)}),
-    "a window longer than the prompt": (model(window=4096), lambda: {"0": paged()}),
-    "MLA": (MLA, lambda: {"0": separate(64, 8), "mtp": separate(64, 8)}),
-    "MLA in fp8": (MLA, lambda: {"0": separate(64, 8, dtypes=(torch.float8_e4m3fn, BF16))}),
-    "MLA without rope": (MLA, lambda: {"0": (*separate(64), torch.empty(BLOCKS, 128, 1, 0))}),
-    "sparse": (MLA, lambda: {"0": separate(64, 8, 32), "1": separate(64, 8)}),
-    "sparse, quantised": (
-        MLA,
-        lambda: {"0": separate(80, dtypes=(INT8,)) + indexer_with_scales()},
-    ),
-    "sparse, indexer apart": (MLA, lambda: {"0": separate(64, 8), "0.i": indexer_with_scales()}),
+    "narrow V": lambda: separate(24, 16, heads=4),
+    "spare blocks": lambda: separate(16, 16, heads=4, blocks=BLOCKS + 3),
 }

@@ -1,4 +1,8 @@
-"""vllm-ascend's caches, as CPU tensors of the same shapes and strides, through real agents."""
+"""Caches that vllm-ascend's own classes cannot be made to give, as CPU tensors through real agents.
+
+They are shapes that are refused, forms that no model in its releases has, and two releases' forms
+in one pull. All others are tested in `ascend_classes/`.
+"""
 
 from types import SimpleNamespace as Fields
 
@@ -6,13 +10,12 @@ import pytest
 import torch
 
 import pdkv
-from pdkv.integrations.vllm import layout, ranks
+from pdkv.integrations.vllm import layout
 from tests.integrations.vllm.mocked.caches import (
     BLOCKS,
     DENSE,
     FORMS,
     INT8,
-    MLA,
     POLICY,
     SOURCE,
     TARGET,
@@ -47,13 +50,11 @@ def pull(keep, sources, target, blocks=SOURCE, into=TARGET):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_tensor_arrives_and_no_other_block_changes(keep, form):
-    kind, make = FORMS[form]
-    theirs, mine = make(), make()
-    pairs = [pair for name in mine for pair in zip(theirs[name], mine[name], strict=True)]
-    pairs = [(source, target) for source, target in pairs if target.numel()]
+    theirs, mine = FORMS[form](), FORMS[form]()
+    pairs = list(zip(theirs, mine, strict=True))
     others = [block for block in range(BLOCKS) if block not in TARGET]
     before = [target.view(INT8)[others] for _, target in pairs]
-    assert pull(keep, [wrap(config(kind), theirs)], wrap(config(kind), mine)).ok
+    assert pull(keep, [wrap(config(), {"0": theirs})], wrap(config(), {"0": mine})).ok
     for (source, target), untouched in zip(pairs, before, strict=True):
         assert torch.equal(token_bytes(target, TARGET), token_bytes(source, SOURCE))
         assert torch.equal(target.view(INT8)[others], untouched)
@@ -65,57 +66,6 @@ def test_the_older_form_is_pulled_into_the_newer(keep, make):
     assert pull(keep, [wrap(config(), {"0": theirs})], wrap(config(), {"0": mine})).ok
     for source, target in zip(theirs, mine, strict=True):
         assert torch.equal(token_bytes(target, TARGET), token_bytes(source, SOURCE))
-
-
-@pytest.mark.parametrize("theirs", [separate(16, 16, heads=4), paged(), paged_by_head()])
-def test_kernel_blocks_are_joined_into_the_schedulers(keep, theirs):
-    mine = paged()
-    large = wrap(config(), {"0": theirs}, num_blocks=3, block_size=256)
-    assert pull(keep, [large], wrap(config(), {"0": mine}), blocks=[2, 0]).ok
-    assert torch.equal(token_bytes(mine[1], TARGET), token_bytes(theirs[1], [4, 5, 0]))
-
-
-@pytest.mark.parametrize(
-    ("kind", "tp", "heads"),
-    [
-        (DENSE, 2, [range(2), range(2, 4)]),
-        (model(2), 4, [range(1), range(1), range(1, 2), range(1, 2)]),
-        (MLA, 2, [range(1), range(1)]),
-    ],
-)
-def test_each_stage_deals_out_the_heads_as_vllm_does(kind, tp, heads):
-    shards = [ranks.shard_of(config(kind, rank=rank, tp=tp, pp=2), 1) for rank in range(2 * tp)]
-    assert [shard.heads for shard in shards] == heads * 2
-    assert [(each.rank, each.world_size) for each in shards] == [(r, 2 * tp) for r in range(2 * tp)]
-
-
-def test_a_layer_that_borrows_anothers_cache_is_moved_once():
-    shared, engine = paged(), config(modules={"1": Fields(kv_sharing_target_layer_name="0")})
-    assert list(wrap(engine, {"0": shared, "1": shared}).tensors) == ["0"]
-
-
-@pytest.mark.parametrize(("draft_tp", "held"), [(4, slice(1, 2)), (1, slice(2))])
-def test_a_draft_with_heads_of_its_own_is_split_by_them(keep, draft_tp, held):
-    """Each rank has the one head of the latents, and its own share of the draft's two."""
-
-    def rank(number, tp, draft_tp, draft):
-        engine = config(MLA, rank=number, tp=tp, speculative_config=drafting(model(2), draft_tp))
-        return wrap(engine, {"0": separate(64, 8), "draft.2": draft})
-
-    theirs, mine = [separate(8, 8), separate(8, 8)], separate(8, 8, heads=2 // min(2, draft_tp))
-    sources = [rank(number, 2, 2, draft) for number, draft in enumerate(theirs)]
-    assert pull(keep, sources, rank(2, 4, draft_tp, mine)).ok
-    whole = torch.cat([token_bytes(keys, SOURCE) for keys, _ in theirs], dim=1)
-    assert torch.equal(token_bytes(mine[0], TARGET), whole[:, held])
-
-
-def test_layers_with_their_own_number_of_heads_are_split_by_it(keep):
-    kind = model(8, hf_text_config=Fields(num_global_key_value_heads=2))
-    theirs, mine = {"0": paged(8), "1": paged(2)}, {"0": paged(2), "1": paged(1)}
-    assert pull(keep, [wrap(config(kind), theirs)], wrap(config(kind, rank=2, tp=4), mine)).ok
-    for name, held in (("0", slice(4, 6)), ("1", slice(1, 2))):
-        expected = token_bytes(theirs[name][0], SOURCE)[:, held]
-        assert torch.equal(token_bytes(mine[name][0], TARGET), expected)
 
 
 def with_state(engine, states):
@@ -166,48 +116,10 @@ def test_two_ranks_states_are_joined_part_by_part(keep, as_bytes, channels_first
     assert torch.equal(mine[1].view(INT8)[2], torch.cat([each.view(INT8)[4] for _, each in theirs]))
 
 
-def test_the_older_form_of_a_hybrid_shares_its_planes(keep):
-    """vllm-ascend 0.23 has three planes: convolution states, K or recurrent states, and V."""
-
-    def engine():
-        convolution, keys, values = noise(BLOCKS, 3, 96), *noise(2, BLOCKS * 2, 128, 1, 4)
-        states = convolution, keys.view(BLOCKS, 4, 16, 16)
-        module = type("GatedDeltaNetAttention", (), {"conv_kernel_size": 4})()
-        groups = caches(
-            {"0": spec(num_kv_heads=1, block_size=256)},
-            {"1": spec("Mamba", shapes=[each.shape[1:] for each in states])},
-        )
-        tensors = {"0": (keys, values), "1": list(states)}
-        return layout.cache_of(config(model(1), modules={"1": module}), groups, tensors), tensors
-
-    (source, theirs), (target, mine) = engine(), engine()
-    assert pull(keep, [source], target, [[2, 0], [1]], [[1, 2], [5]]).ok
-    for old, new in zip(theirs["0"], mine["0"], strict=True):
-        assert torch.equal(token_bytes(new, [2, 3, 4]), token_bytes(old, [4, 5, 0]))
-    for old, new in zip(theirs["1"], mine["1"], strict=True):
-        assert torch.equal(new.view(INT8)[5], old.view(INT8)[1])
-
-
-def test_the_older_form_of_a_compressed_cache_counts_its_blocks_in_rows(keep):
-    kinds = "AscendMLAAttention", "MLAAttention", "FullAttention"
-    groups = caches({"0": spec(*kinds, block_size=32, compress_ratio=4, num_kv_heads=1)})
-    theirs, mine = noise(BLOCKS, 32, 1, 8), noise(BLOCKS, 32, 1, 8)
-    source, target = (layout.cache_of(config(MLA), groups, {"0": [x]}) for x in (theirs, mine))
-    assert pull(keep, [source], target).ok
-    old, new = theirs.view(INT8)[SOURCE].flatten(0, 1), mine.view(INT8)[TARGET].flatten(0, 1)
-    assert torch.equal(new[: TOKENS // 4], old[: TOKENS // 4])
-
-
 def test_equal_shapes_from_another_model_are_not_pulled(keep):
     other = model(hf_text_config=Fields(rope_parameters={"rope_type": "yarn"}))
     theirs, mine = wrap(config(other), {"0": paged()}), wrap(config(), {"0": paged()})
     assert pull(keep, [theirs], mine).status is pdkv.Status.CACHE_INCOMPATIBLE
-
-
-@pytest.mark.parametrize("other", [{"served_model_name": "other"}, {"revision": "v2"}])
-def test_a_models_name_is_left_to_the_comparison_of_weights(keep, other):
-    theirs, mine = wrap(config(model(**other)), {"0": paged()}), wrap(config(), {"0": paged()})
-    assert pull(keep, [theirs], mine).ok
 
 
 @pytest.mark.parametrize(
