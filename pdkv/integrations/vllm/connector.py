@@ -145,6 +145,11 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         """From 0.35 on, vLLM lets such a request start to load while the running batch is full."""
         return isinstance(self._side, Loads) and self._side.may_load(request.request_id)
 
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """From 0.32 on, this makes vLLM take a request's prefix hit from `hits.py`."""
+        return versions.since(0, 32)
+
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:

@@ -3,7 +3,7 @@
 vLLM takes a request through these steps, and each is a method of `Loads`:
 
 1. `arrive`: the ticket is checked, and held while the request waits in the queue.
-2. `match`: vLLM asks how many tokens can be loaded, beyond its own prefix hit.
+2. `match`: vLLM asks how many tokens can be loaded, beyond the prefix hit (`hits.py`).
 3. `allocated`: vLLM has blocks for them, and a `Load` goes to the workers with the next step.
 4. `on_loads_ended`: every worker's pull has ended, and the ticket is given back. If some of the KV
    has not come, `shortfalls.py` says what becomes of the request.
@@ -24,6 +24,7 @@ import pdkv
 from pdkv.integrations.vllm import versions
 from pdkv.integrations.vllm.arrivals import Arrivals, Wanted
 from pdkv.integrations.vllm.endings import Endings
+from pdkv.integrations.vllm.hits import Hits
 from pdkv.integrations.vllm.identity import Identity, RequestFilter
 from pdkv.integrations.vllm.media import Media
 from pdkv.integrations.vllm.media_guard import MediaGuard
@@ -77,6 +78,7 @@ class Loads:
         self._has_priorities = scheduler.scheduler_config.policy == "priority"
         identity.on_change = self._forget
 
+        self._hits = Hits(scheduler, prompts.groups, self._load_end)
         self._endings = Endings(scheduler)
         send_back = SendBack(scheduler, prompts, self._endings) if limits.sends_back else None
         self._shortfalls = Shortfalls(scheduler, prompts, stats, self._endings, send_back)
@@ -114,6 +116,13 @@ class Loads:
     def may_load(self, request_id: str) -> bool:
         return request_id in self._waiting
 
+    def _load_end(self, request: Any) -> int:
+        """The number of tokens that the request's ticket covers. 0 if it has none to use."""
+        wanted = self._waiting.get(request.request_id)
+        if wanted is None or self._tickets.why_spent(wanted.ticket):
+            return 0
+        return wanted.ticket.num_tokens
+
     def match(self, request: Any, hit: int) -> int | None:
         """How many tokens can be loaded after the local `hit`. None means to ask again later."""
         if self._guard.holds_back(request) or self._shortfalls.ends_with_first_sample(request):
@@ -123,6 +132,8 @@ class Loads:
         if count is None or self._limits.most_tokens is None:
             return count
         left_to_run = request.num_tokens - hit - count
+        if not count:
+            left_to_run += min(hit, self._hits.replayed_tokens)
         if left_to_run <= self._limits.most_tokens and request_id not in self._promised:
             return count
         if count:
@@ -136,15 +147,19 @@ class Loads:
         return len(promised)
 
     def _loadable_tokens(self, request_id: str, hit: int) -> int | None:
-        if request_id in self._waiting:
-            # If the weights have changed, this drops the request from `_waiting`.
-            self._identity.refresh_for(self._waiting[request_id].request)
         wanted = self._waiting.get(request_id)
         if wanted is None:
             return 0
+        # If the weights have changed, this drops the request from `_waiting`.
+        self._identity.refresh_for(wanted.request)
+        if request_id not in self._waiting:
+            return None  # its hit was looked up for a load, so it needs another
         ticket = wanted.ticket
         if not self._prompts.starts_a_block(hit):  # a load writes whole blocks
             self._shortfalls.note(wanted.request, Cause("its prefix hit ends inside a block"))
+            return 0
+        if self._hits.leaves_a_gap(hit, ticket.num_tokens):
+            self._shortfalls.note(wanted.request, Cause("its prefix hit ends inside a window"))
             return 0
         if self._tickets.is_shared(ticket) and self._is_loading(ticket):
             return None  # what another request is loading now will be a local hit
@@ -298,6 +313,8 @@ class Loads:
             self._shortfalls.note(request, failure)
             self._fall_short(request, loaded)
         if self._limits.computes_rest or (loading.stale and self._limits.may_prefill):
+            if loaded < tokens.stop and not self._prompts.divisible:  # its hit may have diverged
+                loaded = min(loaded, self._hits.of_every_group(request))
             self._stats.add("recomputed_tokens", tokens.stop - loaded)
 
     def _awaits_another_prefill(self, loading: _Loading, failure: Cause) -> bool:

@@ -31,6 +31,11 @@ ROUTINE_RPCS = (
 _HAS_WEIGHT_VERSIONS = vllm.__version_tuple__[:2] >= (0, 32)
 
 
+def since(major: int, minor: int) -> bool:
+    """Whether vLLM is this release or a later one."""
+    return bool(vllm.__version_tuple__[:2] >= (major, minor))
+
+
 def engine_methods(engine: type) -> list[str]:
     """The methods of EngineCore with which an operator changes or names weights and adapters."""
     names = ["collective_rpc", "add_lora", "remove_lora"]
