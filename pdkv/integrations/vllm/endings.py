@@ -14,6 +14,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
+from pdkv.integrations.vllm import versions
+
 # On this `stop_reason`, vllm-ascend's load-balance proxy has the prompt prefilled again.
 _SENT_BACK = "recomputed"
 
@@ -31,7 +33,7 @@ class Endings:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._pending: dict[str, _Ending] = {}  # by vLLM's id
-        self._outputs: list[tuple[int, Any]] = []  # to send, each with the index of its client
+        self._ended: list[_Ending] = []  # whose clients have not been told
         self._update_from_output = scheduler.update_from_output
         scheduler.update_from_output = self._end_and_update
 
@@ -45,14 +47,10 @@ class Endings:
 
     def send_back(self, request: Any, token: int | None, *, pause: float = 0.0) -> None:
         """End it as vllm-ascend's recompute scheduler ends a preempted request, with this token."""
-        logprobs = None
-        if token is not None and request.sampling_params.num_logprobs is not None:
-            logprobs = _certain(token, request.sampling_params.num_logprobs)
         self._add(
             request,
             pause=pause,
             new_token_ids=[] if token is None else [token],
-            new_logprobs=logprobs,
             finish_reason=FinishReason.STOP,
             stop_reason=_SENT_BACK,
         )
@@ -78,18 +76,46 @@ class Endings:
             failed = output.finish_reason == FinishReason.ERROR
             status = RequestStatus.FINISHED_ERROR if failed else RequestStatus.FINISHED_ABORTED
             self._scheduler.finish_requests(request.request_id, status)
-            self._outputs.append((request.client_index, output))
+            self._ended.append(ending)
 
     def _end_and_update(self, *args: Any, **kwargs: Any) -> Any:
         self.end_due()
         by_client = self._update_from_output(*args, **kwargs)
-        for client, output in self._outputs:
-            by_client.setdefault(client, EngineCoreOutputs()).outputs.append(output)
-        self._outputs.clear()
+        for ending in self._ended:
+            batch = by_client.setdefault(ending.request.client_index, EngineCoreOutputs())
+            _add_logprobs(batch, ending)
+            batch.outputs.append(ending.output)
+        self._ended.clear()
         return by_client
 
 
-def _certain(token: int, alternatives: int) -> Any:
-    """Logprobs for a token that was not sampled. The API server fails without them."""
-    shape = 1, 1 + max(alternatives, 1)
-    return LogprobsLists(np.full(shape, token), np.zeros(shape, np.float32), np.ones(1, int))
+def _add_logprobs(batch: Any, ending: _Ending) -> None:
+    """Give logprobs to the token of an ending that is about to join the batch.
+
+    The token was not sampled, but the API server fails if the client wants them and there are none.
+    """
+    alternatives = ending.request.sampling_params and ending.request.sampling_params.num_logprobs
+    tokens = [] if alternatives is None else ending.output.new_token_ids
+    width = 1 + max(alternatives or 0, 1)
+    if not versions.since(0, 36):
+        if tokens:
+            ending.output.new_logprobs = LogprobsLists(*_certain(tokens, width))
+        return
+
+    # From 0.36 on, a batch has one table of logprobs, with the first row of each of its outputs.
+    # So an ending needs an entry there even if it has no token.
+    packed = batch.packed_logprobs
+    if packed is None:
+        if not tokens:
+            return
+        packed = LogprobsLists(*_certain([], width), [0] * len(batch.outputs))
+    *columns, first_rows = packed
+    added = _certain(tokens, packed.logprobs.shape[1])
+    joined = [np.concatenate(each) for each in zip(columns, added, strict=True)]
+    batch.packed_logprobs = LogprobsLists(*joined, [*first_rows, len(packed.logprobs)])
+
+
+def _certain(tokens: list[int], width: int) -> tuple[Any, Any, Any]:
+    """The ids, logprobs and ranks of tokens that had no alternative, with a row for each."""
+    ids = np.array(tokens, np.int32)[:, None].repeat(width, axis=1)
+    return ids, np.zeros(ids.shape, np.float32), np.ones(len(tokens), np.int32)

@@ -6,15 +6,17 @@ import uuid
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import vllm
 from transformers import AutoTokenizer
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
+from vllm.v1.outputs import LogprobsLists
 
 import pdkv
-from pdkv.integrations.vllm import endings, offers, send_back
+from pdkv.integrations.vllm import endings, offers, send_back, versions
 from pdkv.sim import Fault, inject
 from scripts import vllm_servers as servers
 from tests.integrations.vllm.modelless import TOKENS, request, serve
@@ -239,30 +241,69 @@ def test_by_default_a_pull_outlasts_a_stall_if_its_failure_would_end_the_request
     assert pull.call_args.kwargs["timeout"] == seconds
 
 
+def api_server(decode, tokenizer, *requests):
+    """Gives the latest answer to each request, as vLLM's API server makes it of every step."""
+    server, answers = OutputProcessor(tokenizer, **{NO_STATS: False}), {}
+    for each in requests:
+        asked = EngineCoreRequest(
+            request_id=each.request_id,
+            external_req_id=each.request_id,
+            prompt_token_ids=list(each.prompt_token_ids),
+            sampling_params=each.sampling_params,
+            arrival_time=0.0,
+            data_parallel_rank=None,
+            **dict.fromkeys(("mm_features", "pooling_params", "lora_request", "cache_salt")),
+        )
+        server.add_request(asked, None)
+    update_from_output = decode.scheduler.update_from_output
+
+    def update_and_answer(plan, output):
+        count = len(output.req_ids)
+        ids = np.tile([7, 7, 8], (count, 1))
+        output.logprobs = LogprobsLists(ids, np.full(ids.shape, -0.5), np.ones(count, int))
+        batches = update_from_output(plan, output)
+        for batch in batches.values():
+            more = {"packed_logprobs": batch.packed_logprobs} if versions.since(0, 36) else {}
+            for answer in server.process_outputs(batch.outputs, **more).request_outputs:
+                (answers[answer.request_id],) = answer.outputs
+        return batches
+
+    decode.scheduler.update_from_output = update_and_answer
+    return answers
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(servers.model_directory(servers.SMOLLM2))
+
+
+def test_endings_leave_the_logprobs_of_a_running_request_alone(prompt, decode, tokenizer):
+    def asking(tokens, ticket, **more):
+        return request(tokens, ticket, request_id=new_id(), sampling={"logprobs": 2}, **more)
+
+    failing, sent = asking(TOKENS, None), asking(TOKENS, lost(prompt))
+    running = asking(OTHER, prompt.ticket(OTHER), max_tokens=300)
+    answers = api_server(decode, tokenizer, running, failing, sent)
+    decode.add(running)
+    decode.run_until(lambda: running.num_output_tokens)
+    decode.add(failing, sent)
+    decode.run_until(lambda: failing.is_finished() and sent.is_finished())
+    logprobs = [answers[each.request_id].cumulative_logprob for each in (running, failing, sent)]
+    assert logprobs == [-0.5 * running.num_output_tokens, 0, 0]
+    assert [len(answers[each.request_id].logprobs) for each in (failing, sent)] == [0, 1]
+
+
 @pytest.mark.parametrize("kind", [RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY])
-def test_the_api_server_makes_one_token_and_no_text_of_the_ending(prompt, strict, kind):
+def test_the_api_server_makes_one_token_and_no_text_of_the_ending(prompt, strict, tokenizer, kind):
     """The proxy appends the text to the prompt, and takes one token to have been spent."""
-    tokenizer = AutoTokenizer.from_pretrained(servers.model_directory(servers.SMOLLM2))
     samplings = [{}, {"logprobs": 0}, {"logprobs": 3}, {"ignore_eos": True, "stop": ["<"]}]
     for sampling in (*samplings, {"include_stop_str_in_output": True}):
         decode, name = strict(), new_id()
         sent = request(TOKENS, lost(prompt), request_id=name, sampling=sampling)
         sent.sampling_params.output_kind = kind
         sent.sampling_params.update_from_generation_config({}, tokenizer.eos_token_id)
+        answers = api_server(decode, tokenizer, sent)
         assert ends(decode, sent) == [BACK]
-        fields = dict.fromkeys(("mm_features", "pooling_params", "lora_request", "cache_salt"))
-        server = OutputProcessor(tokenizer, **{NO_STATS: False})
-        asked = EngineCoreRequest(
-            request_id=name,
-            external_req_id=name,
-            prompt_token_ids=list(TOKENS),
-            sampling_params=sent.sampling_params,
-            arrival_time=0.0,
-            data_parallel_rank=None,
-            **fields,
-        )
-        server.add_request(asked, None)
-        (answer,) = server.process_outputs([decode.last_outputs[name]]).request_outputs
-        (choice,) = answer.outputs
+        choice = answers[name]
         assert (choice.text, len(choice.token_ids), choice.stop_reason) == ("", 1, "recomputed")
         assert len(choice.logprobs or ()) == ("logprobs" in sampling)
