@@ -18,6 +18,8 @@ from pdkv.integrations.vllm import versions
 
 # On this `stop_reason`, vllm-ascend's load-balance proxy has the prompt prefilled again.
 _SENT_BACK = "recomputed"
+# On this one, its proxy for append-prefill sends a later turn through a prompt engine after all.
+_DECLINED = -1
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Endings:
             finish_reason=FinishReason.STOP,
             stop_reason=_SENT_BACK,
         )
+
+    def decline(self, request: Any) -> None:
+        """End it as vllm-ascend's schedulers end a later turn whose prefix is not cached."""
+        self._add(request, new_token_ids=[], finish_reason=FinishReason.STOP, stop_reason=_DECLINED)
 
     def _add(self, request: Any, *, pause: float = 0.0, **fields: Any) -> None:
         output = EngineCoreOutput(

@@ -81,7 +81,14 @@ class Loads:
         self._hits = Hits(scheduler, prompts.groups, self._load_end)
         self._endings = Endings(scheduler)
         send_back = SendBack(scheduler, prompts, self._endings) if limits.sends_back else None
-        self._shortfalls = Shortfalls(scheduler, prompts, stats, self._endings, send_back)
+        self._shortfalls = Shortfalls(
+            scheduler,
+            prompts,
+            stats,
+            self._endings,
+            send_back,
+            gets_later_turns=limits.gets_later_turns,
+        )
         self._tickets = Tickets(agent, proxy)
         self._guard = MediaGuard(agent, own_media, stats, identity, proxy, self._endings)
         self._arrivals = Arrivals(

@@ -8,6 +8,7 @@ from typing import Any
 
 import pdkv
 from pdkv.integrations.refusals import unsupported
+from pdkv.integrations.vllm import versions
 
 log = logging.getLogger("pdkv")
 
@@ -20,6 +21,8 @@ _SWITCHES = {_LOCAL_PREFILL, _SEND_BACK}  # the connector's own keys
 # With MLAPO, vllm-ascend's fused MLA operator, a decode engine whose batches have at most so many
 # tokens frees the weights that a prefill needs.
 _MLAPO_TOKENS = 1024
+# With any of these above 1, vllm-ascend's ranks can take only steps of a decode's shape.
+_FINE_GRAINED_TP = ("oproj", "mlp", "shared_expert", "gproj", "qkv_iproj")
 
 
 def settings_of(config: Any) -> pdkv.Settings:
@@ -71,6 +74,7 @@ class PrefillLimits:
     computes_rest: bool  # it computes the tokens that a load has left out
     most_tokens: int | None = None  # a request that has more tokens left to run ends
     sends_back: bool = False  # its proxy takes a request back, to have it prefilled again
+    gets_later_turns: bool = False  # with no prefill, and may leave them to a prompt engine
     waits_long: bool = False
 
     @property
@@ -130,12 +134,20 @@ def prefill_limits(
         cause,
         outcome,
     )
+    gets_later_turns = _appends(config)
+    if gets_later_turns:
+        log.warning(
+            "append-prefill is enabled, but this engine must not prefill, since %s; so its proxy "
+            "will send a chat's later turns through a prompt engine too",
+            cause,
+        )
     drafted = getattr(config.speculative_config, "num_speculative_tokens", 0)
     return PrefillLimits(
         policy=policy,
         computes_rest=False,
         most_tokens=1 + drafted,
         sends_back=sends_back,
+        gets_later_turns=gets_later_turns,
         waits_long=True,
     )
 
@@ -155,26 +167,74 @@ def why_no_prefill(config: Any) -> str | None:
     if allowed is not None:
         return None if allowed else f"{_LOCAL_PREFILL} is false"
     if _has_recompute_scheduler(config):
-        return "recompute_scheduler_enable is set"
+        if not _appends(config):
+            return "recompute_scheduler_enable is set"
+        if feature := _decode_only_feature(config):
+            return f"recompute_scheduler_enable is set, with {feature}"
+    if _mlapo_may_drop_weights(config) and not (_appends(config) and _mlapo_keeps_weights(config)):
+        return "MLAPO drops the weights for prefill"
+    return None
+
+
+def _decode_only_feature(config: Any) -> str | None:
+    """What rules out a prefill under the recompute scheduler, even with append-prefill.
+
+    With append-prefill, vllm-ascend lets its data-parallel ranks agree on each step's size again,
+    so one of them may prefill. These features still count on every step being a decode.
+    """
+    sizes = (config.additional_config or {}).get("finegrained_tp_config") or {}
+    for part in _FINE_GRAINED_TP:
+        key = f"{part}_tensor_parallel_size"
+        if int(sizes.get(key, 0)) > 1:
+            return key
+    backend = config.attention_config.backend
+    if backend and backend.name.startswith("FLASHMLA_MEGA_ATTN"):
+        return f"the attention backend {backend.name}"
+    engram = config.engram_config
+    parallel = config.parallel_config
+    replicas = parallel.data_parallel_size * parallel.prefill_context_parallel_size
+    if engram and replicas > 1 and not engram.dp_shared_memory:
+        return "Engram tables that are split over ranks"
+    return None
+
+
+def _mlapo_may_drop_weights(config: Any) -> bool:
     ascend = config.additional_config or {}
     model = config.model_config
     on_npu = config.device_config.device_type == "npu" or model.quantization == "ascend"
-    if (
+    return bool(
         on_npu
         and model.use_mla
         and model.quantization
         and config.scheduler_config.max_num_batched_tokens <= _MLAPO_TOKENS
         and _is_on(ascend.get("enable_mlapo", os.environ.get("VLLM_ASCEND_ENABLE_MLAPO", True)))
         and not _is_on(ascend.get("mlapo_keep_prefill_weights"))
-    ):
-        return "MLAPO drops the weights for prefill"
-    return None
+    )
+
+
+def _mlapo_keeps_weights(config: Any) -> bool:
+    """Whether it needs them itself, or is not used, in the releases that have append-prefill."""
+    if config.parallel_config.decode_context_parallel_size > 1:
+        return True
+    if "index_topk" in config.model_config.hf_text_config.to_dict():  # sparse attention
+        return True
+    return config.device_config.device_type == "npu" and versions.is_ascend_950()
 
 
 def _has_recompute_scheduler(config: Any) -> bool:
-    ascend = config.additional_config or {}
-    scheduling = ascend | (ascend.get("scheduler_config") or {})
-    return _is_on(scheduling.get("recompute_scheduler_enable"))
+    return _is_on(_scheduling(config).get("recompute_scheduler_enable"))
+
+
+def _appends(config: Any) -> bool:
+    """Whether vllm-ascend's append-prefill is on, by its option or by one of its schedulers."""
+    if _is_on(_scheduling(config).get("decoder_append_prefill_enable")):
+        return True
+    return "DecoderAppendPrefill" in str(config.scheduler_config.scheduler_cls)
+
+
+def _scheduling(config: Any) -> dict[str, Any]:
+    ascend: dict[str, Any] = config.additional_config or {}
+    return ascend | (ascend.get("scheduler_config") or {})
 
 
 def _sends_back(config: Any) -> bool:

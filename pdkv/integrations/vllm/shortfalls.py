@@ -30,7 +30,10 @@ class Cause:
 
 
 class Shortfalls:
-    """`send_back` is None if the engine's proxy is not known to take requests back."""
+    """`send_back` is None if the engine's proxy is not known to take requests back.
+
+    `gets_later_turns` says whether its proxy sends it a chat's later turns with no prefill.
+    """
 
     def __init__(
         self,
@@ -39,12 +42,15 @@ class Shortfalls:
         stats: ConnectorStats,
         endings: Endings,
         send_back: SendBack | None,
+        *,
+        gets_later_turns: bool,
     ) -> None:
         self._scheduler = scheduler
         self._prompts = prompts
         self._stats = stats
         self._endings = endings
         self._send_back = send_back
+        self._gets_later_turns = gets_later_turns
         self._causes: dict[str, Cause] = {}  # by vLLM's id
 
     def arrive(self, request: Any) -> None:
@@ -94,6 +100,10 @@ class Shortfalls:
         if request.request_id in self._endings or self.ends_with_first_sample(request):
             return
         name = request.request_id[:200]
+        if self._gets_later_turns and _is_later_turn(request) and not request.num_output_tokens:
+            log.debug("request %r is left to a prompt engine", name)
+            self._endings.decline(request)
+            return
         cause = self._cause(request)
         text = cause.text
         if cause.mendable and self._send_back:
@@ -117,3 +127,9 @@ class Shortfalls:
         if "-beam-" in request.request_id:
             return Cause("it is a step of a beam search, to which vLLM passes no ticket")
         return Cause("it has no ticket; it bypassed the prompt engine, or that made no offer")
+
+
+def _is_later_turn(request: Any) -> bool:
+    """Whether vllm-ascend's proxy for append-prefill has sent it straight to the decode engine."""
+    extra = request.sampling_params and request.sampling_params.extra_args
+    return bool(extra) and extra.get("require_decoder_cache_hit") == 1

@@ -97,3 +97,17 @@ def registered_access() -> Any:
     from vllm.config.kv_transfer import KVCacheAccess
 
     return KVCacheAccess.REGISTERS
+
+
+def is_ascend_950() -> bool:
+    """Only for an engine on an NPU, from vllm-ascend 0.35 on."""
+    from vllm_ascend.device.device_config import is_950
+
+    return bool(is_950())
+
+
+def from_a_peer() -> Any:
+    """vLLM's label for tokens that another engine has computed."""
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+    return CacheHitSource.P2P
