@@ -167,6 +167,12 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         assert self._side
         self._side.allocated(request, blocks, num_external_tokens)
 
+    def get_external_cache_hit_sources(
+        self, request: Any, num_external_tokens: int
+    ) -> dict[Any, int]:
+        """From 0.32 on, vLLM's own metrics say where loaded tokens have come from."""
+        return {versions.from_a_peer(): num_external_tokens} if num_external_tokens else {}
+
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         assert self._side
         return self._side.next_step(scheduler_output)
