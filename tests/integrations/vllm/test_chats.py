@@ -11,6 +11,7 @@ from tests.integrations.vllm.test_models import alone, block_size, engines, ids,
 pytestmark = pytest.mark.timeout(1800)
 
 LENGTHS = [200 + 205 * turn for turn in range(6)]  # of the prompts
+ANSWER = 8  # tokens
 FLAGS = "--enable-prefix-caching --max-model-len 2048"
 # This window is no multiple of a block, so a turn often leaves none behind at a block's edge.
 MODELS = {"lfm2": FLAGS, "gemma3": FLAGS + """ --hf-overrides {"sliding_window":40}"""}
@@ -29,7 +30,9 @@ def chat(pair, lengths):
     bodies, answers = [], []
     for length in lengths:
         history += [draw.randrange(3, tiny_models.VOCABULARY) for _ in range(length - len(history))]
-        bodies.append(pair.body(list(history), return_token_ids=True, ignore_eos=True))
+        bodies.append(
+            pair.body(list(history), max_tokens=ANSWER, return_token_ids=True, ignore_eos=True)
+        )
         answers += alone(pair, bodies[-1:])
         history += answers[-1]
     assert len(set(map(tuple, answers))) == len(lengths), "the model ignores its prompts"
@@ -40,13 +43,11 @@ def test_a_chat_pulls_what_each_turn_adds(pair):
     bodies, expected = chat(pair, LENGTHS)
     with pair.counting() as grown:
         assert [moved(pair, body) for body in bodies] == expected
-    print(
-        "FIGURES",
-        block_size(pair),
-        {k: v for k, v in grown.items() if k.endswith(("_tokens", "_bytes"))},
-    )
     assert grown["recomputed_tokens"] == 0
-    assert grown["loaded_tokens"] < LENGTHS[-1] + len(LENGTHS) * block_size(pair)
+    size = block_size(pair)
+    held = [(length + ANSWER - 1) // size * size for length in LENGTHS[:-1]]  # after each turn
+    assert grown["loaded_tokens"] == sum(LENGTHS) - len(LENGTHS) - sum(held)
+    print(f"{grown['loaded_tokens']:.0f} tokens and {grown['pulled_bytes']:.0f} bytes were pulled")
 
 
 @pytest.mark.parametrize("fault", ["FAILED,landed=0.5", "FAILED,skip=2,landed=0.5"])

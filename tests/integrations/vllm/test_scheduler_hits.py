@@ -320,7 +320,7 @@ def test_a_window_that_vllm_never_caches_is_loaded_whole_or_computed(engine, sib
     def groups():
         return [full(), window(bounded_replay=True)]
 
-    prompt = engine("producer", groups=groups())
+    prompt = engine("producer", groups=groups(), prefix_caching=False)
     decode = engine("consumer", groups=groups(), siblings=siblings)
     for length in (120, 125, HIT + 1):
         asked = request(HISTORY[:length], prompt.ticket(HISTORY[:length]))
@@ -336,10 +336,8 @@ def test_random_chats_with_faults_are_always_right(start, prompt):
     for _ in range(40):
         asked = []
         for _ in range(draw.randint(1, 3)):
-            edge = draw.randint(1, 9) * BLOCK + draw.choice(
-                [0, 1, 2, WINDOW, draw.randrange(BLOCK)]
-            )
-            tokens = HISTORY[: edge - draw.randint(0, 1)] + [draw.randrange(3)]
+            past_an_edge = draw.choice([-1, 0, 1, 2, WINDOW - 1, WINDOW, draw.randrange(BLOCK)])
+            tokens = [*HISTORY[: draw.randint(1, 9) * BLOCK + past_an_edge], draw.randrange(3)]
             asked.append(request(tokens, prompt.ticket(tokens) if draw.random() < 0.9 else None))
         with inject(*[BROKEN] * (draw.random() < 0.2)):
             serve(prompt, decode, *asked)
