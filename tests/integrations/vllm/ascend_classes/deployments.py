@@ -5,6 +5,7 @@ Options that only choose kernels or place experts are left out, and so is the we
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -58,7 +59,7 @@ class Deployment:
     chip: str = "A3"
     decode_first: bool = False
     environment: dict = field(default_factory=dict)  # of the prompt engine
-    releases: tuple = ("0.23", "0.35")  # of vllm-ascend, that can run it
+    releases: Sequence = ("0.23", "0.35")  # of vllm-ascend, that can run it
     staged: bool = False  # the two sides' pages hold other heads, so no pull can be direct
 
     def start(self, ascend, role, **settings):
@@ -79,9 +80,9 @@ class Deployment:
         sizes = {}
         for name, side in {"prefill": self.prompt, "decode": self.decode}.items():
             sizes[name] = {"tp_size": side["tp"]}
-            # With a draft, 0.35 checks this key again after vLLM has made each replica of a dense
+            # With a draft, it checks this key again after vLLM has made each replica of a dense
             # model an engine by itself, and then refuses it.
-            if self._has_experts() or npu.HAS_V1_RUNNER or not side["draft"]:
+            if self._has_experts() or not side["draft"]:
                 sizes[name]["dp_size"] = side["dp"]
         return sizes
 
@@ -98,11 +99,13 @@ def _tokens_in_a_block(config):
 
 
 def _for_this_release(options):
-    """The tutorials are written for 0.23. Since then, three of their options have moved or gone."""
-    if npu.HAS_V1_RUNNER:
-        return options
+    """Three of the tutorials' options have moved or gone in 0.35, and one needs another in 0.23."""
     additional = dict(options.get("additional", {}))
     options = options | {"additional": additional}
+    if npu.HAS_V1_RUNNER:
+        if additional.get("enable_dsa_cp"):
+            additional["enable_flashcomm1"] = True
+        return options
     additional.pop("enable_dsa_cp", None)
     if additional.pop("enable_sparse_li_c8", None):
         options["attention_config"] = {"indexer_kv_dtype": "int8"}
@@ -183,6 +186,7 @@ TUTORIALS = {
         "DeepSeek-V4-Flash-DSpark",
         prompt_side(4, 4, _DSPARK, served_model_name="dsv4-spark", **_V4_32, **_CACHED),
         decode_side(16, 1, _DSPARK, served_model_name="dsv4", **_V4_32),
+        releases=["0.35"],
     ),
     "10 DeepSeek-V4-Flash, A2": Deployment(
         "DeepSeek-V4-Flash",

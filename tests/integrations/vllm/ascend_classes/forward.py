@@ -16,7 +16,8 @@ class Forward:
         self.compared = {}
         self.unsent = set()  # layers that the other engine lacks, and that must load as zeros
         self._reached = {}
-        self._loaded = set()
+        self._loaded = {}  # the block tables that each load had
+        self._zeroes = ranks[0].zeroes_new_blocks
         self._scribbled = None
 
     def scribble(self, byte):
@@ -27,14 +28,16 @@ class Forward:
 
     def on_loaded(self, names):
         for name in names:
-            self._loaded.add(name)
+            self._loaded[name] = self._scheduler.kv_cache_manager.get_block_ids(name)
             if self._scribbled is not None:
-                self._check_other_blocks(self._scheduler.kv_cache_manager.get_block_ids(name))
+                self._check_other_blocks(self._loaded[name])
 
     def prepare(self, plan):
         """What the model runner does to blocks before the connector hears of a step."""
-        for blocks in (blocks for layer in self.layers for blocks in layer.blocks):
-            blocks[plan.new_block_ids_to_zero or []] = 0
+        if self._zeroes and plan.new_block_ids_to_zero:
+            attention = (layer for layer in self.layers if isinstance(layer, oracle.Attention))
+            for blocks in (blocks for layer in attention for blocks in layer.blocks):
+                blocks[plan.new_block_ids_to_zero] = 0
         for blocks in (blocks for layer in self.layers for blocks in layer.blocks):
             for source, target in getattr(plan, "kv_cache_block_copies", None) or ():
                 blocks[target] = blocks[source]
@@ -45,10 +48,10 @@ class Forward:
         keys = oracle.keys_of(list(request.all_token_ids)[:stop])
         if start and self._reached.get(name) != start:
             self._check(tables, keys[:start])
-        if name in self._loaded:
-            self._loaded.remove(name)
-            for layer in self.layers if start else ():
-                layer.check_tail(tables[layer.group], start)
+        loaded = self._loaded.pop(name, None)
+        if loaded and start:
+            for layer in self.layers:
+                layer.check_tail(loaded[layer.group], start)
         for layer in self.layers:
             layer.write(tables[layer.group], keys, start)
         self._reached[name] = stop

@@ -120,6 +120,11 @@ class Rank:
         drafter = runner.drafter if npu.HAS_V1_RUNNER else runner.speculator
         return [self.worker.get_model(), *([drafter.model] if drafter else [])]
 
+    @property
+    def zeroes_new_blocks(self):
+        """Whether its model runner does, when the scheduler asks. 0.23's seldom does."""
+        return not npu.HAS_V1_RUNNER or hasattr(self.worker.model_runner, "_kv_block_zeroer")
+
     def members(self, layer):
         """A layer's tensors that hold anything."""
         given = self.tensors.get(layer)

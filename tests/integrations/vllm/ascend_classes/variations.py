@@ -22,6 +22,7 @@ _MANY_BLOCKS = {"blocks": 80}
 Pair = functools.partial(Deployment, keys=None)
 Staged = functools.partial(Pair, staged=True)
 Newer = functools.partial(Pair, releases=["0.35"])
+NewerStaged = functools.partial(Newer, staged=True)
 Older = functools.partial(Pair, releases=["0.23"])
 
 
@@ -32,14 +33,15 @@ def side(tp=1, draft=None, *, dcp=1, pcp=1, **more):
 
 
 VARIATIONS = {
-    "gated delta, joined": Staged("Qwen3.5-397B", side(4, mtp(1)), side(2, mtp(3)), _LONG),
-    "gated delta, split": Staged("Qwen3.5-27B", side(2), side(4)),
-    "Mamba2": Staged(_MAMBA2_OF_EIGHT_GROUPS, side(4), side(2)),
-    "Mamba2, one group": Staged("Granite-4", side(2), side(4)),
-    "short convolution": Staged("LFM2", side(2), side(1)),
+    "gated delta, joined": Staged("Qwen3.5-27B", side(4, mtp(1)), side(2, mtp(3)), _LONG),
+    "gated delta, split": Staged("Qwen3.5-27B", side(2), side(4), _LONG),
+    "Mamba2": NewerStaged(_MAMBA2_OF_EIGHT_GROUPS, side(4), side(2)),
+    "Mamba2, one group": NewerStaged("Granite-4", side(2), side(4)),
+    "short convolution": NewerStaged("LFM2", side(2), side(1)),
     "compressed, unequal blocks": Staged(
         "DeepSeek-V4-Flash", side(1, mtp(1), **v4_blocks(32)), side(1, mtp(1), **v4_blocks(128))
     ),
+    "compressed, on a 950": Pair("DeepSeek-V4-Flash", side(2), side(1), v4_blocks(128), chip="A5"),
     "folded index keys": Newer("DeepSeek-V4.1", side(), side(), v4_blocks(128), chip="A5"),
     "draft on the prompt side alone": Pair(
         "Kimi-K2.5", side(2, eagle3("Kimi-K2.5-EAGLE3", 1)), side(1)
@@ -72,7 +74,7 @@ VARIATIONS = {
         staged=True,
     ),
     "a window longer than the prompt": Pair(_LONG_WINDOW, side(), side()),
-    "shared caches, and layers with heads of their own": Staged(
+    "shared caches, and layers with heads of their own": NewerStaged(
         "Gemma-4", side(1), side(4), _MANY_BLOCKS
     ),
 }

@@ -10,14 +10,14 @@ POLICY = {"pull_timeout": 60, "call_timeout": 30}
 BF16, INT8 = torch.bfloat16, torch.int8
 
 
-def model(heads=4, *, mla=False, window=None, **more):
+def model(heads=4, **more):
     plain = dict.fromkeys(("revision", "quantization", "enable_sleep_mode"))
     return Fields(
         **plain | {"served_model_name": "model", "hf_text_config": Fields()} | more,
-        use_mla=mla,
+        use_mla=False,
         get_total_num_kv_heads=lambda: heads,
         get_total_num_hidden_layers=lambda: 2,
-        get_sliding_window=lambda: window,
+        get_sliding_window=lambda: None,
     )
 
 
@@ -59,16 +59,12 @@ def caches(*groups, num_blocks=BLOCKS):
     )
 
 
-def one_group(engine, layers, num_blocks=BLOCKS, **fields):
+def one_group(layers, num_blocks=BLOCKS, **fields):
     """The specs that vLLM would give these layers."""
-    window, latent = engine.model_config.get_sliding_window(), engine.model_config.use_mla
     specs = {}
     for name, tensors in layers.items():
-        kinds = ["SlidingWindow"] if window else ["FullAttention"]
-        if latent and not name.startswith("draft"):
-            kinds.insert(0, "MLAAttention")
         heads = min(tensors[0].shape[1:3])
-        specs[name] = spec(*kinds, num_kv_heads=heads, sliding_window=window, **fields)
+        specs[name] = spec(num_kv_heads=heads, **fields)
     return caches(specs, num_blocks=num_blocks)
 
 

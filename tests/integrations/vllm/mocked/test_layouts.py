@@ -36,9 +36,7 @@ from tests.integrations.vllm.mocked.caches import (
 
 def wrap(engine, layers, num_blocks=BLOCKS, block_size=128):
     layout.check_config(engine)
-    return layout.cache_of(
-        engine, one_group(engine, layers, num_blocks, block_size=block_size), layers
-    )
+    return layout.cache_of(engine, one_group(layers, num_blocks, block_size=block_size), layers)
 
 
 def pull(keep, sources, target, blocks=SOURCE, into=TARGET):
