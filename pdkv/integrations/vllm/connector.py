@@ -16,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 import pdkv
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.vllm import layout, notices, options, parameters, versions
+from pdkv.integrations.vllm import layout, notices, options, parameters, releases, versions
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.loads import Loads
 from pdkv.integrations.vllm.media import Media
@@ -55,6 +55,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
+        releases.check_classes(vllm_config, in_worker=role == KVConnectorRole.WORKER)
         layout.check_config(vllm_config)
         self._settings = options.settings_of(vllm_config)
         self._prompts = Prompts.of(vllm_config, kv_cache_config)
@@ -76,7 +77,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = notices.scheduler_in_the_making()
         else:
-            notices.check_workers()
+            releases.check_layers(vllm_config)
 
     def shutdown(self) -> None:
         if self._proxy:
@@ -95,6 +96,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         """Start the scheduler's agent, over the workers' agents."""
         config = self._vllm_config
+        releases.check_scheduler(self._scheduler)
         addresses = _addresses(metadata)
         if self._side:  # vllm-ascend repeats the handshake after a fault, with the same workers
             if addresses != self._rank_addresses:
@@ -142,7 +144,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         self._identity.old_results.avoid_in(request)
 
     def may_load_async(self, request: Any) -> bool:
-        """From 0.35 on, vLLM lets such a request start to load while the running batch is full."""
+        """From 0.34 on, vLLM lets such a request start to load while the running batch is full."""
         return isinstance(self._side, Loads) and self._side.may_load(request.request_id)
 
     @property

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdkv.integrations.refusals import unsupported
+from pdkv.integrations.vllm import versions
 
 # The kinds that keep one block for a request, which is valid only after the last computed token.
-_STATES = {"Mamba", "CircularBuffer"}
+_STATES = {"Mamba", "CircularBuffer", "KpoolTail"}
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,10 @@ def _group(config: Any, caches: Any, index: int) -> EngineGroup:
         what = f"cache groups of the kinds {sorted(kinds - {'object', 'ABC'})}"
         raise unsupported(what, "use another connector")
     ratio = 1 if state else max(map(tokens_per_row, specs))
-    context_size = 1 if state else _context_size(config.parallel_config, group, specs[0])
+    context_size = 1 if state else _context_size(config.parallel_config, group, specs[0], kinds)
     block_size = described.block_size * context_size
     if "AscendMLAAttention" in kinds and not hasattr(rules, "tokens_per_state"):
-        block_size *= ratio  # vllm-ascend 0.23 counts a compressed block in rows
+        block_size *= ratio  # vllm-ascend 0.23 to 0.26 count a compressed block in rows
     return EngineGroup(
         index=index,
         block_size=block_size,
@@ -126,9 +127,16 @@ def _group(config: Any, caches: Any, index: int) -> EngineGroup:
     )
 
 
-def _context_size(parallel: Any, group: Any, spec: Any) -> int:
+def _context_size(parallel: Any, group: Any, spec: Any, kinds: set[str]) -> int:
     """Over how many ranks the group's tokens are split."""
-    size: int = parallel.decode_context_parallel_size
-    if not hasattr(spec, "dcp_sharded"):  # in 0.23, prefill context parallelism splits tokens too
-        return size * int(parallel.prefill_context_parallel_size)
-    return size if getattr(group, "dcp_sharded", spec.dcp_sharded) else 1
+    dcp_size: int = parallel.decode_context_parallel_size
+    pcp_size: int = parallel.prefill_context_parallel_size
+    if dcp_size * pcp_size == 1:
+        return 1
+    if versions.since(0, 31):
+        splits = group.dcp_sharded if versions.since(0, 35) else spec.dcp_sharded
+        return dcp_size if splits else 1
+    if versions.since(0, 29):
+        return dcp_size if "FullAttention" in kinds else 1
+    # Before 0.26, prefill context parallelism splits the tokens too.
+    return dcp_size if versions.since(0, 26) else dcp_size * pcp_size

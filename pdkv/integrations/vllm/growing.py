@@ -94,7 +94,7 @@ class GrowingOffer:
     def complete(self, blocks: Sequence[list[int]]) -> None:
         """The request has ended, so offer all of its prompt."""
         self.follow_preemption()
-        if versions.PREEMPTED_KV_IS_SOUND or self._ran_to_its_end():
+        if versions.preempted_kv_is_sound() or self._ran_to_its_end():
             self._extend(self._prompts.tables(blocks, self._num_tokens), self._num_tokens)
         else:
             self.abort()

@@ -2,8 +2,8 @@
 
 vLLM has no hook that tells a connector of these, so the methods that do them are wrapped. Each
 still does what it did, on the scheduler's thread, and also tells the engine's `Identity`. If a
-release of vLLM had renamed one of them, KV from old weights would pass for new. So the engine does
-not start unless all of them are there.
+release of vLLM had renamed one of them, KV from old weights would pass for new. So all of them are
+in `required.py`.
 """
 
 import contextlib
@@ -12,8 +12,6 @@ import inspect
 import traceback
 from typing import Any
 from weakref import WeakSet
-
-import vllm
 
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm import versions
@@ -24,11 +22,7 @@ _listeners: WeakSet[Any] = WeakSet()
 
 
 def listen(listener: Any) -> None:
-    from vllm.v1.engine.core import EngineCore
-
     scheduler = listener.scheduler
-    _require(type(scheduler), ["set_pause_state"])
-    _require(EngineCore, versions.engine_methods(EngineCore))
     _wrap_engine()
     set_pause_state = scheduler.set_pause_state
 
@@ -38,18 +32,6 @@ def listen(listener: Any) -> None:
 
     scheduler.set_pause_state = set_and_tell
     _listeners.add(listener)
-
-
-def check_workers() -> None:
-    """Refuse a release that lacks a method which `parameters.py` uses, wraps or knows by name.
-
-    They are sought in vLLM's own worker class, since a platform's class may support no updates.
-    """
-    from vllm.lora.worker_manager import WorkerLoRAManager
-    from vllm.v1.worker.gpu_worker import Worker
-
-    _require(Worker, versions.worker_methods())
-    _require(WorkerLoRAManager, ["add_adapter"])
 
 
 def scheduler_in_the_making() -> Any:
@@ -69,21 +51,11 @@ def scheduler_in_the_making() -> Any:
     )
 
 
-def _require(owner: type, names: list[str]) -> None:
-    for name in names:
-        if not callable(getattr(owner, name, None)):
-            raise unsupported(
-                f"vLLM {vllm.__version__} without {owner.__name__}.{name}, through which it "
-                "notices new weights and adapters",
-                "use a release of vLLM that this release of pdkv was tested with",
-            )
-
-
 @functools.cache
 def _wrap_engine() -> None:
     from vllm.v1.engine.core import EngineCore
 
-    for name in versions.engine_methods(EngineCore):
+    for name in versions.engine_methods():
         _wrap(EngineCore, name)
 
 

@@ -254,7 +254,7 @@ class Offers:
         request = prefill.request
         if not (self._is_written(prefill) and self._identity.has_name()):
             return None
-        if request.num_preemptions and not versions.PREEMPTED_KV_IS_SOUND:
+        if request.num_preemptions and not versions.preempted_kv_is_sound():
             return None
         name = new_name_for(request)
         tables = self._prompts.tables(blocks, prefill.num_tokens)

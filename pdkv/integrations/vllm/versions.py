@@ -1,13 +1,14 @@
-"""What differs between the releases of vLLM from 0.23 on, and the private names that are used."""
+"""What differs between the releases of vLLM from 0.23 on, and the private names that are used.
 
+`required.py` lists the names that each release must have.
+"""
+
+import functools
+import os
+import re
 from typing import Any
 
-import vllm
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-
-# In 0.23, a step still in flight may finish a request that was preempted meanwhile. Its new blocks
-# then count as computed before they are.
-PREEMPTED_KV_IS_SOUND = hasattr(KVConnectorBase_V1, "requires_kv_delivery")
+Release = tuple[int, int]  # such as (0, 36)
 
 _ALL_TOKENS = "_all_token_ids"
 _WRITES = "_version"  # of a torch tensor
@@ -27,33 +28,51 @@ ROUTINE_RPCS = (
     "handle_ft_command",
 )
 
-# The releases that have weight versions can also update a draft.
-_HAS_WEIGHT_VERSIONS = vllm.__version_tuple__[:2] >= (0, 32)
+
+def name() -> str:
+    """vLLM's version. As in vllm-ascend, VLLM_VERSION gives that of a build from source."""
+    import vllm
+
+    return os.environ.get("VLLM_VERSION") or str(vllm.__version__)
+
+
+def parse(version: str) -> Release:
+    numbers = re.match(r"v?(\d+)\.(\d+)", version)
+    return (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
+
+
+@functools.cache
+def release() -> Release:
+    return parse(name())
 
 
 def since(major: int, minor: int) -> bool:
     """Whether vLLM is this release or a later one."""
-    return bool(vllm.__version_tuple__[:2] >= (major, minor))
+    return release() >= (major, minor)
 
 
-def engine_methods(engine: type) -> list[str]:
+def preempted_kv_is_sound() -> bool:
+    """Before 0.27, a step still in flight may finish a request that was preempted meanwhile.
+
+    Its new blocks then count as computed before they are.
+    """
+    return since(0, 27)
+
+
+def engine_methods() -> list[str]:
     """The methods of EngineCore with which an operator changes or names weights and adapters."""
     names = ["collective_rpc", "add_lora", "remove_lora"]
-    if _HAS_WEIGHT_VERSIONS or hasattr(engine, "get_weight_version"):
-        names.append("set_weight_version")
-    return names
-
-
-def worker_methods() -> list[str]:
-    names = ["get_model", RELOAD, START, UPDATE, FINISH]
-    if _HAS_WEIGHT_VERSIONS:
-        names.append(START_DRAFT)
-    return names
+    return [*names, "set_weight_version"] if since(0, 27) else names
 
 
 def guessed_tokens(config: Any) -> int:
     """How many of a prompt's last tokens have draft KV that rests on guesses (multi-module MTP)."""
-    return max(0, int(getattr(config, "num_prefill_lookahead_tokens", 0)) - 1)
+    if since(0, 31):
+        return max(0, int(config.num_prefill_lookahead_tokens) - 1)
+    draft = config.speculative_config
+    if since(0, 27) and draft and draft.use_multi_module_mtp():
+        return int(draft.num_speculative_tokens) - 1
+    return 0
 
 
 def allow_loads(request: Any) -> None:
@@ -61,7 +80,7 @@ def allow_loads(request: Any) -> None:
 
     From 0.32 on, it does not for a request that must not use the prefix cache.
     """
-    if hasattr(request, "prefix_cache_hit_limit"):  # 0.35
+    if since(0, 34):
         request.prefix_cache_hit_limit = None
     else:
         request.skip_reading_prefix_cache = False
@@ -69,7 +88,7 @@ def allow_loads(request: Any) -> None:
 
 def restore_load_limit(request: Any) -> None:
     """Undo `allow_loads`."""
-    if hasattr(request, "prefix_cache_hit_limit"):
+    if since(0, 34):
         request.prefix_cache_hit_limit = request.get_prefix_cache_hit_limit()
     else:
         request.skip_reading_prefix_cache = request.get_skip_reading_prefix_cache()
@@ -93,7 +112,7 @@ def writes_to(tensor: Any) -> int | None:
 
 
 def registered_access() -> Any:
-    """Tells 0.35 that the connector registers the cache, which restricts how it is allocated."""
+    """From 0.34 on, says that the cache is registered, which restricts how it is allocated."""
     from vllm.config.kv_transfer import KVCacheAccess
 
     return KVCacheAccess.REGISTERS

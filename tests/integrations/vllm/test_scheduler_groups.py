@@ -1,11 +1,13 @@
 """Windows and recurrent state beside full attention, under vLLM's real scheduler."""
 
+from types import SimpleNamespace
+
 import pytest
-import vllm
 from vllm.config import VllmConfig
 from vllm.v1.request import RequestStatus
 
 import pdkv
+from pdkv.integrations.vllm import versions
 from pdkv.sim import Fault, inject
 from tests.integrations.vllm.modelless import (
     LAYERS,
@@ -20,7 +22,6 @@ from tests.integrations.vllm.pair import BLOCK
 
 pytestmark = pytest.mark.timeout(600)
 
-IS_OLDEST = vllm.__version_tuple__[:2] == (0, 23)
 
 FAILED = pdkv.Status.FAILED
 WINDOW = 50
@@ -141,7 +142,7 @@ def test_only_a_request_that_is_offered_stops_early_and_after_one_step(engine):
     assert ends_in_an_image.num_prompt_tokens == 12
 
 
-@pytest.mark.skipif(IS_OLDEST, reason="0.23 zeroes them before a load starts")
+@pytest.mark.skipif(not versions.since(0, 26), reason="it zeroes them before a load starts")
 def test_vllm_does_not_zero_the_blocks_that_are_being_loaded(engine):
     prompt, decode = (engine(role, **hybrid(False)) for role in ("producer", "consumer"))
     decode.add(request(TOKENS, prompt.ticket(TOKENS)), request(range(40)))
@@ -151,12 +152,17 @@ def test_vllm_does_not_zero_the_blocks_that_are_being_loaded(engine):
     assert zeroed and not any(zeroed.intersection(table) for table in load.tables)
 
 
-@pytest.mark.skipif(IS_OLDEST, reason="0.23 has no multi-module MTP")
+@pytest.mark.skipif(not versions.since(0, 27), reason="it has no multi-module MTP")
 @pytest.mark.parametrize("cache", [dict, CACHES["state"]], ids=["plain", "state"])
 def test_tokens_whose_draft_rests_on_guesses_are_left_to_the_decode_engine(
     engine, monkeypatch, cache
 ):
-    monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 4)
+    if versions.since(0, 31):
+        monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 4)
+    else:  # only the draft's configuration tells, and this engine cannot run a draft
+        draft = SimpleNamespace(num_speculative_tokens=4, use_multi_module_mtp=lambda: True)
+        guessed = versions.guessed_tokens(SimpleNamespace(speculative_config=draft))
+        monkeypatch.setattr(versions, "guessed_tokens", lambda config: guessed)
     prompt, decode = engine("producer", **cache()), engine("consumer", **cache())
     serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS)))
     assert (decode.computed, decode.count("loaded_tokens")) == (3, 197)

@@ -6,13 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from vllm.config import WeightTransferConfig
-from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.worker.gpu_worker import Worker
 
-import pdkv
 from pdkv.sim import Fault, inject
 from tests.integrations.vllm import weight_workers
 from tests.integrations.vllm.modelless import TOKENS, image, model_config, request
@@ -281,19 +277,3 @@ def test_a_prefill_across_an_update_is_neither_offered_nor_hit(prompt, decode, r
     before = prompt.computed
     assert computed(decode, prompt.ticket(TOKENS)) == 1
     assert prompt.computed - before == 200 - 2 * BLOCK
-
-
-METHODS = [(EngineCore, name) for name in ("collective_rpc", "add_lora", "remove_lora")]
-METHODS += [(Scheduler, "set_pause_state"), (WorkerLoRAManager, "add_adapter")]
-METHODS += [(Worker, "reload_weights"), (Worker, "finish_weight_update")]
-METHODS += [(EngineCore, "set_weight_version")] * HAS_VERSIONS
-
-
-@pytest.mark.parametrize(("owner", "name"), METHODS)
-def test_an_engine_does_not_start_without_a_method_that_shows_changes(
-    engine, monkeypatch, owner, name
-):
-    monkeypatch.setattr(owner, name, None)
-    refusal = pytest.raises(pdkv.InvalidArgumentError, match=rf"without \w+\.{name}, through")
-    with refusal:
-        engine("producer")
