@@ -22,6 +22,7 @@ NOT_LISTED = {
     # These are on some layers only. Without one, pdkv moves more, or needs more alike engines.
     "total_num_kv_heads": "the model's configuration gives the count",
     "conv_state_len": "the kernel's size gives the rows",
+    "fa_k": "only layers with FA's scales have it; without it the link is refused",
     "tp_size": "under PCP, the layer then needs equal shapes on both sides",
 }
 OF_REQUESTS_AND_SCHEDULERS = ("Request", "Scheduler", "EncoderCacheManager")

@@ -14,13 +14,14 @@ import math
 import zlib
 
 import torch
-from vllm.distributed import get_dcp_group, get_pcp_group
+from vllm.distributed import get_dcp_group, get_pcp_group, get_tp_group
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from tests.integrations.vllm.ascend_classes import npu
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _MANY = 1 << 16  # more than any layer has of heads or channels
+_LANE = 32  # QFA keeps a head as [lane, row, 32 values]
 _ONE_HEAD = torch.tensor([0])
 
 
@@ -71,11 +72,17 @@ def _kv_heads(module, owner):
             total = child.total_num_kv_heads * child.head_size
             rows = _rows_loaded(child.weight_loader, [child.output_size_per_partition], total, "k")
             return rows[:: child.head_size] // child.head_size
+    if fused := getattr(owner, "qkvg_proj", None):  # Q, K, V and a gate
+        total = fused.output_sizes[1]
+        rows = _rows_loaded(fused.weight_loader, [fused.output_size_per_partition], total, 1)
+        return rows[:: owner.head_dim] // owner.head_dim
     return _ONE_HEAD
 
 
-def _context_place():
+def _context_place(spec):
     """This rank's number among those that split a prompt's tokens, and how many they are."""
+    if getattr(spec, "indexer_cp_size", 1) > 1:
+        return get_tp_group().rank_in_group, get_tp_group().world_size
     dcp, pcp = get_dcp_group(), get_pcp_group()
     if npu.HAS_V1_RUNNER:  # there, prefill context parallelism splits them further
         number = pcp.rank_in_group * dcp.world_size + dcp.rank_in_group
@@ -130,8 +137,10 @@ class State(_Layer):
         self._channels = None  # an indexer's or a compressor's ring is the same on every rank
         if convolution:
             weight = convolution.weight
-            self._rows = weight.shape[-1] - 1  # any more rows are for drafted tokens
-            self._channels = _channels(weight)
+            (dilation,) = getattr(convolution, "dilation", [1])
+            self._rows = (weight.shape[-1] - 1) * dilation  # any more are for drafted tokens
+            is_split = hasattr(weight, "weight_loader")
+            self._channels = _channels(weight) if is_split else torch.arange(len(weight))
         if convolution and len(self.blocks) > 1:
             by_head = module.A_log if hasattr(module, "A_log") else module.D
             self._heads = _rows_loaded(by_head.weight_loader, by_head.shape, _MANY)
@@ -164,17 +173,19 @@ class Attention(_Layer):
         self._folded = name.endswith("_folded")
         self._by_row = [self._with_rows_first(each) for each in self.blocks]
         self._interleave = rank.config.parallel_config.cp_kv_cache_interleave_size
-        self._context_rank, self._context_size = _context_place()
+        self._context_rank, self._context_size = _context_place(spec)
         self._block_size = block_size
 
     def _with_rows_first(self, blocks):
         """As [block id, kernel block, row, head, ...]."""
-        if blocks.dim() == 4:
-            return blocks.unsqueeze(3)
+        if blocks.dim() == 4 or (len(self._heads) == 1 and 1 not in blocks.shape[2:4]):
+            return blocks.unsqueeze(3)  # it has no axis for its one head
+        if blocks.dim() == 6 and blocks.shape[-1] == _LANE:
+            return blocks.movedim(-2, 2)
         if blocks.shape[3] == len(self._heads):
             return blocks
         assert blocks.shape[2] == len(self._heads), f"{self.name} lacks the heads {self._heads}"
-        return blocks.movedim(-2 if blocks.dim() == 6 else 3, 2)
+        return blocks.movedim(3, 2)
 
     def _first_needed(self, count):
         return max(0, count - self._window + 1) if self._window else 0

@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from tests.integrations.vllm.ascend_classes.test_checkpoints import C8, FA, declaring
 from vllm.v1.request import RequestStatus
 from vllm_ascend.utils import trans_nd_to_nz
 
@@ -14,6 +13,7 @@ import pdkv
 from tests.cache import reference
 from tests.integrations.vllm.ascend_classes import npu
 from tests.integrations.vllm.ascend_classes.engine import mtp
+from tests.integrations.vllm.ascend_classes.test_checkpoints import C8, FA, declaring
 
 TOKENS = 303
 BF16 = np.dtype(ml_dtypes.bfloat16)
