@@ -130,7 +130,7 @@ class Receiver(Transfer):
         try:
             self._pull = self.kv_mgr.agent.pull(
                 self._offer,
-                into=rank.pools.tables(blocks, state_indices),
+                into=rank.pools.tables(blocks, state_indices, self._prompt),
                 request_id=self.name,
                 skip_tokens=self._skipped_tokens,
                 tokens=self._tokens,

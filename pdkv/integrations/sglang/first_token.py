@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
-from pdkv.integrations.sglang.pools import tensors_of
+from pdkv.integrations.sglang.entries import tensors_of
 from pdkv.integrations.sglang.retraction import Api
 
 # This buffer only seeds a draft model, and has another size on a server that runs no draft. So a

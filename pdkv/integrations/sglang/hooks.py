@@ -304,6 +304,7 @@ def _prompt_of(req: Any, scheduler: Any) -> Prompt:
         epoch=arrival.epoch,
         priority=_priority(req, scheduler),
         origin=arrival.origin,
+        row=lambda: int(req.kv.req_pool_idx),
     )
 
 

@@ -1,58 +1,93 @@
 """SGLang's memory pools as a `pdkv.KVCache`. What SGLang calls a page is a block here.
 
-Each kind of model and device has a pool class of its own, with its tensors under other attributes.
-But for all of them, SGLang lists the memory that must move in one form, its `KVArgs`: an address, a
-size and the bytes of a block, for each buffer. pdkv needs tensors and not addresses, so each entry
-of those lists becomes a view of whichever tensor of the pool holds that address.
+SGLang has one list of entries for the KV of full attention, and one for each *state*, which is its
+word for all else that must move. Each kind of state has its own block numbers, or shares another's.
+This file sorts the entries into groups that share a table, and makes a request's tables.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
-
-import torch
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import pdkv
 from pdkv.integrations.refusals import unsupported
+from pdkv.integrations.sglang import states
+from pdkv.integrations.sglang.entries import (
+    ANOTHER_BACKEND,
+    INDEXER,
+    WINDOW,
+    Entry,
+    Finder,
+    compresses,
+    layers_of,
+)
+from pdkv.integrations.sglang.states import Recurrent, Ring
+from pdkv.integrations.sglang.transfer import Prompt
 
-# SGLang calls everything beside the KV of full attention a "state". These are its names for them.
-_INDEXER = "dsa"
-_WINDOW = "swa"
+# The kinds of state, by their values in SGLang's `StateType`.
+# These have the KV's block numbers, and every rank has all of them.
+_INDEXERS = (INDEXER, "qsa_compressed", "minimax_index_k")
+# These have the KV's block numbers and its heads.
+_LIKE_KV = ("block_scale", "minimax_dense_kv")
+_RINGS: dict[str, Callable[[Entry], Ring | None]] = {
+    "c128_state": states.compressor_ring,
+    "dsa_tail": states.indexer_tail_ring,
+    "qsa_pending": states.pending_keys_ring,
+    "request_row": lambda entry: Ring(size=1),
+}
 _RECURRENT = "mamba"
+_COMPRESSED = "dsv4_c128"
+KINDS = (*_INDEXERS, *_LIKE_KV, *_RINGS, WINDOW, _RECURRENT, _COMPRESSED)
 
-_Layers = dict[str, pdkv.CacheTensor]
+_COMPRESSED_ROW_TOKENS = 128
+_LONGEST_PROMPT = 1 << 27  # that pdkv takes
 
-
-@dataclass(frozen=True)
-class _Buffer:
-    """One entry of SGLang's lists."""
-
-    address: int
-    nbytes: int
-    block_bytes: int  # or those of one request's slot, for a recurrent state
+_Tensors = list[tuple[str, pdkv.CacheTensor]]
 
 
-def _buffers(addresses: list[int], sizes: list[int], block_sizes: list[int]) -> list[_Buffer]:
-    return [
-        _Buffer(address, nbytes, block_bytes)
-        for address, nbytes, block_bytes in zip(addresses, sizes, block_sizes, strict=True)
-    ]
+class _Request(NamedTuple):
+    blocks: list[int]
+    state_indices: Sequence[Any]  # for each of SGLang's lists of state
+    num_tokens: int
+    row: int
 
 
-@dataclass(frozen=True)
+class _Part(NamedTuple):
+    """A group that moves last, and how to make a request's table for it."""
+
+    group: pdkv.CacheGroup
+    table: Callable[[_Request], list[Any]]
+
+
+class Heads(NamedTuple):
+    """Some layers' KV heads in the whole model, and this rank's place among their ranks."""
+
+    total: int
+    rank: int
+    ranks: int
+
+    def held(self, count: int) -> range:
+        """Which they are, if this rank has `count`. With few heads, neighbours have the same."""
+        first = self.rank * (self.total // count) // self.ranks * count
+        return range(first, first + count)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pools:
-    """One rank's pools. The counts of KV heads are the whole model's, and not this rank's."""
+    """One rank's pools."""
 
     args: Any  # SGLang's `KVArgs`
-    target: Any  # the model's own pool, as opposed to its draft's
-    heads: int
-    rank: int = 0  # among the attention's tensor-parallel `ranks`, which share the heads
-    ranks: int = 1
-    window: int | None = None
-    window_heads: int = 0
-    draft: Any = None
-    draft_heads: int = 0
-    shard: pdkv.Shard = field(default_factory=pdkv.Shard)  # its place in the whole engine
+    shard: pdkv.Shard  # its place in the whole engine
+    target: Any  # the model's own pool
+    draft: Any  # or None
+    heads: Heads
+    draft_heads: Heads
+    window: int | None
+    window_heads: Heads
+    recurrent: Recurrent
+    has_every_layer: bool
 
     @property
     def block_size(self) -> int:
@@ -60,192 +95,247 @@ class Pools:
 
     def cache(self, groups: Sequence[pdkv.CacheGroup] | None = None) -> pdkv.KVCache:
         """The cache of this rank's `groups()`, or of a list that has those among others."""
-        return pdkv.KVCache.of_groups(
-            groups or self.groups(),
-            shard=replace(self.shard, heads=self._own_heads),
-            # SGLang stores every 8-bit float as uint8, so the tensors do not show which it is.
-            model=f"sglang {_full_attention(self.target).dtype}",
-        )
+        # SGLang stores every 8-bit float as uint8, so the tensors do not show which it is.
+        model = f"sglang {self.target.dtype} {self.args.kv_layout or ''}".strip()
+        return pdkv.KVCache.of_groups(groups or self.groups(), shard=self._shard, model=model)
 
     def groups(self) -> list[pdkv.CacheGroup]:
-        """The first group keeps every token. Windows and states follow, in SGLang's order."""
+        """The first group keeps every token. Windows and states follow."""
+        return [self._every_token, *(part.group for part in self._parts)]
+
+    def tables(
+        self, blocks: list[int], state_indices: Sequence[Any] | None, prompt: Prompt
+    ) -> list[list[Any]]:
+        """A table for each group. `state_indices` come only with a prompt's last blocks."""
+        if state_indices is None:
+            return [blocks, *([] for _ in self._parts)]
+        request = _Request(blocks, state_indices, len(prompt.tokens), prompt.row())
+        return [blocks, *(part.table(request) for part in self._parts)]
+
+    # SGLang's lists
+
+    @cached_property
+    def _finder(self) -> Finder:
+        return Finder(self.target, self.draft, has_every_layer=self.has_every_layer)
+
+    @cached_property
+    def _kv(self) -> list[Entry]:
         args = self.args
-        full = _full_attention(self.target)
-        draft = _full_attention(self.draft)
-        buffers = _buffers(args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)
-        first_of_draft = len(buffers) - args.num_draft_entries
-        prefix = self._attention("kv", full, self.heads, buffers[:first_of_draft])
-        prefix |= self._attention("draft", draft, self.draft_heads, buffers[first_of_draft:])
-        other_groups = []
-        for at, kind in enumerate(self._state_kinds):
-            buffers = _buffers(
-                args.state_data_ptrs[at], args.state_data_lens[at], args.state_item_lens[at]
-            )
-            if kind == _INDEXER:
-                prefix |= _indexer(full, draft, buffers)
-            elif kind == _WINDOW:
-                other_groups.append(self._window_group(buffers))
-            elif kind == _RECURRENT:
-                other_groups.append(self._recurrent_group(at, buffers))
-            else:
-                raise unsupported(f"this model's {kind!r} state", "use another transfer backend")
-        every_token = pdkv.CacheGroup(_of_equal_length(prefix), block_size=self.block_size)
-        return [every_token, *other_groups]
-
-    def tables(self, blocks: list[int], state_indices: Sequence[Any] | None) -> list[list[Any]]:
-        """A block table for each group. `state_indices` come only with a prompt's last blocks."""
-        tables: list[list[Any]] = [blocks]
-        for at, kind in enumerate(self._state_kinds):
-            if kind == _INDEXER:
-                continue  # it is in the first group
-            if state_indices is None:
-                tables.append([])
-            elif kind == _WINDOW:
-                in_window = state_indices[at].tolist()
-                tables.append([None] * (len(blocks) - len(in_window)) + in_window)
-            else:
-                tables.append(state_indices[at][0].reshape(-1).tolist())
-        return tables
-
-    @property
-    def _state_kinds(self) -> list[str]:
-        return [each.value for each in self.args.state_types]
-
-    @property
-    def _own_heads(self) -> range:
-        return self._heads_in(_full_attention(self.target), self.heads)
-
-    def _heads_in(self, pool: Any, total: int) -> range:
-        """Which of its `total` KV heads a pool holds on this rank."""
-        if hasattr(pool, "kv_lora_rank"):  # MLA, whose one latent head is on every rank
-            return range(1)
-        # If there are more ranks than shares, neighbouring ranks hold the same share.
-        shares = total // pool.head_num
-        first = self.rank * shares // self.ranks * pool.head_num
-        return range(first, first + pool.head_num)
-
-    def _attention(self, name: str, pool: Any, total_heads: int, buffers: list[_Buffer]) -> _Layers:
-        if not buffers:
-            return {}
-        order = getattr(pool, "kv_cache_layout", "nhd")
-        if order != "nhd":
-            raise unsupported(f"the KV cache layout {order!r}", "use the default, 'nhd'")
-        heads = self._heads_in(pool, total_heads)
-        packed = getattr(pool, "use_fia_nz", False)  # in the NPU's NZ order, which is left opaque
-        block_shape = (len(heads), -1) if packed else (self.block_size, len(heads), -1)
-        return {
-            f"{name}.{number}": pdkv.CacheTensor(
-                _view(name, buffer, pool).unflatten(1, block_shape),
-                heads=None if heads == self._own_heads else heads,
-                optional=name == "draft",
-                layout="sglang-fia-nz" if packed else None,
-            )
-            for number, buffer in enumerate(buffers)
-            if buffer.nbytes
-        }
-
-    def _window_group(self, buffers: list[_Buffer]) -> pdkv.CacheGroup:
-        return pdkv.CacheGroup(
-            self._attention("window", self.target.swa_kv_pool, self.window_heads, buffers),
-            block_size=self.block_size,
-            window=self.window,
-            # The prefix cache may keep the window's first block, so all of that must be right.
-            whole_blocks=True,
+        return self._finder.entries(
+            "kv", args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens, args.kv_layer_ids
         )
 
-    def _recurrent_group(self, at: int, buffers: list[_Buffer]) -> pdkv.CacheGroup:
-        """The recurrent states, each as [slot, row, channel, ...]. Channels count as heads.
+    @cached_property
+    def _states(self) -> list[tuple[str, list[Entry]]]:
+        """The kind and the entries of each list of state."""
+        args = self.args
+        lists = zip(
+            args.state_data_ptrs,
+            args.state_data_lens,
+            args.state_item_lens,
+            args.state_layer_ids,
+            strict=True,
+        )
+        found = []
+        for state_type, columns in zip(args.state_types, lists, strict=True):
+            kind = state_type.value
+            if kind not in KINDS:
+                raise unsupported(f"this model's {kind!r} state", ANOTHER_BACKEND)
+            found.append((kind, self._finder.entries(kind, *columns)))
+        return found
 
-        A convolution's channels are several parts side by side. Each part is split over the ranks
-        by itself, so each becomes a tensor of its own.
+    def _lists(self, *kinds: str) -> Iterator[tuple[int, Entry]]:
+        """The entries of some kinds of state, each with the number of its list."""
+        for at, (kind, entries) in enumerate(self._states):
+            if kind in kinds:
+                for entry in entries:
+                    yield at, entry
+
+    # What is kept for each token
+
+    @cached_property
+    def _shard(self) -> pdkv.Shard:
+        """It has the heads of the model's full attention."""
+        held = [
+            self._heads_of(entry, self.heads) for entry in self._kv if not entry.holder.is_draft
+        ]
+        return replace(self.shard, heads=held[0] if held else range(1))
+
+    @cached_property
+    def _every_token(self) -> pdkv.CacheGroup:
+        tensors: _Tensors = []
+        for entry in self._kv:
+            tensor = self._attention(entry, self.heads)
+            if not entry.holder.is_draft and not compresses(self.target):
+                tensor = replace(tensor, heads=None)  # they are the shard's
+            tensors.append((entry.name, tensor))
+        for _, entry in self._lists(*_LIKE_KV):
+            tensors.append((entry.name, self._attention(entry, self.heads)))
+        for _, entry in self._lists(*_INDEXERS):
+            tensors.append((entry.name, entry.on_every_rank()))
+        return pdkv.CacheGroup(layers_of(tensors), block_size=self.block_size)
+
+    def _heads_of(self, entry: Entry, heads: Heads) -> range:
+        holder = entry.holder
+        pool = holder.owner
+        if compresses(holder.owners[0]) or hasattr(pool, "kv_lora_rank"):
+            return range(1)  # a latent head, which is on every rank
+        if not hasattr(pool, "kv_cache_layout"):
+            raise unsupported(f"the tensors of {type(pool).__name__}", ANOTHER_BACKEND)
+        if pool.kv_cache_layout != "nhd":
+            raise unsupported(
+                f"the KV cache layout {pool.kv_cache_layout!r}", "use the default, 'nhd'"
+            )
+        return (self.draft_heads if holder.is_draft else heads).held(pool.head_num)
+
+    def _attention(self, entry: Entry, heads: Heads) -> pdkv.CacheTensor:
+        """Keys, values or their scales. `heads` are the target model's."""
+        holder = entry.holder
+        if compresses(holder.owners[0]):  # its blocks are packed in ways that differ by device
+            return entry.on_every_rank()
+        held = self._heads_of(entry, heads)
+        describe = partial(pdkv.CacheTensor, heads=held, optional=holder.is_draft)
+        # The tensor says how wide a head is. SGLang's size of a block is wrong for some NPU pools.
+        width = holder.tensor.shape[-1]
+        if "scale" in holder.attribute:
+            if not getattr(holder.owner, "is_modelslim_mxfp8", False):
+                raise unsupported(f"the scales of {type(holder.owner).__name__}", ANOTHER_BACKEND)
+            width *= holder.tensor.shape[-2]  # they come in pairs
+        if _is_in_nz_order(holder.owner):
+            # Where an indexer pools its keys, a block is several of the kernel's.
+            parts = holder.owner.index_kpool
+            tensor = entry.in_blocks_of(self.block_size // parts, len(held), width)
+            return describe(tensor, layout="NZ", kernel_blocks=parts)
+        return describe(entry.in_blocks_of(self.block_size, len(held), width))
+
+    # What moves last
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        return [*self._window(), *self._compressed(), *self._recurrent(), *self._rings()]
+
+    def _window(self) -> Iterator[_Part]:
+        """A draft's window is in a list of its own, but has the same block numbers."""
+        tensors = [
+            (entry.name, self._attention(entry, self.window_heads))
+            for _, entry in self._lists(WINDOW)
+            if not states.compressor_ring(entry)
+        ]
+        if tensors:
+            group = pdkv.CacheGroup(
+                layers_of(tensors),
+                block_size=self.block_size,
+                window=self.window,
+                # The prefix cache may keep the window's first block, so all of that must be right.
+                whole_blocks=True,
+            )
+            yield _Part(group, self._window_table)
+
+    def _window_table(self, request: _Request) -> list[Any]:
+        at, _ = next(self._lists(WINDOW))
+        in_window: list[int] = request.state_indices[at].tolist()
+        return [*[None] * (len(request.blocks) - len(in_window)), *in_window]
+
+    def _compressed(self) -> Iterator[_Part]:
+        """Rows of many tokens, in blocks of their own.
+
+        SGLang names those blocks only at the prompt's end. So they are a window that takes in any
+        prompt, since a window moves last.
         """
-        args = self.args
-        pool = self.target.mamba_pool.mamba_cache
-        layers = {}
-        for number, buffer in enumerate(buffers):
-            name = f"state.{number}"
-            slots = _view("state", buffer, pool)
-            channels = args.state_dim_per_tensor[at][number]
-            if not channels:  # every rank has all of it
-                layers[name] = [pdkv.CacheTensor(slots.unflatten(1, (1, 1, -1)), heads=range(1))]
-                continue
-            slots = slots.unflatten(1, (args.state_slice_outer_counts[at][number], channels, -1))
-            parts = args.state_conv_shard_groups[at][number] or ()  # their sizes over all ranks
-            if sum(parts) == channels * self.ranks:
-                sizes = [part // self.ranks for part in parts]
-            else:
-                sizes = [channels]
-                if _is_convolution(buffer, pool):
-                    # Its parts are unknown. This name pairs it only with a server of equal size.
-                    name += f" at TP {self.ranks}"
-            layers[name] = [
-                pdkv.CacheTensor(part, heads=range(self.rank * size, (self.rank + 1) * size))
-                for part, size in zip(slots.split(sizes, dim=2), sizes, strict=True)
+        found = list(self._lists(_COMPRESSED))
+        if not found:
+            return
+        at, first = found[0]
+        rows = first.holder.owner.kernel_page_size
+        describe = partial(
+            pdkv.CacheTensor, heads=range(1), tokens_per_row=_COMPRESSED_ROW_TOKENS, compressed=True
+        )
+        tensors = [
+            (entry.name, describe(entry.blocks.unflatten(1, (rows, 1, -1)))) for _, entry in found
+        ]
+        group = pdkv.CacheGroup(
+            layers_of(tensors), block_size=rows * _COMPRESSED_ROW_TOKENS, window=_LONGEST_PROMPT
+        )
+        yield _Part(group, lambda request: request.state_indices[at].tolist())
+
+    def _recurrent(self) -> Iterator[_Part]:
+        found = list(self._lists(_RECURRENT))
+        if not found:
+            return
+        at, _ = found[0]
+        tensors: _Tensors = []
+        for _, entry in found:
+            tensors += self.recurrent.tensors(
+                entry,
+                channels=self.args.state_dim_per_tensor[at][entry.number],
+                rows=self.args.state_slice_outer_counts[at][entry.number],
+                parts=self.args.state_conv_shard_groups[at][entry.number],
+            )
+        group = pdkv.CacheGroup(layers_of(tensors), state=True)
+        yield _Part(group, lambda request: request.state_indices[at][0].reshape(-1).tolist())
+
+    def _rings(self) -> Iterator[_Part]:
+        by_ring: dict[Ring, list[Entry]] = defaultdict(list)
+        for kind, ring_of in (_RINGS | {WINDOW: states.compressor_ring}).items():
+            for _, entry in self._lists(kind):
+                if ring := ring_of(entry):
+                    by_ring[ring].append(entry)
+        for ring, entries in by_ring.items():
+            for back in range(ring.pieces):
+                tensors = [(f"{entry.name}[-{back + 1}]", ring.tensor(entry)) for entry in entries]
+                group = pdkv.CacheGroup(layers_of(tensors), state=True)
+                yield _Part(group, partial(self._ring_table, ring, back))
+
+    def _ring_table(self, ring: Ring, back: int, request: _Request) -> list[int]:
+        token = ring.first_token(request.num_tokens, back)
+        if ring.in_window:
+            return [
+                ring.block(self._window_table(request)[max(token, 0) // self.block_size], token)
             ]
-        return pdkv.CacheGroup(layers, state=True)
+        return [ring.block(request.row, token)]
 
 
-def _full_attention(pool: Any) -> Any:
-    """A hybrid model's pool wraps one for each kind of layer."""
-    return getattr(pool, "full_kv_pool", pool)
+def _is_in_nz_order(pool: Any) -> bool:
+    """Only the NPU's pool for MLA can be, and only if it keeps its two parts in two tensors."""
+    if not hasattr(pool, "use_fia_nz"):
+        return False
+    return bool(pool.use_fia_nz and not (pool.use_combined_kv_buffer or pool.dsa_kv_cache_store_c8))
 
 
-def _is_convolution(buffer: _Buffer, pool: Any) -> bool:
-    return any(name == "conv" and _holds(tensor, buffer) for name, tensor in tensors_of(pool))
+def describe_pools(queue: Any, args: Any, storage: Any, parallel: Any, shard: pdkv.Shard) -> Pools:
+    """This rank's pools, from the queue of SGLang's that makes the manager, and its `KVArgs`."""
+    scheduler = queue.scheduler
+    model = scheduler.model_config
+    heads = Heads(model.get_total_num_kv_heads(), parallel.attn_tp_rank, parallel.attn_tp_size)
+    window = next(iter(storage.retained_window_lengths().values()), None)
+    draft = queue.draft_token_to_kv_pool
+    return Pools(
+        args=args,
+        shard=shard,
+        target=queue.token_to_kv_pool,
+        draft=draft,
+        heads=heads,
+        draft_heads=heads if draft is None else _draft_heads(scheduler.draft_worker, heads),
+        window=window,
+        window_heads=heads._replace(total=model.get_swa_num_kv_heads(1)) if window else heads,
+        recurrent=Recurrent(heads.rank, heads.ranks, _npu_convolution_windows(scheduler)),
+        has_every_layer=parallel.pp_size == 1,
+    )
 
 
-def _indexer(target: Any, draft: Any, buffers: list[_Buffer]) -> _Layers:
-    """A sparse attention's indexer. It has the KV's block numbers, and every rank has all of it."""
-    return {
-        f"index.{number}": pdkv.CacheTensor(
-            _view("index", buffer, target, draft).unsqueeze(1),
-            heads=range(1),
-            optional=_tensor_with(buffer, target) is None,  # it is the draft's
-            layout="sglang-index",
-        )
-        for number, buffer in enumerate(buffers)
-        if buffer.nbytes
-    }
+def _draft_heads(worker: Any, of_target: Heads) -> Heads:
+    """A draft may be split over other ranks than the target is, as under context parallelism."""
+    _, runner = worker.weight_update_runners()[0]
+    heads = of_target._replace(total=runner.model_config.get_total_num_kv_heads())
+    layout = worker.draft_parallel_layout
+    if layout is None or layout.tp_group is None:
+        return heads
+    return heads._replace(rank=layout.tp_group.rank_in_group, ranks=layout.tp_group.world_size)
 
 
-def _of_equal_length(layers: _Layers) -> _Layers:
-    """Cut the layers to one number of blocks. Pools that share block numbers differ in padding."""
-    length = min(len(each.tensor) for each in layers.values())
-    return {name: replace(each, tensor=each.tensor[:length]) for name, each in layers.items()}
-
-
-def tensors_of(owner: Any) -> Iterator[tuple[str, Any]]:
-    """The tensors among an object's attributes, or in its lists, under the attribute's name."""
-    for name, value in getattr(owner, "__dict__", {}).items():
-        members = value if isinstance(value, list | tuple) else [value]
-        for each in members:
-            if isinstance(each, torch.Tensor) and each.numel():
-                yield name, each
-
-
-def _holds(tensor: Any, buffer: _Buffer) -> bool:
-    offset = buffer.address - tensor.data_ptr()
-    return bool(tensor.is_contiguous() and 0 <= offset <= tensor.nbytes - buffer.nbytes)
-
-
-def _tensor_with(buffer: _Buffer, *pools: Any) -> Any:
-    """The first of the pools' tensors that holds all of the buffer, or None."""
-    for pool in pools:
-        for _, tensor in tensors_of(pool):
-            if _holds(tensor, buffer):
-                return tensor
-    return None
-
-
-def _view(what: str, buffer: _Buffer, *pools: Any) -> Any:
-    """A buffer as a tensor of [block or slot, values]."""
-    tensor = _tensor_with(buffer, *pools)
-    if tensor is None:
-        raise unsupported(
-            f"{type(pools[0]).__name__}, whose {what} memory is in none of its tensors",
-            "use another transfer backend",
-        )
-    first = (buffer.address - tensor.data_ptr()) // tensor.itemsize
-    num_blocks = buffer.nbytes // buffer.block_bytes
-    width = buffer.block_bytes // tensor.itemsize
-    return tensor.view(-1)[first : first + num_blocks * width].view(-1, width)
+def _npu_convolution_windows(scheduler: Any) -> list[int] | None:
+    config = scheduler.tp_worker.model_runner.kv_cache_configurator.mambaish_config
+    if config is None or scheduler.device != "npu":
+        return None
+    params = config.mamba2_cache_params
+    return [shape[0] if params.is_kda else shape[1] for shape in params.shape.conv]

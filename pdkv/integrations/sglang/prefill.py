@@ -224,7 +224,8 @@ class Sender(Transfer):
             return
         tables = []
         if self._place.context_rank == 0:
-            tables = rank.pools.tables(list(self._blocks), state_indices if is_last else None)
+            indices = state_indices if is_last else None
+            tables = rank.pools.tables(list(self._blocks), indices, self._prompt)
         written = min(len(self._blocks) * rank.pools.block_size, len(self._prompt.tokens))
         progress = self._progress(written=written, tables=tables)
         if self._place.is_first:

@@ -13,7 +13,7 @@ from pdkv.integrations.checkpoints import sample_checkpoint
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
 from pdkv.integrations.sglang.place import Place
-from pdkv.integrations.sglang.pools import Pools
+from pdkv.integrations.sglang.pools import Pools, describe_pools
 from pdkv.integrations.sglang.transfer import Prompt
 from pdkv.integrations.sglang.weights import Gather, Weights
 
@@ -57,25 +57,11 @@ def describe(
     """This process, from the queue of SGLang's that makes the manager, and its `KVArgs`."""
     scheduler = queue.scheduler
     model = scheduler.model_config
-    window = next(iter(storage.retained_window_lengths().values()), None)
-    draft = queue.draft_token_to_kv_pool
     place = Place.of(parallel)
-    pools = Pools(
-        shard=place.shard,
-        args=args,
-        target=queue.token_to_kv_pool,
-        heads=model.get_total_num_kv_heads(),
-        rank=parallel.attn_tp_rank,
-        ranks=parallel.attn_tp_size,
-        window=window,
-        window_heads=model.get_swa_num_kv_heads(1) if window else 0,
-        draft=draft,
-        draft_heads=0 if draft is None else _draft_heads(model, scheduler.server_args),
-    )
     gather = partial(_gather_in_stage, scheduler)
     return SchedulerRank(
         place=place,
-        pools=pools,
+        pools=describe_pools(queue, args, storage, parallel, place.shard),
         first_token=FirstToken(queue.metadata_buffers, args.aux_data_ptrs),
         settings=settings,
         metrics=Metrics(enabled=scheduler.metrics_reporter.enable_metrics),
@@ -103,16 +89,6 @@ def _weights(scheduler: Any, settings: pdkv.Settings, gather: Gather) -> Weights
         drafts=drafts,
         version=options.weight_version,
     )
-
-
-def _draft_heads(model: Any, options: Any) -> int:
-    draft = type(model).from_server_args(
-        options,
-        model_path=options.speculative_draft_model_path,
-        model_revision=options.speculative_draft_model_revision,
-        is_draft_model=True,
-    )
-    return int(draft.get_total_num_kv_heads())
 
 
 def _gather_in_stage(scheduler: Any, value: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """What the prefill side and the decode side have in common, of all that SGLang asks of them."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,8 @@ class Prompt:
     identity: dict[str, str]  # all but the weights
     epoch: int  # of the weights, when the request arrived
     priority: int = 0  # as pdkv takes it: a lower one goes first
+    # Gives its row in SGLang's pools of requests, which it has only once it has blocks.
+    row: Callable[[], int] = field(kw_only=True)
     # These are for a request that a decode server may retract.
     origin: Origin = field(default_factory=Origin)
     recompute_with: dict[str, Any] = field(default_factory=dict)  # corrections to SGLang's post

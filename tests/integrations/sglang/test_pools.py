@@ -1,114 +1,98 @@
-"""SGLang's own pools, made on the CPU, for the models and the device that cannot run here.
+"""Pools that SGLang has only on other devices than an NPU, and that no server on a CPU can run."""
 
-SGLang describes each pool, as it does for a server, and the values are compared in its buffers.
-"""
-
-import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.disaggregation import utils
-from sglang.srt.disaggregation.base import conn
-from sglang.srt.hardware_backend.npu import memory_pool_npu as npu
+from sglang.srt.disaggregation.base.conn import KVArgs
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
 from sglang.srt.runtime_context import get_parallel
 
+import pdkv
 from pdkv.integrations.sglang import transfer
-from pdkv.integrations.sglang.decode import Receiver
-from pdkv.integrations.sglang.pools import Pools, tensors_of
-from pdkv.integrations.sglang.prefill import Sender
-from tests.integrations.sglang.mocked.engines import PAGE, Engine, joined, move, pages
+from pdkv.integrations.sglang.entries import tensors_of
+from pdkv.integrations.sglang.pools import Heads, Pools
+from pdkv.integrations.sglang.states import Recurrent
 
-SOURCE, INTO, TOKENS = pages(5, 2, 7), pages(3, 4, 1), 3 * PAGE
+PAGE, SOURCE, INTO = 16, [5, 2, 7], [3, 4, 1]
+SOURCE_SLOT, INTO_SLOT = 2, 1
+PROMPT = transfer.Prompt("request", range(3 * PAGE), {}, epoch=0, row=lambda: 1)
 COMMON = {"size": 8 * PAGE, "page_size": PAGE, "dtype": torch.bfloat16, "device": "cpu"}
 COMMON |= {"enable_memory_saver": False}
-MLA = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "layer_num": 2}
 
 
-def described(make):
-    def pools(rank, ranks):
-        with get_parallel().override(attn_dcp_size=1, attn_dcp_rank=0):
-            pool = make(ranks)
-        state = getattr(getattr(pool, "mamba_pool", None), "mamba_cache", None)
-        for owner in (getattr(pool, "full_kv_pool", pool), state):
-            for _, tensor in tensors_of(owner):
-                if tensor.is_floating_point():
-                    tensor.normal_()
-        allocator = SimpleNamespace(get_kvcache=lambda: pool, state=None)
-        storage = StaticKVStorage(SimpleNamespace(), allocator, num_hidden_layers=2)
-        args = conn.KVArgs()
-        args.page_size = PAGE
-        args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens = utils.get_kv_transfer_buf_infos(
-            storage
-        )
-        utils.setup_state_kv_args(args, storage, total_kv_layers=2)
-        return Pools(args, pool, 4, rank, ranks)
-
-    return pools
-
-
-def of_pages(buffer, table, heads=1):
-    return buffer.reshape(-1, PAGE, heads, buffer.shape[-1])[table.tolist()]
-
-
-def keys_and_values(engine, table, layer):
-    def part(pool):
-        buffers = pool.get_key_buffer(layer), pool.get_value_buffer(layer)
-        return torch.cat([of_pages(each, table, pool.head_num) for each in buffers])
-
-    return joined(engine, part, dim=2)
-
-
-@pytest.mark.parametrize(("there", "here"), [(2, 1), (1, 2)])
-@pytest.mark.parametrize("fia", ["0", "1"])
-def test_the_npu_pool(keep, monkeypatch, fia, there, here):
-    monkeypatch.setenv("ASCEND_USE_FIA", fia)
-    sizes = {"head_dim": 16, "layer_num": 2, "enable_alt_stream": False}
-    pools = described(lambda tp: npu.NPUMHATokenToKVPool(head_num=4 // tp, **sizes, **COMMON))
-    prefill, decode = keep(Engine("prefill", pools, there)), keep(Engine("decode", pools, here))
-    assert decode.pools[0].target.use_fia == (fia == "1")
-    move(prefill, decode, TOKENS, SOURCE, INTO)
-    for layer in range(2):
-        got, sent = keys_and_values(decode, INTO, layer), keys_and_values(prefill, SOURCE, layer)
-        assert torch.equal(got, sent)
+def described(make, rank, ranks):
+    """One rank's pool, with random values, as SGLang describes it to a backend."""
+    with get_parallel().override(attn_dcp_size=1, attn_dcp_rank=0):
+        pool = make(ranks)
+    state = getattr(getattr(pool, "mamba_pool", None), "mamba_cache", None)
+    for owner in (getattr(pool, "full_kv_pool", pool), state):
+        for _, tensor in tensors_of(owner):
+            if tensor.is_floating_point():
+                tensor.normal_()
+    allocator = SimpleNamespace(get_kvcache=lambda: pool, state=None)
+    storage = StaticKVStorage(SimpleNamespace(), allocator, num_hidden_layers=2)
+    args = KVArgs()
+    args.page_size = PAGE
+    args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens = utils.get_kv_transfer_buf_infos(
+        storage
+    )
+    args.kv_layer_ids = storage.regions(storage.owner).layer_ids
+    utils.setup_state_kv_args(args, storage, total_kv_layers=2)
+    heads = Heads(4, rank, ranks)
+    return Pools(
+        args=args,
+        shard=pdkv.Shard(rank=rank, world_size=ranks),
+        target=pool,
+        draft=None,
+        heads=heads,
+        draft_heads=heads,
+        window=None,
+        window_heads=heads,
+        recurrent=Recurrent(rank, ranks, windows=None),
+        has_every_layer=True,
+    )
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "nz", "buffers"),
-    [
-        (memory_pool.MLATokenToKVPool, {}, "0", ["kv_buffer"]),
-        (npu.NPUMLATokenToKVPool, {}, "0", ["k_buffer", "v_buffer"]),
-        (npu.NPUMLATokenToKVPool, {}, "1", ["k_buffer", "v_buffer"]),
-        (npu.NPUMLATokenToKVPool, {"use_combined_kv_buffer": True}, "0", ["kv_buffer"]),
-        (npu.NPUMLATokenToKVPool, {"index_head_dim": 16}, "0", ["k_buffer", "index_k_buffer"]),
-    ],
-)
-def test_every_rank_gets_all_of_an_mla_pool(keep, monkeypatch, kind, options, nz, buffers):
-    monkeypatch.setenv("SGLANG_USE_FIA_NZ", nz)
-    pools = described(lambda _: kind(**MLA, **COMMON, **options))
-    prefill, decode = keep(Engine("prefill", pools)), keep(Engine("decode", pools, 2))
-    states = [[table] * len(prefill.pools[0].args.state_types) for table in (SOURCE, INTO)]
-    move(prefill, decode, TOKENS, SOURCE, INTO, *states)
-    for rank, name, layer in itertools.product(decode.pools, buffers, range(2)):
-        sent = of_pages(getattr(prefill.pools[0].target, name)[layer], SOURCE)
-        assert torch.equal(of_pages(getattr(rank.target, name)[layer], INTO), sent)
+@pytest.fixture
+def moved(keep):
+    """Moves a prompt, and gives each side's pools."""
+
+    def moved(make, there, here):
+        prefill = [described(make, rank, there) for rank in range(there)]
+        decode = [described(make, rank, here) for rank in range(here)]
+        addresses = [keep(pdkv.PromptRank(each.cache())).address for each in prefill]
+        tables = prefill[0].tables(SOURCE, [[np.array([SOURCE_SLOT])]], PROMPT)
+        ticket = keep(pdkv.PromptAgent.for_ranks(addresses)).offer("request", tables, 3 * PAGE)
+        pulls = []
+        for each in decode:
+            into = each.tables(INTO, [[np.array([INTO_SLOT])]], PROMPT)
+            agent = keep(pdkv.DecodeAgent(each.cache()))
+            pulls.append(agent.pull(ticket, into=into, request_id="request"))
+        assert all(pull.result().ok for pull in pulls)
+        return [each.target for each in prefill], [each.target for each in decode]
+
+    return moved
 
 
-def test_the_nz_order_on_one_side_alone_is_refused(keep, monkeypatch):
-    pools = described(lambda _: npu.NPUMLATokenToKVPool(**MLA, **COMMON))
-    prefill = keep(Engine("prefill", pools))
-    monkeypatch.setenv("SGLANG_USE_FIA_NZ", "1")
-    prefill.sender(7, range(TOKENS))
-    receiver = keep(Engine("decode", pools)).receiver(prefill.address, 7, range(TOKENS))
-    receiver.call("send_metadata", INTO, 0, [])
-    assert "CACHE_INCOMPATIBLE" in receiver.failure()
+def of_pages(buffer, table):
+    return buffer.unflatten(0, (-1, PAGE))[table]
+
+
+def test_every_rank_gets_all_of_an_mla_pool(moved):
+    sizes = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "layer_num": 2}
+    (source,), decode = moved(lambda _: memory_pool.MLATokenToKVPool(**sizes, **COMMON), 1, 2)
+    for pool in decode:
+        for got, sent in zip(pool.kv_buffer, source.kv_buffer, strict=True):
+            assert torch.equal(of_pages(got, INTO), of_pages(sent, SOURCE))
 
 
 @pytest.mark.parametrize(("there", "here"), [(2, 1), (1, 2)])
-def test_a_gated_delta_net_beside_attention(keep, there, here):
+def test_a_convolution_whose_channels_come_first(moved, there, here):
     def make(tp):
         sizes = {"intermediate_size": 32, "n_groups": 2, "num_heads": 4, "head_dim": 8}
         shape = Mamba2StateShape.create(
@@ -125,23 +109,21 @@ def test_a_gated_delta_net_beside_attention(keep, there, here):
             head_num=4 // tp, head_dim=16, full_attention_layer_ids=[1], mamba_pool=state, **COMMON
         )
 
-    def state(engine, slot):
-        tp, caches = len(engine.pools), [x.target.mamba_pool.mamba_cache for x in engine.pools]
+    def joined(pools, table, slot):
+        tp = len(pools)
+        caches = [pool.mamba_pool.mamba_cache for pool in pools]
         parts = [each.conv[0][0, slot].split([16 // tp, 16 // tp, 32 // tp]) for each in caches]
-        conv = torch.cat([torch.cat(part) for part in zip(*parts, strict=True)])
-        return conv, torch.cat([each.temporal[0, slot] for each in caches])
+        return [
+            torch.cat([torch.cat(part) for part in zip(*parts, strict=True)]),
+            torch.cat([each.temporal[0, slot] for each in caches]),
+            torch.cat([of_pages(pool.get_key_buffer(1), table) for pool in pools], dim=2),
+            torch.cat([of_pages(pool.get_value_buffer(1), table) for pool in pools], dim=2),
+        ]
 
-    pools = described(make)
-    prefill, decode = keep(Engine("prefill", pools, there)), keep(Engine("decode", pools, here))
-    move(prefill, decode, TOKENS, SOURCE, INTO, [[pages(2)]], [[pages(1)]])
-    assert torch.equal(keys_and_values(decode, INTO, 1), keys_and_values(prefill, SOURCE, 1))
-    assert list(map(torch.equal, state(decode, 1), state(prefill, 2))) == [True, True]
+    prefill, decode = moved(make, there, here)
+    got, sent = joined(decode, INTO, INTO_SLOT), joined(prefill, SOURCE, SOURCE_SLOT)
+    assert list(map(torch.equal, got, sent)) == [True] * 4
 
 
-def test_the_classes_keep_to_sglangs_contract():
-    polls = {name.lower(): value for name, value in vars(conn.KVPoll).items() if name[0] != "_"}
-    assert {each.name.replace("_", "").lower(): each for each in transfer.Poll} == polls
+def test_an_abort_has_sglang_s_own_words():
     assert transfer.ABORTED == utils.ABORT_REASON_REQUEST
-    for ours, base in ((Sender, conn.BaseKVSender), (Receiver, conn.BaseKVReceiver)):
-        assert base.__abstractmethods__
-        assert [name for name in base.__abstractmethods__ if not hasattr(ours, name)] == []

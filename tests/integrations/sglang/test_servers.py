@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scripts import sglang_servers as servers
+from tests.engines import eventually
 from tests.integrations.sglang import plugin
-from tests.integrations.sglang.mocked.engines import wait_for
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -66,7 +66,8 @@ class Fleet:
             answers = [
                 threads.submit(servers.generate, x, body) for x in (self.prefill, self.decode)
             ]
-            wait_for(lambda: self.prefill.log.read_text().count("Prefill batch") >= chunks + 2)
+            log = self.prefill.log
+            eventually(lambda: log.read_text().count("Prefill batch") >= chunks + 2, 120)
             yield answers
 
     def wait_until_empty(self):

@@ -159,7 +159,8 @@ class Server:
 
 
 def prompt(room, **more):
-    return Prompt(f"request-{room}", [room + at for at in range(TOKENS)], {}, epoch=0, **more)
+    tokens = [room + at for at in range(TOKENS)]
+    return Prompt(f"request-{room}", tokens, {}, epoch=0, row=lambda: ROW, **more)
 
 
 class _Request:

@@ -2,21 +2,37 @@
 
 import hashlib
 import json
+import tempfile
 from types import SimpleNamespace as Fields
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import pdkv
 from pdkv.integrations.sglang import hooks, identity, updates
-from pdkv.integrations.sglang.transfer import UPDATED
 from pdkv.integrations.sglang.weights import Weights
-from tests.integrations.sglang.mocked.engines import PAGE, ROW, Engine, Model, begin, finish, move
-from tests.integrations.sglang.mocked.test_backend import INTO, PROMPT, SOURCE, TOKENS, kv, plain
 
 NEW = [("embedding", torch.full((8,), 2.0)), ("k_proj", torch.full((8,), 3.0))]
 OLD = [(name, torch.ones(8)) for name, _ in NEW]
 DONE = True, "Success"
+
+
+class Model(torch.nn.Module):
+    """Its weights are all ones at first. It refuses a tensor that it has no parameter for."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.k_proj = (torch.nn.Parameter(torch.ones(8)) for _ in range(2))
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.get_parameter(name).data.copy_(tensor)
+
+    def sample(self):
+        with tempfile.TemporaryDirectory() as directory:
+            save_file(self.state_dict(), f"{directory}/model.safetensors")
+            return pdkv.WeightsSample.of_files(directory)
 
 
 class Server:
@@ -186,74 +202,6 @@ def test_an_update_of_a_draft_counts_only_if_it_writes_what_the_target_uses():
     assert server.nameless
 
 
-@pytest.fixture
-def pair(keep):
-    return keep(Engine("prefill", plain, 2)), keep(Engine("decode", plain, 2))
-
-
-def update(engine, *tensors):
-    """Each rank loads the tensors in its own place, or else the last."""
-
-    def on_rank(at):
-        server = Server(engine.sides[at].rank.weights, engine.models[at])
-        server.load(tensors[min(at, len(tensors) - 1)])
-
-    engine.on_each_rank(on_rank)
-
-
-def refusal(prefill, decode, there=None, here=None):
-    prefill.sender(3, PROMPT, **there or {})
-    receiver = decode.receiver(prefill.address, 3, PROMPT, **here or {})
-    receiver.call("send_metadata", INTO, ROW, [])
-    return receiver.failure()
-
-
-def test_kv_moves_again_once_both_have_updated(pair):
-    prefill, decode = pair
-    update(prefill, NEW)
-    assert prefill.sides[0].agent.stats()["weights"] == fresh(NEW)
-    assert "'weights' differs" in refusal(prefill, decode)
-    update(decode, NEW)
-    move(prefill, decode, TOKENS, SOURCE, INTO)
-    assert torch.equal(kv(decode, INTO), kv(prefill, SOURCE))
-
-
-def test_an_update_that_reaches_only_the_first_rank_moves_nothing(pair):
-    prefill, decode = pair
-    update(prefill, NEW, [])
-    update(decode, NEW)
-    assert "'weights' differs" in refusal(prefill, decode)
-
-
-def test_a_request_s_own_parts_are_compared(pair):
-    assert "'adapter' differs" in refusal(*pair, {"adapter": "one"}, {"adapter": "none"})
-
-
-def test_a_chunk_from_new_weights_does_not_join_an_offer_of_the_old(pair):
-    prefill, decode = pair
-    sender, receiver = begin(prefill, decode, 7, TOKENS, INTO)
-    sender.call("send", SOURCE[:1], None, num_kv_tokens=PAGE)
-    update(prefill, NEW)
-    sender.call("send", SOURCE[1:], [], num_kv_tokens=TOKENS - PAGE)
-    assert UPDATED in sender.failure() and receiver.failure()
-
-
-def test_kv_that_was_complete_before_an_update_still_goes_to_a_server_with_the_old_weights(pair):
-    prefill, decode = pair
-    sender, receiver = begin(prefill, decode, 7, TOKENS, INTO)
-    sender.call("send", SOURCE, [], num_kv_tokens=TOKENS)
-    update(prefill, NEW)
-    finish(receiver, sender)
-
-
-def test_a_pull_that_began_before_an_update_fails(pair):
-    prefill, decode = pair
-    sender, receiver = begin(prefill, decode, 7, TOKENS, INTO)
-    update(decode, NEW)
-    sender.call("send", SOURCE, [], num_kv_tokens=TOKENS)
-    assert UPDATED in receiver.failure()
-
-
 def test_requests_share_prefixes_only_between_two_updates():
     server = Server()
     scheduler = Fields(pdkv_running=Fields(weights=server.weights))
@@ -267,6 +215,18 @@ def test_requests_share_prefixes_only_between_two_updates():
         server.load(tensors)
         keys += [key(), key()]
     assert keys[0] == "mine" and len(set(keys)) == 4
+
+
+def test_a_release_without_a_hook_is_refused_by_its_name(monkeypatch, caplog):
+    def find(name):
+        if name.endswith("create_sender"):
+            raise AttributeError("no such method")
+        return  # so nothing can be registered either
+
+    monkeypatch.setattr(hooks, "_find", find)
+    monkeypatch.setattr(hooks, "version", lambda _: "9.9")
+    hooks.install()
+    assert "SGLang 9.9 has no sglang.srt.disaggregation.prefill.Prefill" in caplog.text
 
 
 def test_a_hook_that_was_not_applied_is_refused_by_its_name(monkeypatch):
