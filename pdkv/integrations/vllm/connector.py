@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 import pdkv
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm import layout, notices, options, parameters, releases, versions
+from pdkv.integrations.vllm.hits import forbid_divergent_hits
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.loads import Loads
 from pdkv.integrations.vllm.media import Media
@@ -103,6 +104,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
                 raise unsupported("workers that are replaced in a running engine", "restart it")
             return
         self._rank_addresses = addresses
+        forbid_divergent_hits(self._scheduler)
         settings = self._settings.for_engine(config.parallel_config.data_parallel_index)
         identity = Identity(config, self._settings, self._scheduler)
         self._identity = identity

@@ -56,7 +56,8 @@ class Hits:
             cached = scheduler.kv_cache_config.prefix_cacheable_group_ids
             self._uncached_window = _longest([each for each in windows if each.index not in cached])
             self._manager.get_computed_blocks_for_connector = self._look_up
-        elif hasattr(coordinator, "find_longest_cache_hit_per_group"):  # vllm-ascend 0.23's
+        elif not versions.since(0, 24) and hasattr(coordinator, "find_longest_cache_hit_per_group"):
+            # That is vllm-ascend 0.23's own.
             self._find_without_states = coordinator.find_longest_cache_hit_per_group
             coordinator.find_longest_cache_hit_per_group = self._look_up_by_hashes
 
@@ -108,6 +109,32 @@ class Hits:
         if tokens >= load_end:
             return blocks, tokens
         return self._find_without_states(block_hashes, min(most, load_end - 1))
+
+
+def forbid_divergent_hits(scheduler: Any) -> None:
+    """In vLLM 0.24 to 0.31, give every request of either role the hit that all groups share.
+
+    Up to 0.27, vLLM takes a divergent hit whenever there is a connector. Up to 0.26 it even
+    computes on from one if nothing is loaded, with a state that is not the prompt's.
+    """
+    if versions.since(0, 32) or not versions.since(0, 24):
+        return
+    manager = scheduler.kv_cache_manager
+    coordinator = manager.coordinator
+
+    def look_up(request: Any) -> tuple[Any, ...]:
+        return *manager.get_computed_blocks(request), False
+
+    def look_up_by_hashes(block_hashes: list[Any], most: int) -> tuple[Any, Any]:
+        blocks, tokens, *_ = coordinator.find_longest_cache_hit(block_hashes, most)
+        return blocks, tokens if gives_one_length else (tokens,) * len(blocks)
+
+    if versions.since(0, 27):
+        manager.get_computed_blocks_for_connector = look_up
+    elif hasattr(coordinator, "find_longest_cache_hit_per_group"):  # only with several groups
+        # vLLM's gives a length for each group, and vllm-ascend 0.24's gives one for all.
+        gives_one_length = isinstance(coordinator.find_longest_cache_hit_per_group([], 0)[1], int)
+        coordinator.find_longest_cache_hit_per_group = look_up_by_hashes
 
 
 def _longest(windows: list[EngineGroup]) -> int:

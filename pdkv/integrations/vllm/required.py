@@ -77,7 +77,7 @@ _TO_STEER_REQUESTS = [
     Need(_SCHEDULER, "prefix_replay_tokens", since=(0, 32), in_instances=True),
     Need("vllm.v1.core.encoder_cache_manager:EncoderCacheManager", "cached", in_instances=True),
     Need(_BLOCKS, "cache_blocks evict_blocks get_block_ids get_computed_blocks"),
-    Need(_BLOCKS, "get_computed_blocks_for_connector create_kv_cache_blocks", since=(0, 32)),
+    Need(_BLOCKS, "get_computed_blocks_for_connector create_kv_cache_blocks", since=(0, 27)),
     Need(
         "vllm.v1.core.kv_cache_coordinator:HybridKVCacheCoordinator",
         "find_longest_cache_hit_per_group",

@@ -22,7 +22,7 @@ from tests.integrations.vllm.modelless_client import Client
 from tests.integrations.vllm.pair import BLOCK
 
 pytestmark = pytest.mark.timeout(600)
-diverges = pytest.mark.skipif(not versions.since(0, 32), reason="0.23 has no divergent hits")
+diverges = pytest.mark.skipif(not versions.since(0, 32), reason="no hit diverges before 0.32")
 
 ANSWERED, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 BROKEN = Fault("pull", pdkv.Status.FAILED, landed=0.5)
@@ -288,7 +288,7 @@ def test_under_multi_connector_no_other_child_gets_a_hit_that_it_cannot_complete
     assert decode.count("skipped_tokens") == hit
 
 
-@pytest.mark.skipif(versions.since(0, 32), reason="it is vllm-ascend 0.23's")
+@pytest.mark.skipif(versions.since(0, 24), reason="it is vllm-ascend 0.23's")
 def test_a_scheduler_that_never_looks_at_the_states_gets_such_a_hit_only_for_a_load(
     engine, monkeypatch
 ):
