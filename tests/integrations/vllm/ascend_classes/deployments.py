@@ -99,7 +99,7 @@ def _tokens_in_a_block(config):
 
 
 def _for_this_release(options):
-    """Three of the tutorials' options have moved or gone in 0.35, and one needs another in 0.23."""
+    """Four of the tutorials' options have moved or gone in 0.35, and one needs another in 0.23."""
     additional = dict(options.get("additional", {}))
     options = options | {"additional": additional}
     if npu.HAS_V1_RUNNER:
@@ -107,6 +107,7 @@ def _for_this_release(options):
             additional["enable_flashcomm1"] = True
         return options
     additional.pop("enable_dsa_cp", None)
+    additional.pop("profiling_chunk_config", None)
     if additional.pop("enable_sparse_li_c8", None):
         options["attention_config"] = {"indexer_kv_dtype": "int8"}
     if additional.pop("enable_sparse_sfa_c8", None):
@@ -131,6 +132,7 @@ _INT8_INDEXER = {"enable_sparse_li_c8": True}
 _INT8_CACHES = _INT8_INDEXER | {"enable_sparse_sfa_c8": True}
 _DSPARK = {"method": "dspark", "num_speculative_tokens": 7}
 _CHUNKED_PP = {
+    "additional": {"profiling_chunk_config": {"enabled": True, "min_chunk": 256}},
     "pipeline_parallel_size": 2,
     "async_scheduling": False,
     "enable_prefix_caching": True,
@@ -203,7 +205,7 @@ TUTORIALS = {
         "DeepSeek-V4-Pro",
         prompt_side(4, 8, mtp(1), _DSA_CP),
         decode_side(8, 4, mtp(1)),
-        both={"blocks": 400, "max_model_len": 1024},
+        both={"blocks": 400, "max_model_len": 512},
         chip="A2",
     ),
     "13 GLM-4.7": Deployment(

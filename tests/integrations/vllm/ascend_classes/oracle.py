@@ -47,6 +47,10 @@ def _as_integers(tensor):
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def _same_start(one, other):
+    return one.data_ptr() == other.data_ptr()
+
+
 def _rows_loaded(loader, shape, total, *part):
     """Which of a checkpoint's `total` rows a weight loader puts into a parameter of this shape."""
     parameter = torch.nn.Parameter(torch.full(shape, -1.0), requires_grad=False)
@@ -171,6 +175,10 @@ class Attention(_Layer):
         self._tokens_per_row = max(1, int(ratio))
         # Each token writes its own part of a folded row. Other rows are written once complete.
         self._folded = name.endswith("_folded")
+        # On a 950, 0.23 gives an indexer a third view, over its keys and scales. Kernels use that.
+        self._overlaid = len(self.blocks) > 1 and _same_start(self.blocks[0], self.blocks[-1])
+        if self._overlaid:
+            self.blocks = self.blocks[-1:]
         self._by_row = [self._with_rows_first(each) for each in self.blocks]
         self._interleave = rank.config.parallel_config.cp_kv_cache_interleave_size
         self._context_rank, self._context_size = _context_place(spec)
@@ -224,8 +232,10 @@ class Attention(_Layer):
             block_rows = max(block_rows, self._block_size // self._tokens_per_row)
             blocks = min(math.ceil(count / (block_rows * self._tokens_per_row)), len(table))
             first = self._rows_for(count)
-            if given.dim() == 6 and given.shape[2] == len(self._heads):
-                first += -first % tensor.shape[2]  # rows in lanes can be cut only by kernel blocks
+            if self._overlaid or (given.dim() == 6 and given.shape[-1] == _LANE):
+                first += (
+                    -first % tensor.shape[2]
+                )  # in a kernel's own order, only its blocks are cut
             _, index = self._locate(tensor, table, torch.arange(first, blocks * block_rows))
             assert not tensor[index].any(), f"{self.name} has a stale tail on rank {self.rank}"
 

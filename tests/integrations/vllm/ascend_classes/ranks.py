@@ -42,6 +42,9 @@ class _Worker(NPUWorker):
     def determine_available_memory(self):
         return 1 << 40  # the engine's `blocks` decides
 
+    def profile_prefill_latency(self, tokens):
+        return 1 + tokens / 100 + (tokens / 1000) ** 2  # for 0.23's scheduler of dynamic chunks
+
     def compile_or_warm_up_model(self):
         return CompilationTimes(0, 0)
 

@@ -88,3 +88,9 @@ def test_a_prompt_engine_keeps_a_plain_cache_whatever_is_declared(ascend, model,
 def test_a_format_with_scales_that_follow_no_token_is_refused(ascend):
     with pytest.raises(pdkv.InvalidArgumentError, match="QSAMXFP4Spec, a format of one model"):
         ascend("producer", "Qwen4", kv_cache_dtype="mxfp4", **declaring("Qwen4", *QSA_MXFP4))
+
+
+def test_qfa_lanes_move_between_blocks_of_two_sizes(ascend):
+    options = declaring("Qwen3-32B", *QFA) | {"kv_cache_dtype": "int8"}
+    prompt = ascend("producer", "Qwen3-32B", tp=2, **options)
+    move(prompt, ascend("consumer", "Qwen3-32B", block_size=256, **options), range(303))

@@ -17,7 +17,11 @@ def cases(deployments):
 
 @pytest.mark.parametrize("deployment", cases(TUTORIALS | VARIATIONS))
 def test_every_rank_gets_its_bytes(ascend, deployment):
-    deployment.move(deployment.start(ascend, "producer"), deployment.start(ascend, "consumer"))
+    prompt, decode = deployment.start(ascend, "producer"), deployment.start(ascend, "consumer")
+    recomputes = "recompute_scheduler_enable" in deployment.decode.get("additional", {})
+    assert ("Recompute" in type(decode.scheduler).__name__) == recomputes
+    assert len(decode.ranks[-1].models) == (2 if deployment.decode["draft"] else 1)
+    deployment.move(prompt, decode)
 
 
 @pytest.mark.slow

@@ -41,3 +41,26 @@ def test_a_state_is_the_one_after_the_last_loaded_token(ascend, prefix_caching):
     prompt = ascend("producer", "Qwen3.5-27B", tp=2, draft=mtp(1), **options)
     decode = ascend("consumer", "Qwen3.5-27B", tp=2, draft=mtp(3), additional=RECOMPUTE, **options)
     sweep(prompt, decode, [2, 3, *around(decode.config.cache_config.block_size)])
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (
+            "GLM-5.2",
+            {"tp": 2, "decode_context_parallel_size": 2, "cp_kv_cache_interleave_size": 128},
+        ),
+        ("GLM-4.7", {"tp": 2}),
+    ],
+)
+def test_only_what_follows_a_prefix_hit_is_pulled(ascend, model, options):
+    options = options | {"draft": mtp(1), "enable_prefix_caching": True}
+    prompt = ascend("producer", model, **options)
+    decode = ascend("consumer", model, additional=RECOMPUTE, **options)
+    first = 3 * decode.scheduler.block_size + 46
+    move(prompt, decode, range(first))
+    longer = range(first + 300)
+    decode.add(longer, prompt.ticket(longer))
+    decode.drain(prompt)
+    assert decode.computed == 2
+    assert first + 299 <= decode.count("loaded_tokens") < 2 * first + 298

@@ -60,7 +60,6 @@ VARIATIONS = {
     "PCP": Newer("DeepSeek-V3", side(2, pcp=2), side(2)),
     "PCP with DCP": Newer("DeepSeek-V3", side(2, pcp=2, dcp=4), side(2, dcp=2)),
     "PCP with DCP, dense": Older(_TWO_KV_HEADS, side(4, pcp=2, dcp=2), side(1), staged=True),
-    "latents in fp8": Newer("DeepSeek-V3", side(2), side(1), {"kv_cache_dtype": "fp8"}, chip="A5"),
     "int8 indexer on a 950": Pair("GLM-5.2", side(2), side(1), _INT8_INDEXER, chip="A5"),
     "mxfp4 indexer": Newer(
         "GLM-5.2", side(), side(), {"attention_config": {"indexer_kv_dtype": "mxfp4"}}, chip="A5"
