@@ -159,6 +159,8 @@ def _refuse_prefills(config: Any, *, recomputes: bool) -> None:
         raise unsupported(f'"kv_load_failure_policy": "recompute" {where}', 'use "fail"')
     if _switch(config, _LOCAL_PREFILL):
         raise unsupported(f'"{_LOCAL_PREFILL}": true {where}', "leave that out")
+    if _appends(config):
+        raise unsupported(f"append-prefill {where}", "turn decoder_append_prefill_enable off")
 
 
 def why_no_prefill(config: Any) -> str | None:

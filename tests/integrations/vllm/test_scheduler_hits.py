@@ -5,12 +5,10 @@ that ran from such a hit, or from a block that no load has filled, would fail it
 """
 
 import dataclasses
-import itertools
 import random
 
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.v1.core.kv_cache_coordinator import HybridKVCacheCoordinator
 from vllm.v1.request import RequestStatus
 
 import pdkv
@@ -189,6 +187,7 @@ def test_a_load_that_is_interrupted_leaves_nothing_to_go_on_from(after_a_turn, p
             decode.run_until(lambda: asked.num_output_tokens)
             decode.scheduler.running.remove(asked)
             decode.scheduler._preempt_request(asked, 0.0)
+            decode.scheduler.prev_step_scheduled_req_ids.clear()  # as in the step that preempts
     if what == "the client leaves":
         decode.drain()
         decode.add(request(SECOND))
@@ -286,32 +285,6 @@ def test_under_multi_connector_no_other_child_gets_a_hit_that_it_cannot_complete
     with inject(BROKEN):
         assert ends(decode, request(SECOND, prompt.ticket(SECOND))) == (ANSWERED, len(SECOND))
     assert decode.count("skipped_tokens") == hit
-
-
-@pytest.mark.skipif(versions.since(0, 24), reason="it is vllm-ascend 0.23's")
-def test_a_scheduler_that_never_looks_at_the_states_gets_such_a_hit_only_for_a_load(
-    engine, monkeypatch
-):
-    def without_states(coordinator, hashes, most):
-        pool = coordinator.block_pool
-        found = (pool.get_cached_block(each, [1]) for each in hashes[: most // BLOCK])
-        blocks = [each[0] for each in itertools.takewhile(bool, found)]
-        return ([], blocks), len(blocks) * BLOCK
-
-    def look_up(asked):
-        find = manager.coordinator.find_longest_cache_hit_per_group
-        blocks, tokens = find(asked.block_hashes, asked.num_tokens - 1)
-        return manager.create_kv_cache_blocks(blocks), tokens
-
-    name = "find_longest_cache_hit_per_group"
-    monkeypatch.setattr(HybridKVCacheCoordinator, name, without_states, raising=False)
-    prompt, decode = (engine(role, groups=CACHES["state"]()) for role in ("producer", "consumer"))
-    manager = decode.scheduler.kv_cache_manager
-    manager.get_computed_blocks = look_up
-    for tokens in (FIRST, HISTORY[: HIT + 1], SECOND):
-        assert ends(decode, request(tokens, prompt.ticket(tokens))) == (ANSWERED, 1)
-    assert decode.count("skipped_tokens") == HIT - BLOCK + HIT
-    assert ends(decode, request(HISTORY[:300])) == (ANSWERED, 300 - HIT)
 
 
 @pytest.mark.skipif(not versions.since(0, 35), reason="0.32 has such windows only with MLA")

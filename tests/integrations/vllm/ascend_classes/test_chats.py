@@ -36,7 +36,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("model", "options", "additional"),
     [
-        ("Qwen3.5-27B", {}, RECOMPUTE),
+        ("Qwen3.5-27B", {"max_num_batched_tokens": 2048}, RECOMPUTE),
         slow("Qwen3.5-27B", {"draft": mtp(1)}, RECOMPUTE),
         slow("Qwen3.5-27B", {}, {}),
         slow("Kimi-Linear", {}, RECOMPUTE),
@@ -166,3 +166,10 @@ def test_mlapo_forbids_an_append_only_where_it_drops_weights(ascend, monkeypatch
     monkeypatch.setattr(decode.config.model_config, "quantization", "ascend")
     found = why_no_prefill(decode.config)
     assert cause in found if cause else found is None
+
+
+@from_0_35
+def test_append_prefill_is_refused_on_a_cache_that_only_a_decode_step_writes(ascend):
+    additional = {"scheduler_config": APPEND | RECOMPUTE, "enable_kv_nz": True}
+    with pytest.raises(pdkv.InvalidArgumentError, match=r"append-prefill on .* enable_kv_nz"):
+        ascend("consumer", "DeepSeek-V3", additional=additional, oracle=False, **CACHING)
