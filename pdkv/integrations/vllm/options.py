@@ -141,7 +141,7 @@ def prefill_limits(
             "will send a chat's later turns through a prompt engine too",
             cause,
         )
-    drafted = getattr(config.speculative_config, "num_speculative_tokens", 0)
+    drafted = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     return PrefillLimits(
         policy=policy,
         computes_rest=False,
@@ -190,7 +190,7 @@ def _decode_only_feature(config: Any) -> str | None:
         if int(sizes.get(key, 0)) > 1:
             return key
     backend = config.attention_config.backend
-    if backend and backend.name.startswith("FLASHMLA_MEGA_ATTN"):
+    if backend and backend.name == "FLASHMLA_MEGA_ATTN_DSV41":
         return f"the attention backend {backend.name}"
     engram = config.engram_config
     parallel = config.parallel_config

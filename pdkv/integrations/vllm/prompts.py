@@ -28,7 +28,8 @@ class Prompts:
     def of(cls, config: Any, caches: Any) -> "Prompts":
         groups = groups_of(config, caches)
         # With both of these caches off, vLLM numbers images and the like instead of hashing them.
-        media_cache = getattr(config.model_config.multimodal_config, "mm_processor_cache_gb", 1)
+        media = config.model_config.multimodal_config
+        media_cache = media is None or media.mm_processor_cache_gb
         return cls(
             groups,
             divisible=len(caches.kv_cache_groups) == 1 and not _valid_only_at_the_end(groups),
@@ -53,7 +54,7 @@ class Prompts:
         """Why a prompt's KV cannot be moved, if it cannot."""
         if request.prompt_embeds is not None:
             return "its prompt is given as embeddings"
-        if request.sampling_params is None or request.sampling_params.skip_reading_prefix_cache:
+        if request.sampling_params is None or versions.takes_no_load(request):
             return "it needs the output of every prompt token, as for the prompt's logprobs"
         if request.mm_features and not self.hashes_media:
             return "vLLM does not hash its media, since both of its caches for them are off"

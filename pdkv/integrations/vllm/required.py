@@ -105,7 +105,13 @@ _TO_STEER_REQUESTS = [
     Need("vllm.config:VllmConfig", "num_prefill_lookahead_tokens", since=(0, 31)),
     Need(
         "vllm_ascend.ascend_config:AscendConfig",
-        "enable_mlapo mlapo_keep_prefill_weights",
+        "enable_mlapo mlapo_keep_prefill_weights finegrained_tp_config",
+        since=(0, 35),
+    ),
+    Need(
+        "vllm_ascend.ascend_config:FinegrainedTPConfig",
+        "oproj_tensor_parallel_size mlp_tensor_parallel_size shared_expert_tensor_parallel_size "
+        "gproj_tensor_parallel_size qkv_iproj_tensor_parallel_size",
         since=(0, 35),
     ),
     Need(

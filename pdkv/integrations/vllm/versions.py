@@ -75,6 +75,13 @@ def guessed_tokens(config: Any) -> int:
     return 0
 
 
+def takes_no_load(request: Any) -> bool:
+    """Whether vLLM runs the prompt itself whatever a connector has, as for its logprobs."""
+    if since(0, 34):  # such a request may still use a local hit
+        return request.get_prefix_cache_hit_limit() is not None
+    return bool(request.sampling_params.skip_reading_prefix_cache)
+
+
 def allow_loads(request: Any) -> None:
     """Make vLLM heed the connector's answer for this request.
 

@@ -129,6 +129,13 @@ def test_an_engine_that_must_not_prefill_does_not_take_such_a_hit_for_a_whole_on
     assert ends(decode, request(HISTORY[: HIT + 1])) == (FAILED, 0)
 
 
+@pytest.mark.skipif(not versions.since(0, 34), reason="earlier releases load such a prompt")
+def test_a_prompt_that_is_scored_after_a_local_hit_starts_no_prefill_there(after_a_turn, prompt):
+    decode = after_a_turn(on_failure="fail", local_prefill=False)
+    scored = {"prompt_logprobs": 1, "skip_reading_prefix_cache": False}
+    assert ends(decode, request(SECOND, prompt.ticket(SECOND), sampling=scored)) == (FAILED, 0)
+
+
 def test_a_ticket_for_the_start_of_the_prompt_loads_that_much(after_a_turn, prompt):
     for covered in (HIT - 5, HIT, 200):
         asked = request(SECOND, prompt.ticket(SECOND[: covered + 1]))
@@ -187,7 +194,8 @@ def test_a_load_that_is_interrupted_leaves_nothing_to_go_on_from(after_a_turn, p
             decode.run_until(lambda: asked.num_output_tokens)
             decode.scheduler.running.remove(asked)
             decode.scheduler._preempt_request(asked, 0.0)
-            decode.scheduler.prev_step_scheduled_req_ids.clear()  # as in the step that preempts
+            # Older releases expect the step that preempts a request to leave it out.
+            vars(decode.scheduler).get("prev_step_scheduled_req_ids", set()).clear()
     if what == "the client leaves":
         decode.drain()
         decode.add(request(SECOND))
