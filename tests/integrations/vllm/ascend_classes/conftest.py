@@ -4,6 +4,7 @@ A process is one chip (see `npu.py`), and runs that chip's tests. They are for a
 marked, as in `@pytest.mark.chip("A5")`. Those marked `slow` run only under `--all`.
 """
 
+import ctypes
 import gc
 import os
 from importlib.util import find_spec
@@ -12,6 +13,9 @@ from pathlib import Path
 import pytest
 
 if find_spec("vllm_ascend"):
+    from tests.integrations.vllm.ascend_classes import npu  # isort: skip
+    import torch
+
     from tests.integrations.vllm.ascend_classes.engine import Engine
 else:
     collect_ignore_glob = ["test_*.py"]
@@ -27,9 +31,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not is_for_another_chip(item)]
 
 
+def _free_earlier_engines():
+    """Or a run would grow to many gigabytes."""
+    npu.forget_calls()
+    torch.compiler.reset()  # it keeps the layers of every engine that is not eager
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 @pytest.fixture
 def ascend(keep, monkeypatch):
     """`ascend(role, model)` starts an `Engine`."""
-    gc.collect()  # the last test's caches
+    _free_earlier_engines()
     monkeypatch.setenv("PDKV_SIM_COPIER", "torch")  # as on an NPU
     return lambda role, model, **options: keep(Engine(role, model, **options))

@@ -171,7 +171,6 @@ class Engine:
         for rank in self.ranks:
             if rank.connector:
                 rank.connector.shutdown()
-        npu.forget_calls()
 
     def add(self, tokens, parameters=None, *, max_tokens=1, name=None, extra=None, **more):
         """Start a request with these kv_transfer_params. `extra` are its other extra_args."""

@@ -1,7 +1,7 @@
 """A small checkpoint for each family of models.
 
-Whatever decides the shape of a cache is as in the published model: its heads, their widths, and its
-kinds of layer. The depth, the vocabulary and the feed-forward layers are cut down.
+Each has its family's kinds of layer, head counts and widths, though those were not compared with
+the published files. The depth, the vocabulary and the feed-forward layers are cut down.
 """
 
 import json
