@@ -229,6 +229,8 @@ def _has_recompute_scheduler(config: Any) -> bool:
 
 def _appends(config: Any) -> bool:
     """Whether vllm-ascend's append-prefill is on, by its option or by one of its schedulers."""
+    if not versions.since(0, 30):  # those releases of vllm-ascend ignore the option
+        return False
     if _is_on(_scheduling(config).get("decoder_append_prefill_enable")):
         return True
     return "DecoderAppendPrefill" in str(config.scheduler_config.scheduler_cls)

@@ -125,6 +125,14 @@ def test_which_engines_must_not_prefill(additional, extra, mla, tokens, cause):
     assert cause in found if cause else found is None
 
 
+def test_the_option_for_append_prefill_allows_no_prefill_in_a_release_that_ignores_it(monkeypatch):
+    additional = RECOMPUTE_SCHEDULER | {"scheduler_config": {"decoder_append_prefill_enable": True}}
+    config = mock.Mock(additional_config=additional)
+    config.kv_transfer_config.kv_connector_extra_config = {}
+    monkeypatch.setattr(options.versions, "release", lambda: (0, 23))
+    assert options.why_no_prefill(config) == "recompute_scheduler_enable is set"
+
+
 def test_a_wrong_override_is_refused():
     with pytest.raises(pdkv.InvalidArgumentError, match="local_prefill must be true, false or"):
         Engine("producer", local_prefill="never")
