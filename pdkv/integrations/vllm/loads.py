@@ -41,6 +41,10 @@ log = logging.getLogger("pdkv")
 
 _RESET = Cause("the engine was reset or its weights changed", mendable=True)
 _PREFILL_FAILED = Cause("its prefill has failed", mendable=True)
+_NO_EXPERTS = Cause(
+    "it is to return the routed experts of tokens that a load would skip; from vLLM 0.35 on, set "
+    "its routed_experts_prompt_start to its last prompt token, and use no object_key_prefix"
+)
 _UNFIT = (pdkv.Status.LINK_FAILED.name, pdkv.Status.LINK_BUSY.name)  # it is gone, or overloaded
 
 
@@ -75,6 +79,7 @@ class Loads:
         self._identity = identity
         self._limits = limits
         self._proxy = proxy
+        self._scheduler = scheduler
         self._has_priorities = scheduler.scheduler_config.policy == "priority"
         identity.on_change = self._forget
 
@@ -150,6 +155,9 @@ class Loads:
         # may take another connector's tokens. So it is promised these, and their load will fail.
         versions.allow_loads(request)
         promised = range(hit, max(hit + 1, request.num_tokens - 1))
+        if versions.drops_load(self._scheduler, request, promised):
+            self._shortfalls.end(request)
+            return None
         self._promised[request_id] = promised
         return len(promised)
 
@@ -173,8 +181,17 @@ class Loads:
         if cause := self._tickets.why_spent(ticket):
             self._shortfalls.note(wanted.request, cause)
             return 0
+        tokens = range(hit, ticket.num_tokens)
+        if tokens and versions.drops_load(self._scheduler, wanted.request, tokens):
+            self._give_up_ticket(wanted, _NO_EXPERTS)
+            return None  # this one needs another hit too
         wanted.hit = hit
-        return max(0, ticket.num_tokens - hit)
+        return len(tokens)
+
+    def _give_up_ticket(self, wanted: Wanted, cause: Cause) -> None:
+        self._refuse(wanted.request, cause)
+        del self._waiting[wanted.request.request_id]
+        self._tickets.stop_using(wanted.ticket)
 
     def _is_loading(self, ticket: AnyTicket) -> bool:
         return any(each.wanted.ticket == ticket for each in self._loading.values())
@@ -352,11 +369,9 @@ class Loads:
 
     def _forget(self, affected: RequestFilter) -> None:
         """The weights have changed or the engine was reset, so these requests use no pulled KV."""
-        for request_id, wanted in list(self._waiting.items()):
+        for wanted in list(self._waiting.values()):
             if affected(wanted.request):
-                self._refuse(wanted.request, _RESET)
-                del self._waiting[request_id]
-                self._tickets.stop_using(wanted.ticket)
+                self._give_up_ticket(wanted, _RESET)
         for loading in [*self._loading.values(), *self._loaded.values()]:
             request = loading.wanted.request
             if affected(request) and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:

@@ -41,6 +41,7 @@ _ENGINE = "vllm.v1.engine.core:EngineCore"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"  # a platform's own class may support no updates
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _BLOCKS = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_CAPTURE = "vllm.distributed.aux_output_connector.connector"
 _REQUEST = "vllm.v1.request:Request"
 _SPECS = "vllm.v1.kv_cache_interface"
 _MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
@@ -75,6 +76,8 @@ _TO_STEER_REQUESTS = [
         in_instances=True,
     ),
     Need(_SCHEDULER, "prefix_replay_tokens", since=(0, 32), in_instances=True),
+    Need(_SCHEDULER, "aux_output_connector", since=(0, 33), in_instances=True),
+    Need(f"{_CAPTURE}:AuxOutputSchedulerConnector", "cap_external_hit", since=(0, 33)),
     Need("vllm.v1.core.encoder_cache_manager:EncoderCacheManager", "cached", in_instances=True),
     Need(_BLOCKS, "cache_blocks evict_blocks get_block_ids get_computed_blocks"),
     Need(_BLOCKS, "get_computed_blocks_for_connector create_kv_cache_blocks", since=(0, 27)),

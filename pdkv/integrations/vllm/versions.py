@@ -82,6 +82,15 @@ def takes_no_load(request: Any) -> bool:
     return bool(request.sampling_params.skip_reading_prefix_cache)
 
 
+def drops_load(scheduler: Any, request: Any, tokens: range) -> bool:
+    """Whether vLLM would compute these tokens, even if a connector said that it can load them.
+
+    From 0.33 on, it does if it must return their routed experts, which no load brings.
+    """
+    capture = scheduler.aux_output_connector if since(0, 33) else None
+    return capture is not None and not capture.cap_external_hit(request, tokens.start, len(tokens))
+
+
 def allow_loads(request: Any) -> None:
     """Make vLLM heed the connector's answer for this request.
 
