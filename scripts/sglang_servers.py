@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "PDKV_ALLOW_DIAL": HOST,
 }
 _ADMIN_KEY = secrets.token_hex(16)  # SGLang updates weights only if it was started with one
+_MOST_RANKS = 8  # in one server
 VOCABULARY = 512
 
 
@@ -50,7 +51,7 @@ def server(model, log, mode=None, *, backend="pdkv", tp=1, ports=None, arguments
     """
     port, bootstrap_port = ports or (free_port(), free_port())
     command = [
-        *("sglang.launch_server", "--host", HOST, "--port", port, "--nccl-port", free_port()),
+        *("sglang.launch_server", "--host", HOST, "--port", port),
         *("--model-path", model, "--skip-tokenizer-init", "--tp-size", tp, "--enable-metrics"),
         *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"),
         *("--grammar-backend", "none", "--disable-overlap-schedule", "--sleep-on-idle"),
@@ -60,6 +61,8 @@ def server(model, log, mode=None, *, backend="pdkv", tp=1, ports=None, arguments
         *("--mem-fraction-static", 0.8, "--watchdog-timeout", 2 * PATIENCE),
         *("--admin-api-key", _ADMIN_KEY),
     ]
+    if "--dp-size" not in arguments:  # its replicas would all take the same port
+        command += ["--nccl-port", free_port()]
     if mode:
         command += ["--disaggregation-mode", mode, "--disaggregation-transfer-backend", backend]
         command += ["--disaggregation-bootstrap-port", bootstrap_port]
@@ -67,7 +70,7 @@ def server(model, log, mode=None, *, backend="pdkv", tp=1, ports=None, arguments
         command += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
     cores = sorted(os.sched_getaffinity(0))
     anywhere = ",".join(map(str, cores))
-    binding = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([anywhere] * tp)}
+    binding = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([anywhere] * _MOST_RANKS)}
     environment = _ENVIRONMENT | binding | (env or {})
     started = _Administered([*command, *arguments], port, log, environment)
     started.ports = port, bootstrap_port

@@ -70,9 +70,9 @@ class Fleet:
             eventually(lambda: log.read_text().count("Prefill batch") >= chunks + 2, 120)
             yield answers
 
-    def wait_until_empty(self):
+    def wait_until_empty(self, *only):
         """SGLang empties its prefix cache only when no request is left, and checks for leaks."""
-        for server in (self.prefill, self.decode):
+        for server in only or (self.prefill, self.decode):
             with server.open("/flush_cache?timeout=100", {}):
                 pass
         counts = self.prefill.metrics()
