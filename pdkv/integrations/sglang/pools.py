@@ -61,7 +61,8 @@ class _Part(NamedTuple):
     table: Callable[[_Request], list[Any]]
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     """Some layers' KV heads in the whole model, and this rank's place among their ranks."""
 
     total: int
@@ -317,7 +318,7 @@ def describe_pools(queue: Any, args: Any, storage: Any, parallel: Any, shard: pd
         heads=heads,
         draft_heads=heads if draft is None else _draft_heads(scheduler.draft_worker, heads),
         window=window,
-        window_heads=heads._replace(total=model.get_swa_num_kv_heads(1)) if window else heads,
+        window_heads=replace(heads, total=model.get_swa_num_kv_heads(1)) if window else heads,
         recurrent=Recurrent(heads.rank, heads.ranks, _npu_convolution_windows(scheduler)),
         has_every_layer=parallel.pp_size == 1,
     )
@@ -326,11 +327,11 @@ def describe_pools(queue: Any, args: Any, storage: Any, parallel: Any, shard: pd
 def _draft_heads(worker: Any, of_target: Heads) -> Heads:
     """A draft may be split over other ranks than the target is, as under context parallelism."""
     _, runner = worker.weight_update_runners()[0]
-    heads = of_target._replace(total=runner.model_config.get_total_num_kv_heads())
+    heads = replace(of_target, total=runner.model_config.get_total_num_kv_heads())
     layout = worker.draft_parallel_layout
     if layout is None or layout.tp_group is None:
         return heads
-    return heads._replace(rank=layout.tp_group.rank_in_group, ranks=layout.tp_group.world_size)
+    return replace(heads, rank=layout.tp_group.rank_in_group, ranks=layout.tp_group.world_size)
 
 
 def _npu_convolution_windows(scheduler: Any) -> list[int] | None:
