@@ -1,6 +1,6 @@
 """The tests in this folder need SGLang, and `scripts/test sglang` runs them where it is installed.
 
-Those in `backend/` and `mocked/` do without it, and run with the rest of the suite.
+Those in `backend/` do without it, and run with the rest of the suite.
 """
 
 import os

@@ -13,8 +13,8 @@ from unittest.mock import MagicMock
 import torch
 from torch.overrides import TorchFunctionMode
 
-# The packages that exist only beside an NPU
-ABSENT = ("torch_npu", "torchair", "sgl_kernel_npu", "acl", "zbal", "deep_ep")
+# The packages that need a device
+ABSENT = ("torch_npu", "torchair", "sgl_kernel_npu", "acl", "zbal", "deep_ep", "checkpoint_engine")
 A3 = 2201
 MEMORY = 64 << 30
 LARGEST_TENSOR = 128 << 20
@@ -73,7 +73,7 @@ class OnCpu(TorchFunctionMode):
         if function in (torch.Tensor.pin_memory, torch.Tensor.record_stream):
             return args[0]
         if function is torch.Tensor.to:
-            args = tuple(map(on_cpu, args))
+            args = tuple("cpu" if type(each) is int else on_cpu(each) for each in args)
         if "device" in kwargs:
             kwargs["device"] = on_cpu(kwargs["device"])
         kwargs.pop("pin_memory", None)
@@ -114,6 +114,7 @@ def install():
     npu.get_device_name = lambda *args: "Ascend910_9392"
     torch.utils.rename_privateuse1_backend("npu")
     torch.npu = torch_npu.npu = npu
+    torch.get_device_module = lambda device=None: torch.cpu if str(device) == "cpu" else npu
     torch_npu.__version__ = torch.__version__
     acl.rt.get_device_info = lambda *args: (A3, 0)
     kernels = importlib.import_module("sgl_kernel_npu.operators.mem_cache")

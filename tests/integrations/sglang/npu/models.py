@@ -1,6 +1,7 @@
 """The models' configurations, with few layers, and what stands in for their classes.
 
-The widths and the heads of the caches are the real models'. All else is as small as SGLang allows.
+The caches' widths and heads are meant to be the real models', but were not taken from their
+checkpoints. All else is as small as SGLang allows.
 """
 
 import json
@@ -54,11 +55,15 @@ def with_vision(architecture, model_type, text, **vision):
     return names | {"text_config": text, "vision_config": vision}
 
 
+def tensors(value):
+    return {name: torch.full((8,), value) for name in ("lm_head.weight", "norm")}
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     config: dict
     draft: dict | None = None  # if the draft has a checkpoint of its own
-    weight: float = 1.0  # the value in its only tensor
+    weight: float = 1.0  # the value in all of its tensors
 
     def changed(self, **fields):
         return replace(self, config=self.config | fields)
@@ -69,9 +74,7 @@ class Checkpoint:
                 path.mkdir(parents=True)
                 (path / "config.json").write_text(json.dumps(fields))
                 (path / "quant_model_description.json").write_text("{}")
-                save_file(
-                    {"lm_head.weight": torch.full((8,), self.weight)}, path / "model.safetensors"
-                )
+                save_file(tensors(self.weight), path / "model.safetensors")
 
 
 def llama(heads=8, **fields):
@@ -229,6 +232,8 @@ class Model(torch.nn.Module):
         super().__init__()
         self.config = config
         self.lm_head = torch.nn.Embedding(VOCABULARY, 8)
+        self.norm = torch.nn.Parameter(torch.zeros(8))
+        self.requires_grad_(False)
         parallel = get_parallel()
         self.attention_place = (parallel.attn_tp_rank, parallel.attn_tp_size)
         if not self.is_draft:
@@ -245,6 +250,9 @@ class Model(torch.nn.Module):
     def get_embed_and_head(self):
         return self.lm_head.weight, self.lm_head.weight
 
+    def set_embed_and_head(self, embed, head):
+        self.lm_head.weight = head
+
     def load_weights(self, weights):
         for name, tensor in weights:
             self.get_parameter(name).data.copy_(tensor)
@@ -252,7 +260,7 @@ class Model(torch.nn.Module):
     def _ignore(self, *args, **kwargs):
         pass
 
-    set_embed = set_embed_and_head = attach_shared_modules = _ignore
+    set_embed = attach_shared_modules = _ignore
     set_block_size = set_dflash_layers_to_capture = set_dspark_layers_to_capture = _ignore
 
 
