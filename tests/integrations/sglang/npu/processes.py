@@ -263,6 +263,10 @@ class Distributed:
 
     all_gather_single = all_gather_into_tensor
 
+    def gather(tensor, gather_list=None, dst=0, group=None):
+        for into, value in zip(gather_list or [], _exchange(tensor.clone(), group), strict=False):
+            into.copy_(value)
+
     def all_gather_object(object_list, obj, group=None):
         object_list[:] = copy.deepcopy(_exchange(copy.deepcopy(obj), group))
 

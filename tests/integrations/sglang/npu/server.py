@@ -10,6 +10,7 @@ import shlex
 import time
 from array import array
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import zmq
@@ -60,6 +61,8 @@ def first_token_of(prompt):
 
 
 class Modelless(Scheduler):
+    pause = 1.0  # seconds after a round
+
     def init_all_attention_backends(self):
         for runner in contents.runners(self).values():
             runner.attn_backend = SimpleNamespace()
@@ -70,10 +73,19 @@ class Modelless(Scheduler):
 
     init_all_cuda_graphs = maybe_init_hccl_dp_prewarm = init_soft_watchdog = _nothing
 
+    def init_gc_controller(self):
+        """SGLang's would count and freeze the whole process's objects, once for every rank."""
+        self.gc_controller = mock.Mock(**{"full_gc_vote_callbacks.return_value": {}})
+
     def increment_scheduler_iterations(self):
-        """Every event loop calls this once in a round."""
+        """Every event loop calls this once in a round.
+
+        A round of many ranks is costly, so they slow down while they have nothing to compute.
+        """
+        ranks = processes.current.process.world.everyone.size()
+        self.pause = min(2 * self.pause, 0.004 + 0.001 * ranks**2)
         with processes.waiting():
-            time.sleep(0.005)
+            time.sleep(self.pause)
 
     def init_ipc_channels(self, port_args):
         super().init_ipc_channels(port_args)
@@ -84,6 +96,7 @@ class Modelless(Scheduler):
 
     def compute(self, batch, pp_proxy_tensors=None, **_):
         """Stands in for the forward pass of the target and its draft."""
+        self.pause = 0.002
         for req in batch.reqs:
             for kept in contents.kept_of(self, req, req.extend_end):
                 kept.write(req.origin_input_ids, req.prefix_len)
