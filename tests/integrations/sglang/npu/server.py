@@ -100,6 +100,8 @@ class Modelless(Scheduler):
         for req in batch.reqs:
             for kept in contents.kept_of(self, req, req.extend_end):
                 kept.write(req.origin_input_ids, req.prefix_len)
+        if batch.reqs:  # A model's all-reduce keeps any rank from finishing before the others.
+            torch.distributed.barrier(self.attn_tp_cpu_group)
         if not self.pp_group.is_last_rank:
             hidden = PPProxyTensors({"hidden_states": torch.zeros(batch.extend_num_tokens, 1)})
             return GenerationBatchResult(pp_hidden_states_proxy_tensors=hidden)
