@@ -32,12 +32,16 @@ bool joins(const Stream& stream, std::span<const Stretch> batch, const Stretch& 
   if (last.place.row_bytes() != next.place.row_bytes()) return false;
   if (!ours) return stream.rows_together(last) == stream.rows_together(next);
 
-  // Their multipliers must be one view, and so lie at equal distances.
+  if (last.rows() != next.rows()) return false;
+  if (ours.values != theirs.values || ours.arithmetic != theirs.arithmetic) return false;
+
+  // Their multipliers must be one view, and so lie at equal distances. Their offsets, if they have
+  // any, must lie at those same distances.
   const ptrdiff_t apart = theirs.multipliers - ours.multipliers;
   const ptrdiff_t from_first = theirs.multipliers - first.place.quantiser.multipliers;
-  return last.rows() == next.rows() && ours.values == theirs.values &&
-         ours.arithmetic == theirs.arithmetic && !ours.offsets == !theirs.offsets && apart >= 0 &&
-         from_first == apart * std::ssize(batch);
+  if (apart < 0 || from_first != apart * std::ssize(batch)) return false;
+  if (!ours.offsets || !theirs.offsets) return ours.offsets == theirs.offsets;
+  return theirs.offsets - ours.offsets == apart;
 }
 
 }  // namespace

@@ -85,7 +85,7 @@ def _numbers(name: str, given: Any, shape: tuple[int, int]) -> Numbers:
         given = given.detach().cpu().float()
     try:
         numbers = np.broadcast_to(np.asarray(given, np.float32), shape)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgumentError(
             f"{name} must be numbers that broadcast to [heads, values in a head], which is "
             f"{list(shape)}: {error}"

@@ -128,24 +128,35 @@ def check_conversions(workspace: Workspace, served: KVCache) -> None:
 def _converts_rightly(workspace: Workspace, order: str, dtype: str, arithmetic: str | None) -> bool:
     torch = workspace.torch
     random = np.random.default_rng(0)
-    heads, values = 2, 64
+    values = 64
+    head_counts = 2, 2, 3  # so that some tensors can share an operator, and some cannot
 
     def numbers(kind: str, spread: float, *shape: int) -> Any:
         return torch.from_numpy(random.normal(0, spread, shape)).to(getattr(torch, kind))
 
-    quantising = {}
-    if arithmetic:  # so that some values are clamped, and some lie halfway between two integers
-        quantising["int8_multiplier"] = numbers(arithmetic, 8, heads, values)
-        quantising["int8_offset"] = numbers(arithmetic, 2, heads, values)
-    expected = [numbers(dtype, 8, _BLOCKS, _ROWS, heads, values)]
-    expected.append(torch.from_numpy(np.zeros(expected[0].nbytes, np.int8)))
+    def quantising(heads: int) -> dict[str, Any]:
+        """Some products are then clamped, and some lie halfway between two integers."""
+        if not arithmetic:
+            return {}
+        return {
+            "int8_multiplier": numbers(arithmetic, 8, heads, values),
+            "int8_offset": numbers(arithmetic, 2, heads, values),
+        }
+
+    def cache_of(tensors: list[Any]) -> KVCache:
+        layers = [
+            CacheTensor(tensor, heads=range(heads), **rule)
+            for tensor, heads, rule in zip(tensors, head_counts, rules, strict=True)
+        ]
+        return KVCache(layers, block_size=_ROWS, layout=order)
+
+    rules = [quantising(heads) for heads in head_counts]
+    expected = [numbers(dtype, 8, _BLOCKS, _ROWS, heads, values) for heads in head_counts]
+    expected.append(torch.from_numpy(np.zeros(expected[-1].nbytes, np.int8)))  # for staging
     actual = [each.clone().to(workspace.device) for each in expected]
-    twin, cache = (
-        KVCache([CacheTensor(tensor, **quantising)], block_size=_ROWS, layout=order)
-        for tensor in (expected[0], actual[0])
-    )
-    cuts = (Cut(0, 0, heads, quantised=bool(arithmetic)),)
-    for copier in (host_copier(twin, expected[1]), workspace.copier(cache, actual[1])):
+    twin, cache = cache_of(expected[:-1]), cache_of(actual[:-1])
+    cuts = tuple(Cut(at, 0, 2, quantised=bool(arithmetic)) for at in range(len(head_counts)))
+    for copier in (host_copier(twin, expected[-1]), workspace.copier(cache, actual[-1])):
         copier.copy(Selection(cuts, [5, 0, 9], 0, 3 * _ROWS), 0, gather=True)
         if not arithmetic:
             copier.copy(Selection(cuts, [2, 15], 0, 2 * _ROWS), 0, gather=False)

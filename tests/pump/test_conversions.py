@@ -104,10 +104,11 @@ def quantising_cache(random, kinds, *, order="NHD"):
     """A cache with a tensor for each (dtype, rule, whether it has offsets), and each as int8."""
     tensors, right = [], []
     for dtype, rule, shifts in kinds:
-        values = random.normal(0, 8, (BLOCKS, ROWS, 2, 32)).astype(dtype)
+        heads = random.choice([2, 2, 3, 4])
+        values = random.normal(0, 8, (BLOCKS, ROWS, heads, 32)).astype(dtype)
         wanted = dtype if rule is reference.c8 else np.float32
-        multiplier = random.normal(0, 8, (2, 32)).astype(wanted)
-        offset = (random.normal(0, 4, (2, 32)) * shifts).astype(wanted)
+        multiplier = random.normal(0, 8, (heads, 32)).astype(wanted)
+        offset = (random.normal(0, 4, (heads, 32)) * shifts).astype(wanted)
         stored = {"NHD": values, "HND": values.swapaxes(1, 2), "NZ": reference.to_nz(values)}[order]
         tensors.append(
             pdkv.CacheTensor(stored.copy(), int8_multiplier=multiplier, int8_offset=offset)
@@ -158,6 +159,18 @@ def test_every_number_of_a_16_bit_dtype_is_quantised_rightly(kind, dtype, rule):
     copier = kind(pdkv.KVCache([tensor], block_size=len(numbers)), values.size)
     copier.gather(Selection((Cut(0, 0, 1, quantised=True),), [0], 0, len(numbers)))
     assert np.array_equal(copier.staging.view(np.int8), rule(values, multiplier, offset).ravel())
+
+
+@COPIERS
+def test_like_cuts_of_tensors_of_any_sizes_each_get_their_own_numbers(kind):
+    random = np.random.default_rng(4)
+    for _ in range(20):
+        cache, right = quantising_cache(random, [(BF16, reference.c8, True)] * 5)
+        cuts = tuple(Cut(number, 1, 1, quantised=True) for number in range(5))
+        selection = Selection(cuts, [3], 0, ROWS)
+        copier = kind(cache, 5 * ROWS * 32)
+        copier.gather(selection)
+        assert copier.staging.tobytes() == stream_of([int8 for _, int8 in right], selection)
 
 
 def test_the_two_rules_differ():

@@ -58,7 +58,7 @@ def on_cpu(config: Any, name: str, tensor: Any, group: EngineGroup, num_blocks: 
 
 
 def on_ascend(
-    name: str, module: Any, tensors: list[Any], group: EngineGroup, num_blocks: int
+    config: Any, name: str, module: Any, tensors: list[Any], group: EngineGroup, num_blocks: int
 ) -> list[BlockTensor]:
     spec = group.specs[name]
     first = tensors[0]
@@ -73,7 +73,7 @@ def on_ascend(
     copies = getattr(spec, "sfa_dcp_replicated_indexer_size", 1)
     if copies not in (1, group.context_size):
         raise unsupported("this mix of context parallelism with an indexer", "turn PCP off")
-    nz = decode_forms.is_nz(name, module, tensors)
+    nz = decode_forms.is_nz(config, name, module, tensors)
     found = []
     for tensor in tensors:
         # In vllm-ascend 0.23 the indexer's tensors follow the latents, in the same layer.

@@ -43,13 +43,24 @@ def _has_fa_scales(module: Any) -> bool:
     return bool(module.impl.fa_quant_layer) or hasattr(module, "fa_k")
 
 
-def is_nz(name: str, module: Any, tensors: list[Any]) -> bool:
-    if tensors[0].dtype == torch.int8 and (_has_c8_scales(module) or _has_fa_scales(module)):
-        return True
-    if not (_backend_is("AscendMLAImpl", module) and module.impl.enable_kv_nz):
+def is_nz(config: Any, name: str, module: Any, tensors: list[Any]) -> bool:
+    """Whether the layer is in the NZ order. A form that its kernels would misread is refused."""
+    dtype = tensors[0].dtype
+    is_mla = _backend_is("AscendMLAImpl", module)
+    if dtype == torch.int8 and (is_mla or _has_c8_scales(module)):
+        if config.kv_transfer_config.is_kv_producer:
+            what = f"{name} in int8 on a prompt engine, whose prefill writes floats"
+            raise unsupported(what, "leave out --kv-cache-dtype there")
+        if is_mla and not module.impl.fa_quant_layer:
+            what = f"{name} in int8, since the checkpoint has no FA scale for it"
+            raise unsupported(what, "give its number to --kv-cache-dtype-skip-layers")
+    elif not (is_mla and module.impl.enable_kv_nz):
         return False
-    if tensors[0].element_size() != 2:  # vllm-ascend's lanes would then not have 32 bytes
-        raise unsupported(f"enable_kv_nz with {name} in {tensors[0].dtype}", "turn that off")
+    elif dtype.itemsize != 2:  # vllm-ascend's lanes would then not have 32 bytes
+        raise unsupported(f"enable_kv_nz with {name} in {dtype}", "turn that off")
+    if is_mla and config.parallel_config.decode_context_parallel_size > 1:
+        what = "enable_kv_nz or int8 FA with DCP, whose kernel reads the plain order"
+        raise unsupported(what, "set decode_context_parallel_size to 1")
     return True
 
 
@@ -72,11 +83,11 @@ def quantising(config: Any, module: Any, tensors: list[Any]) -> list[Quantising]
     return found
 
 
-def scales_have_changed(model: Any) -> bool:
-    """Whether an update has changed the numbers by which one of the model's caches is quantised."""
+def scales_have_changed(config: Any) -> bool:
+    """Whether an update has changed the numbers by which one of a worker's caches is quantised."""
     return any(
         not all(map(torch.equal, _registered[module], _copy_of_numbers(module)))
-        for module in model.modules()
+        for module in config.compilation_config.static_forward_context.values()
         if module in _registered
     )
 
@@ -105,5 +116,7 @@ def _own_heads(numbers: Any, tensor: Any, position: StagePosition) -> Any:
     if numbers.numel() == 1:
         return numbers.reshape(1)
     by_head = numbers.reshape(-1, tensor.shape[-1])
+    if len(by_head) == tensor.shape[2]:  # as in a draft that is whole on every rank
+        return by_head
     heads = position.heads_among(len(by_head))
     return by_head[heads.start : heads.stop]

@@ -143,7 +143,7 @@ class _Layers:
                 attention.on_cpu(config, name, one, group, self._num_blocks) for one in members
             ]
         else:
-            found = attention.on_ascend(name, module, members, group, self._num_blocks)
+            found = attention.on_ascend(config, name, module, members, group, self._num_blocks)
         draft = ranks.is_draft(config, name, module)
         # A compressed row is written only once all its tokens are there. A row may also just pack
         # several tokens, and then an incomplete one must move too. Only the module says which.

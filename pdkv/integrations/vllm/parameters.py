@@ -115,7 +115,7 @@ class _Watch:
         return self.finding(adapters)
 
     def _check_scales(self, worker: Any) -> None:
-        rescaled = decode_forms.scales_have_changed(worker.get_model())
+        rescaled = decode_forms.scales_have_changed(worker.vllm_config)
         if rescaled and not self._rescaled:
             log.error("an update has changed the KV scales, so no KV is loaded; restart the engine")
         self._rescaled = rescaled

@@ -5,43 +5,17 @@ import torch
 
 import pdkv
 from tests.integrations.vllm.ascend_classes import npu
+from tests.integrations.vllm.ascend_classes.checkpoints import (
+    C8,
+    FA,
+    QFA,
+    QSA_INT8,
+    QSA_MXFP4,
+    declaring,
+)
 from tests.integrations.vllm.ascend_classes.engine import RECOMPUTE, move
-from tests.integrations.vllm.ascend_classes.models import CONFIGS
 
 pytestmark = pytest.mark.skipif(npu.HAS_V1_RUNNER, reason="0.23 takes other options for these")
-
-_FUSED = {
-    "self_attn": "q_proj k_proj v_proj q_a_proj kv_a_proj_with_mqa indexer.wk indexer.weights_proj",
-    "linear_attn": "in_proj_qkv in_proj_z in_proj_b in_proj_a",
-    "mlp": "gate_proj up_proj experts.0.gate_proj experts.0.up_proj experts.0.down_proj",
-    "mlp.shared_expert": "gate_proj up_proj",
-    "mlp.shared_experts": "gate_proj up_proj",
-}
-FA = {"fa_quant_type": "FAKQuant"}, {"fa_k.scale": "FAKQuant"}
-C8 = {"kv_cache_type": "C8"}, {"k_proj.kv_cache_scale": "C8"}
-QFA = {"fa_quant_type": "FAKQuant"}, {"quant_type": "QK_INT8_DYNAMIC_V_INT8"}
-QSA_INT8 = (
-    {"fa_quant_type": "FAKQuant"},
-    {"quant_type": "QK_INT8_DYNAMIC_V_INT8_PER_CHANNEL", "indexer.quant_type": "QK_INT8_DYNAMIC"},
-)
-QSA_MXFP4 = (
-    {},
-    {
-        "quant_type": "QK_MXFP4_DYNAMIC_V_MXFP4_PER_CHANNEL",
-        "indexer.quant_type": "QK_MXFP4_DYNAMIC",
-    },
-)
-
-
-def declaring(model, whole, in_attention):
-    """Options for a ModelSlim checkpoint that has plain weights, and declares this of its KV."""
-    description = dict(whole)
-    for number in range(CONFIGS[model]["num_hidden_layers"]):
-        layer = f"model.layers.{number}"
-        for module, names in _FUSED.items():
-            description |= {f"{layer}.{module}.{name}.weight": "FLOAT" for name in names.split()}
-        description |= {f"{layer}.self_attn.{key}": value for key, value in in_attention.items()}
-    return {"quantization": "ascend", "files": {"quant_model_description.json": description}}
 
 
 def dtypes_of(engine):

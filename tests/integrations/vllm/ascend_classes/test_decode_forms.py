@@ -12,8 +12,8 @@ from vllm_ascend.utils import trans_nd_to_nz
 import pdkv
 from tests.cache import reference
 from tests.integrations.vllm.ascend_classes import npu
+from tests.integrations.vllm.ascend_classes.checkpoints import C8, FA, declaring
 from tests.integrations.vllm.ascend_classes.engine import mtp
-from tests.integrations.vllm.ascend_classes.test_checkpoints import C8, FA, declaring
 
 TOKENS = 303
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -189,3 +189,18 @@ def test_such_an_engine_never_prefills_since_that_would_write_the_plain_order(as
 def test_settings_that_would_make_it_prefill_are_refused(ascend, options, named):
     with pytest.raises(pdkv.InvalidArgumentError, match=f"{named} on a decode engine with .* C8"):
         start(ascend, "C8", "consumer", **options)
+
+
+@pytest.mark.skipif(npu.HAS_V1_RUNNER, reason="0.23 takes each layer's dtype from the checkpoint")
+@pytest.mark.parametrize(
+    ("form", "role", "options", "remedy"),
+    [
+        ("C8", "producer", INT8, "leave out --kv-cache-dtype"),
+        ("FA", "producer", INT8, "leave out --kv-cache-dtype"),
+        ("FA", "consumer", {"draft": mtp(1)}, "layers.2.* --kv-cache-dtype-skip-layers"),
+        ("NZ", "consumer", {"tp": 2, "decode_context_parallel_size": 2}, "with DCP"),
+    ],
+)
+def test_a_form_that_the_kernels_would_misread_is_refused(ascend, form, role, options, remedy):
+    with pytest.raises(pdkv.InvalidArgumentError, match=remedy):
+        start(ascend, form, role, **options)
