@@ -34,7 +34,9 @@ def pytest_collection_modifyitems(config, items):
 def _free_earlier_engines():
     """Or a run would grow to many gigabytes."""
     npu.forget_calls()
-    torch.compiler.reset()  # it keeps the layers of every engine that is not eager
+    # torch's compiler keeps the layers of every engine that is not eager, in two places.
+    torch.compiler.reset()
+    torch._dynamo.convert_frame._bytecode_hooks.clear()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
 
