@@ -98,12 +98,24 @@ def _declares(owner: Any, name: str) -> bool:
 
 
 def _version_of(package: str) -> str:
-    return versions.name() if package == "vllm" else _installed_version(package)
+    """vllm-ascend is numbered as vLLM is, so vLLM's version stands in if it has no true one.
+
+    A checkout on the path has no version, and a build from a shallow clone has one such as 0.1.
+    """
+    if package == "vllm":
+        return versions.name()
+    installed = _installed_version(package)
+    if package == "vllm_ascend" and versions.parse(installed) < OLDEST:
+        return versions.name()
+    return installed
 
 
 @functools.cache
 def _installed_version(package: str) -> str:
-    return importlib.metadata.version(package)
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "of an unknown version"
 
 
 def _refusal(need: Need, lacking: str, purpose: str) -> Exception:

@@ -135,9 +135,11 @@ def _by_row(state: Any, module: Any, drafted: int) -> Any:
 def _declared_parts(
     states: list[Any], spec: Any, module: Any, number: int, ranks: int
 ) -> list[Part]:
-    """The parts that the spec names, for rank `number` of `ranks`. It may name none."""
+    """The parts that the spec names, for rank `number` of `ranks`, if it names them all."""
+    if len(spec.component_specs) != len(states):
+        return []
     parts = []
-    for state, (_, component) in zip(states, spec.component_specs, strict=False):
+    for state, (_, component) in zip(states, spec.component_specs, strict=True):
         page_shape = len(state), component.num_heads, component.num_states, -1
         views = component.slice_for_tp_transfer(state.view(torch.uint8).view(page_shape))
         is_convolution = "ConvComponent" in kinds_of(type(component))

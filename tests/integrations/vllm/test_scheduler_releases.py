@@ -1,7 +1,10 @@
 """An engine starts only on a release of vLLM that has every name that the connector depends on."""
 
 import ast
+import importlib.metadata
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -103,6 +106,24 @@ def test_a_build_from_source_is_told_its_release(engine, release, monkeypatch):
     prompt, decode = engine("producer"), engine("consumer")
     serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS)))
     assert decode.computed == 1
+
+
+@pytest.mark.parametrize("installed", [None, "0.1.dev1+g1234567"])
+def test_a_checkout_of_vllm_ascend_is_held_to_vllm_s_release(running, monkeypatch, installed):
+    def version(package):
+        if not installed:
+            raise importlib.metadata.PackageNotFoundError(package)
+        return installed
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    monkeypatch.setattr(releases, "_installed_version", releases._installed_version.__wrapped__)
+    monkeypatch.setitem(sys.modules, "vllm_ascend", ascend := types.ModuleType("vllm_ascend"))
+    need = required.Need("vllm_ascend", "name", since=versions.release())
+    monkeypatch.setattr(releases, "NEEDS", {"is tested": [need]})
+    with refusal_of("name"):
+        start(running, KVConnectorRole.WORKER)
+    ascend.name = True
+    start(running, KVConnectorRole.WORKER)
 
 
 @pytest.mark.skipif(versions.release() < releases.NEWEST, reason="it lacks the newest's names")
