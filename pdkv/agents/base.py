@@ -95,7 +95,7 @@ class AgentBase:
             futile.warn_about_cache(
                 staging_bytes=self._settings.staging_bytes,
                 path=self._settings.path,
-                largest_block=max(cache._layout.tensor_blocks),
+                largest_row=max(each.heads * each.width for each in cache._layout.tensors),
                 unregistrable=cache._layout.unregistrable,
                 pulls=pulls,
             )

@@ -57,6 +57,21 @@ def padded(selection: Selection, layout: Layout, blank: int) -> Selection:
     return replace(selection, blocks=selection.blocks + repeats, count=count, blank=blank)
 
 
+def in_runs(selection: Selection, layout: Layout, *, most: int) -> Selection:
+    """The same rows, with each of its blocks cut into equal runs of at most `most` rows.
+
+    The pump stages nothing smaller than one of a selection's blocks, so large ones must be cut.
+    """
+    rows = selection.rows(layout)
+    if rows <= most:
+        return selection
+    run = next(size for size in range(most, 0, -1) if rows % size == 0)
+    per_block = rows // run
+    runs = [block * per_block + at for block in selection.blocks for at in range(per_block)]
+    start, stop = selection.first // run, -(-(selection.first + selection.count) // run)
+    return replace(selection, blocks=runs[start:stop], first=selection.first % run, piece=run)
+
+
 def blank_rows(
     tiling: Tiling, cuts: tuple[Cut, ...], table: list[int], tokens: range, skip: int = 0
 ) -> list[Selection]:

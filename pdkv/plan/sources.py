@@ -71,9 +71,14 @@ class Source:
         return self.here.block_rows * self.row_bytes * share(self.there.split, self.here.split)
 
     @cached_property
+    def widest_row(self) -> int:
+        """The most bytes that any one cut has in one row."""
+        return max(pair.row_bytes for pair in self.cut_pairs)
+
+    @cached_property
     def widest(self) -> int:
         """The most bytes that any one cut has in one of our blocks."""
-        return self.here.block_rows * max(pair.row_bytes for pair in self.cut_pairs)
+        return self.here.block_rows * self.widest_row
 
     @cached_property
     def piece(self) -> int:

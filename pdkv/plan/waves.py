@@ -23,7 +23,7 @@ from msgspec import Struct
 from pdkv import _native
 from pdkv.cache.layout import Layout, Selection, Tables
 from pdkv.plan.cost import CALL, PER_ID, ROUND_TRIP, CopyCost, LinkModel, WaveKind, loss
-from pdkv.plan.rows import Side, blank_rows, common_rows, padded, rows_of
+from pdkv.plan.rows import Side, blank_rows, common_rows, in_runs, padded, rows_of
 from pdkv.plan.sources import Source, Unsupplied, find_unsupplied
 from pdkv.plan.steps import Leg, Steps
 from pdkv.settings import limits
@@ -93,7 +93,7 @@ _PLAINLY_DIRECT = _Way(staged=False, priced=False)
 
 
 class StagingTooSmallError(Exception):
-    """A source must be staged, and one of its blocks does not fit."""
+    """A source must be staged, and one of its rows does not fit."""
 
 
 class Planner(Struct):
@@ -308,6 +308,8 @@ class Planner(Struct):
     def _staged(
         self, source: Source, theirs: Selection, mine: Selection, room: int, *, priced: bool
     ) -> StagedRead:
+        if source.widest > source.block_limit:
+            mine = in_runs(mine, self.layout, most=source.block_limit // source.widest_row)
         # A part-full last entry is filled up with zeroes. The device's copies can then move whole
         # entries, or equal parts of them, and need not index every row by itself.
         rows_at_once = math.gcd(mine.rows(self.layout), mine.first)
@@ -326,9 +328,9 @@ class Planner(Struct):
         return self.area.part_bytes // (1 if timed else _UNTIMED_RANGE)
 
     def _check_staging(self, source: Source, room: int) -> None:
-        if source.widest > source.block_limit:
+        if source.widest_row > source.block_limit:
             raise StagingTooSmallError(
-                f"one block of one tensor is {source.widest} bytes, but an eighth of the smaller "
+                f"one row of one tensor is {source.widest_row} bytes, but an eighth of the smaller "
                 f"staging area is {source.block_limit}; raise staging_bytes on both sides"
             )
         if not room:

@@ -139,18 +139,18 @@ def warn_about_staging(*, staging_bytes: int, path: str) -> None:
 
 
 def warn_about_cache(
-    *, staging_bytes: int, path: str, largest_block: int, unregistrable: str, pulls: bool
+    *, staging_bytes: int, path: str, largest_row: int, unregistrable: str, pulls: bool
 ) -> None:
     """Warn if the settings do not suit an agent's cache.
 
-    `largest_block` is the most bytes in one block of any one tensor. `unregistrable` says why the
+    `largest_row` is the most bytes in one row of any one tensor. `unregistrable` says why the
     cache cannot be read directly, and is empty if it can.
     """
     limit = AreaSize.of(staging_bytes).block_limit
-    if 0 < limit < largest_block and path != "direct":
+    if 0 < limit < largest_row and path != "direct":
         _warn(
             f"staging_bytes={staging_bytes} is too small to stage this cache: an eighth "
-            f"of it must hold one block of one tensor, which is {largest_block} bytes"
+            f"of it must hold one row of one tensor, which is {largest_row} bytes"
         )
     if pulls and path == "direct" and unregistrable:
         _warn(f"path=direct cannot load this cache, which must be staged ({unregistrable})")

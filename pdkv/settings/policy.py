@@ -157,7 +157,7 @@ TABLE: Mapping[Status, Row] = {
         "A pull has too few blocks, and has loaded what fits; an offer with too few raises"),
     _S.NO_FREE_BLOCK: Row(_A.RECLAIM, "No block is free", "The `BlockPool` is empty"),
     _S.BLOCKS_OUT_OF_MEMORY: Row(_A.INCREMENTAL, "The preallocated memory is too small",
-        "One block of one tensor does not fit an eighth of staging, or stalled peers hold it all",
+        "One row of one tensor does not fit an eighth of staging, or stalled peers hold it all",
         at_one_block=_A.RECOMPUTE),
     _S.CACHE_INCOMPATIBLE: Row(_A.RECOMPUTE, "The caches do not match",
         "Layers, heads, dtypes, layouts, model fingerprints, transfer backends or protocol "

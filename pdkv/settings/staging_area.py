@@ -37,7 +37,7 @@ class AreaSize(NamedTuple):
 
     @property
     def block_limit(self) -> int:
-        """The most bytes in one block of one tensor that can be staged: an eighth of the area."""
+        """The most bytes of one tensor's block that are staged as one: an eighth of the area."""
         return self.nbytes // 8 // _LEAST_CELL_BYTES * _LEAST_CELL_BYTES
 
     @property

@@ -103,9 +103,9 @@ def test_a_wave_that_is_never_confirmed_does_not_count(keep, decode, prompt):
     assert result.nbytes and result.recompute == range(TOKENS)
 
 
-def test_a_block_that_does_not_fit_staging_names_the_setting(keep):
+def test_a_row_that_does_not_fit_staging_names_the_setting(keep):
     shape = {"head_dim": 128}
-    prompt, decode = keep(Prompt(shape)), keep(Decode(shape, path="staged", staging_bytes=4096))
+    prompt, decode = keep(Prompt(shape)), keep(Decode(shape, path="staged", staging_bytes=1024))
     result = decode.load(prompt.put())
     assert result.status is Status.BLOCKS_OUT_OF_MEMORY and "staging_bytes" in result.message
     assert result.recompute == range(TOKENS) and prompt.ends().keys() == {"req"}

@@ -197,6 +197,19 @@ def test_a_request_ten_times_the_size_of_staging_completes(keep):
     assert (result.ok, result.nbytes) == (True, 409_600)
 
 
+@pytest.mark.parametrize("copier", ["native", "torch"])
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize(("size", "num_tokens", "skip"), [(68, 150, 0), (68, 136, 68), (67, 70, 0)])
+def test_a_block_that_is_larger_than_staging_moves_in_runs_of_rows(
+    keep, monkeypatch, copier, layout, size, num_tokens, skip
+):
+    monkeypatch.setenv("PDKV_SIM_COPIER", copier)
+    sources = caches([range(2)], 4, 2, block_size=34)
+    targets = caches([range(2)], 4, 1, block_size=size, layout=layout)
+    (result,) = transfer(keep, sources, targets, num_tokens, skip, staging_bytes=2048, verify="all")
+    assert (result.ok, result.attempts) == (True, ())
+
+
 def test_an_opaque_packing_moves_by_whole_heads(keep):
     sources, targets = (caches([range(2)], 4, size, layout="packed") for size in (2, 1))
     (result,) = transfer(keep, sources, targets, 10)

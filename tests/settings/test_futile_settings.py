@@ -93,7 +93,8 @@ def test_path_direct_for_a_cache_that_must_be_staged_is_named_only_by_an_agent_t
 
 
 def test_staging_too_small_for_the_cache_is_named():
-    (warning,) = warned(lambda: pdkv.PromptAgent(make_cache(), staging_bytes=512).close())
+    wide = make_cache(head_dim=128)
+    (warning,) = warned(lambda: pdkv.PromptAgent(wide, staging_bytes=512).close())
     assert "staging_bytes=512" in warning
 
 

@@ -45,7 +45,6 @@ def indexer(dtype, **more):
 
 def moves(ascend, model, prompt_side, decode_side, **both):
     both = {"max_model_len": 4096, "max_num_batched_tokens": 4096, "blocks": 40} | both
-    both["settings"] = {"staging_bytes": "64MiB"}  # at TP 1, a block of one tensor has over 4 MiB
     prompt = ascend("producer", model, **prompt_side, **both)
     decode = ascend("consumer", model, additional=RECOMPUTE, **decode_side, **both)
     # It fills the smaller side's first block, and ends inside a block and a compressed row.
