@@ -375,7 +375,7 @@ BOTH_WAYS_BUGS = {
         Node._check_blocks, "self.why_not_writable(blocks)", "''", "block on offer|no late write",
     ),
     "a rank does not ask its engine's desk what is on offer": (
-        Node._ask_own_desk, "while self._engine_desk", "while False",
+        Node._ask_own_desk, "while self.engine_desk", "while False",
         "block on offer|no late write",
     ),
 }  # fmt: skip
