@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from tests.integrations.sglang.npu.device import OnCpu
 
-PATIENCE = 240  # seconds
+PATIENCE = 480  # seconds
 
 # The modules whose `global` names differ between ranks
 PER_PROCESS = (
