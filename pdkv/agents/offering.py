@@ -50,7 +50,7 @@ class Ledger:
         self._loop = loop
         self._delay = min(_LONGEST_DELAY, lease / 10)
         self._released: deque[tuple[Offer, Released]] = deque()
-        self._news: Promise[None] = Promise()  # set, and replaced, at each release
+        self._news: Promise[None] = Promise()  # set, and replaced, at each release and report
         self._ending = False  # the agent has ended, and is releasing what is left
         self._ended = False
         ended: Promise[None] = Promise()
@@ -58,6 +58,7 @@ class Ledger:
 
         def start() -> None:
             loop.node.keep_desk(lease, self._on_release)
+            loop.node.reports.on_arrival = self._announce
             loop.node.ended.then(partial(loop.resolve, ended))
 
         loop.post(start, ended)
@@ -121,6 +122,21 @@ class Ledger:
             queue.extendleft(reversed(taken))
             self._loop.post(self._announce)
             raise
+
+    def take_reports(self, seconds: float) -> list[bytes]:
+        arrived = self._loop.node.reports.arrived
+        deadline = time.monotonic() + seconds
+        taken: list[bytes] = []
+        while True:
+            news = self._news
+            ended = self._ended
+            with contextlib.suppress(IndexError):  # another thread has taken some
+                taken.extend(map(deque.popleft, itertools.repeat(arrived, len(arrived))))
+            if ended and not taken:
+                raise self._loop.death()
+            if taken or (left := deadline - time.monotonic()) <= 0:
+                return taken
+            news.wait(left)
 
     def _add(self, desk: Desk, offer: Offer) -> None:
         if self._loop.node.state is State.READY and not desk.retired:
@@ -288,15 +304,11 @@ class Offering(AgentBase):
             raise InvalidArgumentError(f"front is {address}, which is this agent itself")
         self._loop.ask(lambda: self._node.list_at(address))
 
-    def reports(self) -> list[bytes]:
-        """What this engine's ranks have sent with `report()` since the last call."""
-        self._own_ledger()
+    def reports(self, timeout: float = 0) -> list[bytes]:
+        """What this engine's ranks have sent with `report()`; wait up to `timeout` for one."""
+        seconds = parse_seconds("timeout", timeout, zero=True)
         self._check_process()
-        arrived = self._node.reports.arrived
-        taken: list[bytes] = []
-        with contextlib.suppress(IndexError):  # another thread has taken some
-            taken.extend(map(deque.popleft, itertools.repeat(arrived, len(arrived))))
-        return taken
+        return self._own_ledger().take_reports(seconds)
 
     def _own_ledger(self) -> Ledger:
         if self._ledger is None:

@@ -6,6 +6,7 @@ It is sent until it is acknowledged, so it may arrive twice, and overtake an ear
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from pdkv.core.runtime import Runtime
 from pdkv.settings import limits
@@ -18,6 +19,7 @@ class Reports:
 
     def __init__(self, runtime: Runtime) -> None:
         self.arrived: deque[bytes] = deque()  # any thread may take from it
+        self.on_arrival: Callable[[], None] = lambda: None
         self.on_their_way = 0
         self._runtime = runtime
 
@@ -26,6 +28,7 @@ class Reports:
             cause = f"{limits.REPORTS} reports have not been collected, which is the limit"
             return refuse(Status.LINK_BUSY, cause)
         self.arrived.append(report.data)
+        self.on_arrival()
         return DONE
 
     async def send(self, desk: str, data: bytes, event: object) -> None:

@@ -74,7 +74,12 @@ def test_a_report_leaves_when_its_event_has_passed(keep, ranks):
     eventually(lambda: arrived.extend(desk.reports()) or arrived)
     assert set(arrived) == {b"now"}
     written.append(True)
-    eventually(lambda: b"later" in desk.reports())
+    while b"later" not in (arrived := desk.reports(timeout=30)):
+        assert set(arrived) == {b"now"}
+    desk.close()
+    with pytest.raises(pdkv.AgentDeadError):
+        while desk.reports(timeout=3600):
+            pass
 
 
 def test_a_report_waits_for_room_at_the_agent(keep, ranks, monkeypatch):

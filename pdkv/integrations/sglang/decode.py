@@ -153,8 +153,8 @@ class Receiver(Transfer):
         if origin.api is None:
             self.fail("the retracted request has no prefill server that could compute it again")
             return
-        # The first transfer has shown that we may dial this host, and that it has our secret.
-        host = self._address.rpartition(":")[0]
+        # The first transfer has shown that we may dial this host, and that it had our secret.
+        host = self._address.rpartition(":")[0].strip()
         body = payload | self._prompt.recompute_with | {"routed_dp_rank": origin.engine}
         self._post = self.kv_mgr.recomputer.post(host, origin.api, body, self.kv_mgr.timeout)
 

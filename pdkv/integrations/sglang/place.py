@@ -7,6 +7,7 @@ several devices under tensor parallelism, which share out the heads.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pdkv
@@ -22,9 +23,10 @@ class Place:
     context_size: int = 1
     tensor_rank: int = 0
     tensor_size: int = 1
+    drafts: bool = False  # the server has a draft model
 
     @classmethod
-    def of(cls, parallel: Any) -> "Place":
+    def of(cls, parallel: Any, *, drafts: bool) -> "Place":
         """From SGLang's options. Its engines are whole replicas, or else share their experts."""
         return cls(
             engine=parallel.dp_rank if parallel.dp_size > 1 else parallel.attn_dp_rank,
@@ -35,38 +37,47 @@ class Place:
             context_size=parallel.attn_cp_size,
             tensor_rank=parallel.attn_tp_rank,
             tensor_size=parallel.attn_tp_size,
+            drafts=drafts,
         )
 
-    @property
-    def team(self) -> int:
-        """The number in its engine of its *team*: the ranks of one stage and one context rank.
-
-        A team adds up its results after each layer. So a chunk that has ended on its first rank is
-        written on the others too, which is not so between teams.
-        """
-        return self.stage * self.context_size + self.context_rank
-
-    @property
-    def teams(self) -> int:
-        return self.stages * self.context_size
-
-    @property
-    def speaks_for_team(self) -> bool:
-        return self.tensor_rank == 0
+    @cached_property
+    def shard(self) -> pdkv.Shard:
+        """Its place among all the ranks of its engine."""
+        before = (self.stage * self.context_size + self.context_rank) * self.tensor_size
+        return pdkv.Shard(
+            rank=before + self.tensor_rank,
+            world_size=self.stages * self.context_size * self.tensor_size,
+        )
 
     @property
     def is_first(self) -> bool:
-        """Whether it is the first rank of its engine."""
-        return self.team == 0 and self.tensor_rank == 0
+        return self.shard.rank == 0
 
     @property
     def is_alone(self) -> bool:
-        """Whether it is the only rank of its engine."""
-        return self.teams * self.tensor_size == 1
+        return self.shard.world_size == 1
 
     @property
-    def shard(self) -> pdkv.Shard:
-        return pdkv.Shard(
-            rank=self.team * self.tensor_size + self.tensor_rank,
-            world_size=self.teams * self.tensor_size,
-        )
+    def _team_size(self) -> int:
+        """A *team* is ranks that are sure to have written a chunk once it has ended on the first.
+
+        Tensor ranks are, since they add up their results after each layer. But a draft may write
+        its KV after the last such sum.
+        """
+        return 1 if self.drafts else self.tensor_size
+
+    @property
+    def team(self) -> int:
+        return self.shard.rank // self._team_size
+
+    @property
+    def teams(self) -> int:
+        return self.shard.world_size // self._team_size
+
+    @property
+    def speaks_for_team(self) -> bool:
+        return self.tensor_rank % self._team_size == 0
+
+    @property
+    def speaks_for_stage(self) -> bool:
+        return self.context_rank == self.tensor_rank == 0

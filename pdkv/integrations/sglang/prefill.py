@@ -14,7 +14,6 @@ import itertools
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +21,7 @@ import pdkv
 from pdkv.integrations.sglang.first_token import Handover
 from pdkv.integrations.sglang.rank import SchedulerRank
 from pdkv.integrations.sglang.retraction import Api
-from pdkv.integrations.sglang.stages import Progress, Teams, engine_cache
+from pdkv.integrations.sglang.stages import Growth, Progress, engine_cache, pass_reports_on
 from pdkv.integrations.sglang.transfer import ABORTED, UPDATED, Poll, Prompt, Side, Transfer
 
 log = logging.getLogger("pdkv")
@@ -56,6 +55,7 @@ class PrefillSide(Side):
         self.is_dummy_cp_rank = place.context_rank > 0  # so SGLang counts a replica's bytes once
         self.block_bytes = sum(self.kv_args.kv_item_lens)
         self.senders: dict[str, Sender] = {}  # those whose offer has not come back, by its name
+        self.growths: dict[str, Growth] = {}  # of the same offers
         self.serials = itertools.count()
         self.agent: pdkv.PromptAgent | None = None  # makes the offers; only the first rank has one
         self.device: pdkv.PromptRank | None = None  # unless that agent has the engine's only device
@@ -76,20 +76,19 @@ class PrefillSide(Side):
             front = rank.gather_server(f"{settings.host}:{bootstrap_port}")[0]
             if self.agent and place.engine:
                 self.agent.list_at(front)
+        if self.agent and place.teams > 1:
+            pass_reports_on(self.agent, cache.device, self.growths)
         if self.agent:
             rank.weights.show_in(self.agent.show_weights)
             log.info("pdkv offers the KV of engine %d at %s", place.engine, self.agent.address)
 
     def collect(self) -> None:
-        """Tell each sender what the other teams have reported, and whether its offer has ended."""
+        """Tell each sender whose offer has ended."""
         if not self.agent:
             return
-        for data in self.agent.reports():
-            progress = Progress.decode(data)
-            if sender := self.senders.get(progress.name):
-                sender.on_progress(progress)
         for released in self.agent.released():
             self.rank.metrics.add("offers_released", label=released.reason)
+            self.growths.pop(released.request_id).stop()
             self.senders.pop(released.request_id).on_release(released.reason)
 
     def deregister_buffer_to_engine(self) -> None:
@@ -107,14 +106,6 @@ class PrefillSide(Side):
     def close(self) -> None:
         for agent in reversed(self._agents):
             agent.close()
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    """The first rank's own progress, which counts once `event` has passed."""
-
-    event: Any  # of the device; None if the blocks are written already
-    progress: Progress
 
 
 class Sender(Transfer):
@@ -146,16 +137,15 @@ class Sender(Transfer):
         self._first_token_row = 0
         # The rest is for the first rank.
         self._must_offer = False
-        self._teams = Teams(self._place)
-        self._chunk: _Chunk | None = None
-        self._offered_tokens = 0
-        self._attachment = b""
+        self._growth: Growth | None = None
 
     def open(self, prompt: Prompt) -> None:
         self._prompt = prompt
         self._identity = self.kv_mgr.rank.identity_of(prompt)
         if self.kv_mgr.agent:
             self._must_offer = True
+            start = self._progress()
+            self._growth = Growth(self.kv_mgr.agent, self._place, start, len(prompt.tokens))
             self._offer(self.kv_mgr.agent)
         else:
             self._state = Poll.WAITING_FOR_INPUT
@@ -183,8 +173,11 @@ class Sender(Transfer):
             if not waking or time.monotonic() > self._deadline:
                 self.fail(str(error))
         else:
+            assert self._growth
             self._must_offer = False
+            side.growths[self.name] = self._growth
             side.senders[self.name] = self
+            self._growth.begin()
             side.rank.metrics.add("offers")
             log.info("request %r is in %s", prompt.request_id, self.name)
 
@@ -214,24 +207,23 @@ class Sender(Transfer):
         is_last = len(self._blocks) >= self._num_blocks
         if is_last and self._state is not Poll.SUCCESS:
             self._state = Poll.TRANSFERRING if self._place.is_first else Poll.SUCCESS
+        attachment = b""
         if is_last and self._place.is_first:
             # A pipeline's last stage samples it, but the first stage gets the most of it.
             rows = rank.first_token.read(self._first_token_row)
             rank.first_token.clear(self._first_token_row)
             engine = self._place.engine if self._place.engines > 1 else None
-            self._attachment = Handover(rows, self.kv_mgr.api, engine).encode()
+            attachment = Handover(rows, self.kv_mgr.api, engine).encode()
         if self._failure or not self._place.speaks_for_team:
             return
         tables = []
-        if self._place.context_rank == 0:
+        if self._place.speaks_for_stage:
             indices = state_indices if is_last else None
             tables = rank.pools.tables(list(self._blocks), indices, self._prompt)
         written = min(len(self._blocks) * rank.pools.block_size, len(self._prompt.tokens))
         progress = self._progress(written=written, tables=tables)
-        if self._place.is_first:
-            self._chunk = _Chunk(event, progress)
-            self.kv_mgr.collect()
-            self._extend()
+        if self._growth:
+            self._growth.note_own(progress, event, attachment)
         else:
             self._report(progress, event)
 
@@ -247,45 +239,11 @@ class Sender(Transfer):
             # The offer then stops growing, and ends when its reader gives up.
             log.error("%s: cannot report to the engine's first rank: %s", self.name, error)
 
-    def on_progress(self, progress: Progress) -> None:
-        if progress.serial != self._serial:
-            return
-        if progress.failure:
-            self.fail(progress.failure)
-        elif progress.weights != self._identity["weights"]:
-            self.fail("the ranks of this server have different weights; update them again")
-        else:
-            self._teams.note(progress)
-
     def _fail_if_updated(self) -> None:
         """The offer names the old weights, so nothing that is computed from now on may join it."""
         computing = self._state in (Poll.BOOTSTRAPPING, Poll.WAITING_FOR_INPUT)
         if computing and self._prompt.epoch != self.kv_mgr.rank.weights.epoch:
             self.fail(UPDATED)
-
-    def _extend(self) -> None:
-        """Offer what every team has written. The rest is left for the next `send` or `poll`."""
-        if not (self.kv_mgr.agent and self._on_offer):
-            return
-        chunk = self._chunk
-        if chunk and (chunk.event is None or chunk.event.query()):
-            self._chunk = None
-            self._teams.note(chunk.progress)
-        written = self._teams.written
-        if written <= self._offered_tokens:
-            return
-        self._offered_tokens = written
-        is_whole = written == len(self._prompt.tokens)
-        try:
-            self.kv_mgr.agent.extend(
-                self.name,
-                self._teams.tables,
-                written=written,
-                ready=True,
-                attachment=self._attachment if is_whole else b"",
-            )
-        except pdkv.PdkvError as error:
-            self.fail(str(error))
 
     def poll(self) -> Poll:
         if agent := self.kv_mgr.agent:
@@ -301,7 +259,8 @@ class Sender(Transfer):
         self._fail_if_updated()
         if self._must_offer:
             self._offer(agent)
-        self._extend()
+        if self._growth and self._growth.failure:
+            self.fail(self._growth.failure)
         if self._state is Poll.BOOTSTRAPPING and self._on_offer:
             # The decode server claims the offer once it has blocks for it. Only then is the prompt
             # computed, so a full decode server does not fill this one too.
@@ -312,7 +271,7 @@ class Sender(Transfer):
 
     def fail(self, reason: str) -> None:
         """SGLang does not poll a later stage, so its failures go to the first rank."""
-        if self._place.stage and self._place.speaks_for_team and not self._failure:
+        if self._place.stage and self._place.speaks_for_stage and not self._failure:
             self._report(self._progress(failure=reason))
         super().fail(reason)
 
@@ -344,6 +303,8 @@ class Sender(Transfer):
 
     def _stop(self) -> None:
         self._must_offer = False
+        if self._growth:
+            self._growth.stop()
         if self._on_offer and self.kv_mgr.agent:
             self.kv_mgr.agent.abort(self.name)
             self.kv_mgr.collect()

@@ -57,7 +57,7 @@ def describe(
     """This process, from the queue of SGLang's that makes the manager, and its `KVArgs`."""
     scheduler = queue.scheduler
     model = scheduler.model_config
-    place = Place.of(parallel)
+    place = Place.of(parallel, drafts=bool(scheduler.server_args.speculative_algorithm))
     gather = partial(_gather_in_stage, scheduler)
     return SchedulerRank(
         place=place,

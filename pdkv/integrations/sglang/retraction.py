@@ -5,6 +5,7 @@ memory runs short. It keeps the tokens and drops their KV. No router takes part 
 the decode server itself posts the tokens to the prefill server, and pulls their KV in the old room.
 """
 
+import contextlib
 import http.client
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,15 +53,15 @@ class Recomputer:
         # This client follows no redirect and uses no proxy, so the post goes nowhere else.
         connect = http.client.HTTPSConnection if api.tls else http.client.HTTPConnection
         where = f"the prefill server at {host}:{api.port}"
-        connection = connect(host, api.port, timeout=timeout)
         try:
-            connection.request("POST", "/generate", json.dumps(body), self._headers)
-            answer = connection.getresponse()
-            text = answer.read()[:_LONGEST_ERROR].decode(errors="replace")
+            with contextlib.closing(connect(host, api.port, timeout=timeout)) as connection:
+                connection.request("POST", "/generate", json.dumps(body), self._headers)
+                answer = connection.getresponse()
+                text = answer.read()[:_LONGEST_ERROR].decode(errors="replace")
         except (OSError, http.client.HTTPException) as error:
             return f"cannot ask {where} to compute the retracted request again: {error!r}"
-        finally:
-            connection.close()
+        except (TypeError, ValueError) as error:  # its text may quote the key
+            return f"the retracted request cannot be posted to {where}: {type(error).__name__}"
         if answer.status != HTTPStatus.OK:
             return f"{where} did not compute the retracted request again: {answer.status} {text}"
         return None

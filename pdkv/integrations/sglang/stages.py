@@ -3,16 +3,24 @@
 Each team says how far it has come with a request, and the offer has what all of them have written.
 The stages of a pipeline have an allocator each, and nothing makes those agree on a block's number.
 So the engine's cache lists every stage's groups side by side, and the offer every stage's tables.
+
+SGLang polls a request only between two batches, and not at all in a pause. So a thread of ours
+takes the other teams' reports, and extends the offer at once.
 """
 
+import contextlib
+import threading
 from dataclasses import replace
 from typing import Any
 
 import msgspec
+import torch
 
 import pdkv
 from pdkv.integrations.sglang.place import Place
 from pdkv.integrations.sglang.rank import SchedulerRank
+
+_WAIT = 60  # seconds for a report, before the thread asks again
 
 
 def engine_cache(rank: SchedulerRank) -> pdkv.KVCache:
@@ -31,7 +39,7 @@ class Progress(msgspec.Struct, frozen=True):
     team: int
     weights: str
     written: int = 0
-    tables: list[list[Any]] = []  # a stage's ranks have the same, so only its first team gives them
+    tables: list[list[Any]] = []  # a stage's ranks have the same, so only its first gives them
     failure: str = ""
 
     def encode(self) -> bytes:
@@ -42,27 +50,88 @@ class Progress(msgspec.Struct, frozen=True):
         return msgspec.msgpack.decode(data, type=cls)
 
 
-class Teams:
-    """The furthest that each team of an engine has come with one request."""
+class Growth:
+    """Grows one offer to what every team has written. Any thread may call it.
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        self._furthest: dict[int, Progress] = {}
+    `start` is the first rank's progress before any chunk. If `failure` is set, the caller must end
+    the offer.
+    """
 
-    def note(self, progress: Progress) -> None:
-        before = self._furthest.get(progress.team)
+    def __init__(self, agent: pdkv.PromptAgent, place: Place, start: Progress, tokens: int) -> None:
+        self.failure = ""
+        self.offered_tokens = 0
+        self.furthest: dict[int, Progress] = {}  # by team
+        self._agent = agent
+        self._teams = place.teams
+        self._start = start
+        self._tokens = tokens
+        self._lock = threading.Lock()
+        self._on_offer = False
+        self._ready: Any = True  # or the event after which the first rank's own chunk is written
+        self._attachment = b""
+
+    def note_own(self, progress: Progress, event: Any, attachment: bytes) -> None:
+        with self._lock:
+            self._ready = True if event is None else event
+            self._attachment = attachment
+            self._note(progress)
+
+    def note_report(self, progress: Progress) -> None:
+        if progress.serial != self._start.serial:
+            return
+        if progress.failure:
+            self.failure = progress.failure
+        elif progress.weights != self._start.weights:
+            self.failure = "the ranks of this server have different weights; update them again"
+        else:
+            with self._lock:
+                self._note(progress)
+
+    def begin(self) -> None:
+        """The offer has been made. An optimistic prefill may have written some chunks already."""
+        with self._lock:
+            self._on_offer = True
+            self._extend()
+
+    def stop(self) -> None:
+        """After this it extends nothing, so another offer may take the name."""
+        with self._lock:
+            self._on_offer = False
+
+    def _note(self, progress: Progress) -> None:
+        before = self.furthest.get(progress.team)
         if before is None or progress.written > before.written:
-            self._furthest[progress.team] = progress
+            self.furthest[progress.team] = progress
+        self._extend()
 
-    @property
-    def written(self) -> int:
-        """The tokens that every team has written."""
-        if len(self._furthest) < self._place.teams:
-            return 0
-        return min(each.written for each in self._furthest.values())
+    def _extend(self) -> None:
+        if not self._on_offer or self.failure or len(self.furthest) < self._teams:
+            return
+        written = min(each.written for each in self.furthest.values())
+        if written <= self.offered_tokens:
+            return
+        self.offered_tokens = written
+        tables = [table for team in range(self._teams) for table in self.furthest[team].tables]
+        attachment = self._attachment if written == self._tokens else b""
+        try:
+            self._agent.extend(
+                self._start.name, tables, written=written, ready=self._ready, attachment=attachment
+            )
+        except pdkv.PdkvError as error:
+            self.failure = str(error)
 
-    @property
-    def tables(self) -> list[list[Any]]:
-        """A table for each group of `engine_cache`, once anything is `written`."""
-        teams = range(self._place.teams)
-        return [table for team in teams for table in self._furthest[team].tables]
+
+def pass_reports_on(agent: pdkv.PromptAgent, device: str, growths: dict[str, Growth]) -> None:
+    """Start a thread that gives each report to the growth of its name, until the agent ends."""
+
+    def run() -> None:
+        if device != "cpu":  # or torch_npu would open NPU 0, if an event is dropped on this thread
+            torch.get_device_module(device).set_device(device)
+        with contextlib.suppress(pdkv.AgentDeadError):
+            while True:
+                for data in agent.reports(timeout=_WAIT):
+                    progress = Progress.decode(data)
+                    if growth := growths.get(progress.name):
+                        growth.note_report(progress)
+
+    threading.Thread(target=run, name="pdkv-reports", daemon=True).start()

@@ -108,9 +108,27 @@ class Gathers:
 class Server:
     """With `replicas`, its engines have no process group in common."""
 
-    def __init__(self, mode, *, dp=1, pp=1, cp=1, tp=1, replicas=False, api=None, timeout=PATIENCE):
+    def __init__(
+        self,
+        mode,
+        *,
+        dp=1,
+        pp=1,
+        cp=1,
+        tp=1,
+        drafts=False,
+        replicas=False,
+        api=None,
+        timeout=PATIENCE,
+    ):
         api = api or Api(free_port())
-        sizes = {"engines": dp, "stages": pp, "context_size": cp, "tensor_size": tp}
+        sizes = {
+            "engines": dp,
+            "stages": pp,
+            "context_size": cp,
+            "tensor_size": tp,
+            "drafts": drafts,
+        }
         places = [
             Place(engine=engine, stage=stage, context_rank=context, tensor_rank=tensor, **sizes)
             for engine, stage, context, tensor in itertools.product(*map(range, (dp, pp, cp, tp)))
@@ -250,7 +268,7 @@ class Receiving(_Request):
 
 
 def complete(sending, receiving):
-    """A later stage's word reaches the offer when the first stage polls, so that side is first."""
-    sending.finish()
+    """The KV must move though the prefill server does not poll, as in a long batch or a pause."""
     receiving.finish()
+    sending.finish()
     assert receiving.holds() and receiving.first_tokens() == {sending.room}

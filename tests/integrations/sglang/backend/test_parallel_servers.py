@@ -29,16 +29,14 @@ def begin(prefill, decode, room=7, engine=0, **more):
 
 
 def offered_tokens(sending):
-    sending.poll()
-    return sending.ranks[0]._offered_tokens
+    return sending.ranks[0]._growth.offered_tokens
 
 
 def heard_from(sending, teams):
     """Wait until the first rank knows that these teams have written the whole prompt."""
 
     def finished():
-        sending.poll()
-        furthest = sending.ranks[0]._teams._furthest
+        furthest = sending.ranks[0]._growth.furthest.copy()
         return {team for team, each in furthest.items() if each.written == TOKENS}
 
     eventually(lambda: finished() == set(teams))
@@ -60,7 +58,7 @@ def test_every_layer_and_the_first_token_arrive(server, there, here):
     prefill, decode = server("prefill", **there), server("decode", **here)
     sending, receiving = begin(prefill, decode, engine=there.get("dp", 1) - 1)
     sending.compute([0, 1])
-    eventually(lambda: sending.poll() and receiving.holds(2 * PAGE))
+    eventually(lambda: receiving.holds(2 * PAGE))
     sending.compute([2, 3])
     complete(sending, receiving)
     assert not any(side.senders for side in prefill.sides)
@@ -81,9 +79,17 @@ def test_a_room_is_found_in_whichever_engine_got_it(server, replicas, reader_fir
         complete(sending, receiving)
 
 
-@pytest.mark.parametrize("late", [{"stage": 1}, {"context_rank": 1}], ids=str)
-def test_nothing_is_offered_until_the_slowest_team_has_written_it(server, late):
-    prefill, decode = server("prefill", pp=2, cp=2), server("decode")
+@pytest.mark.parametrize(
+    ("sizes", "late"),
+    [
+        ({"pp": 2, "cp": 2}, {"stage": 1}),
+        ({"pp": 2, "cp": 2}, {"context_rank": 1}),
+        ({"pp": 2, "tp": 2, "drafts": True}, {"tensor_rank": 1}),
+    ],
+    ids=str,
+)
+def test_nothing_is_offered_until_the_slowest_team_has_written_it(server, sizes, late):
+    prefill, decode = server("prefill", **sizes), server("decode")
     sending, receiving = begin(prefill, decode)
     slow = sending.of(**late)
     prompt = [each for each in sending.ranks if each not in slow]
@@ -108,7 +114,9 @@ def test_a_report_that_comes_late_or_twice_changes_nothing(server):
     device.report(old.encode())
     sending.compute(ranks=sending.of(stage=1))
     heard_from(sending, [1])
-    sending.ranks[0].on_progress(Progress("room 7", 1, 1, "v1", written=PAGE, tables=[[2], []]))
+    sending.ranks[0]._growth.note_report(
+        Progress("room 7", 1, 1, "v1", written=PAGE, tables=[[2], []])
+    )
     sending.compute(ranks=sending.of(stage=0))
     complete(sending, receiving)
 
@@ -155,6 +163,17 @@ def test_the_loss_of_a_stage_fails_only_its_own_engine_s_requests(server):
     assert "took the offer back" in sending.failure()
     assert receiving.failure()
     sending, receiving = begin(prefill, decode, room=8)
+    sending.compute()
+    complete(sending, receiving)
+
+
+def test_a_second_request_in_a_room_cannot_grow_the_first_one_s_offer(server):
+    prefill, decode = server("prefill"), server("decode")
+    sending, receiving = begin(prefill, decode)
+    second = Sending(prefill, 7, first_page=1)
+    second.ranks[0].init(4, 1)
+    second.send([0, 1, 2, 3])
+    assert "another request has this bootstrap_room" in second.failure()
     sending.compute()
     complete(sending, receiving)
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pdkv.integrations.sglang.retraction import Api, Origin
+from pdkv.integrations.sglang.retraction import Api, Origin, Recomputer
 from pdkv.integrations.sglang.transfer import ABORTED
 from tests.integrations.sglang.backend.ranks import PATIENCE, Receiving, Sending, Server, complete
 
@@ -52,6 +52,20 @@ def receive_again(prefill, decode, origin):
     for each in again.ranks:
         each.kv_mgr.submit_prefill_recompute(each, {"rid": "request-7", "routed_dp_rank": None})
     return again
+
+
+def test_spaces_around_the_routers_address_do_not_matter(pair, api):
+    prefill, decode = pair
+    prefill.address = f" {prefill.address} "
+    retract(prefill, decode)
+    assert api.posts.get(timeout=PATIENCE)[0] == "/generate"
+
+
+def test_a_post_that_cannot_be_written_fails_only_its_request_and_shows_no_key(pair):
+    prefill, decode = pair
+    decode.sides[0].recomputer = Recomputer(key="two\nlines")
+    failure = retract(prefill, decode).failure()
+    assert "cannot be posted" in failure and "lines" not in failure
 
 
 def test_it_is_posted_once_to_the_engine_that_computed_it(pair, api):
