@@ -22,9 +22,23 @@ pdkv_fingerprint() {
     find pyproject.toml CMakeLists.txt csrc -type f | sort | xargs cat | cksum
 }
 
+# Compiling takes over a minute, so the build that ./scripts/test has made is reused if there is one.
+install_pdkv() {
+    local env=$1
+    local install=("$env/bin/uv" pip install --quiet --system-certs --python "$env/bin/python")
+    if [ ! -x .venv/bin/ninja ]; then
+        "${install[@]}" --config-setting "build-dir=$env/build" --reinstall-package pdkv --editable .
+        return
+    fi
+    rm -rf "$env/wheel"
+    PATH=$PWD/.venv/bin:$PATH python - "$env/wheel" > "$env/build.log" <<'PYTHON'
+import sys, scikit_build_core.build
+scikit_build_core.build.build_editable(sys.argv[1])
+PYTHON
+    "${install[@]}" --reinstall-package pdkv "$env"/wheel/*.whl
+}
+
 # use_pdkv_in ENV: installs this checkout into an engine's environment, with that environment's uv.
 use_pdkv_in() {
-    install_if_stale "$1/installed-pdkv" "$(pdkv_fingerprint)" "pdkv into $1" \
-        "$1/bin/uv" pip install --quiet --system-certs --python "$1/bin/python" \
-        --config-setting "build-dir=$1/build" --reinstall-package pdkv --editable .
+    install_if_stale "$1/installed-pdkv" "$(pdkv_fingerprint)" "pdkv into $1" install_pdkv "$1"
 }

@@ -49,18 +49,6 @@ def __getattr__(name):
 PYTHON
 }
 
-# Compiling pdkv would take longer than all the rest, so this reuses the build that .venv has.
-install_built_pdkv() {
-    local env=$1
-    rm -rf "$env/wheel"
-    PATH=$PWD/.venv/bin:$PATH python - "$env/wheel" > "$env/build.log" <<'PYTHON'
-import sys, scikit_build_core.build
-scikit_build_core.build.build_editable(sys.argv[1])
-PYTHON
-    "$env/bin/uv" pip install --quiet --system-certs --python "$env/bin/python" \
-        --reinstall-package pdkv "$env"/wheel/*.whl
-}
-
 # Sets SGLANG_ENV to the environment, installing what is out of date.
 use_sglang() {
     SGLANG_ENV=$PWD/.venv-sglang-$SGLANG_VERSION
@@ -68,12 +56,7 @@ use_sglang() {
     recipe=$(declare -f cpu_requirements install_sglang | cksum)
     install_if_stale "$SGLANG_ENV/installed-sglang" "$recipe" \
         "SGLang $SGLANG_VERSION into $SGLANG_ENV" install_sglang "$SGLANG_ENV"
-    if [ -x .venv/bin/ninja ]; then
-        install_if_stale "$SGLANG_ENV/installed-pdkv" "$(pdkv_fingerprint)" \
-            "pdkv into $SGLANG_ENV" install_built_pdkv "$SGLANG_ENV"
-    else
-        use_pdkv_in "$SGLANG_ENV"
-    fi
+    use_pdkv_in "$SGLANG_ENV"
 }
 
 # PyTorch and Mooncake listen on every interface, so the command gets a network with only loopback.
