@@ -5,7 +5,7 @@ import logging
 from unittest import mock
 
 import pytest
-from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
+from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 from vllm.v1.request import RequestStatus
 
 import pdkv
@@ -15,6 +15,7 @@ from pdkv.sim import Fault, inject
 from scripts import vllm_servers as servers
 from tests.integrations.vllm.modelless import TOKENS, Engine, request, serve
 from tests.integrations.vllm.pair import BLOCK, SETTINGS
+from tests.integrations.vllm.siblings import PoolWithHandshake, beside
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -172,39 +173,11 @@ def test_a_second_handshake_keeps_the_port_and_the_offers(engine):
     assert decode.computed == 1
 
 
-class Store(base.KVConnectorBase_V1, base.SupportsHMA):
-    """Stands in for a KV pool that has nothing."""
-
-    def _nothing(self, *args, **kwargs):
-        pass
-
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
-    update_state_after_alloc = _nothing
-
-    def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        return 0, False
-
-    def build_connector_meta(self, scheduler_output):
-        return base.KVConnectorMetadata()
-
-    def request_finished_all_groups(self, request, block_ids):
-        return False, None
-
-
-class StoreWithHandshake(Store):
-    def get_handshake_metadata(self):
-        return base.KVConnectorHandshakeMetadata()
-
-
-def store(name="Store"):
-    return {"kv_connector": name, "kv_connector_module_path": __name__, "kv_role": "kv_both"}
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_as_a_child_of_multi_connector_it_follows_the_outer_policy(engine, strict, caplog, order):
-    def siblings(own):
-        return [own, store()][::order]
-
+@pytest.mark.parametrize("pool_first", [False, True])
+def test_as_a_child_of_multi_connector_it_follows_the_outer_policy(
+    engine, strict, caplog, pool_first
+):
+    siblings = beside(pool_first=pool_first, role="kv_both")
     caplog.set_level(logging.WARNING, "pdkv")
     prompt, lenient = engine("producer", siblings=siblings), engine("consumer", siblings=siblings)
     assert "unless the outermost" not in caplog.text
@@ -215,9 +188,7 @@ def test_as_a_child_of_multi_connector_it_follows_the_outer_policy(engine, stric
 
 
 def test_another_child_s_handshake_is_never_taken_for_its_own(engine, decode):
-    def siblings(own):
-        return [store("StoreWithHandshake"), own]
-
+    siblings = beside(PoolWithHandshake, pool_first=True, role="kv_both")
     if hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata"):
         prompt = engine("producer", siblings=siblings)
         serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS)))

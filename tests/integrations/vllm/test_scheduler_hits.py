@@ -8,7 +8,6 @@ import dataclasses
 import random
 
 import pytest
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.request import RequestStatus
 
 import pdkv
@@ -244,34 +243,6 @@ def test_the_hit_is_the_shortest_of_the_full_attention_groups(engine):
     manager.evict_blocks({lost})
     assert ends(decode, request(SECOND, prompt.ticket(SECOND))) == (ANSWERED, 1)
     assert decode.count("skipped_tokens") == BLOCK
-
-
-class Pool(base.KVConnectorBase_V1, base.SupportsHMA):
-    """Another connector, which holds nothing."""
-
-    def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        return 0, False
-
-    def build_connector_meta(self, scheduler_output):
-        return base.KVConnectorMetadata()
-
-    def request_finished_all_groups(self, request, block_ids):
-        return False, None
-
-    def _nothing(self, *args, **kwargs):
-        pass
-
-    update_state_after_alloc = start_load_kv = _nothing
-    wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
-
-
-class PoolOfStates(Pool):
-    supports_divergent_local_hybrid_hits = True
-
-
-def beside(pool, order=1):
-    other = {"kv_connector": pool, "kv_connector_module_path": __name__, "kv_role": "kv_both"}
-    return lambda own: [own, other][::order]
 
 
 @diverges

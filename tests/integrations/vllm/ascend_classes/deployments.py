@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from unittest import mock
 
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
-
 from tests.integrations.vllm.ascend_classes import models, npu
 from tests.integrations.vllm.ascend_classes.engine import (
     RECOMPUTE,
@@ -20,30 +18,7 @@ from tests.integrations.vllm.ascend_classes.engine import (
     mtp,
     prompt_first,
 )
-
-
-class EmptyPool(base.KVConnectorBase_V1, base.SupportsHMA):
-    """Stands in for a KV pool, whose store is another program. It has nothing."""
-
-    def _nothing(self, *args, **kwargs):
-        pass
-
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _nothing
-    update_state_after_alloc = _nothing
-
-    def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        return 0, False
-
-    def build_connector_meta(self, scheduler_output):
-        return base.KVConnectorMetadata()
-
-    def request_finished_all_groups(self, request, block_ids):
-        return False, None
-
-
-def _beside_a_pool(own):
-    pool = {"kv_connector": "EmptyPool", "kv_connector_module_path": __name__}
-    return [own, pool | {"kv_role": own["kv_role"]}]
+from tests.integrations.vllm.siblings import beside
 
 
 @dataclass(frozen=True)
@@ -222,7 +197,7 @@ TUTORIALS = {
         "GLM-5.2",
         prompt_side(4, 8, mtp(1), _DSA_CP | _INT8_CACHES),
         decode_side(8, 4, mtp(3), RECOMPUTE | _INT8_CACHES),
-        both=_CACHED | {"siblings": _beside_a_pool, "on_failure": "recompute"},
+        both=_CACHED | {"siblings": beside(), "on_failure": "recompute"},
         chip="A2",
     ),
     "16 GLM-5.2, 1M tokens": Deployment(
