@@ -76,8 +76,8 @@ class PrefillSide(Side):
             front = rank.gather_server(f"{settings.host}:{bootstrap_port}")[0]
             if self.agent and place.engine:
                 self.agent.list_at(front)
-        if self.agent and place.teams > 1:
-            pass_reports_on(self.agent, cache.device, self.growths)
+        if self.agent and self.device:
+            pass_reports_on(self.agent, self.growths)
         if self.agent:
             rank.weights.show_in(self.agent.show_weights)
             log.info("pdkv offers the KV of engine %d at %s", place.engine, self.agent.address)
@@ -207,13 +207,12 @@ class Sender(Transfer):
         is_last = len(self._blocks) >= self._num_blocks
         if is_last and self._state is not Poll.SUCCESS:
             self._state = Poll.TRANSFERRING if self._place.is_first else Poll.SUCCESS
-        attachment = b""
-        if is_last and self._place.is_first:
+        if is_last and self._growth:
             # A pipeline's last stage samples it, but the first stage gets the most of it.
             rows = rank.first_token.read(self._first_token_row)
             rank.first_token.clear(self._first_token_row)
             engine = self._place.engine if self._place.engines > 1 else None
-            attachment = Handover(rows, self.kv_mgr.api, engine).encode()
+            self._growth.attachment = Handover(rows, self.kv_mgr.api, engine).encode()
         if self._failure or not self._place.speaks_for_team:
             return
         tables = []
@@ -222,9 +221,9 @@ class Sender(Transfer):
             tables = rank.pools.tables(list(self._blocks), indices, self._prompt)
         written = min(len(self._blocks) * rank.pools.block_size, len(self._prompt.tokens))
         progress = self._progress(written=written, tables=tables)
-        if self._growth:
-            self._growth.note_own(progress, event, attachment)
-        else:
+        if self._growth and (event is None or self._place.is_alone):
+            self._growth.note_own(progress, event)
+        else:  # only an agent with a device can wait for an event
             self._report(progress, event)
 
     def _progress(self, **fields: Any) -> Progress:

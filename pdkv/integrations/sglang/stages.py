@@ -14,7 +14,6 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-import torch
 
 import pdkv
 from pdkv.integrations.sglang.place import Place
@@ -59,6 +58,7 @@ class Growth:
 
     def __init__(self, agent: pdkv.PromptAgent, place: Place, start: Progress, tokens: int) -> None:
         self.failure = ""
+        self.attachment = b""  # set it before the first rank's last chunk is noted
         self.offered_tokens = 0
         self.furthest: dict[int, Progress] = {}  # by team
         self._agent = agent
@@ -67,14 +67,12 @@ class Growth:
         self._tokens = tokens
         self._lock = threading.Lock()
         self._on_offer = False
-        self._ready: Any = True  # or the event after which the first rank's own chunk is written
-        self._attachment = b""
 
-    def note_own(self, progress: Progress, event: Any, attachment: bytes) -> None:
+    def note_own(self, progress: Progress, event: Any) -> None:
+        """There may be an `event` to wait for only if the agent has the engine's one device."""
         with self._lock:
-            self._ready = True if event is None else event
-            self._attachment = attachment
             self._note(progress)
+            self._extend(ready=True if event is None else event)
 
     def note_report(self, progress: Progress) -> None:
         if progress.serial != self._start.serial:
@@ -86,12 +84,13 @@ class Growth:
         else:
             with self._lock:
                 self._note(progress)
+                self._extend(ready=True)
 
     def begin(self) -> None:
         """The offer has been made. An optimistic prefill may have written some chunks already."""
         with self._lock:
             self._on_offer = True
-            self._extend()
+            self._extend(ready=True)
 
     def stop(self) -> None:
         """After this it extends nothing, so another offer may take the name."""
@@ -102,9 +101,8 @@ class Growth:
         before = self.furthest.get(progress.team)
         if before is None or progress.written > before.written:
             self.furthest[progress.team] = progress
-        self._extend()
 
-    def _extend(self) -> None:
+    def _extend(self, *, ready: Any) -> None:
         if not self._on_offer or self.failure or len(self.furthest) < self._teams:
             return
         written = min(each.written for each in self.furthest.values())
@@ -112,21 +110,19 @@ class Growth:
             return
         self.offered_tokens = written
         tables = [table for team in range(self._teams) for table in self.furthest[team].tables]
-        attachment = self._attachment if written == self._tokens else b""
+        attachment = self.attachment if written == self._tokens else b""
         try:
             self._agent.extend(
-                self._start.name, tables, written=written, ready=self._ready, attachment=attachment
+                self._start.name, tables, written=written, ready=ready, attachment=attachment
             )
         except pdkv.PdkvError as error:
             self.failure = str(error)
 
 
-def pass_reports_on(agent: pdkv.PromptAgent, device: str, growths: dict[str, Growth]) -> None:
+def pass_reports_on(agent: pdkv.PromptAgent, growths: dict[str, Growth]) -> None:
     """Start a thread that gives each report to the growth of its name, until the agent ends."""
 
     def run() -> None:
-        if device != "cpu":  # or torch_npu would open NPU 0, if an event is dropped on this thread
-            torch.get_device_module(device).set_device(device)
         with contextlib.suppress(pdkv.AgentDeadError):
             while True:
                 for data in agent.reports(timeout=_WAIT):

@@ -84,6 +84,7 @@ def test_a_room_is_found_in_whichever_engine_got_it(server, replicas, reader_fir
     [
         ({"pp": 2, "cp": 2}, {"stage": 1}),
         ({"pp": 2, "cp": 2}, {"context_rank": 1}),
+        ({"pp": 2}, {"stage": 0}),
         ({"pp": 2, "tp": 2, "drafts": True}, {"tensor_rank": 1}),
     ],
     ids=str,
@@ -99,6 +100,19 @@ def test_nothing_is_offered_until_the_slowest_team_has_written_it(server, sizes,
     heard_from(sending, [each.kv_mgr.rank.place.team for each in prompt])
     assert offered_tokens(sending) == 0
     sending.write([0, 1, 2, 3], slow)
+    written.append(True)
+    complete(sending, receiving)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_first_rank_s_chunk_moves_once_its_event_has_passed(server, tp):
+    prefill, decode = server("prefill", tp=tp), server("decode")
+    sending, receiving = begin(prefill, decode)
+    asked, written = [], []
+    event = SimpleNamespace(query=lambda: asked.append(True) or bool(written))
+    sending.send([0, 1, 2, 3], event=event)
+    eventually(lambda: len(asked) > 3)
+    sending.write([0, 1, 2, 3])
     written.append(True)
     complete(sending, receiving)
 
