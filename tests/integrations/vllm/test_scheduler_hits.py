@@ -17,6 +17,7 @@ from tests.integrations.vllm.decode_first import Proxy
 from tests.integrations.vllm.modelless import LAYERS, cache_group, request, serve, state_group
 from tests.integrations.vllm.modelless_client import Client
 from tests.integrations.vllm.pair import BLOCK
+from tests.integrations.vllm.siblings import PoolOfStates, beside
 
 pytestmark = pytest.mark.timeout(600)
 diverges = pytest.mark.skipif(not versions.since(0, 32), reason="no hit diverges before 0.32")
@@ -249,10 +250,10 @@ def test_the_hit_is_the_shortest_of_the_full_attention_groups(engine):
 @pytest.mark.parametrize(
     ("cache", "siblings", "hit"),
     [
-        ("state", beside("Pool"), 0),
-        ("state", beside("PoolOfStates", order=-1), HIT),
-        ("window", beside("PoolOfStates"), HIT),
-        ("window", beside("PoolOfStates", order=-1), 0),
+        ("state", beside(role="kv_both"), 0),
+        ("state", beside(PoolOfStates, pool_first=True, role="kv_both"), HIT),
+        ("window", beside(PoolOfStates, role="kv_both"), HIT),
+        ("window", beside(PoolOfStates, pool_first=True, role="kv_both"), 0),
     ],
 )
 def test_under_multi_connector_no_other_child_gets_a_hit_that_it_cannot_complete(
@@ -267,7 +268,7 @@ def test_under_multi_connector_no_other_child_gets_a_hit_that_it_cannot_complete
 
 
 @pytest.mark.skipif(not versions.since(0, 35), reason="0.32 has such windows only with MLA")
-@pytest.mark.parametrize("siblings", [None, beside("Pool")], ids=["alone", "beside a pool"])
+@pytest.mark.parametrize("siblings", [None, beside(role="kv_both")], ids=["alone", "beside a pool"])
 def test_a_window_that_vllm_never_caches_is_loaded_whole_or_computed(engine, siblings):
     def groups():
         return [full(), window(bounded_replay=True)]

@@ -12,8 +12,9 @@ from pdkv.integrations.vllm.connector import PdkvConnector
 from pdkv.sim import inject
 from tests.integrations.vllm.modelless import TOKENS, request, serve
 from tests.integrations.vllm.pair import BLOCK
+from tests.integrations.vllm.siblings import beside
 from tests.integrations.vllm.test_scheduler_groups import CACHES
-from tests.integrations.vllm.test_scheduler_hits import BROKEN, beside
+from tests.integrations.vllm.test_scheduler_hits import BROKEN
 
 from_0_36 = pytest.mark.skipif(not versions.since(0, 36), reason="it is new in 0.36")
 
@@ -156,7 +157,7 @@ def test_a_multi_connector_that_composes_ranges_gives_it_the_whole_load(
         post_init(config)
 
     monkeypatch.setattr(KVTransferConfig, "__post_init__", with_ranges)
-    decode = engine("consumer", siblings=beside("Pool"))
+    decode = engine("consumer", siblings=beside(role="kv_both"))
     assert decode.scheduler.connector._range_load
     serve(prompt, decode, request(TOKENS, prompt.ticket(TOKENS)))
     with inject(BROKEN):
