@@ -286,13 +286,8 @@ class Layout(Struct, frozen=True, dict=True):
         return self.heads if tensor.sharded else None
 
     @property
-    def tensor_blocks(self) -> list[int]:
-        """The bytes in one block of each tensor."""
-        return [each.tiling.block_rows * each.heads * each.width for each in self.tensors]
-
-    @property
     def block_bytes(self) -> int:
-        return sum(self.tensor_blocks)
+        return sum(each.tiling.block_rows * each.heads * each.width for each in self.tensors)
 
     @functools.cached_property
     def row_bytes(self) -> Callable[[tuple["Cut", ...]], int]:

@@ -9,6 +9,7 @@ from typing import Any
 import pdkv
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm import versions
+from pdkv.integrations.vllm.ranks import drafted_tokens
 
 log = logging.getLogger("pdkv")
 
@@ -141,11 +142,10 @@ def prefill_limits(
             "will send a chat's later turns through a prompt engine too",
             cause,
         )
-    drafted = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
     return PrefillLimits(
         policy=policy,
         computes_rest=False,
-        most_tokens=1 + drafted,
+        most_tokens=1 + drafted_tokens(config),
         sends_back=sends_back,
         gets_later_turns=gets_later_turns,
         waits_long=True,

@@ -103,6 +103,11 @@ def draft_of(config: Any) -> Any:
     return config.speculative_config and config.speculative_config.draft_model_config
 
 
+def drafted_tokens(config: Any) -> int:
+    """How many tokens are proposed in each step."""
+    return config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+
+
 def is_draft(config: Any, name: str, module: Any) -> bool:
     """Whether a layer is the draft's.
 

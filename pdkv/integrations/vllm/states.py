@@ -18,7 +18,7 @@ import torch
 
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm.groups import kinds_of
-from pdkv.integrations.vllm.ranks import StagePosition, share
+from pdkv.integrations.vllm.ranks import StagePosition, drafted_tokens, share
 
 _KERNEL_SIZES = ("conv_kernel_size", "conv_size", "L_cache")  # vLLM's layers have one of these
 
@@ -46,7 +46,7 @@ def parts_of(
         # A ring has the last few inputs of an indexer or a compressor, which every rank computes.
         # A token's row depends on the ring's size, so the name explains why two sizes are refused.
         return f"{name}, a ring whose size may follow num_speculative_tokens", _whole(states)
-    drafted = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    drafted = drafted_tokens(config)
     if getattr(spec, "tp_replicated", False):
         convolution = _by_row(states[0], module, drafted) if len(states) == 1 else None
         if convolution is None:
