@@ -17,8 +17,6 @@ _EVIDENT_DTYPES = ("auto", "float16", "bfloat16", "int8")
 
 def check_config(config: Any) -> None:
     cache = config.cache_config
-    if config.kv_transfer_config.kv_role == "kv_both":
-        raise unsupported("kv_role 'kv_both'", "use 'kv_producer' or 'kv_consumer'")
     if config.model_config.enable_sleep_mode:
         raise unsupported("sleep mode, which moves the cache", "leave out --enable-sleep-mode")
     if getattr(cache, "calculate_kv_scales", False):
