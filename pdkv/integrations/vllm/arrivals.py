@@ -9,7 +9,7 @@ from pdkv.integrations.vllm import versions
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.media_guard import MediaGuard
 from pdkv.integrations.vllm.metrics import ConnectorStats
-from pdkv.integrations.vllm.prompts import Prompts, new_name_for, transfer_param
+from pdkv.integrations.vllm.prompts import Label, Prompts, new_name_for, transfer_param
 from pdkv.integrations.vllm.proxy import URL, Proxy
 from pdkv.integrations.vllm.shortfalls import Cause
 from pdkv.integrations.vllm.tickets import AnyTicket, Tickets
@@ -25,7 +25,7 @@ class Wanted:
     request: Any
     ticket: AnyTicket
     identity: dict[str, str]
-    context: bytes | None
+    label: Label
     hit: int = 0  # its tokens in the local prefix cache, when vLLM last asked
 
 
@@ -85,8 +85,8 @@ class Arrivals:
         if obstacle := self._prompts.obstacle(request):
             self._refuse(request, Cause(obstacle))
             return None
-        context = self._prompts.context(request)
-        ticket = self._check(request, given, identity, context)
+        label = Label.of(request)
+        ticket = self._check(request, given, identity, label)
         if not ticket:
             return None
         if self._identity.in_update:
@@ -96,7 +96,7 @@ class Arrivals:
         self._tickets.use(ticket)
         if not (self._tickets.why_spent(ticket) or self._tickets.is_shared(ticket)):
             self._agent.hold(ticket)  # now and not in a step, since a paused engine takes no steps
-        return Wanted(request, ticket, identity, context)
+        return Wanted(request, ticket, identity, label)
 
     def _admit_before_prefill(self, request: Any, identity: dict[str, str]) -> Wanted | None:
         if obstacle := self._proxy.obstacle(request):
@@ -114,7 +114,7 @@ class Arrivals:
             self._refuse(request, Cause(obstacle))
         elif awaited.num_tokens >= 1:
             self._tickets.use(awaited)
-            return Wanted(request, awaited, identity, self._prompts.context(request))
+            return Wanted(request, awaited, identity, Label.of(request))
         self._tickets.give_back_if_unused(awaited)
         return None
 
@@ -123,14 +123,14 @@ class Arrivals:
         request = wanted.request
         if not self._guard.ticket_agrees(request, delivered):
             return None
-        ticket = self._check(request, delivered, wanted.identity, wanted.context)
+        ticket = self._check(request, delivered, wanted.identity, wanted.label)
         if ticket and ticket.num_tokens != wanted.ticket.num_tokens:
             self._refuse(request, Cause("its ticket is not for the tokens that were asked for"))
             return None
         return ticket
 
     def _check(
-        self, request: Any, given: object, identity: dict[str, str], context: bytes | None
+        self, request: Any, given: object, identity: dict[str, str], label: Label
     ) -> pdkv.Ticket | None:
         """The ticket, if this request can use it.
 
@@ -146,8 +146,8 @@ class Arrivals:
 
         ticket = self._agent.check(
             given,
-            tokens=versions.prompt_tokens(request),
-            context=context,
+            tokens=label.tokens(versions.prompt_tokens(request)),
+            context=label.context,
             identity=identity,
             request_id=new_name_for(request),
             on_refusal=on_refusal,

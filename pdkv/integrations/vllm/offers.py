@@ -23,6 +23,7 @@ from pdkv.integrations.vllm.identity import Identity, RequestFilter
 from pdkv.integrations.vllm.messages import Step
 from pdkv.integrations.vllm.metrics import ConnectorStats
 from pdkv.integrations.vllm.prompts import (
+    Label,
     Prompts,
     is_first_sample,
     new_name_for,
@@ -45,7 +46,7 @@ class _Prefill:
 
     request: Any
     num_tokens: int  # to offer
-    context: bytes
+    label: Label
     invitation: object = None  # if the decode engine was called first, and waits for the ticket
     media_verdict: str = media.SAME  # on the media of such a decode engine
     unwritten: bool = False  # the step that ends its prompt has yet to be planned
@@ -91,8 +92,8 @@ class Offers:
         num_tokens = request.num_prompt_tokens - self._prompts.left_out
         if num_tokens < 1:
             return
-        if context := self._prepare(request, num_tokens):
-            self._prefills[request.request_id] = _Prefill(request, num_tokens, context)
+        if label := self._prepare(request, num_tokens):
+            self._prefills[request.request_id] = _Prefill(request, num_tokens, label)
 
     def _arrive_invited(self, request: Any, post: dict[str, Any]) -> None:
         invitation = post.get("invitation")
@@ -111,20 +112,20 @@ class Offers:
             return
         # Only a ticket can bring the verdict to the decode engine. So it gets one even if the KV
         # must not be moved, with a context that no request has.
-        context = self._prepare(request, num_tokens) or secrets.token_bytes(16)
+        label = self._prepare(request, num_tokens) or Label(secrets.token_bytes(16), media={})
         self._prefills[request.request_id] = _Prefill(
-            request, num_tokens, context, invitation=invitation, media_verdict=verdict
+            request, num_tokens, label, invitation=invitation, media_verdict=verdict
         )
 
-    def _prepare(self, request: Any, num_tokens: int) -> bytes | None:
-        """Shorten the prompt if the cache needs that, and give the context of its offer.
+    def _prepare(self, request: Any, num_tokens: int) -> Label | None:
+        """Shorten the prompt if the cache needs that, and give the label of its offer.
 
         None if the request cannot be offered.
         """
-        context = self._prompts.context(request)
-        if context and self._prompts.stops_early and not shorten(request, num_tokens):
+        label = self._prompts.label(request)
+        if label and self._prompts.stops_early and not shorten(request, num_tokens):
             return None
-        return context
+        return label
 
     def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
         """The request starts, or starts again after it was preempted."""
@@ -150,8 +151,8 @@ class Offers:
         request = prefill.request
         terms = {
             "num_tokens": prefill.num_tokens,
-            "tokens": versions.prompt_tokens(request),
-            "context": prefill.context,
+            "tokens": prefill.label.tokens(versions.prompt_tokens(request)),
+            "context": prefill.label.context,
             "identity": self._identity.of(request) | {media.PART: prefill.media_verdict},
             # The workers have said that the KV is written. By default the offer would wait for this
             # thread's stream, on which a worker in this process has queued the next step by now.

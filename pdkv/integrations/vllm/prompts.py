@@ -1,8 +1,10 @@
 """What of a request's prompt this engine can move, and the blocks that hold it."""
 
+import hashlib
 import json
 import math
 import secrets
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,33 @@ from pdkv.integrations.vllm.groups import EngineGroup, groups_of
 Tables = list[list[int | None]]  # one for each group that is moved
 
 _NULL_BLOCK = 0  # stands in for a block that vLLM has let go
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a request's KV depends on, for the `context=` and `tokens=` of an offer or a pull.
+
+    The placeholder tokens of any two images are alike. So the hash of each image or the like stands
+    in for the first of them, and two prompts agree exactly as far as their KV does.
+    """
+
+    context: bytes  # the adapter's name and the cache salt
+    media: dict[int, int]  # by position, what stands in for a token
+
+    @classmethod
+    def of(cls, request: Any) -> "Label":
+        adapter = request.lora_request and request.lora_request.lora_name
+        media: dict[int, int] = {}
+        for each in request.mm_features:
+            start, length = each.mm_position.offset, each.mm_position.length
+            words = array("q", hashlib.sha256(f"{length}:{each.identifier!a}".encode()).digest())
+            media.update(zip(range(start, start + length), words, strict=False))
+        return cls(json.dumps([adapter, request.cache_salt or None]).encode(), media)
+
+    def tokens(self, token_ids: Sequence[int]) -> Sequence[int]:
+        if not self.media:
+            return token_ids
+        return [self.media.get(at, token) for at, token in enumerate(token_ids)]
 
 
 @dataclass(frozen=True)
@@ -43,12 +72,9 @@ class Prompts:
         """Whether the prompt engine must compute no more tokens than it offers."""
         return _valid_only_at_the_end(self.groups)
 
-    def context(self, request: Any) -> bytes | None:
-        """The `context=` of the request's offer: its adapter's name, cache salt and media.
-
-        None if its KV must not be moved.
-        """
-        return None if self.obstacle(request) else _context(request)
+    def label(self, request: Any) -> Label | None:
+        """None if its KV must not be moved. Take it on arrival, before its media are renamed."""
+        return None if self.obstacle(request) else Label.of(request)
 
     def obstacle(self, request: Any) -> str | None:
         """Why a prompt's KV cannot be moved, if it cannot."""
@@ -91,15 +117,6 @@ def _table(group: EngineGroup, blocks: list[int], num_tokens: int) -> list[int |
     if group.state:  # those before the last token's block are stale, and those after are scratch
         blocks = blocks[-1:]
     return [None if block == _NULL_BLOCK else block for block in blocks]
-
-
-def _context(request: Any) -> bytes:
-    adapter = request.lora_request and request.lora_request.lora_name
-    media = [
-        (each.identifier, each.mm_position.offset, each.mm_position.length)
-        for each in request.mm_features
-    ]
-    return json.dumps([adapter, request.cache_salt or None, media]).encode()
 
 
 def shorten(request: Any, num_tokens: int) -> bool:

@@ -24,7 +24,13 @@ from typing import Any, TypeVar
 
 from pdkv.integrations.vllm import versions
 from pdkv.integrations.vllm.endings import Endings
-from pdkv.integrations.vllm.prompts import Prompts, is_first_sample, parent_of, transfer_param
+from pdkv.integrations.vllm.prompts import (
+    Label,
+    Prompts,
+    is_first_sample,
+    parent_of,
+    transfer_param,
+)
 from pdkv.integrations.vllm.proxy import URL, proxy_id
 
 ROUNDS = 3  # for one prompt, in one engine
@@ -115,9 +121,9 @@ class SendBack:
         return self._rounds.get(digest, [])
 
     def _digest(self, request: Any) -> bytes:
-        digest = hashlib.sha256(array("q", versions.prompt_tokens(request)))
-        digest.update(self._prompts.context(request) or b"")
-        return digest.digest()
+        label = Label.of(request)
+        tokens = array("q", label.tokens(versions.prompt_tokens(request)))
+        return hashlib.sha256(label.context + tokens.tobytes()).digest()
 
 
 def _silent_token(request: Any) -> int | None:
