@@ -2,6 +2,7 @@
 
 from pdkv._version import __version__ as __version__
 from pdkv.agents.agent import Agent, DecodeAgent, PromptAgent, PromptRank, TicketHolder
+from pdkv.agents.prefix_match import PrefixMatch
 from pdkv.agents.pull import Pull
 from pdkv.cache.groups import CacheGroup, CacheTensor
 from pdkv.cache.kv_cache import KVCache
@@ -45,6 +46,7 @@ __all__ = [
     "OfferName",
     "PdkvError",
     "Policy",
+    "PrefixMatch",
     "PromptAgent",
     "PromptRank",
     "Pull",

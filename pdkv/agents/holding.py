@@ -7,15 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from pdkv.agents.base import AgentBase
+from pdkv.agents.prefix_match import PrefixMatch
 from pdkv.core.pulls.order import Named
+from pdkv.core.pulls.prefix import agreed_within, cut
 from pdkv.core.runtime import Throttle
-from pdkv.errors import AgentUnhealthyError
+from pdkv.driver.threads import Promise
+from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
 from pdkv.settings import limits
-from pdkv.settings.parse import printable
+from pdkv.settings.parse import parse_int, parse_seconds, printable
 from pdkv.wire import refusals
+from pdkv.wire.messages import Refusal
 from pdkv.wire.names import Invitation, OfferName, admit_name, require_tokens
 from pdkv.wire.refusals import TicketError
-from pdkv.wire.ticket import PromptDigest, Ticket, differing_from_ticket
+from pdkv.wire.ticket import PromptDigest, Ticket, differing_from_ticket, signed
 
 log = logging.getLogger("pdkv")
 
@@ -25,6 +29,12 @@ OTHER_PROMPT = "the offer is for other tokens or another context than this reque
 def _invitation_id(given: object) -> str:
     name = given.get("id") if isinstance(given, Mapping) and "offer" not in given else None
     return name if isinstance(name, str) else ""
+
+
+def _check_identity(ticket: Ticket, parts: Mapping[str, str]) -> None:
+    if part := differing_from_ticket(parts, ticket.offer, ticket.identity):
+        why = f"{part!r} differs from {ticket.address}'s, and is '{parts[part]}' here"
+        raise TicketError(why, refusals.cause_of_part(part))
 
 
 class Holding(AgentBase):
@@ -51,9 +61,7 @@ class Holding(AgentBase):
         try:
             admitted = self._admit(ticket)
             offer = admitted.offer
-            if part := differing_from_ticket(parts, offer, admitted.identity):
-                why = f"{part!r} differs from {admitted.address}'s, and is '{parts[part]}' here"
-                raise TicketError(why, refusals.cause_of_part(part))
+            _check_identity(admitted, parts)
             if not prompt.matches(admitted):
                 raise TicketError(OTHER_PROMPT, refusals.OTHER_TOKENS)
         except TicketError as error:
@@ -67,6 +75,54 @@ class Holding(AgentBase):
         if on_refusal:
             on_refusal(cause, message)
         return None
+
+    def match_prefix(
+        self,
+        ticket: object,
+        *,
+        tokens: Sequence[int],
+        block_size: int,
+        context: bytes | None = None,
+        identity: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> PrefixMatch:
+        """Ask how much of an offer is the start of `tokens`, as a partial pull does first.
+
+        The answer is a ticket for those tokens, which is pulled like any other. Asking spends
+        nothing, and a miss is neither counted nor logged.
+        """
+        prompt = PromptDigest(tokens, context)
+        if prompt.tokens is None:
+            raise InvalidArgumentError("match_prefix() needs tokens=, to compare with the offer's")
+        block = parse_int("block_size", block_size, 1)
+        seconds = self._settings.policy.call_timeout
+        if timeout is not None:
+            seconds = parse_seconds("timeout", timeout)
+        parts = self._identity(identity)
+        answer: Promise[Ticket | str] = Promise()
+        try:
+            admitted = self._admit(ticket)
+            _check_identity(admitted, parts)
+        except TicketError as error:
+            answer.set(str(error))
+            return PrefixMatch(answer)
+
+        async def ask() -> None:
+            agreed = await agreed_within(self._node.runtime, admitted, prompt, block, seconds)
+            self._loop.resolve(answer, self._cut_ticket(admitted, prompt, agreed))
+
+        self._loop.post(lambda: self._node.runtime.spawn(ask()), answer)
+        return PrefixMatch(answer)
+
+    def _cut_ticket(
+        self, ticket: Ticket, prompt: PromptDigest, agreed: int | Refusal
+    ) -> Ticket | str:
+        if isinstance(agreed, Refusal):
+            return f"compare at {ticket.address}: {agreed.message}"
+        if not agreed:
+            return "the tokens part before any of the offer is of use"
+        shorter = cut(ticket, prompt, agreed)
+        return signed(shorter, self._ticket_keys[0]) if self._ticket_keys else shorter
 
     @cached_property
     def _throttle(self) -> Throttle:

@@ -181,6 +181,7 @@ class Offering(AgentBase):
         readers: int | None = 1,
         identity: Mapping[str, str] | None = None,
         linger: float | None = None,
+        lifetime: float | None = None,
         written: int | None = None,
         name: str | None = None,
         invitation: object = None,
@@ -191,9 +192,9 @@ class Offering(AgentBase):
         `blocks` is a block table, or one for each group. `tokens` and `context` go into the ticket
         as one digest. Nobody reads before the work on the caller's current stream is done; or, with
         `ready`, before that device event has passed. `ready=True` says that it is done already.
-        `readers=None` makes a shared prefix, which stays until it is revoked; or with `linger`, an
-        offer that ends that long after its last reader has left. `identity` names what made the
-        KV, and a reader that names a part otherwise is refused.
+        `readers=None` makes a shared prefix, which stays until it is revoked or its `lifetime` is
+        over; or with `linger`, an offer that ends that long after its last reader has left.
+        `identity` names what made the KV, and a reader that names a part otherwise is refused.
 
         With `written`, only so many tokens are there yet, and `extend` adds the rest. A reader may
         find the offer by its `name`, which needs `tokens`, or be sent the ticket for its
@@ -210,6 +211,12 @@ class Offering(AgentBase):
             raise InvalidArgumentError("linger= is for any number of readers; add readers=None")
         if linger is not None:
             terms.linger = parse_seconds("linger", linger)
+        if lifetime is not None and (readers is not None or linger is not None):
+            raise InvalidArgumentError(
+                "lifetime= is for a shared prefix; give readers=None, and no linger="
+            )
+        if lifetime is not None:
+            terms.lifetime = parse_seconds("lifetime", lifetime)
         prompt = PromptDigest(tokens, context)
         if prompt.tokens is not None and len(prompt.tokens) < num_tokens:
             raise InvalidArgumentError(

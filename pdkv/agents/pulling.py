@@ -15,7 +15,7 @@ from pdkv.cache.layout import ABSENT, Group, Tables
 from pdkv.cache.pool import BlockPool
 from pdkv.cache.tables import parse_tables
 from pdkv.core.node import State
-from pdkv.core.pulls.order import Named, Order, Progress, PullResult
+from pdkv.core.pulls.order import Named, Order, Partial, Progress, PullResult
 from pdkv.core.pulls.puller import Puller
 from pdkv.driver import threads
 from pdkv.driver.threads import Promise, Worker
@@ -174,6 +174,7 @@ class Pulling(Holding):
         timeout: float | None = None,
         identity: Mapping[str, str] | None = None,
         priority: int = 0,
+        partial: bool = False,
     ) -> Pull:
         """Start loading a ticket's KV, and return at once. The pull spends the ticket.
 
@@ -185,6 +186,9 @@ class Pulling(Holding):
         `tokens`. Nothing is written before the work on the caller's current stream is done; or,
         with `after`, before that device event has passed. No block of `into` may be on offer.
         On a busy link, the pull with the lowest `priority` goes first.
+
+        With `partial`, `tokens` may be longer than the offer, and may leave it anywhere. The pull
+        loads the whole blocks on which the two agree, and `recompute` is the rest of `tokens`.
         """
         self._check_has_device()
         layout = self._layout
@@ -207,6 +211,8 @@ class Pulling(Holding):
         by_name = ticket if isinstance(ticket, OfferName) else None
         if by_name:
             require_tokens(prompt, "a pull by an OfferName")
+        if parse_flag("partial", partial) and prompt.tokens is None:
+            raise InvalidArgumentError("partial=True needs tokens=, to compare with the offer's")
         self._check_ready()
         self._check_callbacks_run()
         after = self._streams.event("after", after)
@@ -233,9 +239,12 @@ class Pulling(Holding):
             after=after,
             identity=parts,
         )
+        if partial:
+            order.partial = Partial(prompt, skip)
+            order.progress = order.partial.progress(layout.cache_groups, admitted.num_tokens)
         if by_name:
             order.name = Named(by_name.name, prompt)
-        elif not prompt.matches(admitted):
+        elif not (partial or prompt.matches(admitted)):
             order.refusal = _OTHER_PROMPT
             order.cause = refusals.OTHER_TOKENS
         if pool:

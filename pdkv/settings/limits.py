@@ -49,6 +49,7 @@ FAULT_REPORTS = 16  # the newest ones, which `stats()` shows
 # have dialled. The largest has an offer's block ids, at five bytes each.
 REQUEST_BYTES = 16 << 20
 REPLY_BYTES = REQUEST_BYTES + 5 * BLOCKS
+PREFIXES = 1024  # whose digests a partial pull compares at once
 CLUSTERS_PER_CALL = 16  # LLM-DataDist's documented limit, which it does not enforce
 BLOCKS_PER_CALL = 60_000  # in one direct read; the pump cuts it into calls that fit any release
 DIGEST_BYTES = 32 << 20  # that one digest covers, unless it has only one or two rows

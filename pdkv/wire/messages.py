@@ -98,11 +98,24 @@ class Reader(Struct, frozen=True, array_like=True):
     attempt: _Name
 
 
+class Compare(_Message, frozen=True):
+    """To the desk: are these the digests of the offer's first tokens? Answered with Compared.
+
+    There is one for each number of tokens in `ends`, which increase.
+    """
+
+    incarnation: str
+    offer: str
+    ends: Annotated[list[_Count], Meta(max_length=limits.PREFIXES)]
+    digests: Annotated[list[_Name], Meta(max_length=limits.PREFIXES)]
+
+
 class Claim(_Message, frozen=True):
     """To the desk: pin this offer for me. Answered with Claimed, or after a while with NotReady.
 
-    Claimed comes once more than `beyond` tokens are written. Of each group's table, I have the
-    number of entries that `known` says, as they were in `epoch`.
+    I want its first `num_tokens`, which have this `digest`. Claimed comes once more than `beyond`
+    tokens are written. Of each group's table, I have the number of entries that `known` says, as
+    they were in `epoch`.
     """
 
     incarnation: str
@@ -284,6 +297,13 @@ class Found(_Message, frozen=True):
     ticket: Ticket
 
 
+class Compared(_Message, frozen=True):
+    """The first `count` digests are right. Only a `divisible` offer is of any use in part."""
+
+    count: _Count
+    divisible: bool
+
+
 class Claimed(_Message, frozen=True):
     """The first `written` tokens may be read. Each preemption starts a new `epoch`.
 
@@ -319,7 +339,7 @@ class Digested(_Message, frozen=True):
 
 
 AgentRequest = Hello | Locate | Inspect | Drain | Mismatch | Deliver
-DeskRequest = Claim | Confirm | Release | Hold | Discard
+DeskRequest = Compare | Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Knock | Heartbeat | Detach | Digest
 Request = AgentRequest | Find | Listing | CheckBlocks | Report | DeskRequest | RankRequest | Drop
 Reply = (
@@ -330,6 +350,7 @@ Reply = (
     | Inspected
     | Draining
     | Found
+    | Compared
     | Claimed
     | NotReady
     | Attached

@@ -15,7 +15,7 @@ The digests are salted with the offer's id, so tickets do not show which request
 import hashlib
 import hmac
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -120,18 +120,27 @@ class PromptDigest:
     def __init__(self, tokens: Any, context: Any) -> None:
         self.given = tokens is not None or context is not None
         self.tokens = None if tokens is None else parse_ints("tokens", tokens, limits.TOKENS)
-        self.context = b""
-        if context is not None:
-            self.context = parse_buffer("context", context, limits.CONTEXT_BYTES)
+        self.context = b""  # only its digest, since an offer keeps this
+        if context is not None and (data := parse_buffer("context", context, limits.CONTEXT_BYTES)):
+            self.context = hashlib.sha256(data).digest()
 
     def digest(self, offer: str, num_tokens: int) -> str:
         """The digest of the context and the first `num_tokens` tokens, for one offer's ticket."""
         if self.tokens is None and not self.context:
             return ""
+        return next(self.prefixes(offer, [num_tokens]))
+
+    def prefixes(self, offer: str, ends: Iterable[int]) -> Iterator[str]:
+        """The digest for each number of tokens in `ends`, which must not decrease."""
         digest = hashlib.sha256(f"{offer}:{len(self.context)}:".encode() + self.context)
         if self.tokens is not None:
-            digest.update(b":" + self.tokens[:num_tokens].tobytes())
-        return digest.hexdigest()[:32]
+            digest.update(b":")
+        tokens = memoryview(self.tokens or b"")
+        start = 0
+        for end in ends:
+            digest.update(tokens[start:end])
+            start = end
+            yield digest.hexdigest()[:32]
 
     def matches(self, ticket: Ticket, *, must_know: bool = False) -> bool:
         """Whether the ticket is for this prompt.

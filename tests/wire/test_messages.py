@@ -52,6 +52,8 @@ FIELDS = {
     "num_tokens": mostly(NUM_TOKENS, numbers),
     "epoch": mostly(0, numbers),
     "known": st.lists(numbers, max_size=2),
+    "ends": st.lists(numbers, max_size=3),
+    "digests": st.lists(names, max_size=3),
     "holder": names,
     "name": names,
     "invitation": names,

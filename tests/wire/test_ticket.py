@@ -91,7 +91,7 @@ def test_every_field_is_signed(field):
 
 def test_a_ticket_matches_only_its_own_tokens_and_context():
     ticket = Ticket(
-        2, "127.0.0.1:7000", "0a", "0b", 3, 30.0, digest="9bc919affe30eff3fbaa68ed2ec1a548"
+        2, "127.0.0.1:7000", "0a", "0b", 3, 30.0, digest="c981c516cf175e22b37d163494ffd6fa"
     )
     assert PromptDigest([1, 2, 3, 4], b"salt").matches(ticket)
     assert not PromptDigest([1, 2, 4], b"salt").matches(ticket)

@@ -54,7 +54,7 @@ class Book:
         self._count_blocks(terms.tables, 1)
         offer.made = runtime.now
         offer.expiry = runtime.now + self._lease
-        offer.timer = runtime.after(self._lease, lambda: self._expire(offer))
+        offer.timer = runtime.after(min(self._lease, terms.lifetime), lambda: self._expire(offer))
         runtime.stats.offers += 1
         self._follow_writes(offer, terms.ready)
         if terms.name:
@@ -147,10 +147,9 @@ class Book:
 
     def _expire(self, offer: Offer) -> None:
         """Its timer has rung. Renewals do not move the timer, so its time may not be up yet."""
-        runtime, readers = self._runtime, offer.readers
-        if offer.ticket.shared and offer.state is OPEN:  # only its readers' claims expire
-            readers.claims = {who: end for who, end in readers.claims.items() if end > runtime.now}
-            offer.expiry = runtime.now + self._lease
+        runtime = self._runtime
+        if offer.ticket.shared and offer.state is OPEN:
+            self._review_shared(offer)
         elif offer.terms.grows and not (offer.whole or offer.lingering):
             self.renew(offer)
         elif offer.expiry <= runtime.now:
@@ -159,6 +158,15 @@ class Book:
             offer.timer = runtime.after(offer.expiry - runtime.now, lambda: self._expire(offer))
         else:
             self.release(offer, offer.reason_at_expiry)
+
+    def _review_shared(self, offer: Offer) -> None:
+        """Only its readers' claims expire, until its lifetime is over. It then revokes itself."""
+        now, readers = self._runtime.now, offer.readers
+        readers.claims = {who: end for who, end in readers.claims.items() if end > now}
+        offer.expiry = min(now + self._lease, offer.made + offer.terms.lifetime)
+        if offer.expiry <= now:
+            offer.state = REVOKED
+            offer.expiry = max(readers.claims.values(), default=0.0)
 
     def _outlast_pause(self, offer: Offer) -> None:
         """Nobody could come for it while this process was paused, so its time starts again.

@@ -21,6 +21,8 @@ from pdkv.wire.messages import (
     DONE,
     MOVED,
     Claim,
+    Compare,
+    Compared,
     Confirm,
     DeskRequest,
     Discard,
@@ -37,6 +39,7 @@ from pdkv.wire.ticket import TICKET_VERSION, PromptDigest, Ticket, differing, fo
 _ANY_NUMBER = 65536  # of readers, for an offer that lingers
 _READY_PATIENCE = 0.02  # far below any call timeout, so that a slow event is not a silent desk
 _MOVED = refuse(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back", MOVED)
+_REVOKED = refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")
 
 
 class Desk:
@@ -55,6 +58,8 @@ class Desk:
         self.groups = common_groups([rank.layout for rank in ranks])
         self.book = Book(runtime, lease, on_release)
         self.retired = False
+        # Windows and state are right only after an offer's last token.
+        self._divisible = all(group.prefix for group in self.groups)
         self._runtime = runtime
         self._address = address
         self._lease = lease
@@ -84,7 +89,8 @@ class Desk:
             )
         ended: Signal[None] = Signal(self._runtime)
         if before and before.readers.limit == readers and before.is_same_kv(terms, prompt):
-            return Offer(terms, before.ticket, Readers(readers), ended, epoch=before.epoch + 1)
+            epoch = before.epoch + 1
+            return Offer(terms, before.ticket, Readers(readers), ended, epoch=epoch, prompt=prompt)
         offer_id = self._runtime.fresh_id()
         ticket = Ticket(
             version=TICKET_VERSION,
@@ -99,7 +105,7 @@ class Desk:
             identity=for_ticket(terms.identity, offer_id),
             linger=terms.linger,
         )
-        return Offer(terms, ticket, Readers(readers), ended, epoch=0)
+        return Offer(terms, ticket, Readers(readers), ended, epoch=0, prompt=prompt)
 
     def _check_repeat(
         self, first: Offer, terms: Terms, prompt: PromptDigest, *, shared: bool
@@ -132,13 +138,26 @@ class Desk:
             return self._claim(offer, request)
         if isinstance(request, Confirm):
             return self._confirm(offer, request)
+        if isinstance(request, Compare):
+            return self._compare(offer, request)
         if isinstance(request, Hold):
             return self._hold(offer, request)
         return self._leave(offer, request)
 
+    def _compare(self, offer: Offer, request: Compare) -> Reply:
+        if offer.state is REVOKED:
+            return _REVOKED
+        return Compared(offer.count_agreeing(request.ends, request.digests), self._divisible)
+
+    def _is_for(self, offer: Offer, claim: Claim) -> bool:
+        """Whether the claim is for the offer's tokens, or for a start of them that is of use."""
+        if claim.num_tokens == offer.ticket.num_tokens:
+            return claim.digest == offer.ticket.digest
+        return self._divisible and offer.count_agreeing([claim.num_tokens], [claim.digest]) == 1
+
     def _claim(self, offer: Offer, claim: Claim) -> Reply | Signal[Reply]:
-        runtime, ticket, attempt = self._runtime, offer.ticket, claim.reader.attempt
-        if (claim.num_tokens, claim.digest) != (ticket.num_tokens, ticket.digest):
+        runtime, attempt = self._runtime, claim.reader.attempt
+        if not self._is_for(offer, claim):
             why = "the offer is for other tokens"
             return self._turn_away(offer, claim, refusals.OTHER_TOKENS, why)
         if part := differing(offer.terms.identity, claim.identity):
@@ -147,13 +166,13 @@ class Desk:
             return self._turn_away(offer, claim, refusals.cause_of_part(part), why)
         if attempt not in offer.readers.claims:
             if offer.state is REVOKED:
-                return refuse(Status.KV_CACHE_NOT_EXIST, "the offer is revoked")
+                return _REVOKED
             if refusal := offer.readers.admit(claim.reader):
                 return refusal
             offer.readers.claims[attempt] = offer.expiry
         offer.readers.ever_claimed = True
         self.book.renew(offer, attempt)
-        enough = min(claim.beyond + 1, ticket.num_tokens)
+        enough = min(claim.beyond + 1, claim.num_tokens)
         if offer.frontier >= enough:
             return offer.claimed(claim, self.groups, runtime.now)
         patience = min(claim.patience, runtime.policy.call_timeout)
@@ -212,8 +231,10 @@ class Desk:
 
     def _too_late(self, request: DeskRequest) -> Reply:
         reason, confirmed = self.book.ended.get(request.offer, ("unknown", ()))
-        # A scheduler ends its hold with a Discard even when its workers have pulled.
-        if not (reason == "pulled" and isinstance(request, Discard)):
+        # A scheduler ends its hold with a Discard even when its workers have pulled. And a Compare
+        # asks after an offer that may well have gone.
+        routine = reason == "pulled" and isinstance(request, Discard)
+        if not (routine or isinstance(request, Compare)):
             self._runtime.stats.late_messages += 1
         if request.incarnation != self.incarnation:
             return refuse(Status.KV_CACHE_NOT_EXIST, "it has restarted since it made the offer")

@@ -1,5 +1,6 @@
 """One offer: the caller's terms, who has come to read it, and how much of it may be read."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -143,6 +144,7 @@ class Terms(Struct):
     name: str = ""
     invitation: tuple[str, str] | None = None  # an address and an id
     attachment: bytes = b""
+    lifetime: float = math.inf  # of a shared prefix
 
 
 class Offer(Struct):
@@ -157,6 +159,7 @@ class Offer(Struct):
     readers: Readers
     ended: Signal[None]  # its blocks are the caller's again
     epoch: int
+    prompt: PromptDigest
     state: OfferState = OfferState.OPEN
     frontier: int = 0  # it follows `terms.written`, as the device's events pass
     made: float = 0.0
@@ -183,20 +186,38 @@ class Offer(Struct):
             self.changed = None
             changed.set(None)
 
+    def count_agreeing(self, ends: Sequence[int], digests: Sequence[str]) -> int:
+        """How many of the digests, from the first on, are those of its first `ends[i]` tokens."""
+        if self.prompt.tokens is None:
+            return 0
+        ours = self.prompt.prefixes(self.ticket.offer, ends)
+        count, before = 0, -1
+        for end, theirs, digest in zip(ends, digests, ours, strict=False):
+            if not (before < end <= self.terms.num_tokens and theirs == digest):
+                break
+            count += 1
+            before = end
+        return count
+
     def claimed(self, claim: Claim, groups: Sequence[Group], now: float) -> Claimed:
-        """What a reader may know of it now. Windows and state are right only once it is whole."""
-        terms, whole = self.terms, self.whole
+        """What a reader may know of it now, which is nothing after the tokens that it claims.
+
+        Windows and state are right only once it is whole.
+        """
+        terms = self.terms
+        written = min(self.frontier, claim.num_tokens)
+        whole = written == terms.num_tokens
         if whole and self.read_since is None:
             self.read_since = now
         known = claim.known
         if claim.epoch != self.epoch or len(known) != len(groups):
             known = [0] * len(groups)
         tables = [
-            table[start : group.blocks_for(self.frontier).stop] if whole or group.prefix else []
+            table[start : group.blocks_for(written).stop] if whole or group.prefix else []
             for group, table, start in zip(groups, terms.tables, known, strict=True)
         ]
         attachment = terms.attachment if whole else b""
-        return Claimed(tables, self.frontier, self.epoch, terms.grows, attachment)
+        return Claimed(tables, written, self.epoch, terms.grows, attachment)
 
     def is_same_kv(self, terms: Terms, prompt: PromptDigest) -> bool:
         return (

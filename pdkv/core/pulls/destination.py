@@ -56,6 +56,14 @@ class Destination:
             self.changed = Signal(runtime)
         self.blocks = self.tables[0]
 
+    def shorten(self, progress: Progress) -> None:
+        """The pull is for fewer tokens than was thought. Nothing is written or taken yet."""
+        if self._pool is None:
+            self.goal = progress.steps.within(self.tables)
+            self.room = self.goal
+        else:
+            self.goal = min(self.goal, progress.total)
+
     def kept(self, progress: Progress) -> Tables:
         """The blocks that hold loaded tokens."""
         return [table[self._padding : progress.kept(at)] for at, table in enumerate(self.tables)]

@@ -17,6 +17,7 @@ from pdkv.core.kernel import Signal
 from pdkv.core.links.outbound import Outbound
 from pdkv.core.pulls.doors import Door
 from pdkv.core.pulls.order import Named
+from pdkv.core.pulls.prefix import agreed_tokens, cut
 from pdkv.core.runtime import Runtime
 from pdkv.plan.sources import Source
 from pdkv.settings import limits
@@ -24,7 +25,7 @@ from pdkv.status import OK, Outcome, Status
 from pdkv.wire import messages
 from pdkv.wire.messages import Discard, Hold, Reader, Reply, outcome_of, refuse
 from pdkv.wire.refusals import OTHER_TOKENS
-from pdkv.wire.ticket import Ticket
+from pdkv.wire.ticket import PromptDigest, Ticket
 
 _AT_ONCE = 1e-6  # a patience cannot be 0
 _CONFIRM_GRACE = 0.1  # seconds that a stopped pull still waits to have its last wave confirmed
@@ -76,6 +77,15 @@ class Lease:
             return self._refused("find at", refuse(Status.KV_CACHE_NOT_EXIST, cause, OTHER_TOKENS))
         self.ticket = reply.ticket
         return OK
+
+    async def compare(self, prompt: PromptDigest, block: int) -> int | Outcome:
+        """Cut the ticket to the tokens on which the offer and the prompt agree, and count those."""
+        send = partial(self._runtime.requests.send, self.ticket.address)
+        agreed = await agreed_tokens(lambda each: self._ask(send(each)), self.ticket, prompt, block)
+        if isinstance(agreed, messages.Refusal):
+            return self._refused("compare at", agreed)
+        self.ticket = cut(self.ticket, prompt, agreed)
+        return agreed
 
     async def claim(self, sources: Sequence[Source], on_wait: _Wait) -> Outcome:
         """Get the block ids, once more tokens are written than we knew of."""

@@ -89,6 +89,22 @@ class Named(Struct, frozen=True):
         return found.num_tokens == num_tokens and self.prompt.matches(found, must_know=True)
 
 
+class Partial(Struct, frozen=True):
+    """A reader's whole prompt, whose start it hopes to find in an offer."""
+
+    prompt: PromptDigest
+    skip_tokens: int
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.prompt.tokens or ())
+
+    def progress(self, groups: Sequence[Group], agreed: int) -> Progress:
+        """The start of a pull of at most so many tokens. Those that the caller has still count."""
+        had = Progress.start(groups, self.num_tokens, self.skip_tokens).skipped_tokens
+        return Progress.start(groups, max(min(agreed, self.num_tokens), had), self.skip_tokens)
+
+
 class Order(Struct):
     """A pull as the caller asked for it. With a `pool`, its one table grows as it takes blocks."""
 
@@ -104,6 +120,7 @@ class Order(Struct):
     after: object = None  # a device's event, before which nothing may be written
     identity: dict[str, str] = {}
     name: Named | None = None  # then `ticket` lacks all that only the desk knows
+    partial: Partial | None = None  # then `progress` is for the most that can agree
     refusal: Outcome | None = None  # why it must not be tried at all
     cause: str = ""  # of `refusal`, if that is the ticket's fault
     mistake: str = ""  # the caller's own, which only the core could find
@@ -275,8 +292,12 @@ def conclude(
     reads: int = 0,
     attachment: bytes = b"",
     mendable: bool = False,
+    partial: Partial | None = None,
 ) -> PullResult:
-    """Count a pull that has ended, and make its result."""
+    """Count a pull that has ended, and make its result.
+
+    The tokens that only a partial pull's prompt has are to be computed, but are no loss to count.
+    """
     seconds = runtime.now - attempts.started
     loaded = progress.loaded_tokens
     skipped = progress.skipped_tokens
@@ -293,7 +314,7 @@ def conclude(
         status=outcome.status,
         message=outcome.message,
         loaded_tokens=loaded,
-        recompute=recompute,
+        recompute=range(loaded, partial.num_tokens) if partial else recompute,
         blocks=blocks,
         attempts=tuple(attempts.log),
         nbytes=nbytes,

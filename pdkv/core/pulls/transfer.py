@@ -6,11 +6,13 @@
 4. Ask the desk whether it held the blocks all the while. Only then do the waves count.
 5. Release the offer, zero what was written but does not count, and give the result.
 
-An offer that grows repeats steps 2 to 4. After a failure the policy says whether to go on, which is
-always from the last token that counts. A stop only keeps more work from starting: the pull ends
-when nothing can write to its blocks any more.
+A partial pull first cuts its ticket to the tokens that agree (prefix.py). An offer that grows
+repeats steps 2 to 4. After a failure the policy says whether to go on, which is always from the
+last token that counts. A stop only keeps more work from starting: the pull ends when nothing can
+write to its blocks any more.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +28,16 @@ from pdkv.core.pulls.destination import CheckBlocks, Destination
 from pdkv.core.pulls.doors import Doors
 from pdkv.core.pulls.lease import RENEWALS, Holds, Lease
 from pdkv.core.pulls.mover import Flight, Mover
-from pdkv.core.pulls.order import Deadline, Named, Order, Phases, PullResult, conclude, is_mendable
+from pdkv.core.pulls.order import (
+    Deadline,
+    Named,
+    Order,
+    Partial,
+    Phases,
+    PullResult,
+    conclude,
+    is_mendable,
+)
 from pdkv.core.pulls.verify import Comparison
 from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import CopyCost
@@ -78,6 +89,8 @@ class Transfer:
         self._into = Destination(runtime, shared.layout, order, shared.check_blocks)
         total = order.progress.total
         self._mover = Mover(runtime, total, self._phases, self._deadline, self._into.zero)
+        # Anyone may guess a name, so by name all of the offer's tokens must agree.
+        self._to_compare = None if order.name else order.partial
         self._checking_blocks = False  # it waits for its own engine's desk
         self._distrusted: Outcome | None = None  # why nothing that it has read may count
         self._device_ready: Signal[Outcome] | None = None  # the wait for the caller's event
@@ -145,6 +158,7 @@ class Transfer:
             reads=mover.reads,
             attachment=self._lease.attachment if ok else b"",
             mendable=not (ok or runtime.dead.done) and is_mendable(outcome, self.refusal),
+            partial=order.partial,
         )
 
     @property
@@ -187,6 +201,8 @@ class Transfer:
             outcome = await self._find(self.order.name)
             if not outcome.ok:
                 return outcome
+        if self._to_compare and not (outcome := await self._compare(self._to_compare)).ok:
+            return outcome
         route: Route | Outcome | None = None
         while self._unfinished and not self._stopped.done:
             if not (isinstance(route, Route) and route.up):
@@ -219,6 +235,20 @@ class Transfer:
         outcome = await lease.find(door, named, self._on_wait)
         self._hold()
         return outcome
+
+    async def _compare(self, wanted: Partial) -> Outcome:
+        """From here on, the pull is for the tokens on which the offer and the prompt agree."""
+        groups = self._shared.layout.cache_groups
+        block = math.lcm(*(group.block_size for group in groups if group.prefix))
+        self._phases.enter("claim")
+        agreed = await self._lease.compare(wanted.prompt, block)
+        if isinstance(agreed, Outcome):
+            return agreed
+        self._to_compare = None
+        self._progress = wanted.progress(groups, agreed)
+        self._into.shorten(self._progress)
+        self._attempts.progress()
+        return OK
 
     async def _route(self) -> Route | Outcome:
         peers, ticket = self._shared.peers, self.ticket
