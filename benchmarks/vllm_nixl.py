@@ -14,11 +14,10 @@ import itertools
 import json
 import os
 import random
-import signal
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
@@ -36,14 +35,7 @@ MOVED_BYTES = {"pdkv": "pdkv_pulled_bytes_total", "nixl": "vllm:nixl_bytes_trans
 def engine(connector, role, logs):
     options = {"arguments": ["--no-enable-prefix-caching"] if role == "consumer" else []}
     if connector == "nixl":
-        environment = {
-            "VLLM_NIXL_SIDE_CHANNEL_HOST": servers.HOST,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(servers.free_port()),
-            "UCX_NET_DEVICES": "lo",
-            "UCX_TLS": "tcp,self,sm",
-        }
-        options |= {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
-        options["environment"] = environment
+        options |= servers.nixl_options()
     log = logs / f"{connector}-{role}.log"
     # With "fail", a transfer that goes wrong ends the benchmark instead of being timed.
     return servers.engine(role, servers.free_port(), log, kv_load_failure_policy="fail", **options)
@@ -71,18 +63,6 @@ def sample(connector, prompt, decode, tokens):
     }
 
 
-@contextmanager
-def frozen(engines):
-    """NIXL's progress threads spin while they have nothing to do, and would take both cores."""
-    for each in engines:
-        os.killpg(each.process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for each in engines:
-            os.killpg(each.process.pid, signal.SIGCONT)
-
-
 def measure(pairs, lengths, samples):
     """The samples, by connector and then by prompt length."""
     dice = random.Random(0)
@@ -92,7 +72,8 @@ def measure(pairs, lengths, samples):
         prompts = [dice.sample(range(100, 40000), length) for _ in range(PROMPTS)]
         for number, tokens in zip(range(-PROMPTS, samples), itertools.cycle(prompts)):
             taken = {"nixl": sample("nixl", *pairs["nixl"], tokens)}
-            with frozen(pairs["nixl"]):
+            # NIXL's threads spin while they have nothing to do, and would take both cores.
+            with servers.frozen(pairs["nixl"]):
                 taken["pdkv"] = sample("pdkv", *pairs["pdkv"], tokens)
             if taken["pdkv"]["text"] != taken["nixl"]["text"]:
                 raise click.ClickException(f"the outputs differ: {taken}")

@@ -1,6 +1,6 @@
 """vLLM engines and vllm-router as child processes, on this machine's CPU and on loopback.
 
-scripts/serve, tests/integrations/vllm and benchmarks/vllm_nixl.py all start theirs here.
+scripts/serve, tests/integrations/vllm and benchmarks/vllm_*.py all start theirs here.
 """
 
 import contextlib
@@ -23,6 +23,10 @@ from prometheus_client.parser import text_string_to_metric_families
 HOST = "127.0.0.1"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 900  # seconds, for a start or a request on a busy machine
+# In `Server.metrics()`: vLLM's own counts of prompt tokens, by where their KV came from.
+COMPUTED = "vllm:prompt_tokens_by_source_total:local_compute"
+CACHED = "vllm:prompt_tokens_by_source_total:local_cache_hit"
+LOADED = "vllm:prompt_tokens_by_source_total:external_kv_transfer"
 
 _OPTIONAL_FILES = ["generation_config.json", "merges.txt", "special_tokens_map.json"]
 _OPTIONAL_FILES += ["tokenizer.json", "tokenizer_config.json", "vocab.json"]
@@ -103,15 +107,15 @@ class Server:
             return json.loads(response.read() or "null")
 
     def metrics(self):
-        """Each series summed over its labels; and by its `reason` label, as "name:reason"."""
+        """Each series summed over its labels; and by `reason` or `source`, as "name:value"."""
         with self.open("/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
         totals = {}
         for family in families:
             for sample in family.samples:
                 keys = [sample.name]
-                if "reason" in sample.labels:
-                    keys.append(f"{sample.name}:{sample.labels['reason']}")
+                for label in sample.labels.keys() & {"reason", "source"}:
+                    keys.append(f"{sample.name}:{sample.labels[label]}")
                 for key in keys:
                     totals[key] = totals.get(key, 0) + sample.value
         return totals
@@ -135,8 +139,20 @@ class Server:
             self.kill()
 
 
+@contextlib.contextmanager
+def frozen(servers):
+    """Stops these servers and all their children for the length of a `with` block."""
+    for each in servers:
+        os.killpg(each.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for each in servers:
+            os.killpg(each.process.pid, signal.SIGCONT)
+
+
 def engine(role, port, log, *, model=SMOLLM2, arguments=(), environment=None, **transfer):
-    """`role` is "producer" or "consumer", and `transfer` goes into --kv-transfer-config."""
+    """`role` is "producer", "consumer" or "both", and `transfer` goes into --kv-transfer-config."""
     transfer = {
         "kv_connector": "PdkvConnector",
         "kv_role": f"kv_{role}",
@@ -151,6 +167,17 @@ def engine(role, port, log, *, model=SMOLLM2, arguments=(), environment=None, **
         *("--kv-transfer-config", json.dumps(transfer), *arguments),
     ]
     return Server(command, port, log, _ENGINE_ENVIRONMENT | (environment or {}))
+
+
+def nixl_options():
+    """What makes `engine` start one with vLLM's NixlConnector, on loopback."""
+    environment = {
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": HOST,
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+        "UCX_NET_DEVICES": "lo",
+        "UCX_TLS": "tcp,self,sm",
+    }
+    return {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu", "environment": environment}
 
 
 @functools.cache
@@ -175,9 +202,12 @@ def router(prompt, decode, port, log):
     return Server(command, port, log)
 
 
-def ask_prompt_engine(server, body, path="/v1/completions"):
-    """The first half of a proxy's work, as vllm-router, vllm-ascend's proxy and llm-d all do it."""
+def ask_prompt_engine(server, body, path="/v1/completions", *, last_turn=None):
+    """The first half of a proxy's work, as vllm-router, vllm-ascend's proxy and llm-d all do it.
+
+    `last_turn` is the `kv_transfer_params` of an earlier answer, which a proxy for chats passes on.
+    """
     nulls = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
-    parameters = {"do_remote_decode": True, "do_remote_prefill": False} | nulls
+    parameters = (last_turn or nulls) | {"do_remote_decode": True, "do_remote_prefill": False}
     short = {"stream": False, "max_tokens": 1, "min_tokens": 1, "kv_transfer_params": parameters}
     return body | {"kv_transfer_params": server.post(path, body | short)["kv_transfer_params"]}
