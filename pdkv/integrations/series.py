@@ -25,6 +25,8 @@ SERIES = {
     "refused_tickets": Series("Tickets that were refused on arrival, by cause.", label="cause"),
     "offers": Series("Offers made."),
     "offers_released": Series("Offers that have ended.", label="reason"),
+    "kept_requests": Series("Answers, by whether KV was kept for a next turn.", label="outcome"),
+    "kept_ended": Series("Offers for a next turn that have ended.", label="reason"),
     LATENCY: Series("The time of a pull on its slowest rank.", is_histogram=True),
     PHASES: Series(
         "The part of that time in each phase that the pull went through.",

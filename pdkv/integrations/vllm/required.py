@@ -41,6 +41,7 @@ _ENGINE = "vllm.v1.engine.core:EngineCore"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"  # a platform's own class may support no updates
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _BLOCKS = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_BLOCK_PARTS = "vllm.v1.core.kv_cache_utils"
 _CAPTURE = "vllm.distributed.aux_output_connector.connector"
 _REQUEST = "vllm.v1.request:Request"
 _SPECS = "vllm.v1.kv_cache_interface"
@@ -139,6 +140,34 @@ _TO_NOTICE_CHANGES = [
     Need("torch:Tensor", "_version"),
 ]
 
+_TO_KEEP_KV = [
+    Need(_BLOCKS, "remove_skipped_blocks"),
+    Need("vllm.v1.core.block_pool:BlockPool", "get_new_blocks free_blocks"),
+    Need(f"{_BLOCK_PARTS}:FreeKVCacheBlockQueue", "remove append_n prepend_n"),
+    Need(f"{_BLOCK_PARTS}:KVCacheBlock", "block_id block_hash ref_cnt is_null"),
+    Need(_REQUEST, "all_token_ids resumable", in_instances=True),
+    Need(
+        "vllm.v1.core.sched.output:SchedulerOutput",
+        "num_scheduled_tokens scheduled_spec_decode_tokens",
+    ),
+    Need("vllm.v1.outputs:ModelRunnerOutput", "req_ids sampled_token_ids"),
+    Need("vllm.config:CacheConfig", "mamba_cache_mode", before=(0, 32)),
+    # These tell the models whose KV is no start of a longer prompt's.
+    Need("vllm.config:ModelConfig", "is_diffusion", since=(0, 24)),
+    Need(_MANAGERS, "RSWAManager", since=(0, 25)),
+    Need("vllm.v1.core.sched.prefix_lm_scheduler", "PrefixLMScheduler", since=(0, 35)),
+]
+
+_TO_SLEEP = [
+    Need(_ENGINE, "sleep wake_up _reset_caches"),
+    Need("vllm.v1.core.sched.interface:PauseState", "PAUSED_ALL"),
+    Need(_BLOCKS, "free"),
+    Need(_SCHEDULER, "running connector finished_recving_kv_req_ids", in_instances=True),
+    Need(_WORKER, "sleep wake_up", in_workers=True),
+    Need(_WORKER, "discard", since=(0, 32), in_workers=True),
+    Need("vllm.lora.worker_manager:WorkerLoRAManager", "list_adapters", in_workers=True),
+]
+
 _TO_COMPARE_ENGINES = [
     Need("vllm.config:ModelConfig", "code_revision"),
     Need("vllm.config:ModelConfig", "model_class_overrides", since=(0, 25)),
@@ -222,6 +251,8 @@ NEEDS = {
     "is called": _TO_BE_CALLED,
     "offers and loads a request's KV": _TO_STEER_REQUESTS,
     "notices new weights and adapters": _TO_NOTICE_CHANGES,
+    "keeps KV for a chat's next turn": _TO_KEEP_KV,
+    "follows sleep and waking": _TO_SLEEP,
     "compares two engines": _TO_COMPARE_ENGINES,
     "learns which tokens a cache keeps": _TO_READ_GROUPS,
     "learns how a layer's cache is laid out": _TO_READ_LAYERS,

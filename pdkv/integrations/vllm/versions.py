@@ -59,6 +59,24 @@ def preempted_kv_is_sound() -> bool:
     return since(0, 27)
 
 
+def idle_steps_spare_states() -> bool:
+    """Whether the dummy steps of an idle data-parallel rank leave finished requests' states alone.
+
+    Older model runners, vllm-ascend's among them, run those with block ids left from a real step.
+    """
+    return since(0, 35)
+
+
+def drafts_have_own_states(config: Any, manager: Any) -> bool:
+    """Whether the states after drafted tokens go to spare blocks, after the state's own.
+
+    A ring has no such blocks, and the mode "all" of the oldest releases orders them otherwise.
+    """
+    if not since(0, 32) and config.cache_config.mamba_cache_mode == "all":
+        return False
+    return getattr(manager, "num_speculative_blocks", 0) > 0
+
+
 def engine_methods() -> list[str]:
     """The methods of EngineCore with which an operator changes or names weights and adapters."""
     names = ["collective_rpc", "add_lora", "remove_lora"]

@@ -31,7 +31,8 @@ def remove(monkeypatch, need, name):
     elif owner is torch.Tensor:  # it inherits from a class in C, which cannot be changed
         monkeypatch.setattr(owner, name, None)
     elif hasattr(owner, "__members__"):  # nor can an enum
-        monkeypatch.setattr(need.owner.replace(":", "."), type(need.short_owner, (), {}))
+        others = {key: value for key, value in owner.__members__.items() if key != name}
+        monkeypatch.setattr(need.owner.replace(":", "."), type(need.short_owner, (), others))
     else:
         monkeypatch.delitem(getattr(owner, "__dataclass_fields__", {}), name, raising=False)
         for base in owner.__mro__:

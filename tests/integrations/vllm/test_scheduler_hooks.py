@@ -36,8 +36,10 @@ DEFAULTS = {
         "supports_load_range load_range_alignment update_state_after_alloc_for_range "
         "get_loadable_window_group_ids"
     ),
-    "Both need --enable-sleep-mode, which the connector refuses. vLLM refuses a checkpoint too.": (
-        "supports_sleep_mode unregister_kv_caches restore_kv_caches "
+    "sleep.py follows the RPCs that unmap the cache, which every release has.": (
+        "supports_sleep_mode unregister_kv_caches restore_kv_caches"
+    ),
+    "vLLM refuses a checkpoint of a process with this connector.": (
         "supports_checkpoint checkpoint_prepare checkpoint_restore"
     ),
     "A failed load is handled in the scheduler, once it has ended on every rank.": (

@@ -22,6 +22,8 @@ NOT_LISTED = {
     "__dataclass_fields__": "Python's own",
     "rope_parameters": "from the model's config.json, which is compared too",
     "sparse_head_dim": "only in vllm-ascend 0.23",
+    "prefix_lm": "from the config.json of some models",
+    "num_speculative_blocks": "only Mamba's manager has it; without it, no state is kept",
     # These are on some layers only. Without one, pdkv moves more, or needs more alike engines.
     "total_num_kv_heads": "the model's configuration gives the count",
     "conv_state_len": "the kernel's size gives the rows",
