@@ -39,9 +39,8 @@ class Final:
 def obstacle(scheduler: Any, prompts: Prompts) -> str | None:
     """Why no request of this engine leaves KV that can start a longer prompt, if none does."""
     config = scheduler.vllm_config
-    every_manager = scheduler.kv_cache_manager.coordinator.single_type_managers
-    managers = [every_manager[group.index] for group in prompts.groups]
-    if not _is_causal(scheduler, managers):
+    managers = _managers(scheduler, prompts)
+    if not is_causal(scheduler, prompts):
         return "the model's KV of a token depends on where the prompt ends"
     if any(each.block_pool is not scheduler.kv_cache_manager.block_pool for each in managers):
         return "its cache has several pools of blocks"
@@ -59,15 +58,21 @@ def obstacle(scheduler: Any, prompts: Prompts) -> str | None:
     return None
 
 
-def _is_causal(scheduler: Any, managers: list[Any]) -> bool:
+def is_causal(scheduler: Any, prompts: Prompts) -> bool:
     """False for prefix LMs, diffusion models, and R-SWA, whose window is only for the answer."""
     model = scheduler.vllm_config.model_config
     return not (
         "PrefixLMScheduler" in kinds_of(type(scheduler))
         or getattr(model.hf_text_config, "prefix_lm", False)
         or getattr(model, "is_diffusion", False)
-        or any("RSWA" in kinds_of(type(each)) for each in managers)
+        or any("RSWA" in kinds_of(type(each)) for each in _managers(scheduler, prompts))
     )
+
+
+def _managers(scheduler: Any, prompts: Prompts) -> list[Any]:
+    """vLLM's, for each group that is moved."""
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return [managers[group.index] for group in prompts.groups]
 
 
 class Finished:

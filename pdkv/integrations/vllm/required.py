@@ -66,10 +66,11 @@ _TO_BE_CALLED = [
     Need(_HOOKS, "may_load_async kv_cache_access", since=(0, 34)),
     Need("vllm.config.kv_transfer:KVCacheAccess", "REGISTERS", since=(0, 34)),
     Need(_HOOKS, "supports_transfer_polling", since=(0, 35)),
+    Need(_HOOKS, "has_unordered_loads", since=(0, 36)),
 ]
 
 _TO_STEER_REQUESTS = [
-    Need(_SCHEDULER, "update_from_output finish_requests"),
+    Need(_SCHEDULER, "update_from_output finish_requests _mamba_block_aligned_split"),
     Need(
         _SCHEDULER,
         "requests block_size kv_cache_config kv_cache_manager encoder_cache_manager "
@@ -102,6 +103,11 @@ _TO_STEER_REQUESTS = [
     Need(f"{_SPECS}:KVCacheConfig", "prefix_cacheable_group_ids", since=(0, 32)),
     Need("vllm.v1.engine:EngineCoreOutput", "new_logprobs", before=(0, 36)),
     Need("vllm.v1.engine:EngineCoreOutputs", "packed_logprobs", since=(0, 36)),
+    Need(
+        "vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler",
+        "_balance_enabled",
+        in_instances=True,
+    ),
     Need("vllm_ascend.device.device_config", "is_950", since=(0, 35)),
     Need("vllm.sampling_params:SamplingParams", "skip_reading_prefix_cache num_logprobs"),
     Need("vllm.config:SpeculativeConfig", "num_speculative_tokens draft_model_config"),
