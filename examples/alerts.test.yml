@@ -61,12 +61,8 @@ tests:
       - {series: 'pdkv_offers_released_total{dp_rank="1",reason="pulled"}', values: 0+999x20}
       - {series: 'pdkv_open_breakers{dp_rank="0"}', values: 1x20}
       - {series: 'pdkv_open_breakers{dp_rank="1"}', values: 0x13 1x6}
-      - {series: 'pdkv_staging_used_bytes{dp_rank="0"}', values: 128x20}
-      - {series: 'pdkv_staging_bytes{dp_rank="0"}', values: 128x20}
-      - {series: 'pdkv_staging_used_bytes{dp_rank="1"}', values: 64x20}
-      - {series: 'pdkv_staging_bytes{dp_rank="1"}', values: 128x20}
-      - {series: 'pdkv_staging_used_bytes{dp_rank="2"}', values: 0x20}
-      - {series: 'pdkv_staging_bytes{dp_rank="2"}', values: 0x20}
+      - {series: 'pdkv_staging_fullest_ratio{dp_rank="0"}', values: 1x20}
+      - {series: 'pdkv_staging_fullest_ratio{dp_rank="1"}', values: 0.5x20}
       - {series: 'pdkv_decisions_total{dp_rank="0",status="FAILED",action="report"}', values: 0x13 1x6}
       - {series: 'pdkv_decisions_total{dp_rank="1",status="FAILED",action="report"}', values: 0 1x19}
       - {series: 'pdkv_decisions_total{dp_rank="1",status="TIMEOUT",action="relink"}', values: 0+1x20}
@@ -118,10 +114,14 @@ tests:
       - {series: 'pdkv_refused_tickets_total{dp_rank="0",cause="expired"}', values: 0+20x40}
       - {series: 'pdkv_pulls_total{dp_rank="0",status="SUCCESS"}', values: 0+50x40}
       - {series: 'pdkv_offers_total{dp_rank="0"}', values: 0x40}
+      - {series: 'pdkv_refused_readers_total{dp_rank="0",cause="signature"}', values: 0x40}
+      - {series: 'pdkv_refused_readers_total{dp_rank="0",cause="expired"}', values: 0x40}
       - {series: 'pdkv_refused_tickets_total{dp_rank="1",cause="signature"}', values: 0+1x40}
       - {series: 'pdkv_refused_tickets_total{dp_rank="1",cause="other_model"}', values: 0x32 900x7}
       - {series: 'pdkv_pulls_total{dp_rank="1",status="SUCCESS"}', values: 0+100x40}
       - {series: 'pdkv_offers_total{dp_rank="1"}', values: 0x40}
+      - {series: 'pdkv_refused_readers_total{dp_rank="1",cause="signature"}', values: 0x40}
+      - {series: 'pdkv_refused_readers_total{dp_rank="1",cause="other_model"}', values: 0x40}
       - {series: 'pdkv_refused_links_total{dp_rank="0",cause="other_model"}', values: 0+5x40}
       - {series: 'pdkv_refused_links_total{dp_rank="1",cause="other_model"}', values: 0x29 5x10}
       - {series: 'pdkv_pulls_total{dp_rank="0",status="LINK_FAILED"}', values: 0+140x40}
@@ -139,7 +139,17 @@ tests:
       - {series: 'pdkv_cache_tokens{dp_rank="0"}', values: 100x40}
       - {series: 'pdkv_offers_open_tokens{dp_rank="1"}', values: 50x40}
       - {series: 'pdkv_cache_tokens{dp_rank="1"}', values: 100x40}
+      - {series: 'pdkv_prefix_matches_total{dp_rank="0",outcome="unreachable"}', values: 0+9x40}
+      - {series: 'pdkv_prefix_matches_total{dp_rank="0",outcome="matched"}', values: 0+1x40}
+      - {series: 'pdkv_prefix_matches_total{dp_rank="1",outcome="unreachable"}', values: 0+99x8 792x31}
+      - {series: 'pdkv_prefix_matches_total{dp_rank="1",outcome="lapsed"}', values: 0+9x40}
     alert_rule_test:
+      - eval_time: 35m
+        alertname: PdkvReuseFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, dp_rank: "0"}
+            exp_annotations:
+              summary: Engine 0 cannot ask for 90% of the KV that was kept for its chats.
       - eval_time: 35m
         alertname: PdkvEngineAbsent
         exp_alerts:
@@ -195,27 +205,25 @@ tests:
             exp_annotations:
               summary: The cache of engine 0 is full of KV that waits for its readers.
 
-  # Engines that both offer and pull, beside a prompt engine with the same numbers.
+  # Engines that both offer and pull. Engine 0 refuses tickets as it pulls, and engine 3 its readers.
   - interval: 1m
     input_series:
-      - {series: 'pdkv_engine_info{dp_rank="0",role="both"}', values: 1x20}
-      - {series: 'pdkv_engine_info{dp_rank="1",role="prompt"}', values: 1x20}
-      - {series: 'pdkv_engine_info{dp_rank="2",role="both"}', values: 1x20}
       - {series: 'pdkv_refused_tickets_total{dp_rank="0",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_refused_readers_total{dp_rank="0",cause="other_model"}', values: 0x20}
       - {series: 'pdkv_pulls_total{dp_rank="0",status="SUCCESS"}', values: 0+2x20}
       - {series: 'pdkv_offers_total{dp_rank="0"}', values: 0+100x20}
       - {series: 'pdkv_refused_tickets_total{dp_rank="1",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_refused_readers_total{dp_rank="1",cause="other_model"}', values: 0+2x20}
       - {series: 'pdkv_pulls_total{dp_rank="1",status="SUCCESS"}', values: 0x20}
       - {series: 'pdkv_offers_total{dp_rank="1"}', values: 0+100x20}
       - {series: 'pdkv_refused_tickets_total{dp_rank="2",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_refused_readers_total{dp_rank="2",cause="other_model"}', values: 0x20}
       - {series: 'pdkv_pulls_total{dp_rank="2",status="SUCCESS"}', values: 0+100x20}
       - {series: 'pdkv_offers_total{dp_rank="2"}', values: 0x20}
-      - {series: 'pdkv_staging_bytes{dp_rank="0"}', values: 200x20}
-      - {series: 'pdkv_staging_used_bytes{dp_rank="0"}', values: 100x20}
-      - {series: 'pdkv_staging_bytes{dp_rank="1"}', values: 200x20}
-      - {series: 'pdkv_staging_used_bytes{dp_rank="1"}', values: 100x20}
-      - {series: 'pdkv_staging_bytes{dp_rank="2"}', values: 200x20}
-      - {series: 'pdkv_staging_used_bytes{dp_rank="2"}', values: 80x20}
+      - {series: 'pdkv_refused_tickets_total{dp_rank="3",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_refused_readers_total{dp_rank="3",cause="other_model"}', values: 0+2x20}
+      - {series: 'pdkv_pulls_total{dp_rank="3",status="SUCCESS"}', values: 0+100x20}
+      - {series: 'pdkv_offers_total{dp_rank="3"}', values: 0+6x20}
     alert_rule_test:
       - eval_time: 15m
         alertname: PdkvEnginesDisagree
@@ -223,9 +231,6 @@ tests:
           - exp_labels: {severity: critical, dp_rank: "0", cause: other_model}
             exp_annotations:
               summary: Engine 0 refuses 50% of tickets for the cause other_model.
-      - eval_time: 15m
-        alertname: PdkvStagingFull
-        exp_alerts:
-          - exp_labels: {severity: warning, dp_rank: "0"}
+          - exp_labels: {severity: critical, dp_rank: "3", cause: other_model}
             exp_annotations:
-              summary: The staging area of engine 0 stays full.
+              summary: Engine 3 refuses 25% of tickets for the cause other_model.

@@ -39,18 +39,28 @@ groups:
         annotations:
           summary: Engine {{ $labels.dp_rank }} has not started, or its monitor has another secret.
 
-      # Each cause's share of the requests that an engine has seen: its pulls, or a prompt engine's
-      # offers. The offers of an engine that also pulls are left out, or they could hide its refusals.
-      - record: pdkv:refused_tickets:ratio5m
+      # Each cause's share of the requests on its side of an engine: of its offers, or of its pulls.
+      # An engine may have both sides, and the busy one must not hide the other's refusals.
+      - record: pdkv:refused_on_the_pulling_side:rate5m
+        expr: rate(pdkv_refused_tickets_total[5m]) - rate(pdkv_refused_readers_total[5m])
+
+      - record: pdkv:refused_tickets_by_side:ratio5m
+        labels: {side: pulling}
         expr: |
-          rate(pdkv_refused_tickets_total[5m]) / ignoring (cause) group_left () (
-            sum without (cause) (rate(pdkv_refused_tickets_total[5m]))
+          pdkv:refused_on_the_pulling_side:rate5m / ignoring (cause) group_left () (
+            sum without (cause) (pdkv:refused_on_the_pulling_side:rate5m)
               + ignoring (status) rate(pdkv_pulls_total{status="SUCCESS"}[5m])
-              + (
-                  (rate(pdkv_offers_total[5m]) unless ignoring (role) pdkv_engine_info{role="both"})
-                    or 0 * rate(pdkv_offers_total[5m])
-                )
           )
+
+      - record: pdkv:refused_tickets_by_side:ratio5m
+        labels: {side: offering}
+        expr: |
+          rate(pdkv_refused_readers_total[5m]) / ignoring (cause) group_left () (
+            sum without (cause) (rate(pdkv_refused_readers_total[5m])) + rate(pdkv_offers_total[5m])
+          )
+
+      - record: pdkv:refused_tickets:ratio5m
+        expr: max without (side) (pdkv:refused_tickets_by_side:ratio5m >= 0)
 
       - alert: PdkvEnginesDisagree
         expr: pdkv:refused_tickets:ratio5m{cause=~"signature|other_model|version"} > 0.05
@@ -141,6 +151,16 @@ groups:
         annotations:
           summary: Nobody comes for {{ $value | humanizePercentage }} of the offers of engine {{ $labels.dp_rank }}.
 
+      # Chats' tickets lapse all the time, and those of an engine that has gone soon stop coming.
+      - alert: PdkvReuseFailing
+        expr: |
+          sum without (outcome) (rate(pdkv_prefix_matches_total{outcome=~"unreachable|refused"}[5m]))
+            / sum without (outcome) (rate(pdkv_prefix_matches_total[5m])) > 0.5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Engine {{ $labels.dp_rank }} cannot ask for {{ $value | humanizePercentage }} of the KV that was kept for its chats.
+
       - alert: PdkvCacheFullOfOffers
         expr: pdkv_offers_open_tokens / pdkv_cache_tokens > 0.8
         for: 10m
@@ -155,15 +175,8 @@ groups:
         annotations:
           summary: Engine {{ $labels.dp_rank }} keeps failing to pull from a prompt engine.
 
-      # An engine that both offers and pulls has two equal areas, and the metrics are their sums.
-      # One full area thus reads as half, and cannot be told from two that are half full.
       - alert: PdkvStagingFull
-        expr: |
-          avg_over_time(pdkv_staging_used_bytes[10m]) / pdkv_staging_bytes > 0.9
-          or (
-            avg_over_time(pdkv_staging_used_bytes[10m]) / pdkv_staging_bytes > 0.45
-              and ignoring (role) pdkv_engine_info{role="both"}
-          )
+        expr: avg_over_time(pdkv_staging_fullest_ratio[10m]) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -28,7 +28,6 @@ from pdkv.settings.parse import invalid, parse_address, parse_seconds
 from pdkv.settings.settings import Settings
 from pdkv.status import Status
 from pdkv.wire.keys import derive
-from pdkv.wire.refusals import TicketError
 from pdkv.wire.ticket import Ticket, admit, parse_identity
 
 
@@ -251,14 +250,19 @@ class AgentBase:
         """Name the weights in `stats()` now. Otherwise they are the latest request's."""
         self._identity({"weights": name})
 
+    def show_role(self, role: str) -> None:
+        """Say in `stats()` how the engine serves now: as "prompt", "decode" or "both".
+
+        It is only a label for operators and routers, and changes nothing that the agent does.
+        """
+        if role not in ("prompt", "decode", "both"):
+            raise invalid("role", role, "'prompt', 'decode' or 'both'")
+        self._loop.post(lambda: setattr(self._node, "role", role))
+
     def _admit(self, ticket: object) -> Ticket:
         """Read a ticket from outside. Raises TicketError if it is malformed, or not trusted."""
         self._check_process()
         return admit(ticket, self._ticket_keys, self._settings.insecure)
-
-    def _count_refusal(self, error: TicketError) -> None:
-        cause, message = error.cause, str(error)
-        self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
 
     def _check_ready(self) -> None:
         threads.check_not_forked(self._forks)

@@ -9,17 +9,16 @@ from functools import cached_property
 from pdkv.agents.base import AgentBase
 from pdkv.agents.prefix_match import PrefixMatch
 from pdkv.core.pulls.order import Named
-from pdkv.core.pulls.prefix import agreed_within, cut
+from pdkv.core.pulls.prefix import count_miss, match
 from pdkv.core.runtime import Throttle
 from pdkv.driver.threads import Promise
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
 from pdkv.settings import limits
 from pdkv.settings.parse import parse_int, parse_seconds, printable
 from pdkv.wire import refusals
-from pdkv.wire.messages import Refusal
 from pdkv.wire.names import Invitation, OfferName, admit_name, require_tokens
 from pdkv.wire.refusals import TicketError
-from pdkv.wire.ticket import PromptDigest, Ticket, differing_from_ticket, signed
+from pdkv.wire.ticket import PromptDigest, Ticket, check_identity, signed
 
 log = logging.getLogger("pdkv")
 
@@ -29,12 +28,6 @@ OTHER_PROMPT = "the offer is for other tokens or another context than this reque
 def _invitation_id(given: object) -> str:
     name = given.get("id") if isinstance(given, Mapping) and "offer" not in given else None
     return name if isinstance(name, str) else ""
-
-
-def _check_identity(ticket: Ticket, parts: Mapping[str, str]) -> None:
-    if part := differing_from_ticket(parts, ticket.offer, ticket.identity):
-        why = f"{part!r} differs from {ticket.address}'s, and is '{parts[part]}' here"
-        raise TicketError(why, refusals.cause_of_part(part))
 
 
 class Holding(AgentBase):
@@ -61,12 +54,12 @@ class Holding(AgentBase):
         try:
             admitted = self._admit(ticket)
             offer = admitted.offer
-            _check_identity(admitted, parts)
+            check_identity(admitted, parts)
             if not prompt.matches(admitted):
                 raise TicketError(OTHER_PROMPT, refusals.OTHER_TOKENS)
         except TicketError as error:
-            self._count_refusal(error)
             cause, message = error.cause, str(error)
+            self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
         else:
             return admitted
         line = f"{refusals.subject(request_id, offer)}: its ticket is refused ({cause}): {message}"
@@ -89,7 +82,7 @@ class Holding(AgentBase):
         """Ask how much of an offer is the start of `tokens`, as a partial pull does first.
 
         The answer is a ticket for those tokens, which is pulled like any other. Asking spends
-        nothing, and a miss is neither counted nor logged.
+        nothing, and a miss is not counted as a refusal.
         """
         prompt = PromptDigest(tokens, context)
         if prompt.tokens is None:
@@ -99,30 +92,24 @@ class Holding(AgentBase):
         if timeout is not None:
             seconds = parse_seconds("timeout", timeout)
         parts = self._identity(identity)
+        runtime = self._node.runtime
         answer: Promise[Ticket | str] = Promise()
         try:
             admitted = self._admit(ticket)
-            _check_identity(admitted, parts)
         except TicketError as error:
-            answer.set(str(error))
+            why = str(error)
+            self._loop.post(lambda: count_miss(runtime, refusals.REFUSED, why))
+            answer.set(why)
             return PrefixMatch(answer)
 
         async def ask() -> None:
-            agreed = await agreed_within(self._node.runtime, admitted, prompt, block, seconds)
-            self._loop.resolve(answer, self._cut_ticket(admitted, prompt, agreed))
+            found = await match(runtime, admitted, prompt, parts, block, seconds)
+            if isinstance(found, Ticket) and self._ticket_keys:
+                found = signed(found, self._ticket_keys[0])
+            self._loop.resolve(answer, found)
 
-        self._loop.post(lambda: self._node.runtime.spawn(ask()), answer)
+        self._loop.post(lambda: runtime.spawn(ask()), answer)
         return PrefixMatch(answer)
-
-    def _cut_ticket(
-        self, ticket: Ticket, prompt: PromptDigest, agreed: int | Refusal
-    ) -> Ticket | str:
-        if isinstance(agreed, Refusal):
-            return f"compare at {ticket.address}: {agreed.message}"
-        if not agreed:
-            return "the tokens part before any of the offer is of use"
-        shorter = cut(ticket, prompt, agreed)
-        return signed(shorter, self._ticket_keys[0]) if self._ticket_keys else shorter
 
     @cached_property
     def _throttle(self) -> Throttle:

@@ -251,7 +251,8 @@ class Offering(AgentBase):
         try:
             return admit_invitation(invitation, self._ticket_keys, self._settings)
         except TicketError as error:
-            self._count_refusal(error)
+            cause, why = error.cause, str(error)
+            self._loop.post(lambda: self._node.runtime.count_refused_reader(cause, why))
             raise
 
     def _enter(self, ledger: Ledger, desk: Desk, terms: Terms, prompt: PromptDigest) -> Ticket:

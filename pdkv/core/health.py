@@ -97,7 +97,7 @@ def _of_peers(peers: Peers | None, mismatches: Mismatches) -> Iterator[Health]:
             "data port again; restart that engine on another data port, or this one"
         )
         yield Health("link_stuck", message, {"ranks": stuck[:_SHOWN]})
-    if (failing := peers.breakers.failing()) and not peers.linked():
+    if peers.needed and (failing := peers.breakers.failing()) and not peers.linked():
         message = f"no prompt engine is linked, and {len(failing)} cannot be reached"
         yield Health("no_peer_reachable", message, {"peers": dict(list(failing.items())[:_SHOWN])})
 

@@ -252,6 +252,11 @@ class Runtime(Kernel):
         self.stats.refused_tickets[cause] += 1
         self._last_refusals[cause] = self.now, printable(why[:_LONGEST_REFUSAL])
 
+    def count_refused_reader(self, cause: str, why: str) -> None:
+        """The same on the offering side, for a claim or an invitation."""
+        self.count_refusal(cause, why)
+        self.stats.refused_readers[cause] += 1
+
     def snapshot(self) -> Stats:
         """A copy of the counters, for the agent's parts to add their gauges to."""
         stats = copy.deepcopy(self.stats)

@@ -25,6 +25,14 @@ TICKET_CAUSES = (
 )
 LINK_CAUSES = (SIGNATURE, OTHER_MODEL, VERSION)
 
+# What comes of looking for the start of a prompt in an offer. None of these refuses a ticket.
+MATCHED = "matched"
+PARTED = "parted"  # too few tokens agree
+LAPSED = "lapsed"  # the offer is gone
+UNREACHABLE = "unreachable"  # its engine is gone, or silent
+REFUSED = "refused"  # another context or identity, or a ticket that is not trusted
+MATCH_OUTCOMES = (MATCHED, PARTED, LAPSED, UNREACHABLE, REFUSED)
+
 
 class TicketError(InvalidArgumentError):
     """A ticket, an offer's name or an invitation is refused, for one of `TICKET_CAUSES`."""

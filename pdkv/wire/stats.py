@@ -3,6 +3,10 @@
 An engine of several devices answers for all of them. So each field's annotation also names the
 function that makes the engine's value from the scheduler's own and its ranks'. A field that names
 none is the scheduler's alone. docs/operations.md says what each field means.
+
+A *kept prefix* is a shared prefix with a lifetime. Most are never read, and none is promised to
+anybody. So they have fields of their own, and are in none of those of offers: whatever looks at
+those takes them for requests that wait for a reader.
 """
 
 from bisect import bisect_left
@@ -57,6 +61,10 @@ def _summed(own: int | None, ranks: Sequence[int | None]) -> int | None:
 
 def _summed_by_key(own: _Counts, ranks: Sequence[_Counts]) -> _Counts:
     return sum(map(Counter, ranks), Counter(own))
+
+
+def _greatest(own: float | None, ranks: Sequence[float | None]) -> float | None:
+    return max((value for value in (own, *ranks) if value is not None), default=None)
 
 
 def _first_rank(own: T, ranks: Sequence[T]) -> T:
@@ -119,6 +127,7 @@ class Stats(Struct, kw_only=True):
     # Counters, which only grow. The core adds to them as things happen.
     offers: _Count = 0
     released: _Counts = field(default_factory=Counter)
+    kept: _Count = 0
     late_messages: _Count = 0
     reaped_peers: Annotated[_Count, _summed] = 0
     pulls: Annotated[_Counts, _first_rank] = field(default_factory=Counter)
@@ -136,6 +145,8 @@ class Stats(Struct, kw_only=True):
     phase_seconds: Annotated[dict[str, float], _first_rank] = {}
     phase_latency: Annotated[dict[str, _Counts], _first_rank] = {}
     refused_tickets: Annotated[_Counts, _own_and_first_rank] = field(default_factory=Counter)
+    refused_readers: _Counts = field(default_factory=Counter)  # of those, on the offering side
+    prefix_matches: Annotated[_Counts, _own_and_first_rank] = field(default_factory=Counter)
     refused_links: Annotated[_Counts, _summed_by_key] = field(default_factory=Counter)
     fault_reports: Annotated[list[dict[str, Any]], _last_few] = []
 
@@ -148,10 +159,13 @@ class Stats(Struct, kw_only=True):
     links: Annotated[_Count | None, _summed] = None
     staging_bytes: Annotated[_Count | None, _summed] = None
     staging_bytes_used: Annotated[_Count | None, _summed] = None
+    staging_fullest: Annotated[float | None, _greatest] = None
     offers_open: _Count | None = None
     offers_shared: _Count | None = None
     offered_tokens: _Count | None = None
     claims_open: _Count | None = None
+    kept_open: _Count | None = None
+    kept_tokens: _Count | None = None
     names_awaited: _Count | None = None
     pulls_running: Annotated[_Count | None, _first_rank] = None
     pulls_waiting: Annotated[_Count | None, _first_rank] = None
@@ -178,6 +192,8 @@ class Stats(Struct, kw_only=True):
         """An agent that both offers and pulls has a staging area for each."""
         self.staging_bytes = (self.staging_bytes or 0) + nbytes
         self.staging_bytes_used = (self.staging_bytes_used or 0) + used
+        if nbytes:
+            self.staging_fullest = max(self.staging_fullest or 0.0, used / nbytes)
 
     def take_in(self, ranks: Sequence["Stats"]) -> None:
         """Make a scheduler's stats those of its whole engine."""

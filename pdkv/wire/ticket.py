@@ -58,6 +58,7 @@ class Ticket(msgspec.Struct, frozen=True):
     digest: _OptionalId = ""  # of the prompt
     identity: _Identity = ""
     linger: Annotated[float, Meta(ge=0, lt=1e9)] = 0.0
+    lifetime: Annotated[float, Meta(ge=0, lt=1e9)] = 0.0  # of a kept prefix, which may go sooner
     signature: _OptionalId = ""  # over every other field
 
     def to_dict(self) -> dict[str, Any]:
@@ -192,13 +193,15 @@ def for_ticket(identity: Mapping[str, str], offer: str) -> str:
     return ",".join([f"{name}:{digest}" for name, digest in _digests(identity, offer).items()])
 
 
-def differing_from_ticket(identity: Mapping[str, str], offer: str, digests: str) -> str | None:
-    """Like `differing`, where the other identity is given as `for_ticket` made it."""
+def check_identity(ticket: Ticket, identity: Mapping[str, str]) -> None:
+    """Refuse a ticket that has another value than `identity` for any part."""
     theirs = {}
-    for part in digests.split(","):
+    for part in ticket.identity.split(","):
         name, _, digest = part.partition(":")
         theirs[name] = digest
-    return differing(_digests(identity, offer), theirs)
+    if differs := differing(_digests(identity, ticket.offer), theirs):
+        why = f"{differs!r} differs from {ticket.address}'s, and is '{identity[differs]}' here"
+        raise TicketError(why, refusals.cause_of_part(differs))
 
 
 def _digests(identity: Mapping[str, str], offer: str) -> dict[str, str]:

@@ -198,3 +198,10 @@ def test_an_expiry_and_a_fault_report_are_logged_with_the_request_id(keep, promp
     ((level, line),) = eventually(lambda: logged(caplog, "unlucky"))
     assert level == "ERROR"
     assert [json.loads(line.removeprefix("fault report: "))] == decode.stats()["fault_reports"]
+
+
+def test_the_role_that_an_agent_shows_is_only_a_label(prompt, decode):
+    prompt.show_role("both")
+    assert prompt.stats()["role"] == "both" and decode.load(prompt.put()).ok
+    with pytest.raises(pdkv.InvalidArgumentError, match=r"role.*'prompt', 'decode' or 'both'"):
+        prompt.show_role("prefill")

@@ -23,6 +23,7 @@ tickets = st.builds(
     digest=ids | st.just(""),
     identity=ids.map("weights:{:.12}".format) | st.just(""),
     linger=st.floats(0, 1e6),
+    lifetime=st.floats(0, 1e6),
 )
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
@@ -76,6 +77,7 @@ OTHER_VALID_VALUES = {
     "digest": "0c",
     "identity": "",
     "linger": 9.0,
+    "lifetime": 9.0,
     "signature": "",
 }
 

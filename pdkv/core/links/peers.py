@@ -107,6 +107,8 @@ class Peers:
         self.links = links
         links.on_loss = self._on_loss
         self.breakers = Breakers(runtime, self._probe)
+        # False while the latest pull was only in the hope of saving work, which needs no peer.
+        self.needed = True
         self._runtime = runtime
         self._find_sources = find
         self._known: dict[str, Peer] = {}

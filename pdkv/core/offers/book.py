@@ -54,8 +54,14 @@ class Book:
         self._count_blocks(terms.tables, 1)
         offer.made = runtime.now
         offer.expiry = runtime.now + self._lease
-        offer.timer = runtime.after(min(self._lease, terms.lifetime), lambda: self._expire(offer))
-        runtime.stats.offers += 1
+        seconds = self._lease
+        if terms.lifetime:
+            offer.end_of_life = runtime.now + terms.lifetime
+            seconds = min(seconds, terms.lifetime)
+            runtime.stats.kept += 1
+        else:
+            runtime.stats.offers += 1
+        offer.timer = runtime.after(seconds, lambda: self._expire(offer))
         self._follow_writes(offer, terms.ready)
         if terms.name:
             self.directory.add(terms.name, offer)
@@ -163,7 +169,7 @@ class Book:
         """Only its readers' claims expire, until its lifetime is over. It then revokes itself."""
         now, readers = self._runtime.now, offer.readers
         readers.claims = {who: end for who, end in readers.claims.items() if end > now}
-        offer.expiry = min(now + self._lease, offer.made + offer.terms.lifetime)
+        offer.expiry = min(now + self._lease, offer.end_of_life)
         if offer.expiry <= now:
             offer.state = REVOKED
             offer.expiry = max(readers.claims.values(), default=0.0)
@@ -253,7 +259,8 @@ class Book:
         offer.ended.set(None)
         del self.by_request[offer.terms.request_id]
         self._count_blocks(offer.terms.tables, -1)
-        self._runtime.stats.released[reason] += 1
+        if not offer.terms.lifetime:
+            self._runtime.stats.released[reason] += 1
         self._log_end(offer, reason)
         self._on_release(offer.released(reason))
         self.shared -= offer.ticket.shared

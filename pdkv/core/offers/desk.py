@@ -88,7 +88,7 @@ class Desk:
                 status=Status.REPEAT_REQUEST,
             )
         ended: Signal[None] = Signal(self._runtime)
-        if before and before.readers.limit == readers and before.is_same_kv(terms, prompt):
+        if before and before.readers.limit == readers and before.is_repeated_by(terms, prompt):
             epoch = before.epoch + 1
             return Offer(terms, before.ticket, Readers(readers), ended, epoch=epoch, prompt=prompt)
         offer_id = self._runtime.fresh_id()
@@ -104,6 +104,7 @@ class Desk:
             digest=prompt.digest(offer_id, terms.num_tokens),
             identity=for_ticket(terms.identity, offer_id),
             linger=terms.linger,
+            lifetime=terms.lifetime,
         )
         return Offer(terms, ticket, Readers(readers), ended, epoch=0, prompt=prompt)
 
@@ -118,7 +119,7 @@ class Desk:
                 status=Status.REPEAT_REQUEST,
             )
         reuse = self._runtime.policy.action(Status.PREFIX_ALREADY_EXIST) is Action.REUSE
-        same = first.is_same_kv(terms, prompt) and first.terms.tables == terms.tables
+        same = first.is_repeated_by(terms, prompt) and first.terms.tables == terms.tables
         if first.state is REVOKED or not (reuse and same):
             raise InvalidArgumentError(
                 f"the shared prefix {terms.request_id!r} exists and cannot be reused for this "
@@ -181,7 +182,7 @@ class Desk:
 
     def _turn_away(self, offer: Offer, claim: Claim, cause: str, why: str) -> Reply:
         """For a reader that must not have this offer, as opposed to one that comes too late."""
-        self._runtime.count_refusal(cause, why)
+        self._runtime.count_refused_reader(cause, why)
         self._runtime.warn(cause, f"{offer}: its reader {claim.reader.name!r} is refused: {why}")
         return refuse(Status.KV_CACHE_NOT_EXIST, why, cause)
 
@@ -269,11 +270,14 @@ class Desk:
             self.book.release(offer, "revoked")
 
     def fill_in(self, stats: Stats) -> None:
-        offers = self.book.by_request.values()
+        kept = [offer for offer in self.book.by_request.values() if offer.ticket.lifetime]
+        offers = [offer for offer in self.book.by_request.values() if not offer.ticket.lifetime]
         stats.num_blocks = min(rank.layout.num_blocks for rank in self.ranks)
         stats.block_size = self.ranks[0].layout.block_size
         stats.names_awaited = self.book.directory.waiting + len(self.book.vacant)
         stats.offers_open = len(offers)
-        stats.offers_shared = self.book.shared
+        stats.offers_shared = self.book.shared - len(kept)
         stats.offered_tokens = sum(offer.ticket.num_tokens for offer in offers)
         stats.claims_open = sum(len(offer.readers.claims) for offer in offers)
+        stats.kept_open = len(kept)
+        stats.kept_tokens = sum(offer.ticket.num_tokens for offer in kept)

@@ -144,7 +144,7 @@ class Terms(Struct):
     name: str = ""
     invitation: tuple[str, str] | None = None  # an address and an id
     attachment: bytes = b""
-    lifetime: float = math.inf  # of a shared prefix
+    lifetime: float = 0.0  # of a shared prefix that has one, which is then a kept prefix
 
 
 class Offer(Struct):
@@ -164,6 +164,7 @@ class Offer(Struct):
     frontier: int = 0  # it follows `terms.written`, as the device's events pass
     made: float = 0.0
     expiry: float = 0.0
+    end_of_life: float = math.inf  # of a kept prefix
     timer: Timer | None = None
     changed: Signal[None] | None = None  # what claims wait for, while any does
     writing: Signal[None] | None = None  # the wait for the caller's latest event
@@ -219,9 +220,11 @@ class Offer(Struct):
         attachment = terms.attachment if whole else b""
         return Claimed(tables, written, self.epoch, terms.grows, attachment)
 
-    def is_same_kv(self, terms: Terms, prompt: PromptDigest) -> bool:
+    def is_repeated_by(self, terms: Terms, prompt: PromptDigest) -> bool:
+        """Whether its ticket would be right for an offer on these terms too."""
         return (
             terms.num_tokens == self.ticket.num_tokens
+            and terms.lifetime == self.ticket.lifetime
             and terms.identity == self.terms.identity
             and prompt.digest(self.ticket.offer, terms.num_tokens) == self.ticket.digest
         )

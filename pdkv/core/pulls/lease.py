@@ -81,7 +81,9 @@ class Lease:
     async def compare(self, prompt: PromptDigest, block: int) -> int | Outcome:
         """Cut the ticket to the tokens on which the offer and the prompt agree, and count those."""
         send = partial(self._runtime.requests.send, self.ticket.address)
-        agreed = await agreed_tokens(lambda each: self._ask(send(each)), self.ticket, prompt, block)
+        agreed = await agreed_tokens(
+            lambda request: self._ask(send(request)), self.ticket, prompt, self._identity, block
+        )
         if isinstance(agreed, messages.Refusal):
             return self._refused("compare at", agreed)
         self.ticket = cut(self.ticket, prompt, agreed)

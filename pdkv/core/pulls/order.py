@@ -293,23 +293,28 @@ def conclude(
     attachment: bytes = b"",
     mendable: bool = False,
     partial: Partial | None = None,
+    miss: str = "",
 ) -> PullResult:
     """Count a pull that has ended, and make its result.
 
     The tokens that only a partial pull's prompt has are to be computed, but are no loss to count.
+    Nor is a `miss` of a kept prefix counted as a pull that has failed.
     """
     seconds = runtime.now - attempts.started
     loaded = progress.loaded_tokens
     skipped = progress.skipped_tokens
     recompute = range(loaded, progress.steps.num_tokens)
     stats = runtime.stats
-    stats.pulls[outcome.status.name] += 1
     stats.skipped_tokens += skipped
     stats.loaded_tokens += loaded - skipped
-    stats.recomputed_tokens += len(recompute)
     stats.bytes += nbytes
     stats.reads += reads
-    stats.add_pull_seconds(seconds)
+    if miss:
+        stats.prefix_matches[miss] += 1
+    else:
+        stats.pulls[outcome.status.name] += 1
+        stats.recomputed_tokens += len(recompute)
+        stats.add_pull_seconds(seconds)
     return PullResult(
         status=outcome.status,
         message=outcome.message,

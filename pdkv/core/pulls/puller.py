@@ -191,6 +191,7 @@ class Puller:
             message = f"this agent already has {limits.PULLS} pulls, which is its limit"
             order.refusal = Outcome(Status.LINK_BUSY, message)
         order.refusal = self._retired or order.refusal
+        self.peers.needed = not (order.partial or order.ticket.lifetime)
         transfer = Transfer(self._shared, order, next(self._numbers))
         self.transfers[order.reader.attempt] = transfer
         self.offers[order.ticket.offer] = self.offers.get(order.ticket.offer, 0) + 1
@@ -202,7 +203,7 @@ class Puller:
         del self.transfers[order.reader.attempt]
         if others := self.offers.pop(order.ticket.offer) - 1:
             self.offers[order.ticket.offer] = others
-        if result and not order.mistake:
+        if result and not (order.mistake or transfer.miss(result.status)):
             if self.peers.breakers.by_address and result.nbytes and result.ok:
                 self.peers.breakers.forget(transfer.ticket.address)
             self._history.add(order.reader.name, transfer.ticket, result, transfer.refusal)

@@ -38,6 +38,7 @@ from pdkv.core.pulls.order import (
     conclude,
     is_mendable,
 )
+from pdkv.core.pulls.prefix import count_agreement
 from pdkv.core.pulls.verify import Comparison
 from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import CopyCost
@@ -45,9 +46,11 @@ from pdkv.plan.waves import Planner, StagingTooSmallError
 from pdkv.settings.parse import has_host_name
 from pdkv.settings.policy import Action
 from pdkv.status import OK, Outcome, Status
+from pdkv.wire import refusals
 from pdkv.wire.ticket import Ticket
 
 _SOON = 1e-6  # a timer may ring this much early, by rounding
+_NOT_REACHED = (Status.LINK_FAILED, Status.WAIT_PROC_TIMEOUT)
 _TAKEN_BACK = Outcome(Status.KV_CACHE_NOT_EXIST, "the offer's blocks were taken back")
 
 
@@ -109,6 +112,17 @@ class Transfer:
         """The cause for which its ticket was refused, if one is known."""
         return self.order.cause or self._lease.refusal
 
+    def miss(self, status: Status) -> str:
+        """The kind of miss, if `status` only says that a kept prefix is no longer to be had.
+
+        Nobody has promised that it would be. So that is no failure to count, nor its peer's fault.
+        """
+        if not self.ticket.lifetime or self.refusal:
+            return ""
+        if status is Status.PREFIX_NOT_EXIST:
+            return refusals.LAPSED
+        return refusals.UNREACHABLE if self._to_compare and status in _NOT_REACHED else ""
+
     def stop(self, cause: Outcome, action: Action | None = Action.RECOMPUTE) -> None:
         """Start no more work. `action` goes into its attempts, unless that is recorded already."""
         if not self._stopped.done:
@@ -159,6 +173,7 @@ class Transfer:
             attachment=self._lease.attachment if ok else b"",
             mendable=not (ok or runtime.dead.done) and is_mendable(outcome, self.refusal),
             partial=order.partial,
+            miss=self.miss(outcome.status),
         )
 
     @property
@@ -166,7 +181,8 @@ class Transfer:
         if self._progress.confirmed < self._into.goal:
             return True
         if self.order.name is None:
-            return False
+            # The tables may be too short for all that could agree, and yet enough for what does.
+            return self._to_compare is not None and not self._progress.complete
         # A reader by name that needs no token still waits for the offer, for its attachment.
         return self._progress.complete and self._lease.written < self.ticket.num_tokens
 
@@ -244,6 +260,11 @@ class Transfer:
         agreed = await self._lease.compare(wanted.prompt, block)
         if isinstance(agreed, Outcome):
             return agreed
+        # The offer may keep every token where we keep a window. A window that ends sooner lies in
+        # other blocks than those that were checked and marked for this pull.
+        if agreed < self.order.ticket.num_tokens and not self._progress.steps.divisible:
+            agreed = 0
+        count_agreement(self._runtime, agreed)
         self._to_compare = None
         self._progress = wanted.progress(groups, agreed)
         self._into.shorten(self._progress)
@@ -389,7 +410,8 @@ class Transfer:
         """If `outcome` is a failure, the policy has tried all that it will."""
         if outcome and not outcome.ok:
             self.stop(outcome, action=None)
-            self._shared.blame(self.ticket, outcome, self._attempts.log[-1].action)
+            if not self.miss(outcome.status):
+                self._shared.blame(self.ticket, outcome, self._attempts.log[-1].action)
 
     def _ring(self) -> None:
         """The pull's one timer: it holds the offer if the pull lasts, and keeps its deadline."""

@@ -12,7 +12,7 @@ from pdkv.settings.parse import Address, parse_address, parse_int, parse_seconds
 from pdkv.settings.settings import Settings
 from pdkv.tools.cli.options import peer_options, plain, settings_from
 from pdkv.tools.monitor.pool import slice_of
-from pdkv.tools.monitor.readings import Observer, Reading, pulls_ended, pulls_open
+from pdkv.tools.monitor.readings import Observer, Reading, offers_awaited, pulls_ended, pulls_open
 from pdkv.wire.messages import Drain, Draining, outcome_of
 
 _POLL_SECONDS = 0.1
@@ -165,8 +165,7 @@ def _open_work(reading: Reading) -> str:
         # An engine that gives no answer may be frozen, with offers that are still wanted.
         return "" if reading.health.reason == "dead" else reading.health.message
     counts = {
-        # A shared prefix stays on offer until it is revoked, so there is no use in waiting for it.
-        "open offers": (stats.offers_open or 0) - (stats.offers_shared or 0),
+        "open offers": offers_awaited(stats),
         "readers": stats.claims_open,
         "held tickets": stats.holds,
         "open pulls": pulls_open(stats),

@@ -181,6 +181,11 @@ def _notes(reading: Reading) -> Iterator[str]:
     if pace := reading.pace:
         speed = filesize.decimal(int(pace.bytes_per_second))
         yield f"the latest pulls took {pace.seconds * 1000:.1f} ms each, at {speed}/s"
+    if stats.kept_open:
+        yield f"prefixes kept: {stats.kept_open:,}, with {stats.kept_tokens or 0:,} tokens"
+    if stats.prefix_matches:
+        counts = (f"{outcome} {n:,}" for outcome, n in stats.prefix_matches.items())
+        yield "prefixes asked for: " + ", ".join(counts)
     if stats.holds:
         yield f"tickets held: {stats.holds:,}"
     if stats.decisions:

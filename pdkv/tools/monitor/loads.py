@@ -13,7 +13,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 import pdkv
 from pdkv.errors import InvalidArgumentError
 from pdkv.settings.parse import quoted
-from pdkv.tools.monitor.readings import Reading, cache_tokens, is_puller, pulls_open
+from pdkv.tools.monitor.readings import Reading, cache_tokens, is_puller, offers_awaited, pulls_open
 from pdkv.wire.stats import Stats
 
 SECTIONS = ("core", "memory", "spec", "lora", "disagg", "queues", "all")
@@ -99,7 +99,7 @@ def _disaggregation(reading: Reading, stats: Stats) -> dict[str, Any]:
     pace = reading.pace
     fields = {
         "mode": _MODES.get(stats.role),
-        "prefill_inflight_queue_reqs": stats.offers_open,
+        "prefill_inflight_queue_reqs": offers_awaited(stats),
         "decode_prealloc_queue_reqs": stats.holds if is_puller(stats) else None,
         "decode_transfer_queue_reqs": pulls_open(stats),
         "kv_transfer_speed_gb_s": pace.bytes_per_second / _GB if pace else None,

@@ -56,6 +56,7 @@ _COUNTERS = {
     "verified_bytes": ("verified_bytes", "Bytes whose digests agreed on both sides."),
     "verify_mismatches": ("verify_mismatches", "Waves that arrived with the wrong bytes."),
     "offers": ("offers", "Offers made."),
+    "kept": ("kept_prefixes", "Shared prefixes with a lifetime. They do not count as offers."),
     "late_messages": ("late_messages", "Messages about an offer that had ended."),
     "reaped_peers": ("reaped_peers", "Readers that were unlinked after falling silent."),
 }
@@ -65,6 +66,8 @@ _GAUGES = {
     "offers_open": ("offers_open", "Offers whose blocks are leased."),
     "offered_tokens": ("offers_open_tokens", "Tokens in those offers."),
     "claims_open": ("claims_open", "Readers that are reading an offer."),
+    "kept_open": ("kept_prefixes_open", "Kept prefixes that have not ended."),
+    "kept_tokens": ("kept_prefixes_open_tokens", "Tokens in those."),
     "names_awaited": ("names_awaited", "Names that readers wait for, and that have no offer."),
     "holds": ("holds", "Tickets held for queued requests."),
     "pulls_running": ("pulls_running", "Pulls that are moving KV."),
@@ -72,6 +75,7 @@ _GAUGES = {
     "pulling_tokens": ("pulls_open_tokens", "Tokens in running and waiting pulls."),
     "staging_bytes": ("staging_bytes", "Size of the staging areas."),
     "staging_bytes_used": ("staging_used_bytes", "Staging that is in use."),
+    "staging_fullest": ("staging_fullest_ratio", "The share in use of the fullest staging area."),
 }
 
 
@@ -122,6 +126,20 @@ _LABELLED_COUNTERS = (
         help="Tickets that were refused, by cause.",
         labels={"cause": refusals.TICKET_CAUSES},
         from_zero=refusals.TICKET_CAUSES,
+    ),
+    _LabelledCounter(
+        field="refused_readers",
+        name="refused_readers",
+        help="Those of the refused tickets that were for this engine's own offers.",
+        labels={"cause": refusals.TICKET_CAUSES},
+        from_zero=refusals.TICKET_CAUSES,
+    ),
+    _LabelledCounter(
+        field="prefix_matches",
+        name="prefix_matches",
+        help="Searches for the start of a prompt in an offer, by what came of them.",
+        labels={"outcome": refusals.MATCH_OUTCOMES},
+        from_zero=refusals.MATCH_OUTCOMES,
     ),
     _LabelledCounter(
         field="refused_links",

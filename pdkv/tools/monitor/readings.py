@@ -28,8 +28,18 @@ _NO_TIME = 1e-9  # seconds; no speed is worked out from less
 
 
 def is_puller(stats: Stats) -> bool:
-    """Whether the engine pulls, or holds tickets for ranks that do."""
-    return stats.role in ("decode", "both")
+    """Whether the engine pulls, or holds tickets for ranks that do.
+
+    A role is only a label: a prompt engine may pull too, for the earlier turns of its chats.
+    """
+    return stats.role in ("decode", "both") or stats.pulls_running is not None
+
+
+def offers_awaited(stats: Stats) -> int | None:
+    """The open offers that a reader is expected for. None if the engine makes no offers."""
+    if stats.offers_open is None:
+        return None
+    return stats.offers_open - (stats.offers_shared or 0)
 
 
 def cache_tokens(stats: Stats) -> int | None:

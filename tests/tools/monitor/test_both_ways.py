@@ -84,7 +84,6 @@ def test_the_loads_and_the_metrics_have_both_sides(keep, busy):
         ("pdkv_loaded_tokens_total", "0"): TOKENS,
         ("pdkv_links", "0"): 1,
         ("pdkv_peer_linked", "0", other.address): 1,
-        # The rule PdkvStagingFull counts on two equal areas.
         ("pdkv_staging_bytes", "0"): 2 * pdkv.Settings.load().staging_bytes,
     }
     samples = monitor.samples()
