@@ -3,6 +3,7 @@
 from pdkv.driver import threads
 from pdkv.driver.threads import Promise
 from pdkv.errors import AgentDeadError
+from pdkv.settings.parse import parse_seconds
 from pdkv.wire.ticket import Ticket
 
 
@@ -13,8 +14,10 @@ class PrefixMatch:
         self._promise = promise
         self._forks = threads.forks
 
-    def done(self) -> bool:
+    def done(self, timeout: float = 0) -> bool:
+        """Whether the answer has come; wait up to `timeout` for it."""
         threads.check_not_forked(self._forks)
+        self._promise.wait(parse_seconds("timeout", timeout, zero=True))
         return self._promise.done
 
     def result(self) -> Ticket | None:

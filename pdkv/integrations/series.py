@@ -23,6 +23,9 @@ SERIES = {
     "pulls": Series("Pulls, by the status of the first rank that failed.", label="status"),
     "unusable_tickets": Series("Requests that could not use their ticket, and made no pull."),
     "refused_tickets": Series("Tickets that were refused on arrival, by cause.", label="cause"),
+    "reuse_tickets": Series(
+        "Prefills that brought a ticket for a start of their prompt.", label="outcome"
+    ),
     "offers": Series("Offers made."),
     "offers_released": Series("Offers that have ended.", label="reason"),
     "kept_requests": Series("Answers, by whether KV was kept for a next turn.", label="outcome"),

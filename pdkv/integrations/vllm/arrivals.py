@@ -1,6 +1,7 @@
 """Finds out whether a request that reaches a decode engine can use its ticket."""
 
 import contextlib
+import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,6 +28,16 @@ class Wanted:
     identity: dict[str, str]
     label: Label
     hit: int = 0  # its tokens in the local prefix cache, when vLLM last asked
+    match: pdkv.PrefixMatch | None = None  # if the ticket is only for a start of the prompt
+    wait_until: float = 0.0  # on the monotonic clock: how long the scheduler waits for that
+
+    def is_settled(self) -> bool:
+        """Whether `to_pull` is known."""
+        return not self.match or self.match.done(max(0.0, self.wait_until - time.monotonic()))
+
+    @property
+    def to_pull(self) -> AnyTicket | None:
+        return self.match.result() if self.match else self.ticket
 
 
 class Refuse(Protocol):
@@ -38,7 +49,7 @@ class Refuse(Protocol):
 class Arrivals:
     def __init__(
         self,
-        agent: pdkv.TicketHolder,
+        agent: pdkv.Agent | pdkv.TicketHolder,
         prompts: Prompts,
         stats: ConnectorStats,
         identity: Identity,
@@ -93,9 +104,10 @@ class Arrivals:
             self._refuse(request, _IN_UPDATE)
             self._tickets.give_back_if_unused(ticket)
             return None
-        self._tickets.use(ticket)
-        if not (self._tickets.why_spent(ticket) or self._tickets.is_shared(ticket)):
-            self._agent.hold(ticket)  # now and not in a step, since a paused engine takes no steps
+        if ticket.address == self._agent.address:  # the prefix cache has what it can of that
+            self._tickets.give_back_if_unused(ticket)
+            return None
+        self._tickets.use_and_hold(ticket)
         return Wanted(request, ticket, identity, label)
 
     def _admit_before_prefill(self, request: Any, identity: dict[str, str]) -> Wanted | None:

@@ -1,8 +1,8 @@
 """vLLM's hooks. vLLM builds this class once in the scheduler's process, and once in each worker.
 
-The scheduler's instance decides what is offered and loaded: `Offers` in a prompt engine, `Loads` in
-a decode engine. A worker's instance holds the agent of one device, in `Worker`. The two talk only
-through what vLLM carries for them, which is in `messages.py`.
+The scheduler's instance decides what is offered and loaded, in `Sides`. A worker's instance holds
+the agent of one device, in `Worker`. The two talk only through what vLLM carries for them, which is
+in `messages.py`.
 """
 
 import logging
@@ -14,25 +14,29 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-import pdkv
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.vllm import layout, notices, options, parameters, releases, versions
+from pdkv.integrations.vllm import (
+    decode_forms,
+    layout,
+    notices,
+    options,
+    parameters,
+    releases,
+    versions,
+)
 from pdkv.integrations.vllm.hits import forbid_divergent_hits
-from pdkv.integrations.vllm.identity import Identity
-from pdkv.integrations.vllm.loads import Loads
-from pdkv.integrations.vllm.media import Media
 from pdkv.integrations.vllm.messages import Handshake, Step, StepOutcome
 from pdkv.integrations.vllm.metrics import ConnectorStats, Prometheus
-from pdkv.integrations.vllm.offers import Offers
 from pdkv.integrations.vllm.prompts import Prompts
-from pdkv.integrations.vllm.proxy import Proxy
+from pdkv.integrations.vllm.roles import Role
+from pdkv.integrations.vllm.sides import Sides
 from pdkv.integrations.vllm.worker import Worker
 
 log = logging.getLogger("pdkv")
 
 
-def _addresses(handshakes: dict[Any, Any]) -> list[str]:
-    """The addresses of the workers' agents, in the order of their ranks.
+def _by_rank(handshakes: dict[Any, Any]) -> list[Handshake]:
+    """The workers' handshakes, in the order of their ranks.
 
     vLLM's keys are tuples of a pipeline stage and a tensor-parallel rank. vllm-ascend's also have
     the rank of prefill context parallelism. Both kinds sort into the order of the ranks.
@@ -42,7 +46,7 @@ def _addresses(handshakes: dict[Any, Any]) -> list[str]:
             "a place after another connector with a handshake, in this release's MultiConnector",
             'make it the first of "connectors"',
         )
-    return [handshakes[key].address for key in sorted(handshakes)]
+    return [handshakes[key] for key in sorted(handshakes)]
 
 
 def _log_as_vllm_does() -> None:
@@ -60,15 +64,13 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         layout.check_config(vllm_config)
         self._settings = options.settings_of(vllm_config)
         self._prompts = Prompts.of(vllm_config, kv_cache_config)
-        self._prompt_side = vllm_config.kv_transfer_config.is_kv_producer
+        self._kv_role = Role.of(vllm_config)
         self._stats = ConnectorStats()
 
         # In the scheduler. All but the first are set once the workers have sent their addresses.
         self._scheduler: Any = None
-        self._rank_addresses: list[str] = []
-        self._side: Offers | Loads | None = None
-        self._identity: Identity | None = None
-        self._proxy: Proxy | None = None
+        self._ranks: list[Handshake] = []
+        self._sides: Sides | None = None
 
         # In a worker
         self._worker: Worker | None = None
@@ -81,10 +83,8 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
             releases.check_layers(vllm_config)
 
     def shutdown(self) -> None:
-        if self._proxy:
-            self._proxy.close()
-        if self._side:
-            self._side.agent.close()
+        if self._sides:
+            self._sides.close()
         if self._worker:
             self._worker.agent.close()
 
@@ -96,58 +96,38 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         """Start the scheduler's agent, over the workers' agents."""
-        config = self._vllm_config
         releases.check_scheduler(self._scheduler)
-        addresses = _addresses(metadata)
-        if self._side:  # vllm-ascend repeats the handshake after a fault, with the same workers
-            if addresses != self._rank_addresses:
+        ranks = _by_rank(metadata)
+        if self._sides:  # vllm-ascend repeats the handshake after a fault, with the same workers
+            if ranks != self._ranks:
                 raise unsupported("workers that are replaced in a running engine", "restart it")
             return
-        self._rank_addresses = addresses
+        self._ranks = ranks
         forbid_divergent_hits(self._scheduler)
-        settings = self._settings.for_engine(config.parallel_config.data_parallel_index)
-        identity = Identity(config, self._settings, self._scheduler)
-        self._identity = identity
-        media = Media(config, identity.media_processing, hashed=self._prompts.hashes_media)
-        if self._prompt_side:
-            desk = pdkv.PromptAgent.for_ranks(addresses, **settings)
-            self._side = Offers(desk, self._prompts, self._stats, identity, media, self._scheduler)
-        else:
-            limits = options.prefill_limits(
-                config,
-                self._settings.policy,
-                # Under MultiConnector, this connector's own failure policy does not count.
-                recomputes=self._scheduler.recompute_kv_load_failures,
-                has_nz_order=any(each.has_nz_order for each in metadata.values()),
-            )
-            holder = pdkv.TicketHolder.for_ranks(addresses, **settings)
-            self._side = self._start_loads(holder, identity, media, limits)
-        identity.show_in(self._side.agent)
-        log.info("pdkv's control port is %s", self._side.agent.address)
-
-    def _start_loads(
-        self,
-        holder: pdkv.TicketHolder,
-        identity: Identity,
-        media: Media,
-        limits: options.PrefillLimits,
-    ) -> Loads:
-        scheduler = self._scheduler
-        proxy = Proxy(holder, self._settings, insists=not limits.computes_rest)
-        self._proxy = proxy
-        return Loads(holder, self._prompts, self._stats, identity, media, limits, proxy, scheduler)
+        self._sides = Sides(
+            self._vllm_config,
+            self._scheduler,
+            self._kv_role,
+            self._settings,
+            self._prompts,
+            self._stats,
+            ranks,
+        )
+        log.info("pdkv's control port is %s", self._sides.agent.address)
 
     def on_new_request(self, request: Any) -> None:
-        assert self._side and self._identity
-        # Even a request with no ticket hits and fills vLLM's caches, which must be up to date.
-        self._identity.refresh_for(request)
-        self._side.arrive(request)
-        # This comes last, since it changes the keys of the media, which `arrive` compares.
-        self._identity.old_results.avoid_in(request)
+        assert self._sides
+        self._sides.arrive(request)
 
     def may_load_async(self, request: Any) -> bool:
         """From 0.34 on, vLLM lets such a request start to load while the running batch is full."""
-        return isinstance(self._side, Loads) and self._side.may_load(request.request_id)
+        assert self._sides
+        return bool(self._sides.loads and self._sides.loads.may_load(request.request_id))
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """From 0.36 on, this keeps a block from a load until its last owner's steps have ended."""
+        return self._kv_role.pulls
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
@@ -157,9 +137,8 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if not isinstance(self._side, Loads):
-            return 0, False
-        count = self._side.match(request, num_computed_tokens)
+        assert self._sides
+        count = self._sides.loads.match(request, num_computed_tokens) if self._sides.loads else 0
         loads_in_the_background = bool(count)
         return count, loads_in_the_background
 
@@ -168,8 +147,8 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         return tuple(group.index for group in self._prompts.groups)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        assert self._side
-        self._side.allocated(request, blocks, num_external_tokens)
+        assert self._sides
+        self._sides.allocated(request, blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
@@ -178,18 +157,13 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         return {versions.from_a_peer(): num_external_tokens} if num_external_tokens else {}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        assert self._side
-        return self._side.next_step(scheduler_output)
+        assert self._sides
+        return self._sides.next_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        assert self._sides
         outcome = connector_output.kv_connector_worker_meta or StepOutcome()
-        if outcome.loaded_weights:
-            assert self._identity
-            self._identity.unsettle()
-        if isinstance(self._side, Loads):
-            self._side.on_loads_ended(outcome.loads, connector_output.finished_recving or set())
-        elif self._side and outcome.written_step:
-            self._side.on_step_written(outcome.written_step)
+        self._sides.on_step_ended(outcome, connector_output.finished_recving or set())
 
     def request_finished(
         self, request: Any, block_ids: list[int]
@@ -200,30 +174,36 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        if isinstance(self._side, Offers):
-            return self._side.finish(request, block_ids)
-        assert self._side
-        self._side.finish(request)
-        return False, None
+        assert self._sides
+        return self._sides.finish(request, block_ids)
 
     def reset_cache(self) -> bool:
         """Revoke every offer, give back every ticket, and keep nothing of the loads that run."""
-        assert self._identity
-        self._identity.reset()
+        assert self._sides
+        self._sides.identity.reset()
         return True
 
     # In a worker
 
     @property
     def supports_transfer_polling(self) -> bool:
-        """From 0.35 on, this makes vLLM look for loads that have ended while a step runs."""
-        return not self._prompt_side
+        """From 0.35 on, this makes vLLM look for loads that have ended while a step runs.
+
+        In an engine that prefills, it could then send a `StepOutcome` before its KV is written.
+        """
+        return not self._kv_role.prefills
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         cache = layout.cache_of(self._vllm_config, self._kv_cache_config, kv_caches)
         settings = options.with_endpoints(self._settings, self._vllm_config)
-        self._worker = Worker(cache, settings, prompt_side=self._prompt_side)
-        self._handshake = Handshake(self._worker.agent.address, layout.has_nz_order(cache))
+        is_quantised = decode_forms.is_quantised(self._vllm_config)
+        role = self._kv_role.keeping_nothing() if is_quantised else self._kv_role
+        self._worker = Worker(cache, settings, role)
+        self._handshake = Handshake(
+            self._worker.agent.address,
+            has_nz_order=layout.has_nz_order(cache),
+            is_quantised=is_quantised,
+        )
 
     def get_handshake_metadata(self) -> Handshake:
         assert self._handshake

@@ -49,7 +49,7 @@ def is_nz(config: Any, name: str, module: Any, tensors: list[Any]) -> bool:
     is_mla = _backend_is("AscendMLAImpl", module)
     if dtype == torch.int8 and (is_mla or _has_c8_scales(module)):
         if config.kv_transfer_config.is_kv_producer:
-            what = f"{name} in int8 on a prompt engine, whose prefill writes floats"
+            what = f"{name} in int8 on a prompt engine or with kv_both, whose prefill writes floats"
             raise unsupported(what, "leave out --kv-cache-dtype there")
         if is_mla and not module.impl.fa_quant_layer:
             what = f"{name} in int8, since the checkpoint has no FA scale for it"
@@ -81,6 +81,12 @@ def quantising(config: Any, module: Any, tensors: list[Any]) -> list[Quantising]
     if dtype == torch.int8 and found[0].multiplier is not None:
         _registered[module] = _copy_of_numbers(module)
     return found
+
+
+def is_quantised(config: Any) -> bool:
+    """Whether a worker keeps in int8 what a prompt engine keeps in floats."""
+    layers = config.compilation_config.static_forward_context.values()
+    return any(module in _registered for module in layers)
 
 
 def scales_have_changed(config: Any) -> bool:

@@ -37,7 +37,7 @@ class GrowingOffer:
 
     def __init__(
         self,
-        agent: pdkv.PromptAgent,
+        agent: pdkv.Agent | pdkv.PromptAgent,
         prompts: Prompts,
         stats: ConnectorStats,
         request: Any,

@@ -1,4 +1,4 @@
-"""A request's prefix hit in a decode engine whose model has windows or recurrent state.
+"""A request's prefix hit in an engine that pulls, and whose model has windows or recurrent state.
 
 vLLM's own hit ends where *every* group can go on. A load leaves a state and a window only at its
 last token, which is seldom the edge of a block. So the next turn of a chat would find nothing, and
@@ -115,9 +115,11 @@ def forbid_divergent_hits(scheduler: Any) -> None:
     """In vLLM 0.24 to 0.31, give every request of either role the hit that all groups share.
 
     Up to 0.27, vLLM takes a divergent hit whenever there is a connector. Up to 0.26 it even
-    computes on from one if nothing is loaded, with a state that is not the prompt's.
+    computes on from one if nothing is loaded, with a state that is not the prompt's. So does
+    vllm-ascend's balancing scheduler in any release, which only `kv_both` may use.
     """
-    if versions.since(0, 32) or not versions.since(0, 24):
+    balances = getattr(scheduler, "_balance_enabled", False)
+    if not versions.since(0, 24) or (versions.since(0, 32) and not balances):
         return
     manager = scheduler.kv_cache_manager
     coordinator = manager.coordinator
@@ -129,7 +131,7 @@ def forbid_divergent_hits(scheduler: Any) -> None:
         blocks, tokens, *_ = coordinator.find_longest_cache_hit(block_hashes, most)
         return blocks, tokens if gives_one_length else (tokens,) * len(blocks)
 
-    if versions.since(0, 27):
+    if versions.since(0, 27) and not balances:
         manager.get_computed_blocks_for_connector = look_up
     elif hasattr(coordinator, "find_longest_cache_hit_per_group"):  # only with several groups
         # vLLM's gives a length for each group, and vllm-ascend 0.24's gives one for all.

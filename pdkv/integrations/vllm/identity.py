@@ -93,7 +93,7 @@ class Identity:
         self._values_by_adapter_name: dict[str, str] = {}  # as they were when last used
         notices.listen(self)
 
-    def show_in(self, agent: pdkv.PromptAgent | pdkv.TicketHolder) -> None:
+    def show_in(self, agent: pdkv.Agent | pdkv.PromptAgent | pdkv.TicketHolder) -> None:
         """Keep the weights' name in the agent's stats, also while no request comes."""
         self._show_weights = agent.show_weights
         self._show_weights(self._weights_parts["weights"])

@@ -1,4 +1,4 @@
-"""The connector in a decode engine's scheduler: it turns requests' tickets into loads.
+"""The connector in the scheduler of an engine that pulls: it turns requests' tickets into loads.
 
 vLLM takes a request through these steps, and each is a method of `Loads`:
 
@@ -12,6 +12,9 @@ Behind a proxy that calls this engine first, a request arrives with no ticket, a
 `AwaitedTicket` takes its place. The request gets its blocks as if it had the ticket, and its load
 starts when the real one is delivered. If that prefill fails and is repeated, the request goes back
 to step 2.
+
+A prefill's ticket is only for a start of its prompt (`reuse.py`). Its load takes the same steps,
+but the engine computes whatever does not come.
 """
 
 import logging
@@ -33,6 +36,7 @@ from pdkv.integrations.vllm.metrics import ConnectorStats
 from pdkv.integrations.vllm.options import PrefillLimits
 from pdkv.integrations.vllm.prompts import Prompts, Tables, new_name_for
 from pdkv.integrations.vllm.proxy import AwaitedTicket, Proxy
+from pdkv.integrations.vllm.reuse import Reuse
 from pdkv.integrations.vllm.send_back import SendBack
 from pdkv.integrations.vllm.shortfalls import Cause, Shortfalls
 from pdkv.integrations.vllm.tickets import AnyTicket, Tickets
@@ -64,24 +68,25 @@ class _Loading:
 class Loads:
     def __init__(
         self,
-        agent: pdkv.TicketHolder,
+        agent: pdkv.Agent | pdkv.TicketHolder,
         prompts: Prompts,
         stats: ConnectorStats,
         identity: Identity,
         own_media: Media,
         limits: PrefillLimits,
         proxy: Proxy,
+        reuse: Reuse | None,
         scheduler: Any,
     ) -> None:
-        self.agent = agent
+        self._address = agent.address
         self._prompts = prompts
         self._stats = stats
         self._identity = identity
         self._limits = limits
         self._proxy = proxy
+        self._reuse = reuse
         self._scheduler = scheduler
         self._has_priorities = scheduler.scheduler_config.policy == "priority"
-        identity.on_change = self._forget
 
         self._hits = Hits(scheduler, prompts.groups, self._load_end)
         self._endings = Endings(scheduler)
@@ -100,21 +105,31 @@ class Loads:
             agent, prompts, stats, identity, self._guard, proxy, self._tickets, self._refuse
         )
 
-        # These five are by vLLM's id of the request.
+        # These six are by vLLM's id of the request.
         self._waiting: dict[str, Wanted] = {}  # for blocks
         self._loading: dict[str, _Loading] = {}
         self._loaded: dict[str, _Loading] = {}  # and not yet running
         self._promised: dict[str, range] = {}  # the tokens of a load that is meant to fail
         self._failing: dict[str, Any] = {}  # the requests whose loads have no ticket
+        self._optional: set[str] = set()  # the requests that do without a load, under any policy
 
         self._step = Step()
 
     # A request arrives
 
-    def arrive(self, request: Any) -> None:
+    def arrive(self, request: Any, *, is_prefill: bool) -> None:
         self._shortfalls.arrive(request)
-        if wanted := self._arrivals.admit(request):
+        if is_prefill:
+            assert self._reuse
+            self._optional.add(request.request_id)
+            wanted = self._reuse.admit(request, self._tickets)
+        else:
+            wanted = self._arrivals.admit(request)
+        if wanted:
             self._waiting[request.request_id] = wanted
+
+    def _computes_rest(self, request: Any) -> bool:
+        return self._limits.computes_rest or request.request_id in self._optional
 
     def _refuse(self, request: Any, cause: Cause, *, logged: bool = False) -> None:
         """The request cannot use its ticket. If it ends for that, the log says so then."""
@@ -131,9 +146,9 @@ class Loads:
     def _load_end(self, request: Any) -> int:
         """The number of tokens that the request's ticket covers. 0 if it has none to use."""
         wanted = self._waiting.get(request.request_id)
-        if wanted is None or self._tickets.why_spent(wanted.ticket):
+        if wanted is None or self._tickets.why_spent(wanted.ticket) or not wanted.is_settled():
             return 0
-        return wanted.ticket.num_tokens
+        return wanted.to_pull.num_tokens if wanted.to_pull else 0
 
     def match(self, request: Any, hit: int) -> int | None:
         """How many tokens can be loaded after the local `hit`. None means to ask again later."""
@@ -169,11 +184,15 @@ class Loads:
         self._identity.refresh_for(wanted.request)
         if request_id not in self._waiting:
             return None  # its hit was looked up for a load, so it needs another
-        ticket = wanted.ticket
+        if not wanted.is_settled():
+            return None
+        if not wanted.to_pull:
+            return 0
+        ticket, tokens = wanted.ticket, range(hit, wanted.to_pull.num_tokens)
         if not self._prompts.starts_a_block(hit):  # a load writes whole blocks
             self._shortfalls.note(wanted.request, Cause("its prefix hit ends inside a block"))
             return 0
-        if self._hits.leaves_a_gap(hit, ticket.num_tokens):
+        if self._hits.leaves_a_gap(hit, tokens.stop):
             self._shortfalls.note(wanted.request, Cause("its prefix hit ends inside a window"))
             return 0
         if self._tickets.is_shared(ticket) and self._is_loading(ticket):
@@ -181,15 +200,27 @@ class Loads:
         if cause := self._tickets.why_spent(ticket):
             self._shortfalls.note(wanted.request, cause)
             return 0
-        tokens = range(hit, ticket.num_tokens)
+        if wanted.match and not self._is_worth_loading(wanted.request, tokens):
+            return 0
         if tokens and versions.drops_load(self._scheduler, wanted.request, tokens):
             self._give_up_ticket(wanted, _NO_EXPERTS)
             return None  # this one needs another hit too
         wanted.hit = hit
         return len(tokens)
 
+    def _is_worth_loading(self, request: Any, tokens: range) -> bool:
+        assert self._reuse
+        if len(tokens) >= self._reuse.least:
+            return True
+        # With no load, a hit that has diverged would not count either.
+        diverges = not self._prompts.divisible
+        return diverges and tokens.stop - self._hits.of_every_group(request) >= self._reuse.least
+
     def _give_up_ticket(self, wanted: Wanted, cause: Cause) -> None:
-        self._refuse(wanted.request, cause)
+        if self._reuse and wanted.match:
+            self._reuse.count(wanted.request, "missed", cause.text)
+        else:
+            self._refuse(wanted.request, cause)
         del self._waiting[wanted.request.request_id]
         self._tickets.stop_using(wanted.ticket)
 
@@ -212,9 +243,12 @@ class Loads:
             self._send_failing_load(request)
         if wanted:
             self._tickets.stop_using(wanted.ticket)
+        if wanted and wanted.match and self._reuse:
+            self._reuse.count_unused(wanted)
 
     def _start(self, wanted: Wanted, tokens: range, blocks: Any) -> None:
-        ticket = wanted.ticket
+        ticket = wanted.to_pull
+        assert ticket
         tables = self._prompts.tables(blocks.get_block_ids(), tokens.stop)
         loading = _Loading(wanted, tokens, tables)
         self._loading[wanted.request.request_id] = loading
@@ -222,13 +256,17 @@ class Loads:
             self._proxy.invite(ticket)
             return
         if not ticket.linger:
-            self._tickets.spend(ticket)
+            self._tickets.spend(wanted.ticket)
         self._send_load(loading, ticket)
 
     def _send_load(self, loading: _Loading, ticket: pdkv.Ticket) -> None:
         request = loading.wanted.request
         loading.pulled = ticket
-        can_send_back = self._shortfalls.can_send_back(request)
+        timeout = self._limits.timeout(
+            ticket, can_send_back=self._shortfalls.can_send_back(request)
+        )
+        if loading.wanted.match:  # to compute is soon the quicker way
+            timeout = self._limits.policy.pull_timeout
         load = Load(
             request_id=request.request_id,
             reader=new_name_for(request),
@@ -236,7 +274,7 @@ class Loads:
             tokens=loading.tokens,
             ticket=ticket,
             identity=loading.wanted.identity,
-            timeout=self._limits.timeout(ticket, can_send_back=can_send_back),
+            timeout=timeout,
             priority=request.priority if self._has_priorities else 0,
         )
         self._step.loads.append(load)
@@ -246,7 +284,7 @@ class Loads:
         self._failing[request.request_id] = request
         self._step.empty_loads.append(request.request_id)
 
-    def next_step(self, plan: Any) -> Step:
+    def next_step(self) -> Step:
         for answered in self._guard.take_answered():
             self._tickets.stop_using(answered)
         for loading in list(self._loading.values()):
@@ -267,7 +305,9 @@ class Loads:
         if request.is_finished():
             pass  # it still needs a load that ends, or vLLM would never free its blocks
         elif delivered := self._proxy.ticket(awaited):
-            if ticket := self._arrivals.check_delivered(loading.wanted, delivered):
+            if delivered.address == self._address:  # the proxy has chosen this engine twice
+                self._optional.add(request.request_id)
+            elif ticket := self._arrivals.check_delivered(loading.wanted, delivered):
                 self._send_load(loading, ticket)
                 return
         elif why := self._proxy.follow_up(awaited):
@@ -309,7 +349,7 @@ class Loads:
             mendable=outcome.mendable,
             engine_unfit=outcome.status in _UNFIT,
         )
-        if self._limits.computes_rest:  # what the other ranks load up to this token is of use
+        if self._computes_rest(loading.wanted.request):  # so what other ranks load is of use
             loading.failure = loading.failure or failure
         else:
             self._stop(loading, failure)
@@ -320,7 +360,7 @@ class Loads:
         loading = self._loading.pop(request_id)
         wanted, tokens = loading.wanted, loading.tokens
         request = wanted.request
-        loaded = min(tokens.stop, *(each.tokens for each in loading.by_rank))
+        loaded = max(tokens.start, min(tokens.stop, *(each.tokens for each in loading.by_rank)))
         failure = loading.failure if loaded < tokens.stop and not loading.stale else None
         if loading.stale:
             loaded = tokens.start
@@ -336,7 +376,9 @@ class Loads:
         if failure:
             self._shortfalls.note(request, failure)
             self._fall_short(request, loaded)
-        if self._limits.computes_rest or (loading.stale and self._limits.may_prefill):
+        if self._reuse and wanted.match:
+            self._reuse.count(request, "loaded" if loaded == tokens.stop else "failed")
+        elif self._limits.computes_rest or (loading.stale and self._limits.may_prefill):
             if loaded < tokens.stop and not self._prompts.divisible:  # its hit may have diverged
                 loaded = min(loaded, self._hits.of_every_group(request))
             self._stats.add("recomputed_tokens", tokens.stop - loaded)
@@ -353,7 +395,7 @@ class Loads:
         return True
 
     def _fall_short(self, request: Any, loaded: int) -> None:
-        if self._limits.computes_rest:
+        if self._computes_rest(request):
             self._shortfalls.keep_only(request, loaded)
         else:
             self._shortfalls.start_again(request, loaded)  # in case it has to wait for its end
@@ -364,10 +406,11 @@ class Loads:
         self._shortfalls.finish(request)
         self._loaded.pop(request.request_id, None)
         self._promised.pop(request.request_id, None)
+        self._optional.discard(request.request_id)
         if wanted := self._waiting.pop(request.request_id, None):
             self._tickets.stop_using(wanted.ticket)
 
-    def _forget(self, affected: RequestFilter) -> None:
+    def forget(self, affected: RequestFilter) -> None:
         """The weights have changed or the engine was reset, so these requests use no pulled KV."""
         for wanted in list(self._waiting.values()):
             if affected(wanted.request):

@@ -29,7 +29,7 @@ _UNCONFIRMED_MEDIA = "unconfirmed_media"
 class MediaGuard:
     def __init__(
         self,
-        agent: pdkv.TicketHolder,
+        agent: pdkv.Agent | pdkv.TicketHolder,
         own_media: media.Media,
         stats: ConnectorStats,
         identity: Identity,

@@ -19,6 +19,7 @@ import pdkv
 class Handshake(KVConnectorHandshakeMetadata):
     address: str  # of the worker's agent
     has_nz_order: bool  # in some layer of its cache
+    is_quantised: bool  # some layer of it is int8, where a prompt engine has floats
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class LoadOutcome:
 
     request_id: str
     status: str
-    tokens: int  # so many of the prompt's first tokens are in place, a prefix hit included
+    tokens: int  # so many of the prompt's first tokens are in place; 0 leaves only a prefix hit
     message: str = ""  # why it has failed
     mendable: bool = False
     nbytes: int = 0

@@ -2,7 +2,7 @@
 
 Usually the proxy calls this engine first. When the request ends, its blocks are offered, and the
 ticket goes back in the answer's `kv_transfer_params`. vLLM keeps the blocks until the offer has
-ended and `next_step` names the request as released.
+ended and a `Step` names the request as released.
 
 A proxy may instead call the decode engine first (see `proxy.py`). The request then brings that
 engine's invitation, and is offered as soon as it starts, in an offer that grows (see `growing.py`).
@@ -29,7 +29,6 @@ from pdkv.integrations.vllm.prompts import (
     new_name_for,
     parent_of,
     shorten,
-    transfer_param,
 )
 
 log = logging.getLogger("pdkv")
@@ -56,20 +55,19 @@ class _Prefill:
 class Offers:
     def __init__(
         self,
-        agent: pdkv.PromptAgent,
+        agent: pdkv.Agent | pdkv.PromptAgent,
         prompts: Prompts,
         stats: ConnectorStats,
         identity: Identity,
         own_media: media.Media,
         scheduler: Any,
     ) -> None:
-        self.agent = agent
+        self._agent = agent
         self._prompts = prompts
         self._stats = stats
         self._identity = identity
         self._media = own_media
         self._scheduler = scheduler
-        identity.on_change = self._forget
         self._steps = 0
 
         # Of running requests, by vLLM's id
@@ -83,8 +81,6 @@ class Offers:
     # A request arrives and starts
 
     def arrive(self, request: Any) -> None:
-        if not transfer_param(request, "do_remote_decode"):
-            return
         if proxy.is_relayed(request):
             self._arrive_invited(request, proxy.posted(request) or {})
             return
@@ -127,7 +123,7 @@ class Offers:
             return None
         return label
 
-    def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
+    def allocated(self, request: Any) -> None:
         """The request starts, or starts again after it was preempted."""
         prefill = self._prefills.get(request.request_id)
         if not prefill:
@@ -137,7 +133,7 @@ class Offers:
         if prefill.invitation and request.request_id not in self._growing:
             self._abort_earlier_attempt(prefill.invitation)
             terms = self._terms(prefill) | {"invitation": prefill.invitation}
-            growing = GrowingOffer(self.agent, self._prompts, self._stats, request, terms)
+            growing = GrowingOffer(self._agent, self._prompts, self._stats, request, terms)
             self._growing[request.request_id] = growing
 
     def _abort_earlier_attempt(self, invitation: object) -> None:
@@ -166,16 +162,13 @@ class Offers:
 
     # Each step
 
-    def next_step(self, plan: Any) -> Step:
+    def add_to_step(self, step: Step, plan: Any) -> None:
         if self._offered or self._growing:
             self._identity.refresh()
         self._steps += 1
-        grows = self._add_chunks(plan)
-        return Step(
-            number=self._steps if grows else 0,
-            ends_a_prompt=self._mark_ending_prompts(plan),
-            released=self._take_released(),
-        )
+        if self._add_chunks(plan):
+            step.number = self._steps
+        step.ends_a_prompt = self._mark_ending_prompts(plan)
 
     def _add_chunks(self, plan: Any) -> bool:
         """Tell the growing offers what this step will write. False if it writes for none."""
@@ -202,21 +195,18 @@ class Offers:
                 any_ends = True
         return any_ends
 
-    def _take_released(self) -> list[str]:
-        """vLLM's ids of the finished requests whose offers have ended since the last step."""
-        request_ids = []
-        for released in self.agent.released():
-            self._stats.add("offers_released", label=released.reason)
-            request = self._offered.pop(released.request_id, None)
-            if not request:
-                self._stop_growing(released.request_id)
-                continue
-            request_ids.append(request.request_id)
-            parent = parent_of(request.request_id)
-            if parent and released.reason == "pulled":
-                # vLLM answers with one sample's ticket, so nobody has those of the others.
-                self._revoke_samples(parent)
-        return request_ids
+    def on_released(self, released: pdkv.Released, step: Step) -> None:
+        """An offer has ended. If its request has too, the step tells vLLM to free the blocks."""
+        self._stats.add("offers_released", label=released.reason)
+        request = self._offered.pop(released.request_id, None)
+        if not request:
+            self._stop_growing(released.request_id)
+            return
+        step.released.append(request.request_id)
+        parent = parent_of(request.request_id)
+        if parent and released.reason == "pulled":
+            # vLLM answers with one sample's ticket, so nobody has those of the others.
+            self._revoke_samples(parent)
 
     def _stop_growing(self, name: str) -> None:
         """An offer has ended before its request has. vLLM will free those blocks as usual."""
@@ -260,7 +250,7 @@ class Offers:
         name = new_name_for(request)
         tables = self._prompts.tables(blocks, prefill.num_tokens)
         try:
-            ticket = self.agent.offer(name, tables, **self._terms(prefill))
+            ticket = self._agent.offer(name, tables, **self._terms(prefill))
         except pdkv.PdkvError as error:
             log.error("request %r gets no ticket: %s", name, error)
             return None
@@ -293,7 +283,7 @@ class Offers:
 
     # Taking offers back
 
-    def _forget(self, affected: RequestFilter) -> None:
+    def forget(self, affected: RequestFilter) -> None:
         """The weights have changed or the engine was reset, so these requests' KV must not move."""
         for request_id, prefill in self._prefills.items():
             if not affected(prefill.request):
@@ -310,4 +300,4 @@ class Offers:
     def _revoke(self, affected: RequestFilter) -> None:
         for name, request in self._offered.items():
             if affected(request):
-                self.agent.revoke(name)
+                self._agent.revoke(name)

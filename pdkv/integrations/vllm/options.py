@@ -8,7 +8,7 @@ from typing import Any
 
 import pdkv
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.vllm import versions
+from pdkv.integrations.vllm import roles, versions
 from pdkv.integrations.vllm.ranks import drafted_tokens
 
 log = logging.getLogger("pdkv")
@@ -31,7 +31,7 @@ def settings_of(config: Any) -> pdkv.Settings:
     for key in _SWITCHES:
         _switch(config, key)  # so that a bad value stops an engine of either role
     extra = config.kv_transfer_config.kv_connector_extra_config
-    given = {key: extra[key] for key in extra.keys() - _ASCEND_KEYS - _SWITCHES}
+    given = {key: extra[key] for key in extra.keys() - _ASCEND_KEYS - _SWITCHES - roles.KEYS}
     return pdkv.Settings.load(**given)
 
 
@@ -94,16 +94,22 @@ class PrefillLimits:
 
 
 def prefill_limits(
-    config: Any, policy: pdkv.Policy, *, recomputes: bool, has_nz_order: bool
+    config: Any, role: roles.Role, policy: pdkv.Policy, *, recomputes: bool, has_nz_order: bool
 ) -> PrefillLimits:
-    """A decode engine's limits. This also logs them, and warns of a failure policy that fits badly.
+    """An engine's limits. This also logs them, and warns of a failure policy that fits badly.
 
     `recomputes` says whether vLLM's failure policy is to compute what a load has left out.
     """
+    if not role.decodes:
+        return PrefillLimits(policy=policy, computes_rest=True)
     cause = why_no_prefill(config)
     if has_nz_order:
-        _refuse_prefills(config, recomputes=recomputes)
         cause = "its cache is in the NZ order, which only a decode step writes"
+    if cause and role.prefills:
+        what = f"kv_role 'kv_both' on an engine that must not prefill, since {cause}"
+        raise unsupported(what, "change that, or use 'kv_consumer'")
+    if has_nz_order:
+        _refuse_prefills(config, recomputes=recomputes)
     if recomputes:
         if cause:
             log.warning(

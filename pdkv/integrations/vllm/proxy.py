@@ -92,7 +92,9 @@ class Proxy:
     An engine that `insists` posts again for a prefill that has failed, and does not compute it.
     """
 
-    def __init__(self, agent: pdkv.TicketHolder, settings: pdkv.Settings, *, insists: bool) -> None:
+    def __init__(
+        self, agent: pdkv.Agent | pdkv.TicketHolder, settings: pdkv.Settings, *, insists: bool
+    ) -> None:
         self._agent = agent
         self._settings = settings
         self._insists = insists

@@ -2,8 +2,8 @@
 
 Several requests may bring the same ticket: with `n > 1`, with a list of prompts, after a proxy's
 retry, and when vLLM tells of a rejected request. So a ticket is held as long as any request here
-uses it. The first of them pulls it, which *spends* it. Only an offer that lingers is pulled by each
-of them, for what the prefix cache lacks.
+uses it. The first of them pulls it, which *spends* it. Only a shared prefix or an offer that
+lingers is pulled by each of them, for what the prefix cache lacks.
 """
 
 from collections import Counter, OrderedDict
@@ -19,7 +19,7 @@ _USED = Cause("an earlier request has used its ticket", mendable=True)
 
 
 class Tickets:
-    def __init__(self, agent: pdkv.TicketHolder, proxy: Proxy) -> None:
+    def __init__(self, agent: pdkv.Agent | pdkv.TicketHolder, proxy: Proxy) -> None:
         self._agent = agent
         self._proxy = proxy
         self._users: Counter[AnyTicket] = Counter()  # requests that wait, load or are held back
@@ -27,6 +27,12 @@ class Tickets:
 
     def use(self, ticket: AnyTicket) -> None:
         self._users[ticket] += 1
+
+    def use_and_hold(self, ticket: pdkv.Ticket) -> None:
+        """It is held now and not in a step, since a paused engine takes no steps."""
+        self.use(ticket)
+        if not (self.why_spent(ticket) or self.is_shared(ticket)):
+            self._agent.hold(ticket)
 
     def is_shared(self, ticket: AnyTicket) -> bool:
         return self._users[ticket] > 1
@@ -51,6 +57,8 @@ class Tickets:
             self._agent.discard(ticket)
 
     def spend(self, ticket: AnyTicket, cause: Cause = _USED) -> None:
+        if isinstance(ticket, pdkv.Ticket) and ticket.shared:
+            return
         self._spent[ticket] = cause
         if len(self._spent) > _REMEMBERED:
             self._spent.popitem(last=False)

@@ -7,16 +7,23 @@ import torch
 
 import pdkv
 from pdkv.integrations.vllm.messages import Load, LoadOutcome, Step
+from pdkv.integrations.vllm.roles import Role
 
 log = logging.getLogger("pdkv")
+
+
+def _kind_of_agent(role: Role) -> type[pdkv.Agent | pdkv.PromptRank | pdkv.DecodeAgent]:
+    if role.offers and role.pulls:
+        return pdkv.Agent
+    return pdkv.PromptRank if role.offers else pdkv.DecodeAgent
 
 
 class Worker:
     """Starts the scheduler's loads, and keeps what vLLM will ask for until it does."""
 
-    def __init__(self, cache: pdkv.KVCache, settings: pdkv.Settings, *, prompt_side: bool) -> None:
-        kind = pdkv.PromptRank if prompt_side else pdkv.DecodeAgent
-        self.agent = kind(cache, **settings.for_rank())
+    def __init__(self, cache: pdkv.KVCache, settings: pdkv.Settings, role: Role) -> None:
+        self.agent = _kind_of_agent(role)(cache, **settings.for_rank())
+        self.agent.show_role(role.name)
         self._cache = cache
         self._step = Step()
         self._pulls: dict[str, pdkv.Pull] = {}  # by vLLM's id
@@ -48,7 +55,7 @@ class Worker:
             self._start_load(load, after)
 
     def _start_load(self, load: Load, after: object) -> None:
-        assert isinstance(self.agent, pdkv.DecodeAgent)
+        assert not isinstance(self.agent, pdkv.PromptRank)
         try:
             self._pulls[load.request_id] = self.agent.pull(
                 load.ticket,
@@ -60,16 +67,8 @@ class Worker:
                 identity=load.identity,
                 priority=load.priority,
             )
-        except pdkv.PdkvError as error:  # nothing was written
-            log.error("request %r pulls nothing: %s", load.reader, error)
-            outcome = LoadOutcome(
-                load.request_id,
-                status=error.status.name,
-                tokens=load.tokens.start,
-                message=str(error),
-                mendable=isinstance(error, pdkv.AgentUnhealthyError),
-            )
-            self._ended_loads.append(outcome)
+        except pdkv.PdkvError as error:
+            self._ended_loads.append(_refused(load.request_id, error))
 
     def wait_for_offered_kv(self, *, drafts: bool) -> None:
         """Wait for the device, if the scheduler could otherwise offer KV that is not yet written.
@@ -88,20 +87,7 @@ class Worker:
         for request_id, pull in list(self._pulls.items()):
             if pull.done():
                 del self._pulls[request_id]
-                # AgentDeadError is left to stop the engine. It means that a write may still land,
-                # and vLLM can neither end the request nor recompute it without reusing the blocks.
-                result = pull.result()
-                outcome = LoadOutcome(
-                    request_id,
-                    status=result.status.name,
-                    tokens=result.loaded_tokens,
-                    message=result.message,
-                    mendable=result.mendable,
-                    nbytes=result.nbytes,
-                    seconds=result.seconds,
-                    phases=dict(result.phases),
-                )
-                self._ended_loads.append(outcome)
+                self._ended_loads.append(_outcome(request_id, pull))
             elif request_id in finished_requests:
                 pull.cancel()
         ended, self._ended_loads = self._ended_loads, []
@@ -111,3 +97,37 @@ class Worker:
         """The requests whose offers have ended, each once."""
         released, self._released = self._released, set()
         return released
+
+
+def _outcome(request_id: str, pull: pdkv.Pull) -> LoadOutcome:
+    """AgentDeadError is left to stop the engine.
+
+    It means that a write may still land, and vLLM can neither end the request nor recompute it
+    without reusing the blocks.
+    """
+    try:
+        result = pull.result()
+    except pdkv.InvalidArgumentError as error:  # this engine has one of the blocks on offer
+        return _refused(request_id, error)
+    return LoadOutcome(
+        request_id,
+        status=result.status.name,
+        tokens=result.loaded_tokens,
+        message=result.message,
+        mendable=result.mendable,
+        nbytes=result.nbytes,
+        seconds=result.seconds,
+        phases=dict(result.phases),
+    )
+
+
+def _refused(request_id: str, error: pdkv.PdkvError) -> LoadOutcome:
+    """For a load that has written nothing."""
+    log.error("request %r pulls nothing: %s", request_id[:200], error)
+    return LoadOutcome(
+        request_id,
+        status=error.status.name,
+        tokens=0,
+        message=str(error),
+        mendable=isinstance(error, pdkv.AgentUnhealthyError),
+    )

@@ -61,7 +61,7 @@ def test_the_pull_follows_the_prefill_chunk_by_chunk(engine, proxy, cache):
 
 def test_a_chunk_is_offered_only_when_every_device_has_ended_it(prompt, decode, proxy, monkeypatch):
     Client(proxy, decode, TOKENS).relay(chunked(prompt))
-    happened, agent = mock.Mock(), prompt.scheduler.connector._side.agent
+    happened, agent = mock.Mock(), prompt.scheduler.connector._sides.agent
     monkeypatch.setattr(Worker, "event", lambda _: happened.event)
     monkeypatch.setattr(agent, "extend", happened.extend)
     prompt.step()

@@ -208,7 +208,7 @@ def test_weights_that_change_between_the_lookup_and_the_load_start_no_prefill(
 ):
     decode = after_a_turn(on_failure="fail", local_prefill=False)
     asked = decode.add(request(HISTORY[: HIT + 2], prompt.ticket(HISTORY[: HIT + 2])))
-    loads = decode.scheduler.connector._side
+    loads = decode.scheduler.connector._sides.loads
     loads._limits = dataclasses.replace(loads._limits, most_tokens=4)  # as with 3 drafted tokens
     monkeypatch.setattr(loads._identity, "refresh", loads._identity.reset)
     decode.drain()

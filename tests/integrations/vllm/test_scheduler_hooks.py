@@ -26,9 +26,7 @@ DEFAULTS = {
     "It calls a hook that is overridden, or that hook takes its place.": (
         "get_transfer_results get_loaded_kv_cache_group_ids_for_prefix set_xfer_handshake_metadata"
     ),
-    "It goes by the role: an offer must be delivered, and a pull writes from its own thread.": (
-        "requires_kv_delivery has_unordered_loads"
-    ),
+    "It goes by the role: an offer must be delivered.": "requires_kv_delivery",
     "A growing offer is taken back in the scheduler, before the step that reuses its blocks.": (
         "handle_preemptions"
     ),

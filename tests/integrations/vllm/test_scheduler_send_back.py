@@ -168,7 +168,7 @@ def test_old_rounds_are_forgotten(prompt, decode, monkeypatch, limit):
 def test_samples_go_back_together_or_not_at_all(prompt, strict, monkeypatch, spread):
     monkeypatch.setattr(offers, "_LINGER", 0.01)
     decode, parent = strict(), new_id()
-    decode.scheduler.connector._side._shortfalls._send_back._samples_are_spread = spread
+    decode.scheduler.connector._sides.loads._shortfalls._send_back._samples_are_spread = spread
     ticket = lost(prompt, request_id=f"0_{new_id()}")
     *first, late = (request(TOKENS, ticket, request_id=f"{at}_{parent}") for at in range(4))
     assert ends(decode, *first) + ends(decode, late) == [FAILED if spread else BACK] * 4
