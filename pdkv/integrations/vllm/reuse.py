@@ -63,7 +63,8 @@ class Reuse:
         try:
             ticket = pdkv.Ticket.from_dict(given)
         except pdkv.InvalidArgumentError as error:
-            self.count(request, "missed", str(error))
+            log.warning("request %r pulls nothing: %s", request.request_id[:200], error)
+            self.count(request, "missed")
             return None
         if ticket.address == self._agent.address:
             self.count(request, "needless", "its ticket is this engine's own")

@@ -188,50 +188,61 @@ def test_the_last_turn_s_position_offset_does_not_reach_the_model(prompt, first_
 
 
 @pytest.fixture
-def computes_quietly(prompt, caplog):
-    """The prompt engine computes the whole of a second turn, and finds no fault in that."""
+def computes_all(prompt, caplog):
+    """The prompt engine computes the whole of a second turn, and counts no KV as lost.
 
-    def check(last_turn, **more):
+    Its log has one warning, with the words in `warning`; or none.
+    """
+
+    def warnings():
+        lines = [each.message for each in caplog.records if each.name == "pdkv"]
+        return [line for line in lines if "lost the link" not in line]
+
+    def check(last_turn, *, warning, **more):
         with caplog.at_level(logging.WARNING, "pdkv"):
             caplog.clear()
             parameters, computed = prefill(prompt, HISTORY + NEXT, last_turn, **more)
+            eventually(lambda: warnings() or not warning)
         assert (computed, "pdkv" in parameters) == (len(HISTORY + NEXT), True)
         assert outcomes(prompt) == {"missed": 1}
         assert prompt.count("unusable_tickets") == prompt.count("recomputed_tokens") == 0
-        assert [each.message for each in caplog.records if each.name == "pdkv"] == []
+        assert len(warnings()) == bool(warning)
+        assert all(warning in line for line in warnings())
 
     return check
 
 
 @pytest.mark.parametrize("ticket", ["text", 5, {}, [], {"version": 1}])
-def test_a_malformed_ticket_is_computed(computes_quietly, ticket):
-    computes_quietly({"pdkv": ticket})
+def test_a_malformed_ticket_is_computed(computes_all, ticket):
+    computes_all({"pdkv": ticket}, warning="ticket")
 
 
-def test_another_cache_salt_is_computed(computes_quietly, first_turn):
-    computes_quietly(first_turn, cache_salt="another tenant")
+def test_another_cache_salt_is_computed(computes_all, first_turn):
+    computes_all(first_turn, cache_salt="another tenant", warning="another context")
 
 
-def test_another_adapter_is_computed(prompt, computes_quietly, first_turn):
+def test_another_adapter_is_computed(prompt, computes_all, first_turn):
     prompt.adapters[1] = "values"
-    computes_quietly(first_turn, lora_request=LoRARequest("adapter", 1, "/nowhere"))
+    adapter = LoRARequest("adapter", 1, "/nowhere")
+    computes_all(first_turn, lora_request=adapter, warning="refused")
 
 
-def test_other_weights_are_computed(start, computes_quietly):
+def test_other_weights_are_computed(start, computes_all):
     old = {"weights": "old"}
-    computes_quietly(turn(start("producer", **old), start("consumer", **old), QUESTION)[0])
+    last_turn, _ = turn(start("producer", **old), start("consumer", **old), QUESTION)
+    computes_all(last_turn, warning="weights")
 
 
-def test_a_decode_engine_that_has_stopped_is_computed(decode, computes_quietly, first_turn):
+def test_a_decode_engine_that_has_stopped_is_computed(decode, computes_all, first_turn):
     decode.__exit__()
-    computes_quietly(first_turn)
+    computes_all(first_turn, warning="unreachable")
 
 
-def test_a_ticket_that_has_lapsed_is_computed(start, computes_quietly):
+def test_a_ticket_that_has_lapsed_is_computed(start, computes_all):
     decode = start("consumer", decoder_kv_blocks_ttl=0.05)
     last_turn, _ = turn(start("producer"), decode, QUESTION)
     eventually(lambda: decode.step() or decode.count("kept_ended[lapsed]"))
-    computes_quietly(last_turn)
+    computes_all(last_turn, warning=None)
 
 
 def test_a_decode_engine_that_is_silent_is_computed(start, decode, first_turn):
