@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -119,6 +120,15 @@ class Server:
                 for key in keys:
                     totals[key] = totals.get(key, 0) + sample.value
         return totals
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Gives how the series in `metrics()` grew in the block."""
+        grown = Counter()
+        before = self.metrics()
+        yield grown
+        grown.update(self.metrics())
+        grown.subtract(before)
 
     def kill(self):
         if not self._killed:

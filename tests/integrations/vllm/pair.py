@@ -50,6 +50,15 @@ def texts(answer):
     return [choice["text"] for choice in sorted(answer["choices"], key=lambda c: c["index"])]
 
 
+def ids(answer):
+    return answer["choices"][0]["token_ids"]
+
+
+def call(engine, method, *args):
+    """Calls a method of the worker extension, in an engine of one device."""
+    return engine.post("/collective_rpc", {"method": method, "args": args})["results"][0]
+
+
 class Pair:
     """An engine that is replaced comes back on the same HTTP port and the same control port."""
 

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from tests.integrations.vllm import tiny_models
-from tests.integrations.vllm.test_models import alone, block_size, engines, ids, moved
+from tests.integrations.vllm.pair import ids
+from tests.integrations.vllm.test_models import alone, block_size, engines, moved
 
 pytestmark = pytest.mark.timeout(1800)
 

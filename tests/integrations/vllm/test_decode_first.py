@@ -8,8 +8,8 @@ import pytest
 
 from scripts.vllm_servers import HOST
 from tests.integrations.vllm.decode_first import Proxy
-from tests.integrations.vllm.pair import eventually, together
-from tests.integrations.vllm.test_models import alone, block_size, body_of, boundaries, engines, ids
+from tests.integrations.vllm.pair import eventually, ids, together
+from tests.integrations.vllm.test_models import alone, block_size, body_of, boundaries, engines
 
 pytestmark = pytest.mark.timeout(1800)
 

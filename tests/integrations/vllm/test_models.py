@@ -6,12 +6,13 @@ import random
 import pytest
 
 from tests.integrations.vllm import tiny_models
-from tests.integrations.vllm.pair import Pair, together
+from tests.integrations.vllm.pair import Pair, call, ids, together
 from tests.integrations.vllm.tiny_models import MODELS, WINDOW
 
 pytestmark = pytest.mark.timeout(1800)
 
 IN_BFLOAT16 = "qwen3-next"  # its tokens depend on how a prompt is batched, so bytes are compared
+PLAIN = "llama"  # test_pair.py has a trained model of this kind
 
 
 @contextlib.contextmanager
@@ -29,20 +30,12 @@ def body_of(pair, length, seed=None):
     return pair.body(prompt, return_token_ids=True, ignore_eos=True)
 
 
-def ids(answer):
-    return answer["choices"][0]["token_ids"]
-
-
 def alone(pair, bodies):
     return [ids(answer) for answer in pair.alone(bodies)]
 
 
 def moved(pair, body):
     return ids(pair.decode.post("/v1/completions", pair.ticketed(body)))
-
-
-def call(engine, method):
-    return engine.post("/collective_rpc", {"method": method})["results"][0]
 
 
 def block_size(pair):
@@ -85,7 +78,9 @@ def test_a_hybrid_moves_from_two_devices_to_one(tmp_path):
         check_boundaries(pair)
 
 
-@pytest.fixture(scope="module", params=[name for name in MODELS if name != IN_BFLOAT16])
+@pytest.fixture(
+    scope="module", params=[name for name in MODELS if name not in (IN_BFLOAT16, PLAIN)]
+)
 def name(request):
     return request.param
 

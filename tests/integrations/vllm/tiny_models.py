@@ -49,6 +49,7 @@ _YARN |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 512}
 
 # fmt: off
 MODELS = {
+    "llama": Model("llama", {"num_hidden_layers": 2}),
     "gemma3": Model("gemma3_text", _layers(_SLIDING, _SLIDING, _SLIDING, _FULL) | {
         "sliding_window": WINDOW, "head_dim": 32, "query_pre_attn_scalar": 32,
     }),
