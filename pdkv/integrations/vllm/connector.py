@@ -138,7 +138,7 @@ class PdkvConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         assert self._sides
-        count = self._sides.loads.match(request, num_computed_tokens) if self._sides.loads else 0
+        count = self._sides.match(request, num_computed_tokens)
         loads_in_the_background = bool(count)
         return count, loads_in_the_background
 

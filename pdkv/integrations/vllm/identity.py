@@ -139,6 +139,21 @@ class Identity:
         self._weights.unsettle()
         self.refresh()
 
+    def before_weights_sleep(self, executor: Any) -> None:
+        """The workers are about to unmap the weights, which must not be read until they wake."""
+        self._weights.before_sleep(executor)
+
+    def after_weights_wake(self) -> None:
+        if self._weights.asleep:
+            self._on_findings(self._weights.after_wake())
+
+    def _on_findings(self, unknown_adapters: set[int]) -> None:
+        """The workers have said what they hold, and which adapters' values they cannot name."""
+        self.refresh()
+        for adapter_id in unknown_adapters:
+            self._adapters.on_load_of_unknown_values(adapter_id)
+            self._follow_adapter_id(adapter_id)
+
     def _follow_adapter(self, adapter: Any) -> None:
         """Act if the adapter's name now stands for other values than when it was last used.
 
@@ -172,23 +187,21 @@ class Identity:
 
     def after_set_pause_state(self, state: Any) -> None:
         resumes = state.name == "UNPAUSED"
-        if resumes:
-            self._weights.look()
-        self.refresh()
+        self._on_findings(self._weights.look() if resumes else set())
         self._paused = not resumes
         if resumes:
             self.in_update = False
 
     @contextlib.contextmanager
-    def around_set_weight_version(self, engine: Any, version: str) -> Iterator[None]:
+    def around_set_weight_version(self, engine: Any, version: str, *_: object) -> Iterator[None]:
         yield
-        self._weights.look()
+        unknown_adapters = self._weights.look()
         self._weights.set_version(version)
-        self.refresh()
+        self._on_findings(unknown_adapters)
 
     @contextlib.contextmanager
-    def around_collective_rpc(self, engine: Any, method: object) -> Iterator[None]:
-        if method in versions.ROUTINE_RPCS:
+    def around_collective_rpc(self, engine: Any, method: object, *_: object) -> Iterator[None]:
+        if method in (*versions.ROUTINE_RPCS, *notices.SLEEP_RPCS) or self._weights.asleep:
             yield
             return
         self.refresh()  # a name that is in the file by now was given to the old weights
@@ -198,14 +211,10 @@ class Identity:
             yield
             failed = False
         finally:
-            loaded_adapters = self._weights.after_rpc(method, failed=failed)
-            self.refresh()
-            for adapter_id in loaded_adapters:
-                self._adapters.on_load_of_unknown_values(adapter_id)
-                self._follow_adapter_id(adapter_id)
+            self._on_findings(self._weights.after_rpc(method, failed=failed))
 
     @contextlib.contextmanager
-    def around_add_lora(self, engine: Any, adapter: Any) -> Iterator[None]:
+    def around_add_lora(self, engine: Any, adapter: Any, *_: object) -> Iterator[None]:
         self.refresh()
         try:
             yield
@@ -218,7 +227,7 @@ class Identity:
             self._follow_adapter_id(adapter.lora_int_id)
 
     @contextlib.contextmanager
-    def around_remove_lora(self, engine: Any, adapter_id: int) -> Iterator[None]:
+    def around_remove_lora(self, engine: Any, adapter_id: int, *_: object) -> Iterator[None]:
         yield
         self._adapters.on_removal(adapter_id)
         self._follow_adapter_id(adapter_id)

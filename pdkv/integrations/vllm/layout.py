@@ -17,8 +17,6 @@ _EVIDENT_DTYPES = ("auto", "float16", "bfloat16", "int8")
 
 def check_config(config: Any) -> None:
     cache = config.cache_config
-    if config.model_config.enable_sleep_mode:
-        raise unsupported("sleep mode, which moves the cache", "leave out --enable-sleep-mode")
     if getattr(cache, "calculate_kv_scales", False):
         raise unsupported("scales that each engine works out", "leave out --calculate-kv-scales")
     if getattr(cache, "use_replayssm", False):

@@ -410,6 +410,25 @@ class Loads:
         if wanted := self._waiting.pop(request.request_id, None):
             self._tickets.stop_using(wanted.ticket)
 
+    def drop_all(self) -> set[str]:
+        """The cache is being emptied, and the workers have stopped their pulls. Forget every load.
+
+        This gives the ids of the requests that have blocks for a load, to which nothing will write.
+        """
+        dropped = {*self._loading, *self._loaded, *self._failing}
+        for loading in [*self._loading.values(), *self._loaded.values()]:
+            if not loading.wanted.request.is_finished():
+                self._shortfalls.note(loading.wanted.request, _RESET)
+        for request_id, loading in self._loading.items():
+            if not loading.pulled:
+                self._step.empty_loads.append(request_id)
+            if self._reuse and loading.wanted.match:
+                self._reuse.count(loading.wanted.request, "failed")
+            self._tickets.stop_using(loading.wanted.ticket)
+        self._loading.clear()
+        self._loaded.clear()
+        return dropped
+
     def forget(self, affected: RequestFilter) -> None:
         """The weights have changed or the engine was reset, so these requests use no pulled KV."""
         for wanted in list(self._waiting.values()):

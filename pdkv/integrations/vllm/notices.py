@@ -1,9 +1,9 @@
-"""Notices when an operator pauses a running engine, or changes its weights or adapters.
+"""Notices when an operator pauses an engine, puts it to sleep, or changes its weights or adapters.
 
 vLLM has no hook that tells a connector of these, so the methods that do them are wrapped. Each
-still does what it did, on the scheduler's thread, and also tells the engine's `Identity`. If a
-release of vLLM had renamed one of them, KV from old weights would pass for new. So all of them are
-in `required.py`.
+still does what it did, on the scheduler's thread, and also tells the engine's `Identity` and
+`Sleep`. If a release of vLLM had renamed one of them, KV from old weights would pass for new. So
+all of them are in `required.py`.
 """
 
 import contextlib
@@ -16,8 +16,16 @@ from weakref import WeakSet
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.vllm import versions
 
-# The `Identity` of each engine in this process. Each has a `scheduler`, and for each wrapped method
-# of vLLM's EngineCore a context manager `around_<name>(engine, first_argument)`.
+# The workers' methods that unmap their memory and map it again. Releases before 0.32 may lack the
+# last.
+SLEEP = "sleep"
+WAKE_UP = "wake_up"
+SLEEP_RPCS = (SLEEP, WAKE_UP, "discard")
+
+_SLEEP_METHODS = ("sleep", "_reset_caches", "wake_up")  # of EngineCore
+
+# The listeners of every engine in this process. Each has a `scheduler`, and for those wrapped
+# methods of vLLM's EngineCore that concern it, a context manager `around_<name>(engine, *args)`.
 _listeners: WeakSet[Any] = WeakSet()
 
 
@@ -55,23 +63,27 @@ def scheduler_in_the_making() -> Any:
 def _wrap_engine() -> None:
     from vllm.v1.engine.core import EngineCore
 
-    for name in versions.engine_methods():
+    for name in (*versions.engine_methods(), *_SLEEP_METHODS):
         _wrap(EngineCore, name)
 
 
 def _wrap(owner: type, name: str) -> None:
     method = getattr(owner, name)
     signature = inspect.signature(method)
+    hook = f"around_{name.lstrip('_')}"
 
     @functools.wraps(method)
     def run_and_tell(*args: Any, **kwargs: Any) -> Any:
-        engine, first, *_ = signature.bind(*args, **kwargs).arguments.values()
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        engine = bound.args[0]
         with contextlib.ExitStack() as stack:
             for listener in list(_listeners):
                 # A process may have several engines. Each has a scheduler config of its own.
                 config = listener.scheduler.vllm_config
-                if config.scheduler_config is engine.vllm_config.scheduler_config:
-                    stack.enter_context(getattr(listener, f"around_{name}")(engine, first))
+                is_its_own = config.scheduler_config is engine.vllm_config.scheduler_config
+                if is_its_own and hasattr(listener, hook):
+                    stack.enter_context(getattr(listener, hook)(*bound.args))
             return method(*args, **kwargs)
 
     setattr(owner, name, run_and_tell)

@@ -294,6 +294,11 @@ class Offers:
                 growing.abort()
         self._revoke(affected)
 
+    def abort_all(self) -> None:
+        """End the offers of all finished requests now, whoever is reading them."""
+        for name in self._offered:
+            self._agent.abort(name)
+
     def _revoke_samples(self, parent: str) -> None:
         self._revoke(lambda request: parent_of(request.request_id) == parent)
 

@@ -4,7 +4,7 @@ vLLM changes weights only in a `collective_rpc`, so the scheduler has the worker
 each one and `end` after it. Tensors that pass through the model's `load_weights` go into a sample,
 which names the new weights. But anything else may write to the parameters too. So each parameter is
 also sampled before and after the RPC, and if one has changed that `load_weights` does not account
-for, the weights are unknown.
+for, the weights are unknown. They are sampled around a sleep too, to see whether it has kept them.
 """
 
 import functools
@@ -19,8 +19,9 @@ import torch
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 import pdkv
-from pdkv.integrations.checkpoints import sample_tensors, watch_loads
+from pdkv.integrations.checkpoints import watch_loads
 from pdkv.integrations.vllm import decode_forms, versions
+from pdkv.integrations.vllm.lost_weights import Contents, LostWeights, content_of, contents_of
 
 log = logging.getLogger("pdkv")
 
@@ -35,14 +36,12 @@ class Finding:
     """What one worker holds, as it tells the scheduler."""
 
     sample: pdkv.WeightsSample | None  # None while no KV may move, as during an update
-    adapters: set[int]  # the ids of those that the RPC has loaded
+    adapters: set[int]  # the ids of those that the RPC has loaded, or that a sleep has dropped
 
 
 def begin(worker: Any, method: object, first_sample: pdkv.WeightsSample | None) -> None:
     """An RPC is about to run. With the first comes a sample of the engine's checkpoint."""
-    if worker not in _watches:
-        _watches[worker] = _Watch(first_sample or pdkv.WeightsSample())
-    _watches[worker].begin(worker, method)
+    _watch_of(worker, first_sample).begin(worker, method)
 
 
 def end(worker: Any, method: object, failed: bool) -> Finding:
@@ -52,7 +51,23 @@ def end(worker: Any, method: object, failed: bool) -> Finding:
 
 def look(worker: Any) -> Finding:
     """What the worker holds, between two RPCs."""
-    return _watches[worker].finding(set())
+    return _watches[worker].finding(worker, set())
+
+
+def before_sleep(worker: Any, first_sample: pdkv.WeightsSample | None) -> None:
+    """The weights are about to be unmapped."""
+    _watch_of(worker, first_sample).before_sleep(worker)
+
+
+def after_wake(worker: Any) -> Finding:
+    """The weights are mapped again, with their values or without."""
+    return _watches[worker].after_wake(worker)
+
+
+def _watch_of(worker: Any, first_sample: pdkv.WeightsSample | None) -> "_Watch":
+    if worker not in _watches:
+        _watches[worker] = _Watch(first_sample or pdkv.WeightsSample())
+    return _watches[worker]
 
 
 def loaded_between_rpcs(config: Any) -> bool:
@@ -86,13 +101,18 @@ class _Watch:
         self._change: _Change | None = None
         self._rescaled = False  # the KV scales are no longer those that pdkv was given
         self._adapters: set[int] | None = None  # the ids that the running RPC has loaded
+        self._before_sleep: Contents = {}
+        self._lost: LostWeights | None = None
 
-    def begin(self, worker: Any, method: object) -> None:
+    def _follow_model(self, worker: Any) -> None:
         if self._model is not worker.get_model():
             self._model = worker.get_model()
             self._wrap_load_weights(self._model)
             if worker.vllm_config.lora_config:
                 self._wrap_add_adapter(worker.model_runner.lora_manager)
+
+    def begin(self, worker: Any, method: object) -> None:
+        self._follow_model(worker)
         self._adapters = set()
         if not (self._change and self._change.spans_rpcs):
             by_vllm = method in (versions.RELOAD, versions.START, versions.START_DRAFT)
@@ -112,17 +132,41 @@ class _Watch:
             if not (change and _is_accounted_for(worker, change, failed=failed)):
                 self._sample.forget()
             self._check_scales(worker)
-        return self.finding(adapters)
+        return self.finding(worker, adapters)
+
+    def before_sleep(self, worker: Any) -> None:
+        self._follow_model(worker)
+        self._before_sleep = contents_of(self._model)
+
+    def after_wake(self, worker: Any) -> Finding:
+        """The parameters tell what was dropped, since a sleep's level does not decide it alone."""
+        before = self._before_sleep
+        now = contents_of(self._model)
+        if dropped := {name for name in now if now[name] != before.get(name)}:
+            self._lost = self._lost or LostWeights(self._sample.name, before)
+            derived = _parameters_in(self._model, _attention_layers(self._model))
+            self._lost.on_dropped(dropped - derived)
+            if not versions.since(0, 35):  # later releases drop only parameters
+                self._lost.adapters |= _loaded_adapters(worker)
+        return self.finding(worker, set())
 
     def _check_scales(self, worker: Any) -> None:
         rescaled = decode_forms.scales_have_changed(worker.vllm_config)
-        if rescaled and not self._rescaled:
+        if rescaled and not self._rescaled and not self._lost:
             log.error("an update has changed the KV scales, so no KV is loaded; restart the engine")
         self._rescaled = rescaled
 
-    def finding(self, adapters: set[int]) -> Finding:
+    def finding(self, worker: Any, adapters: set[int]) -> Finding:
         self.loaded_unasked = False
-        return Finding(None if self._change or self._rescaled else self._sample, adapters)
+        if self._change or self._rescaled:
+            return Finding(None, adapters)
+        if lost := self._lost:
+            if not lost.are_replaced(self._model, self._sample):
+                return Finding(lost.stand_in(self._sample), adapters)
+            self._lost = None
+            # vLLM's own reload may have removed the adapters, which are then read again.
+            adapters = adapters | (lost.adapters & _loaded_adapters(worker))
+        return Finding(self._sample, adapters)
 
     def _wrap_load_weights(self, model: Any) -> None:
         unwatched = model.load_weights
@@ -141,8 +185,11 @@ class _Watch:
                     self.loaded_unasked = True
             if _is_patch(first):
                 self._sample.forget()
+            modules = _filled_modules(model, names)
             if self._change:
-                _account_for(names, self._change, model)
+                _account_for(modules, self._change, model)
+            if self._lost:
+                self._lost.on_filled(_parameters_in(model, modules))
             return names
 
         model.load_weights = load_weights
@@ -156,6 +203,12 @@ class _Watch:
             return add_adapter(lora_request)
 
         manager.add_adapter = add_and_record
+
+
+def _loaded_adapters(worker: Any) -> set[int]:
+    if not worker.vllm_config.lora_config:
+        return set()
+    return set(worker.model_runner.lora_manager.list_adapters())
 
 
 def _peek(weights: _Tensors) -> tuple[Any, _Tensors]:
@@ -193,6 +246,11 @@ def _parameters_in(model: Any, modules: set[str]) -> set[str]:
     return {name for name, each in named if id(each) in chosen}
 
 
+def _attention_layers(model: Any) -> set[str]:
+    """The modules whose own parameters are derived from those that were loaded."""
+    return {name for name, each in model.named_modules() if isinstance(each, AttentionLayerBase)}
+
+
 def _states(model: Any, names: set[str] | None = None) -> dict[str, object]:
     named = model.named_parameters(remove_duplicate=False)
     return {name: _state(each) for name, each in named if names is None or name in names}
@@ -206,15 +264,18 @@ def _state(parameter: Any) -> object:
     """
     if parameter.is_meta:
         return None
-    sample = sample_tensors([("parameter", parameter)])
-    return sample.name, versions.writes_to(parameter)
+    return content_of(parameter), versions.writes_to(parameter)
 
 
-def _account_for(names: Iterable[str] | None, change: _Change, model: Any) -> None:
-    """Note that `load_weights` has filled these parameters, so their change is expected."""
+def _filled_modules(model: Any, names: Iterable[str] | None) -> set[str]:
+    """From the names of the parameters that `load_weights` has returned."""
     if names is None:  # a few models do not say which they have filled
-        names = change.expected
-    modules = {_module_of(name) for name in names}
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    return {_module_of(name) for name in names}
+
+
+def _account_for(modules: set[str], change: _Change, model: Any) -> None:
+    """Note that `load_weights` has filled these modules, so their change is expected."""
     change.any_loaded = True
     change.modules |= modules
     if not change.by_vllm:
@@ -246,8 +307,5 @@ def _has_other_changes(model: Any, change: _Change) -> bool:
     """Whether a parameter has changed in a way that `load_weights` does not account for."""
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     if change.by_vllm and change.any_loaded:
-        # An attention layer's own parameters are derived from those that were loaded.
-        layers = model.named_modules()
-        derived = {name for name, layer in layers if isinstance(layer, AttentionLayerBase)}
-        names -= _parameters_in(model, change.modules | derived)
+        names -= _parameters_in(model, change.modules | _attention_layers(model))
     return any(state != change.expected.get(name) for name, state in _states(model, names).items())

@@ -166,8 +166,10 @@ _TO_KEEP_KV = [
 
 _TO_SLEEP = [
     Need(_ENGINE, "sleep wake_up _reset_caches"),
-    Need("vllm.v1.core.sched.interface:PauseState", "PAUSED_ALL"),
+    Need("vllm.v1.core.sched.interface:PauseState", "PAUSED_NEW PAUSED_ALL"),
     Need(_BLOCKS, "free"),
+    Need(_SCHEDULER, "pause_state"),
+    Need("vllm.distributed.kv_transfer.kv_connector.v1.multi_connector", "MultiConnector"),
     Need(_SCHEDULER, "running connector finished_recving_kv_req_ids", in_instances=True),
     Need(_WORKER, "sleep wake_up", in_workers=True),
     Need(_WORKER, "discard", since=(0, 32), in_workers=True),

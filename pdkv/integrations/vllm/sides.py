@@ -21,6 +21,7 @@ from pdkv.integrations.vllm.prompts import Prompts, transfer_param
 from pdkv.integrations.vllm.proxy import Proxy
 from pdkv.integrations.vllm.reuse import Reuse
 from pdkv.integrations.vllm.roles import Role
+from pdkv.integrations.vllm.sleep import Sleep
 
 log = logging.getLogger("pdkv")
 
@@ -66,7 +67,8 @@ class Sides:
         identity.on_change = self._forget
         media = Media(config, identity.media_processing, hashed=prompts.hashes_media)
         own_settings = settings.for_engine(config.parallel_config.data_parallel_index)
-        agent = _start_agent(role, [each.address for each in workers], own_settings)
+        addresses = [each.address for each in workers]
+        agent = _start_agent(role, addresses, own_settings)
         agent.show_role(role.name)
         identity.show_in(agent)
 
@@ -94,6 +96,15 @@ class Sides:
         if role.keep_seconds:
             assert isinstance(agent, pdkv.Agent)
             self.kept = Kept(agent, prompts, stats, identity, scheduler, seconds=role.keep_seconds)
+        self.sleep = Sleep(
+            scheduler,
+            agent,
+            identity,
+            ranks=addresses,
+            offers=self.offers,
+            loads=self.loads,
+            grace=settings.policy.pull_timeout,
+        )
 
     def close(self) -> None:
         if self._proxy:
@@ -116,6 +127,12 @@ class Sides:
         # This comes last, since it changes the keys of the media, which the others compare.
         self.identity.old_results.avoid_in(request)
 
+    def match(self, request: Any, hit: int) -> int | None:
+        """How many tokens can be loaded after the local `hit`. None means to ask again later."""
+        if self.sleep.unmapped:  # 0.23 resumes its scheduler when only the weights have woken
+            return None
+        return self.loads.match(request, hit) if self.loads else 0
+
     def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
         if self.offers:
             self.offers.allocated(request)
@@ -123,6 +140,7 @@ class Sides:
             self.loads.allocated(request, blocks, num_tokens)
 
     def next_step(self, plan: Any) -> Step:
+        self.sleep.on_step()
         step = self.loads.next_step() if self.loads else Step()
         if self.offers:
             self.offers.add_to_step(step, plan)

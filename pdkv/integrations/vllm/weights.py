@@ -26,6 +26,7 @@ def _sample_of(model: Any, load: Any) -> pdkv.WeightsSample:
 
 class Weights:
     def __init__(self, config: Any, settings: pdkv.Settings) -> None:
+        self.asleep = False  # the workers have unmapped them, so nothing can read or change them
         self._sample = _sample_of(config.model_config, config.load_config)
         self._first_sample: pdkv.WeightsSample | None = self._sample  # until the workers have it
         self._naming = WeightsNaming(settings, self._sample)
@@ -95,22 +96,37 @@ class Weights:
 
     def before_rpc(self, executor: Any, method: object) -> None:
         self._executor = executor
+        self._ask_workers(parameters.begin, _name_of(method), self._take_first_sample())
+
+    def _take_first_sample(self) -> pdkv.WeightsSample | None:
         # It is copied, or a worker in this process would share the sample with the scheduler.
         first = copy.deepcopy(self._first_sample)
         self._first_sample = None
-        self._ask_workers(parameters.begin, _name_of(method), first)
+        return first
+
+    def before_sleep(self, executor: Any) -> None:
+        if not self.asleep:
+            self._executor = executor
+            self._ask_workers(parameters.before_sleep, self._take_first_sample())
+            self.asleep = True
+
+    def after_wake(self) -> set[int]:
+        """Learn whether the sleep has kept the weights. It gives adapters as `after_rpc` does."""
+        self.asleep = False
+        return self._take_findings(self._ask_workers(parameters.after_wake))
 
     def after_rpc(self, method: object, *, failed: bool) -> set[int]:
-        """Learn what the workers hold now, and give the ids of the adapters that the RPC loaded."""
+        """Learn what the workers hold now, and give the ids of adapters with unknown values."""
         findings = self._ask_workers(parameters.end, _name_of(method), failed)
         if method == versions.START_DRAFT and not failed:
             self._draft = None  # a trainer may update only one side's draft, so stop comparing it
         return self._take_findings(findings)
 
-    def look(self) -> None:
+    def look(self) -> set[int]:
         """Ask the workers what they hold, in case they have loaded something between RPCs."""
-        if self._executor:
-            self._take_findings(self._ask_workers(parameters.look))
+        if self.asleep or not self._executor:
+            return set()
+        return self._take_findings(self._ask_workers(parameters.look))
 
     def _take_findings(self, findings: list[Any]) -> set[int]:
         # After an RPC has failed on several ranks, vLLM may hand its leftover replies to the next

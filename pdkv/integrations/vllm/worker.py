@@ -1,7 +1,10 @@
-"""The connector in a worker: one device's agent. Nothing here waits for a peer."""
+"""The connector in a worker: one device's agent. No step waits for a peer."""
 
+import contextlib
 import logging
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -10,6 +13,15 @@ from pdkv.integrations.vllm.messages import Load, LoadOutcome, Step
 from pdkv.integrations.vllm.roles import Role
 
 log = logging.getLogger("pdkv")
+
+_in_this_process: "WeakValueDictionary[str, Worker]" = WeakValueDictionary()  # by address
+
+
+def run_in_ranks(_: object, ranks: list[str], work: Callable[["Worker"], None]) -> None:
+    """An RPC for the workers of the engine whose agents have these addresses."""
+    for address in ranks:
+        if worker := _in_this_process.get(address):
+            work(worker)
 
 
 def _kind_of_agent(role: Role) -> type[pdkv.Agent | pdkv.PromptRank | pdkv.DecodeAgent]:
@@ -29,6 +41,7 @@ class Worker:
         self._pulls: dict[str, pdkv.Pull] = {}  # by vLLM's id
         self._released: set[str] = set()
         self._ended_loads: list[LoadOutcome] = []
+        _in_this_process[self.agent.address] = self
 
     def event(self) -> Any:
         """An event that passes once the device has done the work queued so far. None on a CPU."""
@@ -92,6 +105,20 @@ class Worker:
                 pull.cancel()
         ended, self._ended_loads = self._ended_loads, []
         return ended
+
+    def stop_pulls(self) -> None:
+        """Cancel them all, and wait until none can write. A later step reports them as usual."""
+        for pull in self._pulls.values():
+            pull.cancel()
+        for pull in self._pulls.values():
+            with contextlib.suppress(pdkv.InvalidArgumentError):  # see `_outcome`
+                pull.result()
+
+    def sleep(self) -> None:
+        self.agent.sleep()
+
+    def wake(self) -> None:
+        self.agent.wake()
 
     def take_released(self) -> set[str]:
         """The requests whose offers have ended, each once."""

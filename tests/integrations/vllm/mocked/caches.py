@@ -11,7 +11,7 @@ BF16, INT8 = torch.bfloat16, torch.int8
 
 
 def model(heads=4, **more):
-    plain = dict.fromkeys(("revision", "quantization", "enable_sleep_mode"))
+    plain = dict.fromkeys(("revision", "quantization"))
     return Fields(
         **plain | {"served_model_name": "model", "hf_text_config": Fields()} | more,
         use_mla=False,

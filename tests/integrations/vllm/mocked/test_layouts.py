@@ -123,7 +123,6 @@ def test_equal_shapes_from_another_model_are_not_pulled(keep):
 @pytest.mark.parametrize(
     ("engine", "name"),
     [
-        (config(model(enable_sleep_mode=True)), "sleep mode"),
         (config(cache_config=Fields(cache_dtype="mxfp8")), "mxfp8"),
         (config(cache_config=Fields(use_replayssm=True)), "ReplaySSM"),
         (config(cache_config=Fields(calculate_kv_scales=True)), "calculate-kv-scales"),
