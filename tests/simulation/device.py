@@ -25,6 +25,8 @@ from tests.simulation.world import require
 BLOCKS = 48
 _HIXL_CS_CHANNELS = 2
 GARBAGE, UNTOUCHED = -1, -2
+PARTED = object()  # owns the blocks that a pull was given for tokens that are not the offer's
+PAST = "past the first token that differs"
 _FATAL = (Status.ENGINE_FINALIZED, Status.DEVICE_MEM_ERROR)
 _CODES = [status for status in Status if status and status not in _FATAL] + [Status.TIMEOUT] * 8
 
@@ -166,6 +168,7 @@ class Device:
     def _writes(self, blocks):
         for block in blocks:
             require(block in self.owners, "no late write", f"block {block} is not a running pull's")
+            require(self.owners[block] is not PARTED, PAST, block)
 
     def _lie(self):
         """How bytes go wrong under a call that succeeds, where `verify` promises to notice."""

@@ -6,15 +6,16 @@ from types import SimpleNamespace
 import pdkv
 from pdkv.core.node import State
 from pdkv.core.offers.offer import Terms
-from pdkv.core.pulls.order import Order, Progress
+from pdkv.core.pulls import prefix
+from pdkv.core.pulls.order import Order, Partial, Progress
 from pdkv.wire.messages import Reader
-from pdkv.wire.ticket import PromptDigest
+from pdkv.wire.ticket import PromptDigest, Ticket
 from tests.simulation import caches
-from tests.simulation.device import BLOCKS, GARBAGE, UNTOUCHED, Device
+from tests.simulation.device import BLOCKS, GARBAGE, PARTED, PAST, UNTOUCHED, Device
+from tests.simulation.turns import OTHER_WEIGHTS, WEIGHTS
 from tests.simulation.world import Process, require
 
 _NO_PROMPT = PromptDigest(None, None)
-_WEIGHTS = {"weights": "v1"}
 # Each is the (layers, heads) of an engine's ranks.
 SHAPES = {
     "one device": [(range(2), range(2))],
@@ -117,8 +118,9 @@ class PromptEngine(Engine):
         if process.device:
             self.nap(process, lambda: self.start_rank(process))
 
-    def offer(self, request, num_tokens, readers, deliver, linger=0.0):
-        self.desk.step(self._offer, request, num_tokens, readers, deliver, linger)
+    def offer(self, request, num_tokens, readers, deliver, linger=0.0, prompt=_NO_PROMPT, **terms):
+        terms |= {"readers": readers, "linger": linger}
+        self.desk.step(self._offer, request, num_tokens, deliver, prompt, terms)
 
     def take(self, request, num_tokens):
         """Blocks for a request, if the engine can take one."""
@@ -142,12 +144,12 @@ class PromptEngine(Engine):
                     device.memory[place] = right
 
     def enter(self, terms, prompt=_NO_PROMPT):
-        terms.identity = _WEIGHTS
+        terms.identity = WEIGHTS
         offer = self.desk.node.desk.draft({}, terms, prompt)
         self.desk.node.desk.book.add(offer)
         return offer
 
-    def _offer(self, request, num_tokens, readers, deliver, linger):
+    def _offer(self, request, num_tokens, deliver, prompt, terms):
         world, process, node = self.world, self.desk, self.desk.node
         if not (tables := self.take(request, num_tokens)):
             return
@@ -163,9 +165,12 @@ class PromptEngine(Engine):
             world.after(world.random.random() * 0.02, prefill)
         else:
             prefill()
-        sizes = str(request), tables, num_tokens, num_tokens, False, self.hybrid
-        ticket = self.enter(Terms(*sizes, readers, ready, linger=linger)).ticket
-        if readers is None or world.chance(0.04):
+        terms = Terms(
+            str(request), tables, num_tokens, num_tokens, nested=self.hybrid, ready=ready, **terms
+        )
+        ticket = self.enter(terms, prompt).ticket
+        stays = terms.readers is None and not terms.lifetime
+        if stays or world.chance(0.04):
             world.after(world.random.expovariate(20), process.step, self._revoke, node, request)
         world.after(0, deliver, ticket)
 
@@ -228,27 +233,35 @@ class DecodeEngine(Engine):
     def sleep(self, process):
         self.nap(process, lambda: process.node.start_puller(process.device.puller_config()))
 
-    def pull(self, request, ticket, on_result=None, by_name=None, timeout=3.0):
+    def pull(self, request, ticket, on_result=None, by_name=None, timeout=3.0, turn=None):
+        """`turn` is the reader's own prompt, if that is not simply the offer's (turns.py)."""
         name = f"{request}@{self.name}#{next(self._attempts)}"
         for rank, process in enumerate(self.processes):
-            terms = ticket, on_result, by_name, timeout
+            terms = ticket, on_result, by_name, timeout, turn
             process.step(self._pull, process, rank, name, request, *terms)
 
-    def _pull(self, process, rank, name, request, ticket, on_result, by_name, timeout):
+    def _pull(self, process, rank, name, request, ticket, on_result, by_name, timeout, turn):
         world, device, size = self.world, process.device, self.block_size
         if process.node.state is not State.READY:
             return
         attempt = f"{process.node.holds.name}-{next(self._attempts)}"
-        skip = world.random.randrange(ticket.num_tokens + size) if world.chance(0.2) else 0
+        partial = turn and turn.partial
+        length = turn.length if partial else ticket.num_tokens
+        skip = world.random.randrange(length + size) if world.chance(0.2) else 0
         progress = Progress.start(device.layout.cache_groups, ticket.num_tokens, skip)
         reader = Reader(name, rank, len(self.shape), attempt)
         order = Order(ticket, reader, [[]], progress, timeout, nested=self.hybrid, name=by_name)
+        if partial:
+            order.partial = Partial(turn.prompt, skip)
+            order.progress = order.partial.progress(device.layout.cache_groups, ticket.num_tokens)
         order.patient = bool(by_name)
         order.priority = request % 3
-        updated = world.hostility and request % 29 == 0
-        order.identity = {"weights": "v2"} if updated else _WEIGHTS
-        total = -(-ticket.num_tokens // size)
-        first = total if skip >= ticket.num_tokens else skip // size
+        if turn:
+            order.identity = turn.identity
+        else:
+            order.identity = OTHER_WEIGHTS if world.hostility and request % 29 == 0 else WEIGHTS
+        total = -(-length // size)
+        first = total if skip >= length else skip // size
         if self.hybrid:
             tables = caches.take_tables(process.free, True, ticket.num_tokens, size)
             order.tables = tables or [[], [], []]
@@ -261,11 +274,12 @@ class DecodeEngine(Engine):
         device.memory[:, given] = UNTOUCHED
         mine = caches.blocks_in([table[first:total] for table in order.tables[:2]])
         mine += caches.blocks_in(order.tables[2:]) if first < total else []
+        parted = turn.blocks_to_spare(order.tables, skip, size) if turn else []
 
         def hand_over():
             event.passed = True
             if attempt in process.running:
-                device.owners.update(dict.fromkeys(mine, attempt))
+                device.owners.update({at: PARTED if at in parted else attempt for at in mine})
 
         event = SimpleNamespace(passed=False)
         process.running[attempt] = world.now, process.paused_for
@@ -290,8 +304,16 @@ class DecodeEngine(Engine):
                 return
             world.log(f"{process.address} {name}: {result.status} {result.loaded_tokens}")
             world.seen["ended", result.status.name] += 1
-            world.seen["partial"] += first * size < result.loaded_tokens < ticket.num_tokens
-            self._check(device, request, order, skip, result)
+            stopped = not result.ok and first * size < result.loaded_tokens
+            world.seen["stopped midway"] += stopped
+            if turn:
+                turn.check_nothing_more(result, skip, size)
+            if partial:
+                turn.check_partial_pull(request, order, result, skip, size)
+                world.seen["partial pull", turn.fate(result, skip, size)] += 1
+            else:
+                self._check_end(request, order, skip, result)
+            self._check_bytes(device, request, order, skip, result)
             device.hand_back([block for block in mine if block in device.owners])
             if order.pool:
                 device.hand_back(result.blocks)
@@ -302,6 +324,31 @@ class DecodeEngine(Engine):
 
         puller.pull(order, ended)
         world.after(0, self._watch, process, attempt, order.timeout + 10 * order.patient)
+
+    def match(self, ticket, turn, seconds, on_answer):
+        """As a scheduler does, which asks once for all its ranks."""
+        world, process, size = self.world, self.processes[0], self.block_size
+        paused_before, answers = process.paused_for, []
+
+        async def ask():
+            terms = ticket, turn.prompt, turn.identity, size, seconds
+            return await prefix.match(process.runtime, *terms)
+
+        def answered(found):
+            answers.append(found)
+            world.seen["match" if isinstance(found, Ticket) else "no match"] += 1
+            if isinstance(found, Ticket):
+                require(found.num_tokens <= turn.due(size), PAST, found)
+                require(found.num_tokens == turn.due(size), "all that agrees", found)
+            on_answer(found)
+
+        def watch():
+            if process.alive and process.paused_for == paused_before:
+                require(answers, "a match ends in time", ticket)
+
+        if process.node.state is State.READY and process.paused_until <= world.now:
+            process.spawn(ask, answered)
+            world.after(seconds / process.rate + 0.001, watch)
 
     def _watch(self, process, attempt, timeout):
         """Past its deadline a pull may wait for two library calls and a teardown, and no more.
@@ -323,7 +370,8 @@ class DecodeEngine(Engine):
             require(left > -1e-9, "no hang", f"{attempt} is past its deadline")
             self.world.after(min(max(left, 1e-6), 0.1), self._watch, process, attempt, timeout)
 
-    def _check(self, device, request, order, skip, result):
+    def _check_end(self, request, order, skip, result):
+        """Where a pull of its ticket's tokens may end."""
         size, num_tokens, loaded = self.block_size, order.ticket.num_tokens, result.loaded_tokens
         start = num_tokens if skip >= num_tokens else skip // size * size
         require(start < num_tokens or not result.nbytes, "no late write", "nothing was to load")
@@ -336,14 +384,18 @@ class DecodeEngine(Engine):
             "token order",
             result,
         )
+        if order.name and result.ok:
+            require(result.attachment == b"%d" % request, "no wrong byte", "the attachment")
+
+    def _check_bytes(self, device, request, order, skip, result):
+        size, loaded = self.block_size, result.loaded_tokens
+        start = loaded if skip >= loaded else skip // size * size
         blamed = device.process.runtime.stats.verify_mismatches
         require(
             device.lies or device.skewed_reads or not blamed, "an honest link is not blamed", result
         )
-        if order.identity != _WEIGHTS and order.ticket.identity:
+        if order.identity != WEIGHTS and order.ticket.identity:
             require(loaded == start, "no wrong byte", f"request {request} has other weights' KV")
-        if order.name and result.ok:
-            require(result.attachment == b"%d" % request, "no wrong byte", "the attachment")
         first, kept = -(-start // size), -(-loaded // size)
         tables = [[0] * first + result.blocks] if order.pool else order.tables
         require(len(tables[0][first:kept]) == kept - first, "token order", result)

@@ -4,10 +4,13 @@ import gc
 import itertools
 import re
 import warnings
+from unittest import mock
 
 import pdkv
 from pdkv.core.node import State
+from pdkv.settings import limits
 from tests.simulation.both_ways import BothEngine, check_both_ways
+from tests.simulation.chats import chat, check_chats
 from tests.simulation.drains import check_drains
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.fronts import check_front, check_reports
@@ -39,8 +42,17 @@ def both_ways(seeds):
     return [100 + seed for seed in seeds]
 
 
+def has_chats(seed):
+    """Every other two hundred has all those again, and two requests in three are chats' turns."""
+    return seed // 200 % 2 == 1
+
+
+def chatting(seeds):
+    return [200 + seed for seed in seeds]
+
+
 def quantising(seeds):
-    """One hundred seeds in 2,400 have the same kinds again, with int8 in the decode engines."""
+    """One hundred seeds in 2,200 have the same kinds again, with int8 in the decode engines."""
     return [2000 + seed for seed in seeds]
 
 
@@ -51,7 +63,7 @@ class Fleet:
         world.devices, world.pulls, world.hixl = {}, 0, seed % 4 == 3
         world.engine = ("hixl", "hixl_cs")[seed // 4 % 2] if world.hixl else "default"
         world.hybrid, self._grows = seed % 100 in HYBRID, seed % 100 in GROWING
-        world.quantises = seed % 2400 in quantising(range(100))
+        world.quantises = seed % 2200 in quantising(range(100))
         world.calm = False  # until all that the storm began is over
         world.crowded = seed % 100 in CROWDED
         world.on_read = self._crash_now_and_then if seed % 100 in DYING else lambda _: None
@@ -97,7 +109,10 @@ class Fleet:
             deliver = lambda ticket: self.route(request, ticket, readers)  # noqa: E731
             linger = LINGER if readers == 2 and request % 2 else 0.0
             prompt, num_tokens = random.choice(self.prompts), random.randint(1, 24)
-            if self._grows and request % 3:
+            grows = self._grows and request % 3
+            if has_chats(self.seed) and random.random() < 2 / 3:
+                chat(self, prompt, request, num_tokens, grows=grows)
+            elif grows:
                 grow(self, prompt, request, num_tokens)
             else:
                 prompt.offer(request, num_tokens, readers, deliver, linger)
@@ -196,6 +211,9 @@ class Fleet:
                 link.skew = ""  # one that the storm never read through
         if self.both:
             check_both_ways(self, self.both, self._requests)
+            if has_chats(self.seed):
+                for engine, other in itertools.permutations(self.both[:2]):
+                    check_chats(self, engine, other.reader, self._requests)
             return
         *frozen, healthy = self.prompts
         for prompt, decode in itertools.product(self.prompts, self.decodes):
@@ -209,6 +227,8 @@ class Fleet:
         check_front(self, *frozen, self._requests)
         check_reports(self, healthy)
         check_holds(self, healthy, self._requests)
+        if has_chats(self.seed):
+            check_chats(self, healthy, self.decodes[0], self._requests)
         check_invitations(self, healthy, self._requests)
         check_drains(self, healthy, self._requests)
         check_mismatches(self, healthy, self._requests)
@@ -219,8 +239,10 @@ class Fleet:
 def simulate(seed, seconds=12.0, trace=None):
     """Raises a Violation, or returns the world for its counts."""
     fleet = Fleet(seed, trace)
-    fleet.storm(seconds)
-    fleet.calm()
+    # Prompts are short here. With few digests in a message, they too take several rounds.
+    with mock.patch.object(limits, "PREFIXES", 3 if seed % 3 else limits.PREFIXES):
+        fleet.storm(seconds)
+        fleet.calm()
     return fleet.world
 
 

@@ -12,9 +12,9 @@ def offer_one(fleet, prompt, request, linger=0.0, readers=1):
     return tickets[0]
 
 
-def loads(fleet, decode, request, ticket):
+def loads(fleet, decode, request, ticket, turn=None):
     results = []
-    decode.pull(request, ticket, results.append)
+    decode.pull(request, ticket, results.append, turn=turn)
     fleet.world.run(0.09)
     return [result.ok for result in results] == [True] * len(decode.processes)
 

@@ -22,9 +22,10 @@ def prompt_of(request):
 class Prefill:
     """`terms` may have a name or an invitation, under which it is offered again if preempted."""
 
-    def __init__(self, engine, request, num_tokens, deliver=lambda _: None, **terms):
+    def __init__(self, engine, request, num_tokens, deliver=lambda _: None, prompt=None, **terms):
         self.engine, self.world, self.process = engine, engine.world, engine.desk
         self.request, self.num_tokens, self.terms = request, num_tokens, terms
+        self.prompt = prompt or prompt_of(request)
         self.process.step(self._start, deliver)
 
     def _start(self, deliver=lambda _: None):
@@ -32,7 +33,7 @@ class Prefill:
         if str(request) in engine.offers or not (tables := engine.take(request, self.num_tokens)):
             return
         terms = Terms(str(request), tables, self.num_tokens, 0, True, engine.hybrid, **self.terms)
-        offer = engine.enter(terms, prompt_of(request))
+        offer = engine.enter(terms, self.prompt)
         self.world.after(0, deliver, offer.ticket)
         self._later(self._chunk, offer, tables, 0)
 
@@ -57,7 +58,8 @@ class Prefill:
         engine, world, book = self.engine, self.world, self.process.node.desk.book
         if offer.ended.done or offer.withdrawn:
             return
-        if self.terms and world.chance(0.05):
+        named = "name" in self.terms
+        if named and world.chance(0.05):
             self._interrupt(offer)
         elif world.chance(0.15):
             world.seen["preempted"] += 1
@@ -65,9 +67,9 @@ class Prefill:
             require(str(self.request) not in engine.offers, "no leak", "a revoke that waits")
             if world.chance(0.1):
                 self._later(world.random.choice((book.revoke, book.abort)), str(self.request))
-            elif self.terms and world.random.random() < 0.5:
+            elif named and world.random.random() < 0.5:
                 self._start()
-            elif self.terms:
+            elif named:
                 self._later(self._start)
         elif start < self.num_tokens:
             stop = min(self.num_tokens, start + world.random.randint(1, 9))

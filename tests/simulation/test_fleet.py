@@ -21,12 +21,14 @@ from pdkv.core.node import Node
 from pdkv.core.offers.book import Book
 from pdkv.core.offers.desk import Desk
 from pdkv.core.offers.directory import Directory
+from pdkv.core.offers.offer import Offer
 from pdkv.core.pulls.destination import Destination
 from pdkv.core.pulls.doors import Door
 from pdkv.core.pulls.invitations import Invitations
 from pdkv.core.pulls.lease import Holds, Lease
 from pdkv.core.pulls.mover import Mover
-from pdkv.core.pulls.order import Named
+from pdkv.core.pulls.order import Named, Partial, conclude
+from pdkv.core.pulls.prefix import agreed_tokens, match
 from pdkv.core.pulls.transfer import Transfer
 from pdkv.core.pulls.verify import Comparison
 from pdkv.core.reports import Reports
@@ -35,6 +37,7 @@ from pdkv.plan.checks import check_quantising
 from pdkv.plan.steps import Steps
 from pdkv.plan.waves import Planner
 from tests import ROOT
+from tests.simulation.device import PAST
 from tests.simulation.fleet import (
     CROWDED,
     DYING,
@@ -43,6 +46,7 @@ from tests.simulation.fleet import (
     VERIFYING,
     and_later,
     both_ways,
+    chatting,
     first_violation,
     quantising,
     simulate,
@@ -51,10 +55,10 @@ from tests.simulation.fleet import (
 
 def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     seen = sum((simulate(seed).seen for seed in range(16)), Counter())
-    kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close", "partial"]
+    kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close"]
     kinds += ["two calls", "drain", ("mismatch", "dtype"), ("mismatch", "transfer_backend")]
     kinds += ["front", "report", "freeze", ("stalled", "engine"), ("stalled", "process")]
-    kinds += [("skewed", "direct"), ("skewed", "staged")]
+    kinds += [("skewed", "direct"), ("skewed", "staged"), "stopped midway"]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -97,6 +101,24 @@ def test_engines_that_offer_and_pull_keep_them(backend):
 def test_engines_that_quantise_keep_them():
     seen = sum((simulate(seed).seen for seed in quantising([1, 22, 40, 82])), Counter())
     assert seen["ended", "SUCCESS"] and seen["mismatch", "int8_offset"]
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [[0, 23, 42, 101], [60, 63, 161], [80, 83, 182]],
+    ids=["one group", "growing", "hybrid"],
+)
+def test_chats_keep_them_wherever_their_prompts_part(seeds):
+    seen = sum((simulate(seed, seconds=6).seen for seed in chatting(seeds)), Counter())
+    kinds = ["match", "no match", "lifetime", "revoked while it is read"]
+    kinds += [("forged", "rightly"), ("forged", "wrongly")]
+    fates = ["all agree", "none agree", "other prompt", "other weights", "fails"]
+    if seeds[0] not in HYBRID:
+        fates += ["some agree", "had it already", "stopped midway"]
+    if seeds[0] in GROWING:
+        kinds += ["partial pull by name", "preempted"]
+    kinds += [("partial pull", fate) for fate in fates]
+    assert [kind for kind in kinds if not seen[kind]] == []
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -405,7 +427,100 @@ QUANTISING_BUGS = {
         check_quantising, "their_digests != my_digests", "False", "a mismatch shows",
     ),
 }  # fmt: skip
+CHAT_BUGS = {
+    "a partial pull loads past the first token that differs": (
+        Transfer._compare, "wanted.progress(groups, agreed)",
+        "wanted.progress(groups, min(agreed + block, self.order.ticket.num_tokens)); "
+        "self._lease.ticket = self.order.ticket", PAST,
+    ),
+    "the desk takes the first digest that differs for one that agrees": (
+        Offer.count_agreeing, "theirs == digest", "(theirs == digest or count > 1)", PAST,
+    ),
+    "the desk does not check a cut ticket": (
+        Desk._is_for, "offer.count_agreeing([claim.num_tokens], [claim.digest]) == 1",
+        "claim.num_tokens < offer.ticket.num_tokens", PAST,
+    ),
+    "tokens that were given but not offered may be claimed": (
+        Offer.count_agreeing, " <= self.terms.num_tokens", "", PAST,
+    ),
+    "a search that takes several rounds ends after the first": (
+        agreed_tokens, "if low == high:", "if True:", "all that agrees",
+    ),
+    "another context is taken for tokens that part at once": (
+        agreed_tokens, "return _OTHER_CONTEXT", "return 0", "a stranger is refused",
+    ),
+    "a reader with other weights may compare its tokens": (
+        agreed_tokens, "check_identity(ticket, identity)", "pass", f"a stranger is refused|{PAST}",
+    ),
+    "a match waits as long as any request": (
+        match, "late.then(reply.set)", "pass", "a match ends in time",
+    ),
+    "a reader of an offer's start is given its attachment": (
+        Offer.claimed, "terms.attachment if whole", "terms.attachment if self.whole",
+        "nothing is told of the rest",
+    ),
+    "a reader of an offer's start is told of all that is written": (
+        Offer.claimed, "min(self.frontier, claim.num_tokens)", "self.frontier", "a turn is served",
+    ),
+    "tokens that the caller had count only if they agree": (
+        Partial.progress, "self.num_tokens), had)", "self.num_tokens), 0)", "token order",
+    ),
+    "only the offer's tokens are left to compute": (
+        conclude, " if partial else ", " if False else ", "token order",
+    ),
+    "a pull keeps the goal that it had before it compared": (
+        Transfer._compare, "self._into.shorten(self._progress)", "pass", "a turn is served",
+    ),
+    "a table must have room for tokens that may not agree": (
+        Transfer._unfinished.fget, "self._to_compare is not None and", "False and",
+        "room for what agrees",
+    ),
+    "a window is cut where the tokens part": (
+        Transfer._compare, "not self._progress.steps.divisible", "False", "all or nothing",
+    ),
+    "a lifetime never ends": (
+        Book._review_shared, "offer.end_of_life", "now + self._lease", "no leak",
+    ),
+    "a lifetime lasts at least a lease": (
+        Book.add, "min(seconds, terms.lifetime)", "seconds", "ends with its lifetime",
+    ),
+    "a lifetime starts again when its prefix is whole": (
+        Book._review_shared, "offer.end_of_life",
+        "offer.made + offer.terms.lifetime if offer.terms.lifetime else 1e99",
+        "ends with its lifetime",
+    ),
+    "a lifetime's end takes the blocks from under a reader": (
+        Book._review_shared, "max(readers.claims.values(), default=0.0)", "0.0",
+        "spares those who are reading",
+    ),
+    "a prefix still matches after its lifetime": (
+        Desk._compare, "offer.state is REVOKED", "False", "no match after a lifetime",
+    ),
+    "a kept prefix stays for its readers when its engine needs the blocks": (
+        Book.abort, 'self.release(offer, "revoked")',
+        'self.revoke(request_id) if offer.ticket.lifetime and offer.whole else '
+        'self.release(offer, "revoked")', "gives way at once",
+    ),
+    "a read counts though its kept prefix was revoked under it": (
+        Lease.confirm, "if not isinstance(answer, messages.Done):",
+        "if not (isinstance(answer, messages.Done) or (ticket.lifetime and "
+        "'is revoked' in answer.message)):", "no wrong byte|an honest link",
+    ),
+    "a keeper that is gone opens its breaker": (
+        Transfer._give_up_on, "not self.miss(outcome.status)", "True", "a miss opens no breaker",
+    ),
+}  # fmt: skip
+HYBRID_CHAT_BUGS = {
+    "windows and state are loaded for a prompt that has parted": (
+        Desk.__init__, "all(group.prefix", "any(group.prefix", PAST,
+    ),
+    "the desk takes a cut ticket for windows and state": (
+        Desk._is_for, "self._divisible and ", "", PAST,
+    ),
+}  # fmt: skip
 SEEDS_OF = [
+    (CHAT_BUGS, chatting(range(20))),
+    (HYBRID_CHAT_BUGS, chatting(HYBRID)),
     (QUANTISING_BUGS, quantising(range(1, 100, 3))),
     (HIXL_UNLINK_BUGS, range(3, 100, 8)),
     (BOTH_WAYS_BUGS, both_ways(seed for seed in range(60) if seed % 4 != 3)),
@@ -427,8 +542,9 @@ def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
     assert source.count(right) == 1
     planted = {}
     exec(source.replace(right, wrong), method.__globals__, planted)
-    owner = inspect.getmodule(method)
-    if "." in method.__qualname__:
-        owner = getattr(owner, method.__qualname__.partition(".")[0])
-    monkeypatch.setattr(owner, method.__name__, planted[method.__name__])
-    assert first_violation(invariant, seeds)
+    function = planted[method.__name__]
+    function = function.fget if isinstance(function, property) else function
+    monkeypatch.setattr(method, "__code__", function.__code__)  # so it reaches every importer
+    found = first_violation(invariant, seeds)
+    print(found)
+    assert found
