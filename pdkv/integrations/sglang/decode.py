@@ -5,6 +5,7 @@ receiver, tells it in `send_metadata` which blocks it has allocated, and polls o
 there. The methods and attributes whose names are not pdkv's are those that SGLang requires.
 """
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import pdkv
+from pdkv.integrations.sglang.agents import Agents
 from pdkv.integrations.sglang.first_token import Handover
 from pdkv.integrations.sglang.rank import SchedulerRank
 from pdkv.integrations.sglang.retraction import Recomputer
@@ -37,43 +39,47 @@ class DecodeSide(Side):
 
     prefill_info_table = _AnyPrefillServer()
 
-    def __init__(self, rank: SchedulerRank, timeout: float, recomputer: Recomputer) -> None:
+    def __init__(
+        self, rank: SchedulerRank, agents: Agents, timeout: float, recomputer: Recomputer
+    ) -> None:
         self.kv_args = rank.pools.args
         self.rank = rank
         self.timeout = timeout
         self.recomputer = recomputer
-        cache = rank.pools.cache()
-        settings = rank.settings
+        self.agents = agents
+        self.agent: pdkv.DecodeAgent | pdkv.Agent = agents.device
         # Only the first rank has a holder. It discards offers, and answers for the whole engine.
-        self.holder: pdkv.DecodeAgent | pdkv.TicketHolder | None = None
-        if rank.place.is_alone:
-            self.agent = pdkv.DecodeAgent(cache, **settings.for_engine(rank.place.engine))
-            self.holder = self.agent
-        else:
-            self.agent = pdkv.DecodeAgent(cache, **settings.for_rank())
-            addresses = rank.gather_engine(self.agent.address)
-            if rank.place.is_first:
-                of_engine = settings.for_engine(rank.place.engine)
-                self.holder = pdkv.TicketHolder.for_ranks(addresses, **of_engine)
+        self.holder: pdkv.DecodeAgent | pdkv.TicketHolder | pdkv.Agent | None = agents.engine
         if self.holder:
-            rank.weights.show_in(self.holder.show_weights)
             log.info("pdkv answers for this decode engine at %s", self.holder.address)
+
+    def take_over(self) -> None:
+        if self.holder:
+            self.holder.show_role("decode")
+            self.rank.metrics.skip_refusals(self.agent.stats())
 
     def submit_prefill_recompute(self, receiver: "Receiver", payload: dict[str, Any]) -> None:
         if self.rank.place.is_first:
             receiver.recompute(payload)
 
     def deregister_buffer_to_engine(self) -> None:
-        self.agent.sleep()
+        self.agents.sleep()
 
     def register_buffer_to_engine(self) -> None:
-        self.agent.wake()
+        self.agents.wake()
+
+    def teardown(self) -> None:
+        """Let go of the prefill servers, whose troubles would otherwise show in our health."""
+        # An error on this rank alone would leave it in another role than the rest. An agent that
+        # is dead says so to the next request.
+        with contextlib.suppress(pdkv.AgentDeadError):
+            peers = self.agent.stats()["peers"]
+            failing = [address for address, peer in peers.items() if peer["failure"]]
+            self.agent.unlink([*self.agent.links, *failing])
 
     def close(self) -> None:
         self.recomputer.close()
-        if self.holder:
-            self.holder.close()
-        self.agent.close()
+        self.agents.close()
 
 
 class Receiver(Transfer):

@@ -45,6 +45,10 @@ class FirstToken:
     """Those of SGLang's metadata `buffers` that it wants moved, which it names by `addresses`."""
 
     def __init__(self, buffers: Any, addresses: list[int]) -> None:
+        self.use(buffers, addresses)
+
+    def use(self, buffers: Any, addresses: list[int]) -> None:
+        """SGLang makes new buffers whenever the server switches its role."""
         self._buffers = {
             name: tensor.view(torch.uint8).flatten(1)
             for name, tensor in tensors_of(buffers)

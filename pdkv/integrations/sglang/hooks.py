@@ -22,9 +22,10 @@ from typing import Any
 
 from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.sglang import identity, options, updates
+from pdkv.integrations.sglang.agents import Agents
 from pdkv.integrations.sglang.decode import DecodeSide, Receiver
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
-from pdkv.integrations.sglang.rank import describe
+from pdkv.integrations.sglang.rank import SchedulerRank, describe
 from pdkv.integrations.sglang.retraction import Api, Origin, Recomputer
 from pdkv.integrations.sglang.transfer import Prompt
 from pdkv.integrations.sglang.weights import Weights
@@ -55,6 +56,7 @@ _GET_PARALLEL_OPTIONS = "runtime_context.get_parallel"
 _GET_SERVING_OPTIONS = "runtime_context.get_serving"
 _HOOK_REGISTRY = "plugins.hook_registry.HookRegistry"
 _HOOK_TYPE = "plugins.hook_registry.HookType"
+_IS_SPARSE_MLA = "configs.model_config.is_deepseek_dsa"
 _KV_STORAGE_OF = "mem_cache.static_kv_storage.kv_storage_of"
 # What `install` looks up, besides the targets of the hooks
 _USED = [
@@ -72,6 +74,7 @@ _USED = [
     _GET_SERVING_OPTIONS,
     _HOOK_REGISTRY,
     _HOOK_TYPE,
+    _IS_SPARSE_MLA,
     _KV_STORAGE_OF,
 ]
 
@@ -82,6 +85,7 @@ class _Running:
 
     weights: Weights
     identity: identity.Identity
+    sides: dict[str, PrefillSide | DecodeSide]  # for each role that the server may have
 
 
 @dataclass
@@ -106,10 +110,11 @@ def _hooks() -> dict[str, tuple[str, Callable[..., Any]]]:
     """
     hooks: dict[str, tuple[str, Callable[..., Any]]] = {
         "disaggregation.utils.get_kv_class": ("AROUND", _class_of),
-        f"{_PREFILL_QUEUE}._init_kv_manager": ("AFTER", _start),
-        f"{_DECODE_QUEUE}._init_kv_manager": ("AFTER", _start),
+        f"{_PREFILL_QUEUE}._init_kv_manager": ("AFTER", _take_role),
+        f"{_DECODE_QUEUE}._init_kv_manager": ("AFTER", _take_role),
         f"{_PREFILL_QUEUE}.__init__": ("AFTER", _drop_checksums),
         f"{_DECODE_QUEUE}.__init__": ("AFTER", _drop_checksums),
+        f"{_DECODE_QUEUE}.add": ("BEFORE", _keep_out_of_prefix_cache),
         f"{_PREFILL_QUEUE}.create_sender": ("AFTER", _open_sender),
         f"{_DECODE_QUEUE}._create_receiver_and_enqueue": ("AFTER", _open_receiver),
         "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": ("AFTER", _mark),
@@ -163,7 +168,7 @@ class _NoBootstrapServer:
 
 
 class _Unstarted:
-    """Stands in for the manager until `_start` makes the real one.
+    """Stands in for the manager until `_take_role` gives the real one.
 
     SGLang gives a manager's constructor only addresses, and pdkv needs the tensors.
     """
@@ -197,10 +202,25 @@ def _check_hooks() -> None:
     updates.refuse_other_updates(_find(updates.SCHEDULER_UPDATER))
 
 
-def _start(manager: Any, queue: Any) -> Any:
-    global _weights
+def _take_role(manager: Any, queue: Any) -> Any:
+    """SGLang makes a queue and a manager at start-up, and again at each switch of its role.
+
+    The pools stay through a switch, and both roles list them alike. So the backend starts once.
+    """
     if not isinstance(manager, _Unstarted):
         return manager
+    scheduler = queue.scheduler
+    if not hasattr(scheduler, "pdkv_running"):
+        scheduler.pdkv_running = _start(queue, manager.kv_args)
+    side = scheduler.pdkv_running.sides[manager.mode]
+    side.kv_args = manager.kv_args
+    side.rank.first_token.use(queue.metadata_buffers, manager.kv_args.aux_data_ptrs)
+    side.take_over()
+    return side
+
+
+def _start(queue: Any, kv_args: Any) -> _Running:
+    global _weights
     _check_hooks()
     scheduler = queue.scheduler
     parallel = _find(_GET_PARALLEL_OPTIONS)()
@@ -211,7 +231,13 @@ def _start(manager: Any, queue: Any) -> Any:
     storage = _find(_KV_STORAGE_OF)(
         scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator
     )
-    rank = describe(queue, manager.kv_args, parallel, storage, options.settings_for(disagg, envs))
+    rank = describe(queue, kv_args, parallel, storage, options.settings_for(disagg, envs))
+    if disagg.enable_pd_role_switch:
+        options.check_switch(
+            disagg,
+            has_sparse_mla=_find(_IS_SPARSE_MLA)(scheduler.model_config.hf_config),
+            has_windows_or_state=len(rank.pools.groups()) > 1,
+        )
     if rank.place.is_first:
         options.log_variables_without_effect()
     # SGLang also caches the embeddings of images, under keys to which no epoch can be added.
@@ -225,18 +251,30 @@ def _start(manager: Any, queue: Any) -> Any:
         model=runner.model,
     )
     _weights = rank.weights
-    scheduler.pdkv_running = _Running(
-        rank.weights, identity.Identity(configured, runner.lora_manager, _find(_DIGEST))
+    return _Running(
+        weights=rank.weights,
+        identity=identity.Identity(configured, runner.lora_manager, _find(_DIGEST)),
+        sides=_start_sides(rank, disagg, envs),
     )
 
+
+def _start_sides(
+    rank: SchedulerRank, disagg: Any, envs: Any
+) -> dict[str, PrefillSide | DecodeSide]:
+    roles = options.roles_of(disagg)
+    agents = Agents(rank, roles, disagg.disaggregation_bootstrap_port)
     serving = _find(_GET_SERVING_OPTIONS)()
-    if manager.mode == "prefill":
+    sides: dict[str, PrefillSide | DecodeSide] = {}
+    if "prefill" in roles:
         timeout = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
         api = Api(serving.port, tls=bool(serving.ssl_certfile))
-        return PrefillSide(rank, queue.bootstrap_port, timeout, api)
-    threads = envs.SGLANG_DISAGGREGATION_THREAD_POOL_SIZE.get()
-    recomputer = Recomputer(key=serving.api_key, threads=threads)
-    return DecodeSide(rank, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get(), recomputer)
+        sides["prefill"] = PrefillSide(rank, agents, timeout, api)
+    if "decode" in roles:
+        timeout = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        threads = envs.SGLANG_DISAGGREGATION_THREAD_POOL_SIZE.get()
+        recomputer = Recomputer(key=serving.api_key, threads=threads)
+        sides["decode"] = DecodeSide(rank, agents, timeout, recomputer)
+    return sides
 
 
 def _drop_checksums(_: None, queue: Any, *args: Any, **kwargs: Any) -> None:
@@ -258,6 +296,18 @@ def _arrive(scheduler: Any, req: Any) -> None:
     """This runs just before SGLang first uses the request's key in the prefix cache."""
     if hasattr(scheduler, "pdkv_running"):
         _arrival_of(req, scheduler.pdkv_running.weights)
+
+
+def _keep_out_of_prefix_cache(queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+    """A server that started as a prefill server still has its prefix cache when it decodes.
+
+    Unless it was told to use one there, SGLang fills that cache but never evicts from it, and
+    admits no request once the pool is full. The switch emptied the cache, and this keeps it so.
+    """
+    scheduler = queue.scheduler
+    if hasattr(scheduler, "pdkv_running") and not scheduler.disable_radix_cache:
+        is_wanted = _find(_GET_DISAGG_OPTIONS)().disaggregation_decode_enable_radix_cache
+        req.skip_radix_cache_insert |= not is_wanted
 
 
 def _arrival_of(req: Any, weights: Weights) -> _Arrival:

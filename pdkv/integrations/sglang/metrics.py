@@ -7,11 +7,20 @@ from typing import Any
 import pdkv
 from pdkv.integrations.series import LATENCY, PHASES, SERIES, Series
 
-_SERIES = SERIES | {"refused_links": Series("Links that were refused, by cause.", label="cause")}
-# A decode server computes no part of a prompt. A request that would count in these fails instead.
-del _SERIES["recomputed_tokens"]
-del _SERIES["repeated_prefills"]
-del _SERIES["unusable_tickets"]
+# The others are of what only vLLM does: computing what a pull left, and keeping KV for chats.
+_SHARED = (
+    "loaded_tokens",
+    "skipped_tokens",
+    "pulled_bytes",
+    "pulls",
+    "refused_tickets",
+    "offers",
+    "offers_released",
+    LATENCY,
+    PHASES,
+)
+_SERIES = {name: SERIES[name] for name in _SHARED}
+_SERIES["refused_links"] = Series("Links that were refused, by cause.", label="cause")
 
 
 @functools.cache
@@ -59,7 +68,16 @@ class Metrics:
 
     def add_refusals(self, stats: dict[str, Any]) -> None:
         """Add the refusals in an agent's stats that have not been added before."""
-        for name in ("refused_tickets", "refused_links"):
-            for cause, count in stats[name].items():
-                self.add(name, count - self._refusals[name, cause], label=cause)
-                self._refusals[name, cause] = count
+        new = _refusals_in(stats) - self._refusals
+        for (name, cause), count in new.items():
+            self.add(name, count, label=cause)
+        self._refusals += new
+
+    def skip_refusals(self, stats: dict[str, Any]) -> None:
+        """From now on `add_refusals` gets this agent's stats. Those so far were another role's."""
+        self._refusals = _refusals_in(stats)
+
+
+def _refusals_in(stats: dict[str, Any]) -> Counter[tuple[str, str]]:
+    names = ("refused_tickets", "refused_links")
+    return Counter({(name, cause): count for name in names for cause, count in stats[name].items()})

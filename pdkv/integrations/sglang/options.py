@@ -16,16 +16,27 @@ from pdkv.integrations.refusals import unsupported
 
 log = logging.getLogger("pdkv")
 
-_BOTH = ("prefill", "decode")
+Roles = tuple[str, ...]  # as --disaggregation-mode names them
+PREFILL: Roles = ("prefill",)
+DECODE: Roles = ("decode",)
+BOTH = PREFILL + DECODE
+
+_SWITCH = "--enable-pd-role-switch"
+_MLAPO = "SGLANG_NPU_USE_MLAPO"
+
+
+def roles_of(disagg: Any) -> Roles:
+    """The roles that a server may have in its life."""
+    return BOTH if disagg.enable_pd_role_switch else (disagg.disaggregation_mode,)
 
 
 class Refused(NamedTuple):
-    """An option or a variable that a server in one of `modes` must not use."""
+    """An option or a variable that a server must not use if it may have one of `roles`."""
 
     name: str  # an option's in SGLang's code, or a variable's
     what: str
     is_used: Callable[[Any], bool] = bool
-    modes: tuple[str, ...] = _BOTH
+    roles: Roles = BOTH
 
     @property
     def shown(self) -> str:
@@ -35,7 +46,6 @@ class Refused(NamedTuple):
 # By the set of options that has them. SGLang refuses some of these too, by the backend's name.
 REFUSED_OPTIONS = {
     "disagg": [
-        Refused("enable_pd_role_switch", "switching roles"),
         Refused("disaggregation_ib_device", "choosing network cards"),
         Refused(
             "disaggregation_decode_allocation_policy",
@@ -46,7 +56,7 @@ REFUSED_OPTIONS = {
             "disaggregation_decode_host_receive_threshold",
             "pulling into host memory",
             is_used=lambda threshold: threshold < 1,
-            modes=("decode",),
+            roles=DECODE,
         ),
     ],
     "parallel": [
@@ -54,7 +64,7 @@ REFUSED_OPTIONS = {
             "attn_cp_size",
             "context parallelism in a decode server",
             is_used=lambda size: size > 1,
-            modes=("decode",),
+            roles=DECODE,
         ),
         Refused("dcp_size", "decode context parallelism", is_used=lambda size: size > 1),
         Refused("cp_kv_layout", "KV that is split over context ranks"),
@@ -68,7 +78,7 @@ REFUSED_OPTIONS = {
 }
 REFUSED_VARIABLES = [
     Refused("SGLANG_DISAGG_STAGING_BUFFER", "SGLang's staging, since it has its own"),
-    Refused("SGLANG_NPU_ENABLE_SPARSE_KV_OFFLOAD", "KV in host memory", modes=("decode",)),
+    Refused("SGLANG_NPU_ENABLE_SPARSE_KV_OFFLOAD", "KV in host memory", roles=DECODE),
 ]
 # These tune a part of SGLang's own backends, which pdkv replaces. The recipes set some of them.
 WITHOUT_EFFECT = [
@@ -90,12 +100,12 @@ WITHOUT_EFFECT = [
 
 def check_options(options: dict[str, Any], variables: Any) -> None:
     """Refuse a server that the backend cannot serve. `options` has SGLang's sets of them."""
-    mode = options["disagg"].disaggregation_mode
+    roles = roles_of(options["disagg"])
     for name, refused in REFUSED_OPTIONS.items():
         for each in refused:
-            _refuse_if_used(each, getattr(options[name], each.name), mode)
+            _refuse_if_used(each, getattr(options[name], each.name), roles)
     for each in REFUSED_VARIABLES:
-        _refuse_if_used(each, getattr(variables, each.name).get(), mode)
+        _refuse_if_used(each, getattr(variables, each.name).get(), roles)
     if options["parallel"].enable_cp_tp_group_sharing:  # SGLang sets it by the model
         raise unsupported(
             "context parallelism for a model whose recurrent state is then split over those ranks",
@@ -103,9 +113,32 @@ def check_options(options: dict[str, Any], variables: Any) -> None:
         )
 
 
-def _refuse_if_used(refused: Refused, value: Any, mode: str) -> None:
-    if mode in refused.modes and refused.is_used(value):
-        raise unsupported(refused.what, f"leave out {refused.shown}")
+def _refuse_if_used(refused: Refused, value: Any, roles: Roles) -> None:
+    if set(roles).isdisjoint(refused.roles) or not refused.is_used(value):
+        return
+    remedy = f"leave out {refused.shown}"
+    if roles == BOTH and refused.roles != BOTH:
+        remedy += f", since with {_SWITCH} this may be a {refused.roles[0]} server"
+    raise unsupported(refused.what, remedy)
+
+
+def check_switch(disagg: Any, *, has_sparse_mla: bool, has_windows_or_state: bool) -> None:
+    """Refuse a server that may switch roles, if SGLang could compute wrongly after a switch."""
+    # SGLang builds the prefix cache once. A decode server's may match a prefix whose window or
+    # state is gone, since those come with each transfer. A prefill would go on without them. And
+    # one that was built for a prefill has not been checked for decoding.
+    if has_windows_or_state and disagg.disaggregation_decode_enable_radix_cache:
+        raise unsupported(
+            "switching roles with a prefix cache for decoding, for a model with windows or state",
+            f"leave out --disaggregation-decode-enable-radix-cache or {_SWITCH}",
+        )
+    # The first decode step may free a weight that only a prefill reads, and nothing loads it again.
+    if has_sparse_mla and os.environ.get(_MLAPO, "").lower() in ("1", "true"):
+        raise unsupported(
+            f"switching roles under {_MLAPO}, with which a decode server frees weights that this "
+            "model needs for a prefill",
+            f"leave out {_MLAPO} or {_SWITCH}",
+        )
 
 
 def log_variables_without_effect() -> None:
@@ -117,7 +150,7 @@ def log_variables_without_effect() -> None:
 def settings_for(disagg: Any, variables: Any) -> pdkv.Settings:
     """The settings from the PDKV_* variables, with what SGLang's own options ask for."""
     settings = pdkv.Settings.load()
-    if disagg.disaggregation_enable_kv_checksum and disagg.disaggregation_mode == "decode":
+    if disagg.disaggregation_enable_kv_checksum and "decode" in roles_of(disagg):
         settings = dataclasses.replace(settings, verify="all")
     # An offer waits for its decode server, and then for the prefill.
     longest_wait = (

@@ -18,10 +18,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import pdkv
+from pdkv.integrations.sglang.agents import Agents
 from pdkv.integrations.sglang.first_token import Handover
 from pdkv.integrations.sglang.rank import SchedulerRank
 from pdkv.integrations.sglang.retraction import Api
-from pdkv.integrations.sglang.stages import Growth, Progress, engine_cache, pass_reports_on
+from pdkv.integrations.sglang.stages import Growth, Progress, PromptAgent, pass_reports_on
 from pdkv.integrations.sglang.transfer import ABORTED, UPDATED, Poll, Prompt, Side, Transfer
 
 log = logging.getLogger("pdkv")
@@ -39,15 +40,8 @@ class PrefillSide(Side):
 
     deferred_bootstrap = None
 
-    def __init__(self, rank: SchedulerRank, bootstrap_port: int, timeout: float, api: Api) -> None:
-        settings = rank.settings
+    def __init__(self, rank: SchedulerRank, agents: Agents, timeout: float, api: Api) -> None:
         place = rank.place
-        cache = engine_cache(rank)
-        if settings.listen.port not in (0, bootstrap_port):
-            raise pdkv.InvalidArgumentError(
-                f"PDKV_LISTEN has port {settings.listen.port}, but a prefill server listens on "
-                f"--disaggregation-bootstrap-port, which is {bootstrap_port}; make them equal"
-            )
         self.kv_args = rank.pools.args
         self.rank = rank
         self.timeout = timeout
@@ -57,30 +51,19 @@ class PrefillSide(Side):
         self.senders: dict[str, Sender] = {}  # those whose offer has not come back, by its name
         self.growths: dict[str, Growth] = {}  # of the same offers
         self.serials = itertools.count()
-        self.agent: pdkv.PromptAgent | None = None  # makes the offers; only the first rank has one
-        self.device: pdkv.PromptRank | None = None  # unless that agent has the engine's only device
-        of_engine = settings.for_rank()
-        if place.engine == 0:
-            of_engine["listen"] = f"{settings.listen.host}:{bootstrap_port}"
-        if place.is_alone:
-            self.agent = pdkv.PromptAgent(cache, **of_engine)
-        else:
-            self.device = pdkv.PromptRank(cache, **settings.for_rank())
-            addresses = rank.gather_engine(self.device.address)
-            if place.is_first:
-                self.agent = pdkv.PromptAgent.for_ranks(addresses, **of_engine)
-        # All the agents of this process, starting with the one that has the device.
-        self._agents = [each for each in (self.device, self.agent) if each]
-        if place.engines > 1:
-            # Whole replicas gather each by itself, but they are all on one host.
-            front = rank.gather_server(f"{settings.host}:{bootstrap_port}")[0]
-            if self.agent and place.engine:
-                self.agent.list_at(front)
+        self.agents = agents
+        self.agent: PromptAgent | None = agents.engine  # makes the offers, on the first rank
+        # This reports to that agent, unless that has the engine's only device.
+        self.device: pdkv.PromptRank | pdkv.Agent | None = None if place.is_alone else agents.device
         if self.agent and self.device:
             pass_reports_on(self.agent, self.growths)
         if self.agent:
-            rank.weights.show_in(self.agent.show_weights)
             log.info("pdkv offers the KV of engine %d at %s", place.engine, self.agent.address)
+
+    def take_over(self) -> None:
+        if self.agent:
+            self.agent.show_role("prompt")
+            self.rank.metrics.skip_refusals(self.agent.stats())
 
     def collect(self) -> None:
         """Tell each sender whose offer has ended."""
@@ -92,20 +75,13 @@ class PrefillSide(Side):
             self.senders.pop(released.request_id).on_release(released.reason)
 
     def deregister_buffer_to_engine(self) -> None:
-        for agent in reversed(self._agents):
-            agent.sleep()
+        self.agents.sleep()
 
     def register_buffer_to_engine(self) -> None:
-        self._agents[0].wake()
-        # This stage's devices wake before the agent that offers for them. Later stages cannot, so
-        # `Sender` waits for those.
-        self.rank.gather(None)
-        for agent in self._agents[1:]:
-            agent.wake()
+        self.agents.wake()
 
     def close(self) -> None:
-        for agent in reversed(self._agents):
-            agent.close()
+        self.agents.close()
 
 
 class Sender(Transfer):
@@ -150,7 +126,7 @@ class Sender(Transfer):
         else:
             self._state = Poll.WAITING_FOR_INPUT
 
-    def _offer(self, agent: pdkv.PromptAgent) -> None:
+    def _offer(self, agent: PromptAgent) -> None:
         side = self.kv_mgr
         prompt = self._prompt
         side.collect()
@@ -253,7 +229,7 @@ class Sender(Transfer):
     poll_pp_consensus = poll
     poll_pp_release = poll
 
-    def _advance(self, agent: pdkv.PromptAgent) -> None:
+    def _advance(self, agent: PromptAgent) -> None:
         self.kv_mgr.collect()
         self._fail_if_updated()
         if self._must_offer:

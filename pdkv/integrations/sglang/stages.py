@@ -21,6 +21,8 @@ from pdkv.integrations.sglang.rank import SchedulerRank
 
 _WAIT = 60  # seconds for a report, before the thread asks again
 
+PromptAgent = pdkv.PromptAgent | pdkv.Agent  # the second, in a server that may switch roles
+
 
 def engine_cache(rank: SchedulerRank) -> pdkv.KVCache:
     """This rank's cache, with an empty group for each of the other stages'. Every rank must ask."""
@@ -56,7 +58,7 @@ class Growth:
     the offer.
     """
 
-    def __init__(self, agent: pdkv.PromptAgent, place: Place, start: Progress, tokens: int) -> None:
+    def __init__(self, agent: PromptAgent, place: Place, start: Progress, tokens: int) -> None:
         self.failure = ""
         self.attachment = b""  # set it before the first rank's last chunk is noted
         self.offered_tokens = 0
@@ -119,7 +121,7 @@ class Growth:
             self.failure = str(error)
 
 
-def pass_reports_on(agent: pdkv.PromptAgent, growths: dict[str, Growth]) -> None:
+def pass_reports_on(agent: PromptAgent, growths: dict[str, Growth]) -> None:
     """Start a thread that gives each report to the growth of its name, until the agent ends."""
 
     def run() -> None:

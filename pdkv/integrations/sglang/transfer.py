@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdkv.integrations.refusals import unsupported
 from pdkv.integrations.sglang.retraction import Origin
 
 ABORTED = "Aborted by AbortReq."  # SGLang's own words, by which it knows an abort from a failure
@@ -51,7 +50,7 @@ class Side:
     """SGLang's `BaseKVManager`."""
 
     supports_host_destination = False
-    supports_role_switch = False
+    supports_role_switch = True
     # A receiver that has failed writes no more, so its blocks can be freed at once.
     supports_deferred_decode_kv_release = False
     enable_deferred_decode_kv_release = False
@@ -66,8 +65,12 @@ class Side:
         """pdkv's own `verify` does that. SGLang's sum has the rows after the last token too."""
         return False
 
+    def take_over(self) -> None:
+        """The server takes this role, at start-up or in a switch. A hook calls this."""
+        raise NotImplementedError
+
     def teardown(self) -> None:
-        raise unsupported("switching roles", "leave out --enable-pd-role-switch")
+        """The server is idle, and leaves this role. It gets the same object if it comes back."""
 
 
 class Transfer:

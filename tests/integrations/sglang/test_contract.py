@@ -176,7 +176,6 @@ def sglang_options(mode, **given):
 
 
 REFUSED = {
-    "enable_pd_role_switch": True,
     "dcp_size": 2,
     "attn_cp_size": 2,
     "cp_kv_layout": "any",
@@ -208,6 +207,27 @@ def test_what_the_manual_calls_refused_is_refused_by_name(monkeypatch):
             patch.setenv(name, "1")
             is_refused(name)
     assert refused | {"--enable-cp-tp-group-sharing"} == set(names_in("Refused at start-up"))
+
+
+def test_a_server_that_may_switch_is_refused_what_either_role_is(monkeypatch):
+    switching = {"enable_pd_role_switch": True}
+    for mode in options.BOTH:
+        options.check_options(sglang_options(mode, dp_size=2, **switching), envs)
+    why = "since with --enable-pd-role-switch this may be a decode server"
+    with pytest.raises(pdkv.InvalidArgumentError, match=f"leave out --attn-cp-size, {why}"):
+        options.check_options(sglang_options("prefill", attn_cp_size=2, **switching), envs)
+    monkeypatch.setenv("SGLANG_NPU_ENABLE_SPARSE_KV_OFFLOAD", "1")
+    with pytest.raises(pdkv.InvalidArgumentError, match=f"SPARSE_KV_OFFLOAD, {why}"):
+        options.check_options(sglang_options("prefill", **switching), envs)
+
+
+@pytest.mark.parametrize(("switches", "verify"), [(False, "off"), (True, "all")])
+def test_a_prefill_server_that_may_switch_heeds_the_flag_for_checksums(
+    monkeypatch, switches, verify
+):
+    monkeypatch.setenv("PDKV_VERIFY", "off")
+    given = {"disaggregation_enable_kv_checksum": True, "enable_pd_role_switch": switches}
+    assert options.settings_for(sglang_options("prefill", **given)["disagg"], envs).verify == verify
 
 
 def test_a_variable_without_effect_is_named_in_the_log(monkeypatch, caplog):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import pdkv
+from pdkv.integrations.sglang.agents import Agents
 from pdkv.integrations.sglang.decode import DecodeSide, Receiver
 from pdkv.integrations.sglang.first_token import FirstToken
 from pdkv.integrations.sglang.metrics import Metrics
@@ -154,9 +155,10 @@ class Server:
                 vocabulary_size=1000,
                 weights=SimpleNamespace(name="v1", epoch=0, show_in=lambda _: None),
             )
+            agents = Agents(rank, (mode,), port)
             if mode == "prefill":
-                return PrefillSide(rank, port, timeout, api)
-            return DecodeSide(rank, timeout, Recomputer(key="the key"))
+                return PrefillSide(rank, agents, timeout, api)
+            return DecodeSide(rank, agents, timeout, Recomputer(key="the key"))
 
         with ThreadPoolExecutor(len(places)) as threads:
             self.sides = list(threads.map(start, places))

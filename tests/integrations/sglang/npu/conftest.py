@@ -55,13 +55,17 @@ def serve(start):
 
 
 @pytest.fixture
-def engine(start, monkeypatch):
-    """`engine(mode, tp, command)` gives an engine whose steps a test takes by hand."""
+def metrics(monkeypatch):
+    """SGLang's own series could not be made a second time in this process, so only ours are on."""
     from pdkv.integrations.sglang import metrics, rank
-    from tests.integrations.sglang.npu import by_hand, recipes
 
-    # SGLang's own series could not be made a second time in this process, so only ours are on.
     monkeypatch.setattr(rank, "Metrics", lambda enabled: metrics.Metrics(enabled=True))
+
+
+@pytest.fixture
+def engine(start, metrics):
+    """`engine(mode, tp, command)` gives an engine whose steps a test takes by hand."""
+    from tests.integrations.sglang.npu import by_hand, recipes
 
     def engine(mode, tp=1, command="", checkpoint=by_hand.CHECKPOINT, **options):
         command = recipes.side(by_hand.SMALL, f"--tp {tp}", command)

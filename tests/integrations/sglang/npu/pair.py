@@ -33,7 +33,7 @@ class Pair:
         prefill.run()
         decode.run()
 
-    def move(self, *prompts):
+    def move(self, *prompts, meanwhile=lambda: None):
         """Send the prompts at once, each to a decode engine of its own, and check what arrives."""
         ranks = [rank for rank in self.decode.ranks if rank.engine < len(prompts)]
         with processes.turn:
@@ -46,6 +46,7 @@ class Pair:
             # The last engine comes first, since the others are reached through the first.
             self.prefill.submit(-(engine + 1) % self.prefill.engines, *request)
             self.decode.submit(engine, *request)
+        meanwhile()
 
         def have_arrived():
             rids.difference_update(self.prefill.endings())
@@ -61,6 +62,12 @@ class Pair:
         finally:
             self.decode.abort_all()
         self.settle()
+
+    def swap(self):
+        """Each server takes the other's role."""
+        self.prefill.switch("decode")
+        self.decode.switch("prefill")
+        self.prefill, self.decode = self.decode, self.prefill
 
     def settle(self):
         """Wait until both servers hold nothing, and then have SGLang count its free pages."""

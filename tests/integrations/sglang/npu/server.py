@@ -28,6 +28,7 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.utils.network import get_free_port_below_ephemeral
 
+from tests.engines import eventually
 from tests.integrations.sglang.npu import contents, processes
 from tests.integrations.sglang.npu.processes import Ended, Process, World
 
@@ -135,6 +136,11 @@ class Rank(Process):
         self.socket = None  # on which it gets requests, if it is its engine's first
 
     @property
+    def mode(self):
+        with self.visit():
+            return self.scheduler.disaggregation_mode.value
+
+    @property
     def manager(self):
         scheduler = self.scheduler
         queues = (scheduler.disagg_prefill_bootstrap_queue, scheduler.disagg_decode_prealloc_queue)
@@ -177,6 +183,7 @@ class Server:
         finally:
             launcher.close()
         self.engines = sizes.num_dp_ranks
+        self._replicas = sizes.dp_size
         self._inputs = [self._bind(zmq.PUSH, engine) for engine in range(self.engines)]
         for replica in range(sizes.dp_size):
             world = World(sizes.tp_size * sizes.pp_size)
@@ -208,6 +215,7 @@ class Server:
         )
         scheduler = rank.scheduler = Modelless(self.args, ports)
         scheduler.model_worker.forward_batch_generation = scheduler.compute
+        scheduler.tp_worker.ensure_decode_cuda_graphs = lambda sizes: None
         rank.free_rows = scheduler.req_to_token_pool.available_size()
         for memory in contents.memory_of(scheduler).values():
             memory.fill_(UNWRITTEN[self.mode])
@@ -227,7 +235,8 @@ class Server:
         return _results([rank.submit(function, rank) for rank in self.ranks])
 
     def run(self):
-        self._loops = [rank.submit(rank.scheduler.run_event_loop) for rank in self.ranks]
+        if not self._loops:  # it may be in several pairs
+            self._loops = [rank.submit(rank.scheduler.run_event_loop) for rank in self.ranks]
 
     def check(self):
         """Raise what any rank has died of."""
@@ -261,6 +270,34 @@ class Server:
     def abort_all(self):
         for each in self._inputs:
             io_struct.sock_send(each, io_struct.AbortReq(rid="", abort_all=True))
+
+    def control(self, request):
+        """Give each engine's answer. Those that share their experts pass the request on."""
+        for each in self._inputs[: self._replicas]:
+            io_struct.sock_send(each, request)
+        kind = type(request).__name__.replace("Input", "Output")
+        answers = []
+        deadline = time.monotonic() + processes.PATIENCE
+        while len(answers) < self.engines:
+            self.check()
+            assert time.monotonic() < deadline
+            if self._outputs.poll(20):
+                output = io_struct.sock_recv(self._outputs)
+                if type(output).__name__ == kind:
+                    answers.append(output)
+        return answers
+
+    def switch(self, mode):
+        """Ask for a role until the server is idle, and wait until every rank has it."""
+        request = io_struct.PdRoleSwitchReqInput(new_role=mode, decode_cuda_graph_memory_gb=0.0)
+
+        def refusals():
+            return {each.message for each in self.control(request) if not each.success}
+
+        while refused := refusals():
+            assert all("not idle" in each for each in refused), refused
+        self.mode = mode
+        eventually(lambda: all(rank.mode == mode for rank in self.ranks), processes.PATIENCE)
 
     def endings(self):
         """How requests have ended since the last call, by their ids."""

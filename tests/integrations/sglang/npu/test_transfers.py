@@ -10,6 +10,7 @@ import torch
 from prometheus_client import REGISTRY
 
 import pdkv
+from pdkv.integrations.series import SERIES
 from pdkv.integrations.sglang import hooks
 from pdkv.integrations.sglang.decode import Receiver
 from pdkv.integrations.sglang.transfer import ABORTED, Poll
@@ -213,7 +214,8 @@ def test_pulls_go_in_the_order_of_sglang_s_priorities(decode, enabled, low_first
     scheduler = SimpleNamespace(
         enable_priority_scheduling=enabled, schedule_low_priority_values_first=low_first
     )
-    running = hooks._Running(decode.sides[0].rank.weights, mock.Mock(**{"of.return_value": {}}))
+    identity = mock.Mock(**{"of.return_value": {}})
+    running = hooks._Running(decode.sides[0].rank.weights, identity, sides={})
     agent, given = decode.sides[0].agent, []
     for room, priority in enumerate(first_to_last):
         req = SimpleNamespace(rid="r", origin_input_ids=PROMPT, extra_key=None, priority=priority)
@@ -271,6 +273,14 @@ def test_a_pull_is_counted_with_its_phases_and_both_logs_name_its_room(engine, p
     after = [metric(name, **labels) for name, labels in series]
     assert [new - old for old, new in zip(before, after, strict=True)] == [1, 1, 1, 1, TOKENS]
     assert caplog.messages.count("request 'request-1' is in room 7") == 2
+
+
+@pytest.mark.usefixtures("prefill")
+def test_no_series_is_exported_that_only_vllm_fills():
+    exported = {family.name for family in REGISTRY.collect()}
+    assert "pdkv_offers" in exported
+    for name in ("kept_requests", "kept_ended", "reuse_tickets", "recomputed_tokens"):
+        assert name in SERIES and f"pdkv_{name}" not in exported
 
 
 def test_a_second_request_in_one_room_fails_and_spares_the_first(prefill, decode):
