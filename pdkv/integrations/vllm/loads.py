@@ -45,6 +45,7 @@ log = logging.getLogger("pdkv")
 
 _RESET = Cause("the engine was reset or its weights changed", mendable=True)
 _PREFILL_FAILED = Cause("its prefill has failed", mendable=True)
+_STANDSTILL = Cause("this engine has no blocks for it, and its peers may be waiting for theirs")
 _NO_EXPERTS = Cause(
     "it is to return the routed experts of tokens that a load would skip; from vLLM 0.35 on, set "
     "its routed_experts_prompt_start to its last prompt token, and use no object_key_prefix"
@@ -315,11 +316,15 @@ class Loads:
             self._refuse(request, failure)
         else:
             return
-        del self._loading[request.request_id]
-        self._send_failing_load(request)
+        self._stop_awaiting(loading, failure)
+
+    def _stop_awaiting(self, loading: _Loading, failure: Cause | None) -> None:
+        wanted = loading.wanted
+        del self._loading[wanted.request.request_id]
+        self._send_failing_load(wanted.request)
         if failure:  # so that its other samples do not wait too
-            self._tickets.spend(awaited, failure)
-        self._tickets.stop_using(awaited)
+            self._tickets.spend(wanted.ticket, failure)
+        self._tickets.stop_using(wanted.ticket)
 
     def _stop(self, loading: _Loading, failure: Cause) -> None:
         """Cancel the pulls that still run, unless the load has failed already."""
@@ -441,3 +446,25 @@ class Loads:
                 self._shortfalls.note(request, _RESET)
                 hit = loading.tokens.start if self._limits.may_prefill else 0
                 self._shortfalls.keep_only(request, hit)
+
+    # The engine stands still (`standstill.py`)
+
+    def is_pulling(self) -> bool:
+        return any(each.pulled for each in self._loading.values())
+
+    def holds_back(self, request: Any) -> bool:
+        """Whether the request waits for another engine's answer, and not for blocks."""
+        wanted = self._waiting.get(request.request_id)
+        return self._guard.holds_back(request) or bool(wanted and not wanted.is_settled())
+
+    def do_without_peers(self) -> None:
+        """Compute each prompt for which another engine keeps blocks, or has yet to find some."""
+        for wanted in list(self._waiting.values()):
+            costs_no_room = isinstance(wanted.ticket, pdkv.Ticket) and wanted.ticket.lifetime
+            if not (costs_no_room or self._guard.holds_back(wanted.request)):
+                self._give_up_ticket(wanted, _STANDSTILL)
+        for loading in list(self._loading.values()):
+            request = loading.wanted.request
+            self._optional.add(request.request_id)
+            self._refuse(request, _STANDSTILL)
+            self._stop_awaiting(loading, _STANDSTILL)

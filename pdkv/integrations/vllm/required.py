@@ -70,10 +70,13 @@ _TO_BE_CALLED = [
 ]
 
 _TO_STEER_REQUESTS = [
-    Need(_SCHEDULER, "update_from_output finish_requests _mamba_block_aligned_split"),
     Need(
         _SCHEDULER,
-        "requests block_size kv_cache_config kv_cache_manager encoder_cache_manager "
+        "update_from_output finish_requests get_num_unfinished_requests _mamba_block_aligned_split",
+    ),
+    Need(
+        _SCHEDULER,
+        "requests running block_size kv_cache_config kv_cache_manager encoder_cache_manager "
         "failed_recving_kv_req_ids finished_req_ids_dict recompute_kv_load_failures",
         in_instances=True,
     ),
@@ -170,7 +173,7 @@ _TO_SLEEP = [
     Need(_BLOCKS, "free"),
     Need(_SCHEDULER, "pause_state"),
     Need("vllm.distributed.kv_transfer.kv_connector.v1.multi_connector", "MultiConnector"),
-    Need(_SCHEDULER, "running connector finished_recving_kv_req_ids", in_instances=True),
+    Need(_SCHEDULER, "connector finished_recving_kv_req_ids", in_instances=True),
     Need(_WORKER, "sleep wake_up", in_workers=True),
     Need(_WORKER, "discard", since=(0, 32), in_workers=True),
     Need("vllm.lora.worker_manager:WorkerLoRAManager", "list_adapters", in_workers=True),

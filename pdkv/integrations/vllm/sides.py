@@ -22,6 +22,7 @@ from pdkv.integrations.vllm.proxy import Proxy
 from pdkv.integrations.vllm.reuse import Reuse
 from pdkv.integrations.vllm.roles import Role
 from pdkv.integrations.vllm.sleep import Sleep
+from pdkv.integrations.vllm.standstill import Standstill
 
 log = logging.getLogger("pdkv")
 
@@ -79,6 +80,7 @@ class Sides:
         self.kept: Kept | None = None
         self._reuses = role.reuses
         self._proxy: Proxy | None = None
+        self._standstill: Standstill | None = None
         if role.prefills:
             assert not isinstance(agent, pdkv.TicketHolder)
             self.offers = Offers(agent, prompts, stats, identity, media, scheduler)
@@ -93,6 +95,8 @@ class Sides:
             self.loads = Loads(
                 agent, prompts, stats, identity, media, limits, proxy, reuse, scheduler
             )
+            if role.prefills:
+                self._standstill = Standstill(scheduler, self.loads)
         if role.keep_seconds:
             assert isinstance(agent, pdkv.Agent)
             self.kept = Kept(agent, prompts, stats, identity, scheduler, seconds=role.keep_seconds)
@@ -151,6 +155,8 @@ class Sides:
                 if not (self.kept and self.kept.on_released(released)):
                     assert self.offers
                     self.offers.on_released(released, step)
+        if self._standstill:
+            self._standstill.on_step_planned(frees_blocks=bool(step.released))
         return step
 
     def on_step_ended(self, outcome: StepOutcome, loaded_on_every_rank: set[str]) -> None:

@@ -1,18 +1,28 @@
 """Engines with `kv_role="kv_both"`, under vLLM's real scheduler."""
 
+import itertools
 import random
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import pdkv
+from pdkv.integrations.vllm import standstill
 from pdkv.sim import Fault, inject
 from tests.integrations.vllm.decode_first import Proxy
 from tests.integrations.vllm.modelless import TOKENS, request, serve
 from tests.integrations.vllm.modelless_client import Client
 from tests.integrations.vllm.pair import BLOCK
 from tests.integrations.vllm.test_scheduler_hits import CACHES
-from tests.integrations.vllm.test_scheduler_reuse import outcomes, prefill
+from tests.integrations.vllm.test_scheduler_reuse import (
+    HISTORY,
+    NEXT,
+    QUESTION,
+    outcomes,
+    prefill,
+    turn,
+)
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -48,10 +58,9 @@ def test_two_engines_swap_roles_with_each_request(start, cache, tp, chats):
             answers.append(
                 engines[1 - at].add(request(tokens, engines[at].parameters[asked.request_id]))
             )
-        engines[1].step()
         return not (prefills or any(each.scheduler.has_requests() for each in engines))
 
-    engines[0].run_until(relay)
+    run_together(engines, relay)
     assert [each.status for each in answers] == [ANSWERED] * 24
     loaded = [each.count("loaded_tokens") for each in engines]
     assert all(loaded) and sum(loaded) == sum(each.num_prompt_tokens - 1 for each in answers)
@@ -106,6 +115,71 @@ def test_behind_a_proxy_that_calls_the_decode_engine_first(start, keep):
         client.relay(prompt)
         assert client.finish(prompt) == {ANSWERED}
     assert [each.count("loaded_tokens") for each in (first, second)] == [199, 199]
+
+
+def run_together(engines, condition):
+    def step_others():
+        for each in engines[1:]:
+            each.step()
+        return condition()
+
+    engines[0].run_until(step_others)
+
+
+@pytest.mark.parametrize("cache", [None, "state"])
+def test_caches_that_are_full_of_offers_for_each_other_do_not_stand_still(start, cache):
+    engines = [start(cache, num_blocks=16) for _ in range(2)]
+    prompts = [range(1000, 1300), range(2000, 2300)]
+    tickets = [each.ticket(tokens) for each, tokens in zip(engines, prompts, strict=True)]
+    asked = [engines[1 - at].add(request(prompts[at], tickets[at])) for at in range(2)]
+    run_together(engines, lambda: not any(each.scheduler.has_requests() for each in engines))
+    assert [each.status for each in asked] == [ANSWERED] * 2
+    assert sum(each.count("unusable_tickets") for each in engines) in (1, 2)
+    for each in engines:
+        each.drain()
+
+
+def test_caches_that_are_full_of_requests_that_await_each_other_do_not_stand_still(start, keep):
+    proxy, engines = keep(Proxy()), [start(num_blocks=12) for _ in range(2)]
+    clients = [Client(proxy, engines[at], range(1000 * at, 1000 * at + 300)) for at in range(2)]
+    for at, client in enumerate(clients):
+        client.relay(engines[1 - at])
+    run_together(engines, lambda: not any(each.scheduler.has_requests() for each in engines))
+    assert [each.decoding[0].status for each in clients] == [ANSWERED] * 2
+    assert sum(each.count("unusable_tickets") for each in engines) in (1, 2)
+    for each in engines:
+        each.drain()
+
+
+def test_an_engine_that_is_only_idle_or_paused_goes_on_waiting(start, keep, monkeypatch):
+    monkeypatch.setattr(standstill, "_PATIENCE", 0)
+    proxy, prompt, decode = keep(Proxy()), start(), start()
+    client = Client(proxy, decode, range(200))
+    for _ in range(5):
+        decode.step()
+    decode.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    asked = decode.add(request(TOKENS, prompt.ticket(TOKENS)))
+    for _ in range(5):
+        decode.step()
+    decode.scheduler.set_pause_state(PauseState.UNPAUSED)
+    client.relay(prompt)
+    assert client.finish(prompt) == {asked.status} == {ANSWERED}
+    assert decode.count("loaded_tokens") == 2 * 199
+
+
+def test_a_full_prompt_engine_still_reuses_a_last_turn(start, monkeypatch):
+    monkeypatch.setattr(standstill, "_PATIENCE", 0)
+    decode = start(bidirectional_kv_xfer=True)
+    last_turn, _ = turn(start(), decode, QUESTION)
+    prompt, other = start(num_blocks=12), range(5000, 5300)
+    unread = prompt.ticket(other)
+    asked = prompt.add(request(HISTORY + NEXT, last_turn, max_tokens=1))
+    steps = itertools.count()
+    prompt.run_until(lambda: next(steps) == 50)
+    assert asked.status == RequestStatus.WAITING
+    decode.add(request(other, unread))
+    run_together([prompt, decode], asked.is_finished)
+    assert outcomes(prompt) == {"loaded": 1}
 
 
 def test_the_failure_policy_still_holds_for_a_decode(start):
