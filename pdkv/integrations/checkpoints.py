@@ -180,10 +180,11 @@ class WeightsNaming:
         self._version = version
         self._version_of = sample.name
 
-    def name(self, sample: pdkv.WeightsSample) -> str:
+    def name(self, sample: pdkv.WeightsSample, *, quiet: bool = False) -> str:
         """The text for the weights that the engine holds now, whose sample this is.
 
-        If `weights_file` has a new name, that name is hereby given to these weights.
+        If `weights_file` has a new name, that name is hereby given to these weights. A change
+        is logged by the first call that is not `quiet`.
         """
         problem = _WHY_NO_NAME
         try:
@@ -191,7 +192,7 @@ class WeightsNaming:
         except pdkv.InvalidArgumentError as error:
             name = self._unreadable
             problem = str(error)
-        if name != self._last_logged:
+        if name != self._last_logged and not quiet:
             self._last_logged = name
             if name == self._unreadable or (name == sample.name and not sample.known):
                 log.error("no KV is moved until the weights have a name: %s", problem)

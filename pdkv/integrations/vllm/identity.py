@@ -147,6 +147,10 @@ class Identity:
         if self._weights.asleep:
             self._on_findings(self._weights.after_wake())
 
+    def after_all_wakes(self) -> None:
+        self._weights.quiet = False
+        self.refresh()
+
     def _on_findings(self, unknown_adapters: set[int]) -> None:
         """The workers have said what they hold, and which adapters' values they cannot name."""
         self.refresh()

@@ -186,6 +186,7 @@ class Sleep:
         if _WEIGHTS not in self.unmapped:
             self._identity.after_weights_wake()
         if self._agents_sleep and not self.unmapped:
+            self._identity.after_all_wakes()
             self._in_workers(worker.Worker.wake)
             self._agent.wake()
             self._agents_sleep = False

@@ -27,6 +27,7 @@ def _sample_of(model: Any, load: Any) -> pdkv.WeightsSample:
 class Weights:
     def __init__(self, config: Any, settings: pdkv.Settings) -> None:
         self.asleep = False  # the workers have unmapped them, so nothing can read or change them
+        self.quiet = False  # the engine has yet to wake fully, so to have no name is no fault
         self._sample = _sample_of(config.model_config, config.load_config)
         self._first_sample: pdkv.WeightsSample | None = self._sample  # until the workers have it
         self._naming = WeightsNaming(settings, self._sample)
@@ -50,7 +51,7 @@ class Weights:
 
     def parts(self) -> dict[str, str]:
         """The parts of the identity that the weights decide, with `weights_file` as it is now."""
-        name = self._naming.name(self._sample)
+        name = self._naming.name(self._sample, quiet=self.quiet)
         parts = {"weights": self._unsettled or name} | self._version_parts()
         if self._draft:
             parts["draft_weights"] = self._draft
@@ -109,6 +110,7 @@ class Weights:
             self._executor = executor
             self._ask_workers(parameters.before_sleep, self._take_first_sample())
             self.asleep = True
+            self.quiet = True
 
     def after_wake(self) -> set[int]:
         """Learn whether the sleep has kept the weights. It gives adapters as `after_rpc` does."""

@@ -387,6 +387,13 @@ def test_new_weights_match_only_the_same(prompt, decode, way):
     assert loads(prompt, decode, 2)
 
 
+def test_weights_with_no_name_are_an_error_only_once_all_is_awake(prompt, caplog):
+    retrain(prompt, UPDATES["a transfer"](2))
+    assert "until the weights have a name" not in caplog.text
+    retrain(prompt, GARBAGE["some of the new"])
+    assert caplog.text.count("until the weights have a name") == 1
+
+
 def half_of_a_parameter(model):
     """As when one of the tensors that are fused into a parameter is missing."""
     load(1)(model)
