@@ -131,7 +131,7 @@ def print_results(results):
 @click.option("--model", default=servers.SMOLLM2, help="A small model: a name or a directory.")
 @click.option("--turns", default=6, type=click.IntRange(2))
 @click.option("--question", default=100, type=click.IntRange(2), help="New tokens in each turn.")
-@click.option("--answer", default=100, type=click.IntRange(1), help="Tokens in each answer.")
+@click.option("--answer", default=64, type=click.IntRange(1), help="Tokens in each answer.")
 @click.option("--rounds", default=3, type=click.IntRange(1), help="Chats in each way.")
 @click.option("--json", "json_to", default="build/vllm_chats.json", type=click.Path(dir_okay=False))
 def main(model, turns, question, answer, rounds, json_to):

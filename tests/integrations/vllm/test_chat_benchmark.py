@@ -15,7 +15,8 @@ pytestmark = pytest.mark.timeout(1800)
 def test_it_gives_each_turn_s_computed_tokens_and_times_with_and_without_reuse(tmp_path):
     model = tiny_models.write("llama", tmp_path / "llama")
     command = [sys.executable, "-m", "benchmarks.vllm_chats", "--model", model]
-    command += ["--turns", "3", "--rounds", "1", "--json", tmp_path / "results.json"]
+    command += ["--turns", "3", "--question", "100", "--answer", "100", "--rounds", "1"]
+    command += ["--json", tmp_path / "results.json"]
     table = subprocess.check_output(command, cwd=ROOT, text=True)
     output = json.loads((tmp_path / "results.json").read_text())
     assert output["format"] == 1
