@@ -2,7 +2,8 @@
 
 vLLM frees the request's blocks as usual. So they cost no running request its room, and hold up no
 pause, sleep or drain. The offer ends when vLLM allocates one of them again (`spare.py`), when a
-later turn of the chat has finished, when the weights change, or when its time is up.
+later turn of the chat has finished, when the weights change or the prefix cache is reset, or when
+its time is up.
 """
 
 import logging
@@ -60,7 +61,9 @@ class Kept:
         self._identity = identity
         self._seconds = seconds
         self._finished = finished.Finished(scheduler, prompts, self._on_step_returned)
-        self._spare = SpareBlocks(scheduler.kv_cache_manager.block_pool, self._on_block_taken)
+        self._spare = SpareBlocks(
+            scheduler.kv_cache_manager.block_pool, self._on_block_taken, self._on_cache_reset
+        )
         self._turns = Turns()
         self._obstacle = finished.obstacle(scheduler, prompts)
         if self._obstacle:
@@ -158,6 +161,11 @@ class Kept:
 
     def _on_block_taken(self, name: str) -> None:
         self._end(name, "room")
+
+    def _on_cache_reset(self) -> None:
+        """vLLM tells a connector of this only on request, but kept blocks are of that cache."""
+        for name in list(self._offers):
+            self._end(name, "revoked")
 
     def forget(self, affected: RequestFilter) -> None:
         """The weights have changed or the engine was reset, so these requests' KV must not move."""

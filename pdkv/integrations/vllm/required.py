@@ -151,7 +151,7 @@ _TO_NOTICE_CHANGES = [
 
 _TO_KEEP_KV = [
     Need(_BLOCKS, "remove_skipped_blocks"),
-    Need("vllm.v1.core.block_pool:BlockPool", "get_new_blocks free_blocks"),
+    Need("vllm.v1.core.block_pool:BlockPool", "get_new_blocks free_blocks reset_prefix_cache"),
     Need(f"{_BLOCK_PARTS}:FreeKVCacheBlockQueue", "remove append_n prepend_n"),
     Need(f"{_BLOCK_PARTS}:KVCacheBlock", "block_id block_hash ref_cnt is_null"),
     Need(_REQUEST, "all_token_ids resumable", in_instances=True),

@@ -14,16 +14,24 @@ from typing import Any
 
 
 class SpareBlocks:
-    """`on_taken(name)` must end that offer and `remove` it. vLLM has not used the block yet."""
+    """`on_taken(name)` must end that offer and `remove` it. vLLM has not used the block yet.
 
-    def __init__(self, pool: Any, on_taken: Callable[[str], None]) -> None:
+    `on_reset()` hears that vLLM has emptied its prefix cache.
+    """
+
+    def __init__(
+        self, pool: Any, on_taken: Callable[[str], None], on_reset: Callable[[], None]
+    ) -> None:
         self._pool = pool
         self._on_taken = on_taken
+        self._on_reset = on_reset
         self._offers: dict[int, set[str]] = {}  # their names, by block id
         self._get_new_blocks = pool.get_new_blocks
         self._free_blocks = pool.free_blocks
+        self._reset_prefix_cache = pool.reset_prefix_cache
         pool.get_new_blocks = self._allocate_and_tell
         pool.free_blocks = self._free_and_sort
+        pool.reset_prefix_cache = self._reset_and_tell
 
     def add(self, name: str, block_ids: list[int]) -> None:
         for block_id in block_ids:
@@ -52,6 +60,12 @@ class SpareBlocks:
         self._free_blocks(blocks, *args, **kwargs)
         if self._offers:
             self._sort(block.block_id for block in blocks)
+
+    def _reset_and_tell(self) -> bool:
+        was_reset: bool = self._reset_prefix_cache()
+        if was_reset:
+            self._on_reset()
+        return was_reset
 
     def _sort(self, block_ids: Iterable[int]) -> None:
         """Move those that are free and not in the prefix cache to their end of the queue."""
