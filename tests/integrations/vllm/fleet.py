@@ -21,12 +21,12 @@ QUESTION = 45
 class Fleet:
     """Engines of one tiny model. One that restarts comes back on the same ports."""
 
-    def __init__(self, name, directory, flags=""):
+    def __init__(self, name, directory):
         self.model = tiny_models.write(name, directory / name)
         self.engines = {}
         self._directory = directory
         self._flags = f"--skip-tokenizer-init --kv-cache-memory-bytes {32 << 20}"
-        self._flags += f" {tiny_models.MODELS[name].flags} --enable-prefix-caching {flags}"
+        self._flags += f" {tiny_models.MODELS[name].flags} --enable-prefix-caching"
         self._ports = {}
         self._starts = itertools.count()
 
