@@ -61,10 +61,13 @@ class Deployment:
                 sizes[name]["dp_size"] = side["dp"]
         return sizes
 
-    def move(self, prompt, decode):
+    def prompt_length(self, prompt, decode):
         """The prompt fills a block on each context-parallel rank, and ends inside the next."""
-        span = max(256, *map(_tokens_in_a_block, (prompt.config, decode.config)))
-        move(prompt, decode, range(span + 46), decode_first if self.decode_first else prompt_first)
+        return max(256, *map(_tokens_in_a_block, (prompt.config, decode.config))) + 46
+
+    def move(self, prompt, decode):
+        tokens = range(self.prompt_length(prompt, decode))
+        move(prompt, decode, tokens, decode_first if self.decode_first else prompt_first)
 
 
 def _tokens_in_a_block(config):

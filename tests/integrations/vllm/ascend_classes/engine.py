@@ -187,11 +187,13 @@ class Engine:
     def step(self):
         with self.process:
             plan = self.scheduler.schedule()
-            output = self._execute(plan)
-            for batch in self.scheduler.update_from_output(plan, output).values():
-                self.outputs |= {each.request_id: each for each in batch.outputs}
+            self.take(plan, self.execute(plan))
 
-    def _execute(self, plan):
+    def take(self, plan, output):
+        for batch in self.scheduler.update_from_output(plan, output).values():
+            self.outputs |= {each.request_id: each for each in batch.outputs}
+
+    def execute(self, plan):
         if self.forward:
             self.forward.prepare(plan)
         for rank in self.ranks:
