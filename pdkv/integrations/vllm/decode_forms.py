@@ -47,6 +47,9 @@ def is_nz(config: Any, name: str, module: Any, tensors: list[Any]) -> bool:
     """Whether the layer is in the NZ order. A form that its kernels would misread is refused."""
     dtype = tensors[0].dtype
     is_mla = _backend_is("AscendMLAImpl", module)
+    if _has_c8_scales(module) and config.kv_transfer_config.kv_role == "kv_both":
+        what = "kv_both with C8, whose attention runs either prefills or decodes"
+        raise unsupported(what, "use 'kv_producer' or 'kv_consumer'")
     if dtype == torch.int8 and (is_mla or _has_c8_scales(module)):
         if config.kv_transfer_config.is_kv_producer:
             what = f"{name} in int8 on a prompt engine or with kv_both, whose prefill writes floats"

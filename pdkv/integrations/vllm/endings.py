@@ -16,6 +16,8 @@ from vllm.v1.request import RequestStatus
 
 from pdkv.integrations.vllm import versions
 
+ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
 # On this `stop_reason`, vllm-ascend's load-balance proxy has the prompt prefilled again.
 _SENT_BACK = "recomputed"
 # On this one, its proxy for append-prefill sends a later turn through a prompt engine after all.

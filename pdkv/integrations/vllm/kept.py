@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.v1.request import RequestStatus
-
 import pdkv
 from pdkv.integrations.vllm import finished
+from pdkv.integrations.vllm.endings import ANSWERED
 from pdkv.integrations.vllm.identity import Identity, RequestFilter
 from pdkv.integrations.vllm.metrics import ConnectorStats
 from pdkv.integrations.vllm.prompts import Label, Prompts, new_name_for
@@ -23,7 +22,6 @@ from pdkv.integrations.vllm.turns import Turns
 
 log = logging.getLogger("pdkv")
 
-_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 # Offers share the blocks of a common prefix, so the cache's size does not bound them. Past either
 # of these the oldest ends. The first is a quarter of what an agent allows, and the second bounds
 # the memory in which it keeps their tokens.
@@ -88,7 +86,7 @@ class Kept:
         if request.request_id in self._running:
             self._identity.refresh_for(request)  # which may `forget` it
         _, label = self._running.pop(request.request_id, (None, None))
-        if not (label and request.status in _ANSWERED and self._identity.has_name()):
+        if not (label and request.status in ANSWERED and self._identity.has_name()):
             return None
         final = self._finished.final(request, blocks)
         ticket = self._offer(request, label, final) if final else None

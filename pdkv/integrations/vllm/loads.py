@@ -453,9 +453,15 @@ class Loads:
         return any(each.pulled for each in self._loading.values())
 
     def holds_back(self, request: Any) -> bool:
-        """Whether the request waits for another engine's answer, and not for blocks."""
+        """Whether the request waits for another engine or request, and not for blocks."""
         wanted = self._waiting.get(request.request_id)
-        return self._guard.holds_back(request) or bool(wanted and not wanted.is_settled())
+        if wanted and (self._is_loading(wanted.ticket) or not wanted.is_settled()):
+            return True
+        return self._guard.holds_back(request)
+
+    def loaded_prefills(self) -> list[Any]:
+        """The requests that have loaded a start of their prompt, and have yet to run."""
+        return [each.wanted.request for each in self._loaded.values() if each.wanted.match]
 
     def do_without_peers(self) -> None:
         """Compute each prompt for which another engine keeps blocks, or has yet to find some."""

@@ -14,10 +14,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.v1.request import RequestStatus
-
 import pdkv
 from pdkv.integrations.vllm import media, proxy, versions
+from pdkv.integrations.vllm.endings import ANSWERED
 from pdkv.integrations.vllm.growing import GrowingOffer
 from pdkv.integrations.vllm.identity import Identity, RequestFilter
 from pdkv.integrations.vllm.messages import Step
@@ -33,7 +32,6 @@ from pdkv.integrations.vllm.prompts import (
 
 log = logging.getLogger("pdkv")
 
-_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 # For how many seconds an offer for `n > 1` outlasts its last reader. The samples of a request reach
 # their decode engines at about the same time.
 _LINGER = 3.0
@@ -235,7 +233,7 @@ class Offers:
         flags = {"do_remote_prefill": True, "do_remote_decode": False}
         if ticket:
             return True, flags | {"pdkv": ticket.to_dict(), media.NOTE: note}
-        if note and request.mm_features and request.status in _ANSWERED:
+        if note and request.mm_features and request.status in ANSWERED:
             # The decode engine will compute the prompt, and must first know that its media are
             # right.
             return False, flags | {media.NOTE: note}
@@ -275,7 +273,7 @@ class Offers:
     def _is_written(self, prefill: _Prefill) -> bool:
         """Whether the blocks of a request that has ended hold the KV that is to be offered."""
         request = prefill.request
-        if request.status not in _ANSWERED or prefill.stale:
+        if request.status not in ANSWERED or prefill.stale:
             return False
         if self._prompts.stops_early:
             return bool(request.num_computed_tokens == prefill.num_tokens)

@@ -77,7 +77,8 @@ _TO_STEER_REQUESTS = [
     Need(
         _SCHEDULER,
         "requests running block_size kv_cache_config kv_cache_manager encoder_cache_manager "
-        "failed_recving_kv_req_ids finished_req_ids_dict recompute_kv_load_failures",
+        "failed_recving_kv_req_ids finished_req_ids_dict recompute_kv_load_failures "
+        "need_mamba_block_aligned_split",
         in_instances=True,
     ),
     Need(_SCHEDULER, "prefix_replay_tokens", since=(0, 32), in_instances=True),

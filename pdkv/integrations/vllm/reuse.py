@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 import pdkv
-from pdkv.integrations.vllm import finished, versions
+from pdkv.integrations.vllm import finished, old_schedulers, versions
 from pdkv.integrations.vllm.arrivals import Wanted
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.metrics import ConnectorStats
@@ -50,6 +50,7 @@ class Reuse:
         self._stats = stats
         self._identity = identity
         self._is_causal = finished.is_causal(scheduler, prompts)
+        self._cannot_load = old_schedulers.cannot_load(scheduler)
         self._block_size = math.lcm(*(each.block_size for each in prompts.groups if not each.state))
         if any(group.state for group in prompts.groups):
             _stop_at_the_next_edge(scheduler)
@@ -79,6 +80,8 @@ class Reuse:
     def _obstacle(self, request: Any) -> str | None:
         if not self._is_causal:
             return "the model's KV of a token depends on where the prompt ends"
+        if self._cannot_load:
+            return old_schedulers.CANNOT_LOAD_STATE
         if self._identity.in_update:
             return "it came while the engine was paused for new weights"
         return self._prompts.obstacle(request)

@@ -12,6 +12,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from pdkv.integrations.vllm.endings import Endings
 from pdkv.integrations.vllm.metrics import ConnectorStats
 from pdkv.integrations.vllm.prompts import Prompts
@@ -127,6 +129,17 @@ class Shortfalls:
         if "-beam-" in request.request_id:
             return Cause("it is a step of a beam search, to which vLLM passes no ticket")
         return Cause("it has no ticket; it bypassed the prompt engine, or that made no offer")
+
+
+def free_blocks_now(scheduler: Any, request: Any) -> None:
+    """For a request that does not run, and whose blocks no transfer uses any more.
+
+    vLLM would free them only in a later step. That step then finds none, and goes on.
+    """
+    scheduler.kv_cache_manager.free(request)
+    request.num_computed_tokens = 0
+    if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+        scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
 
 def _is_later_turn(request: Any) -> bool:

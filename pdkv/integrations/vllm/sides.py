@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import pdkv
-from pdkv.integrations.vllm import options
+from pdkv.integrations.refusals import unsupported
+from pdkv.integrations.vllm import old_schedulers, options
 from pdkv.integrations.vllm.identity import Identity, RequestFilter
 from pdkv.integrations.vllm.kept import Kept
 from pdkv.integrations.vllm.loads import Loads
@@ -56,6 +57,11 @@ class Sides:
                 "fill a prompt engine's floats"
             )
             role = role.keeping_nothing()
+        if role.reuses and old_schedulers.cannot_load(scheduler):
+            if role.decodes:
+                what = f"kv_both here, since {old_schedulers.CANNOT_LOAD_STATE}"
+                raise unsupported(what, "use vLLM's own scheduler, or turn prefix caching off")
+            log.warning("this engine reuses no KV: %s", old_schedulers.CANNOT_LOAD_STATE)
         limits = options.prefill_limits(
             config,
             role,
@@ -156,7 +162,7 @@ class Sides:
                     assert self.offers
                     self.offers.on_released(released, step)
         if self._standstill:
-            self._standstill.on_step_planned(frees_blocks=bool(step.released))
+            self._standstill.on_step_planned(plan, frees_blocks=bool(step.released))
         return step
 
     def on_step_ended(self, outcome: StepOutcome, loaded_on_every_rank: set[str]) -> None:

@@ -21,7 +21,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.request import RequestStatus
 
 import pdkv
 from pdkv.integrations.vllm import notices, worker
@@ -29,6 +28,7 @@ from pdkv.integrations.vllm.groups import kinds_of
 from pdkv.integrations.vllm.identity import Identity
 from pdkv.integrations.vllm.loads import Loads
 from pdkv.integrations.vllm.offers import Offers
+from pdkv.integrations.vllm.shortfalls import free_blocks_now
 
 log = logging.getLogger("pdkv")
 
@@ -114,7 +114,7 @@ class Sleep:
             dropped = self._loads.drop_all()
         for request in self.scheduler.requests.values():
             if self._is_done_with_its_blocks(request, dropped):
-                self._take_blocks(request)
+                free_blocks_now(self.scheduler, request)
         yield
 
     def _is_done_with_its_blocks(self, request: Any, dropped: set[str]) -> bool:
@@ -125,13 +125,6 @@ class Sleep:
             return "MultiConnector" not in kinds_of(type(self.scheduler.connector))
         name = request.request_id
         return name in dropped or name in self.scheduler.finished_recving_kv_req_ids
-
-    def _take_blocks(self, request: Any) -> None:
-        """vLLM would free them only in a later step. That step then finds none, and goes on."""
-        self.scheduler.kv_cache_manager.free(request)
-        request.num_computed_tokens = 0
-        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            self.scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
     # 3. The workers' memory
 

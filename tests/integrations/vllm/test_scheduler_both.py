@@ -151,10 +151,11 @@ def test_caches_that_are_full_of_requests_that_await_each_other_do_not_stand_sti
         each.drain()
 
 
-def test_an_engine_that_is_only_idle_or_paused_goes_on_waiting(start, keep, monkeypatch):
+@pytest.mark.parametrize("samples", [1, 2])
+def test_an_engine_that_is_only_idle_or_paused_goes_on_waiting(start, keep, monkeypatch, samples):
     monkeypatch.setattr(standstill, "_PATIENCE", 0)
     proxy, prompt, decode = keep(Proxy()), start(), start()
-    client = Client(proxy, decode, range(200))
+    client = Client(proxy, decode, range(200), samples=samples)
     for _ in range(5):
         decode.step()
     decode.scheduler.set_pause_state(PauseState.PAUSED_ALL)
@@ -164,7 +165,7 @@ def test_an_engine_that_is_only_idle_or_paused_goes_on_waiting(start, keep, monk
     decode.scheduler.set_pause_state(PauseState.UNPAUSED)
     client.relay(prompt)
     assert client.finish(prompt) == {asked.status} == {ANSWERED}
-    assert decode.count("loaded_tokens") == 2 * 199
+    assert (decode.computed, decode.count("unusable_tickets")) == (samples + 1, 0)
 
 
 def test_a_full_prompt_engine_still_reuses_a_last_turn(start, monkeypatch):

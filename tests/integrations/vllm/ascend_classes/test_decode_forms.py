@@ -191,6 +191,12 @@ def test_settings_that_would_make_it_prefill_are_refused(ascend, options, named)
         start(ascend, "C8", "consumer", **options)
 
 
+def test_c8_is_refused_on_an_engine_of_both_roles(ascend):
+    """Its cache has floats, for which that attention leaves a decode step's output unwritten."""
+    with pytest.raises(pdkv.InvalidArgumentError, match="kv_both with C8"):
+        start(ascend, "C8", "both")
+
+
 @pytest.mark.skipif(npu.HAS_V1_RUNNER, reason="0.23 takes each layer's dtype from the checkpoint")
 @pytest.mark.parametrize(
     ("form", "role", "options", "remedy"),
