@@ -147,6 +147,10 @@ def test_engines_of_both_roles_never_run_a_hybrid_from_a_hit_without_its_state(
     assert one.scheduler._balance_enabled == balanced
     block = other.scheduler.block_size
     said, parameters = answer(one, other, range(block + 200))
+    if balanced and not versions.since(0, 35):
+        # vllm-ascend 0.23's scheduler then gives no blocks to a load, so the prompt is computed.
+        assert (other.count("loaded_tokens"), other.computed) == (0, block + 200)
+        return
 
     # Full attention has this one's first block, but no state is cached at that edge.
     assert computes(other, range(block + 100), None) == block + 100
