@@ -133,6 +133,8 @@ def test_a_cache_that_was_rounded_to_int8_is_not_kept(ascend, form):
 def test_engines_of_both_roles_never_run_a_hybrid_from_a_hit_without_its_state(
     ascend, monkeypatch, balanced
 ):
+    if balanced and not versions.since(0, 35):
+        pytest.skip("vllm-ascend 0.23's scheduler cannot load a state, so this engine is refused")
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     options = {
         "blocks": 48,
@@ -147,10 +149,6 @@ def test_engines_of_both_roles_never_run_a_hybrid_from_a_hit_without_its_state(
     assert one.scheduler._balance_enabled == balanced
     block = other.scheduler.block_size
     said, parameters = answer(one, other, range(block + 200))
-    if balanced and not versions.since(0, 35):
-        # vllm-ascend 0.23's scheduler then gives no blocks to a load, so the prompt is computed.
-        assert (other.count("loaded_tokens"), other.computed) == (0, block + 200)
-        return
 
     # Full attention has this one's first block, but no state is cached at that edge.
     assert computes(other, range(block + 100), None) == block + 100
