@@ -165,9 +165,9 @@ def test_a_malformed_ticket_is_a_result_and_never_an_exception(prompt, decode):
     junk += ["\ud800", float("nan"), -1, "x" * 100_000, {"a": {"b": []}}]
     needed = "version", "address", "incarnation", "offer", "num_tokens", "lease"
     tickets = junk + [{k: v for k, v in good.items() if k != field} for field in needed]
+    valid = dict.fromkeys(("lease", "linger", "lifetime"), (7, 1.5)) | {"readers": (7,)}
     for field in good:
-        valid = {"lease": (7, 1.5), "linger": (7, 1.5), "readers": (7,)}.get(field, ())
-        tickets += [good | {field: bad} for bad in junk if bad not in valid]
+        tickets += [good | {field: bad} for bad in junk if bad not in valid.get(field, ())]
     tickets = [each for each in tickets if each != good | {"num_tokens": 7}]
     for ticket in tickets:
         assert decode.check(ticket) is None
