@@ -17,6 +17,8 @@ from scripts.vllm_servers import HOST, PATIENCE, Server, free_port
 _ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": HOST,
+    # The router loses a request that it sends just as the server closes an idle connection.
+    "SGLANG_TIMEOUT_KEEP_ALIVE": "3600",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
