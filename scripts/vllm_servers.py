@@ -38,6 +38,8 @@ _ENGINE_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_ENGINE_READY_TIMEOUT_S": str(PATIENCE),
+    # A router loses a request that it sends just as the server closes an idle connection.
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
     # An engine of one device keeps its worker in the scheduler's process, as it does on an NPU.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     # Left to itself, each engine would take every core.
