@@ -135,7 +135,7 @@ class Dialler:
                 if not instance.settings.hixl:
                     # The peer may have linked to this end since we looked. That record gives way.
                     instance.drop_reader(peer.cluster_id)
-                if not peer.pulls_back or peer.cluster_id == instance.cluster_id:
+                if instance.settings.hixl or peer.cluster_id == instance.cluster_id:
                     lifeline = None
                 self._make_communicator(connection, link, communicator_seconds, lifeline)
             except BaseException:

@@ -12,8 +12,6 @@ On the default backend the listener's end can pull over the link too, if the dia
 of its own. The listener never connects to that port, since a gate may be keeping it out. The
 dialler describes itself in its `link` request. If the listener needs TCP to read those caches, it
 says so; the dialler then opens two `back_stream`s, on which it is the one to serve, and asks again.
-
-Older releases of pdkv speak the same version. They ignore the fields that they do not know.
 """
 
 import array
@@ -88,7 +86,7 @@ class Reply(Description, frozen=True):
     refusal: str = ""
     timed_out: bool = False  # whether the refusal is to be reported as TIMEOUT
     knows_caller: bool = False  # whether the listener's end has a record of the dialler
-    pulls_back: bool = False  # to `describe`, whether it could; to `link`, whether it now can
+    pulls_back: bool = False  # to `link`: whether the listener's end can pull over it too
     wants_streams: bool = False
 
 

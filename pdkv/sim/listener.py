@@ -210,11 +210,8 @@ class Listener:
     def _describe(self, connection: socket.socket, dialler: int) -> None:
         instance = self._instance
         with describe(instance, self.lifeline, connection) as (description, descriptors):
-            reply = Reply(
-                **msgspec.structs.asdict(description),
-                knows_caller=instance.knows(dialler),
-                pulls_back=not instance.settings.hixl,
-            )
+            fields = msgspec.structs.asdict(description)
+            reply = Reply(**fields, knows_caller=instance.knows(dialler))
             handshake.send(connection, reply, descriptors)
 
     def _start_link(self, visit: _Visit, request: Request) -> None:
