@@ -117,8 +117,8 @@ class Sockets {
   ZeroMQ zmq_;
   std::mutex mutex_;  // guards the sockets, and all that follows
   std::array<Socket, 2> sockets_;
-  std::map<std::string, std::string> names_,
-      addresses_;  // of dialled peers: each maps to the other
+  std::map<std::string, std::string> names_;      // of dialled peers, by address
+  std::map<std::string, std::string> addresses_;  // of the same, by name
   bool closed_ = false, timer_runs_ = false;
 
   pid_t process_ = getpid();

@@ -160,9 +160,7 @@ class LinkModel:
         self.staged = Pace(staging_bytes, wave_seconds, call_timeout)
         self.curve: Curve = ()  # while it is empty, whatever can be read directly is
         self.bytes_per_second = _ROCE_PEAK
-        self._measured = (
-            False  # False if the curve comes from `read_cost`, which is never corrected
-        )
+        self._probed = False  # a curve that comes from `read_cost` instead is never corrected
         # A wave's time divided by its price, by whether it was staged and by its kind.
         self._overruns: dict[tuple[bool, WaveKind], float] = {}
         self._lost: dict[PageCounts, float] = {}  # the answers of `lost_on`
@@ -177,7 +175,7 @@ class LinkModel:
         self._lost.clear()
         if found.bytes_per_second:
             self.bytes_per_second = found.bytes_per_second
-            self._measured = True
+            self._probed = True
             self.direct.expect(found.bytes_per_second)
             self.staged.expect(found.bytes_per_second)
 
@@ -198,7 +196,7 @@ class LinkModel:
 
     def learn(self, kind: WaveKind, overrun: float, *, staged: bool) -> None:
         """Note that a wave has taken `overrun` times its price."""
-        if not self._measured:
+        if not self._probed:
             return
         taken, other = (staged, kind), (not staged, kind)
         known = self._overruns.get(taken, 1.0)

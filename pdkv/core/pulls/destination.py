@@ -42,19 +42,18 @@ class Destination:
         self._cut_short: Outcome | None = None  # why `goal` was lowered
         self._taking: Signal[int] | None = None
         self.zeroing: list[Signal[bool]] = []  # each gives False if it may never end
+        self.tables = order.tables
+        self._blocks = order.tables[0]  # with a pool, the table that grows
         if order.pool is None:
-            self.tables = order.tables
             self._padding = 0
             self.goal = progress.steps.within(order.tables)
             self.room = self.goal
         else:
-            self.tables = order.tables
-            self.tables[0] += [ABSENT] * progress.first
+            self._blocks += [ABSENT] * progress.first
             self._padding = progress.first
             self.goal = min(progress.total, progress.first + order.pool.num_blocks)
             self.room = progress.first
             self.changed = Signal(runtime)
-        self.blocks = self.tables[0]
 
     def shorten(self, progress: Progress) -> None:
         """The pull is for fewer tokens than was thought. Nothing is written or taken yet."""
@@ -90,7 +89,7 @@ class Destination:
             return
         action = runtime.policy.action(Status.NO_FREE_BLOCK)
         ask_at: float | None = None  # when to ask the owner next; None before the first take
-        while not stopped.done and (short := self.goal - len(self.blocks)) > 0:
+        while not stopped.done and (short := self.goal - len(self._blocks)) > 0:
             ask = action is Action.RECLAIM and ask_at is not None and runtime.now >= ask_at
             if ask:
                 ask_at = runtime.now + _ASK_AGAIN
@@ -111,7 +110,7 @@ class Destination:
                     attempts.record(dry, action)
                 else:
                     self._cut_short = dry
-                    self.goal = len(self.blocks)
+                    self.goal = len(self._blocks)
             changed, self.changed = self.changed, Signal(runtime)
             changed.set(None)
             if ask_at is None or (ask and taken):
@@ -124,14 +123,14 @@ class Destination:
         """Take up to `count` blocks, and give by how many the pull is now less short."""
         job = TakeBlocks(self._pool, count, reclaim=False)
         taken = (await self._runtime.jobs.start(job)).value or []
-        self.blocks += taken
+        self._blocks += taken
         outcome = await self._until_writable(taken, stopped) if taken else OK
         if not outcome.ok:
             self._cut_short = outcome
             self.goal = self.room
             return count
         if not stopped.done:
-            self.room = len(self.blocks)
+            self.room = len(self._blocks)
         return len(taken)
 
     async def _until_writable(self, taken: list[int], stopped: Signal[Any]) -> Outcome:
@@ -169,7 +168,7 @@ class Destination:
             safe &= await zeroing
         if not safe:
             return False
-        if self._pool is not None and (spare := self.blocks[progress.confirmed :]):
+        if self._pool is not None and (spare := self._blocks[progress.confirmed :]):
             await runtime.finishes(
                 runtime.jobs.start(FreeBlocks(self._pool, spare)), "freeing blocks"
             )

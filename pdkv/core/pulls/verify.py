@@ -57,7 +57,7 @@ class Comparison:
     ) -> None:
         self.agreed = 0  # the steps before this have passed
         self._runtime = runtime
-        self._device = digests
+        self._digests = digests
         self._mode = mode
         self._planner = planner
         self._route = route
@@ -85,9 +85,9 @@ class Comparison:
 
     async def _compare(self, landed: list[Flight], verdict: Signal[Reply]) -> Reply:
         for flight in landed:
-            for pair in (*self._samples(flight), *self._digests(flight)):
+            for pair in (*self._samples(flight), *self._verified(flight)):
                 # Asking only in our own turn keeps the rank's queue short.
-                if not await self._device.turns.take(verdict):
+                if not await self._digests.turns.take(verdict):
                     return verdict.value
                 if (reply := await self._make(pair, flight, verdict)) is not DONE:
                     return reply
@@ -96,7 +96,7 @@ class Comparison:
 
     async def _make(self, pair: _Pair, flight: Flight, verdict: Signal[Reply]) -> Reply:
         """The caller has taken the device's turn, and this gives it back."""
-        runtime, digests, link = self._runtime, self._device, pair.link
+        runtime, digests, link = self._runtime, self._digests, pair.link
         if pair.proves and not self._route.lacks_proof(pair.proves):  # another pull has proved it
             digests.turns.give()
             return DONE
@@ -144,7 +144,7 @@ class Comparison:
                 too_simple = len(here.blocks) == 1 or there.blocks == here.blocks
                 yield _Pair(link, theirs, mine, proves=read, too_simple=too_simple)
 
-    def _digests(self, flight: Flight) -> Iterator[_Pair]:
+    def _verified(self, flight: Flight) -> Iterator[_Pair]:
         """What `verify` asks for, in parts that keep neither device for long."""
         planner, start, stop = self._planner, flight.start, flight.stop
         if self._mode == "off":
