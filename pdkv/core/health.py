@@ -1,4 +1,4 @@
-"""Why an agent that is alive and awake may still not be ready: a fault, or an operator's drain."""
+"""Why an agent that is alive and awake may still not be ready: a fault of its own, or a peer's."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.peers import Peers
 from pdkv.core.roster import Roster
 from pdkv.core.runtime import Runtime
-from pdkv.wire.messages import Drain, Draining, Health
+from pdkv.wire.messages import Health
 
 _STUCK_CALLS = 2  # a first pull on a link may wait twice
 _SHOWN = 16
@@ -100,39 +100,3 @@ def _of_peers(peers: Peers | None, mismatches: Mismatches) -> Iterator[Health]:
     if peers.needed and (failing := peers.breakers.failing()) and not peers.linked():
         message = f"no prompt engine is linked, and {len(failing)} cannot be reached"
         yield Health("no_peer_reachable", message, {"peers": dict(list(failing.items())[:_SHOWN])})
-
-
-DRAINING = Health(
-    "draining", "`pdkv drain` has asked routers to avoid it; it serves what still reaches it"
-)
-
-
-class DrainSwitch:
-    """An operator's drain, which `pdkv drain` asks for from outside the engine's process.
-
-    It changes only the engine's health, so that routers stop choosing it. Requests that reach the
-    engine all the same are served: to refuse their KV would fail them on a decode engine that
-    cannot compute prompts.
-
-    Each position of the switch has a name that never comes again, even after a restart. A request
-    must name the position that it changes, so a late or repeated one changes nothing.
-    """
-
-    def __init__(self, runtime: Runtime, agent: str) -> None:
-        self.on = False
-        self._runtime = runtime
-        self._agent = agent
-        self._changes = 0
-
-    @property
-    def _position(self) -> str:
-        return f"{self._agent}-{self._changes}"
-
-    def serve(self, request: Drain) -> Draining:
-        if request.position == self._position and request.on != self.on:
-            self.on = request.on
-            self._changes += 1
-            self._runtime.note(
-                "info", "`pdkv drain` has " + ("begun" if self.on else "been undone")
-            )
-        return Draining(self.on, self._position)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from pdkv.cache.layout import Tables
 from pdkv.core import health
 from pdkv.core.effects import Answer
-from pdkv.core.health import DRAINING, DrainSwitch, Running
+from pdkv.core.health import Running
 from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Gate
 from pdkv.core.links.mismatches import Mismatches
@@ -34,6 +34,7 @@ from pdkv.core.rank import RankServer
 from pdkv.core.reports import Reports
 from pdkv.core.roster import Roster
 from pdkv.core.runtime import Runtime
+from pdkv.core.service import DRAINING, DrainSwitch, Followers
 from pdkv.core.watch import SILENT, copier_fault
 from pdkv.settings import limits
 from pdkv.status import OK, Outcome, Status
@@ -80,6 +81,7 @@ class Node:
         self.reports = Reports(runtime)
         self.front: str | None = None  # the desk at which our offers' names are listed too
         self._drain = DrainSwitch(runtime, self.holds.name)
+        self._followers = Followers(runtime, self.holds.name)
         self._open_desk: Callable[[Sequence[RankInfo]], Desk] | None = None
         self._opening_desk = False
         self._retiring: Signal[None] = runtime.resolved(None)
@@ -177,6 +179,7 @@ class Node:
 
     def _review_ranks(self) -> None:
         assert self.roster
+        self._followers.tell(self.health())  # a rank may have been drained
         desk = self.desk
         if desk and not desk.retired and self.roster.has_lost_any_of(desk.ranks):
             self.runtime.note("error", "a rank was lost or has restarted; every offer is revoked")
@@ -230,7 +233,7 @@ class Node:
             return self._serve_as_any_agent(request)
         return refuse(Status.KV_CACHE_NOT_EXIST, f"what listens there is a {self.role} agent")
 
-    def _serve_as_any_agent(self, request: messages.AgentRequest) -> Reply:
+    def _serve_as_any_agent(self, request: messages.AgentRequest) -> Reply | Signal[Reply]:
         if isinstance(request, messages.Hello):
             return self._welcome()
         if isinstance(request, messages.Locate):
@@ -242,9 +245,16 @@ class Node:
         if isinstance(request, messages.Deliver):
             return self.invitations.serve(request)
         if isinstance(request, messages.Drain):
-            return self._drain.serve(request)
+            return self.runtime.spawn(self._switch_drain(request))
+        if isinstance(request, messages.Follow):
+            return self.runtime.spawn(self._followers.serve(request))
         self.mismatches.add(request.address, refusals.OTHER_MODEL, request.why)
         return messages.DONE
+
+    async def _switch_drain(self, request: messages.Drain) -> Reply:
+        reply = self._drain.serve(request)
+        await self._followers.tell(self.health())
+        return reply
 
     def _welcome(self) -> Reply:
         if self.state in (State.SLEEPING, State.DEAD) or (self.desk and self.desk.retired):
@@ -285,18 +295,22 @@ class Node:
         """Refuse new work, and say whether the old work ended in time."""
         if self.state is State.READY:
             self.state = State.DRAINING
+        told = self._followers.tell(self.health())
         if self.desk:
             self.desk.revoke_shared()
         parts = self.desk and self.desk.book, self.puller
         idle = self.runtime.all_of(part.idle for part in parts if part)
         await self.runtime.wait(idle, seconds=seconds)
-        return idle.done
+        in_time = idle.done
+        await told
+        return in_time
 
     async def sleep(self) -> None:
         """When this returns, nothing uses the cache."""
         if self.state in (State.READY, State.DRAINING):
             self.state = State.SLEEPING
             self._retiring = self.runtime.spawn(self._retire(_ASLEEP, self._retiring))
+        await self._followers.tell(self.health())
         await self._retiring
 
     async def wake(self) -> None:
@@ -307,6 +321,7 @@ class Node:
                 await self.roster.ask_all()
                 if self.desk and self.desk.retired:
                     await self._reopen_desk()
+            await self._followers.tell(self.health())
 
     async def close(self) -> None:
         self.runtime.dead.set(CLOSED)

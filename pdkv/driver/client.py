@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pdkv.core.service import Follower
 from pdkv.driver.loop import Loop
 from pdkv.driver.resources import naming_refusals
 from pdkv.settings.settings import Settings
@@ -26,6 +27,17 @@ class ControlClient:
             return await runtime.all_of(runtime.requests.send(at, request) for at in addresses)
 
         return self._loop.call(ask)
+
+    def follow(self, address: str) -> Follower:
+        """From now on, keep track of whether the engine at this `ip:port` is in service."""
+        self._settings._check_reach(address)
+        runtime = self._loop.node.runtime
+        follower = Follower(runtime, address)
+        self._loop.ask(lambda: runtime.spawn(follower.follow()))
+        return follower
+
+    def catch_up(self, follower: Follower) -> None:
+        self._loop.call(follower.catch_up)
 
     def close(self) -> None:
         self._loop.stop()

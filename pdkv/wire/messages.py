@@ -82,6 +82,17 @@ class Drain(_Message, frozen=True):
     on: bool = True
 
 
+class Follow(_Message, frozen=True):
+    """From the monitor of this `name`: are you in service? Answered with Followed.
+
+    If I have `heard` your latest news, answer only when there is more, or after `patience`.
+    """
+
+    name: _Name
+    heard: _Name
+    patience: _Seconds
+
+
 class Mismatch(_Message, frozen=True):
     """To the desk: our caches do not match. Only the reader finds that out, so it tells you."""
 
@@ -293,6 +304,13 @@ class Draining(_Message, frozen=True):
     position: _Name
 
 
+class Followed(_Message, frozen=True):
+    """Each piece of news has a `number` that never comes again, even after a restart."""
+
+    in_service: bool
+    number: _Name
+
+
 class Found(_Message, frozen=True):
     ticket: Ticket
 
@@ -338,7 +356,7 @@ class Digested(_Message, frozen=True):
     uniform: bool = False
 
 
-AgentRequest = Hello | Locate | Inspect | Drain | Mismatch | Deliver
+AgentRequest = Hello | Locate | Inspect | Drain | Follow | Mismatch | Deliver
 DeskRequest = Compare | Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Knock | Heartbeat | Detach | Digest
 Request = AgentRequest | Find | Listing | CheckBlocks | Report | DeskRequest | RankRequest | Drop
@@ -349,6 +367,7 @@ Reply = (
     | Located
     | Inspected
     | Draining
+    | Followed
     | Found
     | Compared
     | Claimed

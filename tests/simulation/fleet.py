@@ -11,7 +11,7 @@ from pdkv.core.node import State
 from pdkv.settings import limits
 from tests.simulation.both_ways import BothEngine, check_both_ways
 from tests.simulation.chats import chat, check_chats
-from tests.simulation.drains import check_drains
+from tests.simulation.drains import check_drains, check_followers
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.fronts import check_front, check_reports
 from tests.simulation.gates import check_gates
@@ -234,6 +234,7 @@ class Fleet:
         check_mismatches(self, healthy, self._requests)
         check_gates(self, healthy)
         check_sick_peers(self, self._requests)
+        check_followers(self, healthy.policy)
 
 
 def simulate(seed, seconds=12.0, trace=None):

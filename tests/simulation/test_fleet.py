@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 
 from pdkv.core.attempts import Attempts
-from pdkv.core.health import DrainSwitch
 from pdkv.core.links.admissions import Admissions
 from pdkv.core.links.dialler import Dialler
 from pdkv.core.links.inbound import InboundLinks
@@ -33,6 +32,7 @@ from pdkv.core.pulls.transfer import Transfer
 from pdkv.core.pulls.verify import Comparison
 from pdkv.core.reports import Reports
 from pdkv.core.roster import Roster
+from pdkv.core.service import DrainSwitch, Followers
 from pdkv.plan.checks import check_quantising
 from pdkv.plan.steps import Steps
 from pdkv.plan.waves import Planner
@@ -58,7 +58,7 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close"]
     kinds += ["two calls", "drain", ("mismatch", "dtype"), ("mismatch", "transfer_backend")]
     kinds += ["front", "report", "freeze", ("stalled", "engine"), ("stalled", "process")]
-    kinds += [("skewed", "direct"), ("skewed", "staged"), "stopped midway"]
+    kinds += [("skewed", "direct"), ("skewed", "staged"), "stopped midway", "followed"]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -263,8 +263,21 @@ BUGS = {
         DrainSwitch.serve, "request.position == self._position", "request.position", "a late drain",
     ),
     "an operator's drain refuses the requests that are on their way": (
-        Node._serve_as_any_agent, "return self._drain.serve(request)",
-        "self.state = State.DRAINING; return self._drain.serve(request)", "fails no request",
+        Node._switch_drain, "return reply", "self.state = State.DRAINING; return reply",
+        "fails no request",
+    ),
+    "a drain ends before its monitors have heard of it": (
+        Followers._until_informed, "self._until.keys() - self._informed", "False",
+        "a monitor knows",
+    ),
+    "a monitor that has heard once is taken to have heard all": (
+        Followers.tell, "self._informed.clear()", "pass", "a monitor knows",
+    ),
+    "monitors are not told that an engine is back in service": (
+        Node.wake, "await self._followers.tell(self.health())", "pass", "a monitor knows",
+    ),
+    "a drain waits for a monitor that has gone": (
+        Followers._until_informed, "call_timeout / 2", "call_timeout * 9", "a monitor delays",
     ),
     "two sides on different backends are linked": (
         Peers._hello, "check_engines(self.links.table.engine, reply.ranks)", "pass",

@@ -59,6 +59,7 @@ FIELDS = {
     "invitation": names,
     "ticket": st.just(pdkv.Ticket(2, "127.0.0.1:7", "a", "b", 3, 1.0)),
     "position": names,
+    "heard": names,
     "why": names,
     "link": names,
     "desk": st.just("127.0.0.1:7"),

@@ -69,6 +69,7 @@ def monitor(
     from pdkv.tools.monitor.routes import application
 
     with contextlib.closing(Observer(settings, engines)) as observer, _listen(serve_on) as listener:
+        observer.follow()
         bound_host, bound_port = listener.getsockname()
         banner = (
             f"Serving http://{Address(bound_host, bound_port)} for engines {min(engines)} to "

@@ -2,7 +2,8 @@
 
 Some things can be told only from several readings, so the Observer remembers each engine's last
 answer. A closed port means death if the engine has answered before, and otherwise that it may still
-be starting. A death is a failure unless the engine was drained first. And the speed of the latest
+be starting. A death is a failure unless the engine was drained first, which may have been between
+two readings, so a monitor also follows its engines (core/service.py). And the speed of the latest
 pulls is the difference of two readings' counters.
 """
 
@@ -16,6 +17,7 @@ from typing import Any
 import msgspec
 
 from pdkv.core.health import is_about_a_peer
+from pdkv.core.service import RESTING, Follower
 from pdkv.driver.client import ControlClient
 from pdkv.settings.parse import Address
 from pdkv.settings.settings import Settings
@@ -23,7 +25,6 @@ from pdkv.status import Outcome, Status
 from pdkv.wire.messages import Health, Inspect, Inspected, outcome_of
 from pdkv.wire.stats import Stats
 
-_RESTING = ("draining", "sleeping")
 _NO_TIME = 1e-9  # seconds; no speed is worked out from less
 
 
@@ -79,7 +80,8 @@ class Reading:
     stats: Stats | None = None  # None unless the engine has given an answer that can be read
     pace: Pace | None = None
     # Whether it is meant to serve, so that its trouble is worth an alert. False until it first
-    # answers, and from a drain or a sleep until it serves again.
+    # answers, and from a drain or a sleep until it serves again. Of an engine that is dead or
+    # silent, only an Observer that follows it can say so.
     in_service: bool
 
     @property
@@ -122,6 +124,16 @@ class Observer:
         self._threads = ThreadPoolExecutor(len(engines), "pdkv-observer")
         self._asking: dict[int, Future[Reading]] = {}
         self._answered: dict[int, Reading] = {}  # each engine's latest reading that had stats
+        self._settings = settings
+        self._followers: dict[int, Follower] = {}
+        self._following: ControlClient | None = None
+
+    def follow(self) -> None:
+        """From now on, hear of each engine's drains and sleeps as they happen."""
+        # A client of its own, since a question that times out fails all others on its connection.
+        self._following = ControlClient(self._settings)
+        for index, address in self.engines.items():
+            self._followers[index] = self._following.follow(str(address))
 
     def read(self, index: int) -> "Future[Reading]":
         """Ask one engine. If it is being asked already, share that question.
@@ -139,6 +151,8 @@ class Observer:
 
     def close(self) -> None:
         self._client.close()
+        if self._following:
+            self._following.close()
         self._threads.shutdown(cancel_futures=True)
 
     def _read(self, index: int) -> Reading:
@@ -151,10 +165,12 @@ class Observer:
             health, stats = _checked(reply)
         except (ValueError, TypeError, RecursionError) as error:
             return self._unreadable(index, str(error))
-        if before and health.reason == "dead":
-            in_service = before.in_service  # one that was drained and now closes has not failed
+        if self._following:
+            self._following.catch_up(self._followers[index])
+        if health.reason == "dead":
+            in_service = bool(self._last_word(index))
         else:
-            in_service = health.reason not in _RESTING
+            in_service = health.reason not in RESTING
         reading = Reading(
             index=index,
             address=address,
@@ -166,6 +182,10 @@ class Observer:
         )
         self._answered[index] = reading
         return reading
+
+    def _last_word(self, index: int) -> bool | None:
+        """Whether the engine last said that it is in service. None if it has not been heard."""
+        return self._followers[index].in_service if self._following else None
 
     def _unreadable(self, index: int, why: str) -> Reading:
         """Something answers there, so the engine has started, and its trouble is worth an alert."""
@@ -181,13 +201,16 @@ class Observer:
         if outcome.status is Status.PARAM_INVALID:  # it stands in for a message that is malformed
             return self._unreadable(index, outcome.message)
         address = self.engines[index]
-        before = self._answered.get(index)
+        in_service = self._last_word(index)
+        has_answered = in_service is not None or index in self._answered
         message = outcome.message
         if outcome.status is Status.WAIT_PROC_TIMEOUT:
             reason = "no_answer"
+            if self._following and in_service is None:  # it may have frozen before we started
+                in_service = connect_error(address, self._timeout / 4) is None
         elif outcome.status is not Status.LINK_FAILED:
             reason = "incompatible"
-        elif before and self._is_closed(address):
+        elif has_answered and self._is_closed(address):
             reason = "dead"
             message = "it answered before, and now its control port is closed"
         else:
@@ -197,16 +220,21 @@ class Observer:
             address=address,
             timestamp=time.time(),
             health=Health(reason, message, {"status": outcome.status.name}),
-            in_service=bool(before and before.in_service),
+            in_service=bool(in_service),
         )
 
     def _is_closed(self, address: Address) -> bool:
         """Whether nothing listens there. A failed link may also mean that the secret differs."""
-        try:
-            socket.create_connection(address, self._timeout).close()
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-        return False
+        return isinstance(connect_error(address, self._timeout), ConnectionRefusedError)
+
+
+def connect_error(address: Address, timeout: float) -> OSError | None:
+    """Why nothing accepts a connection there. The system accepts one even for a frozen process."""
+    try:
+        socket.create_connection(address, timeout).close()
+    except OSError as error:
+        return error
+    return None
 
 
 def _checked(reply: Inspected) -> tuple[Health, Stats]:

@@ -1,6 +1,8 @@
 import contextlib
 import math
+import os
 import select
+import signal
 import socket
 
 import msgspec
@@ -11,7 +13,7 @@ from pdkv.sim import Fault, inject
 from pdkv.wire.messages import Health, Inspect
 from tests.engines import eventually
 from tests.remote import Remote
-from tests.sides import Decode, Prompt, shard
+from tests.sides import PATIENCE, Decode, Prompt, shard
 from tests.tools.monitor.tools import NASTY, Impostor, Monitor, run
 
 
@@ -113,6 +115,77 @@ def test_a_frozen_engine_is_reported_and_a_killed_one_is_dead(keep):
     eventually(lambda: monitor.reasons("/live") == (503, ["dead", None]))
     keep(Prompt(listen=sick.address))
     assert monitor.reasons() == (200, [None, None])
+
+
+class Mortal(Prompt):
+    def die_after(self, *steps):
+        """The process is killed the moment that the last of these methods returns."""
+        for step in steps:
+            getattr(self, step)()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def in_service_once_dead(monitor, count):
+    eventually(lambda: monitor.reasons()[1] == ["dead"] * count)
+    samples = monitor.samples()
+    return [samples["pdkv_in_service", str(index)] for index in range(count)]
+
+
+def test_a_stop_between_two_scrapes_is_a_failure_only_if_the_engine_was_in_service(keep):
+    lives = {
+        (): 1,
+        ("close",): 1,
+        ("drain",): 0,
+        ("drain", "close"): 0,
+        ("sleep",): 0,
+        ("drain", "wake"): 1,
+        ("sleep", "wake", "close"): 1,
+    }
+    engines = [keep(Remote(Mortal, policy={"call_timeout": PATIENCE})) for _ in lives]
+    monitor = keep(Monitor(*engines))
+    eventually(lambda: monitor.reasons()[0] == 200)
+    for engine, steps in zip(engines, lives, strict=True):
+        with pytest.raises(pdkv.PdkvError):
+            engine.die_after(*steps)
+    assert in_service_once_dead(monitor, len(lives)) == list(lives.values())
+
+
+def test_so_it_is_after_pdkv_drain_and_for_an_engine_that_started_after_its_monitor(keep):
+    earlier = [keep(Prompt()) for _ in range(2)]
+    monitor = keep(Monitor(*earlier))
+    for engine in earlier:
+        engine.close()
+    retired, recalled = (keep(Prompt(listen=engine.address)) for engine in earlier)
+    eventually(lambda: monitor.reasons()[0] == 200)
+    assert run("drain", "--idle", "0", retired.address, recalled.address)[0] == 0
+    assert monitor.reasons() == (503, ["draining", "draining"])
+    assert run("drain", "--undo", recalled.address)[0] == 0
+    retired.close()
+    recalled.close()
+    assert in_service_once_dead(monitor, 2) == [0, 1]
+
+
+def test_a_monitor_that_restarts_knows_its_engines_before_it_is_scraped(keep):
+    drained, serving = keep(Prompt()), keep(Prompt())
+    with Monitor(drained, serving) as first:
+        assert first.reasons()[0] == 200
+    assert drained.drain()
+    followers = [engine._node._followers for engine in (drained, serving)]
+    before = [set(each._until) for each in followers]
+    monitor = keep(Monitor(drained, serving))
+    for each, old in zip(followers, before, strict=True):
+        eventually(lambda each=each, old=old: each._informed - old)
+    drained.close()
+    serving.close()
+    assert in_service_once_dead(monitor, 2) == [0, 1]
+
+
+def test_an_engine_that_froze_before_its_monitor_started_is_in_service(keep):
+    frozen = keep(Remote(Prompt))
+    address = frozen.address
+    frozen.freeze()
+    samples = keep(Monitor(address, options=["--timeout", "0.5"])).samples()
+    assert samples["pdkv_unhealthy", "0", "no_answer"] == samples["pdkv_in_service", "0"] == 1
 
 
 def test_requests_that_wait_for_a_frozen_engine_delay_no_others(keep):

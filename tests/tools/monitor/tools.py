@@ -96,6 +96,7 @@ class Impostor:
             answer = messages.Inspected("", health or messages.Health(), holder.stats() | stats)
         self.replies = {
             messages.Inspect: answer,
+            messages.Follow: messages.refuse(pdkv.Status.FEATURE_NOT_ENABLED, "it has no news"),
             messages.Knock: messages.DONE,
             messages.Hello: messages.Welcome("", ()),
         }
