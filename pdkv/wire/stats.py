@@ -27,6 +27,10 @@ PHASES = (
     "queue", "link", "claim", "read", "confirm", "stage", "prefill", "device", "blocks", "retry",
     "cleanup",
 )  # fmt: skip
+# A peer's latest pulls are so many, so that a link that turns slow soon shows it; and at most so
+# old, so that past trouble does not show on a link that has fallen idle.
+LATEST_PULLS = 32
+LATEST_SECONDS = 300
 _BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
 
 _Count = Annotated[int, Meta(ge=0)]
@@ -39,8 +43,17 @@ class LastRefusal(Struct, frozen=True):
     message: str
 
 
+class FailedPull(Struct, frozen=True):
+    status: str
+    seconds: _Seconds  # until it gave up
+    stopping: _Seconds  # from then until nothing could write to its blocks any more
+
+
 class PeerStats(Struct, frozen=True, omit_defaults=True):
-    """How pulls from one peer are going. From `pulls` on, these are sums over its latest pulls."""
+    """How pulls from one peer are going. From `pulls` on, it is of the latest, less the cancelled.
+
+    `bytes` and `phases` are sums over those that succeeded, without the phase "prefill".
+    """
 
     linked: bool
     failure: str
@@ -50,7 +63,12 @@ class PeerStats(Struct, frozen=True, omit_defaults=True):
     busy: _Count  # those of the failed that were refused because they could not end in time
     bytes: _Count
     phases: dict[str, _Seconds]
+    last_failed: FailedPull | None = None
     rank: str = ""  # in an engine of several devices, the one whose pulls these are
+
+    @property
+    def succeeded(self) -> int:
+        return max(0, self.pulls - self.failed)
 
 
 def _summed(own: int | None, ranks: Sequence[int | None]) -> int | None:
@@ -70,6 +88,23 @@ def _greatest(own: float | None, ranks: Sequence[float | None]) -> float | None:
 def _first_rank(own: T, ranks: Sequence[T]) -> T:
     """For what is counted by request. Every rank sees every request, so one speaks for all."""
     return own if ranks[0] is None else ranks[0]
+
+
+def _least_of_ranks(own: int, ranks: Sequence[int]) -> int:
+    return min(ranks)
+
+
+def _most_of_ranks(own: int, ranks: Sequence[int]) -> int:
+    return max(ranks)
+
+
+def _worst_outcomes(own: _Counts, ranks: Sequence[_Counts]) -> _Counts:
+    """A request's pull has succeeded only if every rank's has. Each of these counts only grows."""
+    counts: Counter[str] = Counter()
+    for rank in ranks:
+        counts |= Counter(rank)
+    counts["SUCCESS"] = min(rank.get("SUCCESS", 0) for rank in ranks)
+    return +counts
 
 
 def _own_or_first_rank(own: T, ranks: Sequence[T]) -> T:
@@ -99,7 +134,7 @@ def _worst_links(
     """A request waits for its slowest rank, so that rank speaks for each peer."""
 
     def trouble(link: PeerStats) -> tuple[bool, int, float]:
-        seconds = sum(link.phases.values()) / max(link.pulls, 1)
+        seconds = sum(link.phases.values()) / max(link.succeeded, 1)
         return bool(link.failure), link.failed, seconds
 
     if ranks[0] is None:
@@ -130,12 +165,12 @@ class Stats(Struct, kw_only=True):
     kept: _Count = 0
     late_messages: _Count = 0
     reaped_peers: Annotated[_Count, _summed] = 0
-    pulls: Annotated[_Counts, _first_rank] = field(default_factory=Counter)
+    pulls: Annotated[_Counts, _worst_outcomes] = field(default_factory=Counter)
     decisions: Annotated[_Counts, _summed_by_key] = field(default_factory=Counter)
     waves: Annotated[_Counts, _summed_by_key] = field(default_factory=Counter)
-    loaded_tokens: Annotated[_Count, _first_rank] = 0
+    loaded_tokens: Annotated[_Count, _least_of_ranks] = 0
     skipped_tokens: Annotated[_Count, _first_rank] = 0
-    recomputed_tokens: Annotated[_Count, _first_rank] = 0
+    recomputed_tokens: Annotated[_Count, _most_of_ranks] = 0
     bytes: Annotated[_Count, _summed] = 0
     reads: Annotated[_Count, _summed] = 0
     verified_bytes: Annotated[_Count, _summed] = 0

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -29,22 +29,21 @@ from pdkv.core.runtime import Runtime
 from pdkv.plan.cost import HOST_COPY, CopyCost, curve_of
 from pdkv.plan.sources import find_sources
 from pdkv.settings import limits
+from pdkv.settings.parse import has_host_name
 from pdkv.settings.policy import EFFECTS, Action
 from pdkv.settings.staging_area import AreaSize
 from pdkv.status import Outcome, Status
 from pdkv.wire import refusals
 from pdkv.wire.refusals import TicketError
-from pdkv.wire.stats import PeerStats, Stats
+from pdkv.wire.stats import LATEST_PULLS, LATEST_SECONDS, FailedPull, PeerStats, Stats
 from pdkv.wire.ticket import Ticket
 
 if TYPE_CHECKING:
     from pdkv import _native
 
-_PULLS = 32  # the latest of each peer, so that a link that turns slow soon shows it
 _PEERS = 256
-_FORGET_AFTER = 300.0  # seconds, so that old trouble does not show on a link that has fallen idle
 _GONE = (Status.KV_CACHE_NOT_EXIST, Status.PREFIX_NOT_EXIST)
-_NO_FAILURE = (Status.SUCCESS, Status.REQUEST_ALREADY_COMPLETED)  # the second is a cancel
+_MOVING = ("link", "stage", "read", "confirm", "retry")  # the phases that are no mere wait
 # A pull that ends in one of these has met a limit or a queue, which says nothing against its peer.
 _NO_FAULT = (
     Status.NO_FREE_BLOCK,
@@ -59,13 +58,17 @@ _NO_FAULT = (
 
 class _PastPull(Struct, frozen=True, gc=False):
     ended: float
-    status: Status
     nbytes: int
     phases: Mapping[str, float]
+    failure: FailedPull | None
 
 
 class History:
-    """Counts and logs each pull that ends, and keeps each peer's latest for `pdkv status`."""
+    """Counts and logs each pull that ends, and keeps each peer's latest for `pdkv status`.
+
+    A failed pull takes as long as its timeout, or longer, whatever the link's speed. So it is
+    counted, but is in none of its peer's times. A cancelled pull says nothing of its peer at all.
+    """
 
     def __init__(self, runtime: Runtime, peers: Peers) -> None:
         self._runtime = runtime
@@ -74,21 +77,19 @@ class History:
 
     def add(self, request_id: str, ticket: Ticket, result: PullResult, refusal: str) -> None:
         """`refusal` is the cause for which the ticket was refused, if that is known."""
-        runtime, phases, ok = self._runtime, result.phases, result.ok
-        runtime.stats.add_phases(phases)
+        runtime = self._runtime
+        runtime.stats.add_phases(result.phases)
         # The time in which the prompt is still being computed is not the transfer's.
-        own = dict(phases)
-        prefill = own.pop("prefill", 0.0)
-        if not ok and (refusal or result.status in _GONE):
+        own = dict(result.phases)
+        own.pop("prefill", None)
+        if not result.ok and (refusal or result.status in _GONE):
             runtime.count_refusal(refusal or refusals.EXPIRED, result.message)
-        elif result.nbytes or result.status not in _NO_FAILURE:
-            latest = self._latest.pop(ticket.address, None) or deque(maxlen=_PULLS)
-            latest.append(_PastPull(runtime.now, result.status, result.nbytes, own))
-            self._latest[ticket.address] = latest
-            if len(self._latest) > _PEERS:
-                del self._latest[next(iter(self._latest))]
-        if result.seconds - prefill >= runtime.slow_pull:
-            spent = ", ".join(f"{name} {seconds:.3f}" for name, seconds in phases.items())
+        elif result.status is Status.REQUEST_ALREADY_COMPLETED:
+            own = {name: seconds for name, seconds in own.items() if name in _MOVING}
+        elif result.nbytes or not result.ok:
+            self._keep(ticket.address, _PastPull(runtime.now, result.nbytes, own, _failure(result)))
+        if sum(own.values()) >= runtime.slow_pull:
+            spent = ", ".join(f"{name} {seconds:.3f}" for name, seconds in result.phases.items())
             runtime.note(
                 "warning",
                 f"{refusals.subject(request_id, ticket.offer)}: slow pull from {ticket.address}: "
@@ -96,31 +97,55 @@ class History:
                 f"{spent}",
             )
 
+    def _keep(self, address: str, pull: _PastPull) -> None:
+        latest = self._latest.pop(address, None) or deque(maxlen=LATEST_PULLS)
+        latest.append(pull)
+        self._latest[address] = latest
+        if len(self._latest) > _PEERS:
+            del self._latest[next(iter(self._latest))]
+
     def stats(self, open_pulls: Iterable[str]) -> dict[str, PeerStats]:
         """By the peer's address. `open_pulls` has the address of each pull that has not ended."""
         linked = set(self._peers.linked())
         failing = self._peers.breakers.failing()
         running = Counter(open_pulls)
-        old = self._runtime.now - _FORGET_AFTER
+        old = self._runtime.now - LATEST_SECONDS
         used = [address for address, latest in self._latest.items() if latest[-1].ended > old]
+        # A pull by name has a host name for an address until it has found its offer's engine.
+        named = dict.fromkeys([*running, *failing, *used, *sorted(linked)])
+        addresses = [address for address in named if not has_host_name(address)]
         peers = {}
-        for address in list(dict.fromkeys([*running, *failing, *used, *sorted(linked)]))[:_PEERS]:
+        for address in addresses[:_PEERS]:
             latest = [pull for pull in self._latest.get(address, ()) if pull.ended > old]
-            phases: dict[str, float] = {}
-            for pull in latest:
-                for name, seconds in pull.phases.items():
-                    phases[name] = phases.get(name, 0.0) + seconds
+            good = [pull for pull in latest if not pull.failure]
+            failures = [pull.failure for pull in latest if pull.failure]
             peers[address] = PeerStats(
                 linked=address in linked,
                 failure=failing.get(address, ""),
                 open=running[address],
                 pulls=len(latest),
-                failed=sum(pull.status not in _NO_FAILURE for pull in latest),
-                busy=sum(pull.status is Status.LINK_BUSY for pull in latest),
-                bytes=sum(pull.nbytes for pull in latest),
-                phases=phases,
+                failed=len(failures),
+                busy=sum(failure.status == Status.LINK_BUSY.name for failure in failures),
+                bytes=sum(pull.nbytes for pull in good),
+                phases=_summed_phases(good),
+                last_failed=failures[-1] if failures else None,
             )
         return peers
+
+
+def _failure(result: PullResult) -> FailedPull | None:
+    if result.ok:
+        return None
+    gave_up = result.attempts[-1].seconds if result.attempts else result.seconds
+    return FailedPull(result.status.name, gave_up, stopping=result.seconds - gave_up)
+
+
+def _summed_phases(pulls: Sequence[_PastPull]) -> dict[str, float]:
+    phases: dict[str, float] = {}
+    for pull in pulls:
+        for name, seconds in pull.phases.items():
+            phases[name] = phases.get(name, 0.0) + seconds
+    return phases
 
 
 @dataclass(frozen=True)

@@ -17,20 +17,41 @@ from rich.text import Text
 from pdkv.settings.parse import Address
 from pdkv.tools.cli.options import plain
 from pdkv.tools.monitor import peers
-from pdkv.tools.monitor.readings import Reading, is_puller, pulls_ended, pulls_open
-from pdkv.wire.stats import PeerStats, Stats
+from pdkv.tools.monitor.readings import (
+    Reading,
+    is_puller,
+    pulls_cancelled,
+    pulls_ended,
+    pulls_failed,
+    pulls_open,
+)
+from pdkv.wire.refusals import SPENT
+from pdkv.wire.stats import LATEST_PULLS, LATEST_SECONDS, FailedPull, PeerStats, Stats
 
 _ENGINE_COUNTS = ("links", "open", "ended", "failed", "refused")
 _LINK_COUNTS = ("open", "pulls", "failed", "ms/pull", "queue ms", "read MB/s")
 _MOST_LINKS = 64  # rows; a fleet has one for each pair of engines
 _RECENT = 60  # seconds for which a refusal is shown in red
+_BRIEF = 0.05  # seconds; a failed pull that stopped sooner needs no explaining
+
+_KEY_TO_ENGINES = (
+    "Engines: offers on a prompt engine (failed: expired), pulls on a decode engine, or both as",
+    "  offers+pulls, since its start. Links are counted for each device.",
+)
+_KEY_TO_LINKS = (
+    f"Links: the latest {LATEST_PULLS} pulls within {LATEST_SECONDS // 60} minutes, on the device "
+    "that fared worst. The times are means",
+    "  of those that succeeded, without waits for a prefill. The rate is theirs while they read.",
+)
 
 
 def screen(readings: Sequence[Reading]) -> RenderableType:
     blank_line = Text()
     parts: list[RenderableType] = [_engine_table(readings)]
+    key = list(_KEY_TO_ENGINES)
     if links := _links(readings):
         parts += [blank_line, _link_table(links)]
+        key += _KEY_TO_LINKS
     notes = [
         f"{reading.address}: {plain(note)}" for reading in readings for note in _notes(reading)
     ]
@@ -38,6 +59,7 @@ def screen(readings: Sequence[Reading]) -> RenderableType:
         if lines:
             parts.append(blank_line)
             parts += [Text(line) for line in lines]
+    parts += [blank_line, *(Text(line, "dim") for line in key)]
     return rich.console.Group(*parts)
 
 
@@ -94,7 +116,7 @@ def _open_ended_failed(stats: Stats) -> list[str]:
     pulls = [
         _count(pulls_open(stats)),
         _count(pulls_ended(stats)),
-        _count(pulls_ended(stats) - stats.pulls.get("SUCCESS", 0)),
+        _count(pulls_failed(stats)),
     ]
     if not is_puller(stats):
         return offers
@@ -171,6 +193,8 @@ def _notes(reading: Reading) -> Iterator[str]:
     for address, peer in (stats.peers or {}).items():
         if peer.failure:
             yield f"peer {address} is failing: {peer.failure}"
+        if peer.last_failed:
+            yield f"the last failed pull from {address}: {_course_of(peer.last_failed)}"
     if stats.verify_mismatches:
         yield f"waves that arrived with the wrong bytes: {stats.verify_mismatches:,}"
     if pulls_ended(stats):
@@ -178,9 +202,9 @@ def _notes(reading: Reading) -> Iterator[str]:
             f"{stats.loaded_tokens:,} tokens loaded, {stats.recomputed_tokens:,} recomputed, "
             f"{filesize.decimal(stats.bytes)} read"
         )
-    if pace := reading.pace:
-        speed = filesize.decimal(int(pace.bytes_per_second))
-        yield f"the latest pulls took {pace.seconds * 1000:.1f} ms each, at {speed}/s"
+    if cancelled := pulls_cancelled(stats):
+        spent = ", or whose ticket was spent" if SPENT in stats.refused_tickets else ""
+        yield f"pulls that were cancelled{spent}: {cancelled:,}"
     if stats.kept_open:
         yield f"prefixes kept: {stats.kept_open:,}, with {stats.kept_tokens or 0:,} tokens"
     if stats.prefix_matches:
@@ -189,7 +213,16 @@ def _notes(reading: Reading) -> Iterator[str]:
     if stats.holds:
         yield f"tickets held: {stats.holds:,}"
     if stats.decisions:
-        yield "decisions: " + ", ".join(f"{name} {n:,}" for name, n in stats.decisions.items())
+        counts = (f"{name} {n:,}" for name, n in stats.decisions.items())
+        devices = f", over its {stats.ranks:,} devices" if (stats.ranks or 0) > 1 else ""
+        yield f"decisions{devices}: " + ", ".join(counts)
+
+
+def _course_of(pull: FailedPull) -> str:
+    course = f"{pull.status} after {pull.seconds:,.1f} s"
+    if pull.stopping < _BRIEF:
+        return course
+    return f"{course}, and {pull.stopping:,.1f} s more until nothing could write to its blocks"
 
 
 def _releases_and_weights(readings: Sequence[Reading]) -> Iterator[str]:

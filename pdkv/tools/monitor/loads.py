@@ -13,6 +13,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 import pdkv
 from pdkv.errors import InvalidArgumentError
 from pdkv.settings.parse import quoted
+from pdkv.tools.monitor import peers
 from pdkv.tools.monitor.readings import Reading, cache_tokens, is_puller, offers_awaited, pulls_open
 from pdkv.wire.stats import Stats
 
@@ -91,19 +92,21 @@ def _entry(reading: Reading, sections: Collection[str]) -> dict[str, Any]:
             if "memory" in sections:
                 entry["memory"] = {"token_capacity": capacity}
         if "disagg" in sections:
-            entry["disaggregation"] = _disaggregation(reading, stats)
+            entry["disaggregation"] = _disaggregation(stats)
     return entry
 
 
-def _disaggregation(reading: Reading, stats: Stats) -> dict[str, Any]:
-    pace = reading.pace
+def _disaggregation(stats: Stats) -> dict[str, Any]:
+    latest = peers.together((stats.peers or {}).values())
+    rate = peers.read_rate(latest)
+    seconds = peers.mean_seconds(latest)
     fields = {
         "mode": _MODES.get(stats.role),
         "prefill_inflight_queue_reqs": offers_awaited(stats),
         "decode_prealloc_queue_reqs": stats.holds if is_puller(stats) else None,
         "decode_transfer_queue_reqs": pulls_open(stats),
-        "kv_transfer_speed_gb_s": pace.bytes_per_second / _GB if pace else None,
-        "kv_transfer_latency_ms": pace.seconds * 1000 if pace else None,
+        "kv_transfer_speed_gb_s": rate / _GB if rate else None,
+        "kv_transfer_latency_ms": seconds * 1000 if seconds else None,
     }
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -9,12 +9,30 @@ speed.
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pdkv.wire.stats import PeerStats
 
 _NOTICEABLE = 0.02  # seconds for each pull; what is shorter is noise, however it compares
 _SLOWER = 4  # a slow link needs over so many times as long as another would
+
+
+def together(peers: Collection[PeerStats]) -> PeerStats:
+    """The latest pulls from all these peers, as if they had come over one link."""
+    phases: dict[str, float] = {}
+    for peer in peers:
+        for name, seconds in peer.phases.items():
+            phases[name] = phases.get(name, 0.0) + seconds
+    return PeerStats(
+        linked=any(peer.linked for peer in peers),
+        failure="",
+        open=sum(peer.open for peer in peers),
+        pulls=sum(peer.pulls for peer in peers),
+        failed=sum(peer.failed for peer in peers),
+        busy=sum(peer.busy for peer in peers),
+        bytes=sum(peer.bytes for peer in peers),
+        phases=phases,
+    )
 
 
 def mean_seconds(peer: PeerStats) -> float | None:
@@ -36,9 +54,8 @@ def longest_phase(peer: PeerStats) -> str | None:
 
 
 def _per_pull(peer: PeerStats, total: float) -> float | None:
-    """A mean over the latest pulls that were not refused at once, if there are any."""
-    served = peer.pulls - peer.busy
-    return total / served if served > 0 else None
+    """A mean over the latest pulls that succeeded, if there are any."""
+    return total / peer.succeeded if peer.succeeded else None
 
 
 def _mean_bytes(peer: PeerStats) -> float:

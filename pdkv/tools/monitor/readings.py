@@ -1,10 +1,9 @@
 """Asks engines for their health and stats. Each gives a Reading, even if it does not answer.
 
-Some things can be told only from several readings, so the Observer remembers each engine's last
-answer. A closed port means death if the engine has answered before, and otherwise that it may still
-be starting. A death is a failure unless the engine was drained first, which may have been between
-two readings, so a monitor also follows its engines (core/service.py). And the speed of the latest
-pulls is the difference of two readings' counters.
+Some things can be told only from several readings, so the Observer remembers which engines have
+answered. A closed port means death if the engine has, and otherwise that it may still be starting.
+A death is a failure unless the engine was drained first. That may have been between two readings,
+so a monitor also follows its engines (core/service.py).
 """
 
 import socket
@@ -24,8 +23,6 @@ from pdkv.settings.settings import Settings
 from pdkv.status import Outcome, Status
 from pdkv.wire.messages import Health, Inspect, Inspected, outcome_of
 from pdkv.wire.stats import Stats
-
-_NO_TIME = 1e-9  # seconds; no speed is worked out from less
 
 
 def is_puller(stats: Stats) -> bool:
@@ -54,19 +51,20 @@ def pulls_ended(stats: Stats) -> int:
     return sum(stats.pulls.values())
 
 
+def pulls_cancelled(stats: Stats) -> int:
+    """A pull whose ticket was spent has this code too. It is among the refused tickets."""
+    return stats.pulls.get(Status.REQUEST_ALREADY_COMPLETED.name, 0)
+
+
+def pulls_failed(stats: Stats) -> int:
+    return pulls_ended(stats) - stats.pulls.get(Status.SUCCESS.name, 0) - pulls_cancelled(stats)
+
+
 def pulls_open(stats: Stats) -> int | None:
     """None if the engine has no device that pulls."""
     if stats.pulls_running is None:
         return None
     return stats.pulls_running + (stats.pulls_waiting or 0)
-
-
-@dataclass(frozen=True)
-class Pace:
-    """The mean of the pulls that ended between the last two readings that differed."""
-
-    seconds: float
-    bytes_per_second: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +76,6 @@ class Reading:
     timestamp: float
     health: Health
     stats: Stats | None = None  # None unless the engine has given an answer that can be read
-    pace: Pace | None = None
     # Whether it is meant to serve, so that its trouble is worth an alert. False until it first
     # answers, and from a drain or a sleep until it serves again. Of an engine that is dead or
     # silent, only an Observer that follows it can say so.
@@ -123,7 +120,7 @@ class Observer:
         self._client = ControlClient(settings)
         self._threads = ThreadPoolExecutor(len(engines), "pdkv-observer")
         self._asking: dict[int, Future[Reading]] = {}
-        self._answered: dict[int, Reading] = {}  # each engine's latest reading that had stats
+        self._answered: set[int] = set()  # the engines that have ever given stats
         self._settings = settings
         self._followers: dict[int, Follower] = {}
         self._following: ControlClient | None = None
@@ -157,7 +154,6 @@ class Observer:
 
     def _read(self, index: int) -> Reading:
         address = self.engines[index]
-        before = self._answered.get(index)
         (reply,) = self._client.ask([str(address)], Inspect())
         if not isinstance(reply, Inspected):
             return self._without_answer(index, outcome_of(reply, Inspected))
@@ -171,17 +167,15 @@ class Observer:
             in_service = bool(self._last_word(index))
         else:
             in_service = health.reason not in RESTING
-        reading = Reading(
+        self._answered.add(index)
+        return Reading(
             index=index,
             address=address,
             timestamp=time.time(),
             health=health,
             stats=stats,
-            pace=_pace(stats, before),
             in_service=in_service,
         )
-        self._answered[index] = reading
-        return reading
 
     def _last_word(self, index: int) -> bool | None:
         """Whether the engine last said that it is in service. None if it has not been heard."""
@@ -249,21 +243,3 @@ def _checked(reply: Inspected) -> tuple[Health, Stats]:
     if not stats.role:
         raise ValueError("its stats name no role")
     return health, stats
-
-
-def _pace(stats: Stats, before: Reading | None) -> Pace | None:
-    pulls = pulls_ended(stats)
-    seconds = stats.pull_seconds
-    nbytes = stats.bytes
-    if before and before.stats:
-        old = before.stats
-        if pulls == pulls_ended(old) and seconds == old.pull_seconds:
-            return before.pace
-        # If a counter has fallen, the engine has restarted, and all its pulls are new.
-        if pulls > pulls_ended(old) and seconds >= old.pull_seconds and nbytes >= old.bytes:
-            pulls -= pulls_ended(old)
-            seconds -= old.pull_seconds
-            nbytes -= old.bytes
-    if not pulls or seconds < _NO_TIME:
-        return None
-    return Pace(seconds=seconds / pulls, bytes_per_second=nbytes / seconds)

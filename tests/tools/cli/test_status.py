@@ -3,11 +3,16 @@ import json
 import os
 import pty
 import signal
+import time
+
+import pytest
 
 import pdkv
 from pdkv.wire.messages import Health
+from tests.engines import Event, eventually
 from tests.remote import Remote
-from tests.sides import ELSEWHERE, INTO, Decode, Prompt
+from tests.sides import ELSEWHERE, INTO, Decode, Prompt, shard
+from tests.tools.monitor.test_incidents import status
 from tests.tools.monitor.tools import NASTY, TAMED, Impostor, run, start
 
 
@@ -29,9 +34,8 @@ def test_status_shows_what_has_flowed(keep):
     ]
     assert f"{decode.address}: 38 tokens loaded, 22 recomputed" in output
     assert "SEQ_LEN_OVER_LIMIT/recompute 1" in output
-    assert output.endswith(
-        f"pdkv {pdkv.__version__}\n  weights not named: {prompt.address} {decode.address}\n"
-    )
+    release = f"pdkv {pdkv.__version__}\n  weights not named: {prompt.address} {decode.address}\n"
+    assert release in output
 
     code, output = run("status", "--json", decode.address)
     (engine,) = json.loads(output)["engines"]
@@ -58,20 +62,86 @@ def test_each_sick_engine_gets_its_reason_and_the_command_fails(keep):
 def test_a_peers_text_stays_text(keep):
     link = dict.fromkeys(("open", "pulls", "failed", "busy", "bytes"), 1)
     link |= {"linked": False, "failure": NASTY, "phases": {NASTY: 1.0}}
+    link["last_failed"] = {"status": NASTY, "seconds": 1, "stopping": 0}
     stats = {"role": NASTY, "version": NASTY, "peers": {"127.0.0.1:1": link}}
     stats |= {name: {NASTY: 1} for name in ("decisions", "refused_tickets", "refused_links")}
     stats["last_refusals"] = {NASTY: {"seconds_ago": 1, "message": NASTY}}
     peer = keep(Impostor(Health(NASTY, NASTY, {"why": NASTY}), weights=NASTY, **stats))
     _, output = run("status", peer.address)
-    assert output.count(TAMED) == 11
+    assert output.count(TAMED) == 12
     for shown in (output, run("status", "--json", peer.address)[1]):
         assert shown.replace("\n", "").isprintable() and "\nforged" not in shown
 
 
-def test_pulls_that_claim_to_take_no_time_show_no_speed(keep):
-    peer = keep(Impostor(pulls={"SUCCESS": 1}, bytes=2**62, pull_seconds=5e-324))
-    code, output = run("status", peer.address)
-    assert code == 0 and "0 tokens loaded" in output and "the latest pulls" not in output
+def test_failed_pulls_are_in_no_time_or_rate_and_their_own_time_is_explained(keep):
+    prompt, decode = keep(Prompt()), keep(Decode())
+    good = [decode.load(prompt.put(request), request) for request in ("first", "second")]
+    decode.stall(prompt.put(), timeout=2)
+    eventually(lambda: decode.stats()["decisions"])
+    time.sleep(0.2)  # the read that was under way at the deadline goes on
+    failed = decode.resume()
+    _, rows, output = status(decode)
+
+    link = rows[decode.address, prompt.address]
+    assert (link["pulls"], link["failed"]) == ("3", "1")
+    shown = {name: float(link[name].replace(",", "")) for name in ("ms/pull", "read MB/s")}
+    rate = sum(each.nbytes for each in good) / sum(each.phases["read"] for each in good)
+    mean = sum(each.seconds for each in good) / 2
+    assert shown == pytest.approx({"ms/pull": mean * 1000, "read MB/s": rate / 1e6}, abs=0.051)
+    assert output.count("B/s") == 1
+    gave_up = failed.attempts[-1].seconds
+    assert (
+        f"the last failed pull from {prompt.address}: TIMEOUT after {gave_up:.1f} s, and "
+        f"{failed.seconds - gave_up:.1f} s more until nothing could write to its blocks"
+    ) in output
+
+
+def test_a_cancelled_pull_has_not_failed_and_is_in_no_time(keep):
+    prompt, decode = keep(Prompt()), keep(Decode())
+    decode.stall(prompt.put())
+    decode.stalled.cancel()
+    eventually(lambda: decode.stats()["pulls_running"])  # a turn, in which the cancel is heard
+    assert decode.resume().status is pdkv.Status.REQUEST_ALREADY_COMPLETED
+    _, rows, output = status(decode)
+    engine, link = rows[decode.address], rows[decode.address, prompt.address]
+    assert (engine["ended"], engine["failed"]) == ("1", "0")
+    assert [link[name] for name in ("link", "pulls", "failed", "ms/pull")] == ["up", "0", "0", "-"]
+    assert "pulls that were cancelled: 1" in output and "failed pull" not in output
+
+
+def test_a_pull_that_is_cancelled_while_it_only_waits_is_not_logged_as_slow(keep, caplog):
+    prompt, decode = keep(Prompt()), keep(Decode(slow_pull=1))
+    decode.link([prompt.address])
+    pull = decode.pull(prompt.put(), into=INTO, after=Event())
+    time.sleep(1.1)
+    pull.cancel()
+    assert pull.result().seconds > 1
+    decode.close()
+    assert "slow pull from" not in caplog.text
+
+
+def test_a_pull_that_fails_on_any_rank_has_failed_for_its_engine(keep):
+    prompt = keep(Prompt())
+    ranks = [keep(Decode(shard(rank, 2))) for rank in range(2)]
+    ticket = prompt.put()
+    assert ranks[0].load(ticket, request_id="req").ok
+    short = ranks[1].pull(ticket, into=INTO[:2], request_id="req").result()
+    engine = keep(pdkv.TicketHolder.for_ranks([rank.address for rank in ranks]))
+    _, rows, output = status(engine)
+    assert (rows[engine.address]["ended"], rows[engine.address]["failed"]) == ("1", "1")
+    assert f"{short.loaded_tokens} tokens loaded, {len(short.recompute)} recomputed" in output
+    assert "decisions, over its 2 devices: SEQ_LEN_OVER_LIMIT/recompute 1" in output
+
+
+def test_an_engine_can_be_read_while_and_after_it_seeks_an_offer_at_a_host_name(keep):
+    prompt, decode = keep(Prompt()), keep(Decode())
+    name = pdkv.OfferName(prompt.address.replace("127.0.0.1", "localhost"), "room", 4)
+    pull = decode.pull(name, into=[0], tokens=range(4))
+    eventually(lambda: prompt.stats()["names_awaited"])
+    assert status(decode)[0] == 0
+    prompt.close()
+    assert not pull.result().ok
+    assert status(decode)[1][decode.address]["failed"] == "1"
 
 
 def test_a_large_fleet_shows_its_sick_links_first_and_counts_the_rest(keep):

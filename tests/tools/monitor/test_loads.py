@@ -4,7 +4,7 @@ import pytest
 
 import pdkv
 from tests.engines import eventually
-from tests.sides import ELSEWHERE, Decode, Prompt
+from tests.sides import ELSEWHERE, INTO, Decode, Prompt
 from tests.tools.monitor.tools import Monitor
 
 CAPACITY = 32 * 4
@@ -44,15 +44,23 @@ def test_offers_holds_and_pulls_are_sglangs_queues(pair):
     assert decode.resume().ok
 
 
-def test_speed_and_latency_are_those_of_the_latest_pulls(pair):
+def test_speed_and_latency_are_of_the_pulls_that_succeeded_and_without_the_prefill(pair):
     prompt, decode, monitor = pair
-    for request in ("first", "second"):
-        result = decode.load(prompt.put(request), request)
-        for _ in range(2):
-            shown = monitor.loads("dp_rank=3")[0]["disaggregation"]
-            assert shown["kv_transfer_latency_ms"] == pytest.approx(result.seconds * 1000)
-            speed = result.nbytes / result.seconds / 2**30
-            assert shown["kv_transfer_speed_gb_s"] == pytest.approx(speed)
+    good = [decode.load(prompt.put())]
+    assert not decode.pull(prompt.put("short"), into=INTO[:2]).result().ok
+    prompt.ends(2)
+    early = decode.pull(pdkv.OfferName(prompt.address, "room", 4), into=[0], tokens=range(4))
+    eventually(lambda: prompt.stats()["names_awaited"])
+    prompt.put("named", [1], 4, name="room", tokens=range(4))
+    good.append(early.result())
+
+    shown = monitor.loads("dp_rank=3")[0]["disaggregation"]
+    seconds = sum(each.seconds - each.phases.get("prefill", 0) for each in good)
+    assert shown["kv_transfer_latency_ms"] == pytest.approx(seconds / 2 * 1000)
+    rate = sum(each.nbytes for each in good) / sum(each.phases["read"] for each in good)
+    assert shown["kv_transfer_speed_gb_s"] == pytest.approx(rate / 2**30)
+    metric = monitor.samples()["pdkv_peer_read_bytes_per_second", "3", prompt.address]
+    assert metric == pytest.approx(rate)
 
 
 def test_include_chooses_sections_and_invents_none(pair):

@@ -5,8 +5,8 @@ from pdkv.wire.stats import PeerStats
 
 
 def link(megabytes=100, failure="", failed=0, busy=0, **phases):
-    """Ten pulls. The size and the phases are those of each that was not refused."""
-    served = 10 - busy
+    """Ten pulls. The size and the phases are those of each that succeeded."""
+    served = 10 - busy - failed
     totals = {name: seconds * served for name, seconds in ({"read": 0.01} | phases).items()}
     return PeerStats(
         linked=True,
@@ -26,7 +26,7 @@ CASES = {
     "a little slower": (link(read=0.03), []),
     "much slower": (link(read=0.1), ["slow"]),
     "much slower, though its pulls are larger": (link(1000, read=1), ["slow"]),
-    "so slow that its pulls end with little": (link(1, read=10, failed=2), ["slow"]),
+    "so slow that only its small pulls end in time": (link(1, read=10, failed=2), ["slow"]),
     "slower only because its pulls are small": (link(1, read=0.03), []),
     "waiting for the prefill": (link(prefill=5), []),
     "a short queue": (link(queue=0.015), []),
