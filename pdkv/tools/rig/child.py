@@ -12,12 +12,16 @@ class by its module, so send such a child only plain values and the rig's own.
 
 import contextlib
 import ctypes
+import faulthandler
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 import traceback
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
@@ -32,9 +36,11 @@ P = ParamSpec("P")
 
 _GRACE_SECONDS = 10.0  # for a child to close its object, before it is killed
 _ANSWER_SECONDS = 1800.0  # a first answer may include the download of a model
+_DYING_SECONDS = 10.0  # a process that is stuck in a device's driver may outlast SIGKILL
+_STACK_SECONDS = 1.0  # for a child to write its threads' stacks
 _PR_SET_PDEATHSIG = 1
 
-_SET_PATH = "import sys; sys.path[:] = sys.argv[2:]"
+_SET_PATH = "import sys; sys.path[:] = sys.argv[3:]"
 _USE_THESE_TOOLS = (
     "import types; tools = sys.modules['pdkv.tools'] = types.ModuleType('pdkv.tools'); "
     f"tools.__path__ = [{str(Path(__file__).parents[1])!r}]"
@@ -65,13 +71,16 @@ class ChildProcess:
             options = ["-c", f"{_SET_PATH}; {_ENTER}"]
             path = sys.path
         ours, theirs = socket.socketpair()
+        self._stacks = os.memfd_create("stacks")  # which the child writes if it crashes or hangs
+        weakref.finalize(self, os.close, self._stacks)
         with theirs:
+            descriptors = theirs.fileno(), self._stacks
             self._process = subprocess.Popen(
-                [*prefix, sys.executable, *options, str(theirs.fileno()), *path],
+                [*prefix, sys.executable, *options, *map(str, descriptors), *path],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # whatever a library prints must not mix with a command's JSON
                 env={**os.environ, **env},
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 start_new_session=True,  # so that Ctrl-C reaches only the parent
             )
         self.pid = self._process.pid
@@ -90,7 +99,19 @@ class ChildProcess:
     def kill(self) -> None:
         self._killed = True
         self._process.kill()
-        self._process.wait()
+        self._wait(_DYING_SECONDS)
+
+    def _wait(self, seconds: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode
+
+    def _whereabouts(self) -> str:
+        """The innermost call of each thread that was not idle, if the child has written them."""
+        text = os.pread(self._stacks, 1 << 20, 0).decode(errors="replace")
+        calls = re.findall(r'first\):\n  File ".*?([^/"]+)", line (\d+) in (\S+)', text)
+        busy = [f"{name} ({file}:{line})" for file, line, name in calls if file != "threading.py"]
+        return f"; it was in {', '.join(dict.fromkeys(busy))}" if busy else ""
 
 
 class Child(ChildProcess, Generic[T]):
@@ -135,9 +156,11 @@ class Child(ChildProcess, Generic[T]):
     def _answer(self) -> Any:
         try:
             if not self.pipe.poll(self._patience):
+                self._process.send_signal(signal.SIGUSR1)
+                time.sleep(_STACK_SECONDS)
                 raise PdkvError(
                     f"the {self._name} process (pid {self.pid}) has not answered in "
-                    f"{self._patience:g} s"
+                    f"{self._patience:g} s{self._whereabouts()}"
                 )
             answer = self.pipe.recv()
         except (EOFError, OSError):
@@ -147,9 +170,11 @@ class Child(ChildProcess, Generic[T]):
         return answer
 
     def _death(self) -> PdkvError:
-        code = self._process.wait()
+        code = self._wait(_DYING_SECONDS)
+        if code is None:
+            return PdkvError(f"the {self._name} process (pid {self.pid}) is stuck as it exits")
         how = f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
-        hint = "; the host may be out of memory" if code == -signal.SIGKILL else ""
+        hint = "; the host may be out of memory" if code == -signal.SIGKILL else self._whereabouts()
         return PdkvError(f"the {self._name} process (pid {self.pid}) {how}{hint}")
 
     def __enter__(self) -> "Child[T]":
@@ -159,8 +184,7 @@ class Child(ChildProcess, Generic[T]):
         crashed = not self._killed and bool(self._process.poll())
         try:
             self.pipe.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(0 if error else _GRACE_SECONDS)
+            self._wait(0 if error else _GRACE_SECONDS)
         finally:
             self.kill()
         if crashed and isinstance(error, PdkvError):
@@ -179,6 +203,9 @@ def die_with_parent() -> None:
 def enter() -> None:
     """Where every child starts."""
     pipe = Connection(int(sys.argv[1]))
+    stacks = int(sys.argv[2])
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         main = pipe.recv()
         main(pipe)
@@ -208,4 +235,6 @@ def _result_or_error(function: Callable[[], Any]) -> Any:
         return PdkvError(f"out of memory: {error}")
     except Exception as error:
         traceback.print_exc()
-        return PdkvError(f"{type(error).__name__} in a child process: {error}")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})"
+        return PdkvError(f"{type(error).__name__} in a child process: {error}; it was in {where}")
