@@ -160,7 +160,7 @@ class DataDist:
         self.port = 0
         self.gate: _native.Gate | None = None
         self.staging: RegisteredStaging | None = None
-        self._pin: BufferPin | None = None
+        self.pin: BufferPin | None = None
 
         device_id = loading.select_device(cache.device)
         settings = loading.settings_for(cache.device, settings)
@@ -177,9 +177,7 @@ class DataDist:
                 self.gate = set_gate(host, self.port, settings, simulated=simulated)
             if serves and incoming is not None and self.engine != "default" and not simulated:
                 loading.check_links_do_not_queue(options)
-                self._pin = BufferPin(
-                    self._dial_nobody, cache.device, settings.policy._link_seconds
-                )
+                self.pin = BufferPin(self._dial_nobody, cache.device, settings.policy._link_seconds)
         except BaseException:
             self.close()
             raise
@@ -297,8 +295,8 @@ class DataDist:
 
         Nothing is unregistered first: the library refuses that while any peer is linked.
         """
-        if self._pin:
-            self._pin.close()
+        if self.pin:
+            self.pin.close()
         with self._lock:
             if self._closed:
                 return

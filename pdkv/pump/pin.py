@@ -43,6 +43,10 @@ class _WaitingCall:
                     "an Agent needs on the hixl backends; `pdkv doctor` checks this host"
                 ) from None
 
+    @property
+    def waits(self) -> bool:
+        return self._thread.is_alive()
+
     def end(self, patience: float) -> None:
         with self._connection, contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)  # a forked child may have it open too
@@ -57,23 +61,28 @@ class BufferPin:
         self._device = device
         self._patience = patience
         self._closed = threading.Event()
-        first = _WaitingCall(dial, device, patience)
-        self._keeper = DeviceThread("pdkv-pin", device, lambda: self._keep(first))
+        self._call = _WaitingCall(dial, device, patience)
+        self._keeper = DeviceThread("pdkv-pin", device, self._keep)
         try:
             self._keeper.start()
         except BaseException:
-            first.end(patience)
+            self._call.end(patience)
             raise
 
-    def _keep(self, call: _WaitingCall) -> None:
+    @property
+    def holds(self) -> bool:
+        """False if the library has ended the call by itself, which its source never does."""
+        return self._call.waits
+
+    def _keep(self) -> None:
         while not self._closed.wait(_RENEWAL):
             try:
                 successor = _WaitingCall(self._dial, self._device, self._patience)
             except (PdkvError, OSError, RuntimeError):
                 continue  # the present call lasts for many more tries
-            call.end(self._patience)
-            call = successor
-        call.end(self._patience)
+            earlier, self._call = self._call, successor
+            earlier.end(self._patience)
+        self._call.end(self._patience)
 
     def close(self) -> None:
         self._closed.set()

@@ -149,6 +149,8 @@ class Event:
 class Npu:
     """Stands in for `torch.npu`, and records what is asked of it."""
 
+    devices = (DEVICE,)  # those that pdkv may use
+
     def __init__(self):
         self.calls = []
         self.current = threading.local()
@@ -167,6 +169,9 @@ class Npu:
     def get_device_name(self, device):
         return self.chip
 
+    def device_of_tensors(self):
+        return DEVICE
+
     def set_device(self, device):
         self.current.device = str(device)
         self.open_current()
@@ -182,12 +187,12 @@ class Npu:
         self.calls.append("synchronize")
 
     def empty_cache(self):
-        assert self.open_current() == DEVICE
+        assert self.open_current() in self.devices
         self.task_queue_empty.wait()
         self.calls.append("empty_cache")
 
     def current_stream(self, device):
-        assert str(device) == DEVICE
+        assert str(device) in self.devices
         self.open_current()
         return getattr(self.current, "stream", self.default_stream)
 
@@ -204,7 +209,7 @@ class Npu:
 
     @contextlib.contextmanager
     def stream(self, stream):
-        assert self.open_current() == DEVICE
+        assert self.open_current() in self.devices
         self.calls.append("stream entered")
         with _Launching(self, stream):
             yield
@@ -241,9 +246,9 @@ def aligned(nbytes, spare=0):
     return allocation[start : start + nbytes].random_(-128, 128)
 
 
-def install(monkeypatch):
+def install(monkeypatch, kind=Npu):
     """Every cache that is made from now on is on DEVICE, and the simulator is its library."""
-    npu, memory_of, load_library = Npu(), kv_cache.memory_of, ctypes.CDLL
+    npu, memory_of, load_library = kind(), kv_cache.memory_of, ctypes.CDLL
 
     def on_cpu(function):
         def call(*arguments, pin_memory=False, **options):
@@ -260,15 +265,16 @@ def install(monkeypatch):
     def load(name, *arguments, **options):
         return npu if name == "libascendcl.so" else load_library(name, *arguments, **options)
 
+    def on_the_device(*given):
+        return dataclasses.replace(memory_of(*given), device=npu.device_of_tensors())
+
     monkeypatch.setitem(sys.modules, "torch_npu", types.ModuleType("torch_npu"))
     monkeypatch.setitem(sys.modules, "llm_datadist", pdkv.sim)
     monkeypatch.setattr(torch, "npu", npu, raising=False)
     monkeypatch.setattr(torch, "get_device_module", lambda _: npu)
     for owner, name in ((torch, "zeros"), (torch, "tensor"), (torch.Tensor, "to")):
         monkeypatch.setattr(owner, name, on_cpu(getattr(owner, name)))
-    monkeypatch.setattr(
-        kv_cache, "memory_of", lambda *given: dataclasses.replace(memory_of(*given), device=DEVICE)
-    )
+    monkeypatch.setattr(kv_cache, "memory_of", on_the_device)
     monkeypatch.setattr("pdkv.pump.workspace.ctypes", _ctypes_with(CDLL=load))
     return npu
 

@@ -10,16 +10,17 @@ from typing import Any
 import click
 
 from pdkv.errors import InvalidArgumentError
+from pdkv.pump.library import engine_of
 from pdkv.settings.parse import Address, invalid, parse_address
 from pdkv.settings.settings import Settings
 from pdkv.tools.cli.options import peer_options, plain, settings_from
 from pdkv.tools.doctor import other_host
 from pdkv.tools.doctor.ascend import Ascend
 from pdkv.tools.doctor.findings import Finding
-from pdkv.tools.doctor.hardware import acceptance_run
+from pdkv.tools.doctor.hardware import Step, acceptance_run, choose_steps
 from pdkv.tools.doctor.host import check_host
 from pdkv.tools.doctor.peer import check_peer
-from pdkv.tools.doctor.report import Report, this_host
+from pdkv.tools.doctor.report import Report, set_aside, this_host
 from pdkv.tools.doctor.subject import Place, Subject
 from pdkv.tools.rig.roles import facing
 
@@ -50,6 +51,11 @@ _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
     type=click.Path(dir_okay=False, path_type=Path),
     help=f"Where --hardware writes its report.  [default: {_REPORT}]",
 )
+@click.option(
+    "--only",
+    metavar="LIST",
+    help="With --hardware, run only these checks or sections, by their names in the report.",
+)
 @peer_options
 def doctor(
     address: str | None,
@@ -57,6 +63,7 @@ def doctor(
     listen: str | None,
     devices: str | None,
     report: Path | None,
+    only: str | None,
     **given: Any,
 ) -> None:
     """Check this host, and say how to fix each fault.
@@ -70,11 +77,14 @@ def doctor(
       pdkv doctor --hardware --listen HOST:PORT --secret-file FILE
       pdkv doctor --hardware HOST:PORT --secret-file FILE
     """
-    for name, value in (("--report", report), ("--listen", listen)):
+    for name, value in (("--report", report), ("--listen", listen), ("--only", only)):
         if value and not hardware:
             raise click.UsageError(f"{name} is for --hardware")
-    if listen and (address or report):
-        raise click.UsageError("--listen only waits; give ADDRESS and --report on the other host")
+    if listen and (address or report or only):
+        raise click.UsageError(
+            "--listen only waits; give ADDRESS, --report and --only on the other host"
+        )
+    steps = choose_steps(only)
     peer = None if address is None else parse_address("ADDRESS", address)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -93,13 +103,13 @@ def doctor(
         found = f"{why}; --devices npu:0 checks the driver, CANN, torch-npu and device IPs"
         host += _section("Ascend", [Finding("skip", "NPU", found)])
     else:
-        host += _section("Ascend", ascend.check())
+        host += _section("Ascend", ascend.check(engine_of(settings.backend_options)))
     findings = list(host)
     if listen:
         place = Place.of(chosen[0], settings)
         other_host.serve(place, this_host(place, host), lambda text: click.echo(plain(text)))
     elif hardware:
-        findings += _hardware(peer, settings, chosen, host, report or _REPORT)
+        findings += _hardware(peer, settings, chosen, host, report, steps)
     elif peer:
         findings += _section(f"Peer {peer}", check_peer(peer, settings, chosen[0]))
     verdicts = [finding.verdict for finding in findings]
@@ -108,7 +118,12 @@ def doctor(
 
 
 def _hardware(
-    peer: Address | None, settings: Settings, devices: list[str], checked: list[Finding], path: Path
+    peer: Address | None,
+    settings: Settings,
+    devices: list[str],
+    checked: list[Finding],
+    path: Path | None,
+    steps: list[Step],
 ) -> list[Finding]:
     with ExitStack() as stack:
         if peer:
@@ -121,11 +136,14 @@ def _hardware(
             subject = Subject.on_this_host(devices, settings)
             prompt = this_host(Place.of(devices[0], settings), checked)
             findings = []
-        report = Report(path, prompt, this_host(subject.decode, checked), two_hosts=bool(peer))
+        if path is None and (earlier := set_aside(_REPORT)):
+            click.echo(f"The last run's report is now {earlier}.")
+        decode = this_host(subject.decode, checked)
+        report = Report(path or _REPORT, prompt, decode, two_hosts=bool(peer))
         title = f"Acceptance run from {plain(prompt.device)} to {subject.decode.device}"
         if report.simulated:
             title = "Acceptance run, SIMULATED on the CPU: it says nothing about any NPU"
-        return findings + _section(title, acceptance_run(subject, report))
+        return findings + _section(title, acceptance_run(subject, report, steps))
 
 
 def _section(title: str, findings: Iterable[Finding]) -> list[Finding]:

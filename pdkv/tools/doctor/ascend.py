@@ -12,6 +12,7 @@ from pdkv.pump.library import is_950
 from pdkv.tools.doctor.findings import Finding
 
 _OLDEST_CANN = 8, 5
+_OLDEST_FOR_HIXL_CS = {"CANN": (9, 1), "driver": (25, 5)}
 _DRIVER = "usr/local/Ascend/driver"
 _HCCN_CONF = "etc/hccn.conf"
 _IMPORT_SECONDS = 120
@@ -23,6 +24,8 @@ import torch_npu, torch
 count = torch.npu.device_count()
 if not count:
     raise SystemExit("it imports, but sees no NPU")
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):
+    raise SystemExit(f"pdkv's copies need torch 2.10 or later, and this is {torch.__version__}")
 chip = torch.npu.get_device_name(0)
 print(f"{torch_npu.__version__} with torch {torch.__version__}; NPUs: {count} of {chip}")
 """
@@ -44,9 +47,11 @@ class Ascend:
         """Whether this host looks as if it is meant to have an NPU."""
         return bool(self._files) or (self._root / _DRIVER).exists()
 
-    def check(self) -> Iterator[Finding]:
-        yield self._driver()
-        yield self._cann()
+    def check(self, engine: str = "default") -> Iterator[Finding]:
+        """`engine` is the one of the library's that the settings select."""
+        driver, cann = self._driver(), self._cann()
+        yield driver
+        yield cann
         yield _imports(
             "llm_datadist",
             _IMPORT_LIBRARY,
@@ -63,8 +68,11 @@ class Ascend:
         if is_950(torch_npu.found):
             # The library takes its endpoints from the driver's topology, or from the user's file.
             yield Finding("ok", "device IPs", f"an Ascend 950 needs none in /{_HCCN_CONF}")
+            yield from _too_old_for_hixl_cs(cann)  # a 950's drivers have numbers of their own
         else:
             yield from self._network()
+            if engine == "hixl_cs":
+                yield from _too_old_for_hixl_cs(driver, cann)
 
     def _driver(self) -> Finding:
         if not self._files:
@@ -92,11 +100,11 @@ class Ascend:
             return Finding("FAIL", "CANN", "ASCEND_HOME_PATH is not set", fix)
         records = Path(home).glob("*-linux/ascend_toolkit_install.info")
         version = next((_value(record, "version") for record in records), "")
-        numbers = re.match(r"(\d+)\.(\d+)", version)
+        numbers = _release(version)
         if not numbers:
             fix = f"source the set_env.sh of a whole installation, or {install}"
             return Finding("warn", "CANN", f"{home} has no record of a toolkit's version", fix)
-        if tuple(map(int, numbers.groups())) < _OLDEST_CANN:
+        if numbers < _OLDEST_CANN:
             return Finding("FAIL", "CANN", f"{version} is too old", install)
         return Finding("ok", "CANN", f"{version} in {home}")
 
@@ -127,6 +135,20 @@ class Ascend:
                 yield Finding("ok", check, ip)
 
 
+def _release(text: str) -> tuple[int, ...]:
+    """The first two numbers of the version with which `text` begins, if it begins with one."""
+    numbers = re.match(r"(\d+)\.(\d+)", text)
+    return tuple(map(int, numbers.groups())) if numbers else ()
+
+
+def _too_old_for_hixl_cs(*parts: Finding) -> Iterator[Finding]:
+    for part in parts:
+        oldest = _OLDEST_FOR_HIXL_CS[part.check]
+        if (release := _release(part.found)) and release < oldest:
+            found = "it needs {} {}.{}, and this is {}.{}".format(part.check, *oldest, *release)
+            yield Finding("FAIL", "hixl_cs", found, f"install a later {part.check}")
+
+
 def _value(path: Path, key: str) -> str:
     """The value of `key` in a file of `key=value` lines, or "" if there is none."""
     try:
@@ -140,16 +162,19 @@ def _value(path: Path, key: str) -> str:
 def _run(command: list[str], seconds: float) -> tuple[bool, str]:
     """Run a command. Returns True and its output, or False and a line that says what failed."""
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=seconds
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace"
         )
-    except subprocess.TimeoutExpired:
-        return False, f"it has not finished in {seconds:g} s"
     except OSError as error:
         return False, str(error)
-    if done.returncode:
-        return False, _last_line(done.stderr) or f"it ended with status {done.returncode}"
-    return True, done.stdout
+    try:
+        output, errors = process.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired:
+        process.kill()  # with no wait, since one that is stuck in the driver may outlast this
+        return False, f"it has not finished in {seconds:g} s"
+    if process.returncode:
+        return False, _last_line(errors) or f"it ended with status {process.returncode}"
+    return True, output
 
 
 def _last_line(text: str) -> str:

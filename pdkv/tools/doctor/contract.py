@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdkv.status import Status
-from pdkv.tools.doctor.library import InstanceProcess, expect, sides
+from pdkv.tools.doctor.findings import Answer
+from pdkv.tools.doctor.library import InstanceProcess, expect, noise, sides
 from pdkv.tools.doctor.subject import Subject
 from pdkv.tools.rig.pattern import Bytes
 
@@ -34,7 +35,7 @@ class _Pair:
         self.address = prompt.free_address()
         # The code for a link to a port at which nothing listens.
         self.refused = Status.FAILED if decode.hixl() else Status.LINK_FAILED
-        self.source = _noise(_SHAPE)
+        self.source = noise(1, *_SHAPE)
         self.expected = np.zeros(_SHAPE, np.uint8)
         self.expect("init with a listen port", prompt.begin(self.address.port))
         self.expect("init of the reader", decode.begin(None))
@@ -65,10 +66,6 @@ class _Pair:
         self.expect("counting wrong bytes", int((self.decode.contents(model) != expected).sum()), 0)
 
 
-def _noise(shape: tuple[int, ...]) -> Bytes:
-    return np.random.default_rng().integers(1, 256, shape, np.uint8)
-
-
 def scattered_blocks_arrive_and_nothing_else_changes(pair: _Pair) -> None:
     pair.link()
     pair.pull([7, 2, 3, 0], [1, 4, 5, 2])
@@ -86,7 +83,7 @@ def layer_ranges_select_single_tensors(pair: _Pair) -> None:
 
 
 def the_model_id_names_the_source_cache(pair: _Pair) -> None:
-    pair.source = _noise((4, 20, 4096))
+    pair.source = noise(2, 4, 20, 4096)
     pair.prompt.register(1 << 20, pair.source)
     pair.link()
     pair.pull([19], [1], model=1 << 20)
@@ -94,7 +91,7 @@ def the_model_id_names_the_source_cache(pair: _Pair) -> None:
 
 
 def the_destination_alone_sets_the_size_of_a_block(pair: _Pair) -> None:
-    there = _noise((4, 2, 5 * 4096))
+    there = noise(2, 4, 2, 5 * 4096)
     pair.prompt.register(1, there)
     pair.source = there.reshape(4, 10, 4096)
     pair.link()
@@ -106,7 +103,7 @@ def the_last_run_from_a_ragged_source_is_cut_short(pair: _Pair) -> None:
 
     The library then shortens the last read of a call. So pdkv never registers a ragged source.
     """
-    there = _noise((4, 1, 3 * 4096 + 1024))
+    there = noise(2, 4, 1, 3 * 4096 + 1024)
     pair.prompt.register(1, there)
     pair.link()
     pair.expect("pull_blocks", pair.try_pull([2, 0], [5, 1], model=1))
@@ -170,7 +167,7 @@ def a_restarted_side_can_be_linked_again(pair: _Pair) -> None:
     pair.pull([1], [1])
     pair.prompt.finalize()
     pair.expect("init after finalize", pair.prompt.begin(pair.address.port))
-    pair.source = _noise(_SHAPE)
+    pair.source = noise(2, *_SHAPE)
     pair.prompt.register(0, pair.source)
     # We still have our end of the old link. On the default backend the peer is asked anyway: it
     # makes a new end, and times out waiting for ours.
@@ -214,7 +211,6 @@ CHECKS = {
         a_killed_peer_does_not_hang_the_reader,
     )
 }
-ON_ONE_HOST = {a_listen_port_in_use_fails_init}
 
 
 def check_on(name: str, prompt: InstanceProcess, decode: InstanceProcess) -> list[Step]:
@@ -228,3 +224,10 @@ def run_check(name: str, subject: Subject) -> list[Step]:
     """One check, in two fresh processes."""
     with sides(subject) as (prompt, decode):
         return check_on(name, prompt, decode)
+
+
+def answer(name: str, subject: Subject) -> Answer:
+    if subject.two_hosts and CHECKS[name] is a_listen_port_in_use_fails_init:
+        return Answer("skip", "it needs both sides on one host", {})
+    run_check(name, subject)
+    return Answer("ok", "holds", {})

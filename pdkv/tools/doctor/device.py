@@ -14,8 +14,8 @@ from pdkv.cache.memory import allocate_bytes, torch_for
 from pdkv.pump.copier import Copier
 from pdkv.pump.library import select_device
 from pdkv.tools.doctor.findings import Answer
-from pdkv.tools.doctor.probe import noise
-from pdkv.tools.doctor.subject import Place
+from pdkv.tools.doctor.library import noise
+from pdkv.tools.doctor.subject import Place, Subject
 from pdkv.tools.rig.pattern import Bytes, read, write
 
 _LAYERS = 4
@@ -34,14 +34,13 @@ class Device:
     def __init__(self, place: Place) -> None:
         self._npu = place.npu
         select_device(place.device)
-        self.expected: Bytes = noise(1, _LAYERS * int(np.prod(_SHAPE))).reshape(_LAYERS, *_SHAPE)
+        self.expected: Bytes = noise(1, _LAYERS, *_SHAPE)
         self.layers = [self._holding(content) for content in self.expected]
         cache = KVCache([(each[:, 0], each[:, 1]) for each in self.layers], block_size=_SHAPE[2])
-        self.layout = cache._layout
-        (cuts,) = self.layout.whole_tensors.values()
+        (cuts,) = cache._layout.whole_tensors.values()
         self.blocks = np.random.default_rng().permutation(range(1, _SHAPE[0], 2)).tolist()
         self.selection = Selection(cuts, self.blocks, 0, len(self.blocks) * _SHAPE[2])
-        self.staging = allocate_bytes(self.selection.nbytes(self.layout), self._npu)
+        self.staging = allocate_bytes(self.selection.nbytes(cache._layout), self._npu)
         self.copier = Copier(cache, self.staging)
 
     def _holding(self, content: Bytes) -> Any:
@@ -153,6 +152,6 @@ def a_digest_sees_one_wrong_bit(device: Device) -> Answer:
 CHECKS = the_copier_beside_a_writing_stream, a_digest_sees_one_wrong_bit
 
 
-def run(check: Callable[[Device], Answer], place: Place) -> Answer:
-    with place.start("decode", Device) as device:
+def run(check: Callable[[Device], Answer], subject: Subject) -> Answer:
+    with subject.decode.start("decode", Device, subject.conditions) as device:
         return device.run(check)

@@ -17,7 +17,7 @@ import numpy as np
 
 from pdkv.cache.memory import allocate_bytes, memory_of
 from pdkv.errors import PdkvError
-from pdkv.pump.datadist import outcome_of_error
+from pdkv.pump.datadist import outcome_of_error, status_of
 from pdkv.pump.library import listen_host, options_for, select_device, settings_for, uses_hixl
 from pdkv.settings.parse import Address
 from pdkv.status import Status
@@ -34,11 +34,21 @@ def expect(what: str, got: object, allowed: Sequence[object] = (Status.SUCCESS,)
         raise PdkvError(f"{what} gave {got}, not {' or '.join(map(str, allowed))}")
 
 
+def noise(seed: int, *shape: int) -> Bytes:
+    """The same bytes in every process, none of them zero."""
+    noisy: Bytes = np.random.PCG64(seed).random_raw(math.prod(shape) // 8).view(np.uint8)
+    noisy |= 1
+    return noisy.reshape(shape)
+
+
 class Instance:
     """One instance of the library, with its registered caches by the library's model id."""
 
     def __init__(self, place: Place) -> None:
-        self._device = place.device
+        self._npu = place.npu
+        # An engine opens its device before pdkv imports the library. So CANN never sees the
+        # variable that the import sets, AUTO_USE_UC_MEMORY.
+        self._device_id = select_device(place.device)
         self._settings = settings_for(place.device, place.settings)
         self._library = importlib.import_module(place.module)
         self._host = listen_host(self._settings)
@@ -62,7 +72,7 @@ class Instance:
         options = options_for(
             library,
             settings.backend_options,
-            device_id=select_device(self._device),
+            device_id=self._device_id,
             listen=f"{self._host}:{port}" if port else None,
             timeout_ms=wait_ms,
             link_keys=[derive(secret).link for secret in settings.secret],
@@ -75,17 +85,16 @@ class Instance:
 
     def register(self, model: int, contents: Bytes) -> None:
         """Register new memory that holds `contents`, an array of [tensor, block, byte]."""
-        on_npu = self._device != "cpu"
         tensors = []
         for content in contents.reshape(len(contents), -1):
-            tensor = allocate_bytes(content.size, self._device if on_npu else None)
+            tensor = allocate_bytes(content.size, self._npu)
             write(tensor, content)
             tensors.append(tensor)
         self._register(model, tensors, contents.shape[1:])
 
     def _register(self, model: int, tensors: list[Any], shape: Sequence[int]) -> None:
         library = self._library
-        placement = library.Placement.HOST if self._device == "cpu" else library.Placement.DEVICE
+        placement = library.Placement.DEVICE if self._npu else library.Placement.HOST
         desc = library.CacheDesc(len(tensors), list(shape), library.DataType.DT_UINT8, placement)
         addresses = [memory_of("a tensor", tensor).address for tensor in tensors]
         manager = self._datadist.cache_manager
@@ -110,11 +119,11 @@ class Instance:
             clusters.append(info)
         wait_ms = wait_ms or math.ceil(1000 * self._settings.policy._link_seconds)
         _, codes = self._datadist.link_clusters(clusters, wait_ms)
-        return [Status(code.value) for code in codes]
+        return [status_of(code) for code in codes]
 
     def unlink(self, cluster: int) -> Status:
         code, _ = self._datadist.unlink_clusters([self._info(cluster)], _TIMEOUT_MS, force=True)
-        return Status(code.value)
+        return status_of(code)
 
     def pull(
         self,
@@ -168,9 +177,5 @@ class InstanceProcess:
 def sides(
     subject: Subject, kind: type[Instance] = Instance
 ) -> Iterator[tuple[InstanceProcess, InstanceProcess]]:
-    """A fresh prompt process and decode process."""
-    with (
-        subject.prompt.start("prompt", kind) as prompt,
-        subject.decode.start("decode", kind) as decode,
-    ):
+    with subject.start(kind) as (prompt, decode):
         yield InstanceProcess(prompt, kind), InstanceProcess(decode, kind)

@@ -17,13 +17,12 @@ import numpy as np
 
 import pdkv
 from pdkv.settings.parse import Address
+from pdkv.tools.doctor.engine import DoctorEngine
 from pdkv.tools.doctor.library import Instance
 from pdkv.tools.doctor.probe import Probe
-from pdkv.tools.doctor.pulls import PromptSide
 from pdkv.tools.doctor.report import HostFacts
-from pdkv.tools.doctor.subject import Place
+from pdkv.tools.doctor.subject import Conditions, Place, Process
 from pdkv.tools.rig import roles
-from pdkv.tools.rig.child import Child
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,13 +31,21 @@ P = ParamSpec("P")
 _ROLES = roles.Roles("pdkv doctor --hardware --listen", "pdkv doctor --hardware")
 _WAIT_SECONDS = 30.0
 
-# All that the other host may ask for. None of these methods dials an address or opens a file.
+# All that the other host may ask for. None of these methods opens a file, and only a pull dials:
+# the address in a ticket, which its agent checks as in any engine.
 _LIBRARY = "free_address", "start", "register", "alias", "unlink", "finalize"
 _METHODS: dict[type, tuple[str, ...]] = {
     Instance: _LIBRARY,
     Probe: (*_LIBRARY, "allocate", "view"),
-    PromptSide: ("control_address", "ticket", "release_reasons", "keep_busy"),
-}
+    DoctorEngine: (
+        "hold", "refill", "start", "close_agents", "keep_busy",
+        "unlink", "library_engine", "pin_holds", "data_address", "why_no_gate",
+        "make_offer", "release_reasons", "begin_pull", "judge_pull",
+        "launch_backlog", "refill_behind_a_backlog", "backlog_runs", "wait_for_task_queue",
+        "finish_backlog", "capture_graph", "replay_graph", "graph_counts_rightly", "free_streams",
+        "free_bytes", "is_expandable", "churn", "use_sleep_memory", "sleep_and_wake",
+    ),
+}  # fmt: skip
 
 
 class Describe(msgspec.Struct, tag=True):
@@ -47,7 +54,7 @@ class Describe(msgspec.Struct, tag=True):
 
 class Start(msgspec.Struct, tag=True):
     kind: str
-    args: list[Any]
+    conditions: Conditions
 
 
 class Run(msgspec.Struct, tag=True):
@@ -78,43 +85,37 @@ def _array(_: type, value: Any) -> Any:
     return np.frombuffer(array.content, np.uint8).reshape(array.shape)
 
 
-def _typed(
-    function: Callable[..., Any], leading: int, args: list[Any], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    """Convert JSON arguments to the types that `function` declares, and return them by name.
-
-    The function's first `leading` parameters, such as `self`, are supplied on this host.
-    """
+def _typed(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Convert JSON arguments to the types that a method declares, and return them by name."""
     try:
-        bound = inspect.signature(function).bind(*[None] * leading, *args, **kwargs)
+        bound = inspect.signature(function).bind(None, *args, **kwargs)
     except TypeError as error:
         raise pdkv.InvalidArgumentError(f"{function.__qualname__}: {error}") from None
     hints = typing.get_type_hints(function)
-    given = list(bound.arguments.items())[leading:]
+    _, *given = bound.arguments.items()
     return {name: msgspec.convert(value, hints[name], dec_hook=_array) for name, value in given}
 
 
 def serve(place: Place, host: HostFacts, say: Callable[[str], object]) -> None:
     """Be the prompt host, until a run has finished. It keeps one child at a time."""
-    running: tuple[Any, Child[Any]] | None = None
+    running: tuple[Any, Process[Any]] | None = None
 
     def answer(request: Request) -> object:
         nonlocal running
         match request:
             case Describe():
                 return host
-            case Start(name, args):
+            case Start(name, conditions):
                 kind: Any = next((each for each in _METHODS if each.__name__ == name), None)
                 if kind is None:
                     raise pdkv.InvalidArgumentError(f"it cannot start {name!a}")
-                terms = _typed(kind.__init__, 2, args, {}).values()
                 answer(End(kill=True))  # a run that was cut off may have left a child
-                running = kind, stack.enter_context(place.start("prompt", kind, *terms))
+                running = kind, stack.enter_context(place.start("prompt", kind, conditions))
             case Run(name, args, kwargs):
                 if not running or name not in _METHODS[running[0]]:
                     raise pdkv.InvalidArgumentError(f"it runs nothing that has {name!a}")
                 method = getattr(running[0], name)
-                return running[1].run(method, **_typed(method, 1, args, kwargs))
+                return running[1].run(method, **_typed(method, args, kwargs))
             case End(kill):
                 if running and kill:
                     running[1].kill()
@@ -161,12 +162,12 @@ class OtherHost:
             )
 
     @contextlib.contextmanager
-    def start(self, name: str, kind: type[T], *args: Any) -> Iterator[_Process[T]]:
-        self._client.ask(Start(kind.__name__, _plain(args)), None)
+    def start(self, name: str, kind: type[T], conditions: Conditions) -> Iterator[_Process[T]]:
+        self._client.ask(Start(kind.__name__, conditions), None)
         process = _Process[T](self._client)
         try:
             yield process
-        except pdkv.PdkvError:
+        except Exception:
             process.kill()
             raise
         self._client.ask(End(kill=False), None)

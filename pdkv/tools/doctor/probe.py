@@ -8,18 +8,11 @@ import numpy as np
 
 from pdkv.cache.memory import allocate_bytes
 from pdkv.status import Status
-from pdkv.tools.doctor.library import Instance
+from pdkv.tools.doctor.library import Instance, noise
 from pdkv.tools.rig.pattern import Bytes, read, write
 
 BLOCK_BYTES = 16 << 10
 _CHUNK = 1 << 20
-
-
-def noise(seed: int, nbytes: int) -> Bytes:
-    """The same bytes in every process, none of them zero."""
-    noisy: Bytes = np.random.PCG64(seed).random_raw(nbytes // 8).view(np.uint8)
-    noisy |= 1
-    return noisy
 
 
 class Probe(Instance):
@@ -29,7 +22,7 @@ class Probe(Instance):
     """
 
     def allocate(self, nbytes: int, *, filled: bool) -> None:
-        self._buffer = allocate_bytes(nbytes, None if self._device == "cpu" else self._device)
+        self._buffer = allocate_bytes(nbytes, self._npu)
         if filled:
             write(self._buffer, noise(0, nbytes))
 

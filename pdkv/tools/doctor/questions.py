@@ -13,7 +13,7 @@ from pdkv.cache.memory import ALIGNMENT
 from pdkv.errors import PdkvError
 from pdkv.settings.limits import CLUSTERS_PER_CALL
 from pdkv.status import Status
-from pdkv.tools.doctor.findings import Answer
+from pdkv.tools.doctor.findings import Answer, Verdict
 from pdkv.tools.doctor.library import InstanceProcess, expect, sides
 from pdkv.tools.doctor.probe import BLOCK_BYTES, Probe
 from pdkv.tools.doctor.subject import Subject
@@ -23,7 +23,7 @@ _LARGE = 128 << 20  # the total that Huawei's published curves were measured wit
 _READ_SIZES = [BLOCK_BYTES << doubling for doubling in range(8)]
 _REPEATS = 3
 _LINKS = 5
-_LONGEST_LINK_MS = 100_000
+LONGEST_LINK_SECONDS = 100
 _WATCH_SECONDS = 0.5
 _PAUSE_SECONDS = 0.1  # how long pdkv waits after an unlink, for reads to stop
 _DOCUMENTED_ADDRESSES = 240
@@ -76,14 +76,14 @@ class _Pair:
 
 def ask(question: Callable[[_Pair], Answer], subject: Subject) -> Answer:
     with sides(subject, Probe) as (prompt, decode):
-        return question(_Pair(prompt, decode, subject.decode.settings.policy._link_seconds))
+        return question(_Pair(prompt, decode, subject.link_timeout))
 
 
 def time_to_link(pair: _Pair) -> Answer:
     """A process's first link may take much longer than its later ones."""
     pair.start(_SMALL)
     steps: dict[str, Callable[[], Status]] = {
-        "link": lambda: pair.link(wait_ms=_LONGEST_LINK_MS),
+        "link": lambda: pair.link(wait_ms=1000 * LONGEST_LINK_SECONDS),
         "first_pull": lambda: pair.decode.fetch(pair.peer, [0], [0]),
         "unlink": lambda: pair.decode.unlink(pair.peer),
     }
@@ -97,10 +97,22 @@ def time_to_link(pair: _Pair) -> Answer:
     first, *later = links
     allowed = facts["link_timeout"] = pair.link_timeout
     found = f"{first * 1000:,.0f} ms at first, then {statistics.median(later) * 1000:,.0f} ms"
-    if max(links) <= allowed / 2:
-        return Answer("ok", found, facts)
-    found += f"; raise link_timeout from {allowed:g} s to {math.ceil(3 * max(links))} s"
-    return Answer("FAIL" if max(links) > allowed else "warn", found, facts)
+    verdict, remedy = judge_link_time(max(links), allowed)
+    if remedy:
+        facts["advised_link_timeout"] = _advised_link_timeout(max(links))
+    return Answer(verdict, found + remedy, facts)
+
+
+def judge_link_time(seconds: float, allowed: float) -> tuple[Verdict, str]:
+    """The verdict on a link that took so long, and any remedy, as the end of a sentence."""
+    if seconds <= allowed / 2:
+        return "ok", ""
+    remedy = f"; raise link_timeout from {allowed:g} s to {_advised_link_timeout(seconds)} s"
+    return "FAIL" if seconds > allowed else "warn", remedy
+
+
+def _advised_link_timeout(seconds: float) -> int:
+    return math.ceil(3 * seconds)
 
 
 def bandwidth(pair: _Pair) -> Answer:

@@ -1,12 +1,16 @@
 """What the acceptance run examines: two devices, on one host or on two."""
 
 import dataclasses
+import os
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
 
+import msgspec
+
+from pdkv.pump.library import engine_of
 from pdkv.settings.parse import Address
 from pdkv.settings.settings import Settings
 from pdkv.tools.rig.child import Child
@@ -16,7 +20,47 @@ T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
 P = ParamSpec("P")
 
+Hixl = Literal["hixl", "hixl_cs"]
+
 _PATIENCE = 120.0  # seconds for one answer of a child, which may include importing torch-npu
+_OPTIONS: dict[Hixl, dict[str, Any]] = {
+    "hixl": {"transfer_backend": "hixl"},
+    "hixl_cs": {"transfer_backend": "hixl", "local_comm_res": {"version": "1.3"}},
+}
+# torch_npu refuses the last two beside expandable segments.
+_SEGMENT_OPTIONS = "expandable_segments", "max_split_size_mb", "garbage_collection_threshold"
+
+
+class Conditions(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a step's processes differ from the user's settings. None means that they do not."""
+
+    expandable_segments: bool | None = None
+    engine: Hixl | None = None
+    link_timeout: float | None = None
+
+    def applied_to(self, settings: Settings) -> Settings:
+        if self.engine and self.engine != engine_of(settings.backend_options):
+            settings = dataclasses.replace(settings, backend_options=_OPTIONS[self.engine])
+        if self.link_timeout:
+            policy = dataclasses.replace(settings.policy, link_timeout=self.link_timeout)
+            settings = dataclasses.replace(settings, policy=policy)
+        return settings
+
+    def environment(self) -> dict[str, str]:
+        """The options of torch_npu's allocator.
+
+        As in vllm-ascend, segments are expandable unless the user's own options rule that out.
+        """
+        # torch_npu reads either variable, and refuses to start with both.
+        name = "PYTORCH_ALLOC_CONF"
+        if name not in os.environ:
+            name = "PYTORCH_NPU_ALLOC_CONF"
+        given = [each.strip() for each in os.environ.get(name, "").split(",") if each.strip()]
+        others = [each for each in given if not each.startswith(_SEGMENT_OPTIONS)]
+        if self.expandable_segments is None and others != given:
+            return {}
+        expandable = self.expandable_segments is not False
+        return {name: ",".join([*others, f"expandable_segments:{expandable}"])}
 
 
 class Process(Protocol[T_co]):
@@ -31,7 +75,9 @@ class Process(Protocol[T_co]):
 class Starter(Protocol):
     """Starts processes for a device: a `Place` on this host, or an `OtherHost`."""
 
-    def start(self, name: str, kind: type[T], *args: Any) -> AbstractContextManager[Process[T]]: ...
+    def start(
+        self, name: str, kind: type[T], conditions: Conditions
+    ) -> AbstractContextManager[Process[T]]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,15 +96,25 @@ class Place:
     def npu(self) -> str | None:
         return None if self.device == "cpu" else self.device
 
-    def start(self, name: str, kind: type[T], *args: Any) -> Child[T]:
-        """Make `kind(self, *args)` in a fresh process."""
+    def under(self, conditions: Conditions) -> "Place":
+        return dataclasses.replace(self, settings=conditions.applied_to(self.settings))
+
+    def start(
+        self, name: str, kind: type[T], conditions: Conditions
+    ) -> AbstractContextManager[Process[T]]:
+        """Make `kind(place)` in a fresh process."""
         make: Callable[..., T] = kind
-        return Child(name, partial(make, self, *args), patience=_PATIENCE)
+        env = conditions.environment() if self.npu else {}
+        return Child(name, partial(make, self.under(conditions)), env=env, patience=_PATIENCE)
 
 
 class Subject(NamedTuple):
+    """The two devices, with what earlier steps have found out about them."""
+
     prompt: Starter
     decode: Place
+    conditions: Conditions = Conditions()
+    peak_gb_s: float = 0.0  # of the bare library, or 0 if it is unknown
 
     @classmethod
     def on_this_host(
@@ -74,6 +130,7 @@ class Subject(NamedTuple):
             advertise="127.0.0.1",
             secret=(secrets.token_hex(32).encode(),),
             insecure=False,
+            data_port_fenced=False,
         )
         prompt, decode = (dataclasses.replace(Place.of(each, settings), **more) for each in devices)
         return cls(prompt, decode)
@@ -81,3 +138,22 @@ class Subject(NamedTuple):
     @property
     def two_hosts(self) -> bool:
         return not isinstance(self.prompt, Place)
+
+    @property
+    def link_timeout(self) -> float:
+        """The user's own, whatever the conditions."""
+        return self.decode.settings.policy._link_seconds
+
+    def under(self, conditions: Conditions) -> "Subject":
+        """With those of `conditions` that are not None in place of its own."""
+        changes = msgspec.to_builtins(conditions)
+        return self._replace(conditions=msgspec.structs.replace(self.conditions, **changes))
+
+    @contextmanager
+    def start(self, kind: type[T]) -> Iterator[tuple[Process[T], Process[T]]]:
+        """A fresh prompt process and decode process."""
+        with (
+            self.prompt.start("prompt", kind, self.conditions) as prompt,
+            self.decode.start("decode", kind, self.conditions) as decode,
+        ):
+            yield prompt, decode

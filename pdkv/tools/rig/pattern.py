@@ -152,12 +152,6 @@ class PatternedCache:
             checked += wrong.size
         return checked
 
-    def wrong_bytes(self, src: Sequence[int], dst: Sequence[int]) -> int:
-        """Count the bytes that `check(src, dst)` would object to."""
-        size = self.cache.block_size
-        compared = self._compare_with_fill(src, dst, len(src) * size, size)
-        return sum(int(np.count_nonzero(wrong)) for wrong in compared)
-
     def stray_bytes(self, blocks: Sequence[int]) -> int:
         """Count the bytes outside `blocks` that are not zero."""
         others = sorted(set(range(self.cache.num_blocks)) - set(blocks))

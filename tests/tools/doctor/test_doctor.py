@@ -79,6 +79,9 @@ def test_a_fault_fails_the_command_and_a_peers_text_stays_text(keep):
         (["--listen", "127.0.0.1:0"], "--listen is for --hardware"),
         (["--hardware", "--listen", "127.0.0.1:0", "127.0.0.1:1"], "--listen only waits"),
         (["--hardware", "--listen", "nowhere"], "listen"),
+        (["--hardware", "--devices", "cpu", "--report", "/dev/null"], "not an ordinary file"),
+        (["--only", "memory"], "--only is for --hardware"),
+        (["--hardware", "--only", "link,bandwith"], "did you mean 'bandwidth'"),
         (["--devices", "cuda:0"], "--devices must be cpu, or NPUs"),
         (["--hardware", "--devices", "npu:1,npu:1"], "two different NPUs"),
         (["--hardware", "--devices", "cpu", "--report", "no/such.json"], "cannot write"),
@@ -186,7 +189,7 @@ def test_the_hosts_faults_each_have_a_fix(keep, monkeypatch):
 
 
 TORCH = """
-__version__ = "2.9"
+__version__ = "2.10.0+cpu"
 class npu:
     device_count = lambda: 2
     get_device_name = lambda device: "{chip}"
@@ -207,7 +210,7 @@ def root(tmp_path, monkeypatch):
         f"{cann}/aarch64-linux/ascend_toolkit_install.info": "package_name=x\nversion=8.5.RC1\n",
         "python/llm_datadist.py": "class LLMConfig: local_comm_res = ''\nLLMDataDist = None",
         "python/torch.py": TORCH.format(chip="Ascend910B2"),
-        "python/torch_npu.py": "__version__ = '2.9.1'",
+        "python/torch_npu.py": "__version__ = '2.10.1'",
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -222,7 +225,7 @@ def test_a_sound_ascend_host_passes(root):
     findings = list(Ascend(root).check())
     assert faults(findings) == {}
     assert [finding.found.split()[0] for finding in findings] == [
-        "25.5.0,", "8.5.RC1", "it", "2.9.1", "127.0.1.0", "127.0.1.3",
+        "25.5.0,", "8.5.RC1", "it", "2.10.1", "127.0.1.0", "127.0.1.3",
     ]  # fmt: skip
 
 
@@ -236,10 +239,25 @@ def test_each_part_of_an_ascend_host_can_be_at_fault(root):
     assert faults(Ascend(root).check()) == dict.fromkeys(broken, "FAIL")
 
 
-def test_an_ascend_950_needs_no_device_ips(root):
+def test_torch_and_the_parts_of_hixl_cs_can_be_too_old(root):
+    def found(engine):
+        return [each.found for each in Ascend(root).check(engine) if each.verdict == "FAIL"]
+
+    (root / "usr/local/Ascend/driver/version.info").write_text("Version=25.2.0\n")
+    assert found("hixl_cs") == [
+        "it needs driver 25.5, and this is 25.2",
+        "it needs CANN 9.1, and this is 8.5",
+    ]
+    (root / "python/torch.py").write_text(TORCH.replace("2.10.0+cpu", "2.9.1"))
+    assert found("hixl") == ["pdkv's copies need torch 2.10 or later, and this is 2.9.1"]
+
+
+def test_an_ascend_950_needs_no_device_ips_but_a_later_cann(root):
     (root / "etc/hccn.conf").unlink()
     assert faults(Ascend(root).check()) == {"device IPs": "FAIL"}
     (root / "python/torch.py").write_text(TORCH.format(chip="Ascend950PR_9579"))
+    assert faults(Ascend(root).check()) == {"hixl_cs": "FAIL"}
+    next(root.rglob("*_install.info")).write_text("version=9.1.0\n")
     assert faults(Ascend(root).check()) == {}
 
 

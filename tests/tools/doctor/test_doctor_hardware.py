@@ -5,16 +5,18 @@ import pytest
 
 from pdkv import PdkvError, Policy, Settings
 from pdkv.pump.copier import Copier
-from pdkv.tools.doctor import device, pulls, questions
+from pdkv.tools.doctor import device, hardware, questions
 from pdkv.tools.doctor.contract import CHECKS
-from pdkv.tools.doctor.hardware import acceptance_run
+from pdkv.tools.doctor.hardware import STEPS, Step, acceptance_run, choose_steps, take
 from pdkv.tools.doctor.report import Report, this_host
-from pdkv.tools.doctor.subject import Place, Subject
+from pdkv.tools.doctor.subject import Conditions, Place, Subject
 from tests import ROOT
 from tests.pump import stand_in_npu
+from tests.tools.cli import commands
 from tests.tools.monitor.tools import run
 
 RECORDED = ROOT / "tests" / "tools" / "doctor" / "hardware-report.json"
+BY_SECTION = "contract", "conversions"  # the manual describes these as wholes
 
 
 def assert_readable_as(ours, theirs, where="report"):
@@ -32,6 +34,7 @@ def assert_readable_as(ours, theirs, where="report"):
 def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulated(tmp_path):
     path, secret = tmp_path / "report.json", "not to be found in the report"
     env = {"PDKV_SECRET": secret, "HCCL_RDMA_SL": "3", "HCCL_TOKEN": secret}
+    env["TASK_QUEUE_ENABLE"] = "2"
     env["PDKV_SIM_PROFILE"] = "a2-roce"
     code, output = run("doctor", "--hardware", "--devices", "cpu", "--report", path, env=env)
     assert code == 0 and "SIMULATED" in output and "(modelled as a2-roce)" in output, output
@@ -40,7 +43,11 @@ def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulate
     report = json.loads(path.read_text())
     assert [report[key] for key in ("version", "simulated", "finished", "passed")] == [1] * 4
     assert_readable_as(report, json.loads(RECORDED.read_text()))
-    assert report["environment"]["HCCL_RDMA_SL"] == "3"
+    assert report["environment"].items() >= {("HCCL_RDMA_SL", "3"), ("TASK_QUEUE_ENABLE", "2")}
+    assert report["every_check"] and report["running"] is None
+    for step in STEPS:
+        entry = report[step.section][step.name]
+        assert entry["verdict"] != "skip" or re.search("needs an NPU|no gate", entry["found"])
     assert list(report["contract"]) == list(CHECKS)
     for way in ("direct", "staged"):
         pulls = report["pulls"][f"{way}_pull"]["pulls"]
@@ -63,18 +70,78 @@ def test_the_acceptance_run_passes_on_the_simulator_and_says_that_it_is_simulate
     assert answers["one_address_over_the_limit"]["registering"] == "FAILED"
     assert answers["codes_that_the_source_never_returns"]["codes_unknown_to_pdkv"] == []
     described = set(re.findall(r"`(\w+)`", (ROOT / "docs/hardware-check.md").read_text()))
-    assert {*answers, *report["link"], *report["device"], *report["pulls"]} <= described
+    assert {step.name for step in STEPS if step.section not in BY_SECTION} <= described
+    assert {step.section for step in STEPS} <= described
 
 
-def test_a_failed_step_is_in_the_report_before_the_next_begins(tmp_path, monkeypatch):
-    monkeypatch.setenv("PDKV_SIM_FAULTS", "link:LINK_FAILED")
-    path, subject = tmp_path / "report.json", Subject.on_this_host()
+def begin(path, steps, subject=None):
+    subject = subject or Subject.on_this_host()
     host = this_host(subject.decode, [])
-    steps = acceptance_run(subject, Report(path, host, host, two_hosts=False))
-    assert next(steps).verdict == "FAIL"
+    return acceptance_run(subject, Report(path, host, host, two_hosts=False), steps)
+
+
+def check(name, subject=None):
+    (step,) = choose_steps(name)
+    return take(step, subject or Subject.on_this_host())
+
+
+def test_the_report_names_the_running_step_and_has_each_result_before_the_next(tmp_path):
+    path, seen = tmp_path / "report.json", []
+
+    def failing(subject):
+        seen.append(json.loads(path.read_text()))
+        raise KeyError("a mistake of the check's own")
+
+    findings = list(begin(path, [Step("link", name, failing) for name in ("one", "two")]))
+    assert [finding.verdict for finding in findings] == ["FAIL", "FAIL", "note"]
+    assert [report["running"] for report in seen] == ["one", "two"]
+    assert not seen[1]["finished"] and "in failing" in seen[1]["link"]["one"]["traceback"]
     report = json.loads(path.read_text())
-    assert not report["finished"] and not report["passed"]
-    assert [entry["verdict"] for entry in report["link"].values()] == ["FAIL"]
+    assert report["finished"] and not report["passed"] and not report["every_check"]
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_library_that_crashes_costs_only_its_own_step(tmp_path):
+    subject = Subject.on_this_host(module="tests.tools.doctor.crashing")
+    crashed, after, _ = begin(
+        tmp_path / "report.json", choose_steps("time_to_link,a_codes_value_is_its_status"), subject
+    )
+    assert crashed.verdict == "FAIL" and after.verdict == "ok"
+    assert re.search(r"Segmentation fault; it was in .*_link_clusters \(crashing.py", crashed.found)
+
+
+def test_no_step_begins_once_the_time_is_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_MINUTES", 0)
+    path = tmp_path / "report.json"
+    rest, _ = begin(path, STEPS)
+    assert rest.verdict == "FAIL" and f"{len(STEPS)} checks were not run" in rest.found
+    report = json.loads(path.read_text())
+    assert not report["finished"] and "minutes were over" in report["link"]["bandwidth"]["found"]
+
+
+def test_a_second_run_keeps_the_first_one_s_report(tmp_path):
+    for only in ("streams", "device_memory"):  # which a CPU skips
+        commands.run(*commands.PDKV, "doctor", "--hardware", "--only", only, cwd=tmp_path)
+    assert "streams" in json.loads((tmp_path / "pdkv-hardware-report-1.json").read_text())
+    assert "streams" not in json.loads((tmp_path / "pdkv-hardware-report.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "expected"),
+    [
+        ("", None, "expandable_segments:True"),
+        ("page_size:1g", None, "page_size:1g,expandable_segments:True"),
+        ("expandable_segments:False", None, None),
+        ("max_split_size_mb:250", None, None),
+        ("max_split_size_mb:250, page_size:1g", True, "page_size:1g,expandable_segments:True"),
+        ("expandable_segments:True", False, "expandable_segments:False"),
+    ],
+)
+@pytest.mark.parametrize("variable", ["PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_segments_are_set_as_vllm_ascend_sets_them(monkeypatch, variable, given, wanted, expected):
+    monkeypatch.setenv(variable, given)
+    environment = Conditions(expandable_segments=wanted).environment()
+    assert environment == ({variable: expected} if expected else {})
 
 
 def test_a_write_after_teardown_is_a_fault():
@@ -93,22 +160,27 @@ def test_no_bandwidth_is_reported_for_wrong_bytes():
 
 def test_a_pull_that_fails_is_a_fault(monkeypatch):
     monkeypatch.setenv("PDKV_SIM_FAULTS", "pull:FEATURE_NOT_ENABLED")
-    answer = pulls.by_path(Subject.on_this_host(), "staged")
+    answer = check("staged_pull")
     assert answer.verdict == "FAIL" and "FEATURE_NOT_ENABLED" in answer.found
 
 
 def test_verify_names_a_link_that_lies_once(monkeypatch):
     monkeypatch.setenv("PDKV_SIM_FAULTS", "pull,flip,times=1")
-    answer = pulls.with_verify(Subject.on_this_host())
+    answer = check("verify")
     assert (answer.verdict, answer.found) == ("FAIL", "waves whose digests differed: 1")
     assert answer.facts["pulls"][0]["wrong_bytes"] == 0  # the wave was read again
 
 
-def test_a_link_that_is_slower_than_its_timeout_gives_the_remedy(monkeypatch):
+def test_a_link_that_is_slower_than_its_timeout_gives_the_remedy_and_later_steps_use_it(
+    monkeypatch, tmp_path
+):
     monkeypatch.setenv("PDKV_SIM_FAULTS", "link,delay=0.3,times=1")
     subject = Subject.on_this_host(settings=Settings(policy=Policy(link_timeout=0.25)))
-    answer = questions.ask(questions.time_to_link, subject)
-    assert answer.verdict == "FAIL" and "raise link_timeout from 0.25 s to" in answer.found
+    path = tmp_path / "report.json"
+    slow, later, _ = begin(path, choose_steps("time_to_link,into_nz"), subject)
+    assert slow.verdict == "FAIL" and "raise link_timeout from 0.25 s to" in slow.found
+    assert later.verdict in ("ok", "warn")
+    assert json.loads(path.read_text())["conversions"]["into_nz"]["conditions"]["link_timeout"] >= 1
 
 
 @pytest.fixture

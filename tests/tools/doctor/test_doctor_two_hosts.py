@@ -9,17 +9,18 @@ from pdkv.settings.parse import parse_address
 from pdkv.tools.doctor import other_host
 from pdkv.tools.doctor.library import Instance
 from pdkv.tools.doctor.probe import Probe
-from pdkv.tools.doctor.subject import Place
+from pdkv.tools.doctor.subject import Conditions, Place
 from tests.engines import eventually
 from tests.hosts import DECODE, PROMPT, two_hosts
 from tests.tools.cli.commands import PDKV, children_of, is_running, run, started
+from tests.tools.doctor.stand_in_host import environment_for_a_command
 
 DOCTOR = [*PDKV, "doctor", "--hardware", "--devices", "cpu"]
 
 
 @contextlib.contextmanager
-def prompt_host(listen, *prefix, env=None):
-    with started(*prefix, *DOCTOR, "--listen", listen, env=env) as process:
+def prompt_host(listen, *prefix, env=None, device="cpu"):
+    with started(*prefix, *DOCTOR[:-1], device, "--listen", listen, env=env) as process:
         for line in process.stdout:
             if waiting := re.match(r"Waiting for: pdkv doctor --hardware (\S+)", line):
                 yield process, waiting[1]
@@ -45,8 +46,25 @@ def test_the_acceptance_run_passes_between_two_hosts_that_share_a_secret(tmp_pat
     assert PROMPT in str(report["prompt_host"]["host"]) and DECODE in str(report["host"])
     verdicts = [each["verdict"] for each in report["contract"].values()]
     assert verdicts.count("skip") == 1 and set(verdicts) == {"ok", "skip"}
+    for name in ("both_directions_at_once", "the_pin_on_hixl", "the_pin_on_hixl_cs"):
+        assert len(report["link"][name]["pulls"]) >= 7
     assert report["questions"]["writes_after_a_timeout"]["bytes_after_teardown"] == 0
     assert report["questions"]["a_pull_from_a_dead_peer"]["status"] == "FAILED"
+
+
+def test_the_checks_that_need_an_npu_can_drive_another_host(tmp_path):
+    path, env = tmp_path / "report.json", environment_for_a_command(tmp_path)
+    with prompt_host("127.0.0.1:0", env=env, device="npu:0") as (_, address):
+        only = "expandable_segments,streams,the_memory_of_sleep_mode"
+        command = *DOCTOR[:-1], "npu:1", address, "--report", path, "--only", only
+        with started(*command, "--timeout", 9, env=env) as decode:
+            output, errors = decode.communicate()
+    report = json.loads(path.read_text())
+    entries = [*report["memory"].values(), *report["streams"].values()]
+    assert [entry["verdict"] for entry in entries] == ["ok"] * 5, output + errors
+    assert report["prompt_host"]["engine_environment"] == {
+        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"
+    }
 
 
 def test_the_run_ends_unfinished_when_the_prompt_host_is_lost(tmp_path):
@@ -62,6 +80,8 @@ def test_the_run_ends_unfinished_when_the_prompt_host_is_lost(tmp_path):
     assert output.count(f"the prompt role at {address} has gone") == 1
     report = json.loads(path.read_text())
     assert not report["finished"] and not report["passed"]
+    last = report["questions"]["codes_that_the_source_never_returns"]
+    assert last == {"verdict": "skip", "found": "not run: the prompt host was lost"}
     eventually(lambda: not any(map(is_running, children)))
 
 
@@ -73,8 +93,8 @@ def test_the_prompt_host_refuses_what_no_run_asks_for_and_carries_on():
             other_host.OtherHost(stack, address, npu)
         other = other_host.OtherHost(stack, address, cpu)
         with pytest.raises(pdkv.PdkvError, match="cannot start 'Place'"):
-            stack.enter_context(other.start("prompt", Place))
-        with other.start("prompt", Probe) as probe:
+            stack.enter_context(other.start("prompt", Place, Conditions()))
+        with other.start("prompt", Probe, Conditions()) as probe:
             with pytest.raises(pdkv.PdkvError, match="nothing that has 'link'"):
                 probe.run(Instance.link)
             with pytest.raises(pdkv.PdkvError, match="missing a required argument"):

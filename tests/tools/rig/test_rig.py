@@ -4,9 +4,11 @@ import importlib
 import inspect
 import itertools
 import os
+import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -56,7 +58,6 @@ def test_the_check_notices_one_wrong_bit(shared, device, order):
     kv.fill()
     assert kv.check([5, 2, 9], [5, 2, 9]) == SIDE.workload.pull_bytes
     kv.tensors[3].raw[9, -1, -1, -1] ^= 1
-    assert kv.wrong_bytes([5, 2, 9], [5, 2, 9]) == 1
     with pytest.raises(pdkv.PdkvError, match="token 11 of tensor 3, in block 9"):
         kv.check([5, 2, 9], [5, 2, 9])
 
@@ -151,3 +152,14 @@ def test_a_child_that_exits_is_named_with_its_code():
         Child("test", partial(int, 7)) as child,
     ):
         child.run(os._exit)
+
+
+def test_a_child_that_does_not_answer_is_killed_and_says_where_it_was(monkeypatch):
+    with (
+        pytest.raises(pdkv.PdkvError, match=r"has not answered in 0.5 s; it was in \w+ \(\w+.py:"),
+        Child("test", partial(int, 1000)) as child,
+    ):
+        child.wait_ready()
+        monkeypatch.setattr(child, "_patience", 0.5)
+        child.run(time.sleep)
+    assert not psutil.pid_exists(child.pid)
