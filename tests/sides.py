@@ -153,6 +153,11 @@ class Decode(OnDevice, pdkv.DecodeAgent):
         self.stalled = self.pull(ticket, into=INTO, **terms)
         faults.wait_paused(PATIENCE)
 
+    def has_stopped_a_pull(self):
+        """Whether a pull has been told to stop, and has yet to end."""
+        transfers = self._puller.transfers.values()
+        return self._loop.ask(lambda: any(each._stopped.done for each in transfers))
+
     def go_on(self):
         self._stall.close()
 

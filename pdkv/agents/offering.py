@@ -379,3 +379,12 @@ class Offering(AgentBase):
         parse_name("request_id", request_id)
         book = self._desk.book
         self._loop.ask(lambda: book.abort(request_id))
+
+    def cancel(self, request_id: str) -> None:
+        """As `abort`, for a request that has been given up, as when its client leaves.
+
+        The offer ends as "discarded", and the pulls that are reading it as `cancelled`.
+        """
+        parse_name("request_id", request_id)
+        book = self._desk.book
+        self._loop.ask(lambda: book.cancel(request_id))

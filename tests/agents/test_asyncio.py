@@ -18,7 +18,7 @@ def pull(prompt, decode):
     decode.stall(prompt.put())
 
     def resume():
-        eventually(lambda: decode.stats()["decisions"] or decode.stalled.done())
+        eventually(lambda: decode.has_stopped_a_pull() or decode.stalled.done())
         decode._stall.close()
 
     thread = threading.Thread(target=resume)

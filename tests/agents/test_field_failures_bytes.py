@@ -116,7 +116,7 @@ def test_an_abort_does_not_free_blocks_under_a_running_copy(keep, path):
     prompt, decode = keep(Prompt()), keep(Decode(path=path))
     decode.stall(prompt.put())
     decode.stalled.cancel()
-    eventually(lambda: decode.stats()["decisions"])
+    eventually(decode.has_stopped_a_pull)
     assert not decode.stalled.done()
     assert not decode.resume().ok
     decode.prefill("next", INTO, 32)

@@ -45,7 +45,7 @@ def test_a_second_call_waits_at_the_library_and_the_pull_waits_for_it(keep, prom
         faults.wait_paused(PATIENCE)
         eventually(lambda: calls_in_flight(decode) == 2)
         pull.cancel()
-        eventually(lambda: decode.stats()["decisions"])
+        eventually(decode.has_stopped_a_pull)
         assert not pull.done()
     assert 0 < decode.sound(pull, into=TO).loaded_tokens < TOKENS
     decode.wipe()

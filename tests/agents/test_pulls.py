@@ -74,7 +74,7 @@ def test_cancel_keeps_what_is_confirmed_and_spends_the_ticket(decode, prompt):
     decode.stall(ticket)
     decode.stalled.cancel()
     decode.stalled.cancel()
-    eventually(lambda: decode.stats()["decisions"])
+    eventually(decode.has_stopped_a_pull)
     result = decode.resume()
     assert result.status is Status.REQUEST_ALREADY_COMPLETED
     assert WAVE <= result.loaded_tokens <= 3 * WAVE and prompt.ends().keys() == {"req"}
@@ -104,7 +104,7 @@ def test_a_cancelled_await_raises_only_once_the_pull_has_ended(decode, prompt):
         task = asyncio.ensure_future(decode.stalled)
         await asyncio.sleep(0)
         task.cancel()
-        await asyncio.to_thread(eventually, lambda: decode.stats()["decisions"])
+        await asyncio.to_thread(eventually, decode.has_stopped_a_pull)
         task.cancel()
         await asyncio.sleep(0)
         assert not task.done()
@@ -171,7 +171,7 @@ def test_bytes_that_land_after_a_timeout_land_before_the_pull_ends(keep, prompt,
         pull = decode.pull(prompt.put(), into=INTO)
         faults.wait_paused(PATIENCE)
         pull.cancel()
-        eventually(lambda: decode.stats()["decisions"])
+        eventually(decode.has_stopped_a_pull)
         assert not pull.done()
         faults.resume()
         assert decode.sound(pull).recompute == range(2 * WAVE, TOKENS)

@@ -232,16 +232,21 @@ class Book:
         if offer := self.by_request.get(request_id) or self.vacant.get(request_id):
             self.release(offer, "revoked")
 
+    def cancel(self, request_id: str) -> None:
+        """The same, for a request that has been given up. Its readers' pulls do not fail."""
+        if offer := self.by_request.get(request_id) or self.vacant.get(request_id):
+            self.release(offer, "discarded", cancelled=True)
+
     def withdraw(self, offer: Offer) -> None:
         """Its `offer()` was interrupted, so the caller may be writing to its blocks already."""
         if self.by_request.get(offer.terms.request_id) is offer:
             self.take_back(offer.terms.request_id)
 
-    def release(self, offer: Offer, reason: str) -> None:
+    def release(self, offer: Offer, reason: str, *, cancelled: bool = False) -> None:
         """Take it out of the book."""
         del self.by_id[offer.ticket.offer]
         if offer.terms.name:
-            self.directory.remove(offer.terms.name, reason)
+            self.directory.remove(offer.terms.name, "revoked" if cancelled else reason)
         self.ended[offer.ticket.offer] = reason, tuple(offer.readers.confirmed)
         if len(self.ended) > limits.REMEMBERED_OFFERS:
             self.ended.popitem(last=False)
@@ -298,7 +303,8 @@ class Book:
             came = offer.readers.ever_claimed
             why = "a reader came and did not finish" if came else "no reader came for it"
             runtime.warn(reason, f"{offer}: its offer has expired: {why}")
-        elif offer.read_since is not None and len(seats) == 1:  # between readers it also lies idle
+        elif reason == "pulled" and offer.read_since is not None and len(seats) == 1:
+            # With more seats, it has also lain idle between its readers.
             seconds = runtime.now - offer.read_since - offer.ticket.linger
             if seconds >= runtime.slow_pull:
                 (reader,) = seats

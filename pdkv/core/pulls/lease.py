@@ -48,6 +48,7 @@ class Lease:
         self.written = 0  # the tokens that may be read; 0 again if the blocks are taken back
         self.attachment = b""
         self.refusal = ""  # the cause for which the desk refused the claim
+        self.given_up = False  # the other side has cancelled the request
         self.dropped: Outbound | None = None  # a link that the last `confirm` found to be dropped
         self._runtime = runtime
         self._reader = reader
@@ -55,6 +56,7 @@ class Lease:
         self._identity = identity
         self._epoch = 0
         self._released = False
+        self._expected = False  # the desk has let this pull in, or it seeks an offer by its name
         self._awaited: dict[Signal[Reply], float] = {}  # each with its grace
 
     async def locate(self, door: Door) -> Outcome:
@@ -64,6 +66,7 @@ class Lease:
 
     async def find(self, door: Door, named: Named, on_wait: _Wait) -> Outcome:
         """Wait until some desk behind the door has the offer, and take its ticket."""
+        self._expected = True
         # As in `claim`, the first request asks for an answer at once.
         request = messages.Find(named.name, _AT_ONCE)
         is_wanted = partial(named.describes, num_tokens=self.ticket.num_tokens)
@@ -106,11 +109,13 @@ class Lease:
             known=[len(table) for table in self.tables],
         )
         while isinstance(reply := await self._ask(send(ticket.address, claim)), messages.NotReady):
+            self._expected = True
             if reply.growing:
                 on_wait()
             claim = replace(claim, patience=self._patience)
         if not isinstance(reply, messages.Claimed):
             return self._refused("claim at", reply)
+        self._expected = True
         if not self._take_in(reply, sources):
             self.tables = ()
             self.written = 0
@@ -141,8 +146,18 @@ class Lease:
         return self.answer(reply, grace=0)
 
     def _refused(self, step: str, reply: Reply) -> Outcome:
-        self.refusal = "" if self._stopped.done else messages.cause_of(reply)
+        self._note_if_given_up(reply)
+        self.refusal = "" if self._stopped.done or self.given_up else messages.cause_of(reply)
         return self.failure(step, outcome_of(reply, messages.Claimed))
+
+    def _note_if_given_up(self, reply: Reply) -> None:
+        """To a newcomer, this answer says that its ticket is spent.
+
+        But no other reader can spend an offer that expects us, so then its request has ended.
+        """
+        ended = outcome_of(reply).status is Status.REQUEST_ALREADY_COMPLETED
+        if ended and self._expected and not self._stopped.done:
+            self.given_up = True
 
     async def confirm(self, witnesses: Sequence[Outbound], *, release: bool) -> Outcome:
         """Ask the desk whether it has held the offer all along, and each witness for its link.
@@ -177,6 +192,7 @@ class Lease:
             self.written = 0
             return OK
         if not isinstance(answer, messages.Done):
+            self._note_if_given_up(answer)
             return self.failure("confirm at", outcome_of(answer))
         self._released = release
         return OK

@@ -230,6 +230,7 @@ class PullResult:
     `reads` count what crossed the link, whether or not it was kept. `phases` says what the
     `seconds` were spent on. `attachment` is the offer's, if the pull is `ok`. A failure is
     `mendable` if the prompt may be prefilled again, with a fair chance that the new ticket loads.
+    A pull is `cancelled`, and has not failed, if its request was given up on either side.
     """
 
     status: Status
@@ -244,6 +245,7 @@ class PullResult:
     phases: Mapping[str, float] = field(default_factory=dict)
     attachment: bytes = b""
     mendable: bool = False
+    cancelled: bool = False
 
     @property
     def ok(self) -> bool:
@@ -294,11 +296,13 @@ def conclude(
     mendable: bool = False,
     partial: Partial | None = None,
     miss: str = "",
+    cancelled: bool = False,
 ) -> PullResult:
     """Count a pull that has ended, and make its result.
 
     The tokens that only a partial pull's prompt has are to be computed, but are no loss to count.
-    Nor is a `miss` of a kept prefix counted as a pull that has failed.
+    Nor are those of a request that was `cancelled`. A `miss` of a kept prefix is not counted as a
+    pull at all.
     """
     seconds = runtime.now - attempts.started
     loaded = progress.loaded_tokens
@@ -311,6 +315,9 @@ def conclude(
     stats.reads += reads
     if miss:
         stats.prefix_matches[miss] += 1
+    elif cancelled:
+        stats.pulls[Status.REQUEST_ALREADY_COMPLETED.name] += 1
+        stats.add_pull_seconds(seconds)
     else:
         stats.pulls[outcome.status.name] += 1
         stats.recomputed_tokens += len(recompute)
@@ -328,4 +335,5 @@ def conclude(
         phases=phases.end(),
         attachment=attachment,
         mendable=mendable,
+        cancelled=cancelled,
     )

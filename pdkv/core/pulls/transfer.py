@@ -10,6 +10,9 @@ A partial pull first cuts its ticket to the tokens that agree (prefix.py). An of
 repeats steps 2 to 4. After a failure the policy says whether to go on, which is always from the
 last token that counts. A stop only keeps more work from starting: the pull ends when nothing can
 write to its blocks any more.
+
+A pull whose request is given up, on this side or on the other, is *cancelled*. That happens all the
+time, as when a client leaves. So it is no failure: the policy never sees it, and nobody is warned.
 """
 
 import math
@@ -96,6 +99,7 @@ class Transfer:
         self._to_compare = None if order.name else order.partial
         self._checking_blocks = False  # it waits for its own engine's desk
         self._distrusted: Outcome | None = None  # why nothing that it has read may count
+        self._cancelled = False
         self._device_ready: Signal[Outcome] | None = None  # the wait for the caller's event
 
     @property
@@ -123,7 +127,25 @@ class Transfer:
             return refusals.LAPSED
         return refusals.UNREACHABLE if self._to_compare and status in _NOT_REACHED else ""
 
-    def stop(self, cause: Outcome, action: Action | None = Action.RECOMPUTE) -> None:
+    def stop(self, cause: Outcome) -> None:
+        """The caller has cancelled it, or its agent sleeps, closes or has died."""
+        if self._runtime.dead.done and cause.status is not Status.ENGINE_FINALIZED:
+            self._stop(cause)
+        else:
+            self._cancel(cause)
+
+    def _cancel(self, cause: Outcome) -> None:
+        if not self._stopped.done:
+            self._cancelled = True
+            self._runtime.note("info", f"{self.order}: {cause.message}")
+            self._stop(cause, action=None)
+
+    def _stop_if_given_up(self) -> None:
+        if self._lease.given_up:
+            why = f"the pull was cancelled, since {self.ticket.address} has given its request up"
+            self._cancel(Outcome(Status.REQUEST_ALREADY_COMPLETED, why))
+
+    def _stop(self, cause: Outcome, action: Action | None = Action.RECOMPUTE) -> None:
         """Start no more work. `action` goes into its attempts, unless that is recorded already."""
         if not self._stopped.done:
             if action:
@@ -135,7 +157,7 @@ class Transfer:
     def distrust(self, cause: Outcome) -> None:
         """Stop, and keep nothing that was read. A pull that is already cleaning up is too late."""
         self._distrusted = cause
-        self.stop(cause, Action.QUARANTINE)
+        self._stop(cause, Action.QUARANTINE)
 
     async def run(self) -> PullResult | None:
         """None means that something may still write to the blocks, so they are lost."""
@@ -145,7 +167,7 @@ class Transfer:
             await self._load()
         ok = self._progress.complete and not self._unfinished
         if not ok:
-            self.stop(self._into.shortfall(self._progress))  # unless it has stopped already
+            self._stop(self._into.shortfall(self._progress))  # unless it has stopped already
             self._phases.enter("cleanup")
 
         self._alarm.cancel()
@@ -161,6 +183,7 @@ class Transfer:
         if (self._into.zeroing or not ok) and not await self._into.clean_up(progress):
             return None
         outcome = OK if ok else self._distrusted or self._stopped.value
+        mendable = not ok and (self._lease.given_up or is_mendable(outcome, self.refusal))
         return conclude(
             runtime,
             outcome,
@@ -171,9 +194,10 @@ class Transfer:
             nbytes=mover.nbytes,
             reads=mover.reads,
             attachment=self._lease.attachment if ok else b"",
-            mendable=not (ok or runtime.dead.done) and is_mendable(outcome, self.refusal),
+            mendable=mendable and not runtime.dead.done,
             partial=order.partial,
             miss=self.miss(outcome.status),
+            cancelled=self._cancelled and not (ok or self._distrusted),
         )
 
     @property
@@ -189,13 +213,13 @@ class Transfer:
     async def _load(self) -> None:
         runtime, order, shared = self._runtime, self.order, self._shared
         if order.refusal:
-            self.stop(order.refusal)
+            self._stop(order.refusal)
         if shared.check_blocks and order.pool is None:
             self._checking_blocks = True
             order.mistake = await shared.check_blocks(order.overwrites(), self._stopped)
             self._checking_blocks = False
             if order.mistake:
-                self.stop(Outcome(Status.PARAM_INVALID, order.mistake), Action.REJECT)
+                self._stop(Outcome(Status.PARAM_INVALID, order.mistake), Action.REJECT)
         if order.after is not None and self._progress.confirmed < self._into.goal:
             self._device_ready = runtime.spawn(runtime.events.wait_for(order.after, self._stopped))
         outcome = await self._attempts.repeat(self._try, self._stopped, self._mover.shrink)
@@ -204,10 +228,11 @@ class Transfer:
     async def _try(self) -> Outcome:
         began = self._runtime.now
         outcome = await self._advance()
+        self._stop_if_given_up()
         if outcome.ok or self._attempts.has_waited(outcome, self._runtime.now - began):
             return outcome
         if refusal := self._shared.peers.breakers.refusal(self.ticket, outcome):
-            self.stop(refusal)
+            self._stop(refusal)
         return outcome
 
     async def _advance(self) -> Outcome:
@@ -276,7 +301,7 @@ class Transfer:
         if route := peers.ready(ticket.address, ticket.incarnation):
             return route
         if quarantine := peers.breakers.refusal(ticket):
-            self.stop(quarantine)
+            self._stop(quarantine)
             return quarantine
         self._phases.enter("link")
         connecting = self._runtime.spawn(peers.connect(ticket.address, ticket.incarnation))
@@ -327,7 +352,7 @@ class Transfer:
             else:
                 await self._move_waves(route, planner, end, follows=large and mover.links_busy)
         if mover.refusal:
-            self.stop(mover.refusal)
+            self._stop(mover.refusal)
         elif mover.failure:
             self._phases.enter("retry")
         return mover.failure or OK
@@ -359,7 +384,7 @@ class Transfer:
             await mover.changed()
         self._phases.enter("confirm")
         if mover.lost:
-            self.stop(mover.failure or runtime.dead.value, Action.DEAD)
+            self._stop(mover.failure or runtime.dead.value, Action.DEAD)
         if confirming:
             await confirming
         await self._confirm(route, planner)
@@ -382,6 +407,7 @@ class Transfer:
             if not await comparison.run(landed, lease):
                 release = False
         outcome: Outcome | None = await lease.confirm(witnesses, release=release)
+        self._stop_if_given_up()
         if outcome is not OK and not self._stopped.done:
             again = partial(lease.confirm, witnesses, release=release)
             outcome = await self._attempts.repeat(again, self._stopped, mover.shrink, outcome)
@@ -409,7 +435,7 @@ class Transfer:
     def _give_up_on(self, outcome: Outcome | None) -> None:
         """If `outcome` is a failure, the policy has tried all that it will."""
         if outcome and not outcome.ok:
-            self.stop(outcome, action=None)
+            self._stop(outcome, action=None)
             if not self.miss(outcome.status):
                 self._shared.blame(self.ticket, outcome, self._attempts.log[-1].action)
 
@@ -441,19 +467,19 @@ class Transfer:
         message = f"the deadline of {self._deadline.seconds:g} s has passed"
         if self._checking_blocks:
             cause = f"{message}, and this engine's own scheduler has not said what it has on offer"
-            self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
+            self._stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
         elif self._phases.current == "prefill" and not self._attempts.failing:
             what = "is still being written" if ticket.offer else "has not been made"
             cause = f"{message}, and the offer at {ticket.address} {what}"
-            self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
+            self._stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
         elif not log and has_host_name(ticket.address):
             cause = f"{message}, and the name server has not answered for {ticket.address}"
-            self.stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
+            self._stop(Outcome(Status.WAIT_PROC_TIMEOUT, cause))
         elif not log:
             status = Status.TIMEOUT if self.moving else Status.WAIT_PROC_TIMEOUT
-            self.stop(Outcome(status, f"{message} for the pull from {ticket.address}"))
+            self._stop(Outcome(status, f"{message} for the pull from {ticket.address}"))
         elif not self._stopped.done:
             outcome = Outcome(log[-1].status, f"{message}; before that, {log[-1].message}")
             if self._attempts.waiting:
                 self._shared.peers.breakers.unreachable(ticket.address, ticket.incarnation, outcome)
-            self.stop(outcome)
+            self._stop(outcome)

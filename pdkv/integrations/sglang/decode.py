@@ -8,6 +8,7 @@ there. The methods and attributes whose names are not pdkv's are those that SGLa
 import contextlib
 import itertools
 import logging
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ from pdkv.integrations.sglang.retraction import Recomputer
 from pdkv.integrations.sglang.transfer import UPDATED, Poll, Prompt, Side, Transfer
 
 log = logging.getLogger("pdkv")
+
+_FIRST_RANKS_LEAD = 1.0  # seconds that it has to hear of a cancel by itself
 
 
 class _AnyPrefillServer:
@@ -102,6 +105,9 @@ class Receiver(Transfer):
         self._skipped_tokens = 0
         self._post: Future[str | None] | None = None  # that asks for a retracted request again
         self._cancelled = False
+        self._failed_elsewhere = False  # on another rank, or in the post
+        self._silent_until = 0.0  # on the monotonic clock; see `_finish`
+        self._uncounted: pdkv.PullResult | None = None  # until the other ranks' are known too
         self._must_discard = True  # no pull has read from the offer, so it still waits for us
 
     def open(self, prompt: Prompt) -> None:
@@ -169,20 +175,26 @@ class Receiver(Transfer):
         if self._pull and self._pull.done():
             self._finish(self._pull)
         if self._pull and self._post and self._post.done() and (error := self._post.result()):
+            self._failed_elsewhere |= not self._failure
             self.fail(error)
         # SGLang frees a failed request's blocks, so it hears of a failure only after the pull's
         # end.
-        if self._failure and not self._pull:
+        if self._failure and not self._pull and time.monotonic() >= self._silent_until:
             return Poll.FAILED
         return self._state
 
     def is_abort_release_safe(self) -> bool:
         return self._pull is None
 
+    def failure_exception(self) -> None:
+        self._failed_elsewhere |= not self._failure
+        super().failure_exception()
+
     def clear(self) -> None:
         super().clear()
         if self._pull:
             self._finish(self._pull)
+        self._count()
 
     def _fail_if_updated(self) -> None:
         """After an update, the pull names the old weights, and the prefix hit may be their KV."""
@@ -207,10 +219,13 @@ class Receiver(Transfer):
         result = pull.result()
         self._pull = None
         self._must_discard = not (result.ok or result.nbytes)
-        self._count(result)
+        self._uncounted = result
         if self._cancelled:
             self._stop()
         elif not result.ok:
+            if result.cancelled and not self.kv_mgr.rank.place.is_first:
+                # The first rank counts the pull, and would take our word for a failure.
+                self._silent_until = time.monotonic() + _FIRST_RANKS_LEAD
             self.fail(f"{result.status.name}: {result.message}")
         else:
             try:
@@ -223,12 +238,17 @@ class Receiver(Transfer):
                 self._prompt.origin.engine = handover.engine
                 self._state = Poll.SUCCESS
 
-    def _count(self, result: pdkv.PullResult) -> None:
+    def _count(self) -> None:
         """SGLang adds up the ranks' counts, so all but the bytes are counted on one rank only."""
+        result, self._uncounted = self._uncounted, None
+        if not result:
+            return
         rank = self.kv_mgr.rank
         rank.metrics.add("pulled_bytes", result.nbytes)
         if rank.place.is_first:
-            rank.metrics.add_pull(result, self._skipped_tokens)
+            # SGLang does not say why another rank has failed.
+            status = pdkv.Status.FAILED if self._failed_elsewhere else result.status
+            rank.metrics.add_pull(result, status, self._skipped_tokens)
             if not result.ok:
                 rank.metrics.add_refusals(self.kv_mgr.agent.stats())
 

@@ -57,10 +57,12 @@ class Metrics:
         else:
             metric.inc(value)
 
-    def add_pull(self, result: pdkv.PullResult, skipped: int) -> None:
-        self.add("pulls", label=result.status.name)
+    def add_pull(self, result: pdkv.PullResult, status: pdkv.Status, skipped: int) -> None:
+        """`status` is the request's, which may have failed on another rank."""
+        self.add("pulls", label=status.name)
         self.add("skipped_tokens", skipped)
-        self.add("loaded_tokens", result.loaded_tokens - skipped if result.ok else 0)
+        if status is pdkv.Status.SUCCESS:
+            self.add("loaded_tokens", result.loaded_tokens - skipped)
         self.add(LATENCY, result.seconds)
         for phase, seconds in result.phases.items():
             if seconds:

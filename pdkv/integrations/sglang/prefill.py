@@ -281,5 +281,8 @@ class Sender(Transfer):
         if self._growth:
             self._growth.stop()
         if self._on_offer and self.kv_mgr.agent:
-            self.kv_mgr.agent.abort(self.name)
+            if self._failure == ABORTED:
+                self.kv_mgr.agent.cancel(self.name)
+            else:
+                self.kv_mgr.agent.abort(self.name)
             self.kv_mgr.collect()

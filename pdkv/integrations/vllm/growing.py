@@ -127,3 +127,9 @@ class GrowingOffer:
         if self.name:
             self._agent.abort(self.name)
             self.name = None
+
+    def cancel(self) -> None:
+        """As `abort`, for a request that has been given up. That is no failure of its readers."""
+        if self.name:
+            self._agent.cancel(self.name)
+            self.name = None

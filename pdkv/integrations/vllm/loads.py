@@ -50,7 +50,7 @@ _NO_EXPERTS = Cause(
     "it is to return the routed experts of tokens that a load would skip; from vLLM 0.35 on, set "
     "its routed_experts_prompt_start to its last prompt token, and use no object_key_prefix"
 )
-_UNFIT = (pdkv.Status.LINK_FAILED.name, pdkv.Status.LINK_BUSY.name)  # it is gone, or overloaded
+_UNFIT = (pdkv.Status.LINK_FAILED, pdkv.Status.LINK_BUSY)  # it is gone, or overloaded
 
 
 @dataclass
@@ -63,6 +63,7 @@ class _Loading:
     pulled: pdkv.Ticket | None = None  # None while an awaited ticket has not come
     by_rank: list[LoadOutcome] = field(default_factory=list)
     failure: Cause | None = None  # the first
+    status: pdkv.Status = pdkv.Status.SUCCESS  # under which it is counted
     stale: bool = False  # the weights changed or the engine was reset, so the load is not kept
 
 
@@ -294,8 +295,11 @@ class Loads:
                 continue
             if not loading.pulled:
                 self._look_for_ticket(loading, awaited)
+            elif loading.wanted.request.is_finished():
+                pass  # the workers cancel its pulls
             elif self._proxy.is_abandoned(awaited, loading.pulled):
-                self._stop(loading, _PREFILL_FAILED)  # its engine may never answer the pull
+                # Its engine may never answer the pull.
+                self._fail(loading, _PREFILL_FAILED, pdkv.Status.KV_CACHE_NOT_EXIST, stop=True)
         step, self._step = self._step, Step()
         return step
 
@@ -326,10 +330,13 @@ class Loads:
             self._tickets.spend(wanted.ticket, failure)
         self._tickets.stop_using(wanted.ticket)
 
-    def _stop(self, loading: _Loading, failure: Cause) -> None:
-        """Cancel the pulls that still run, unless the load has failed already."""
-        if not loading.failure:
-            loading.failure = failure
+    def _fail(self, loading: _Loading, failure: Cause, status: pdkv.Status, *, stop: bool) -> None:
+        """The first failure is the cause, since with `stop` it cancels the pulls that still run."""
+        if loading.failure:
+            return
+        loading.failure = failure
+        loading.status = status
+        if stop:
             self._step.cancelled.append(loading.wanted.request.request_id)
 
     # Its load ends
@@ -353,11 +360,11 @@ class Loads:
             f"its pull ended in {outcome.status}: {outcome.message}",
             mendable=outcome.mendable,
             engine_unfit=outcome.status in _UNFIT,
+            cancelled=outcome.cancelled,
         )
-        if self._computes_rest(loading.wanted.request):  # so what other ranks load is of use
-            loading.failure = loading.failure or failure
-        else:
-            self._stop(loading, failure)
+        # If the engine computes the rest, what other ranks load is of use.
+        computes_rest = self._computes_rest(loading.wanted.request)
+        self._fail(loading, failure, outcome.status, stop=not computes_rest)
 
     def _on_ended(self, request_id: str) -> None:
         # If the weights have changed, this marks the load as stale.
@@ -366,10 +373,11 @@ class Loads:
         wanted, tokens = loading.wanted, loading.tokens
         request = wanted.request
         loaded = max(tokens.start, min(tokens.stop, *(each.tokens for each in loading.by_rank)))
+        status = loading.status if loaded < tokens.stop else pdkv.Status.SUCCESS
         failure = loading.failure if loaded < tokens.stop and not loading.stale else None
         if loading.stale:
             loaded = tokens.start
-        self._stats.add_load(tokens.start, loaded, loading.by_rank)
+        self._stats.add_load(status, tokens.start, loaded, loading.by_rank)
         if failure and not request.is_finished() and self._awaits_another_prefill(loading, failure):
             self._shortfalls.start_again(request, loaded)
             self._waiting[request_id] = wanted
@@ -395,7 +403,8 @@ class Loads:
         if not self._proxy.await_another(awaited, loading.pulled):
             return False
         name = loading.wanted.request.request_id[:200]
-        log.warning("request %r waits for another prefill: %s", name, failure.text)
+        level = logging.INFO if failure.cancelled else logging.WARNING
+        log.log(level, "request %r waits for another prefill: %s", name, failure.text)
         self._stats.add("repeated_prefills")
         return True
 

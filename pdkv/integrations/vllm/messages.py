@@ -56,10 +56,11 @@ class LoadOutcome:
     """How a load ended on one rank."""
 
     request_id: str
-    status: str
+    status: pdkv.Status
     tokens: int  # so many of the prompt's first tokens are in place; 0 leaves only a prefix hit
     message: str = ""  # why it has failed
     mendable: bool = False
+    cancelled: bool = False
     nbytes: int = 0
     seconds: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)

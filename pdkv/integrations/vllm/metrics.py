@@ -25,12 +25,12 @@ class ConnectorStats(KVConnectorStats):
     def add(self, name: str, value: float = 1, label: str = "") -> None:
         self.data.setdefault("samples", []).append((name, label, value))
 
-    def add_load(self, hit: int, loaded: int, by_rank: list[LoadOutcome]) -> None:
+    def add_load(
+        self, status: pdkv.Status, hit: int, loaded: int, by_rank: list[LoadOutcome]
+    ) -> None:
         """Count a load that has ended on every rank, after which `loaded` tokens are in place."""
-        # The first rank that falls short has the cause, since its failure may cancel the others.
-        first = next((each for each in by_rank if each.status != "SUCCESS"), by_rank[0])
         slowest = max(by_rank, key=lambda outcome: outcome.seconds)
-        self.add("pulls", label=first.status)
+        self.add("pulls", label=status.name)
         self.add("skipped_tokens", hit)
         self.add("loaded_tokens", loaded - hit)
         self.add("pulled_bytes", sum(outcome.nbytes for outcome in by_rank))

@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 import pdkv
 from pdkv.integrations.vllm import media, proxy, versions
 from pdkv.integrations.vllm.endings import ANSWERED
@@ -263,6 +265,8 @@ class Offers:
             return False
         if self._is_written(prefill):
             growing.complete(blocks)
+        elif prefill.request.status == RequestStatus.FINISHED_ABORTED:
+            growing.cancel()
         else:
             growing.abort()
         if not growing.name:

@@ -29,6 +29,7 @@ class Cause:
     text: str
     mendable: bool = False  # by another prefill
     engine_unfit: bool = False  # but not by one on the same prompt engine, for now
+    cancelled: bool = False  # the request was given up, here or on its prompt engine
 
 
 class Shortfalls:

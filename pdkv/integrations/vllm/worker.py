@@ -57,7 +57,8 @@ class Worker:
         self._step = step
         self._released.update(step.released)
         for request_id in step.empty_loads:
-            self._ended_loads.append(LoadOutcome(request_id, "KV_CACHE_NOT_EXIST", tokens=0))
+            empty = LoadOutcome(request_id, pdkv.Status.KV_CACHE_NOT_EXIST, tokens=0)
+            self._ended_loads.append(empty)
         for request_id in self._pulls.keys() & step.cancelled:
             self._pulls[request_id].cancel()
         if not step.loads:
@@ -138,10 +139,11 @@ def _outcome(request_id: str, pull: pdkv.Pull) -> LoadOutcome:
         return _refused(request_id, error)
     return LoadOutcome(
         request_id,
-        status=result.status.name,
+        status=result.status,
         tokens=result.loaded_tokens,
         message=result.message,
         mendable=result.mendable,
+        cancelled=result.cancelled,
         nbytes=result.nbytes,
         seconds=result.seconds,
         phases=dict(result.phases),
@@ -153,7 +155,7 @@ def _refused(request_id: str, error: pdkv.PdkvError) -> LoadOutcome:
     log.error("request %r pulls nothing: %s", request_id[:200], error)
     return LoadOutcome(
         request_id,
-        status=error.status.name,
+        status=error.status,
         tokens=0,
         message=str(error),
         mendable=isinstance(error, pdkv.AgentUnhealthyError),

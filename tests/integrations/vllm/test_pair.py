@@ -172,6 +172,7 @@ def test_a_rejected_request_gives_the_offer_back(pair):
 
 def test_a_client_that_leaves_during_a_load_frees_blocks_only_after_the_load(pair):
     ticketed = pair.ticketed(pair.body(text("left", 100)))
+    before = pair.decode_stats()
     with pair.counting() as grown:
         with pair.faults("pull:hang"):
             client = http.client.HTTPConnection(servers.HOST, pair.decode.port)
@@ -185,6 +186,10 @@ def test_a_client_that_leaves_during_a_load_frees_blocks_only_after_the_load(pai
         pair.wait_until_idle()
         pair.decoded(pair.body("Hello"))  # 0.23 collects a load's counts in the step after it
     assert grown["pulls"] == grown["offers_released"] == 1
+    after = pair.decode_stats()
+    for name in ("recomputed_tokens", "decisions", "refused_tickets"):
+        assert after[name] == before[name]
+    assert grown["recomputed_tokens"] == 0
 
 
 def test_a_preempted_request_is_computed_and_not_pulled_again(pair):

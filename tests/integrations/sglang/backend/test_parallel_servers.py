@@ -142,7 +142,7 @@ def test_an_abort_on_any_stage_fails_both_servers(server, stage):
     sending.compute([0])
     sending.of(stage=stage)[0].abort()
     assert ABORTED in sending.failure()
-    assert "revoked" in receiving.failure()
+    assert "has given its request up" in receiving.failure()
     assert not any(side.senders for side in prefill.sides)
 
 

@@ -137,7 +137,7 @@ def test_an_abort_on_the_prefill_side_frees_at_once_and_fails_the_reader(engine,
     sender.call("abort")
     assert prefill.sides[0].agent.stats()["offers_open"] == 0
     assert sender.poll() == Poll.FAILED and sender.each[0].failed_by_requested_abort()
-    assert "KV_CACHE_NOT_EXIST" in receiver.failure()
+    assert "has given its request up" in receiver.failure()
     move(prefill, decode, TOKENS, SOURCE, INTO, room=8)
 
 
@@ -195,7 +195,7 @@ def test_a_request_fails_when_its_prefill_server_dies_and_the_next_finds_the_new
 def test_a_request_that_fails_is_not_said_to_be_recomputed(prefill, decode, caplog):
     caplog.set_level(logging.INFO, "pdkv")
     sender, receiver = begin(prefill, decode, 7, TOKENS, INTO)
-    sender.call("abort")
+    sender.call("fail", "its device has failed")
     failure = receiver.failure()
     assert "the offer is revoked" in failure
     eventually(lambda: "the offer is revoked" in caplog.text)
