@@ -24,6 +24,7 @@ from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Gate
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.table import Link, LinkTable
+from pdkv.core.neighbours import Neighbours
 from pdkv.core.offers.desk import Desk
 from pdkv.core.offers.offer import Released
 from pdkv.core.pulls.doors import Doors
@@ -71,6 +72,7 @@ class Node:
         self.holds = Holds(runtime)
         self.invitations = Invitations(runtime, self.hold)
         self.mismatches = Mismatches(runtime, address)
+        self.neighbours = Neighbours(runtime, address)
         self.doors = Doors(runtime, self.mismatches, self.discard)
         self.desk: Desk | None = None
         self.rank: RankServer | None = None
@@ -89,7 +91,7 @@ class Node:
 
     def start_rank(self, info: RankInfo, pump: "_native.RankHalf", gate: Gate | None) -> None:
         table = self._table_for(info.cluster, info.engine)
-        self.rank = RankServer(self.runtime, info, table, pump, gate)
+        self.rank = RankServer(self.runtime, info, table, pump, gate, self.neighbours)
         if self._open_desk:
             self.desk = self._open_desk([info])
 
@@ -102,6 +104,7 @@ class Node:
             holds=self.holds,
             doors=self.doors,
             mismatches=self.mismatches,
+            neighbours=self.neighbours,
             check_blocks=self._check_blocks if self.rank else None,
         )
 
@@ -147,15 +150,15 @@ class Node:
 
     def list_at(self, front: str) -> None:
         self.front = front
+        self.neighbours.introduce_to(front)
         if self.desk:
             self.desk.book.directory.front = front
 
     async def watch_ranks(self, addresses: Sequence[str]) -> Outcome:
         """Become the scheduler of these ranks. They must all answer now."""
         runtime = self.runtime
-        self.roster = roster = Roster(
-            runtime, addresses, desk=self.address if self._open_desk else None
-        )
+        question = messages.Inspect(self.address, has_desk=self._open_desk is not None)
+        self.roster = roster = Roster(runtime, addresses, question)
         outcome = await self._reopen_desk() if self._open_desk else OK
         await roster.ask_all()
         if outcome.ok and roster.missing:
@@ -239,17 +242,31 @@ class Node:
         if isinstance(request, messages.Locate):
             return messages.Located(self.address)
         if isinstance(request, messages.Inspect):
-            self.engine_desk = request.desk or self.engine_desk
-            incarnation = f"{self.rank.info.cluster:x}" if self.rank else self.holds.name
-            return messages.Inspected(incarnation, self.health(), self.stats())
+            return self._inspected(request)
         if isinstance(request, messages.Deliver):
             return self.invitations.serve(request)
         if isinstance(request, messages.Drain):
             return self.runtime.spawn(self._switch_drain(request))
         if isinstance(request, messages.Follow):
             return self.runtime.spawn(self._followers.serve(request))
-        self.mismatches.add(request.address, refusals.OTHER_MODEL, request.why)
+        if isinstance(request, messages.Mismatch):
+            self.mismatches.add(request.address, refusals.OTHER_MODEL, request.why)
+        self.neighbours.meet(request.address)
         return messages.DONE
+
+    def _inspected(self, request: messages.Inspect) -> Reply:
+        neighbours = self.neighbours
+        neighbours.engine = request.engine or neighbours.engine
+        if request.has_desk:
+            self.engine_desk = request.engine
+        ranks = self.roster.answers.values() if self.roster else ()
+        return messages.Inspected(
+            incarnation=f"{self.rank.info.cluster:x}" if self.rank else self.holds.name,
+            health=self.health(),
+            stats=self.stats(),
+            engine=None if neighbours.engine == self.address else neighbours.engine,
+            neighbours=neighbours.addresses(each for rank in ranks for each in rank.neighbours),
+        )
 
     async def _switch_drain(self, request: messages.Drain) -> Reply:
         reply = self._drain.serve(request)

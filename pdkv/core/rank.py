@@ -11,6 +11,7 @@ from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Gate
 from pdkv.core.links.inbound import InboundLinks
 from pdkv.core.links.table import LinkTable
+from pdkv.core.neighbours import Neighbours
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import Watchdog
 from pdkv.status import Status
@@ -41,10 +42,11 @@ class RankServer:
         table: LinkTable,
         pump: "_native.RankHalf",
         gate: Gate | None,
+        neighbours: Neighbours,
     ) -> None:
         self.info = info
         self.pump = pump
-        self.inbound = InboundLinks(runtime, table, pump, gate)
+        self.inbound = InboundLinks(runtime, table, pump, gate, neighbours)
         self.served_at = 0.0  # when it last heard of a pull
         self._runtime = runtime
         self._digests = Digests(runtime, info.layout, serving=True)

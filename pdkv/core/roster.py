@@ -22,15 +22,15 @@ def _common(layout: Layout) -> dict[str, object]:
 
 
 class Roster:
-    """`desk` is this agent's address if it makes offers, so that its ranks can ask about them."""
+    """`question` tells each rank of its scheduler."""
 
-    def __init__(self, runtime: Runtime, addresses: Sequence[str], desk: str | None) -> None:
+    def __init__(self, runtime: Runtime, addresses: Sequence[str], question: Inspect) -> None:
         self.addresses = tuple(addresses)
         self.answers: dict[str, Inspected] = {}  # the latest of each rank
         self.missing: dict[str, str] = {}  # by address, why each cannot serve
         self._gone: set[str] = set()  # those of them that are more than silent
         self._runtime = runtime
-        self._watches = [Watch(runtime, address, Inspect(desk)) for address in addresses]
+        self._watches = [Watch(runtime, address, question) for address in addresses]
         self._ask_now: Signal[None] = Signal(runtime)
 
     def on_unreachable(self, address: str) -> None:

@@ -44,6 +44,7 @@ from pdkv.settings.settings import Settings
 from pdkv.status import Outcome, Status
 from pdkv.wire.endpoint import Endpoint
 from pdkv.wire.keys import derive
+from pdkv.wire.ports import port_before
 
 T = TypeVar("T")
 
@@ -149,6 +150,8 @@ class Loop:
         self._runtime = Runtime(time.monotonic(), settings.policy, jitter, fresh_id)
         self._runtime.slow_pull = settings.slow_pull
         self.node = Node(self._runtime, role, f"{settings.host}:{port}")
+        if listen and (sibling := port_before(settings.listen.port, settings._first_engine)):
+            self.node.neighbours.introduce_to(f"{settings.host}:{sibling}")
         self._switch_interval = settings.switch_interval
         self._hurried_until = math.inf  # when the switch interval is to be restored
         self._lock = threading.RLock()  # guards the node, the endpoint, `_jobs` and `_free`

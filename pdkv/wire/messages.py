@@ -22,6 +22,7 @@ from pdkv.wire.ticket import Ticket
 
 MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
 ADMISSION_SECONDS = 3.0  # for which an Attach or a Knock opens a rank's data port to its host
+MOST_NEIGHBOURS = 1024
 OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
 
 _Name = Annotated[str, Meta(max_length=limits.NAME_CHARACTERS)]
@@ -67,9 +68,16 @@ class Locate(_Message, frozen=True):
 
 
 class Inspect(_Message, frozen=True):
-    """How are you? Answered with Inspected. An engine's `desk` gives its address to its ranks."""
+    """How are you? Answered with Inspected. A scheduler tells its ranks its `engine`'s address."""
 
-    desk: WireAddress | None = None
+    engine: WireAddress | None = None
+    has_desk: bool = False
+
+
+class Introduce(_Message, frozen=True):
+    """To an engine: I am your data-parallel sibling, at this address."""
+
+    address: WireAddress
 
 
 class Drain(_Message, frozen=True):
@@ -221,6 +229,7 @@ class Attach(_Message, frozen=True):
     generation: int  # higher for each new attempt of this reader
     silence: _Seconds
     link: _Name = ""  # a link between us that I know to be made
+    engine: WireAddress | None = None  # the reader's
 
 
 class Knock(_Message, frozen=True):
@@ -297,6 +306,8 @@ class Inspected(_Message, frozen=True):
     incarnation: str
     health: Health
     stats: Stats
+    engine: WireAddress | None = None  # if it is a rank, that of its scheduler
+    neighbours: Annotated[tuple[WireAddress, ...], Meta(max_length=MOST_NEIGHBOURS)] = ()
 
 
 class Draining(_Message, frozen=True):
@@ -356,7 +367,7 @@ class Digested(_Message, frozen=True):
     uniform: bool = False
 
 
-AgentRequest = Hello | Locate | Inspect | Drain | Follow | Mismatch | Deliver
+AgentRequest = Hello | Locate | Inspect | Introduce | Drain | Follow | Mismatch | Deliver
 DeskRequest = Compare | Claim | Confirm | Release | Hold | Discard
 RankRequest = Attach | Knock | Heartbeat | Detach | Digest
 Request = AgentRequest | Find | Listing | CheckBlocks | Report | DeskRequest | RankRequest | Drop

@@ -28,6 +28,11 @@ def in_order(ports: range, first_engine: int) -> list[int]:
     return random.SystemRandom().sample(order[:half], half) + order[half:]
 
 
+def port_before(port: int, first_engine: int) -> int | None:
+    """Where the engine before this one listens, if this is a later engine of a pool."""
+    return port - 1 if first_engine and 0 < port - first_engine < _LARGEST_POOL else None
+
+
 def free_ports(host: str, ports: range | None, first_engine: int = 0) -> Iterator[int]:
     """Yield free ports, and raise when there are no more.
 

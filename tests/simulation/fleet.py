@@ -16,6 +16,7 @@ from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.fronts import check_front, check_reports
 from tests.simulation.gates import check_gates
 from tests.simulation.mismatches import check_mismatches
+from tests.simulation.neighbours import check_neighbours
 from tests.simulation.pools import LINGER, check_holds, loads, offer_one
 from tests.simulation.prefills import DOORS, check_door, check_invitations, grow
 from tests.simulation.sick_peers import check_sick_peers
@@ -234,6 +235,7 @@ class Fleet:
         check_mismatches(self, healthy, self._requests)
         check_gates(self, healthy)
         check_sick_peers(self, self._requests)
+        check_neighbours(self, healthy, self._requests)
         check_followers(self, healthy.policy)
 
 

@@ -16,6 +16,7 @@ from pdkv.core.links.outbound import Outbound
 from pdkv.core.links.peers import Peers, Route
 from pdkv.core.links.queue import LinkQueue
 from pdkv.core.links.table import LinkTable
+from pdkv.core.neighbours import Neighbours
 from pdkv.core.node import Node
 from pdkv.core.offers.book import Book
 from pdkv.core.offers.desk import Desk
@@ -58,7 +59,7 @@ def test_a_fleet_keeps_every_invariant_through_every_kind_of_fault():
     kinds = ["lost", "late", "repeated", "crash", "pause", "partition", "sleep", "close"]
     kinds += ["two calls", "drain", ("mismatch", "dtype"), ("mismatch", "transfer_backend")]
     kinds += ["front", "report", "freeze", ("stalled", "engine"), ("stalled", "process")]
-    kinds += [("skewed", "direct"), ("skewed", "staged"), "stopped midway", "followed"]
+    kinds += [("skewed", "direct"), ("skewed", "staged"), "stopped midway", "followed", "found"]
     kinds += [("released", why) for why in ("pulled", "discarded", "revoked", "expired")]
     assert [kind for kind in kinds if not seen[kind]] == []
     assert len({key[1] for key in seen if key[0] == "read"}) >= 30
@@ -278,6 +279,16 @@ BUGS = {
     ),
     "a drain waits for a monitor that has gone": (
         Followers._until_informed, "call_timeout / 2", "call_timeout * 9", "a monitor delays",
+    ),
+    "a reader does not say which engine it is of": (
+        Dialler._attach, "self._neighbours.engine", "None", "a fleet is found",
+    ),
+    "a reader is forgotten when it falls silent": (
+        Neighbours.keep, "self.meet(address)", "pass", "a fleet is found",
+    ),
+    "a sibling is introduced only once": (
+        Neighbours._keep_introducing, "pause = min(2 * pause, _LONGEST_PAUSE)", "return",
+        "a fleet is found",
     ),
     "two sides on different backends are linked": (
         Peers._hello, "check_engines(self.links.table.engine, reply.ranks)", "pass",

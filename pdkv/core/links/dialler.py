@@ -14,6 +14,7 @@ from pdkv.core.links.outbound import Outbound
 from pdkv.core.links.probe import Probes
 from pdkv.core.links.queue import GONE, Pumping
 from pdkv.core.links.table import Direction, LinkTable
+from pdkv.core.neighbours import Neighbours
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import MISSES, Watch, unreached
 from pdkv.plan.cost import Curve, LinkModel
@@ -40,13 +41,21 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # between requests to a peer that is 
 class Dialler:
     """`on_loss` hears of each link that was up and has lost its peer."""
 
-    def __init__(self, runtime: Runtime, table: LinkTable, pumping: Pumping, curve: Curve) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        table: LinkTable,
+        pumping: Pumping,
+        curve: Curve,
+        neighbours: Neighbours,
+    ) -> None:
         self.table = table
         self.by_cluster: dict[int, Outbound] = {}
         self.on_loss: Callable[[Outbound, Outcome], object] = lambda *_: None
         self.already_linked: dict[str, int] = {}  # on hixl: how often in a row each rank said so
         self._runtime = runtime
         self._pumping = pumping
+        self._neighbours = neighbours
         self._probes = Probes(runtime, self.by_cluster.values(), curve)
         self._generations = itertools.count(1)
         self._linker = Batcher[tuple[RankInfo, float]](runtime, _link_job)
@@ -194,6 +203,7 @@ class Dialler:
             generation=outbound.generation,
             silence=(MISSES + 1) * (policy.heartbeat + policy.call_timeout),
             link=link.name if link.made else "",
+            engine=self._neighbours.engine,
         )
         return self._runtime.requests.send(outbound.rank.address, request)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from pdkv.core.kernel import Signal
 from pdkv.core.links.admissions import Admissions, Gate
 from pdkv.core.links.table import Direction, Link, LinkTable
+from pdkv.core.neighbours import Neighbours
 from pdkv.core.runtime import Runtime
 from pdkv.settings import limits
 from pdkv.status import Status
@@ -44,13 +45,19 @@ class Inbound:
 
 class InboundLinks:
     def __init__(
-        self, runtime: Runtime, table: LinkTable, pump: "_native.RankHalf", gate: Gate | None
+        self,
+        runtime: Runtime,
+        table: LinkTable,
+        pump: "_native.RankHalf",
+        gate: Gate | None,
+        neighbours: Neighbours,
     ) -> None:
         self.readers: dict[int, Inbound] = {}  # by cluster
         self.admissions = Admissions(runtime, gate)
         self._runtime = runtime
         self._table = table
         self._pump = pump
+        self._neighbours = neighbours
 
     async def attach(self, request: Attach, host: str) -> Reply:
         runtime, table = self._runtime, self._table
@@ -82,6 +89,8 @@ class InboundLinks:
         link.users.append(reader)
         self.readers[request.reader] = reader
         self._runtime.spawn(self._keep_until_gone(reader))
+        if request.engine:
+            self._neighbours.keep(request.engine, until=reader.gone)
         return reader
 
     def _who_dials(self, reader: Inbound, request: Attach) -> Reply:

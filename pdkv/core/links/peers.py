@@ -15,6 +15,7 @@ from pdkv.core.links.breakers import Breakers
 from pdkv.core.links.dialler import BUSY, Dialler
 from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.outbound import Outbound
+from pdkv.core.neighbours import Neighbours
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import unreached
 from pdkv.plan.checks import IncompatibleError, check_engines
@@ -102,8 +103,10 @@ class Peers:
         links: Dialler,
         find: Callable[[Sequence[RankInfo]], list[Source]],
         mismatches: Mismatches,
+        neighbours: Neighbours,
     ) -> None:
         self._mismatches = mismatches
+        self._neighbours = neighbours
         self.links = links
         links.on_loss = self._on_loss
         self.breakers = Breakers(runtime, self._probe)
@@ -161,6 +164,7 @@ class Peers:
         reply = await self._runtime.requests.send(address, Hello())
         del self._greeting[address]
         self._mismatches.greeted(address, reply)
+        self._neighbours.meet(address)
         if not isinstance(reply, Welcome):
             return unreached(outcome_of(reply, Welcome))
         if not reply.incarnation or not reply.ranks:
@@ -194,6 +198,7 @@ class Peers:
         for peer in self._known.values():
             if any(source.rank.cluster == link.rank.cluster for source in peer.ranks):
                 self.breakers.unreachable(peer.address, peer.incarnation, cause)
+                self._neighbours.meet(peer.address)
 
     async def link(self, addresses: Sequence[str], *, atomic: bool) -> dict[str, Outcome]:
         """The user's `link()`: greet them all, link 16 ranks at a time, and undo on failure."""

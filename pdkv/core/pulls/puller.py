@@ -20,6 +20,7 @@ from pdkv.core.links.mismatches import Mismatches
 from pdkv.core.links.peers import Peers
 from pdkv.core.links.queue import Pumping
 from pdkv.core.links.table import LinkTable
+from pdkv.core.neighbours import Neighbours
 from pdkv.core.pulls.destination import CheckBlocks
 from pdkv.core.pulls.doors import Doors
 from pdkv.core.pulls.lease import Holds
@@ -173,6 +174,7 @@ class Puller:
         holds: Holds,
         doors: Doors,
         mismatches: Mismatches,
+        neighbours: Neighbours,
         check_blocks: CheckBlocks | None,
     ) -> None:
         self.runtime = runtime
@@ -188,8 +190,8 @@ class Puller:
             path=config.path,
             salt=config.cluster,
         )
-        dialler = Dialler(runtime, table, self.pumping, curve)
-        self.peers = Peers(runtime, dialler, find, mismatches)
+        dialler = Dialler(runtime, table, self.pumping, curve, neighbours)
+        self.peers = Peers(runtime, dialler, find, mismatches, neighbours)
         self._shared = Shared(
             runtime=runtime,
             layout=config.layout,

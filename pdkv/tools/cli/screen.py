@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import rich.console
 from rich import filesize
 from rich.console import RenderableType
@@ -17,6 +18,7 @@ from rich.text import Text
 from pdkv.settings.parse import Address
 from pdkv.tools.cli.options import plain
 from pdkv.tools.monitor import peers
+from pdkv.tools.monitor.fleet import Survey
 from pdkv.tools.monitor.readings import (
     Reading,
     is_puller,
@@ -31,6 +33,7 @@ from pdkv.wire.stats import LATEST_PULLS, LATEST_SECONDS, FailedPull, PeerStats,
 _ENGINE_COUNTS = ("links", "open", "ended", "failed", "refused")
 _LINK_COUNTS = ("open", "pulls", "failed", "ms/pull", "queue ms", "read MB/s")
 _MOST_LINKS = 64  # rows; a fleet has one for each pair of engines
+_MOST_ADDRESSES = 8  # in one line
 _RECENT = 60  # seconds for which a refusal is shown in red
 _BRIEF = 0.05  # seconds; a failed pull that stopped sooner needs no explaining
 
@@ -45,17 +48,20 @@ _KEY_TO_LINKS = (
 )
 
 
-def screen(readings: Sequence[Reading]) -> RenderableType:
+def screen(survey: Survey) -> RenderableType:
+    readings = survey.engines
     blank_line = Text()
     parts: list[RenderableType] = [_engine_table(readings)]
     key = list(_KEY_TO_ENGINES)
-    if links := _links(readings):
+    if links := _links(survey):
         parts += [blank_line, _link_table(links)]
         key += _KEY_TO_LINKS
     notes = [
-        f"{reading.address}: {plain(note)}" for reading in readings for note in _notes(reading)
+        f"{reading.address}: {plain(note)}"
+        for reading in readings
+        for note in _notes(reading, survey)
     ]
-    for lines in (notes, list(_releases_and_weights(readings))):
+    for lines in (notes, list(_left_out(survey)), list(_releases_and_weights(readings))):
         if lines:
             parts.append(blank_line)
             parts += [Text(line) for line in lines]
@@ -132,14 +138,20 @@ class _Link:
     engine: Address
     peer: str
     stats: PeerStats
+    is_gone: bool
 
 
-def _links(readings: Sequence[Reading]) -> list[_Link]:
+def _links(survey: Survey) -> list[_Link]:
+    gone = set(survey.gone)
     links = []
-    for reading in readings:
+    for reading in survey.engines:
         if reading.stats and reading.stats.peers:
             for peer, stats in sorted(reading.stats.peers.items()):
-                links.append(_Link(reading.address, peer, stats))
+                # That a peer which has gone cannot be reached is no trouble, but failed pulls are.
+                is_gone = peer in gone and not stats.linked
+                judged = msgspec.structs.replace(stats, failure="") if is_gone else stats
+                name = survey.names.get(peer, peer)
+                links.append(_Link(reading.address, name, judged, is_gone=is_gone))
     return links
 
 
@@ -157,6 +169,8 @@ def _link_table(links: list[_Link]) -> Table:
         stats = link.stats
         if troubles:
             state = Text(",".join(troubles), "red")
+        elif link.is_gone:
+            state = Text("gone")
         else:
             state = Text("up" if stats.linked else "down")
         table.add_row(
@@ -174,7 +188,7 @@ def _link_table(links: list[_Link]) -> Table:
     return table
 
 
-def _notes(reading: Reading) -> Iterator[str]:
+def _notes(reading: Reading, survey: Survey) -> Iterator[str]:
     """What there is to say about an engine besides its row, trouble first."""
     health = reading.health
     stats = reading.stats
@@ -191,10 +205,11 @@ def _notes(reading: Reading) -> Iterator[str]:
     for cause, count in stats.refused_links.items():
         yield f"links refused ({cause}): {count:,}"
     for address, peer in (stats.peers or {}).items():
-        if peer.failure:
-            yield f"peer {address} is failing: {peer.failure}"
+        name = survey.names.get(address, address)
+        if peer.failure and address not in survey.gone:
+            yield f"peer {name} is failing: {peer.failure}"
         if peer.last_failed:
-            yield f"the last failed pull from {address}: {_course_of(peer.last_failed)}"
+            yield f"the last failed pull from {name}: {_course_of(peer.last_failed)}"
     if stats.verify_mismatches:
         yield f"waves that arrived with the wrong bytes: {stats.verify_mismatches:,}"
     if pulls_ended(stats):
@@ -223,6 +238,29 @@ def _course_of(pull: FailedPull) -> str:
     if pull.stopping < _BRIEF:
         return course
     return f"{course}, and {pull.stopping:,.1f} s more until nothing could write to its blocks"
+
+
+def _left_out(survey: Survey) -> Iterator[str]:
+    """The addresses that were given or found, and have no row."""
+    shown = {reading.address for reading in survey.engines}
+    for reading in survey.named:
+        if reading.engine and reading.address not in shown:
+            health = "" if reading.ready else f", and is {plain(reading.health.reason)}"
+            engine = survey.names.get(reading.engine, reading.engine)
+            yield f"{reading.address} is a rank of {engine}{health}"
+    if survey.gone:
+        yield f"Gone, or out of this host's reach: {_some_of(survey.gone)}"
+    by_objection: dict[str, list[str]] = {}
+    for address, why in survey.not_followed.items():
+        by_objection.setdefault(why, []).append(address)
+    for why, addresses in by_objection.items():
+        yield f"Not asked, since {why}: {_some_of(addresses)}"
+
+
+def _some_of(addresses: Sequence[str]) -> str:
+    more = len(addresses) - _MOST_ADDRESSES
+    rest = f" and {more:,} more; --json has all" if more > 0 else ""
+    return " ".join(addresses[:_MOST_ADDRESSES]) + rest
 
 
 def _releases_and_weights(readings: Sequence[Reading]) -> Iterator[str]:

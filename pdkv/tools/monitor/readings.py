@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -71,11 +71,14 @@ def pulls_open(stats: Stats) -> int | None:
 class Reading:
     """What is known of one engine at one moment."""
 
-    index: int  # the engine's number in its pool, which SGLang and the metrics call `dp_rank`
+    index: int = 0  # the engine's number in its pool, which SGLang and the metrics call `dp_rank`
     address: Address
-    timestamp: float
+    timestamp: float = field(default_factory=time.time)
     health: Health
     stats: Stats | None = None  # None unless the engine has given an answer that can be read
+    incarnation: str = ""
+    engine: str | None = None  # if it is a rank, the address of its scheduler
+    neighbours: tuple[str, ...] = ()  # the addresses of other engines that it knows of
     # Whether it is meant to serve, so that its trouble is worth an alert. False until it first
     # answers, and from a drain or a sleep until it serves again. Of an engine that is dead or
     # silent, only an Observer that follows it can say so.
@@ -109,21 +112,22 @@ class Reading:
 class Observer:
     """Takes readings of some engines, which are given by their numbers in the pool.
 
-    Use it from one thread. It asks each engine on a thread of its own, so none waits for another.
+    Use it from one thread. It asks each engine on a thread of its own, so none waits for another,
+    and has threads for so many `visits` more.
     """
 
-    def __init__(self, settings: Settings, engines: Mapping[int, Address]) -> None:
+    def __init__(self, settings: Settings, engines: Mapping[int, Address], visits: int = 0) -> None:
         for address in engines.values():
             settings._check_reach(str(address))
         self.engines = engines
+        self._settings = settings
         self._timeout = settings.policy.call_timeout
         self._client = ControlClient(settings)
-        self._threads = ThreadPoolExecutor(len(engines), "pdkv-observer")
+        self._threads = ThreadPoolExecutor(len(engines) + visits, "pdkv-observer")
         self._asking: dict[int, Future[Reading]] = {}
         self._answered: set[int] = set()  # the engines that have ever given stats
-        self._settings = settings
-        self._followers: dict[int, Follower] = {}
         self._following: ControlClient | None = None
+        self._followers: dict[int, Follower] = {}
 
     def follow(self) -> None:
         """From now on, hear of each engine's drains and sleeps as they happen."""
@@ -146,83 +150,83 @@ class Observer:
         asked = [self.read(index) for index in self.engines]
         return [each.result() for each in asked]
 
+    def visit(self, address: Address) -> "Future[Reading | None]":
+        """Ask an engine from outside the pool. None means that nothing is there."""
+        return self._threads.submit(self._visit, address)
+
     def close(self) -> None:
         self._client.close()
         if self._following:
             self._following.close()
         self._threads.shutdown(cancel_futures=True)
 
+    def _visit(self, address: Address) -> Reading | None:
+        if _connect_error(address, self._timeout):
+            return None
+        reading = self._ask(address)
+        has_just_gone = reading.health.reason == "unreachable" and self._is_closed(address)
+        return None if has_just_gone else reading
+
     def _read(self, index: int) -> Reading:
-        address = self.engines[index]
+        """What the engine says now, in the light of what it has said before."""
+        reading = replace(self._ask(self.engines[index]), index=index)
+        health = reading.health
+        if reading.stats:
+            self._answered.add(index)
+            if self._following:
+                self._following.catch_up(self._followers[index])
+        if reading.in_service or health.reason in RESTING:
+            return reading
+
+        in_service = self._followers[index].in_service if self._following else None
+        has_answered = in_service is not None or index in self._answered
+        if health.reason == "unreachable" and has_answered and self._is_closed(reading.address):
+            message = "it answered before, and now its control port is closed"
+            health = Health("dead", message, health.details)
+        elif health.reason == "no_answer" and self._following and in_service is None:
+            # If something is there, the engine has started, and froze before we could hear of it.
+            in_service = _connect_error(reading.address, self._timeout / 4) is None
+        return replace(reading, health=health, in_service=bool(in_service))
+
+    def _ask(self, address: Address) -> Reading:
         (reply,) = self._client.ask([str(address)], Inspect())
         if not isinstance(reply, Inspected):
-            return self._without_answer(index, outcome_of(reply, Inspected))
+            return _without_answer(address, outcome_of(reply, Inspected))
         try:
             health, stats = _checked(reply)
         except (ValueError, TypeError, RecursionError) as error:
-            return self._unreadable(index, str(error))
-        if self._following:
-            self._following.catch_up(self._followers[index])
-        if health.reason == "dead":
-            in_service = bool(self._last_word(index))
-        else:
-            in_service = health.reason not in RESTING
-        self._answered.add(index)
+            return _unreadable(address, str(error))
         return Reading(
-            index=index,
             address=address,
-            timestamp=time.time(),
             health=health,
             stats=stats,
-            in_service=in_service,
-        )
-
-    def _last_word(self, index: int) -> bool | None:
-        """Whether the engine last said that it is in service. None if it has not been heard."""
-        return self._followers[index].in_service if self._following else None
-
-    def _unreadable(self, index: int, why: str) -> Reading:
-        """Something answers there, so the engine has started, and its trouble is worth an alert."""
-        return Reading(
-            index=index,
-            address=self.engines[index],
-            timestamp=time.time(),
-            health=Health("incompatible", f"its answer cannot be read: {why}"),
-            in_service=True,
-        )
-
-    def _without_answer(self, index: int, outcome: Outcome) -> Reading:
-        if outcome.status is Status.PARAM_INVALID:  # it stands in for a message that is malformed
-            return self._unreadable(index, outcome.message)
-        address = self.engines[index]
-        in_service = self._last_word(index)
-        has_answered = in_service is not None or index in self._answered
-        message = outcome.message
-        if outcome.status is Status.WAIT_PROC_TIMEOUT:
-            reason = "no_answer"
-            if self._following and in_service is None:  # it may have frozen before we started
-                in_service = connect_error(address, self._timeout / 4) is None
-        elif outcome.status is not Status.LINK_FAILED:
-            reason = "incompatible"
-        elif has_answered and self._is_closed(address):
-            reason = "dead"
-            message = "it answered before, and now its control port is closed"
-        else:
-            reason = "unreachable"
-        return Reading(
-            index=index,
-            address=address,
-            timestamp=time.time(),
-            health=Health(reason, message, {"status": outcome.status.name}),
-            in_service=bool(in_service),
+            incarnation=reply.incarnation,
+            engine=reply.engine,
+            neighbours=reply.neighbours,
+            in_service=health.reason not in (*RESTING, "dead"),
         )
 
     def _is_closed(self, address: Address) -> bool:
         """Whether nothing listens there. A failed link may also mean that the secret differs."""
-        return isinstance(connect_error(address, self._timeout), ConnectionRefusedError)
+        return isinstance(_connect_error(address, self._timeout), ConnectionRefusedError)
 
 
-def connect_error(address: Address, timeout: float) -> OSError | None:
+def _unreadable(address: Address, why: str) -> Reading:
+    """Something answers there, so the engine has started, and its trouble is worth an alert."""
+    health = Health("incompatible", f"its answer cannot be read: {why}")
+    return Reading(address=address, health=health, in_service=True)
+
+
+def _without_answer(address: Address, outcome: Outcome) -> Reading:
+    status, message = outcome
+    if status is Status.PARAM_INVALID:  # it stands in for a message that is malformed
+        return _unreadable(address, message)
+    reasons = {Status.WAIT_PROC_TIMEOUT: "no_answer", Status.LINK_FAILED: "unreachable"}
+    health = Health(reasons.get(status, "incompatible"), message, {"status": status.name})
+    return Reading(address=address, health=health, in_service=False)
+
+
+def _connect_error(address: Address, timeout: float) -> OSError | None:
     """Why nothing accepts a connection there. The system accepts one even for a frozen process."""
     try:
         socket.create_connection(address, timeout).close()

@@ -67,9 +67,9 @@ def test_a_peers_text_stays_text(keep):
     stats |= {name: {NASTY: 1} for name in ("decisions", "refused_tickets", "refused_links")}
     stats["last_refusals"] = {NASTY: {"seconds_ago": 1, "message": NASTY}}
     peer = keep(Impostor(Health(NASTY, NASTY, {"why": NASTY}), weights=NASTY, **stats))
-    _, output = run("status", peer.address)
+    _, output = run("status", "--only", peer.address)
     assert output.count(TAMED) == 12
-    for shown in (output, run("status", "--json", peer.address)[1]):
+    for shown in (output, run("status", "--only", "--json", peer.address)[1]):
         assert shown.replace("\n", "").isprintable() and "\nforged" not in shown
 
 
@@ -149,7 +149,7 @@ def test_a_large_fleet_shows_its_sick_links_first_and_counts_the_rest(keep):
     well |= {"bytes": 1, "phases": {"read": 0.001}}
     peers = {f"127.0.0.1:{port}": well for port in range(100, 200)}
     peers["127.0.0.1:199"] = well | {"phases": {"read": 1.0}}
-    _, output = run("status", keep(Impostor(peers=peers)).address)
+    _, output = run("status", "--only", keep(Impostor(peers=peers)).address)
     assert output.split("\n\n")[1].splitlines()[1].split()[1:3] == ["127.0.0.1:199", "slow"]
     assert "and 36 more, of which 0 are in trouble" in output
 

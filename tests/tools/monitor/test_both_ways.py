@@ -48,7 +48,9 @@ def test_status_shows_the_offers_of_several_devices_only_at_their_scheduler(keep
     eventually(lambda: engine.scheduler.stats()["pulls"])
     _, rows, _ = status(engine.scheduler, engine.ranks[1])
     assert counts(rows[engine.scheduler.address]) == ("both", "1+0", "0+1", "0+0")
-    assert counts(rows[engine.ranks[1].address]) == ("both", "0", "1", "0")
+    assert engine.ranks[1].address not in rows
+    alone = run("status", "--only", engine.ranks[1].address)[1]
+    assert alone.splitlines()[1].split()[1:] == ["both", "ready", "1", "0", "1", "0", "0"]
 
 
 def test_a_drain_waits_for_both_directions(busy):
