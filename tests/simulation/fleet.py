@@ -235,7 +235,7 @@ class Fleet:
         check_mismatches(self, healthy, self._requests)
         check_gates(self, healthy)
         check_sick_peers(self, self._requests)
-        check_neighbours(self, healthy, self._requests)
+        check_neighbours(self, healthy.policy, self._requests)
         check_followers(self, healthy.policy)
 
 

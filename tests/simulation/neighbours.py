@@ -2,13 +2,17 @@
 
 from pdkv.core.watch import MISSES
 from pdkv.wire.messages import Inspect
+from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
 from tests.simulation.pools import loads, offer_one
 from tests.simulation.world import Process, require
 
 
-def check_neighbours(fleet, prompt, requests):
+def check_neighbours(fleet, policy, requests):
     """A reader freezes until it is reaped, and a sibling's first introduction is lost."""
-    world, decode, policy = fleet.world, fleet.decodes[0], prompt.policy
+    world = fleet.world
+    prompt = PromptEngine(world, "named", world.random.choice(list(SHAPES)), 4, policy, lease=1)
+    decode = DecodeEngine(world, "found", "one device", 4, policy, "off")
+    world.run(0.1)
     request = next(requests)
     require(loads(fleet, decode, request, offer_one(fleet, prompt, request)), "no hang", request)
     reader = decode.processes[0]
@@ -24,9 +28,6 @@ def check_neighbours(fleet, prompt, requests):
     sibling.step(sibling.node.neighbours.introduce_to, prompt.name)
     world.after(0.01, world.cuts.discard, cut)
 
-    # Its earlier links must not be what it is remembered by.
-    for each in (*prompt.ranks, prompt.desk):
-        each.node.neighbours._met.pop(reader.address, None)
     seconds = 2 * (MISSES + 2) * (policy.heartbeat + policy.call_timeout)
     reader.pause(seconds)
     world.run(seconds - 0.1)

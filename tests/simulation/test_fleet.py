@@ -332,7 +332,7 @@ VERIFY_BUGS = {
         Transfer._count, "flight.stop > comparison.agreed", "False", "no wrong byte",
     ),
     "only the first of a wave's sources is verified": (
-        Comparison._digests, "in planner.sources:", "in planner.sources[:1]:", "no wrong byte",
+        Comparison._verified, "in planner.sources:", "in planner.sources[:1]:", "no wrong byte",
     ),
     "a link is blamed before the desk has been asked": (
         Transfer._confirm, "release = False", "release = False; comparison.blame()",
