@@ -85,7 +85,7 @@ class History:
         own.pop("prefill", None)
         if not result.ok and (refusal or result.status in _GONE):
             runtime.count_refusal(refusal or refusals.EXPIRED, result.message)
-        elif result.status is Status.REQUEST_ALREADY_COMPLETED:
+        elif result.cancelled or result.status is Status.REQUEST_ALREADY_COMPLETED:
             own = {name: seconds for name, seconds in own.items() if name in _MOVING}
         elif result.nbytes or not result.ok:
             self._keep(ticket.address, _PastPull(runtime.now, result.nbytes, own, _failure(result)))

@@ -96,17 +96,23 @@ def test_failed_pulls_are_in_no_time_or_rate_and_their_own_time_is_explained(kee
     ) in output
 
 
-def test_a_cancelled_pull_has_not_failed_and_is_in_no_time(keep):
+@pytest.mark.parametrize("by", ["its caller", "a sleep"])
+def test_a_cancelled_pull_has_not_failed_and_is_in_no_time(keep, by):
     prompt, decode = keep(Prompt()), keep(Decode())
-    decode.stall(prompt.put())
-    decode.stalled.cancel()
-    eventually(lambda: decode.stats()["pulls_running"])  # a turn, in which the cancel is heard
-    assert decode.resume().status is pdkv.Status.REQUEST_ALREADY_COMPLETED
+    assert decode.load(prompt.put("good"), "good").ok
+    pull = decode.pull(prompt.put(), into=INTO, after=Event())
+    eventually(lambda: prompt.stats()["claims_open"])
+    if by == "a sleep":
+        decode.sleep()
+    else:
+        pull.cancel()
+    assert pull.result().cancelled
     _, rows, output = status(decode)
     engine, link = rows[decode.address], rows[decode.address, prompt.address]
-    assert (engine["ended"], engine["failed"]) == ("1", "0")
-    assert [link[name] for name in ("link", "pulls", "failed", "ms/pull")] == ["up", "0", "0", "-"]
-    assert "pulls that were cancelled: 1" in output and "failed pull" not in output
+    assert (engine["ended"], engine["failed"]) == ("2", "0")
+    assert (link["pulls"], link["failed"]) == ("1", "0") and link["link"] in ("up", "down")
+    assert "pulls that were cancelled: 1" in output
+    assert "failed pull" not in output and "decisions" not in output
 
 
 def test_a_pull_that_is_cancelled_while_it_only_waits_is_not_logged_as_slow(keep, caplog):
