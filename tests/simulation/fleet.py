@@ -10,6 +10,7 @@ import pdkv
 from pdkv.core.node import State
 from pdkv.settings import limits
 from tests.simulation.both_ways import BothEngine, check_both_ways
+from tests.simulation.cancels import check_cancels
 from tests.simulation.chats import chat, check_chats
 from tests.simulation.drains import check_drains, check_followers
 from tests.simulation.engines import SHAPES, DecodeEngine, PromptEngine
@@ -231,6 +232,7 @@ class Fleet:
         if has_chats(self.seed):
             check_chats(self, healthy, self.decodes[0], self._requests)
         check_invitations(self, healthy, self._requests)
+        check_cancels(self, healthy, self._requests)
         check_drains(self, healthy, self._requests)
         check_mismatches(self, healthy, self._requests)
         check_gates(self, healthy)
