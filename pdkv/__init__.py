@@ -2,6 +2,7 @@
 
 from pdkv._version import __version__ as __version__
 from pdkv.agents.agent import Agent, DecodeAgent, PromptAgent, PromptRank, TicketHolder
+from pdkv.agents.base import tracer
 from pdkv.agents.prefix_match import PrefixMatch
 from pdkv.agents.pull import Pull
 from pdkv.cache.groups import CacheGroup, CacheTensor
@@ -60,4 +61,5 @@ __all__ = [
     "TicketHolder",
     "WeightsSample",
     "sample_weights",
+    "tracer",
 ]

@@ -30,7 +30,8 @@ install_sglang() {
         torchvision==0.28.0 compressed-tensors==0.18.0 xgrammar==0.2.9
     cpu_requirements "$env" > "$env/requirements.txt"
     "${install[@]}" --requirement "$env/requirements.txt" cachetools cloudpickle dill loguru \
-        mooncake-transfer-engine-non-cuda orjson psutil pytest pytest-timeout
+        mooncake-transfer-engine-non-cuda opentelemetry-exporter-otlp opentelemetry-sdk orjson \
+        psutil pytest pytest-timeout
     packages=$("$env/bin/python" -c 'import site; print(site.getsitepackages()[0])')
     # torchvision's compiled operators do not load beside a CPU build of PyTorch. SGLang needs
     # none of them, but two are described at import whether they loaded or not.

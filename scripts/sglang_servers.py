@@ -79,7 +79,7 @@ def server(model, log, mode=None, *, backend="pdkv", tp=1, ports=None, arguments
     return started
 
 
-def router(prefill, decode, log):
+def router(prefill, decode, log, *, arguments=()):
     port = free_port()
     command = [
         *("sglang_router.launch_router", "--host", HOST, "--port", port, "--pd-disaggregation"),
@@ -89,7 +89,7 @@ def router(prefill, decode, log):
         *("--disable-retries", "--disable-circuit-breaker", "--disable-health-check"),
         *("--worker-startup-check-interval", 1),
     ]
-    return Server(command, port, log, _ENVIRONMENT)
+    return Server([*command, *arguments], port, log, _ENVIRONMENT)
 
 
 def wait_until_routing(router):

@@ -6,9 +6,12 @@ no lock and change no protocol state. They check their arguments, and post the w
 
 import atexit
 import contextlib
+import importlib
 import itertools
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -21,7 +24,7 @@ from pdkv.driver import threads
 from pdkv.driver.executor import Executor, clear_locals, return_to_device
 from pdkv.driver.loop import Loop
 from pdkv.driver.resources import naming_refusals
-from pdkv.driver.threads import Worker
+from pdkv.driver.threads import SpanQueue, Worker
 from pdkv.pump.library import select_device
 from pdkv.settings import futile, limits
 from pdkv.settings.parse import invalid, parse_address, parse_seconds
@@ -63,6 +66,16 @@ class CallerStreams:
         event = npu.Event()
         event.record(stream)
         return stream, event
+
+
+def spans() -> ModuleType:
+    """agents/spans.py, which imports OpenTelemetry."""
+    return importlib.import_module("pdkv.agents.spans")
+
+
+def tracer() -> Any:
+    """The OpenTelemetry tracer of pdkv's spans. Its ids stay unique though `random` is seeded."""
+    return spans().tracer()
 
 
 A = TypeVar("A", bound="AgentBase")
@@ -131,6 +144,7 @@ class AgentBase:
         # Starting, sleeping, waking and closing have many steps. On a thread of their own they
         # come one at a time, and no signal stops one halfway.
         self._life = Worker(f"pdkv-{self._role}-life", device)
+        self._spans = SpanQueue(device)
 
         def start() -> None:
             self._loop = Loop(self._settings, self._role, device=device)
@@ -246,6 +260,28 @@ class AgentBase:
             self._node.runtime.stats.weights = identity["weights"]
         return identity
 
+    def _parent_span(self, trace: object) -> object:
+        """The span under which a pull or an offer is traced, or None if it is not.
+
+        A program that has not imported OpenTelemetry has no tracer, so it is never imported here.
+        """
+        if trace is False:
+            return None
+        api = sys.modules.get("opentelemetry.trace")
+        if api is None or not hasattr(api, "get_current_span"):  # it may be half imported
+            span = None
+        elif trace is None:
+            span = api.get_current_span()
+        else:
+            span = spans().span_in(trace)
+        if span is None and not (trace is None or isinstance(trace, Mapping)):
+            raise invalid("trace", type(trace), "a span, a context, trace headers or False")
+        if span is None or not span.get_span_context().is_valid:
+            return None
+        if not self._spans.started:
+            self._life.begin(self._spans.start)
+        return span.get_span_context()
+
     def show_weights(self, name: str) -> None:
         """Name the weights in `stats()` now. Otherwise they are the latest request's."""
         self._identity({"weights": name})
@@ -316,6 +352,7 @@ class AgentBase:
             last.callback(self._life.close)
             last.callback(atexit.unregister, self.close)
             self._started = False
+            last.callback(self._spans.close)
             last.callback(self._close_device)
             try:
                 with contextlib.suppress(errors.AgentDeadError):  # its thread has failed

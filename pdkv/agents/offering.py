@@ -12,15 +12,17 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pdkv.agents.base import AgentBase
+from pdkv.agents.base import AgentBase, spans
 from pdkv.cache.kv_cache import KVCache
 from pdkv.cache.layout import Tables
 from pdkv.cache.tables import check_length, check_written, parse_tables
 from pdkv.core.node import State
 from pdkv.core.offers.desk import Desk
 from pdkv.core.offers.offer import Offer, Released, Terms, changes, check_extension
+from pdkv.core.offers.trace import OfferTrace
+from pdkv.core.timeline import Timeline
 from pdkv.driver.loop import Loop
-from pdkv.driver.threads import Promise
+from pdkv.driver.threads import Promise, SpanQueue
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
 from pdkv.settings import limits
 from pdkv.settings.parse import (
@@ -45,9 +47,10 @@ class Ledger:
     methods here take no lock, and each change that they make is a single call into C.
     """
 
-    def __init__(self, loop: Loop, lease: float) -> None:
+    def __init__(self, loop: Loop, lease: float, span_queue: SpanQueue) -> None:
         self.open: dict[str, Offer] = {}  # by request; it includes those on their way to the desk
         self._loop = loop
+        self._spans = span_queue
         self._delay = min(_LONGEST_DELAY, lease / 10)
         self._released: deque[tuple[Offer, Released]] = deque()
         self._news: Promise[None] = Promise()  # set, and replaced, at each release and report
@@ -146,6 +149,11 @@ class Ledger:
 
     def _on_release(self, released: Released) -> None:
         if offer := self.open.pop(released.request_id, None):
+            if trace := offer.terms.trace:
+                offer.terms.trace = None  # readers may go on asking after an offer that is vacant
+                trace.timeline.end(self._loop.node.runtime.now)
+                reason = released.reason
+                self._spans.add(lambda: spans().write_offer(offer, trace, reason))
             self._released.append((offer, released))
             self._announce()
 
@@ -167,7 +175,7 @@ class Offering(AgentBase):
     def _add_parts(self, cache: KVCache | None) -> None:
         super()._add_parts(cache)
         if cache is None or cache.shard.world_size == 1:
-            self._ledger = Ledger(self._loop, self._settings.lease)
+            self._ledger = Ledger(self._loop, self._settings.lease, self._spans)
 
     def offer(
         self,
@@ -186,6 +194,7 @@ class Offering(AgentBase):
         name: str | None = None,
         invitation: object = None,
         attachment: bytes = b"",
+        trace: object = None,
     ) -> Ticket:
         """Put a prompt's blocks on offer. Leave them as they are until `released()` names them.
 
@@ -199,6 +208,9 @@ class Offering(AgentBase):
         With `written`, only so many tokens are there yet, and `extend` adds the rest. A reader may
         find the offer by its `name`, which needs `tokens`, or be sent the ticket for its
         `invitation`. It gets `attachment` with its result.
+
+        The offer is traced under the caller's current OpenTelemetry span; or under `trace`, which
+        is a span, a context or a request's W3C headers. `trace=False` makes no span.
         """
         ledger = self._own_ledger()
         parse_name("request_id", request_id)
@@ -245,6 +257,9 @@ class Offering(AgentBase):
         check_length(desk.groups, num_tokens)
         if terms.written or ready is not None:
             terms.ready = self._event(ready)
+        if parent := self._parent_span(trace):
+            timeline = Timeline(time.monotonic(), terms.first_phase)
+            terms.trace = OfferTrace(parent, timeline, desk.ranks)
         return self._enter(ledger, desk, terms, prompt)
 
     def _admit_invitation(self, invitation: object) -> Invitation:

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from pdkv import _native
+from pdkv.agents.base import spans
 from pdkv.agents.holding import OTHER_PROMPT, Holding
 from pdkv.agents.pull import Pull
 from pdkv.cache.kv_cache import KVCache
@@ -17,9 +19,11 @@ from pdkv.cache.tables import parse_tables
 from pdkv.core.node import State
 from pdkv.core.pulls.order import Named, Order, Partial, Progress, PullResult
 from pdkv.core.pulls.puller import Puller
+from pdkv.core.pulls.trace import PullTrace
+from pdkv.core.timeline import Timeline
 from pdkv.driver import threads
 from pdkv.driver.threads import Promise, Worker
-from pdkv.errors import AgentUnhealthyError, InvalidArgumentError, LinkError
+from pdkv.errors import AgentUnhealthyError, InvalidArgumentError, LinkError, PdkvError
 from pdkv.settings import limits
 from pdkv.settings.parse import parse_flag, parse_int, parse_name, parse_seconds
 from pdkv.status import Outcome, Status
@@ -70,25 +74,32 @@ class _Running(Struct):
     """What the agent keeps of a pull: its name, the marks of its blocks, and its result to come."""
 
     agent: "Pulling"
-    attempt: str
+    reader: Reader
     marks: list[int]
     promise: Promise[PullResult]
+    trace: PullTrace | None
     order: Order | None = None  # None if its ticket could not be read, and after its end
 
     def cancel(self) -> None:
-        self.agent._loop.post(lambda: self.agent._puller.cancel(self.attempt))
+        self.agent._loop.post(lambda: self.agent._puller.cancel(self.reader.attempt))
 
     def end(self, result: PullResult | None) -> None:
         loop, writing = self.agent._loop, self.agent._writing
         mistake = self.order.mistake if self.order else ""
         self.order = None  # the caller may keep its Pull for long, but must not keep the event
         _native.mark_blocks(writing.flags, self.marks, False)
+        end: PullResult | PdkvError
         if result is None:
-            loop.resolve(self.promise, loop.death(_LOST))
+            end = loop.death(_LOST)
         elif mistake:
-            loop.resolve(self.promise, InvalidArgumentError(mistake))
+            end = InvalidArgumentError(mistake)
         else:
-            loop.resolve(self.promise, result)
+            end = result
+        if trace := self.trace:
+            trace.timeline.end(loop.node.runtime.now)
+            address, reader = self.agent.address, self.reader
+            self.agent._spans.add(lambda: spans().write_pull(address, reader, trace, end))
+        loop.resolve(self.promise, end)
 
 
 class Pulling(Holding):
@@ -175,6 +186,7 @@ class Pulling(Holding):
         identity: Mapping[str, str] | None = None,
         priority: int = 0,
         partial: bool = False,
+        trace: object = None,
     ) -> Pull:
         """Start loading a ticket's KV, and return at once. The pull spends the ticket.
 
@@ -189,6 +201,9 @@ class Pulling(Holding):
 
         With `partial`, `tokens` may be longer than the offer, and may leave it anywhere. The pull
         loads the whole blocks on which the two agree, and `recompute` is the rest of `tokens`.
+
+        The pull is traced under the caller's current OpenTelemetry span; or under `trace`, which is
+        a span, a context or a request's W3C headers. `trace=False` makes no span.
         """
         self._check_has_device()
         layout = self._layout
@@ -215,6 +230,9 @@ class Pulling(Holding):
             raise InvalidArgumentError("partial=True needs tokens=, to compare with the offer's")
         self._check_ready()
         self._check_callbacks_run()
+        reader = Reader(name, layout.rank, layout.world_size, attempt)
+        parent = self._parent_span(trace)
+        traced = PullTrace(parent, Timeline(time.monotonic(), "queue")) if parent else None
         after = self._streams.event("after", after)
         if pool and self._streams.on_a_device:
             pool._mark_stream = self._streams.mark
@@ -224,11 +242,11 @@ class Pulling(Holding):
         except refusals.TicketError as error:
             total = self._most_tokens(tables, pool) if prompt.tokens is None else len(prompt.tokens)
             nothing = Progress.start(layout.cache_groups, total, skip)
-            return self._refuse(attempt, name, error, tables, nothing, nested=nested)
+            return self._refuse(reader, traced, error, tables, nothing, nested=nested)
 
         order = Order(
             ticket=admitted,
-            reader=Reader(name, layout.rank, layout.world_size, attempt),
+            reader=reader,
             tables=tables,
             progress=Progress.start(layout.cache_groups, admitted.num_tokens, skip),
             timeout=seconds,
@@ -238,6 +256,7 @@ class Pulling(Holding):
             pool=pool,
             after=after,
             identity=parts,
+            trace=traced,
         )
         if partial:
             order.partial = Partial(prompt, skip)
@@ -250,7 +269,8 @@ class Pulling(Holding):
         if pool:
             self._check_skipped(order.progress.first)
         self._check_not_on_offer(order)
-        running = _Running(self, attempt, self._writing.marks(order.writes()), Promise(), order)
+        marks = self._writing.marks(order.writes())
+        running = _Running(self, reader, marks, Promise(), traced, order)
         return self._launch(running, start=lambda: self._puller.pull(order, running.end))
 
     def _parse_into(self, into: Sequence[Any] | BlockPool) -> tuple[Tables, bool]:
@@ -300,8 +320,8 @@ class Pulling(Holding):
 
     def _refuse(
         self,
-        attempt: str,
-        name: str,
+        reader: Reader,
+        trace: PullTrace | None,
         error: refusals.TicketError,
         tables: Tables,
         nothing: Progress,
@@ -309,10 +329,10 @@ class Pulling(Holding):
         nested: bool,
     ) -> Pull:
         """A bad ticket is not the caller's mistake, so it gives a pull that has failed."""
-        running = _Running(self, attempt, marks=[], promise=Promise())
+        running = _Running(self, reader, marks=[], promise=Promise(), trace=trace)
 
         def start() -> None:
-            running.end(self._puller.refuse(name, error, tables, nothing, nested=nested))
+            running.end(self._puller.refuse(reader.name, error, tables, nothing, nested=nested))
 
         return self._launch(running, start)
 

@@ -6,7 +6,7 @@ The program's threads do four things that pdkv cannot prevent, and each has its 
   raise. If the caller held a lock then, pdkv's threads or the handler would wait for ever. So work
   goes to a `Worker`, and results come back in a `Promise`, by single steps that need no lock.
 - A log handler may be slow, or its lock may be held by a caller that a signal has stopped. So the
-  loop's lines go through a `LogQueue`.
+  loop's lines go through a `LogQueue`, and spans through a `SpanQueue`.
 - A fork copies an agent but none of its threads, so a call in the child would never be answered.
   `check_not_forked` refuses the call.
 - A busy thread keeps the GIL for a whole switch interval each time that one of ours wakes.
@@ -176,11 +176,12 @@ class Worker:
                 task()
 
 
-# ---- The log
+# ---- The log, and spans
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _FLUSH_SECONDS = 1.0  # the longest that `close` waits for the last lines to be logged
 _REPORT_SECONDS = 1.0  # between reports of dropped lines, while more lines wait
+_SPAN_REPORT_SECONDS = 60.0  # between reports of spans that were lost
 
 
 class LogQueue:
@@ -219,6 +220,55 @@ class LogQueue:
             self._report_due = time.monotonic() + _REPORT_SECONDS
             with contextlib.suppress(Exception):
                 log.warning("%d log lines were dropped, since a handler was too slow", unreported)
+
+    def close(self) -> None:
+        self._worker.flush(_FLUSH_SECONDS)
+        self._worker.close()
+
+
+class SpanQueue:
+    """Writes spans on a thread of its own. If the tracer falls behind, it drops them and says so.
+
+    Only one thread at a time may add spans. They may come before `start`.
+    """
+
+    def __init__(self, device: str) -> None:
+        self.started = False
+        self._worker = Worker("pdkv-spans", device)
+        self._dropped = 0
+        self._reported = 0  # of those
+        self._report_due = 0.0
+
+    def start(self) -> None:
+        if not self.started:
+            self._worker.start()
+            self.started = True
+
+    def add(self, write: Callable[[], object]) -> None:
+        if self._worker.waiting >= limits.SPANS:
+            self._dropped += 1
+        else:
+            self._worker.submit(partial(self._write, write))
+
+    def _write(self, write: Callable[[], object]) -> None:
+        try:
+            write()
+        except Exception as error:  # the program's tracer has raised
+            self._report(f"a span is lost: {error!r}")
+        dropped = self._dropped
+        if dropped > self._reported:
+            text = f"{dropped - self._reported} spans were dropped, since the tracer was too slow"
+            if self._report(text):
+                self._reported = dropped
+
+    def _report(self, text: str) -> bool:
+        """False if it is too soon for another line."""
+        if time.monotonic() < self._report_due:
+            return False
+        self._report_due = time.monotonic() + _SPAN_REPORT_SECONDS
+        with contextlib.suppress(Exception):
+            log.warning("%s", printable(text))
+        return True
 
     def close(self) -> None:
         self._worker.flush(_FLUSH_SECONDS)

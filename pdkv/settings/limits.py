@@ -40,6 +40,8 @@ RECLAIMS = 16  # calls of one pool's `reclaim` that have not returned; each take
 QUEUED_DIGESTS = 4_096
 LOG_LINES = 16_384  # that wait for the program's log handlers
 LOG_LINE_CHARACTERS = 16_384
+SPANS = 4_096  # of pulls and offers, that wait for the program's tracer
+SPAN_PARTS = 32  # in one span: its phases, and its events of each kind
 REMEMBERED_OFFERS = 8_192  # offers that have ended, so that a late reader can be told why
 FAULT_REPORTS = 16  # the newest ones, which `stats()` shows
 

@@ -131,13 +131,20 @@ class Book:
 
     def _move_frontier(self, offer: Offer, written: int) -> None:
         offer.frontier = written
+        self._trace(offer)
         offer.announce()
         if offer.terms.grows and offer.whole and not offer.lingering:
             offer.made = self._runtime.now  # readers now have as long as for any other offer
             self.renew(offer)
 
+    def _trace(self, offer: Offer) -> None:
+        """Its frontier or its claims may have changed."""
+        if trace := offer.terms.trace:
+            trace.follow(offer.phase, offer.readers.claims, self._runtime.now)
+
     def renew(self, offer: Offer, attempt: str | None = None) -> bool:
         """Start its lease again, and that of a reader's claim. False if it is past renewing."""
+        self._trace(offer)
         if not self._is_renewable(offer):
             return False
         offer.expiry = self._runtime.now + self._lease
@@ -187,6 +194,7 @@ class Book:
             offer.reprieved = True
 
     def release_if_finished(self, offer: Offer) -> None:
+        self._trace(offer)
         if reason := offer.reason_to_end_now:
             self.release(offer, reason)
         elif offer.lingering:

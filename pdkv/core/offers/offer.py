@@ -11,6 +11,7 @@ from msgspec import Struct
 from pdkv.cache.layout import Group, Tables
 from pdkv.cache.tables import as_given, check_written
 from pdkv.core.kernel import Signal, Timer
+from pdkv.core.offers.trace import OfferTrace
 from pdkv.errors import InvalidArgumentError
 from pdkv.status import Status
 from pdkv.wire import refusals
@@ -145,6 +146,13 @@ class Terms(Struct):
     invitation: tuple[str, str] | None = None  # an address and an id
     attachment: bytes = b""
     lifetime: float = 0.0  # of a shared prefix that has one, which is then a kept prefix
+    trace: OfferTrace | None = None
+
+    @property
+    def first_phase(self) -> str:
+        if self.grows:
+            return "prefill"
+        return "wait" if self.ready is None else "device"
 
 
 class Offer(Struct):
@@ -181,6 +189,15 @@ class Offer(Struct):
         """Whether more of it may take long to come, and not just wait for a device's event."""
         return self.terms.grows or self.state is OfferState.VACANT
 
+    @property
+    def phase(self) -> str:
+        """What it waits for, in its trace."""
+        if not self.whole:
+            return self.terms.first_phase
+        if self.readers.claims:
+            return "read"
+        return "linger" if self.lingering else "wait"
+
     def announce(self) -> None:
         """Wake the claims that wait for its frontier."""
         if changed := self.changed:
@@ -210,6 +227,8 @@ class Offer(Struct):
         whole = written == terms.num_tokens
         if whole and self.read_since is None:
             self.read_since = now
+        if terms.trace:
+            terms.trace.on_claimed(claim.reader, now)
         known = claim.known
         if claim.epoch != self.epoch or len(known) != len(groups):
             known = [0] * len(groups)

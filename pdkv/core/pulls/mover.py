@@ -12,6 +12,7 @@ from pdkv.cache.layout import Selection
 from pdkv.core.kernel import Signal
 from pdkv.core.links.queue import LinkQueue, Part, Place
 from pdkv.core.pulls.order import Deadline, Phases
+from pdkv.core.pulls.trace import PullTrace
 from pdkv.core.runtime import Runtime
 from pdkv.plan.waves import DirectRead, Planner, StagedRead, Wave
 from pdkv.settings.policy import GRAVE
@@ -46,6 +47,7 @@ class Mover:
         phases: Phases,
         deadline: Deadline,
         zero: Callable[[list[Selection]], None],
+        trace: PullTrace | None,
     ) -> None:
         self.halted: Outcome | None = None  # why no more waves start
         self.failure: Outcome | None = None  # if that is a failure
@@ -62,6 +64,7 @@ class Mover:
         self._phases = phases
         self._deadline = deadline
         self._zero = zero
+        self._trace = trace
         self._most = self.wave_limit
         self._last_wave = 0  # its steps
         self._flights: list[Flight] = []
@@ -208,6 +211,10 @@ class Mover:
         if end and end.calls:
             self.nbytes += end.nbytes
             self.reads += part.read.reads if isinstance(part.read, DirectRead) else end.calls
+        if end and self._trace:
+            assert isinstance(part.read, DirectRead | StagedRead)
+            nbytes = end.nbytes if end.calls else 0
+            self._trace.add_read(part.read.source.rank, nbytes, part.entered, self._runtime.now)
         if outcome and outcome.ok:
             if part in flight.before_blanks:
                 flight.before_blanks.remove(part)

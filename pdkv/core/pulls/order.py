@@ -15,7 +15,9 @@ from msgspec.structs import replace
 from pdkv.cache.layout import ABSENT, Group, Tables
 from pdkv.core.attempts import Attempt, Attempts
 from pdkv.core.kernel import Kernel
+from pdkv.core.pulls.trace import PullTrace
 from pdkv.core.runtime import Runtime
+from pdkv.core.timeline import Timeline
 from pdkv.errors import PullError
 from pdkv.plan.steps import Steps
 from pdkv.status import Outcome, Status
@@ -124,6 +126,7 @@ class Order(Struct):
     refusal: Outcome | None = None  # why it must not be tried at all
     cause: str = ""  # of `refusal`, if that is the ticket's fault
     mistake: str = ""  # the caller's own, which only the core could find
+    trace: PullTrace | None = None
 
     def writes(self) -> Tables:
         """For each group, the blocks of this device that the pull may write to."""
@@ -187,10 +190,11 @@ class Phases:
     A new phase needs its name in `PHASES` (wire/stats.py), or metrics count it as "other".
     """
 
-    __slots__ = ("_kernel", "_seconds", "_since", "current")
+    __slots__ = ("_kernel", "_seconds", "_since", "_timeline", "current")
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, timeline: Timeline | None = None) -> None:
         self._kernel = kernel
+        self._timeline = timeline
         self._since = kernel.now
         self._seconds = _ALWAYS.copy()
         self.current = "queue"
@@ -205,6 +209,8 @@ class Phases:
             seconds[current] = seconds.get(current, 0.0) + now - self._since
             self._since = now
         self.current = name
+        if self._timeline:
+            self._timeline.enter(name, self._since)
 
     def switch(self, old: str, new: str) -> None:
         if self.current == old:

@@ -88,13 +88,15 @@ class Transfer:
         self._number = number
         self._progress = order.progress
         self._deadline = Deadline(runtime, order.timeout)
-        self._phases = Phases(runtime)
+        self._phases = Phases(runtime, order.trace.timeline if order.trace else None)
         self._attempts = Attempts(runtime, order, has_deadline=True)
         self._stopped: Signal[Outcome] = Signal(runtime)
         self._lease = Lease(runtime, order.ticket, order.reader, self._stopped, order.identity)
         self._into = Destination(runtime, shared.layout, order, shared.check_blocks)
         total = order.progress.total
-        self._mover = Mover(runtime, total, self._phases, self._deadline, self._into.zero)
+        self._mover = Mover(
+            runtime, total, self._phases, self._deadline, self._into.zero, order.trace
+        )
         # Anyone may guess a name, so by name all of the offer's tokens must agree.
         self._to_compare = None if order.name else order.partial
         self._checking_blocks = False  # it waits for its own engine's desk
@@ -171,6 +173,9 @@ class Transfer:
             self._phases.enter("cleanup")
 
         self._alarm.cancel()
+        if order.trace:
+            order.trace.ticket = self.ticket
+            order.trace.missed = not ok and bool(self.miss(self._stopped.value.status))
         if not order.mistake:
             self._lease.release()
             self._shared.holds.let_go(self.ticket, order.reader.attempt)

@@ -149,6 +149,7 @@ class Receiver(Transfer):
                 identity=rank.identity_of(self._prompt),
                 timeout=self.kv_mgr.timeout,
                 priority=self._prompt.priority,
+                trace=self._prompt.trace or False,
             )
         except pdkv.AgentDeadError:
             raise  # no request can succeed any more, so the server stops
@@ -168,6 +169,8 @@ class Receiver(Transfer):
         # The first transfer has shown that we may dial this host, and that it had our secret.
         host = self._address.rpartition(":")[0].strip()
         body = payload | self._prompt.recompute_with | {"routed_dp_rank": origin.engine}
+        if self._prompt.trace:
+            body["external_trace_header"] = self._prompt.trace
         self._post = self.kv_mgr.recomputer.post(host, origin.api, body, self.kv_mgr.timeout)
 
     def poll(self) -> Poll:

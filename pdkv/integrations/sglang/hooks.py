@@ -353,6 +353,7 @@ def _prompt_of(req: Any, scheduler: Any) -> Prompt:
         identity=running.identity.of(req, arrival.media_mark),
         epoch=arrival.epoch,
         priority=_priority(req, scheduler),
+        trace=_trace_headers(req),
         origin=arrival.origin,
         row=lambda: int(req.kv.req_pool_idx),
     )
@@ -371,6 +372,17 @@ def _retracted_prompt_of(req: Any, scheduler: Any) -> Prompt:
         tokens=[*req.origin_input_ids, *req.output_ids[:-1]],  # the last is the next step's input
         recompute_with=corrections,
     )
+
+
+def _trace_headers(req: Any) -> dict[str, str]:
+    """They name the span that SGLang has made for the request on this server, if it has."""
+    headers: dict[str, str] = {}
+    traced = req.time_stats.trace_ctx
+    if traced.tracing_enable:
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(headers, traced.root_span_context)
+    return headers
 
 
 def _priority(req: Any, scheduler: Any) -> int:

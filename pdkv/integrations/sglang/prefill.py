@@ -142,6 +142,7 @@ class Sender(Transfer):
                 name=self.name,
                 tokens=side.rank.comparable_tokens(prompt.tokens),
                 identity=self._identity,
+                trace=prompt.trace or False,
             )
         except pdkv.PdkvError as error:
             # A pipeline's later stages wake after its first, so `poll` tries again.

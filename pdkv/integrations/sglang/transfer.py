@@ -20,6 +20,7 @@ class Prompt:
     identity: dict[str, str]  # all but the weights
     epoch: int  # of the weights, when the request arrived
     priority: int = 0  # as pdkv takes it: a lower one goes first
+    trace: dict[str, str] = field(default_factory=dict)  # headers that name its span, if it has one
     # Gives its row in SGLang's pools of requests, which it has only once it has blocks.
     row: Callable[[], int] = field(kw_only=True)
     # These are for a request that a decode server may retract.

@@ -108,6 +108,7 @@ class Kept:
                 written=None if final.after is None else 0,
                 readers=None,
                 lifetime=self._seconds,
+                trace=False,  # it would stretch its request's trace by minutes
             )
         except pdkv.PdkvError as error:
             log.warning("request %r keeps no KV for a next turn: %s", name, error)

@@ -40,6 +40,7 @@ from pdkv.integrations.vllm.reuse import Reuse
 from pdkv.integrations.vllm.send_back import SendBack
 from pdkv.integrations.vllm.shortfalls import Cause, Shortfalls
 from pdkv.integrations.vllm.tickets import AnyTicket, Tickets
+from pdkv.integrations.vllm.traces import trace_of
 
 log = logging.getLogger("pdkv")
 
@@ -278,6 +279,7 @@ class Loads:
             identity=loading.wanted.identity,
             timeout=timeout,
             priority=request.priority if self._has_priorities else 0,
+            trace=trace_of(request),
         )
         self._step.loads.append(load)
 

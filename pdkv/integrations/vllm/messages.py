@@ -35,6 +35,7 @@ class Load:
     identity: dict[str, str]
     timeout: float | None
     priority: int
+    trace: object  # as `pull()` takes it
 
 
 @dataclass

@@ -17,7 +17,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 import pdkv
-from pdkv.integrations.vllm import media, proxy, versions
+from pdkv.integrations.vllm import media, proxy, traces, versions
 from pdkv.integrations.vllm.endings import ANSWERED
 from pdkv.integrations.vllm.growing import GrowingOffer
 from pdkv.integrations.vllm.identity import Identity, RequestFilter
@@ -153,6 +153,7 @@ class Offers:
             # The workers have said that the KV is written. By default the offer would wait for this
             # thread's stream, on which a worker in this process has queued the next step by now.
             "ready": True,
+            "trace": traces.trace_of(request),
         }
         if parent_of(request.request_id):
             # All the samples bring one ticket, each to any engine of a pool.
@@ -232,7 +233,8 @@ class Offers:
         if prefill and prefill.invitation:
             return self._complete_growing(prefill, blocks), None
         ticket = self._offer(prefill, blocks) if prefill else None
-        flags = {"do_remote_prefill": True, "do_remote_decode": False}
+        flags: dict[str, Any] = {"do_remote_prefill": True, "do_remote_decode": False}
+        flags |= traces.as_parameters(traces.trace_of(request))
         if ticket:
             return True, flags | {"pdkv": ticket.to_dict(), media.NOTE: note}
         if note and request.mm_features and request.status in ANSWERED:

@@ -24,6 +24,7 @@ from urllib.parse import urlsplit
 from vllm import envs
 
 import pdkv
+from pdkv.integrations.vllm import traces
 from pdkv.integrations.vllm.prompts import parent_of, transfer_param
 
 log = logging.getLogger("pdkv")
@@ -79,6 +80,7 @@ class AwaitedTicket:
     num_tokens: int  # these two are as in a `pdkv.Ticket`
     linger: bool
     note: dict[str, Any]  # about the request's media
+    trace: dict[str, str]  # the request's trace headers
     invitation: object = None
     answer: Future[_Answer] | None = None  # to the last post; None until it has been posted
     posts: int = 0
@@ -130,6 +132,7 @@ class Proxy:
             num_tokens=num_tokens,
             linger=bool(parent),
             note=note,
+            trace=traces.trace_of(request) or {},
         )
         return self._awaited.setdefault(awaited.parent_id, awaited)
 
@@ -216,8 +219,9 @@ class Proxy:
             "do_remote_prefill": False,
             "do_remote_decode": True,
             _POSTED: ours,
+            **traces.as_parameters(awaited.trace),
         }
-        posting = _post(awaited.url, body, self._settings.policy.name_timeout)
+        posting = _post(awaited.url, body, awaited.trace, self._settings.policy.name_timeout)
         awaited.answer = asyncio.run_coroutine_threadsafe(posting, self._loop)
 
 
@@ -225,13 +229,13 @@ def _answer_to(awaited: AwaitedTicket) -> _Answer | None:
     return awaited.answer.result() if awaited.answer and awaited.answer.done() else None
 
 
-async def _post(url: str, body: object, timeout: float) -> _Answer:
+async def _post(url: str, body: object, headers: dict[str, str], timeout: float) -> _Answer:
     aiohttp = import_module("aiohttp")  # vLLM requires it
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(timeout)) as session,
             # A redirect could lead to an address that `allow_dial` does not allow.
-            session.post(url, json=body, allow_redirects=False) as response,
+            session.post(url, json=body, headers=headers, allow_redirects=False) as response,
         ):
             status = response.status
     except (aiohttp.ClientError, OSError, ValueError, asyncio.TimeoutError) as failure:

@@ -24,6 +24,7 @@ from pdkv.integrations.vllm.reuse import Reuse
 from pdkv.integrations.vllm.roles import Role
 from pdkv.integrations.vllm.sleep import Sleep
 from pdkv.integrations.vllm.standstill import Standstill
+from pdkv.integrations.vllm.traces import Traces
 
 log = logging.getLogger("pdkv")
 
@@ -85,6 +86,7 @@ class Sides:
         self.loads: Loads | None = None
         self.kept: Kept | None = None
         self._reuses = role.reuses
+        self._traces = Traces() if config.observability_config.otlp_traces_endpoint else None
         self._proxy: Proxy | None = None
         self._standstill: Standstill | None = None
         if role.prefills:
@@ -125,6 +127,8 @@ class Sides:
         return bool(self.offers and transfer_param(request, "do_remote_decode"))
 
     def arrive(self, request: Any) -> None:
+        if self._traces:
+            self._traces.arrive(request)
         # Even a request with no ticket hits and fills vLLM's caches, which must be up to date.
         self.identity.refresh_for(request)
         is_prefill = self._is_prefill(request)
@@ -177,6 +181,8 @@ class Sides:
         self, request: Any, blocks: Sequence[list[int]]
     ) -> tuple[bool, dict[str, Any] | None]:
         """Whether vLLM must keep the request's blocks, and the parameters for its answer."""
+        if self._traces:
+            self._traces.finish(request)
         if self.loads:
             self.loads.finish(request)
         if self.offers and self._is_prefill(request):

@@ -80,6 +80,7 @@ class Worker:
                 timeout=load.timeout,
                 identity=load.identity,
                 priority=load.priority,
+                trace=load.trace,
             )
         except pdkv.PdkvError as error:
             self._ended_loads.append(_refused(load.request_id, error))

@@ -13,12 +13,13 @@ class Proxy:
     """It sends a request on once the decode engine has posted for each of its prompts."""
 
     def __init__(self):
-        self.posts = []
+        self.posts, self.headers = [], []
         self._expected, self._lock = {}, threading.Lock()
-        hear = self._hear
+        hear, headers = self._hear, self.headers
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
+                headers.append(self.headers)
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 self.send_response(hear(json.loads(body)))
                 self.send_header("Content-Length", "0")

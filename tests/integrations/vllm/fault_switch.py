@@ -13,9 +13,10 @@ import pdkv.sim
 
 
 class FaultSwitch:
-    def start_faults(self, text):
+    def start_faults(self, text, rank="any"):
+        faults = pdkv.sim.parse_faults(text) if rank in ("any", str(self.rank)) else []
         self.fault_scope = contextlib.ExitStack()
-        self.faults = self.fault_scope.enter_context(pdkv.sim.inject(*pdkv.sim.parse_faults(text)))
+        self.faults = self.fault_scope.enter_context(pdkv.sim.inject(*faults))
 
     def stop_faults(self):
         self.fault_scope.close()

@@ -157,9 +157,9 @@ class Pair:
                 grown[short] += value - before[engine].get(name, 0)
 
     @contextlib.contextmanager
-    def faults(self, rules):
+    def faults(self, rules, rank="any"):
         """Puts rules like PDKV_SIM_FAULTS's in force in the decode engine. One must strike."""
-        self._call_workers("start_faults", rules)
+        self._call_workers("start_faults", rules, str(rank))
         try:
             yield
         finally:
