@@ -1,43 +1,102 @@
-# Example Prometheus rules for `pdkv monitor`, scraped by a job named pdkv.
-# Page someone for `critical` alone: it means that KV has stopped flowing, and stays stopped.
-# docs/troubleshooting.md has the remedy for each alert.
-# The thresholds are starting points. Test changes with: promtool test rules alerts.test.yml
+# Prometheus rules (2.42 or later) for `pdkv monitor`, under any job names. If one Prometheus watches
+# several fleets that exchange no KV, give each one's monitors a target label `fleet`.
+#
+# `critical` means that KV has stopped flowing somewhere, and pages; alertmanager.yml does that.
+# docs/troubleshooting.md has the remedies. Check changes with: promtool test rules alerts.test.yml
+#
+# One fault shows at many engines and in many figures, but raises one alert:
+# - A sick engine has an alert of its own. What its peers suffer because of it raises none.
+# - Other trouble is recorded for each engine or link as `pdkv:trouble`, and has one alert for the
+#   whole fleet. Its annotation `where` lists the engines.
+# - A warning is held back by the alerts that would explain it. So it waits longer than they do.
+#   Keep that order if you change a `for`, and keep the rules in one group, which runs in order.
 groups:
   - name: pdkv
     rules:
-      - alert: PdkvMonitorDown
-        expr: up{job="pdkv"} == 0
-        for: 2m
-        labels: {severity: warning}
-        annotations:
-          summary: The monitor cannot be scraped, so no other pdkv alert can fire for its engines.
+      # Engines that are down
 
-      # An engine is not in service while it starts, nor after it has been drained.
-      - alert: PdkvEngineDead
-        expr: pdkv_unhealthy{reason="dead"} == 1 unless ignoring (reason) pdkv_in_service == 0
-        for: 1m
+      # The connectors put some of the same series on the engines' own /metrics. Rules that use
+      # those keep only the monitors', by matching with this.
+      - record: pdkv:monitored
+        expr: last_over_time(pdkv_up[5m])
+
+      # An engine is not in service while it starts, nor once it has been drained or put to sleep.
+      # A monitor that restarts takes a dead engine for one that is starting, so the alert remembers.
+      - record: pdkv:down
+        expr: |
+          pdkv_routable == 0 and on (job, instance, dp_rank) (
+            pdkv_in_service == 1
+            or
+            pdkv_unhealthy{reason="unreachable"} == 1 and on (job, instance, dp_rank)
+              ALERTS{alertname=~"PdkvEngineDead|PdkvEngineUnhealthy", alertstate="firing"}
+          )
+
+      - alert: PdkvMonitorDown
+        expr: |
+          up == 0 and on (job, instance) (
+            last_over_time(pdkv_in_service[5m]) == 1 or ALERTS{alertname="PdkvMonitorDown"}
+          )
+        for: 5m
+        keep_firing_for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} is dead. Restart it.
+          summary: The monitor at {{ $labels.instance }} is silent, and its engines were in service. Its host may be lost.
 
-      # Summed, so that an engine that goes from one reason to another does not restart the clock.
-      # Scaling down can leave no peer reachable; if pulls then fail, other alerts say so.
+      # Whichever of these two fires first stays, so a frozen engine that is killed pages once.
+      - alert: PdkvEngineDead
+        expr: |
+          pdkv:down
+            and on (job, instance, dp_rank) (
+              pdkv_unhealthy{reason="dead"} == 1
+                or ALERTS{alertname="PdkvEngineDead", alertstate="firing"}
+            )
+            unless on (job, instance, dp_rank)
+              ALERTS{alertname="PdkvEngineUnhealthy", alertstate="firing"}
+        for: 1m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Engine {{ $labels.dp_rank }} at {{ $labels.instance }} is dead. Restart it.
+
       - alert: PdkvEngineUnhealthy
         expr: |
-          sum without (reason) (
-            pdkv_unhealthy{reason!~"draining|sleeping|dead|no_peer_reachable|peer_incompatible"}
-          ) > 0 unless pdkv_in_service == 0
-        for: 2m
+          pdkv:down unless on (job, instance, dp_rank)
+            ALERTS{alertname="PdkvEngineDead", alertstate="firing"}
+        for: 3m
+        keep_firing_for: 5m
         labels: {severity: critical}
         annotations:
-          summary: KV cannot flow through engine {{ $labels.dp_rank }}. `pdkv status` says why.
+          summary: KV cannot flow through engine {{ $labels.dp_rank }} at {{ $labels.instance }}. `pdkv status` says why.
 
-      - alert: PdkvEngineAbsent
-        expr: pdkv_up == 0 and pdkv_in_service == 0
-        for: 30m
-        labels: {severity: warning}
+      # The same engines, by the address at which their peers know them.
+      - record: pdkv:down_peers
+        expr: |
+          group by (fleet, peer) (
+            label_replace(last_over_time(pdkv_address_info[1d]), "peer", "$1", "address", "(.*)")
+              and on (job, instance, dp_rank) pdkv:down
+            or
+            label_replace(last_over_time(pdkv_address_info[1d]), "peer", "$1", "address", "(.*)")
+              and on (job, instance) ALERTS{alertname="PdkvMonitorDown"}
+          )
+
+      # KV that does not flow between engines that are up
+
+      - record: pdkv:trouble
+        labels: {kind: wrong_bytes}
+        expr: increase(pdkv_verify_mismatches_total[5m]) > 0
+
+      - alert: PdkvWrongBytes
+        expr: count by (fleet, kind) (pdkv:trouble{kind="wrong_bytes"})
+        keep_firing_for: 1h
+        labels: {severity: critical}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} has not started, or its monitor has another secret.
+          summary: KV has arrived with the wrong bytes. A link or a device is faulty.
+          where: &where >-
+            {{ range printf "topk(10, pdkv:trouble{fleet=%q,kind=%q,cause=%q})" $labels.fleet $labels.kind $labels.cause | query -}}
+            engine {{ .Labels.dp_rank }} at {{ .Labels.instance }}
+            {{- with .Labels.peer }} from {{ . }}{{ end }}
+            {{- with .Labels.phase }} in {{ . }}{{ end }};
+            {{ end }}
 
       # Each cause's share of the requests on its side of an engine: of its offers, or of its pulls.
       # An engine may have both sides, and the busy one must not hide the other's refusals.
@@ -62,128 +121,275 @@ groups:
       - record: pdkv:refused_tickets:ratio5m
         expr: max without (side) (pdkv:refused_tickets_by_side:ratio5m >= 0)
 
+      # Any API client can send a bad ticket, and a few are a large share of a quiet engine's.
+      - record: pdkv:trouble
+        labels: {kind: refused_tickets}
+        expr: |
+          pdkv:refused_tickets:ratio5m > 0.05 and on (fleet, cause) sum by (fleet, cause) (
+            increase(pdkv_refused_tickets_total[5m]) and on (job, instance, dp_rank) pdkv:monitored
+          ) > 10
+
+      - record: pdkv:trouble
+        labels: {kind: refused_links}
+        expr: rate(pdkv_refused_links_total[5m]) > 0 and on (job, instance, dp_rank) pdkv:monitored
+
+      # An engine that comes back with another secret or protocol is a stranger to its monitor too,
+      # and has paged already.
+      - record: pdkv:down_as_a_stranger
+        expr: |
+          pdkv:down and on (job, instance, dp_rank)
+            last_over_time(pdkv_unhealthy{reason=~"unreachable|incompatible"}[2m]) == 1
+
+      # Engines that differ may refuse both tickets and links. Whichever alert fires first stays.
       - alert: PdkvEnginesDisagree
-        expr: pdkv:refused_tickets:ratio5m{cause=~"signature|other_model|version"} > 0.05
+        expr: |
+          count by (fleet, kind, cause) (
+            pdkv:trouble{kind="refused_tickets", cause=~"signature|other_model|version"}
+          )
+            unless on (fleet, cause) ALERTS{alertname="PdkvLinksRefused", alertstate="firing"}
+            unless on (fleet) pdkv:down_as_a_stranger
         for: 10m
+        keep_firing_for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} refuses {{ $value | humanizePercentage }} of tickets for the cause {{ $labels.cause }}.
-
-      - alert: PdkvTicketsRefused
-        expr: pdkv:refused_tickets:ratio5m{cause!~"signature|other_model|version"} > 0.05
-        for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: Engine {{ $labels.dp_rank }} refuses {{ $value | humanizePercentage }} of tickets for the cause {{ $labels.cause }}.
+          summary: Over 5% of tickets are refused for the cause {{ $labels.cause }}.
+          where: *where
 
       - alert: PdkvLinksRefused
-        expr: rate(pdkv_refused_links_total[5m]) > 0
+        expr: |
+          count by (fleet, kind, cause) (pdkv:trouble{kind="refused_links"})
+            unless on (fleet, cause) ALERTS{alertname="PdkvEnginesDisagree", alertstate="firing"}
+            unless on (fleet) pdkv:down_as_a_stranger
         for: 10m
+        keep_firing_for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} cannot work with a peer for the cause {{ $labels.cause }}.
+          summary: Engines cannot link, for the cause {{ $labels.cause }}.
+          where: *where
 
-      # A cancelled pull has not failed, and overload has an alert of its own.
+      # A pull has not failed if it was cancelled, or refused for overload or for its ticket.
+      - record: pdkv:failed_pulls:rate5m
+        expr: |
+          sum without (status) (rate(pdkv_pulls_total{
+            status!~"SUCCESS|REQUEST_ALREADY_COMPLETED|LINK_BUSY|PARAM_INVALID|.*_NOT_EXIST"
+          }[5m])) and on (job, instance, dp_rank) pdkv:monitored
+
+      # A link's latest pulls may be minutes old, so its engine must still be failing some.
+      - record: pdkv:failing_links
+        expr: |
+          last_over_time(pdkv_peer_failed_pulls[2m]) >= 3
+            > last_over_time(pdkv_peer_pulls[2m]) / 2
+            and on (job, instance, dp_rank) pdkv:failed_pulls:rate5m > 0
+
+      # An engine's failures may also be on no one link, as when it cannot find a peer by its name.
+      - record: pdkv:trouble
+        labels: {kind: failing_pulls}
+        expr: |
+          (
+            pdkv:failing_links unless on (fleet, peer) pdkv:down_peers
+            or
+            pdkv:failed_pulls:rate5m / sum without (status) (rate(pdkv_pulls_total[5m])) > 0.5
+              unless on (job, instance, dp_rank) pdkv:failing_links
+              unless on (fleet) pdkv:down_peers
+          )
+            unless on (job, instance, dp_rank) pdkv:down
+            unless on (job, instance, dp_rank) pdkv:trouble{kind=~"wrong_bytes|refused_links"}
+
       - alert: PdkvPullsFailing
-        expr: |
-          sum without (status) (
-            rate(pdkv_pulls_total{status!~"SUCCESS|REQUEST_ALREADY_COMPLETED|LINK_BUSY"}[5m])
-          ) / sum without (status) (rate(pdkv_pulls_total[5m])) > 0.5
+        expr: count by (fleet, kind) (pdkv:trouble{kind="failing_pulls"})
         for: 10m
+        keep_firing_for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} fails {{ $value | humanizePercentage }} of its pulls.
+          summary: Over half of the pulls of a link or an engine fail.
+          where: *where
 
-      - alert: PdkvWrongBytes
-        expr: increase(pdkv_verify_mismatches_total[10m]) > 0
-        labels: {severity: critical}
-        annotations:
-          summary: KV has reached engine {{ $labels.dp_rank }} with the wrong bytes. A link or a device is faulty.
+      - record: pdkv:paging
+        expr: count by (fleet) (ALERTS{alertname=~"Pdkv.*", severity="critical", alertstate="firing"})
 
-      - alert: PdkvOverloaded
+      # Warnings that name a cause. A page holds them back.
+
+      # Small pulls have a low speed on any link, so the reads must also take noticeable time.
+      - record: pdkv:trouble
+        labels: {kind: slow_link}
         expr: |
-          rate(pdkv_pulls_total{status="LINK_BUSY"}[5m])
-            / ignoring (status) rate(pdkv_pull_duration_seconds_count[5m]) > 0.01
-          or
-          rate(pdkv_pull_phase_seconds_sum{phase="queue"}[5m])
-            / ignoring (phase) rate(pdkv_pull_duration_seconds_count[5m]) > 0.5
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: Engine {{ $labels.dp_rank }} has more pulls than one of its links can carry.
+          last_over_time(pdkv_peer_read_bytes_per_second[2m])
+            < on (fleet) group_left ()
+              quantile by (fleet) (0.5, last_over_time(pdkv_peer_read_bytes_per_second[2m])) / 4
+            and last_over_time(pdkv_peer_read_seconds[2m]) > 0.02
 
       - alert: PdkvSlowLink
-        expr: |
-          pdkv_peer_read_bytes_per_second
-            < scalar(quantile(0.5, pdkv_peer_read_bytes_per_second)) / 4
+        expr: count by (fleet, kind) (pdkv:trouble{kind="slow_link"}) unless on (fleet) pdkv:paging
         for: 15m
+        keep_firing_for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} reads from {{ $labels.peer }} at under a quarter of the usual speed.
+          summary: A link reads at under a quarter of the usual speed.
+          where: *where
 
-      - alert: PdkvRecomputing
+      - record: pdkv:trouble
+        labels: {kind: overload}
+        expr: |
+          (
+            rate(pdkv_pulls_total{status="LINK_BUSY"}[5m])
+              / ignoring (status) rate(pdkv_pull_duration_seconds_count[5m]) > 0.01
+            or
+            rate(pdkv_pull_phase_seconds_sum{phase="queue"}[5m])
+              / ignoring (phase) rate(pdkv_pull_duration_seconds_count[5m]) > 0.5
+          )
+            and on (job, instance, dp_rank) pdkv:monitored
+            unless on (job, instance, dp_rank) (pdkv:trouble{kind="slow_link"} or pdkv:failing_links)
+
+      - alert: PdkvOverloaded
+        expr: count by (fleet, kind) (pdkv:trouble{kind="overload"}) unless on (fleet) pdkv:paging
+        for: 15m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A link has more pulls than it can carry.
+          where: *where
+
+      - alert: PdkvTicketsRefused
+        expr: |
+          count by (fleet, kind, cause) (
+            pdkv:trouble{kind="refused_tickets", cause!~"signature|other_model|version"}
+          ) unless on (fleet) pdkv:paging
+        for: 15m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of tickets are refused for the cause {{ $labels.cause }}.
+          where: *where
+
+      - record: pdkv:trouble
+        labels: {kind: fault_reports}
+        expr: |
+          sum without (status, action) (rate(pdkv_decisions_total{action="report"}[5m])) > 0
+            unless on (job, instance, dp_rank) pdkv:failing_links
+
+      - alert: PdkvFaultReported
+        expr: count by (fleet, kind) (pdkv:trouble{kind="fault_reports"}) unless on (fleet) pdkv:paging
+        for: 15m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Reads keep failing with a code that names no cause. The log has fault reports.
+          where: *where
+
+      # Chats' tickets lapse all the time, and those of an engine that has gone soon stop coming.
+      - record: pdkv:trouble
+        labels: {kind: failing_reuse}
+        expr: |
+          sum without (outcome) (rate(pdkv_prefix_matches_total{outcome=~"unreachable|refused"}[5m]))
+            / sum without (outcome) (rate(pdkv_prefix_matches_total[5m])) > 0.5
+
+      - alert: PdkvReuseFailing
+        expr: count by (fleet, kind) (pdkv:trouble{kind="failing_reuse"}) unless on (fleet) pdkv:paging
+        for: 30m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over half of the KV that was kept for chats cannot be asked for.
+          where: *where
+
+      # One that was drained and stopped is `dead`, and nobody waits for it.
+      - alert: PdkvEngineAbsent
+        expr: |
+          pdkv_up == 0 and pdkv_in_service == 0
+            unless ignoring (reason) pdkv_unhealthy{reason="dead"} == 1
+            unless on (fleet) pdkv:paging
+        for: 30m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Engine {{ $labels.dp_rank }} at {{ $labels.instance }} has not started, or its monitor has another secret.
+
+      # Warnings that name only a symptom. Any other alert holds them back.
+
+      - record: pdkv:trouble
+        labels: {kind: recomputing}
         expr: |
           rate(pdkv_recomputed_tokens_total[5m])
             / (rate(pdkv_recomputed_tokens_total[5m]) + rate(pdkv_loaded_tokens_total[5m])) > 0.05
-        for: 10m
+            and on (job, instance, dp_rank) pdkv:monitored
+
+      - alert: PdkvRecomputing
+        expr: |
+          count by (fleet, kind) (pdkv:trouble{kind="recomputing"}) unless on (fleet)
+            ALERTS{alertname=~"Pdkv.*", alertname!="PdkvRecomputing", alertstate="firing"}
+        for: 20m
+        keep_firing_for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Engine {{ $labels.dp_rank }} recomputes {{ $value | humanizePercentage }} of its prompt tokens.
+          summary: Pulls leave over 5% of their tokens to recompute.
+          where: *where
+
+      # Some offers always expire, since clients leave between the two engines.
+      - record: pdkv:trouble
+        labels: {kind: expiring_offers}
+        expr: |
+          rate(pdkv_offers_released_total{reason="expired"}[5m])
+            / ignoring (reason) sum without (reason) (rate(pdkv_offers_released_total[5m])) > 0.25
+            and on (job, instance, dp_rank) pdkv:monitored
+
+      - alert: PdkvOffersExpiring
+        expr: |
+          count by (fleet, kind) (pdkv:trouble{kind="expiring_offers"}) unless on (fleet)
+            ALERTS{alertname=~"Pdkv.*", alertname!="PdkvOffersExpiring", alertstate="firing"}
+        for: 20m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Nobody comes for over a quarter of an engine's offers.
+          where: *where
+
+      - record: pdkv:trouble
+        labels: {kind: full_staging}
+        expr: avg_over_time(pdkv_staging_fullest_ratio[5m]) > 0.9
+
+      - alert: PdkvStagingFull
+        expr: |
+          count by (fleet, kind) (pdkv:trouble{kind="full_staging"}) unless on (fleet)
+            ALERTS{alertname=~"Pdkv.*", alertname!="PdkvStagingFull", alertstate="firing"}
+        for: 20m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A staging area stays over 90% full.
+          where: *where
+
+      - record: pdkv:trouble
+        labels: {kind: full_cache}
+        expr: avg_over_time(pdkv_offers_open_tokens[5m]) / avg_over_time(pdkv_cache_tokens[5m]) > 0.8
+
+      - alert: PdkvCacheFullOfOffers
+        expr: |
+          count by (fleet, kind) (pdkv:trouble{kind="full_cache"}) unless on (fleet)
+            ALERTS{alertname=~"Pdkv.*", alertname!="PdkvCacheFullOfOffers", alertstate="firing"}
+        for: 25m
+        keep_firing_for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 80% of an engine's cache is KV that waits for its readers.
+          where: *where
 
       # A pull that starts with the prefill waits for it, which is not the transfer's time.
-      - alert: PdkvSlowPulls
+      - record: pdkv:trouble
+        labels: {kind: slow_pulls}
         expr: |
           (
             rate(pdkv_pull_phase_seconds_count{phase!="prefill"}[5m])
               - ignoring (le) rate(pdkv_pull_phase_seconds_bucket{le="1.0"}[5m])
           ) / ignoring (phase) group_left rate(pdkv_pull_duration_seconds_count[5m]) > 0.01
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: Over 1% of the pulls of engine {{ $labels.dp_rank }} spend more than a second in the phase {{ $labels.phase }}.
+            and on (job, instance, dp_rank) pdkv:monitored
 
-      - alert: PdkvOffersExpiring
+      - alert: PdkvSlowPulls
         expr: |
-          rate(pdkv_offers_released_total{reason="expired"}[5m])
-            / ignoring (reason) sum without (reason) (rate(pdkv_offers_released_total[5m])) > 0.01
-        for: 10m
+          count by (fleet, kind) (pdkv:trouble{kind="slow_pulls"}) unless on (fleet)
+            ALERTS{alertname=~"Pdkv.*", alertname!="PdkvSlowPulls", alertstate="firing"}
+        for: 25m
+        keep_firing_for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Nobody comes for {{ $value | humanizePercentage }} of the offers of engine {{ $labels.dp_rank }}.
-
-      # Chats' tickets lapse all the time, and those of an engine that has gone soon stop coming.
-      - alert: PdkvReuseFailing
-        expr: |
-          sum without (outcome) (rate(pdkv_prefix_matches_total{outcome=~"unreachable|refused"}[5m]))
-            / sum without (outcome) (rate(pdkv_prefix_matches_total[5m])) > 0.5
-        for: 30m
-        labels: {severity: warning}
-        annotations:
-          summary: Engine {{ $labels.dp_rank }} cannot ask for {{ $value | humanizePercentage }} of the KV that was kept for its chats.
-
-      - alert: PdkvCacheFullOfOffers
-        expr: pdkv_offers_open_tokens / pdkv_cache_tokens > 0.8
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: The cache of engine {{ $labels.dp_rank }} is full of KV that waits for its readers.
-
-      - alert: PdkvBreakerOpen
-        expr: pdkv_open_breakers > 0
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: Engine {{ $labels.dp_rank }} keeps failing to pull from a prompt engine.
-
-      - alert: PdkvStagingFull
-        expr: avg_over_time(pdkv_staging_fullest_ratio[10m]) > 0.9
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: The staging area of engine {{ $labels.dp_rank }} stays full.
-
-      - alert: PdkvFaultReported
-        expr: sum without (status, action) (increase(pdkv_decisions_total{action="report"}[10m])) > 0
-        labels: {severity: warning}
-        annotations:
-          summary: Engine {{ $labels.dp_rank }} has logged a fault report.
+          summary: Over 1% of an engine's pulls spend more than a second in one phase.
+          where: *where

@@ -1,8 +1,9 @@
 """Readings as Prometheus metrics.
 
 Each new value of a label is a new series, which Prometheus keeps for a long time. So an engine must
-not be able to add values without bound. Its version and weights make one series, its peers a few
-each, and every other label takes its values from a list here, or is "other".
+not be able to add values without bound. Its address makes one series, its version and weights
+another, its peers a few each, and every other label takes its values from a list here, or is
+"other".
 """
 
 from collections import Counter
@@ -175,6 +176,7 @@ def metrics(readings: Sequence[Reading]) -> Iterator[Metric]:
         yield _labelled(counter, engines)
     yield from _latencies(engines)
     yield _builds(engines)
+    yield _addresses(engines)
     yield from _peers(engines)
 
 
@@ -185,6 +187,9 @@ def _bounded(value: str, known: Collection[str]) -> str:
 def _health(readings: Sequence[Reading]) -> Iterable[Metric]:
     up = GaugeMetricFamily("pdkv_up", "1 if the engine answered.", labels=[_ENGINE])
     ready = GaugeMetricFamily("pdkv_ready", "1 if KV can flow.", labels=[_ENGINE])
+    routable = GaugeMetricFamily(
+        "pdkv_routable", "1 if it should get requests, whatever its peers' state.", labels=[_ENGINE]
+    )
     unhealthy = GaugeMetricFamily(
         "pdkv_unhealthy", "1 for the reason why KV cannot flow.", labels=[_ENGINE, "reason"]
     )
@@ -199,12 +204,13 @@ def _health(readings: Sequence[Reading]) -> Iterable[Metric]:
         in_service.add_metric([engine], reading.in_service)
         up.add_metric([engine], reading.stats is not None)
         ready.add_metric([engine], reading.ready)
+        routable.add_metric([engine], reading.routable)
         cause = None if reading.ready else _bounded(reading.health.reason, _REASONS)
         for reason in (*_REASONS, _OTHER):
             unhealthy.add_metric([engine, reason], reason == cause)
         if reading.stats:
             info.add_metric([engine, _bounded(reading.stats.role, _ROLES)], 1)
-    return up, ready, in_service, unhealthy, info
+    return up, ready, routable, in_service, unhealthy, info
 
 
 def _numbers(engines: _Engines) -> Iterator[Metric]:
@@ -287,6 +293,17 @@ def _builds(engines: _Engines) -> Metric:
     return family
 
 
+def _addresses(engines: _Engines) -> Metric:
+    family = GaugeMetricFamily(
+        "pdkv_address_info",
+        "The engine's address, as its peers have it in their label `peer`.",
+        labels=[_ENGINE, "address"],
+    )
+    for engine, stats in engines.items():
+        family.add_metric([engine, _as_label(stats.address)], 1)
+    return family
+
+
 def _as_label(text: str) -> str:
     return printable(text[:_LONGEST_LABEL])
 
@@ -305,6 +322,17 @@ def _peers(engines: _Engines) -> Iterator[Metric]:
         "pdkv_peer_linked",
         "1 if the links to this prompt engine are up.",
         lambda peer: peer.linked,
+    )
+    yield gauge("pdkv_peer_pulls", "How many pulls count as the latest.", lambda peer: peer.pulls)
+    yield gauge(
+        "pdkv_peer_failed_pulls",
+        "Those that failed, for another cause than overload.",
+        lambda peer: peer.failed - peer.busy,
+    )
+    yield gauge(
+        "pdkv_peer_read_seconds",
+        "The mean time for which the latest pulls that succeeded read.",
+        lambda peer: peer.phases.get("read", 0.0) / peer.succeeded if peer.succeeded else None,
     )
     yield gauge(
         "pdkv_peer_read_bytes_per_second",

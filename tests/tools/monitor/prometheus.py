@@ -33,10 +33,12 @@ def scrape(monitor):
     return series
 
 
-def again_and_again(before, after, minutes=20):
-    """A scrape for each minute, as if what happened between these two happened in every one."""
+def again_and_again(before, after, minutes=30):
+    """A scrape a minute, as if what happened between these two happened ten times in each."""
     step = {
-        name: value - before.get(name, (0,))[0] for name, (value, grows) in after.items() if grows
+        name: 10 * (value - before.get(name, (0,))[0])
+        for name, (value, grows) in after.items()
+        if grows
     }
     return [
         {name: (value + step.get(name, 0) * n, grows) for name, (value, grows) in after.items()}
@@ -45,7 +47,10 @@ def again_and_again(before, after, minutes=20):
 
 
 def evaluate(scrapes, queries):
-    """The labels of each query's samples, at the last of the scrapes, which are a minute apart."""
+    """Each query's samples at the last of the scrapes, which are a minute apart.
+
+    A sample is its labels, and its value under the key "=".
+    """
     inputs = [
         {
             "series": name,
@@ -67,12 +72,18 @@ def evaluate(scrapes, queries):
     answers = re.findall(r"^ *got: ?(.*)", output, re.M)
     assert len(answers) == len(queries), output
     return [
-        [dict(re.findall(r'(\w+)="([^"]*)"', labels)) for labels in re.findall(r"{(.*?)} ", answer)]
+        [
+            dict(re.findall(r'(\w+)="([^"]*)"', labels)) | {"=": value}
+            for labels, value in re.findall(r"{(.*?)} ([^,]+)", answer)
+        ]
         for answer in answers
     ]
 
 
 def alerts(scrapes):
-    """The name and engine of every alert that fires at any time."""
-    (fired,) = evaluate(scrapes, ['max_over_time(ALERTS{alertstate="firing"}[1d])'])
+    """The name of every alert that fires at any time, with each engine that it is about."""
+    firing = 'ALERTS{alertstate="firing"}'
+    of_an_engine = f"{firing} unless on (kind) pdkv:trouble"
+    of_the_fleet = f"pdkv:trouble * on (kind, cause) group_left (alertname) {firing}"
+    (fired,) = evaluate(scrapes, [f"max_over_time(({of_an_engine} or {of_the_fleet})[1h:1m])"])
     return {(labels["alertname"], int(labels["dp_rank"])) for labels in fired}

@@ -32,7 +32,7 @@ class Engine(Both):
         return self.pull(ticket, into=INTO, tokens=NEXT_TURN, partial=True).result()
 
 
-def fired(monitor, before, minutes=20):
+def fired(monitor, before, minutes=30):
     return alerts(again_and_again(before, scrape(monitor), minutes)) - BY_SPEED
 
 
@@ -141,8 +141,8 @@ def test_a_link_that_fails_is_a_fault_though_it_is_only_for_kept_prefixes(keep):
     monitor = keep(Monitor(prompt))
     before = scrape(monitor)
     with inject(Fault("link", pdkv.Status.LINK_FAILED)):
-        assert not prompt.reuse(decode.keep("chat")).ok
-        assert fired(monitor, before) == {("PdkvPullsFailing", 0), ("PdkvRecomputing", 0)}
+        assert not any(prompt.reuse(decode.keep(f"chat {number}")).ok for number in range(3))
+        assert fired(monitor, before) == {("PdkvPullsFailing", 0)}
 
 
 @pytest.mark.parametrize(("served", "expected"), [(30, set()), (3, {("PdkvEnginesDisagree", 0)})])

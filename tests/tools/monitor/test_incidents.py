@@ -119,7 +119,7 @@ def test_a_slow_link(keep, capfd):
         capfd, f"{offer}: slow pull from {slow.address}.* read ", f"{offer}: slow pull by"
     )
     fired = alerts(again_and_again(before, scrape(monitor)))
-    assert fired == {("PdkvSlowLink", 0), ("PdkvSlowPulls", 0)}
+    assert fired == {("PdkvSlowLink", 0)}
 
 
 def test_an_overloaded_link(keep):
@@ -160,7 +160,7 @@ def test_a_data_port_that_cannot_be_reached(keep):
     monitor = keep(Monitor(decode))
     before = scrape(monitor)
     with inject(Fault("link", pdkv.Status.LINK_FAILED)):
-        assert not decode.serve(prompt.put())
+        assert not any(decode.serve(prompt.put(f"try {number}")) for number in range(3))
         _, rows, output = status(decode)
         after = scrape(monitor)
     assert rows[decode.address, prompt.address]["link"] == "failing"

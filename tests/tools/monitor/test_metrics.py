@@ -27,7 +27,7 @@ def busy(keep):
 
 
 def test_metrics_count_what_the_pulls_returned(busy):
-    monitor, results, _ = busy
+    monitor, results, (prompt, _) = busy
     expected = {
         ("pdkv_loaded_tokens_total", "1"): TOKENS + 8,
         ("pdkv_recomputed_tokens_total", "1"): TOKENS - 8,
@@ -46,6 +46,11 @@ def test_metrics_count_what_the_pulls_returned(busy):
         ("pdkv_offers_released_total", "0", "expired"): 0,
         ("pdkv_engine_info", "0", "prompt"): 1,
         ("pdkv_ready", "0"): 1,
+        ("pdkv_routable", "0"): 1,
+        ("pdkv_address_info", "0", prompt.address): 1,
+        ("pdkv_peer_pulls", "1", prompt.address): 2,
+        ("pdkv_peer_failed_pulls", "1", prompt.address): 1,
+        ("pdkv_peer_read_seconds", "1", prompt.address): pytest.approx(results[0].phases["read"]),
     }
     samples = monitor.samples()
     assert {name: samples[name] for name in expected} == expected
@@ -111,7 +116,7 @@ def test_the_name_of_the_weights_stays_one_short_label(keep):
 def test_a_silent_engine_has_its_health_and_no_counts(keep):
     monitor = keep(Monitor(keep(Prompt(secret="unknown to the monitor"))))
     samples = monitor.samples()
-    names = {"pdkv_up", "pdkv_ready", "pdkv_in_service", "pdkv_unhealthy"}
+    names = {"pdkv_up", "pdkv_ready", "pdkv_routable", "pdkv_in_service", "pdkv_unhealthy"}
     assert {name[0] for name in samples} == names
     assert [name for name, value in samples.items() if value] == [
         ("pdkv_unhealthy", "0", "unreachable")
@@ -143,5 +148,5 @@ def test_promtool_accepts_the_rules_and_each_fires_when_it_should():
     cases = RULES.with_name("alerts.test.yml")
     promtool("check", "rules", RULES)
     promtool("test", "rules", cases)
-    tested = re.findall(r"alertname: (\w+)\n", cases.read_text())
+    tested = re.findall(r'alertname="(\w+)"', cases.read_text())
     assert set(tested) == set(re.findall(r"alert: (\w+)", RULES.read_text()))
