@@ -220,6 +220,7 @@ def test_pulls_go_in_the_order_of_sglang_s_priorities(decode, enabled, low_first
     for room, priority in enumerate(first_to_last):
         req = SimpleNamespace(rid="r", origin_input_ids=PROMPT, extra_key=None, priority=priority)
         req.kv = SimpleNamespace(req_pool_idx=ROW)
+        req.time_stats = SimpleNamespace(trace_ctx=SimpleNamespace(tracing_enable=False))
         receiver = Receiver(decode.sides[0], agent.address, room)
         scheduler.pdkv_running = running
         queued = SimpleNamespace(kv_receiver=receiver, req=req, is_rebootstrap=False)
