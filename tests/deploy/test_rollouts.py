@@ -1,4 +1,4 @@
-"""The steps of docs/rollouts.md, followed under load."""
+"""The steps of docs/rollouts.md, followed under load, with stand-ins for the engines and router."""
 
 import os
 import subprocess
@@ -52,7 +52,7 @@ def drain(engines, *options):
 
 
 def retire(*engines):
-    """Steps 2 to 4 of "Retiring an engine"."""
+    """Steps 2 and 3 of "Retiring an engine". The first wait stands for a long `--idle`."""
     eventually(lambda: not any(engine.running for engine in engines))
     code, output = drain(engines)
     assert code == 0, output
