@@ -18,7 +18,15 @@ from msgspec.structs import replace
 
 import pdkv.sim
 from builds import against
-from figures import Figure, number, print_figures, print_table, write_json
+from figures import (
+    Figure,
+    chart_option,
+    json_option,
+    number,
+    print_figures,
+    print_table,
+    write_json,
+)
 from pdkv.tools.bench.measure import rate
 from pdkv.tools.bench.tables import GIB
 from pdkv.tools.rig import machine
@@ -29,13 +37,7 @@ from peers import environment, limits, mooncake, nixl, zeromq
 from peers.base import PeerPair
 from workers.real import Engines
 
-# The targets: how many times faster than NIXL, and what percentage of the two-thread limit.
-TIMES_NIXL = {
-    "llama8b": {"shm": 3, "cma": 1.7, "tcp": 2.8},
-    "tp8-small": {"shm": 10, "cma": 3.5, "tcp": 15},
-    "mla": {"shm": 2.3, "cma": 1.5, "tcp": 2},
-}
-SHARE_OF_LIMIT = {"shm": 90, "cma": 90, "tcp": 85}
+COMPARED = ("llama8b", "tp8-small", "mla")
 PEERS = ("NIXL", "Mooncake", "pyzmq")
 LIMITS = ("limit, 1 thread", "limit, 2 threads")
 CONTENDERS = ("pdkv", *PEERS, *LIMITS)
@@ -140,31 +142,22 @@ def best_of(results):
         best[each["workload"], each["transport"]][each["contender"]] = each["bytes_per_second"]
     return {
         (workload, transport): best[workload, transport]
-        for transport in SHARE_OF_LIMIT
-        for workload in TIMES_NIXL
+        for transport in ("shm", "cma", "tcp")
+        for workload in COMPARED
         if (workload, transport) in best
     }
 
 
-def judge(best):
+def ratios(best):
     for (workload, transport), rates in best.items():
         name = f"{transport}, {workload}"
-        ours = rates["pdkv"]
+        ours, limit = rates["pdkv"], rates[LIMITS[-1]]
         if "NIXL" in rates:
-            target = TIMES_NIXL[workload][transport]
-            detail = f"the two-thread limit is {rates[LIMITS[-1]] / rates['NIXL']:.1f} x"
-            yield Figure(
-                f"{name}: times NIXL",
-                ours / rates["NIXL"],
-                target,
-                "x",
-                at_least=True,
-                detail=detail,
-            )
-        share = 100 * ours / rates[LIMITS[-1]]
-        yield Figure(
-            f"{name}: of the two-thread limit", share, SHARE_OF_LIMIT[transport], "%", at_least=True
-        )
+            detail = f"the two-thread limit is {limit / rates['NIXL']:.1f} x"
+            yield Figure(f"{name}: times NIXL", ours / rates["NIXL"], "x", detail)
+        if "Mooncake" in rates:
+            yield Figure(f"{name}: times Mooncake", ours / rates["Mooncake"], "x")
+        yield Figure(f"{name}: of the two-thread limit", 100 * ours / limit, "%")
 
 
 def _version(package):
@@ -174,22 +167,17 @@ def _version(package):
         return None
 
 
-_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-
-
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("-w", "--workload", multiple=True, type=click.Choice(list(TIMES_NIXL)))
+@click.option("-w", "--workload", multiple=True, type=click.Choice(COMPARED))
 @click.option("--rounds", type=click.IntRange(1), default=5)
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=0.3, help="A sample.")
 @click.option("--layers", type=click.IntRange(1), help="Fewer layers, to try the script.")
 @click.option("--installed", is_flag=True, help="Install nothing: run the peers that are here.")
 @click.option("--no-peers", is_flag=True, help="Leave out NIXL, Mooncake and pyzmq.")
 @against
-@click.option("--json", "json_to", type=_FILE, default="build/compare.json")
-@click.option("--chart", "chart_to", type=_FILE, default="build/compare.svg", help="SVG or PNG.")
+@json_option("build/compare.json")
+@chart_option("build/compare.svg")
 def main(workload, rounds, seconds, layers, installed, no_peers, builds, json_to, chart_to):
-    if chart_to.suffix not in (".svg", ".png"):
-        raise click.UsageError("--chart must name an .svg or a .png file")
     if not environment.has_restarted():
         environment.restart(sys.executable if installed or no_peers else environment.install())
     if environment.is_isolated():
@@ -206,7 +194,7 @@ def main(workload, rounds, seconds, layers, installed, no_peers, builds, json_to
     beside = []
     with tempfile.TemporaryDirectory() as folder:
         program = limits.build(folder)
-        for name in dict.fromkeys(workload or TIMES_NIXL):
+        for name in dict.fromkeys(workload or COMPARED):
             sized = replace(WORKLOADS[name], layers=layers or WORKLOADS[name].layers)
             for transports in filter(None, heats):
                 click.echo(f"{name} over {' and '.join(transports)} ...", err=True)
@@ -215,7 +203,7 @@ def main(workload, rounds, seconds, layers, installed, no_peers, builds, json_to
                     beside += [beside_commit(builds, sized, t, rounds, seconds) for t in transports]
 
     best = best_of(results)
-    figures = list(judge(best))
+    figures = list(ratios(best))
     rows = [
         [*case[::-1], *(number(rates[c] / GIB) if c in rates else "-" for c in CONTENDERS)]
         for case, rates in best.items()

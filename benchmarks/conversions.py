@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pdkv
-from figures import number, print_table, write_json
+from figures import json_option, number, print_table, write_json
 from pdkv.cache.layout import Cut, Selection
 from pdkv.pump.workspace import StreamWait, Workspace
 from pdkv.tools.rig import machine
@@ -147,7 +147,7 @@ def measure(form, layers, blocks, rounds):
 @click.option("--blocks", type=click.IntRange(1, 128), default=32, help="Of 128 tokens each.")
 @click.option("--layers", type=click.IntRange(1), help="Fewer layers, to try the script.")
 @click.option("--rounds", type=click.IntRange(1), default=7)
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(blocks, layers, rounds, json_to):
     heading = machine.heading()
     torch.set_num_threads(1)
@@ -157,7 +157,7 @@ def main(blocks, layers, rounds, json_to):
     rows = [[each["form"], *(number(each[key]) for key in keys)] for each in results]
     print_table(["decode cache"], [key.replace("_", " ") for key in keys], rows)
     if json_to:
-        write_json(json_to, heading, [], blocks=blocks, results=results)
+        write_json(json_to, heading, blocks=blocks, results=results)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,25 @@
-"""A measured figure beside its target, and how the scripts here print and keep them."""
+"""A measured figure, and how the scripts here print and keep them."""
 
 import json
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import click
 from rich.console import Console
 
 from pdkv.tools.bench.tables import table
 
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+# Format 1 has these keys in every figure, though no figure is held to a target.
+_UNJUDGED = {"target": None, "at_least": None, "met": None}
 
-@dataclass
+
+@dataclass(frozen=True)
 class Figure:
-    """A measurement, which meets its target if it is no higher; or with `at_least`, no lower."""
-
     name: str
     value: float
-    target: float
     unit: str = ""
-    _: KW_ONLY
-    at_least: bool = False
     detail: str = ""
-
-    @property
-    def met(self):
-        return self.value >= self.target if self.at_least else self.value <= self.target
 
 
 def number(value):
@@ -46,21 +42,27 @@ def print_markdown(titles, rows):
 
 
 def print_figures(figures):
-    rows = [
-        [
-            each.name,
-            f"{number(each.value)} {each.unit}",
-            f"{'≥' if each.at_least else '≤'} {number(each.target)} {each.unit}",
-            "met" if each.met else "MISSED",
-            each.detail,
-        ]
-        for each in figures
-    ]
-    print_table(["figure", "measured", "target", "", "from"], [], rows)
+    rows = [[each.name, f"{number(each.value)} {each.unit}", each.detail] for each in figures]
+    print_table(["figure", "measured", "from"], [], rows)
 
 
-def write_json(path, heading, figures, **more):
+def json_option(default=None):
+    return click.option("--json", "json_to", type=_FILE, default=default)
+
+
+def chart_option(default=None):
+    def check(_, __, path):
+        if path and path.suffix not in (".svg", ".png"):
+            raise click.BadParameter("it must name an .svg or a .png file")
+        return path
+
+    return click.option(
+        "--chart", "chart_to", type=_FILE, default=default, callback=check, help="SVG or PNG."
+    )
+
+
+def write_json(path, heading, figures=(), **more):
     """`heading` is from `machine.heading()`, taken before the run."""
-    judged = [asdict(each) | {"met": each.met} for each in figures]
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(json.dumps(heading | {"figures": judged} | more, indent=2) + "\n")
+    stored = [asdict(each) | _UNJUDGED for each in figures]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(heading | {"figures": stored} | more, indent=2) + "\n")

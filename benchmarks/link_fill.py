@@ -5,18 +5,18 @@ caches at 1/256 of the real size. The link is a model of Huawei's published rate
 
 A share is the time that the bytes would take at the link's peak, over the time from pull() to the
 last result. Each model's slowest round is dropped, and a figure is the mean of the models. "direct"
-is calculated: the most that a connector can reach if it reads each scattered page by itself.
+is calculated: the most that a connector can reach if it reads each scattered page by itself. Blocks
+that are neighbours on both sides make one read, so unscattered ones would reach more.
 """
 
 import itertools
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import mean
 
 import click
 
 from builds import against
-from figures import print_markdown, print_table, write_json
+from figures import chart_option, json_option, print_markdown, print_table, write_json
 from modelled import CACHE_BYTES, Engines, profile_option
 from pdkv.tools.rig import machine
 from pdkv.tools.rig.engine import ACTIVITIES
@@ -159,9 +159,6 @@ def _label(build, path):
     return build.label if path == "auto" else f'{build.label}, path="{path}"'
 
 
-_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-
-
 @click.command(help=__doc__, context_settings={"show_default": True})
 @profile_option
 @_repeatable("-e", "--engine", "engines", of=ACTIVITIES, default=ACTIVITIES)
@@ -173,8 +170,8 @@ _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--rounds", type=click.IntRange(1), default=9)
 @against
 @click.option("--trace", is_flag=True, help="Show where the link is idle, for each chosen case.")
-@click.option("--json", "json_to", type=_FILE)
-@click.option("--chart", "chart_to", type=_FILE, help="SVG or PNG.")
+@json_option()
+@chart_option()
 def main(
     profiles,
     engines,
@@ -190,8 +187,6 @@ def main(
     chart_to,
 ):
     if chart_to:
-        if chart_to.suffix not in (".svg", ".png"):
-            raise click.UsageError("--chart must name an .svg or a .png file")
         import chart  # only a chart needs matplotlib
 
     heading = machine.heading()
@@ -227,7 +222,6 @@ def main(
         write_json(
             json_to,
             heading,
-            [],
             modelled=True,
             scale=SCALE,
             copier="torch",

@@ -1,12 +1,12 @@
-"""pdkv's own costs, each beside its target. Name some rows, or none for all of them.
+"""pdkv's own costs. Name some rows, or none for all of them.
 
-The target of `latency` includes NIXL's bare read only where NIXL is installed:
+`latency` times NIXL's bare read too where NIXL is installed:
 run benchmarks/compare.py once, and then this with .venv-peers/bin/python.
 """
 
 import click
 
-from figures import print_figures, write_json
+from figures import json_option, print_figures, write_json
 from pdkv.tools.rig import machine
 from rows import engine, fleet, waiting
 
@@ -36,9 +36,9 @@ ROWS = {
     "--scale",
     type=click.FloatRange(0, 1, min_open=True),
     default=1.0,
-    help="Shrink every size and count, to try the script. The targets are for 1.",
+    help="Shrink every size and count, to try the script.",
 )
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(rows, scale, json_to):
     def scaled(full, least=1):
         return max(least, round(full * scale))

@@ -13,7 +13,7 @@ import click
 
 import pdkv.sim
 from builds import TODAY, Build
-from figures import number, print_table, write_json
+from figures import json_option, number, print_table, write_json
 from modelled import CACHE_BYTES
 from pdkv.tools.rig import machine
 from pdkv.tools.rig.engine import ACTIVITIES
@@ -61,7 +61,7 @@ def measure(prompt, decode, tokens, chunk, rate, rounds):
 @click.option("--chunk", type=click.IntRange(1), default=512, help="Tokens in each.")
 @click.option("--rate", type=click.FloatRange(1), default=25_000, help="Prefill tokens a second.")
 @click.option("--rounds", type=click.IntRange(1), default=9)
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(profile, engine, tokens, chunk, rate, rounds, json_to):
     heading = machine.heading()
     build = Build(TODAY)
@@ -79,7 +79,6 @@ def main(profile, engine, tokens, chunk, rate, rounds, json_to):
         write_json(
             json_to,
             heading,
-            [],
             modelled=True,
             scale=SCALE,
             profile=profile,

@@ -15,7 +15,7 @@ from statistics import median
 import click
 
 from builds import against
-from figures import number, print_table, write_json
+from figures import json_option, number, print_table, write_json
 from pdkv.tools.rig import machine
 from workers.link import Profile
 from workers.modelled import NO_BLOCKS, Decode, Prompt
@@ -197,7 +197,7 @@ def _text(value):
 @click.option("--timeout", type=click.FloatRange(0.2, 10), default=2.0, help="Of each pull.")
 @click.option("--timeouts", type=click.IntRange(1), default=6, help="How long a load lasts.")
 @against
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(loads, timeout, timeouts, builds, json_to):
     heading = machine.heading()
     results = []
@@ -227,7 +227,6 @@ def main(loads, timeout, timeouts, builds, json_to):
         write_json(
             json_to,
             heading,
-            [],
             modelled=True,
             scale=SCALE,
             profile=PROFILE,

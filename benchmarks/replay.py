@@ -21,7 +21,7 @@ import click
 
 import pdkv
 from builds import TODAY, Build
-from figures import number, print_markdown, write_json
+from figures import json_option, number, print_markdown, write_json
 from modelled import CACHE_BYTES, Engines, profile_option
 from pdkv.tools.rig import machine
 from pdkv.tools.rig.engine import ACTIVITIES
@@ -157,7 +157,7 @@ def print_results(results):
     default=0,
     help=f"Stop the link for this long, {STALLS} times in each run.",
 )
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(trace, profiles, model, engine, load, most, timeout, stall, json_to):
     requests = read_trace(trace, most)
     heading = machine.heading()
@@ -189,7 +189,6 @@ def main(trace, profiles, model, engine, load, most, timeout, stall, json_to):
         write_json(
             json_to,
             heading,
-            [],
             modelled=True,
             scale=SCALE,
             copier="torch",

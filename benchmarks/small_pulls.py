@@ -9,7 +9,7 @@ from statistics import median
 import click
 
 from builds import against
-from figures import number, print_table, write_json
+from figures import json_option, number, print_table, write_json
 from pdkv.tools.rig import machine
 from pdkv.tools.rig.workloads import WORKLOADS
 from workers.real import Engines
@@ -43,7 +43,7 @@ def sample(engines, pulls):
 @click.option("--rounds", type=click.IntRange(1), default=9)
 @click.option("--pulls", type=click.IntRange(AT_ONCE, 1024), default=512, help="In a sample.")
 @against
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(transport, rounds, pulls, builds, json_to):
     heading = machine.heading()
     with ExitStack() as stack:
@@ -63,7 +63,7 @@ def main(transport, rounds, pulls, builds, json_to):
     rows = [[name, *(number(each[key]) for each in columns.values())] for key, name in ROWS.items()]
     print_table([f"over {transport}"], list(columns), rows)
     if json_to:
-        write_json(json_to, heading, [], transport=transport, results=results, ratios=ratios)
+        write_json(json_to, heading, transport=transport, results=results, ratios=ratios)
 
 
 if __name__ == "__main__":

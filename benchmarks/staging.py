@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import pdkv.sim
 from builds import TODAY, Build
-from figures import Figure, number, print_figures, print_table, write_json
+from figures import Figure, json_option, number, print_figures, print_table, write_json
 from modelled import Engines
 from pdkv.tools.bench.tables import duration, path_taken, size
 from pdkv.tools.rig import machine
@@ -40,7 +40,7 @@ class Run:
     """
 
     workload: str
-    profile: str | None
+    profile: str
     path: str
     taken: str
     read_bytes: float
@@ -84,17 +84,13 @@ def roce(workload, pulls):
     nbytes = workload.pull_bytes
     name = "modelled a2-roce, 32 KiB blocks"
     detail = f"the planner went {chosen.taken}; direct reads are {size(direct.read_bytes)}"
-    yield Figure(
-        f"{name}: mean read", chosen.read_bytes / MIB, 1, "MiB", at_least=True, detail=detail
-    )
+    yield Figure(f"{name}: mean read", chosen.read_bytes / MIB, "MiB", detail)
     peak = nbytes / Profile.named("a2-roce").peak
     detail = f"{duration(chosen.link_seconds)}, and {duration(peak)} at the link's peak"
-    yield Figure(
-        f"{name}: link time over peak", chosen.link_seconds / peak, 1.1, "x", detail=detail
-    )
+    yield Figure(f"{name}: link time over peak", chosen.link_seconds / peak, "x", detail)
     gain = direct.wall_seconds / chosen.wall_seconds
     detail = f"wall time: {duration(chosen.wall_seconds)}, direct {duration(direct.wall_seconds)}"
-    yield Figure(f"{name}: speed over direct", gain, 3, "x", at_least=True, detail=detail)
+    yield Figure(f"{name}: speed over direct", gain, "x", detail)
 
 
 def planner(workloads, profiles, pulls, runs):
@@ -115,7 +111,7 @@ def planner(workloads, profiles, pulls, runs):
     click.echo("From pull() to the result (modelled, no NPU)")
     print_table(["workload", "profile", "auto went"], [*PATHS, "auto / best"], rows)
     detail = f"the worst of {len(rows)}: {worst[1]}"
-    yield Figure("planner's modelled time over the better way", worst[0], 1.1, "x", detail=detail)
+    yield Figure("planner's modelled time over the better way", worst[0], "x", detail)
 
 
 def plain(workloads, pulls):
@@ -131,7 +127,7 @@ def plain(workloads, pulls):
                 if pair.pull(pulls).waves["staged"]:
                     staged.append(f"{workload.name} over {transport}")
     detail = ", ".join(staged) or f"{cases} cases, over {', '.join(allowed)}"
-    yield Figure("no profile, equal layouts: cases that staged", len(staged), 0, detail=detail)
+    yield Figure("no profile, equal layouts: cases that staged", len(staged), detail=detail)
 
 
 def memory(workload):
@@ -161,7 +157,7 @@ def memory(workload):
         f"through {size(staging)}, after requests of {size(staging)}"
     )
     share = 100 * growth.resident / request
-    yield Figure("ten times staging: growth over the request", share, 1, "%", detail=detail)
+    yield Figure("ten times staging: growth over the request", share, "%", detail)
 
 
 @click.command(help=__doc__)
@@ -170,7 +166,7 @@ def memory(workload):
 @click.option("--profile", multiple=True, type=click.Choice(pdkv.sim.PROFILES))
 @click.option("--layers", type=click.IntRange(1), help="Fewer layers, to try the script.")
 @click.option("--pulls", type=click.IntRange(1), default=5, show_default=True)
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(parts, workload, profile, layers, pulls, json_to):
     sized = {name: replace(w, layers=layers or w.layers) for name, w in WORKLOADS.items()}
     chosen = [sized[name] for name in workload or sized]

@@ -9,7 +9,7 @@ from statistics import median
 import click
 
 from builds import TODAY, Build
-from figures import number, print_table, write_json
+from figures import json_option, number, print_table, write_json
 from pdkv.tools.rig import machine
 from pdkv.tools.rig.engine import next_jobs
 from pdkv.tools.rig.workloads import WORKLOADS, routes
@@ -59,7 +59,7 @@ def measure(workload, transport, rounds):
     multiple=True,
     default=["tiny", "tp8-small", "llama8b"],
 )
-@click.option("--json", "json_to", type=click.Path(dir_okay=False, writable=True))
+@json_option()
 def main(transport, rounds, names, json_to):
     heading = machine.heading()
     results = [each for name in names for each in measure(WORKLOADS[name], transport, rounds)]
@@ -70,7 +70,7 @@ def main(transport, rounds, names, json_to):
     numbers = ["share checked", "a pull, median, ms", "ratio to off"]
     print_table([f"over {transport}", "verify"], numbers, rows)
     if json_to:
-        write_json(json_to, heading, [], transport=transport, results=results)
+        write_json(json_to, heading, transport=transport, results=results)
 
 
 if __name__ == "__main__":

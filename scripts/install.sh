@@ -23,7 +23,7 @@ pdkv_fingerprint() {
 }
 
 # Compiling takes over a minute, so the build that ./scripts/test has made is reused if there is one.
-install_pdkv() {
+install_pdkv_into() {
     local env=$1
     local install=("$env/bin/uv" pip install --quiet --system-certs --python "$env/bin/python")
     if [ ! -x .venv/bin/ninja ]; then
@@ -40,5 +40,6 @@ PYTHON
 
 # use_pdkv_in ENV: installs this checkout into an engine's environment, with that environment's uv.
 use_pdkv_in() {
-    install_if_stale "$1/installed-pdkv" "$(pdkv_fingerprint)" "pdkv into $1" install_pdkv "$1"
+    install_if_stale "$1/installed-pdkv" "$(pdkv_fingerprint)" "pdkv into $1" \
+        install_pdkv_into "$1"
 }

@@ -181,17 +181,6 @@ def engine(role, port, log, *, model=SMOLLM2, arguments=(), environment=None, **
     return Server(command, port, log, _ENGINE_ENVIRONMENT | (environment or {}))
 
 
-def nixl_options():
-    """What makes `engine` start one with vLLM's NixlConnector, on loopback."""
-    environment = {
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": HOST,
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
-        "UCX_NET_DEVICES": "lo",
-        "UCX_TLS": "tcp,self,sm",
-    }
-    return {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu", "environment": environment}
-
-
 @functools.cache
 def model_directory(model):
     """A model on the hub is downloaded file by file, as transformers does it."""

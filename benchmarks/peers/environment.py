@@ -47,8 +47,9 @@ def restart(python):
     """Start this script again with `python`, in a new network namespace if the host allows it."""
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     allowed = shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode
-    command = [*(unshare if allowed else []), str(python), *sys.argv]
-    os.execvpe(command[0], command, os.environ | {_FIRST_NAMESPACE: _namespace()})
+    command = [*(unshare if allowed else []), str(python), *sys.orig_argv[1:]]
+    variables = {_FIRST_NAMESPACE: _namespace(), "HF_HUB_OFFLINE": "1"}  # it has no way out
+    os.execvpe(command[0], command, os.environ | variables)
 
 
 def _namespace():

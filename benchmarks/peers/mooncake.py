@@ -9,12 +9,12 @@ import importlib.util
 
 import numpy as np
 
-from peers.base import End, PeerPair
-from peers.environment import is_isolated
+from .base import End, PeerPair
+from .environment import is_isolated
 
 _HOST = "127.0.0.1"
 # Without both the pool and the long queue, a batch of thousands of segments fails.
-_ENV = {
+ENVIRONMENT = {
     "MC_FORCE_TCP": "1",
     "MC_TCP_BIND_ADDRESS": _HOST,
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
@@ -38,7 +38,7 @@ def obstacle():
 
 
 def tcp(stack, workload):
-    return PeerPair(stack, Mooncake, workload, _ENV)
+    return PeerPair(stack, Mooncake, workload, ENVIRONMENT)
 
 
 class Mooncake(End):

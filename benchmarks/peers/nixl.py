@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from peers.base import PULL_TIMEOUT, End, PeerPair
+from .base import PULL_TIMEOUT, End, PeerPair
 
 _ENV = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR"}
 

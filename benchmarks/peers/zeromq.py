@@ -6,7 +6,7 @@ import time
 import numpy as np
 import zmq
 
-from peers.base import PULL_TIMEOUT, End
+from .base import PULL_TIMEOUT, End
 
 
 def _socket(kind):

@@ -77,7 +77,7 @@ def caller(scaled):
         reader.kv.check(src, dst)
     for name, each in alone.items():
         detail = f"after a wait; {duration(median(burst[name]))} each in a burst of {_BURST}"
-        yield Figure(f"{name}(), 128 blocks, median", median(each) * 1e6, 30, "µs", detail=detail)
+        yield Figure(f"{name}(), 128 blocks, median", median(each) * 1e6, "µs", detail)
 
 
 def _step():
@@ -155,11 +155,11 @@ def busy(scaled):
     kept, on_core, seconds = map(median, zip(*beside, strict=True))
     detail = f"it had a core and the GIL for {on_core:.0%} of the time; beside one bare memcpy of "
     detail += f"the same size it keeps {median(bare):.0%}"
-    yield Figure("a busy Python thread keeps", 100 * kept, 90, "%", at_least=True, detail=detail)
+    yield Figure("a busy Python thread keeps", 100 * kept, "%", detail)
     rates = [f"{nbytes / each / GIB:.1f} GiB/s" for each in (seconds, median(one_core))]
     detail = f"{size(nbytes)} at {rates[0]}; {rates[1]} when alone and held to one core"
     share = 100 * median(one_core) / seconds
-    yield Figure("a large pull beside it keeps", share, 50, "%", at_least=True, detail=detail)
+    yield Figure("a large pull beside it keeps", share, "%", detail)
 
 
 def idle(scaled):
@@ -175,4 +175,4 @@ def idle(scaled):
         time.sleep(seconds)
         used = sum(child.run(cpu_seconds) for child in children) - before
     detail = f"{duration(used)} of CPU in {seconds} s"
-    yield Figure("idle linked pair, of a core", 100 * used / seconds, 0.1, "%", detail=detail)
+    yield Figure("idle linked pair, of a core", 100 * used / seconds, "%", detail)

@@ -94,7 +94,7 @@ def rate(scaled):
     detail = f"median of 3 runs of {len(offers)} pulls of {size(source.workload.pull_bytes)}"
     detail += f"; CPU for each: {duration(here)} on the decode side, {duration(there)} on the other"
     name = f"small pulls, {peers} peers, {IN_FLIGHT} in flight"
-    yield Figure(name, median(rates[1:]), 5000, "/s", at_least=True, detail=detail)
+    yield Figure(name, median(rates[1:]), "/s", detail)
 
 
 def _tenfold(what, count, trial):
@@ -120,7 +120,7 @@ def _tenfold(what, count, trial):
         detail = f"{text(few)} for {count}, {text(many)} for {10 * count}"
         if name == "memory":
             detail += "; the peak of the Python heap"
-        yield Figure(f"ten times the {what}: {name}", many / few, 11, "x", detail=detail)
+        yield Figure(f"ten times the {what}: {name}", many / few, "x", detail)
 
 
 def blocks(scaled):
@@ -194,4 +194,4 @@ def peers(scaled):
         tickets = [offer for crowd in crowds for offer in crowd.run(Crowd.offer, 1)]
         pulling = _pull_all(reader, tickets)
     detail = f"in {duration(linking)}; then a pull from each, in {duration(pulling)}"
-    yield Figure("peers linked", linked, len(addresses), "", at_least=True, detail=detail)
+    yield Figure("peers linked", linked, f"of {len(addresses)}", detail)

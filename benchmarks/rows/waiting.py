@@ -7,7 +7,6 @@ from statistics import median, quantiles
 
 from msgspec.structs import replace
 
-import pdkv
 from figures import Figure
 from pdkv.tools.bench.tables import duration, size
 from pdkv.tools.rig.child import Child
@@ -43,7 +42,7 @@ def cpu_seconds(_=None):
 
 
 def latency(scaled):
-    """One block, against two bare ZeroMQ round trips and NIXL's bare read."""
+    """One block, beside a bare ZeroMQ round trip and NIXL's bare read."""
     tiny = WORKLOADS["tiny"]
     count = scaled(300)
     pulls = []
@@ -61,13 +60,12 @@ def latency(scaled):
             trips += zeromq.round_trips(address, count)
             if peer:
                 reads += peer.sample(0.05)
-    target = 2 * median(trips) + (median(reads) if reads else 0)
     read = f"NIXL's read of {duration(median(reads))}" if reads else "no NIXL (use .venv-peers)"
     detail = (
-        f"2 round trips of {duration(median(trips))} + {read}; over {transport}, "
-        f"p99 {duration(quantiles(pulls, n=100, method='inclusive')[-1])}"
+        f"over {transport}, p99 {duration(quantiles(pulls, n=100, method='inclusive')[-1])}; "
+        f"beside a bare round trip of {duration(median(trips))} and {read}"
     )
-    yield Figure("one-block pull, median", median(pulls) * 1e6, target * 1e6, "µs", detail=detail)
+    yield Figure("one-block pull, median", median(pulls) * 1e6, "µs", detail)
 
 
 def behind(scaled):
@@ -108,7 +106,6 @@ def behind(scaled):
     detail = (
         f"median {duration(median(beside))}, worst {duration(max(beside))}, alone "
         f"{duration(median(alone))}; {size(side.workload.pull_bytes)} took "
-        f"{duration(median(large_seconds))} in {waves:.1f} waves; the target is wave_seconds"
+        f"{duration(median(large_seconds))} in {waves:.1f} waves"
     )
-    wave = pdkv.Settings.load().policy.wave_seconds
-    yield Figure("wait behind a large pull, p95", wait * 1e3, wave * 1e3, "ms", detail=detail)
+    yield Figure("wait behind a large pull, p95", wait * 1e3, "ms", detail)
