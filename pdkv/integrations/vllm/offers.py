@@ -78,6 +78,9 @@ class Offers:
         # Requests that have ended and whose blocks are on offer, by the name of the offer
         self._offered: dict[str, Any] = {}
 
+        self._finish_requests = scheduler.finish_requests
+        scheduler.finish_requests = self._cancel_and_finish
+
     # A request arrives and starts
 
     def arrive(self, request: Any) -> None:
@@ -286,6 +289,19 @@ class Offers:
         return bool(request.num_computed_tokens >= prefill.num_tokens)
 
     # Taking offers back
+
+    def _cancel_and_finish(self, request_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        """vLLM ignores the API server's abort of a request that has just ended.
+
+        But the server sends that only if it has not seen the end. So the answer's ticket goes to
+        nobody, and its offer would keep its blocks until it expired.
+        """
+        if isinstance(request_ids, list):
+            aborted = set(request_ids)
+            for name, request in self._offered.items():
+                if request.request_id in aborted and not proxy.is_relayed(request):
+                    self._agent.cancel(name)
+        return self._finish_requests(request_ids, *args, **kwargs)
 
     def forget(self, affected: RequestFilter) -> None:
         """The weights have changed or the engine was reset, so these requests' KV must not move."""

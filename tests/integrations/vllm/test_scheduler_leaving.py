@@ -8,7 +8,7 @@ from vllm.v1.request import RequestStatus
 from pdkv import Status
 from pdkv.sim import Fault, inject, instances
 from tests.integrations.vllm.decode_first import Proxy
-from tests.integrations.vllm.modelless import TOKENS, request
+from tests.integrations.vllm.modelless import TOKENS, request, serve
 from tests.integrations.vllm.modelless_client import Client
 from tests.integrations.vllm.pair import eventually
 from tests.integrations.vllm.test_scheduler_decode_first import chunked, reads
@@ -83,6 +83,16 @@ def test_a_client_leaves_in_the_prefill(warnings, engine, keep, prompt, first_to
     prompt.drain()
     assert_routine(prompt, decode)
     assert warnings == []
+
+
+def test_a_client_leaves_just_as_its_prefill_ends(warnings, prompt, decode):
+    prompt.ticket(TOKENS, request_id="left")
+    ticket = prompt.ticket(TOKENS)
+    prompt.core.scheduler = prompt.scheduler
+    prompt.core.abort_requests(["left"])
+    serve(prompt, decode, request(TOKENS, ticket))  # the lease is ten minutes
+    assert prompt.count("offers_released[discarded]") == 1
+    assert decode.count("loaded_tokens") == len(TOKENS) - 1 and warnings == []
 
 
 def test_a_failure_on_one_rank_shows_once_though_the_others_are_cancelled(warnings, engine, prompt):
