@@ -23,9 +23,11 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from pdkv import PdkvError, Settings, _native
+from pdkv import Settings, _native
 from pdkv.pump import workspace
+from pdkv.tools.doctor.library import Instance
 from pdkv.tools.doctor.subject import Place, Subject
+from pdkv.tools.rig.engine import Engine
 from tests import ROOT
 from tests.pump import stand_in_npu
 
@@ -224,10 +226,15 @@ class _OnAThread:
     def run(self, method, /, *args, **keywords):
         return self._thread.submit(method, self._object, *args, **keywords).result()
 
+    def kill(self):
+        self.run(Instance.finalize)
+
     def close(self):
-        with self._thread, contextlib.suppress(PdkvError):
-            if close := getattr(type(self._object), "close", None):
-                self.run(close)
+        with self._thread:
+            if isinstance(self._object, Instance):
+                self.kill()
+            else:
+                self.run(Engine.close)
 
 
 class _Here(Place):

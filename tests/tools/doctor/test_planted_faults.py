@@ -14,40 +14,21 @@ from pdkv.core.links.admissions import Admissions
 from pdkv.sim import Fault, inject
 from pdkv.sim.transfers import CacheManager
 from pdkv.tools.doctor import links
-from pdkv.tools.doctor.hardware import acceptance_run, choose_steps, take
+from pdkv.tools.doctor.hardware import acceptance_run, choose_steps
 from pdkv.tools.doctor.library import Instance
 from pdkv.tools.doctor.report import Report, this_host
 from pdkv.tools.doctor.subject import Place
 from tests.pump.test_gate import privileged
 from tests.tools.doctor import stand_in_host
+from tests.tools.doctor.planting import ON_A_CPU, assert_finds, check, refuse, wrap
 from tests.tools.doctor.stand_in_host import in_this_process
 
 GIB = 1 << 30
-ON_A_CPU = "cpu", "cpu"
 
 
 @pytest.fixture
 def npu(monkeypatch):
     return stand_in_host.install(monkeypatch)
-
-
-def check(name, *devices, **policy):
-    (step,) = choose_steps(name)
-    return take(step, in_this_process(*devices, **policy))
-
-
-def assert_finds(answer, verdict, *words):
-    assert answer.verdict == verdict and all(each in answer.found for each in words), answer
-
-
-def wrap(monkeypatch, owner, name, wrapper):
-    """`wrapper` gets the real function, and then its arguments."""
-    real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **keywords: wrapper(real, *args, **keywords))
-
-
-def refuse(status=Status.FAILED):
-    raise pdkv.sim.LLMException("planted", status_code=status)
 
 
 @pytest.mark.parametrize(
