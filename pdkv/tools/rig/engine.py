@@ -72,6 +72,7 @@ class Engine:
         self._agents = ExitStack()
         self._request_numbers = itertools.count(1)
         self._step: Step | None = None
+        self._stepper: threading.Thread | None = None
         if agent_class:
             self.restart(agent_class, **settings)
 
@@ -135,10 +136,10 @@ class Engine:
 
     def set_activity(self, name: str) -> None:
         """From now on, a thread takes steps of one of the ACTIVITIES."""
-        running = self._step is not None
         self._step = ACTIVITIES[name]
-        if not running:
-            threading.Thread(target=self._take_steps, daemon=True).start()
+        if self._stepper is None:
+            self._stepper = threading.Thread(target=self._take_steps, daemon=True)
+            self._stepper.start()
 
     def _take_steps(self) -> None:
         # A function of a PyDLL keeps the GIL while it runs. So this thread competes for the GIL
@@ -156,6 +157,10 @@ class Engine:
 
     def close(self) -> None:
         self._step = None
+        if self._stepper:
+            # Or it would free the engine's tensors as the process exits, at which torch aborts.
+            self._stepper.join()
+            self._stepper = None
         self.close_agents()
 
     def __enter__(self: E) -> E:

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import itertools
 import os
+import threading
 import time
 from functools import partial
 
@@ -115,6 +116,14 @@ def test_a_child_on_an_earlier_build_has_that_pdkv_and_this_rig():
 
     assert file_of("pdkv").startswith(str(install()))
     assert file_of(Engine.__module__) == inspect.getfile(Engine)
+
+
+def test_a_closed_engine_leaves_no_thread_that_refers_to_it():
+    before = set(threading.enumerate())
+    with Engine(None) as engine:
+        engine.set_activity("busy")
+        assert set(threading.enumerate()) - before
+    assert not set(threading.enumerate()) - before
 
 
 def test_each_process_takes_the_next_npu():
