@@ -107,11 +107,15 @@ class ChildProcess:
         return self._process.returncode
 
     def _whereabouts(self) -> str:
-        """The innermost call of each thread that was not idle, if the child has written them."""
+        """The call that each thread is in or waits in, if the child has written its stacks."""
         text = os.pread(self._stacks, 1 << 20, 0).decode(errors="replace")
-        calls = re.findall(r'first\):\n  File ".*?([^/"]+)", line (\d+) in (\S+)', text)
-        busy = [f"{name} ({file}:{line})" for file, line, name in calls if file != "threading.py"]
-        return f"; it was in {', '.join(dict.fromkeys(busy))}" if busy else ""
+        places = []
+        for stack in text.split("\n\n"):
+            for file, line, name in re.findall(r'([^/"]+)", line (\d+) in (\S+)', stack):
+                if file != "threading.py":
+                    places.append(f"{name} ({file}:{line})")
+                    break
+        return f"; it was in {', '.join(dict.fromkeys(places))}" if places else ""
 
 
 class Child(ChildProcess, Generic[T]):

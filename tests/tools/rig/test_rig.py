@@ -5,7 +5,6 @@ import inspect
 import itertools
 import os
 import threading
-import time
 from functools import partial
 
 import numpy as np
@@ -166,9 +165,9 @@ def test_a_child_that_exits_is_named_with_its_code():
 def test_a_child_that_does_not_answer_is_killed_and_says_where_it_was(monkeypatch):
     with (
         pytest.raises(pdkv.PdkvError, match=r"has not answered in 0.5 s; it was in \w+ \(\w+.py:"),
-        Child("test", partial(int, 1000)) as child,
+        Child("test", partial(threading.Semaphore, 0)) as child,
     ):
         child.wait_ready()
         monkeypatch.setattr(child, "_patience", 0.5)
-        child.run(time.sleep)
+        child.run(threading.Semaphore.acquire)
     assert not psutil.pid_exists(child.pid)
