@@ -1,4 +1,7 @@
-"""Builds of earlier commits, which tests and benchmarks run beside today's code."""
+"""Builds of earlier commits, which tests and benchmarks run beside today's code.
+
+A child process on such a build still takes `pdkv.tools` from this checkout.
+"""
 
 import fcntl
 import subprocess

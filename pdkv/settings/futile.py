@@ -4,7 +4,7 @@ An engine that cannot load KV recomputes it, so such a mistake would show only a
 long after the start. A mistake that makes the start fail needs no warning, and has none here.
 
 Only `warn_about_cache` depends on what an agent does, since the two sides of a deployment often
-share their variables. The table "Warnings" in docs/configuration.md lists every warning.
+share their variables.
 """
 
 import warnings

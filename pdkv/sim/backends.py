@@ -2,7 +2,7 @@
 
 On the default backend a link is one communicator with a record at each end, and either end can pull
 over it. On hixl a link goes one way, and only the dialler has a record that it can unlink.
-docs/simulator.md has a table of what follows from that. Each awkward outcome here is the library's.
+Each awkward outcome here is the library's.
 """
 
 import math

@@ -66,6 +66,6 @@ def check_int(name: str, value: int, allowed: range) -> None:
 
 def not_simulated(owner: str, name: str) -> NoReturn:
     raise AttributeError(
-        f"pdkv.sim has no {owner}.{name}: it simulates only the calls of llm_datadist that pdkv "
-        "makes, which docs/simulator.md lists"
+        f"pdkv.sim has no {owner}.{name}: of llm_datadist's calls, it simulates only those that "
+        "link, register blocks and pull them"
     )

@@ -25,7 +25,17 @@ LONGEST_DELAY = 86400
 
 @dataclass(frozen=True)
 class Fault:
-    """One rule. docs/simulator.md explains each field."""
+    """One rule. docs/simulator.md explains each field.
+
+    Some have effects beyond their call, as in the library:
+
+    - A failed link leaves a record at both ends, or with `landed` only at the caller's. On hixl it
+      leaves none, but with `landed` that address gives ALREADY_LINK until `finalize`.
+    - A failed unlink removes the record, and does not stop a read that is still writing.
+    - A held `table` keeps the instance's other links and first pulls waiting, and on hixl a held
+      unlink keeps all its pulls waiting.
+    - `late` bytes land at `resume()`, or else around an unlink that succeeds.
+    """
 
     call: str
     status: Status | None = None

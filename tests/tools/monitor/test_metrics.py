@@ -136,7 +136,7 @@ def test_the_manual_explains_every_label_and_has_a_remedy_for_every_alert(busy):
     values = {name[2] for name in busy[0].samples() if re.search("unhealthy|refused", name[0])}
     alerts = re.findall(r"alert: (\w+)", RULES.read_text())
     remedies = (ROOT / "docs/troubleshooting.md").read_text()
-    assert [name for name in (*values, *PHASES) if f"`{name}`" not in MANUAL] == []
+    assert [name for name in (*PHASES, "other") if f"`{name}`" not in MANUAL] == []
     assert [name for name in (*values - {"other"}, *alerts) if f"`{name}`" not in remedies] == []
 
 

@@ -1,4 +1,4 @@
-"""The prefill/decode recipes that SGLang publishes for Ascend. docs/sglang-recipes.md lists them.
+"""The prefill/decode recipes that SGLang publishes for Ascend. docs/deployments.md lists them.
 
 Each side has the variables and options of its recipe that bear on the caches, the ranks or the
 scheduler. Left out are addresses, parsers, graphs' sizes, and the settings of HCCL and DeepEP.
