@@ -3,7 +3,7 @@
 import pytest
 
 from scripts import sglang_servers as servers
-from tests.integrations.collector import EXPORT_SOON, Collector, new_trace
+from tests.integrations.collector import EXPORT_SOON, Collector
 from tests.integrations.sglang import plugin
 
 pytestmark = pytest.mark.timeout(1800)
@@ -26,12 +26,11 @@ def test_a_slow_request_is_followed_from_the_router_to_its_slow_phase(
     prefill.wait_until_ready()
     decode.wait_until_ready()
     router = keep(servers.router(prefill, decode, tmp_path / "router", arguments=tracing))
-    trace, headers = new_trace()
     request = servers.request(list(range(3, 203)), 4)
-    assert servers.wait_until_routing(router).post("/generate", request, headers)["output_ids"]
+    assert servers.wait_until_routing(router).post("/generate", request)["output_ids"]
 
-    (offer,) = collector.named("pdkv.offer", trace=trace)
-    pulls = collector.named("pdkv.pull", 2, trace=trace)
+    (offer,) = collector.named("pdkv.offer")
+    pulls = collector.named("pdkv.pull", 2, trace=offer.trace)
     assert {each.facts["pdkv.rank"] for each in pulls} == {0, 1}
     assert collector.parent(offer).name.startswith("prefill Req")
     for pull in pulls:
