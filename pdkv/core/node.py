@@ -90,7 +90,7 @@ class Node:
         runtime.dead.then(self._on_death)
 
     def start_rank(self, info: RankInfo, pump: "_native.RankHalf", gate: Gate | None) -> None:
-        table = self._table_for(info.cluster, info.engine)
+        table = self._table_for(info.cluster, info.transfer_backend)
         self.rank = RankServer(self.runtime, info, table, pump, gate, self.neighbours)
         if self._open_desk:
             self.desk = self._open_desk([info])
@@ -100,7 +100,7 @@ class Node:
         self.puller = Puller(
             self.runtime,
             config,
-            table=self._table_for(config.cluster, config.engine),
+            table=self._table_for(config.cluster, config.transfer_backend),
             holds=self.holds,
             doors=self.doors,
             mismatches=self.mismatches,
@@ -108,10 +108,10 @@ class Node:
             check_blocks=self._check_blocks if self.rank else None,
         )
 
-    def _table_for(self, cluster: int, engine: str) -> LinkTable:
+    def _table_for(self, cluster: int, transfer_backend: str) -> LinkTable:
         """A device has a new cluster id, and so a new table, each time that it starts or wakes."""
         if self.links is None or self.links.cluster != cluster:
-            self.links = LinkTable(self.runtime, cluster, engine)
+            self.links = LinkTable(self.runtime, cluster, transfer_backend)
         return self.links
 
     async def _check_blocks(self, blocks: Tables, stopped: Signal[Any]) -> str:

@@ -97,7 +97,7 @@ class Executor:
             data_address=f"{self._settings.host}:{self.library.port}",
             cluster=self.cluster,
             layout=self._layout,
-            engine=self.library.engine,
+            transfer_backend=self.library.transfer_backend,
             staging_bytes=self._area.nbytes,
             cell_bytes=self._area.cell_bytes,
             pulls=self._pulling is not None,
@@ -123,7 +123,7 @@ class Executor:
             path=settings.path,
             read_cost=settings.read_cost,
             copy_cost=copier.cost,
-            engine=self.library.engine,
+            transfer_backend=self.library.transfer_backend,
             verify=settings.verify,
         )
 

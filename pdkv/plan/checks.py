@@ -23,10 +23,10 @@ def same(field: str, theirs: object, mine: object, where: str = "") -> None:
         )
 
 
-def check_engines(mine: str, ranks: Sequence[RankInfo]) -> None:
+def check_transfer_backends(mine: str, ranks: Sequence[RankInfo]) -> None:
     """Both sides must use the same backend of the library, or linking fails with no reason."""
     for rank in ranks:
-        same("transfer_backend", rank.engine, mine)
+        same("transfer_backend", rank.transfer_backend, mine)
 
 
 def check_model(mine: Layout, theirs: Layout) -> None:

@@ -168,14 +168,19 @@ class DataDist:
         listens = serves or loading.uses_hixl(settings.backend_options)
         host = loading.listen_host(settings) if listens else None
         options = self._init(settings, device_id, host, serves=serves)
-        self.engine = loading.engine_of(options)
+        self.transfer_backend = loading.transfer_backend_of(options)
         self.most_active_links = loading.most_active_links(options)  # 0 if there is no bound
         try:
             # The gate comes first, since a link reaches only memory that was registered before it.
             simulated = loading.is_simulated(settings.backend, cache.device)
             if host:
                 self.gate = set_gate(host, self.port, settings, simulated=simulated)
-            if serves and incoming is not None and self.engine != "default" and not simulated:
+            if (
+                serves
+                and incoming is not None
+                and self.transfer_backend != "default"
+                and not simulated
+            ):
                 loading.check_links_do_not_queue(options)
                 self.pin = BufferPin(self._dial_nobody, cache.device, settings.policy._link_seconds)
         except BaseException:

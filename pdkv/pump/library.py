@@ -105,10 +105,10 @@ def uses_hixl(given: Mapping[str, Any]) -> bool:
     return any(name in given for name in _BACKEND)
 
 
-def engine_of(options: Mapping[str, Any]) -> str:
-    """The library's engine for these options: "default", "hixl" or "hixl_cs".
+def transfer_backend_of(options: Mapping[str, Any]) -> str:
+    """The library's backend for these options: "default", "hixl" or "hixl_cs".
 
-    Two devices can link only if they have the same engine.
+    Two devices can link only if they have the same one.
     """
     if not uses_hixl(options):
         return "default"
@@ -125,7 +125,7 @@ def most_active_links(options: Mapping[str, str]) -> int:
     Calls on one link run in turn, and so need one channel between them. Linking reads the peer's
     table, for one peer at a time, so one more channel is kept for that.
     """
-    if engine_of(options) != "hixl_cs":
+    if transfer_backend_of(options) != "hixl_cs":
         return 0
     channels = int(_global_config(options).get(_CHANNELS_KEY, _LIBRARY_CHANNELS))
     return max(1, channels - 1)
@@ -145,7 +145,7 @@ def listen_host(settings: Settings) -> str:
     bind = settings.listen.host
     advertise = settings.host
     host = own_address(advertise) if bind == WILDCARD else bind
-    if host != advertise and engine_of(settings.backend_options) == "hixl":
+    if host != advertise and transfer_backend_of(settings.backend_options) == "hixl":
         raise InvalidArgumentError(
             f"the hixl backend must be dialled at the address that it listens on, {host}, but "
             f"advertise is {advertise}; advertise an address of this host, and listen on it"
@@ -200,7 +200,7 @@ def options_for(
             "backend_options: local_comm_res version 1.3 needs transfer_backend='hixl'; "
             "without it the library starts, and then every link fails"
         )
-    if engine_of(options) == "hixl_cs" and has_global_config:
+    if transfer_backend_of(options) == "hixl_cs" and has_global_config:
         _bound_channels(options)
     return options
 

@@ -34,14 +34,14 @@ _Count = Annotated[int, Meta(ge=0)]
 class RankInfo(Struct, frozen=True):
     """What a reader needs in order to link to one device. `cluster` is new at every start.
 
-    `engine` is the library's transfer backend: "default", "hixl" or "hixl_cs".
+    `transfer_backend` is the library's: "default", "hixl" or "hixl_cs".
     """
 
     address: WireAddress
     data_address: WireAddress
     cluster: _ClusterId
     layout: Layout
-    engine: _Name
+    transfer_backend: _Name
     staging_bytes: _Count  # 0: no staging
     cell_bytes: _Count
     pulls: bool = False  # it reads too, so a failed read of its own may make it drop a link

@@ -60,7 +60,7 @@ def on_npu():
 
 
 @pytest.mark.parametrize(
-    ("options", "engine"),
+    ("options", "backend"),
     [
         ({}, "default"),
         ({"global_resource_config": PROTOCOLS}, "default"),
@@ -71,12 +71,12 @@ def on_npu():
         (HIXL | {"global_resource_config": PROTOCOLS, "local_comm_res": {"version": "1"}}, "hixl"),
     ],
 )
-def test_the_engine_is_the_one_that_the_library_selects(start, options, engine):
-    assert start(options)[0].engine == engine
+def test_the_backend_is_the_one_that_the_library_selects(start, options, backend):
+    assert start(options)[0].transfer_backend == backend
 
 
 def test_an_endpoint_file_selects_hixl_cs(start, endpoint_file):
-    assert start(HIXL | endpoint_file)[0].engine == "hixl_cs"
+    assert start(HIXL | endpoint_file)[0].transfer_backend == "hixl_cs"
 
 
 @pytest.mark.parametrize("options", [{}, HIXL])
@@ -140,19 +140,19 @@ def test_hixl_cs_may_be_dialled_at_another_address_than_it_listens_on(start):
 def test_a_950_gets_hixl_cs_and_keeps_the_users_endpoints(start, npu, options, resources):
     datadist, sent = start(options, on_npu())
     assert (sent["llm.TransferBackend"], sent["llm.LocalCommRes"]) == ("hixl", resources)
-    assert datadist.engine == "hixl_cs"
+    assert datadist.transfer_backend == "hixl_cs"
     assert sent["llm.listenIpInfo"].startswith("127.0.0.1:")
 
 
 def test_a_950_leaves_room_for_the_users_endpoint_file(start, npu, endpoint_file):
     datadist, sent = start(endpoint_file, on_npu())
-    assert (datadist.engine, sent["llm.LocalCommRes"]) == ("hixl_cs", "")
+    assert (datadist.transfer_backend, sent["llm.LocalCommRes"]) == ("hixl_cs", "")
 
 
 @pytest.mark.parametrize("chip", ["Ascend910B2", "Ascend910_9391"])
 def test_other_chips_keep_the_default_backend(start, npu, chip):
     npu.chip = chip
-    assert start({}, on_npu())[0].engine == "default"
+    assert start({}, on_npu())[0].transfer_backend == "default"
 
 
 def test_two_950s_move_blocks_with_no_options(keep, npu):

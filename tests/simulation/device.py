@@ -138,7 +138,7 @@ class Device:
             self.size,
             native,
             self.path,
-            engine=self.engine,
+            transfer_backend=self.engine,
             verify=self.verify,
         )
 

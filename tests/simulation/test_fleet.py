@@ -297,12 +297,13 @@ BUGS = {
         "a fleet is found",
     ),
     "two sides on different backends are linked": (
-        Peers._hello, "check_engines(self.links.table.engine, reply.ranks)", "pass",
-        "between backends",
+        Peers._hello, "check_transfer_backends(self.links.table.transfer_backend, reply.ranks)",
+        "pass", "between backends",
     ),
     "the two hixl backends are taken for one": (
-        Peers._hello, "engine, reply.ranks)",
-        "engine, [x for x in reply.ranks if x.engine[:4] != self.links.table.engine[:4]])",
+        Peers._hello, "transfer_backend, reply.ranks)",
+        "transfer_backend, [x for x in reply.ranks"
+        " if x.transfer_backend[:4] != self.links.table.transfer_backend[:4]])",
         "between backends",
     ),
     "the prompt side is not told of a mismatch": (

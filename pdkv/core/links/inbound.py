@@ -148,6 +148,6 @@ class InboundLinks:
 
         Our readers will unlink once our control port has closed, when they can no longer knock.
         """
-        if self._table.engine == "hixl":
+        if self._table.transfer_backend == "hixl":
             for reader in self.readers.values():
                 self.admissions.admit(reader.host, reader.silence)

@@ -18,7 +18,7 @@ from pdkv.core.links.outbound import Outbound
 from pdkv.core.neighbours import Neighbours
 from pdkv.core.runtime import Runtime
 from pdkv.core.watch import unreached
-from pdkv.plan.checks import IncompatibleError, check_engines
+from pdkv.plan.checks import IncompatibleError, check_transfer_backends
 from pdkv.plan.sources import Source, one_for_each_rank
 from pdkv.plan.waves import DirectRead, KnownSupplies, StagedRead
 from pdkv.settings import limits
@@ -177,7 +177,7 @@ class Peers:
             self._runtime.note("info", f"{address} has restarted; its old links are dropped")
             self._drop(address)
         try:
-            check_engines(self.links.table.engine, reply.ranks)
+            check_transfer_backends(self.links.table.transfer_backend, reply.ranks)
             sources = self._find_sources(reply.ranks)
         except IncompatibleError as error:
             self._mismatches.caches_differ(address, str(error))

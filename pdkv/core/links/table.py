@@ -94,12 +94,12 @@ class Link:
 
 
 class LinkTable:
-    """`cluster` is this device's id, and `engine` is the library's backend, as in RankInfo."""
+    """`cluster` is this device's id, and `transfer_backend` is as in RankInfo."""
 
-    def __init__(self, runtime: Runtime, cluster: int, engine: str) -> None:
+    def __init__(self, runtime: Runtime, cluster: int, transfer_backend: str) -> None:
         self.cluster = cluster
-        self.engine = engine
-        self.one_way = engine != "default"  # each direction has its own link
+        self.transfer_backend = transfer_backend
+        self.one_way = transfer_backend != "default"  # each direction has its own link
         self.is_shut = False
         self._finalized = False  # its library is gone, and a later one's links are not ours
         self.links: dict[tuple[int, Direction], Link] = {}
@@ -201,7 +201,7 @@ class LinkTable:
         Many come together when frozen peers thaw, and would stop all reads for seconds.
         """
         runtime = self._runtime
-        dials = self.engine == "hixl"
+        dials = self.transfer_backend == "hixl"
         while True:
             if dials and (await self._ask_until_answered(link, Knock())).status in SILENT:
                 return SILENT_PEER
@@ -248,7 +248,7 @@ class LinkTable:
 
         A failure to destroy our half has the same code, so the peer must be seen to have died.
         """
-        if self.engine != "hixl" or outcome.status is not Status.FAILED:
+        if self.transfer_backend != "hixl" or outcome.status is not Status.FAILED:
             return False
         answer = await self._ask_until_answered(link, Heartbeat(link.peer, self.cluster, link=""))
         return answer.status in _PEER_IS_GONE
@@ -263,7 +263,7 @@ class LinkTable:
             if self._finalized:
                 return OK
             call = self._unlinker.submit(link.peer)
-            if self.engine == "hixl":
+            if self.transfer_backend == "hixl":
                 await self._outlast_a_freeze(link, call)
             if await runtime.finishes(call, f"unlinking {peer}"):
                 outcome = OK if call.value.status is Status.NOT_YET_LINK else call.value

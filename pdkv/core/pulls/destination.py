@@ -19,7 +19,7 @@ _ASK_AGAIN = 0.25  # seconds between calls of `reclaim`, which may free its bloc
 
 
 # Gives why some blocks must not be written, or "". It gives up when the signal is set.
-CheckBlocks = Callable[[Tables, Signal[Any]], Awaitable[str]]
+WhyNotWritable = Callable[[Tables, Signal[Any]], Awaitable[str]]
 
 
 class Destination:
@@ -32,7 +32,7 @@ class Destination:
     changed: Signal[None]  # with a pool: `room` or `goal` may have changed
 
     def __init__(
-        self, runtime: Runtime, layout: Layout, order: Order, check: CheckBlocks | None
+        self, runtime: Runtime, layout: Layout, order: Order, check: WhyNotWritable | None
     ) -> None:
         progress = order.progress
         self._runtime = runtime

@@ -21,7 +21,7 @@ from pdkv.core.links.peers import Peers
 from pdkv.core.links.queue import Pumping
 from pdkv.core.links.table import LinkTable
 from pdkv.core.neighbours import Neighbours
-from pdkv.core.pulls.destination import CheckBlocks
+from pdkv.core.pulls.destination import WhyNotWritable
 from pdkv.core.pulls.doors import Doors
 from pdkv.core.pulls.lease import Holds
 from pdkv.core.pulls.order import Order, Phases, Progress, PullResult, conclude
@@ -158,7 +158,7 @@ class PullerConfig:
     path: str = "auto"
     read_cost: float | None = None
     copy_cost: CopyCost = HOST_COPY
-    engine: str = "default"  # as in RankInfo
+    transfer_backend: str = "default"  # as in RankInfo
     verify: str = "off"
 
 
@@ -175,7 +175,7 @@ class Puller:
         doors: Doors,
         mismatches: Mismatches,
         neighbours: Neighbours,
-        check_blocks: CheckBlocks | None,
+        check_blocks: WhyNotWritable | None,
     ) -> None:
         self.runtime = runtime
         self.layout = config.layout

@@ -27,7 +27,7 @@ from pdkv.core.digests import Digests
 from pdkv.core.kernel import Semaphore, Signal, Timer
 from pdkv.core.links.peers import Peers, Route
 from pdkv.core.links.queue import GONE, Place, Pumping
-from pdkv.core.pulls.destination import CheckBlocks, Destination
+from pdkv.core.pulls.destination import Destination, WhyNotWritable
 from pdkv.core.pulls.doors import Doors
 from pdkv.core.pulls.lease import RENEWALS, Holds, Lease
 from pdkv.core.pulls.mover import Flight, Mover
@@ -70,7 +70,7 @@ class Shared:
     digests: Digests
     holds: Holds
     doors: Doors
-    check_blocks: CheckBlocks | None  # None if the engine makes no offers
+    check_blocks: WhyNotWritable | None  # None if the engine makes no offers
     turns_at: Callable[[object], Semaphore]  # for taking blocks from a pool
     blame: Callable[[Ticket, Outcome, Action], None]  # hears of each pull that gives up
 

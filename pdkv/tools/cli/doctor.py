@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from pdkv.errors import InvalidArgumentError
-from pdkv.pump.library import engine_of
+from pdkv.pump.library import transfer_backend_of
 from pdkv.settings.parse import Address, invalid, parse_address
 from pdkv.settings.settings import Settings
 from pdkv.tools.cli.options import peer_options, plain, settings_from
@@ -103,7 +103,7 @@ def doctor(
         found = f"{why}; --devices npu:0 checks the driver, CANN, torch-npu and device IPs"
         host += _section("Ascend", [Finding("skip", "NPU", found)])
     else:
-        host += _section("Ascend", ascend.check(engine_of(settings.backend_options)))
+        host += _section("Ascend", ascend.check(transfer_backend_of(settings.backend_options)))
     findings = list(host)
     if listen:
         place = Place.of(chosen[0], settings)

@@ -88,7 +88,7 @@ class DoctorEngine(Engine):
         return library
 
     def library_engine(self) -> str:
-        return self._library.engine
+        return self._library.transfer_backend
 
     def pin_holds(self) -> bool:
         pin = self._library.pin

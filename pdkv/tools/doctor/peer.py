@@ -18,7 +18,7 @@ from pdkv.driver.client import ControlClient
 from pdkv.driver.executor import Executor
 from pdkv.driver.threads import Worker
 from pdkv.errors import PdkvError
-from pdkv.plan.checks import IncompatibleError, check_engines
+from pdkv.plan.checks import IncompatibleError, check_transfer_backends
 from pdkv.plan.cost import loss
 from pdkv.pump.datadist import outcome_of_error
 from pdkv.settings.parse import Address, parse_address
@@ -209,7 +209,7 @@ class _Peer:
                 return JobResult(outcome_of_error(error))
 
         try:
-            check_engines(library.engine, [rank])
+            check_transfer_backends(library.transfer_backend, [rank])
         except IncompatibleError as error:
             return Outcome(Status.CACHE_INCOMPATIBLE, str(error))
         attach = Attach(rank.cluster, ours.cluster, _GENERATION, silence=3 * patience)

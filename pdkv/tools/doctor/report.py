@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 import pdkv
-from pdkv.pump.library import engine_of
+from pdkv.pump.library import transfer_backend_of
 from pdkv.tools.doctor.findings import Answer, Finding
 from pdkv.tools.doctor.subject import Conditions, Place
 
@@ -66,7 +66,7 @@ def this_host(place: Place, findings: Sequence[Finding]) -> HostFacts:
         engine_environment=Conditions().environment() if place.npu else {},
         backend_options=sorted(map(str, settings.backend_options)),
         settings={
-            "engine": engine_of(settings.backend_options),
+            "engine": transfer_backend_of(settings.backend_options),
             "staging_bytes": settings.staging_bytes,
             "call_timeout": settings.policy.call_timeout,
             "link_timeout": settings.policy._link_seconds,

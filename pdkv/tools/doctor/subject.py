@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, Protocol, T
 
 import msgspec
 
-from pdkv.pump.library import engine_of
+from pdkv.pump.library import transfer_backend_of
 from pdkv.settings.parse import Address
 from pdkv.settings.settings import Settings
 from pdkv.tools.rig.child import Child
@@ -39,7 +39,7 @@ class Conditions(msgspec.Struct, frozen=True, omit_defaults=True):
     link_timeout: float | None = None
 
     def applied_to(self, settings: Settings) -> Settings:
-        if self.engine and self.engine != engine_of(settings.backend_options):
+        if self.engine and self.engine != transfer_backend_of(settings.backend_options):
             settings = dataclasses.replace(settings, backend_options=_OPTIONS[self.engine])
         if self.link_timeout:
             policy = dataclasses.replace(settings.policy, link_timeout=self.link_timeout)
