@@ -13,21 +13,18 @@ it checks again, when it starts, that every hook was applied. In other servers t
 import enum
 import logging
 import pkgutil
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from pdkv.integrations.refusals import unsupported
-from pdkv.integrations.sglang import identity, options, updates
+from pdkv.integrations.sglang import identity, options, requests, updates
 from pdkv.integrations.sglang.agents import Agents
 from pdkv.integrations.sglang.decode import DecodeSide, Receiver
 from pdkv.integrations.sglang.prefill import PrefillSide, Sender
 from pdkv.integrations.sglang.rank import SchedulerRank, describe
-from pdkv.integrations.sglang.retraction import Api, Origin, Recomputer
-from pdkv.integrations.sglang.transfer import Prompt
+from pdkv.integrations.sglang.retraction import Api, Recomputer
 from pdkv.integrations.sglang.weights import Weights
 
 log = logging.getLogger("pdkv")
@@ -38,6 +35,7 @@ TESTED_RELEASE = "1.0.1"
 # SGLang's names are given without this prefix.
 _ROOT = "sglang.srt."
 
+_SCHEDULER = "managers.scheduler.Scheduler"
 # The queues that make the manager, and each request's sender or receiver
 _PREFILL_QUEUE = "disaggregation.prefill.PrefillBootstrapQueue"
 _DECODE_QUEUE = "disaggregation.decode.DecodePreallocQueue"
@@ -79,25 +77,6 @@ _USED = [
 ]
 
 
-@dataclass(frozen=True)
-class _Running:
-    """What the hooks need of the backend. It is kept on the scheduler, as `pdkv_running`."""
-
-    weights: Weights
-    identity: identity.Identity
-    sides: dict[str, PrefillSide | DecodeSide]  # for each role that the server may have
-
-
-@dataclass
-class _Arrival:
-    """What is noted on a request when it reaches the scheduler."""
-
-    media_mark: str | None
-    origin: Origin = field(default_factory=Origin)
-    epoch: int = 0  # of the weights
-    namespace: str = ""  # that epoch's, which is added to the request's key in the prefix cache
-
-
 # Once the backend has started in this process. A model's updater does not know its scheduler.
 _weights: Weights | None = None
 
@@ -115,10 +94,13 @@ def _hooks() -> dict[str, tuple[str, Callable[..., Any]]]:
         f"{_PREFILL_QUEUE}.__init__": ("AFTER", _drop_checksums),
         f"{_DECODE_QUEUE}.__init__": ("AFTER", _drop_checksums),
         f"{_DECODE_QUEUE}.add": ("BEFORE", _keep_out_of_prefix_cache),
-        f"{_PREFILL_QUEUE}.create_sender": ("AFTER", _open_sender),
-        f"{_DECODE_QUEUE}._create_receiver_and_enqueue": ("AFTER", _open_receiver),
+        f"{_PREFILL_QUEUE}.create_sender": ("AFTER", requests.open_sender),
+        f"{_DECODE_QUEUE}._create_receiver_and_enqueue": ("AFTER", requests.open_receiver),
         "managers.tokenizer_manager.TokenizerManager._create_tokenized_object": ("AFTER", _mark),
-        "managers.scheduler.Scheduler._maybe_namespace_elastic_radix_cache": ("BEFORE", _arrive),
+        f"{_SCHEDULER}._maybe_namespace_elastic_radix_cache": (
+            "BEFORE",
+            requests.arrive,
+        ),
         "lora.lora.LoRAAdapter._normalize_weights": ("AFTER", _sample_adapter),
     }
     on_updates = updates.hooks(features=lambda: _find(_GET_EXECUTION_OPTIONS)().features)
@@ -219,7 +201,7 @@ def _take_role(manager: Any, queue: Any) -> Any:
     return side
 
 
-def _start(queue: Any, kv_args: Any) -> _Running:
+def _start(queue: Any, kv_args: Any) -> requests.Running:
     global _weights
     _check_hooks()
     scheduler = queue.scheduler
@@ -251,7 +233,7 @@ def _start(queue: Any, kv_args: Any) -> _Running:
         model=runner.model,
     )
     _weights = rank.weights
-    return _Running(
+    return requests.Running(
         weights=rank.weights,
         identity=identity.Identity(configured, runner.lora_manager, _find(_DIGEST)),
         sides=_start_sides(rank, disagg, envs),
@@ -283,19 +265,13 @@ def _drop_checksums(_: None, queue: Any, *args: Any, **kwargs: Any) -> None:
         queue.scheduler.kv_checksum_computer = None
 
 
-# Following a request
+# Following a request, where that takes one of SGLang's names. The rest is in requests.py.
 
 
 def _mark(tokenized: Any, manager: Any, request: Any, *args: Any, **kwargs: Any) -> None:
     """In the tokenizer's process, which alone sees the media as the client sent them."""
     if hasattr(tokenized, "extra_key") and _is_chosen():  # a request for an embedding has none
         identity.mark_media(request, tokenized, _find(_DIGEST))
-
-
-def _arrive(scheduler: Any, req: Any) -> None:
-    """This runs just before SGLang first uses the request's key in the prefix cache."""
-    if hasattr(scheduler, "pdkv_running"):
-        _arrival_of(req, scheduler.pdkv_running.weights)
 
 
 def _keep_out_of_prefix_cache(queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
@@ -308,91 +284,6 @@ def _keep_out_of_prefix_cache(queue: Any, req: Any, *args: Any, **kwargs: Any) -
     if hasattr(scheduler, "pdkv_running") and not scheduler.disable_radix_cache:
         is_wanted = _find(_GET_DISAGG_OPTIONS)().disaggregation_decode_enable_radix_cache
         req.skip_radix_cache_insert |= not is_wanted
-
-
-def _arrival_of(req: Any, weights: Weights) -> _Arrival:
-    """The first time, this puts the request into the present epoch of the weights."""
-    if not hasattr(req, "pdkv_arrival"):
-        req.pdkv_arrival = _Arrival(identity.take_media_mark(req))
-        _enter_epoch(req, weights)
-    arrival: _Arrival = req.pdkv_arrival
-    return arrival
-
-
-def _enter_epoch(req: Any, weights: Weights) -> None:
-    arrival: _Arrival = req.pdkv_arrival
-    if weights.cache_namespace:
-        req.extra_key = (_own_key(req) or "") + weights.cache_namespace
-    arrival.epoch = weights.epoch
-    arrival.namespace = weights.cache_namespace
-
-
-def _own_key(req: Any) -> str | None:
-    """The request's key in the prefix cache, without its epoch's namespace."""
-    return (req.extra_key or "").replace(req.pdkv_arrival.namespace, "") or None
-
-
-def _open_sender(_: None, queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
-    # SGLang gives its own warm-up and health checks a fake sender or receiver.
-    if isinstance(req.disagg_kv_sender, Sender):
-        req.disagg_kv_sender.open(_prompt_of(req, queue.scheduler))
-
-
-def _open_receiver(queued: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
-    if isinstance(queued.kv_receiver, Receiver):
-        describe_request = _retracted_prompt_of if queued.is_rebootstrap else _prompt_of
-        queued.kv_receiver.open(describe_request(queued.req, queue.scheduler))
-
-
-def _prompt_of(req: Any, scheduler: Any) -> Prompt:
-    running: _Running = scheduler.pdkv_running
-    arrival = _arrival_of(req, running.weights)
-    return Prompt(
-        request_id=req.rid,
-        tokens=req.origin_input_ids,
-        identity=running.identity.of(req, arrival.media_mark),
-        epoch=arrival.epoch,
-        priority=_priority(req, scheduler),
-        trace=_trace_headers(req),
-        origin=arrival.origin,
-        row=lambda: int(req.kv.req_pool_idx),
-    )
-
-
-def _retracted_prompt_of(req: Any, scheduler: Any) -> Prompt:
-    """All its KV is computed again, under the present weights: that of its output too."""
-    running: _Running = scheduler.pdkv_running
-    _enter_epoch(req, running.weights)
-    # SGLang's post would name no adapter, and would have this server's namespace in its key.
-    corrections = {"lora_path": running.identity.adapter_name(req)}
-    if req.pdkv_arrival.namespace:
-        corrections["extra_key"] = _own_key(req)
-    return replace(
-        _prompt_of(req, scheduler),
-        tokens=[*req.origin_input_ids, *req.output_ids[:-1]],  # the last is the next step's input
-        recompute_with=corrections,
-    )
-
-
-def _trace_headers(req: Any) -> dict[str, str]:
-    """They name the span that SGLang has made for the request on this server, if it has."""
-    headers: dict[str, str] = {}
-    traced = req.time_stats.trace_ctx
-    if traced.tracing_enable:
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-        TraceContextTextMapPropagator().inject(headers, traced.root_span_context)
-    return headers
-
-
-def _priority(req: Any, scheduler: Any) -> int:
-    """The request's place in SGLang's own queues, with the lowest number first."""
-    if not scheduler.enable_priority_scheduling:
-        return 0
-    if req.priority is None:
-        return sys.maxsize
-    sign = 1 if scheduler.schedule_low_priority_values_first else -1
-    return max(sign * int(req.priority), -sys.maxsize)
 
 
 # Following the weights

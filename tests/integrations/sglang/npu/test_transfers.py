@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 
 import pdkv
 from pdkv.integrations.series import SERIES
-from pdkv.integrations.sglang import hooks
+from pdkv.integrations.sglang import requests
 from pdkv.integrations.sglang.decode import Receiver
 from pdkv.integrations.sglang.transfer import ABORTED, Poll
 from pdkv.sim import Fault, inject
@@ -145,7 +145,7 @@ def test_a_reader_that_comes_after_the_abort_fails_too(prefill, decode):
     prefill.sender(7, PROMPT).call("abort")
     receiver = decode.receiver(prefill.address, 7, PROMPT)
     receiver.call("send_metadata", INTO, ROW, [])
-    assert "KV_CACHE_NOT_EXIST" in receiver.failure()
+    assert "has given its request up" in receiver.failure()
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -215,7 +215,7 @@ def test_pulls_go_in_the_order_of_sglang_s_priorities(decode, enabled, low_first
         enable_priority_scheduling=enabled, schedule_low_priority_values_first=low_first
     )
     identity = mock.Mock(**{"of.return_value": {}})
-    running = hooks._Running(decode.sides[0].rank.weights, identity, sides={})
+    running = requests.Running(decode.sides[0].rank.weights, identity, sides={})
     agent, given = decode.sides[0].agent, []
     for room, priority in enumerate(first_to_last):
         req = SimpleNamespace(rid="r", origin_input_ids=PROMPT, extra_key=None, priority=priority)
@@ -224,7 +224,7 @@ def test_pulls_go_in_the_order_of_sglang_s_priorities(decode, enabled, low_first
         receiver = Receiver(decode.sides[0], agent.address, room)
         scheduler.pdkv_running = running
         queued = SimpleNamespace(kv_receiver=receiver, req=req, is_rebootstrap=False)
-        hooks._open_receiver(queued, SimpleNamespace(scheduler=scheduler))
+        requests.open_receiver(queued, SimpleNamespace(scheduler=scheduler))
         with mock.patch.object(agent, "pull", wraps=agent.pull) as pull:
             receiver.send_metadata(INTO, ROW, [])
         assert receiver._state is Poll.TRANSFERRING

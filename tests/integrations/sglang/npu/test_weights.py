@@ -20,7 +20,7 @@ from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
-from pdkv.integrations.sglang import hooks
+from pdkv.integrations.sglang.requests import arrive
 from tests.integrations.sglang.npu import models
 from tests.integrations.sglang.npu.by_hand import CHECKPOINT, SMALL
 from tests.integrations.sglang.npu.recipes import drafts, side
@@ -281,7 +281,7 @@ def test_requests_share_prefixes_only_between_two_updates(trainer):
     server = trainer()
 
     def key():
-        hooks._arrive(server.scheduler, req := SimpleNamespace(extra_key="mine"))
+        arrive(server.scheduler, req := SimpleNamespace(extra_key="mine"))
         return req.extra_key
 
     keys = [key()]
