@@ -179,64 +179,26 @@ class Worker:
 # ---- The log, and spans
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_FLUSH_SECONDS = 1.0  # the longest that `close` waits for the last lines to be logged
-_REPORT_SECONDS = 1.0  # between reports of dropped lines, while more lines wait
-_SPAN_REPORT_SECONDS = 60.0  # between reports of spans that were lost
+_FLUSH_SECONDS = 1.0  # the longest that `close` waits for the last writes
+_REPORT_SECONDS = 1.0  # between reports of what was dropped, while more waits
+_LOST_SPAN_SECONDS = 60.0  # between reports of a tracer that raises
 
 
-class LogQueue:
-    """Logs on a thread of its own. If the handlers fall behind, it drops lines and says how many.
+class _Backlog:
+    """Runs the program's slow code on a thread. If that falls behind, it drops work and says so.
 
-    Only one thread at a time may add lines. Each counter has one writer, so none needs a lock.
+    `complaint` is that line, with a place for the count. Only one thread at a time may add work,
+    also before `start`. Each counter has one writer, so none needs a lock.
     """
 
-    def __init__(self, device: str) -> None:
-        self._worker = Worker("pdkv-log", device)
+    def __init__(self, name: str, device: str, complaint: str) -> None:
+        self.started = False
+        self._worker = Worker(name, device)
+        self._complaint = complaint
         self._added = 0
         self._dropped = 0
         self._written = 0
-        self._reported = 0  # of the dropped lines
-        self._report_due = 0.0
-
-    def start(self) -> None:
-        self._worker.start()
-
-    def add(self, level: str, text: str, error: BaseException | None = None) -> None:
-        # Errors have room of their own, so that a flood cannot hide why the agent has died.
-        room = 2 * limits.LOG_LINES if level == "error" else limits.LOG_LINES
-        if self._added - self._written >= room:
-            self._dropped += 1
-            return
-        self._added += 1
-        self._worker.submit(partial(self._write, level, text[: limits.LOG_LINE_CHARACTERS], error))
-
-    def _write(self, level: str, text: str, error: BaseException | None) -> None:
-        with contextlib.suppress(Exception):  # one of the program's handlers has raised
-            log.log(_LEVELS[level], "%s", printable(text), exc_info=error)
-        self._written += 1
-        unreported = self._dropped - self._reported
-        if unreported and (self._written == self._added or time.monotonic() >= self._report_due):
-            self._reported += unreported
-            self._report_due = time.monotonic() + _REPORT_SECONDS
-            with contextlib.suppress(Exception):
-                log.warning("%d log lines were dropped, since a handler was too slow", unreported)
-
-    def close(self) -> None:
-        self._worker.flush(_FLUSH_SECONDS)
-        self._worker.close()
-
-
-class SpanQueue:
-    """Writes spans on a thread of its own. If the tracer falls behind, it drops them and says so.
-
-    Only one thread at a time may add spans. They may come before `start`.
-    """
-
-    def __init__(self, device: str) -> None:
-        self.started = False
-        self._worker = Worker("pdkv-spans", device)
-        self._dropped = 0
-        self._reported = 0  # of those
+        self._reported = 0  # of what was dropped
         self._report_due = 0.0
 
     def start(self) -> None:
@@ -244,35 +206,59 @@ class SpanQueue:
             self._worker.start()
             self.started = True
 
-    def add(self, write: Callable[[], object]) -> None:
-        if self._worker.waiting >= limits.SPANS:
+    def _add(self, write: Callable[[], object], room: int) -> None:
+        if self._added - self._written >= room:
             self._dropped += 1
-        else:
-            self._worker.submit(partial(self._write, write))
+            return
+        self._added += 1
+        self._worker.submit(partial(self._run, write))
+
+    def _run(self, write: Callable[[], object]) -> None:
+        with contextlib.suppress(Exception):  # one of the program's log handlers has raised
+            write()
+        self._written += 1
+        unreported = self._dropped - self._reported
+        if unreported and (self._written == self._added or time.monotonic() >= self._report_due):
+            self._reported += unreported
+            self._report_due = time.monotonic() + _REPORT_SECONDS
+            with contextlib.suppress(Exception):
+                log.warning(self._complaint, unreported)
+
+    def close(self) -> None:
+        self._worker.flush(_FLUSH_SECONDS)
+        self._worker.close()
+
+
+class LogQueue(_Backlog):
+    def __init__(self, device: str) -> None:
+        complaint = "%d log lines were dropped, since a handler was too slow"
+        super().__init__("pdkv-log", device, complaint)
+
+    def add(self, level: str, text: str, error: BaseException | None = None) -> None:
+        # Errors have room of their own, so that a flood cannot hide why the agent has died.
+        room = 2 * limits.LOG_LINES if level == "error" else limits.LOG_LINES
+        self._add(partial(self._write, level, text[: limits.LOG_LINE_CHARACTERS], error), room)
+
+    def _write(self, level: str, text: str, error: BaseException | None) -> None:
+        log.log(_LEVELS[level], "%s", printable(text), exc_info=error)
+
+
+class SpanQueue(_Backlog):
+    def __init__(self, device: str) -> None:
+        complaint = "%d spans were dropped, since the tracer was too slow"
+        super().__init__("pdkv-spans", device, complaint)
+        self._loss_due = 0.0
+
+    def add(self, write: Callable[[], object]) -> None:
+        self._add(partial(self._write, write), limits.SPANS)
 
     def _write(self, write: Callable[[], object]) -> None:
         try:
             write()
         except Exception as error:  # the program's tracer has raised
-            self._report(f"a span is lost: {error!r}")
-        dropped = self._dropped
-        if dropped > self._reported:
-            text = f"{dropped - self._reported} spans were dropped, since the tracer was too slow"
-            if self._report(text):
-                self._reported = dropped
-
-    def _report(self, text: str) -> bool:
-        """False if it is too soon for another line."""
-        if time.monotonic() < self._report_due:
-            return False
-        self._report_due = time.monotonic() + _SPAN_REPORT_SECONDS
-        with contextlib.suppress(Exception):
-            log.warning("%s", printable(text))
-        return True
-
-    def close(self) -> None:
-        self._worker.flush(_FLUSH_SECONDS)
-        self._worker.close()
+            if time.monotonic() >= self._loss_due:
+                self._loss_due = time.monotonic() + _LOST_SPAN_SECONDS
+                log.warning("a span is lost: %s", printable(repr(error)))
 
 
 # ---- Forks

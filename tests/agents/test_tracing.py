@@ -244,7 +244,7 @@ def test_no_span_has_a_secret_or_raw_text(spans, keep):
 def test_a_tracer_that_hangs_holds_up_no_pull_and_loses_only_spans(
     spans, prompt, decode, monkeypatch, caplog
 ):
-    monkeypatch.setattr(limits, "SPANS", 2)
+    monkeypatch.setattr(limits, "SPANS", 3)
     hanging, go_on = threading.Event(), threading.Event()
     spans.before_each = lambda: (hanging.set(), go_on.wait())
     try:
