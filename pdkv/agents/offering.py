@@ -8,9 +8,9 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pdkv.agents.base import AgentBase, spans
 from pdkv.cache.kv_cache import KVCache
@@ -37,7 +37,14 @@ from pdkv.wire.names import Invitation, admit_invitation, require_tokens
 from pdkv.wire.refusals import TicketError
 from pdkv.wire.ticket import PromptDigest, Ticket, signed
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _LONGEST_DELAY = 0.1  # before the desk hears of an offer, and starts its lease
+
+
+def _not_withdrawn(ended: list[tuple[Offer, Released]]) -> list[Released]:
+    return [released for offer, released in ended if not offer.withdrawn]
 
 
 class Ledger:
@@ -105,10 +112,25 @@ class Ledger:
                 self._loop.ask(forget)
 
     def take(self, seconds: float) -> list[Released]:
-        """If this is interrupted, it puts back what it had taken."""
-        queue = self._released
+        return self._take_from(self._released, seconds, _not_withdrawn)
+
+    def take_reports(self, seconds: float) -> list[bytes]:
+        arrived = self._loop.node.reports.arrived
+        reports = self._take_from(arrived, seconds, list)
+        if self._ended and not (reports or arrived):
+            raise self._loop.death()
+        return reports
+
+    def _take_from(
+        self, queue: deque[T], seconds: float, for_caller: Callable[[list[T]], list[R]]
+    ) -> list[R]:
+        """Empty the queue, and wait until that gives something or the agent has ended.
+
+        If this is interrupted, it puts back what it had taken.
+        """
         deadline = time.monotonic() + seconds
-        taken: list[tuple[Offer, Released]] = []
+        taken: list[T] = []
+        found: list[R] = []
         try:
             while True:
                 news = self._news
@@ -117,29 +139,14 @@ class Ledger:
                     # One call into C, so that no signal comes between a pop and our note of it.
                     with contextlib.suppress(IndexError):  # another thread has taken some
                         taken.extend(map(deque.popleft, itertools.repeat(queue, len(queue))))
-                    taken = [each for each in taken if not each[0].withdrawn]
-                if taken or ended or (left := deadline - time.monotonic()) <= 0:
-                    return [released for _, released in taken]
+                    found = for_caller(taken)
+                if found or ended or (left := deadline - time.monotonic()) <= 0:
+                    return found
                 news.wait(left)
         except BaseException:
             queue.extendleft(reversed(taken))
             self._loop.post(self._announce)
             raise
-
-    def take_reports(self, seconds: float) -> list[bytes]:
-        arrived = self._loop.node.reports.arrived
-        deadline = time.monotonic() + seconds
-        taken: list[bytes] = []
-        while True:
-            news = self._news
-            ended = self._ended
-            with contextlib.suppress(IndexError):  # another thread has taken some
-                taken.extend(map(deque.popleft, itertools.repeat(arrived, len(arrived))))
-            if ended and not taken:
-                raise self._loop.death()
-            if taken or (left := deadline - time.monotonic()) <= 0:
-                return taken
-            news.wait(left)
 
     def _add(self, desk: Desk, offer: Offer) -> None:
         if self._loop.node.state is State.READY and not desk.retired:

@@ -49,8 +49,8 @@ class Trial:
         *tensors, staging = self._actual
         return self._workspace.copier(KVCache([tensors], block_size=_ROWS), staging)
 
-    def _blocks(self, blocks: list[int], tensors: int = len(_WIDTHS)) -> Selection:
-        return Selection(self._cuts[:tensors], blocks, 0, len(blocks) * _ROWS)
+    def _blocks(self, blocks: list[int]) -> Selection:
+        return Selection(self._cuts, blocks, 0, len(blocks) * _ROWS)
 
     def check_copies(self) -> None:
         try:

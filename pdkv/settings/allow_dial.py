@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
-from pdkv.settings.parse import MAX_PORT, invalid, parse_ports
+from pdkv.settings.parse import HOST_NAME, MAX_PORT, invalid, parse_ports
 
-_NAME = re.compile(r"(?![\d.]+\Z)[\w.-]+", re.ASCII)
 _ALL_PORTS = range(1, MAX_PORT + 1)
 
 
@@ -36,7 +35,7 @@ def _entry(name: str, entry: object) -> Allowed:
     allowed = parse_ports(f"the ports in {name}", ports) if colon else _ALL_PORTS
     with contextlib.suppress(ValueError):
         return Allowed(IPv4Network(hosts), allowed)
-    if not _NAME.fullmatch(hosts.removeprefix("*.")):
+    if not HOST_NAME.fullmatch(hosts.removeprefix("*.")):
         wanted = "a network such as '10.2.0.0/16' or a name such as '*.svc', and then any ports"
         raise invalid(f"an entry of {name}", entry, wanted)
     return Allowed(hosts, allowed)
@@ -52,7 +51,7 @@ def allows(rules: Sequence[Allowed], host: str, port: int) -> bool:
     try:
         address = IPv4Address(host)
     except ValueError:
-        if not _NAME.fullmatch(host):
+        if not HOST_NAME.fullmatch(host):
             return False
         return any(fnmatch.fnmatch(host.lower(), each) for each in hosts if isinstance(each, str))
     return any(address in each for each in hosts if isinstance(each, IPv4Network))

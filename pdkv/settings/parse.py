@@ -30,9 +30,8 @@ _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 # An address in a ticket or a message: dialling it never needs a name server.
 WireAddress = Annotated[str, Meta(pattern=rf"\A(?:{_OCTET}\.){{3}}{_OCTET}:[1-9][0-9]{{0,4}}\Z")]
 
-_CHUNK = (
-    1 << 16
-)  # integers; as Python objects they take five times the room that an array gives them
+# Integers are read so many at a time: as Python objects they take five times an array's room.
+_CHUNK = 1 << 16
 _LONGEST = 366 * 86400  # seconds; a longer duration is cut to this, so that no timer overflows
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ]*)")
 # fmt: off
@@ -53,7 +52,7 @@ _FLAGS = {
     "0": False, "false": False, "no": False, "off": False,
 }
 # fmt: on
-_HOST_NAME = re.compile(r"(?![\d.]+$)[\w.-]+", re.ASCII)
+HOST_NAME = re.compile(r"(?![\d.]+\Z)[\w.-]+", re.ASCII)
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 100
@@ -99,9 +98,9 @@ def parse_int(name: str, value: Any, least: int = 0, most: float = 2**64) -> int
     return number
 
 
-def parse_count(name: str, value: Any, least: int = 1) -> int:
+def parse_count(name: str, value: Any) -> int:
     """A number that peers are told, and so must fit in a message."""
-    return parse_int(name, value, least, MAX_COUNT)
+    return parse_int(name, value, 1, MAX_COUNT)
 
 
 def parse_ints(name: str, values: Any, most: int) -> "array[int]":
@@ -222,7 +221,7 @@ def parse_host(name: str, value: object) -> str:
     try:
         return str(ipaddress.IPv4Address(WILDCARD if host == "*" else host))
     except ValueError:
-        if not _HOST_NAME.fullmatch(host):
+        if not HOST_NAME.fullmatch(host):
             raise invalid(name, value, "an IPv4 address or a host name") from None
     try:
         return socket.gethostbyname(host)

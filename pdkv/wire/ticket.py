@@ -52,9 +52,7 @@ class Ticket(msgspec.Struct, frozen=True):
     num_tokens: Annotated[int, Meta(ge=1, le=limits.TOKENS)]
     lease: Annotated[float, Meta(gt=0, lt=1e9)]
     shared: bool = False  # the offer is a prefix that any number of readers may pull
-    readers: Annotated[int, Meta(ge=1, lt=2**31)] = (
-        1  # the most that it admits, unless it is shared
-    )
+    readers: Annotated[int, Meta(ge=1, lt=2**31)] = 1  # the most that it admits, if not shared
     digest: _OptionalId = ""  # of the prompt
     identity: _Identity = ""
     linger: Annotated[float, Meta(ge=0, lt=1e9)] = 0.0

@@ -1,4 +1,4 @@
-"""The door between the core and the pump: one queue for each link, in front of one pump.
+"""Where the core meets the pump: one queue for each link, in front of one pump.
 
 A wave has a `Part` for each link that it uses. The pump serves a link's parts in the order given,
 and holds only about `wave_seconds` of them, so that a new pull never waits long behind an old one.

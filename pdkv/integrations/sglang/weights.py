@@ -48,9 +48,7 @@ class Weights:
         self._drafts = drafts
         self._shared_name = self._sample_shared_with_drafts()
         self._show: Callable[[str], None] = lambda _: None
-        self._session: str | None = (
-            None  # the weights' name while an update of many requests is open
-        )
+        self._session: str | None = None  # the weights' name during an update of many requests
         self._session_version: str | None = None
         watch_loads(model, lambda: sample)
         self._agree_with_other_ranks()

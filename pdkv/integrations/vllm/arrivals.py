@@ -150,7 +150,7 @@ class Arrivals:
         """
 
         def on_refusal(cause: str, message: str) -> None:
-            self._stats.on_refusal(cause, message)
+            self._stats.add("refused_tickets", label=cause)
             text = f"its ticket is refused ({cause}): {message}"
             if cause == "other_tokens" and "cmpl-" in request.request_id:
                 text = f"{text}; {_ONE_TICKET}"

@@ -2,7 +2,7 @@
 
 That is the model's configuration, its weights, and the request's LoRA adapter. The weights and the
 adapters can change while the engine runs, and `notices.py` tells `Identity` when they may have. It
-then does two things. It has `Offers` or `Loads` drop the KV that is on its way, and it keeps new
+then does two things. It has `Sides` drop the KV that is kept or on its way, and it keeps new
 requests from what vLLM has cached.
 """
 
@@ -76,7 +76,7 @@ class Identity:
     def __init__(self, config: Any, settings: pdkv.Settings, scheduler: Any) -> None:
         model = config.model_config
         self.scheduler = scheduler
-        # `Offers` or `Loads` sets this. It gets the requests whose KV must no longer move.
+        # `Sides` sets this. It gets the requests whose KV must no longer move.
         self.on_change: Callable[[RequestFilter], None] = lambda _: None
         # The engine is paused, and was reset or changed since the pause: new weights may yet come.
         self.in_update = False

@@ -69,7 +69,7 @@ class MediaGuard:
     def ticket_agrees(self, request: Any, ticket: pdkv.Ticket) -> bool:
         """Read the verdict in a delivered ticket. If the media differ, the request fails."""
         if _OTHER_MEDIA not in self._refusals(request, ticket, verdict=media.SAME):
-            return True  # any other fault of the ticket is for `Loads` to find
+            return True  # any other fault of the ticket is for `Arrivals` to find
         self._fail_for_other_media(request, "the prompt engine got other media, as its log says")
         return False
 
@@ -122,6 +122,6 @@ class MediaGuard:
         self._fail(request, _OTHER_MEDIA, f"{difference}; {remedy}")
 
     def _fail(self, request: Any, cause: str, message: str) -> None:
-        self._stats.on_refusal(cause, message)
+        self._stats.add("refused_tickets", label=cause)
         log.error("request %r fails (%s): %s", request.request_id[:200], cause, message)
         self._endings.fail(request)

@@ -39,9 +39,6 @@ class ConnectorStats(KVConnectorStats):
             if seconds:
                 self.add(PHASES, seconds, label=phase)
 
-    def on_refusal(self, cause: str, message: str) -> None:
-        self.add("refused_tickets", label=cause)
-
     def take(self) -> "ConnectorStats":
         taken = ConnectorStats(self.data)
         self.data = {}
