@@ -60,6 +60,8 @@ class Holding(AgentBase):
         except TicketError as error:
             cause, message = error.cause, str(error)
             self._loop.post(lambda: self._node.runtime.count_refusal(cause, message))
+            if cause == refusals.OTHER_MODEL:  # it never links, so `pdkv status` has no other lead
+                self._loop.post(lambda: self._node.neighbours.meet(admitted.address))
         else:
             return admitted
         line = f"{refusals.subject(request_id, offer)}: its ticket is refused ({cause}): {message}"

@@ -3,9 +3,10 @@
 An address is asked as soon as any answer names it, and a silent engine names nobody. So however
 many are silent, a survey takes about one timeout.
 
-Engines remember peers that have long been retired. The system still accepts connections for a
-process that is frozen, but not for one that has ended, nor for a pod that was deleted. So an
-address that accepts none is only *gone*. Whether it should have gone is for its monitor to say.
+Engines remember peers that have long been retired, so an address whose port is closed is only
+*gone*. Whether it should have gone is for its monitor to say. A deleted pod does not even refuse a
+connection. But nor does a lost host, or a frozen process whose backlog has filled. So such an
+address is gone only if no engine's pulls wait for it or have failed on it.
 """
 
 import itertools
@@ -15,9 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pdkv.errors import InvalidArgumentError
-from pdkv.settings.parse import Address, is_loopback, parse_address
+from pdkv.settings.parse import WILDCARD, Address, is_loopback, parse_address
 from pdkv.settings.settings import Settings
-from pdkv.tools.monitor.readings import Observer, Reading
+from pdkv.tools.monitor.readings import NO_CONNECTION, Observer, Reading
 from pdkv.wire.messages import MOST_NEIGHBOURS
 
 MOST_FOLLOWED = 512  # addresses; each may take a thread and a descriptor
@@ -64,8 +65,11 @@ class Fleet:
 
         # An engine that was named is judged by that name. Its own address may be out of our reach.
         found = []
-        for address, visit in visits.items():
-            visited = visit.result()
+        results = {address: visit.result() for address, visit in visits.items()}
+        missed = _missed_peers([*survey.named, *filter(None, results.values())])
+        for address, visited in results.items():
+            if visited and visited.health is NO_CONNECTION and str(address) not in missed:
+                visited = None
             is_named = str(address) in survey.names
             if visited and (visited.stats or not is_named):
                 found.append(visited)
@@ -111,6 +115,8 @@ class Fleet:
             address = parse_address("a peer", lead)
         except InvalidArgumentError:
             return "there is no such port"
+        if address.host == WILDCARD:  # to dial it is to dial our own loopback
+            return "it names no host"
         if is_loopback(lead) and not is_loopback(named_by.host):
             return "it may be another host's loopback"
         if not (is_loopback(lead) or settings.secret or settings.insecure):
@@ -144,6 +150,16 @@ def _leads(reading: Reading) -> list[str]:
     engine = [reading.engine] if reading.engine else []
     peers = (reading.stats and reading.stats.peers) or {}
     return [*engine, *itertools.islice(peers, MOST_NEIGHBOURS), *reading.neighbours]
+
+
+def _missed_peers(readings: list[Reading]) -> set[str]:
+    """The addresses on which pulls are open, or have lately failed."""
+    return {
+        address
+        for reading in readings
+        for address, peer in ((reading.stats and reading.stats.peers) or {}).items()
+        if peer.open or peer.failed
+    }
 
 
 def _place(reading: Reading) -> tuple[bool, list[int], int]:

@@ -24,6 +24,8 @@ from pdkv.status import Outcome, Status
 from pdkv.wire.messages import Health, Inspect, Inspected, outcome_of
 from pdkv.wire.stats import Stats
 
+NO_CONNECTION = Health("no_answer", "it neither accepts a connection nor refuses one")
+
 
 def is_puller(stats: Stats) -> bool:
     """Whether the engine pulls, or holds tickets for ranks that do.
@@ -151,7 +153,7 @@ class Observer:
         return [each.result() for each in asked]
 
     def visit(self, address: Address) -> "Future[Reading | None]":
-        """Ask an engine from outside the pool. None means that nothing is there."""
+        """Ask an engine from outside the pool. None means that its port is closed."""
         return self._threads.submit(self._visit, address)
 
     def close(self) -> None:
@@ -161,8 +163,10 @@ class Observer:
         self._threads.shutdown(cancel_futures=True)
 
     def _visit(self, address: Address) -> Reading | None:
-        if _connect_error(address, self._timeout):
-            return None
+        if error := _connect_error(address, self._timeout):
+            if isinstance(error, ConnectionRefusedError):
+                return None
+            return Reading(address=address, health=NO_CONNECTION, in_service=False)
         reading = self._ask(address)
         has_just_gone = reading.health.reason == "unreachable" and self._is_closed(address)
         return None if has_just_gone else reading
@@ -227,7 +231,7 @@ def _without_answer(address: Address, outcome: Outcome) -> Reading:
 
 
 def _connect_error(address: Address, timeout: float) -> OSError | None:
-    """Why nothing accepts a connection there. The system accepts one even for a frozen process."""
+    """Why no connection is made. For a frozen process, the system makes the first thousand."""
     try:
         socket.create_connection(address, timeout).close()
     except OSError as error:

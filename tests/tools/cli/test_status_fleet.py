@@ -129,6 +129,12 @@ def test_an_engine_whose_cache_does_not_match_is_found_from_both_sides(keep):
         eventually(lambda each=each: engines_from(each.address) == addresses_of(prompt, decode))
 
 
+def test_an_engine_whose_tickets_are_refused_for_its_weights_is_found(keep):
+    prompt, holder = keep(Prompt(weights="old")), keep(pdkv.TicketHolder(weights="new"))
+    assert not holder.check(prompt.put())
+    assert f"weights old: {prompt.address}\n" in status(holder)[2]
+
+
 def test_data_parallel_siblings_find_each_other_with_no_traffic(keep):
     def pool():
         settings = pdkv.Settings.load(listen=f"127.0.0.1:{random.randrange(20000, 30000)}")
@@ -178,6 +184,28 @@ def test_only_what_may_be_dialled_is_followed(keep):
     }
     output = run("status", engine.address, env={"PDKV_ALLOW_DIAL": allowed.address})[1]
     assert f"Not asked, since allow_dial does not allow it: {other.address}\n" in output
+
+
+def test_a_peer_that_neither_accepts_nor_refuses_is_gone_unless_a_pull_waits_for_it(keep):
+    full = keep(socket.create_server(("127.0.0.1", 0), backlog=0))
+    keep(socket.create_connection(full.getsockname()))  # takes the one place in its backlog
+    address = f"127.0.0.1:{full.getsockname()[1]}"
+    assert survey(keep(naming(address)).address).gone == [address]
+
+    decode = keep(Decode())
+    decode.pull(pdkv.OfferName(address, "room", 4), into=[0], tokens=range(4), timeout=600)
+    eventually(lambda: decode.stats()["peers"])
+    found = survey(decode.address)
+    assert found.gone == []
+    assert [(str(each.address), each.health.reason) for each in found.found] == [
+        (address, "no_answer")
+    ]
+
+
+def test_the_wildcard_is_never_followed(keep):
+    lead = closed_port(keep).replace("127.0.0.1", "0.0.0.0")
+    found = survey(keep(naming(lead)).address, insecure=True)
+    assert (found.gone, found.not_followed) == ([], {lead: "it names no host"})
 
 
 def test_other_hosts_are_followed_only_with_a_secret_and_their_loopback_never(keep):
