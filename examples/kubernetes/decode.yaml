@@ -23,7 +23,7 @@ spec:
       terminationGracePeriodSeconds: 510  # the drain's deadline, vLLM's shutdown timeout, and 30 s
       initContainers:
         - name: monitor
-          image: &image example.invalid/vllm-ascend-pdkv:0.2.0
+          image: &image example.invalid/vllm-ascend-pdkv:0.3.0
           restartPolicy: Always  # a sidecar: it starts before the engine, and stops after it
           command:
             - pdkv
