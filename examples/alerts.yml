@@ -175,11 +175,14 @@ groups:
           }[5m])) and on (job, instance, dp_rank) pdkv:monitored
 
       # A link's latest pulls may be minutes old, so its engine must still be failing some.
+      # Its count of those may be another rank's, but its decisions are every rank's.
       - record: pdkv:failing_links
         expr: |
           last_over_time(pdkv_peer_failed_pulls[2m]) >= 3
             > last_over_time(pdkv_peer_pulls[2m]) / 2
-            and on (job, instance, dp_rank) pdkv:failed_pulls:rate5m > 0
+            and on (job, instance, dp_rank) (
+              pdkv:failed_pulls:rate5m > 0 or rate(pdkv_decisions_total[5m]) > 0
+            )
 
       # An engine's failures may also be on no one link, as when it cannot find a peer by its name.
       - record: pdkv:trouble
@@ -188,7 +191,9 @@ groups:
           (
             pdkv:failing_links unless on (fleet, peer) pdkv:down_peers
             or
-            pdkv:failed_pulls:rate5m / sum without (status) (rate(pdkv_pulls_total[5m])) > 0.5
+            pdkv:failed_pulls:rate5m / sum without (status) (
+              rate(pdkv_pulls_total{status!="REQUEST_ALREADY_COMPLETED"}[5m])
+            ) > 0.5
               unless on (job, instance, dp_rank) pdkv:failing_links
               unless on (fleet) pdkv:down_peers
           )

@@ -94,6 +94,8 @@ class Followers:
             self._informed.clear()
             self._changed.set(None)
             self._changed = Signal(self._runtime)
+        if self._until.keys() <= self._informed:
+            return self._runtime.resolved(None)
         return self._runtime.spawn(self._until_informed())
 
     async def _until_informed(self) -> None:

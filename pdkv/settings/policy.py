@@ -165,7 +165,7 @@ TABLE: Mapping[Status, Row] = {
     _S.CACHE_KEY_ALREADY_EXIST: Row(_A.REJECT, "A key was registered twice",
         "Two ranks claim one place in an engine"),
     _S.COPY_CACHE_FAILED: Row(_A.RETRY, "A copy failed",
-        "A copy on the device fails. That device's own agent then dies, whatever the policy"),
+        "A [copy on the device](ascend.md#copies-on-the-device) fails"),
     _S.CACHE_ID_ALREADY_EXIST: Row(_A.REJECT, "An id was registered twice"),
     _S.EXIST_LINK: Row(_A.DRAIN, "Links are still open"),
     _S.FEATURE_NOT_ENABLED: Row(_A.RECOMPUTE, "Not enabled or not supported"),

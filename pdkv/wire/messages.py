@@ -21,6 +21,7 @@ from pdkv.wire.stats import Stats
 from pdkv.wire.ticket import Ticket
 
 MOVED = "moved"  # a Refusal's cause: the blocks were taken back, but the offer may be made again
+GIVEN_UP = "given up"  # another: the offering side has cancelled the request
 ADMISSION_SECONDS = 3.0  # for which an Attach or a Knock opens a rank's data port to its host
 MOST_NEIGHBOURS = 1024
 OTHER_SECRET = "it refused the handshake; check that both sides have the same secret"
@@ -193,7 +194,7 @@ class Hold(_Message, frozen=True):
 
     incarnation: str
     offer: str
-    holder: _Name = ""  # the same as in its Discard
+    holder: _Name  # the same as in its Discard
 
 
 class Discard(_Message, frozen=True):

@@ -11,7 +11,7 @@ those takes them for requests that wait for a reader.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
@@ -71,6 +71,14 @@ class PeerStats(Struct, frozen=True, omit_defaults=True):
         return max(0, self.pulls - self.failed)
 
 
+def summed_phases(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    total: dict[str, float] = {}
+    for phases in parts:
+        for name, seconds in phases.items():
+            total[name] = total.get(name, 0.0) + seconds
+    return total
+
+
 def _summed(own: int | None, ranks: Sequence[int | None]) -> int | None:
     """For what each device counts of its own work."""
     known = [value for value in (own, *ranks) if value is not None]
@@ -99,11 +107,16 @@ def _most_of_ranks(own: int, ranks: Sequence[int]) -> int:
 
 
 def _worst_outcomes(own: _Counts, ranks: Sequence[_Counts]) -> _Counts:
-    """A request's pull has succeeded only if every rank's has. Each of these counts only grows."""
+    """Each failure as the rank that has had most of it counts it. These counts only grow.
+
+    So they are a lower bound where the ranks fail in different requests. `decisions` has them all.
+    """
     counts: Counter[str] = Counter()
     for rank in ranks:
         counts |= Counter(rank)
-    counts["SUCCESS"] = min(rank.get("SUCCESS", 0) for rank in ranks)
+    # One rank's failure cancels the others' pulls, and that request is to show only as the failure.
+    for status in ("SUCCESS", "REQUEST_ALREADY_COMPLETED"):
+        counts[status] = min(rank.get(status, 0) for rank in ranks)
     return +counts
 
 

@@ -7,6 +7,7 @@ import pytest
 import pdkv
 from pdkv import Status
 from tests.engines import eventually
+from tests.remote import Remote
 from tests.sides import INTO, TOKENS, WAVE, Decode, Prompt
 
 CANCELLED = Status.REQUEST_ALREADY_COMPLETED
@@ -86,6 +87,19 @@ def test_an_agent_that_is_stopped_cancels_its_pulls(prompt, decode, warnings, ho
     assert warnings() == []
 
 
+def test_a_client_that_tires_of_a_silent_peer_hides_no_failure(keep):
+    silent, decode = keep(Remote(Prompt)), keep(Decode(policy={"call_timeout": 0.3}))
+    ticket = silent.put()
+    silent.freeze()
+    pull = decode.pull(ticket, into=INTO, timeout=600)
+    eventually(lambda: decode.stats()["decisions"])
+    pull.cancel()
+    assert not pull.result().cancelled
+    stats = decode.stats()
+    assert stats["pulls"] == {"LINK_FAILED": 1}
+    assert stats["peers"][ticket.address]["failed"] == 1
+
+
 def test_a_preemption_is_not_even_a_cancel(prompt, decode, warnings):
     pull = waiting_for_a_prefill(prompt, decode, by_name=True)
     prompt.revoke("req", now=True)
@@ -113,3 +127,20 @@ def test_a_ticket_that_was_spent_is_no_cancel(prompt, decode, warnings):
     stats = decode.stats()
     assert (stats["refused_tickets"], stats["recomputed_tokens"]) == ({"spent": 1}, TOKENS)
     assert len(warnings()) == 1
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_request_is_given_up_before_its_reader_comes(prompt, decode, warnings, by_name):
+    ticket = prompt.put(name="room", tokens=PROMPT)
+    prompt.cancel("req")
+    wanted = pdkv.OfferName(prompt.address, "room", TOKENS) if by_name else ticket
+    assert_routine(decode.pull(wanted, into=INTO, tokens=PROMPT).result(), prompt, decode)
+    assert warnings() == []
+
+
+def test_a_name_that_was_spent_is_no_cancel(prompt, decode):
+    prompt.put(name="room", tokens=PROMPT, readers=2)
+    name = pdkv.OfferName(prompt.address, "room", TOKENS)
+    assert decode.load(name, tokens=PROMPT, request_id="reader").ok
+    assert not decode.load(name, tokens=PROMPT, request_id="reader").cancelled
+    assert decode.stats()["refused_tickets"] == {"spent": 1}

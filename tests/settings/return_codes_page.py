@@ -27,8 +27,8 @@ can see the condition.
 - Each decision is an entry of `result.attempts`, a log line and a count in `stats()`.
 - A wave gets `Policy.max_attempts` tries, and progress resets the count. When they are used up,
   the action is `recompute`.
-- A peer that is silent costs a pull time, and no tries. The pull keeps asking until its deadline,
-  and goes on as soon as the peer answers. A try has met a silence if a request timed out or it
+- A peer that is silent costs a pull time, and no tries. The pull
+  [waits for it](embedding.md#stalls). A try has met a silence if a request timed out or it
   took half a `call_timeout`, and it ended with {waits}.
   To give up at the first silence instead, map those codes to `recompute`.
 - At its deadline a pull ends with the code of its last attempt. If nothing had failed, that is

@@ -1,4 +1,4 @@
-"""A request that is given up, and a ticket that is spent. The desk gives both the same answer."""
+"""A request that is given up, and a ticket that is spent. The desk gives both the same code."""
 
 from pdkv.core.offers.offer import Terms
 from pdkv.core.pulls.order import Named

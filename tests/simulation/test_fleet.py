@@ -134,10 +134,11 @@ def test_a_seed_replays_exactly_in_another_process():
 
 BUGS = {
     "a request that is cancelled fails its readers": (
-        Book.cancel, '"discarded"', '"revoked"', "a cancel is no failure",
+        Book.cancel, "cancelled=True", "cancelled=False", "a cancel is no failure",
     ),
     "a newcomer with a spent ticket takes it for a cancel": (
-        Lease._note_if_given_up, " and self._expected", "", "a spent ticket is no cancel",
+        Lease._note_if_given_up, "cause == messages.GIVEN_UP and ", "",
+        "a spent ticket is no cancel",
     ),
     "a name is listed only once": (
         Directory._keep_listed, "if offer.ended.done:", "if True:", "found at its front",

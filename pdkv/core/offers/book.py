@@ -15,6 +15,7 @@ from pdkv.core.offers.offer import Offer, OfferState, Released, changes
 from pdkv.core.runtime import Runtime
 from pdkv.settings import limits
 from pdkv.status import OK
+from pdkv.wire.messages import GIVEN_UP
 
 OPEN, REVOKED, VACANT = OfferState
 
@@ -253,9 +254,10 @@ class Book:
     def release(self, offer: Offer, reason: str, *, cancelled: bool = False) -> None:
         """Take it out of the book."""
         del self.by_id[offer.ticket.offer]
+        for_readers = GIVEN_UP if cancelled else reason
         if offer.terms.name:
-            self.directory.remove(offer.terms.name, "revoked" if cancelled else reason)
-        self.ended[offer.ticket.offer] = reason, tuple(offer.readers.confirmed)
+            self.directory.remove(offer.terms.name, for_readers)
+        self.ended[offer.ticket.offer] = for_readers, tuple(offer.readers.confirmed)
         if len(self.ended) > limits.REMEMBERED_OFFERS:
             self.ended.popitem(last=False)
         offer.announce()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pdkv.cache.tables import common_groups
 from pdkv.core.kernel import Signal
 from pdkv.core.offers.book import REVOKED, VACANT, Book
+from pdkv.core.offers.directory import CANCELLED
 from pdkv.core.offers.offer import Offer, Readers, Released, Terms
 from pdkv.core.runtime import Runtime
 from pdkv.errors import AgentUnhealthyError, InvalidArgumentError
@@ -19,6 +20,7 @@ from pdkv.status import Status
 from pdkv.wire import refusals
 from pdkv.wire.messages import (
     DONE,
+    GIVEN_UP,
     MOVED,
     Claim,
     Compare,
@@ -241,6 +243,8 @@ class Desk:
             return refuse(Status.KV_CACHE_NOT_EXIST, "it has restarted since it made the offer")
         if isinstance(request, Confirm) and request.release and request.reader.attempt in confirmed:
             return DONE  # our first answer was lost
+        if reason == GIVEN_UP:
+            return CANCELLED
         if reason in ("pulled", "discarded"):
             return refuse(Status.REQUEST_ALREADY_COMPLETED, f"the offer was already {reason}")
         return refuse(Status.KV_CACHE_NOT_EXIST, f"the offer is {reason}")

@@ -19,6 +19,7 @@ from pdkv.status import Status
 from pdkv.wire import refusals
 from pdkv.wire.messages import (
     DONE,
+    GIVEN_UP,
     Deliver,
     Find,
     Found,
@@ -28,6 +29,8 @@ from pdkv.wire.messages import (
     outcome_of,
     refuse,
 )
+
+CANCELLED = refuse(Status.REQUEST_ALREADY_COMPLETED, "the request was given up", GIVEN_UP)
 
 
 class Directory:
@@ -83,7 +86,7 @@ class Directory:
 
     def remove(self, name: str, reason: str) -> None:
         del self.offers[name]
-        if reason in ("revoked", "expired"):
+        if reason in ("revoked", "expired", GIVEN_UP):
             self._failed[name] = reason, self._runtime.now + self._runtime.policy.name_timeout
             if len(self._failed) > limits.REMEMBERED_OFFERS:
                 self._failed.popitem(last=False)
@@ -94,6 +97,8 @@ class Directory:
             return Found(offer.ticket)
         reason, until = self._failed.get(name, ("", 0.0))
         if reason and until > runtime.now:
+            if reason == GIVEN_UP:
+                return CANCELLED
             return refuse(Status.KV_CACHE_NOT_EXIST, f"the offer is {reason}", refusals.EXPIRED)
         if self.waiting >= limits.AWAITED_NAMES:
             cause = f"{limits.AWAITED_NAMES} readers wait for names, which is the limit"

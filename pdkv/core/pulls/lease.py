@@ -56,7 +56,6 @@ class Lease:
         self._identity = identity
         self._epoch = 0
         self._released = False
-        self._expected = False  # the desk has let this pull in, or it seeks an offer by its name
         self._awaited: dict[Signal[Reply], float] = {}  # each with its grace
 
     async def locate(self, door: Door) -> Outcome:
@@ -66,7 +65,6 @@ class Lease:
 
     async def find(self, door: Door, named: Named, on_wait: _Wait) -> Outcome:
         """Wait until some desk behind the door has the offer, and take its ticket."""
-        self._expected = True
         # As in `claim`, the first request asks for an answer at once.
         request = messages.Find(named.name, _AT_ONCE)
         is_wanted = partial(named.describes, num_tokens=self.ticket.num_tokens)
@@ -109,13 +107,11 @@ class Lease:
             known=[len(table) for table in self.tables],
         )
         while isinstance(reply := await self._ask(send(ticket.address, claim)), messages.NotReady):
-            self._expected = True
             if reply.growing:
                 on_wait()
             claim = replace(claim, patience=self._patience)
         if not isinstance(reply, messages.Claimed):
             return self._refused("claim at", reply)
-        self._expected = True
         if not self._take_in(reply, sources):
             self.tables = ()
             self.written = 0
@@ -151,12 +147,8 @@ class Lease:
         return self.failure(step, outcome_of(reply, messages.Claimed))
 
     def _note_if_given_up(self, reply: Reply) -> None:
-        """To a newcomer, this answer says that its ticket is spent.
-
-        But no other reader can spend an offer that expects us, so then its request has ended.
-        """
-        ended = outcome_of(reply).status is Status.REQUEST_ALREADY_COMPLETED
-        if ended and self._expected and not self._stopped.done:
+        cause = reply.cause if isinstance(reply, messages.Refusal) else ""
+        if cause == messages.GIVEN_UP and not self._stopped.done:
             self.given_up = True
 
     async def confirm(self, witnesses: Sequence[Outbound], *, release: bool) -> Outcome:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -36,7 +36,14 @@ from pdkv.settings.staging_area import AreaSize
 from pdkv.status import Outcome, Status
 from pdkv.wire import refusals
 from pdkv.wire.refusals import TicketError
-from pdkv.wire.stats import LATEST_PULLS, LATEST_SECONDS, FailedPull, PeerStats, Stats
+from pdkv.wire.stats import (
+    LATEST_PULLS,
+    LATEST_SECONDS,
+    FailedPull,
+    PeerStats,
+    Stats,
+    summed_phases,
+)
 from pdkv.wire.ticket import Ticket
 
 if TYPE_CHECKING:
@@ -128,7 +135,7 @@ class History:
                 failed=len(failures),
                 busy=sum(failure.status == Status.LINK_BUSY.name for failure in failures),
                 bytes=sum(pull.nbytes for pull in good),
-                phases=_summed_phases(good),
+                phases=summed_phases(pull.phases for pull in good),
                 last_failed=failures[-1] if failures else None,
             )
         return peers
@@ -139,14 +146,6 @@ def _failure(result: PullResult) -> FailedPull | None:
         return None
     gave_up = result.attempts[-1].seconds if result.attempts else result.seconds
     return FailedPull(result.status.name, gave_up, stopping=result.seconds - gave_up)
-
-
-def _summed_phases(pulls: Sequence[_PastPull]) -> dict[str, float]:
-    phases: dict[str, float] = {}
-    for pull in pulls:
-        for name, seconds in pull.phases.items():
-            phases[name] = phases.get(name, 0.0) + seconds
-    return phases
 
 
 @dataclass(frozen=True)

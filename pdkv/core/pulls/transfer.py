@@ -133,6 +133,9 @@ class Transfer:
         """The caller has cancelled it, or its agent sleeps, closes or has died."""
         if self._runtime.dead.done and cause.status is not Status.ENGINE_FINALIZED:
             self._stop(cause)
+        elif cause.status is Status.REQUEST_ALREADY_COMPLETED and self._attempts.waiting:
+            # Clients have less patience than a deadline, so a silent peer would fail no pull.
+            self._stop_with_last_failure(cause.message)
         else:
             self._cancel(cause)
 
@@ -483,8 +486,13 @@ class Transfer:
         elif not log:
             status = Status.TIMEOUT if self.moving else Status.WAIT_PROC_TIMEOUT
             self._stop(Outcome(status, f"{message} for the pull from {ticket.address}"))
-        elif not self._stopped.done:
-            outcome = Outcome(log[-1].status, f"{message}; before that, {log[-1].message}")
+        else:
+            self._stop_with_last_failure(message)
+
+    def _stop_with_last_failure(self, message: str) -> None:
+        last, ticket = self._attempts.log[-1], self.ticket
+        if not self._stopped.done:
+            outcome = Outcome(last.status, f"{message}; before that, {last.message}")
             if self._attempts.waiting:
                 self._shared.peers.breakers.unreachable(ticket.address, ticket.incarnation, outcome)
             self._stop(outcome)

@@ -15,6 +15,7 @@ from pdkv.integrations.vllm.prompts import transfer_param
 
 _PARAMETER = "pdkv_trace"
 _HEADERS = ("traceparent", "tracestate")
+_LONGEST_HEADER = 512  # characters; OpenTelemetry logs all of one that it cannot read
 
 
 def trace_of(request: Any) -> dict[str, str] | Literal[False]:
@@ -25,6 +26,10 @@ def trace_of(request: Any) -> dict[str, str] | Literal[False]:
 def as_parameters(headers: dict[str, str] | Literal[False]) -> dict[str, Any]:
     """What to add to the `kv_transfer_params` for the request's other engine."""
     return {_PARAMETER: headers} if headers else {}
+
+
+def _is_header(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= _LONGEST_HEADER and value.isprintable()
 
 
 class Traces:
@@ -57,7 +62,7 @@ class Traces:
         """Any client may choose `given`. This is empty unless it names a span."""
         headers: dict[str, str] = {}
         if isinstance(given, dict):
-            texts = {name: given[name] for name in _HEADERS if isinstance(given.get(name), str)}
+            texts = {name: given[name] for name in _HEADERS if _is_header(given.get(name))}
             self._w3c.inject(headers, self._w3c.extract(texts, self._no_parent))
         return headers
 

@@ -11,7 +11,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
-from pdkv.wire.stats import PeerStats
+from pdkv.wire.stats import PeerStats, summed_phases
 
 _NOTICEABLE = 0.02  # seconds for each pull; what is shorter is noise, however it compares
 _SLOWER = 4  # a slow link needs over so many times as long as another would
@@ -19,10 +19,6 @@ _SLOWER = 4  # a slow link needs over so many times as long as another would
 
 def together(peers: Collection[PeerStats]) -> PeerStats:
     """The latest pulls from all these peers, as if they had come over one link."""
-    phases: dict[str, float] = {}
-    for peer in peers:
-        for name, seconds in peer.phases.items():
-            phases[name] = phases.get(name, 0.0) + seconds
     return PeerStats(
         linked=any(peer.linked for peer in peers),
         failure="",
@@ -31,7 +27,7 @@ def together(peers: Collection[PeerStats]) -> PeerStats:
         failed=sum(peer.failed for peer in peers),
         busy=sum(peer.busy for peer in peers),
         bytes=sum(peer.bytes for peer in peers),
-        phases=phases,
+        phases=summed_phases(peer.phases for peer in peers),
     )
 
 

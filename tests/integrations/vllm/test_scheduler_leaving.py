@@ -108,6 +108,6 @@ def test_a_failure_on_one_rank_shows_once_though_the_others_are_cancelled(warnin
     assert failed.status == RequestStatus.FINISHED_ERROR
     assert pulls_in_metrics(decode) == {"FAILED": 1}
     whole_engine = decode.scheduler.connector._sides.agent
-    eventually(lambda: whole_engine.stats()["pulls"].get("FAILED") == 1)
+    eventually(lambda: whole_engine.stats()["pulls"] == {"FAILED": 1})
     assert whole_engine.stats()["recomputed_tokens"] == len(TOKENS) - 1
     assert sum("give up" in line for line in warnings) == 1

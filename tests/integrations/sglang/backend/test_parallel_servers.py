@@ -149,7 +149,7 @@ def test_an_abort_on_any_stage_fails_both_servers(server, stage):
 def test_a_reader_that_comes_after_an_abort_does_not_wait(server):
     prefill, decode = server("prefill", dp=2), server("decode")
     Sending(prefill, 7, engine=1).ranks[0].abort()
-    assert "revoked" in Receiving(decode, prefill, 7).failure()
+    assert "has given its request up" in Receiving(decode, prefill, 7).failure()
 
 
 def test_an_abort_on_the_decode_server_ends_the_offer_in_any_engine(server):
