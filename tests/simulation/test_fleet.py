@@ -226,7 +226,8 @@ BUGS = {
         Attempts.decide, "0 if self.waiting else ", "", "a silent peer costs only time",
     ),
     "pulls that give up on a silent peer open its breaker": (
-        Transfer._time_out, "unreachable(ticket.address, ticket.incarnation, outcome)",
+        Transfer._stop_with_last_failure,
+        "unreachable(ticket.address, ticket.incarnation, outcome)",
         "failed(ticket, outcome, quarantine=False)", "opens no breaker",
     ),
     "a lease runs while its desk is paused": (
