@@ -259,7 +259,8 @@ def test_a_read_that_outlasts_an_abort_and_a_switch_fails_and_holds_nothing_up(s
         move(after, 1000)
         faults.resume()
 
-    with sim.inject(ONE_READ_STALLS) as faults, pytest.raises(RequestFailedError, match="revoked"):
+    given_up = pytest.raises(RequestFailedError, match="has given its request up")
+    with sim.inject(ONE_READ_STALLS) as faults, given_up:
         before.move(prompt_of(1000), meanwhile=decode_into_the_pages_that_are_being_read)
     either.switch("prefill")
     move(before)
