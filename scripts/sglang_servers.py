@@ -3,10 +3,8 @@
 tests/integrations/sglang and benchmarks/sglang_mooncake.py start theirs here.
 """
 
-import contextlib
 import os
 import secrets
-import time
 import urllib.error
 
 import torch
@@ -94,12 +92,7 @@ def router(prefill, decode, log, *, arguments=()):
 
 def wait_until_routing(router):
     """Wait on /readiness, since the router's /health answers before it knows both servers."""
-    deadline = time.monotonic() + PATIENCE
-    while router.process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), router.open("/readiness"):
-            return router
-        time.sleep(0.25)
-    raise router.failure("did not find its servers")
+    return router.wait_until_ready("/readiness")
 
 
 def request(tokens, count, **more):

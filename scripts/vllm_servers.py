@@ -92,10 +92,10 @@ class Server:
         tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-60:])
         return RuntimeError(f"{tail}\n\nThe server at {self.url} {what}; its log is {self.log}")
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, path="/health"):
         deadline = time.monotonic() + PATIENCE
         while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), self.open("/health"):
+            with contextlib.suppress(OSError), self.open(path):
                 return self
             time.sleep(0.25)
         raise self.failure("did not start")

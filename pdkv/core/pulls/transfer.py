@@ -13,6 +13,7 @@ write to its blocks any more.
 
 A pull whose request is given up, on this side or on the other, is *cancelled*. That happens all the
 time, as when a client leaves. So it is no failure: the policy never sees it, and nobody is warned.
+But if its peer has fallen silent by then, it ends with that failure.
 """
 
 import math
