@@ -49,6 +49,7 @@ def lines_of(requests):
     return [json.dumps({"timestamp": ms, "input_length": n, "id": "x"}) for ms, n in requests]
 
 
+@pytest.mark.slow
 def test_overheads_measures_every_row(benchmark):
     output = benchmark("overheads.py", "--scale 0.02")
     figures = {figure["name"]: figure for figure in output["figures"]}
@@ -60,6 +61,7 @@ def test_overheads_measures_every_row(benchmark):
     assert 5 < figures["ten times the open offers: memory"]["value"] < 15
 
 
+@pytest.mark.slow
 @needs_torch
 def test_staging_runs_both_forced_ways_and_the_planners_choice(benchmark):
     output = benchmark("staging.py", "--layers 2 --pulls 1 -w llama8b --profile a2-roce")
@@ -85,6 +87,7 @@ def test_compare_runs_pdkv_pyzmq_and_the_limits_and_draws_them(benchmark, tmp_pa
     assert "TCP over loopback" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.slow
 def test_compare_measures_the_release_beside_today_without_the_peers(benchmark):
     options = f"--no-peers -w mla --layers 1 --rounds 1 --seconds 0.01 --against {RELEASED}"
     output = benchmark("compare.py", options)
@@ -139,6 +142,7 @@ def test_link_fill_gives_the_mean_of_two_models_for_each_forced_path(benchmark, 
     assert "a3-hccs-two-hosts (modelled)" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.slow
 @needs_torch
 def test_link_fill_runs_ranks_and_the_release_on_a_link_that_the_release_lacks(benchmark):
     cell = "-p a3-hccs-two-hosts -m gqa -e busy -j 8x256MiB --rounds 1"
@@ -164,6 +168,7 @@ def test_replay_keeps_the_bursts_and_the_blocks_of_a_trace_at_the_load(benchmark
         assert (each["modelled_median_ms"], each["modelled_p99_ms"]) == (times[2], times[4])
 
 
+@pytest.mark.slow
 @needs_torch
 def test_replay_counts_pulls_that_cannot_end_in_time(benchmark, tmp_path):
     # Each needs a quarter of a second at the link's peak.
@@ -249,6 +254,7 @@ def test_conversions_give_the_share_of_the_bytes_that_is_staged(benchmark):
     assert nz["operators"] == nz["operators_plain"] + 2  # one for all latents, one for the rest
 
 
+@pytest.mark.slow
 @needs_torch
 def test_overload_runs_a_load_a_burst_and_a_frozen_engine(benchmark):
     output = benchmark("overload.py", "--load 2 --timeout 0.3 --timeouts 2")

@@ -26,6 +26,7 @@ def test_no_fault_gives_a_wrong_byte_a_leak_or_a_hang(backend):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_checks_find_planted_bugs():
     record = run(Options(pulls=800, network="loopback", faults=[], patience=3, plant=True))

@@ -568,13 +568,21 @@ SEEDS_OF = [
 PLANTED = {name: (*bug, seeds) for bugs, seeds in SEEDS_OF for name, bug in bugs.items()}
 
 
+def source_of(method):
+    return textwrap.dedent(inspect.getsource(method))
+
+
+def test_each_planted_bug_has_one_place_in_the_code():
+    places = {bug: source_of(method).count(right) for bug, (method, right, *_) in PLANTED.items()}
+    assert places == dict.fromkeys(PLANTED, 1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", PLANTED)
 def test_the_simulation_finds_a_planted_bug(bug, monkeypatch):
     method, right, wrong, invariant, seeds = PLANTED[bug]
-    source = textwrap.dedent(inspect.getsource(method))
-    assert source.count(right) == 1
     planted = {}
-    exec(source.replace(right, wrong), method.__globals__, planted)
+    exec(source_of(method).replace(right, wrong), method.__globals__, planted)
     function = planted[method.__name__]
     function = function.fget if isinstance(function, property) else function
     monkeypatch.setattr(method, "__code__", function.__code__)  # so it reaches every importer

@@ -171,10 +171,12 @@ def violation_with(extension, invariant, seeds):
     return subprocess.check_output([*command, *map(str, seeds)], cwd=ROOT, text=True)
 
 
+@pytest.mark.slow
 def test_the_copy_keeps_every_invariant_until_a_bug_is_planted(build):
     assert violation_with(build.extension_with("*.cpp", {}), "", CROWDED[:1]) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", PLANTED)
 def test_the_simulation_finds_a_bug_planted_in_the_pump(bug, build):
     files, invariant, replacements = PLANTED[bug]

@@ -28,6 +28,7 @@ def prompt_host(listen, *prefix, env=None, device="cpu"):
         pytest.fail(process.stderr.read())
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_acceptance_run_passes_between_two_hosts_that_share_a_secret(tmp_path):
     path, env = tmp_path / "report.json", {"PDKV_SECRET": "ours!", "PDKV_PORTS": "26000-26009"}
@@ -52,6 +53,7 @@ def test_the_acceptance_run_passes_between_two_hosts_that_share_a_secret(tmp_pat
     assert report["questions"]["a_pull_from_a_dead_peer"]["status"] == "FAILED"
 
 
+@pytest.mark.slow
 def test_the_checks_that_need_an_npu_can_drive_another_host(tmp_path):
     path, env = tmp_path / "report.json", environment_for_a_command(tmp_path)
     with prompt_host("127.0.0.1:0", env=env, device="npu:0") as (_, address):
