@@ -10,6 +10,7 @@ A wave's size follows the link's measured rate, so that the waves in flight take
 """
 
 import bisect
+from collections import defaultdict
 from typing import NamedTuple
 
 Curve = tuple[tuple[int, float], ...]  # (bytes per read, seconds lost on each such read)
@@ -31,7 +32,7 @@ ROUND_TRIP = 300e-6  # to the rank and back, twice, which a staged wave waits fo
 # Staging takes memory bandwidth from both engines, so it must be clearly quicker.
 _STAGING_MARGIN = 0.93
 _LEARNING = 0.3  # how far one wave moves its own way's overrun towards what was seen
-_FORGETTING = 1 / 32  # how far one wave moves the other way's overrun towards 1
+_REMEMBERING = 15 / 16  # how much of an overrun still counts after a wave has gone the other way
 
 
 class CopyCost(NamedTuple):
@@ -152,6 +153,37 @@ class WaveKind(NamedTuple):
         return cls(nbytes.bit_length() // 3, busy)
 
 
+class Overrun:
+    """By what factor the waves of one way and one kind take longer than their price.
+
+    A way that is passed over looks better and better, until a wave tries it. Then its whole factor
+    counts again, even before that wave lands. Otherwise, on a link with a long queue, every wave
+    that was planned meanwhile would try it too.
+    """
+
+    def __init__(self) -> None:
+        self._measured = 1.0
+        self._unchosen = 0  # waves that have gone the other way since this was last chosen
+        self._unmeasured = 0  # and since it was last measured
+
+    @property
+    def factor(self) -> float:
+        return 1 + (self._measured - 1) * _REMEMBERING**self._unchosen
+
+    def choose(self) -> None:
+        self._unchosen = 0
+
+    def pass_over(self) -> None:
+        self._unchosen += 1
+        self._unmeasured += 1
+
+    def learn(self, seen: float) -> None:
+        seen = min(seen, 2 * self._measured)  # so that one stall cannot turn the choice
+        kept = (1 - _LEARNING) * _REMEMBERING**self._unmeasured
+        self._measured = kept * self._measured + (1 - kept) * seen
+        self._unmeasured = 0
+
+
 class LinkModel:
     """What is known of the speed of the link to one rank. It is kept if the link is remade."""
 
@@ -161,8 +193,8 @@ class LinkModel:
         self.curve: Curve = ()  # while it is empty, whatever can be read directly is
         self.bytes_per_second = _ROCE_PEAK
         self._probed = False  # a curve that comes from `read_cost` instead is never corrected
-        # A wave's time divided by its price, by whether it was staged and by its kind.
-        self._overruns: dict[tuple[bool, WaveKind], float] = {}
+        # By whether a wave is staged, and by its kind.
+        self._overruns: dict[tuple[bool, WaveKind], Overrun] = defaultdict(Overrun)
         self._lost: dict[PageCounts, float] = {}  # the answers of `lost_on`
 
     @property
@@ -187,20 +219,18 @@ class LinkModel:
             self._lost[pages] = lost
         return lost
 
-    def staging_pays(self, kind: WaveKind, direct: float, staged: float) -> bool:
+    def choose_staging(self, kind: WaveKind, direct: float, staged: float) -> bool:
         """Whether to stage a wave that has these two prices, before and after their overruns."""
-        if staged >= direct * _STAGING_MARGIN:
+        direct *= _STAGING_MARGIN
+        if staged >= direct:
             return False
-        staged *= self._overruns.get((True, kind), 1.0)
-        return staged < direct * self._overruns.get((False, kind), 1.0) * _STAGING_MARGIN
+        overruns = self._overruns
+        staging = staged * overruns[True, kind].factor < direct * overruns[False, kind].factor
+        overruns[staging, kind].choose()
+        overruns[not staging, kind].pass_over()
+        return staging
 
     def learn(self, kind: WaveKind, overrun: float, *, staged: bool) -> None:
         """Note that a wave has taken `overrun` times its price."""
-        if not self._probed:
-            return
-        taken, other = (staged, kind), (not staged, kind)
-        known = self._overruns.get(taken, 1.0)
-        overrun = min(overrun, 2 * known)  # so that one stall cannot turn the choice
-        self._overruns[taken] = known + (overrun - known) * _LEARNING
-        if other in self._overruns:
-            self._overruns[other] += (1 - self._overruns[other]) * _FORGETTING
+        if self._probed:
+            self._overruns[staged, kind].learn(overrun)

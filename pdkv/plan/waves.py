@@ -169,7 +169,7 @@ class Planner(Struct):
             self._stop(supply, _MUST_STAGE, start, stop, follows=False),
             self._stop(supply, _PLAINLY_DIRECT, start, stop, follows=False),
         )
-        return _Way(staged=self._staging_pays(source, start, stop, room, busy=busy), priced=True)
+        return _Way(staged=self._choose_staging(source, start, stop, room, busy=busy), priced=True)
 
     def _stop(self, supply: Supply, way: _Way, start: int, stop: int, *, follows: bool) -> int:
         """The furthest step at which the wave may end, if this source is read in this way."""
@@ -344,7 +344,7 @@ class Planner(Struct):
         blocks = self.steps.block(group, stop) - self.steps.block(group, start)
         return blocks * source.here.entries
 
-    def _staging_pays(
+    def _choose_staging(
         self, source: Source, start: int, stop: int, room: int, *, busy: bool
     ) -> bool:
         theirs, mine = self.rows(source, start, stop)
@@ -354,7 +354,7 @@ class Planner(Struct):
         direct = self._direct(source, theirs.blocks, mine.blocks, priced=True).expected
         staged = self._staged_price(source, entries, room)
         kind = WaveKind.of(entries * source.entry_bytes, busy=busy)
-        return self.models[source.rank.cluster].staging_pays(kind, direct, staged)
+        return self.models[source.rank.cluster].choose_staging(kind, direct, staged)
 
     def _direct_price(self, source: Source, entries: int, runs: int) -> float:
         model = self.models[source.rank.cluster]

@@ -132,7 +132,7 @@ def choices(model, count, *, staged_overrun):
     """Whether each wave is staged, where that is priced at half of reading it directly."""
     made, kind = [], WaveKind.of(256 << 20, busy=False)
     for _ in range(count):
-        made.append(staged := model.staging_pays(kind, direct=2.0, staged=1.0))
+        made.append(staged := model.choose_staging(kind, direct=2.0, staged=1.0))
         model.learn(kind, staged_overrun if staged else 1.0, staged=staged)
     return made
 
@@ -142,8 +142,25 @@ def test_a_link_stops_staging_when_staged_waves_overrun_and_starts_again_when_th
     assert all(choices(model, 20, staged_overrun=1.5))
     assert sum(choices(model, 100, staged_overrun=4)) < 20
     for other in WaveKind.of(1 << 20, busy=False), WaveKind.of(256 << 20, busy=True):
-        assert model.staging_pays(other, direct=2.0, staged=1.0)
+        assert model.choose_staging(other, direct=2.0, staged=1.0)
     assert all(choices(model, 50, staged_overrun=1.1)[-20:])
+
+
+@pytest.mark.parametrize("queued", [0, 30, 300])
+@pytest.mark.parametrize(
+    ("staged_overrun", "direct_overrun", "staging_wins"), [(2.2, 1.6, True), (4, 1, False)]
+)
+def test_few_waves_try_the_slower_way_however_long_they_queue(
+    queued, staged_overrun, direct_overrun, staging_wins
+):
+    model = link_model(Probe(curve_of(23e-6), 24e9))
+    made, kind = [], WaveKind.of(256 << 20, busy=True)
+    for planned in range(5000):
+        made.append(model.choose_staging(kind, direct=2.0, staged=1.0))
+        if planned >= queued:
+            staged = made[planned - queued]
+            model.learn(kind, staged_overrun if staged else direct_overrun, staged=staged)
+    assert 0 < made[1000:].count(not staging_wins) < 0.07 * len(made[1000:])
 
 
 def test_one_stall_does_not_turn_the_choice():
