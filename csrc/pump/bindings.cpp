@@ -123,8 +123,8 @@ nb::class_<Pump> bind_reader(nb::module_& m, const char* name) {
              return self.with([&](ReaderPump& half, Seconds) { return half.touched(link, wave); });
            })
       .def("room",
-           [](Pump& self) {
-             return self.with([](ReaderPump& half, Seconds now) { return half.room(now); });
+           [](Pump& self, const std::vector<u64>& links) {
+             return self.with([&](ReaderPump& half, Seconds now) { return half.room(links, now); });
            })
       .def("running", [](Pump& self) {
         return self.with([](ReaderPump& half, Seconds now) { return half.running(now); });

@@ -116,8 +116,9 @@ class ReaderPump {
 
   std::vector<Work> running(Seconds now) const;
 
-  // The most bytes that sick links leave for a healthy link's piece. It is 0 if they hold them all.
-  uint64_t room(Seconds now) const;
+  // The most bytes that sick links leave for a piece of a new wave on `links`. It is 0 if they hold
+  // them all. A stall of `links` alone costs it nothing, since it cannot land until that is over.
+  uint64_t room(const std::vector<uint64_t>& links, Seconds now) const;
 
   // The failed copy after which the copier cannot be trusted, if any. Every later copy fails too.
   const std::optional<Outcome>& fault() const { return fault_; }

@@ -89,7 +89,7 @@ void ReaderPump::on_refused(uint64_t id, const Refused& refused, Seconds now) {
 
 // Tells each rank that we are alive, and fails a staged wave that can get no further.
 void ReaderPump::tick(Seconds now) {
-  const bool no_room = room(now) == 0;
+  const bool no_room = room({}, now) == 0;
   for (const uint64_t id : std::list(turns_)) {
     Link& link = links_.at(id);
     const auto oldest = std::ranges::find_if(link.waves, [](const auto& each) {

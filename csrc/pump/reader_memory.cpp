@@ -113,11 +113,12 @@ std::optional<ReaderPump::Piece> ReaderPump::fit(uint64_t id, const Wave& wave, 
   return Piece{start, begin, end, lead, {gap.offset, bytes}};
 }
 
-uint64_t ReaderPump::room(Seconds now) const {
+uint64_t ReaderPump::room(const std::vector<uint64_t>& links, Seconds now) const {
   if (area_.used() == 0) return area_.part();
   const Budget memory = budget(now);
-  if (memory.sick.empty()) return area_.part();
   if (memory.held_by_sick == area_.bytes()) return 0;
+  const auto is_own = [&](uint64_t id) { return std::ranges::find(links, id) != links.end(); };
+  if (std::ranges::all_of(memory.sick, is_own)) return area_.part();
   return std::min(area_.part(), piece_beside_sick(memory));
 }
 

@@ -120,10 +120,23 @@ void ranks_that_announce_nothing_get_no_share_of_the_area() {
   CHECK(many.land(kHealthy) == kDefaultArea.part());
 }
 
+void only_the_stalls_of_other_links_leave_a_wave_less_room() {
+  ManyRanks many(kMiB);
+  const auto has_full_room = [&](const std::vector<uint64_t>& links) {
+    return many.reader.room(links, many.now) == kDefaultArea.part();
+  };
+  many.start_with_a_rank(1, 400 * kMiB);
+  many.wait();
+  CHECK(has_full_room({1}) && has_full_room({1, kHealthy}) && !has_full_room({kHealthy}));
+  many.start_with_a_rank(2, 400 * kMiB);
+  many.wait();
+  CHECK(has_full_room({1, 2}) && !has_full_room({1}));
+}
+
 void past_what_the_area_bears_a_wave_fails_until_memory_comes_back() {
   ManyRanks many(kMiB);
   uint64_t frozen = 0;
-  while (many.reader.room(many.now) > 0) {
+  while (many.reader.room({kHealthy}, many.now) > 0) {
     many.start_with_a_rank(++frozen, 400 * kMiB);
     many.wait();
   }
@@ -137,7 +150,7 @@ void past_what_the_area_bears_a_wave_fails_until_memory_comes_back() {
   for (const Read& read : std::exchange(many.reads, {})) {
     many.reader.finish_read(read.call, {kFailed, ""}, /*unsettled=*/true, many.now);
   }
-  CHECK(many.reader.take_ends().size() == frozen && many.reader.room(many.now) == 0);
+  CHECK(many.reader.take_ends().size() == frozen && many.reader.room({kHealthy}, many.now) == 0);
   for (uint64_t id = 1; id <= frozen; ++id) many.reader.forget_link(id);
   CHECK(many.land(kHealthy + 1) == kDefaultArea.part());
 }
@@ -179,6 +192,7 @@ int main() {
     RUN(a_wave_lands_beside_links_that_froze_at_once(block_bytes));
   }
   RUN(ranks_that_announce_nothing_get_no_share_of_the_area());
+  RUN(only_the_stalls_of_other_links_leave_a_wave_less_room());
   RUN(past_what_the_area_bears_a_wave_fails_until_memory_comes_back());
   RUN(idle_readers_give_way_to_a_healthy_one());
 }

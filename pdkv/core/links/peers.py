@@ -39,6 +39,7 @@ class Route:
         self.links = {link.rank.cluster: link for link in links}
         self.queues = {link.rank.cluster: link.queue for link in links}
         self.models = {link.rank.cluster: link.queue.model for link in links}
+        self.link_numbers = [link.queue.number for link in links]  # by which the pump knows them
         self.supplies: KnownSupplies = {}
 
     def witnesses(self, reads: Sequence[DirectRead | StagedRead], desk: str) -> list[Outbound]:

@@ -374,7 +374,7 @@ class Transfer:
         self._phases.enter("queue")
         while at < end and at < into.room and not mover.halted:
             stop = min(at + mover.wave_limit, end, into.room)
-            room = self._shared.pumping.native.room()
+            room = self._shared.pumping.native.room(route.link_numbers)
             try:
                 wave = planner.wave(at, stop, room=room, busy=mover.links_busy, follows=follows)
             except StagingTooSmallError as error:
