@@ -1,5 +1,6 @@
 """Plants bugs in a copy of the pump's C++, and builds it for the simulation to find them."""
 
+import fnmatch
 import shutil
 import subprocess
 import sys
@@ -123,6 +124,17 @@ OTHER_SEEDS = {
 }
 
 
+def sources_with(files, replacements):
+    """The text of each of the pump's sources, by name. Each replacement must have one place."""
+    sources = {path.name: path.read_text() for path in ROOT.glob("csrc/pump/*.cpp")}
+    names = fnmatch.filter(sources, files)
+    for right, wrong in replacements.items():
+        assert sum(sources[name].count(right) for name in names) == 1, right
+        for name in names:
+            sources[name] = sources[name].replace(right, wrong)
+    return sources
+
+
 class Build:
     """A copy of the sources, of which only the changed file is compiled again."""
 
@@ -131,7 +143,6 @@ class Build:
         self._cmake = Path(pytest.importorskip("cmake").CMAKE_BIN_DIR, "cmake")
         shutil.copytree(ROOT / "csrc", folder / "csrc")
         shutil.copy(ROOT / "CMakeLists.txt", folder)
-        self._right = {path: path.read_text() for path in folder.glob("csrc/pump/*.cpp")}
         self._run(
             "-S.",
             "-Bbuild",
@@ -145,13 +156,8 @@ class Build:
 
     def extension_with(self, files, replacements):
         """Each text to replace must occur just once in the sources that match `files`."""
-        sources = dict(self._right)
-        paths = [path for path in sources if path.match(files)]
-        for right, wrong in replacements.items():
-            assert sum(sources[path].count(right) for path in paths) == 1, right
-            for path in paths:
-                sources[path] = sources[path].replace(right, wrong)
-        for path, text in sources.items():
+        for name, text in sources_with(files, replacements).items():
+            path = self._folder / "csrc/pump" / name
             if path.read_text() != text:
                 path.write_text(text)
         self._run("--build", "build", "--parallel", "2")
@@ -169,6 +175,12 @@ def build(tmp_path_factory):
 def violation_with(extension, invariant, seeds):
     command = [sys.executable, "-m", "tests.simulation.rebuilt", extension, invariant]
     return subprocess.check_output([*command, *map(str, seeds)], cwd=ROOT, text=True)
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_bug_has_its_place_in_the_pump(bug):
+    files, _, replacements = PLANTED[bug]
+    assert sources_with(files, replacements) != sources_with(files, {})
 
 
 @pytest.mark.slow
