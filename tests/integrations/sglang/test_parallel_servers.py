@@ -57,6 +57,11 @@ def check_requests_and_aborts(fleet, *to_flush):
     fleet.check()
 
 
+def update_weights(server, model):
+    """A pipeline holds a batch for a moment after it has answered, and would refuse a flush."""
+    server.post("/update_weights_from_disk", {"model_path": str(model), "flush_cache": False})
+
+
 def engine_of_a_request(fleet, room, **routing):
     """Ask both servers as a router does, check the tokens, and say which engine computed them."""
     meeting = {"bootstrap_host": servers.HOST, "bootstrap_port": fleet.prefill.ports[1]}
@@ -120,7 +125,7 @@ def test_pipelines_of_unequal_depth_and_an_update_of_their_weights(fleet, tmp_pa
     # SGLang's own loop deadlocks if a decode server with a pipeline is told to flush its cache.
     check_requests_and_aborts(fleet, fleet.prefill)
     other = servers.make_model(tmp_path, "qwen3", num_hidden_layers=3, seed=1)
-    fleet.prefill.post("/update_weights_from_disk", {"model_path": str(other)})
+    update_weights(fleet.prefill, other)
     assert failed(servers.generate(fleet.router, servers.request(PROMPTS[2], 4)))
-    fleet.prefill.post("/update_weights_from_disk", {"model_path": str(fleet.model)})
+    update_weights(fleet.prefill, fleet.model)
     fleet.check()
